@@ -1,0 +1,88 @@
+#include "verbs/address.h"
+
+#include <arpa/inet.h>
+#include <endian.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace rdmashim::verbs {
+namespace {
+
+constexpr size_t kIpv4Offset = 12;
+constexpr Gid kIpv4Prefix = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+
+// struct sockaddr_ib, which the kernel keeps in a private header.
+struct SockaddrIb {
+  uint16_t family;
+  uint16_t pkey;
+  uint32_t flowinfo;
+  Gid gid;
+  uint64_t service_id;
+  uint64_t service_id_mask;
+  uint64_t scope_id;
+};
+
+}  // namespace
+
+bool IsIpv4(const Gid& gid) {
+  return std::equal(gid.begin(), gid.begin() + kIpv4Offset, kIpv4Prefix.begin());
+}
+
+bool Endpoint::IsAny() const {
+  if (IsIpv4(gid)) return gid == kIpv4Prefix || gid[kIpv4Offset] == 127;
+  Gid loopback{};
+  loopback.back() = 1;
+  return gid == Gid{} || gid == loopback;
+}
+
+std::optional<Endpoint> ParseSockaddr(Bytes sockaddr) {
+  switch (Load<sa_family_t>(sockaddr)) {
+    case AF_INET: {
+      const auto address = Load<sockaddr_in>(sockaddr);
+      Endpoint endpoint{kIpv4Prefix, ntohs(address.sin_port)};
+      std::memcpy(&endpoint.gid[kIpv4Offset], &address.sin_addr, sizeof address.sin_addr);
+      return endpoint;
+    }
+    case AF_INET6: {
+      const auto address = Load<sockaddr_in6>(sockaddr);
+      return Endpoint{Load<Gid>(BytesOf(address.sin6_addr)), ntohs(address.sin6_port)};
+    }
+    case AF_IB: {
+      const auto address = Load<SockaddrIb>(sockaddr);
+      return Endpoint{address.gid,
+                      static_cast<uint16_t>(be64toh(address.service_id & address.service_id_mask))};
+    }
+    default:
+      return std::nullopt;
+  }
+}
+
+size_t CopyWithoutPort(Bytes sockaddr, std::span<std::byte> copy) {
+  const auto store = [&](const auto& address) {
+    std::memcpy(copy.data(), &address, sizeof address);
+    return sizeof address;
+  };
+  const auto family = Load<sa_family_t>(sockaddr);
+  if (family == AF_IB) {
+    auto address = Load<SockaddrIb>(sockaddr);
+    address.service_id = address.service_id_mask = 0;
+    return store(address);
+  }
+  auto address = Load<sockaddr_in6>(sockaddr);
+  address.sin6_port = 0;  // where sin_port is too
+  return family == AF_INET ? store(Load<sockaddr_in>(BytesOf(address))) : store(address);
+}
+
+void AddGid(Text& text, const Gid& gid) {
+  std::array<char, INET6_ADDRSTRLEN> name{};
+  if (IsIpv4(gid)) {
+    inet_ntop(AF_INET, &gid[kIpv4Offset], name.data(), name.size());
+  } else {
+    inet_ntop(AF_INET6, gid.data(), name.data(), name.size());
+  }
+  text.Add("%s", name.data());
+}
+
+}  // namespace rdmashim::verbs

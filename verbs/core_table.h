@@ -1,0 +1,399 @@
+// Every core uverbs command: the ioctl methods in capitals, the legacy commands in lower case.
+// Checked against drivers/infiniband/core of Linux 6.12, and for later additions rdma-core 65.
+#pragma once
+
+#include "verbs/rows.h"
+
+namespace rdmashim::verbs {
+namespace core {
+
+#define M RDMASHIM_MEMBER
+#define UP_TO RDMASHIM_UP_TO
+
+constexpr Param Access(const Param& param) { return param.As(Role::kAccess, Format::kAccess); }
+constexpr Param Start(const Param& param) { return param.As(Role::kStart, Format::kHex); }
+constexpr Param Length(const Param& param) { return param.As(Role::kLength); }
+constexpr Param QpType(const Param& param) { return param.As(Role::kQpType, Format::kQpType); }
+constexpr Param Target(const Param& param) { return param.As(Role::kHandle); }
+
+// In every destroy method the handle is attribute 0, and a response, if any, attribute 1.
+constexpr Command Destroy(const char* name, uint16_t object, uint16_t method,
+                          Resource resource = Resource::kNone) {
+  return Method(name, object, method, {Target(Handle(0, "handle"))}).Destroys(resource);
+}
+constexpr Command DestroyAndReport(const char* name, uint16_t object, uint16_t method,
+                                   Resource resource = Resource::kNone) {
+  return Method(name, object, method, {Target(Handle(0, "handle")), Out(1)}).Destroys(resource);
+}
+
+template <typename Cmd>
+constexpr Params CreateQp() {
+  return {QpType(M(Cmd, qp_type)), M(Cmd, pd_handle), M(Cmd, max_send_wr), M(Cmd, max_recv_wr)};
+}
+
+template <typename Cmd>
+constexpr Params Post(const Param& target) {
+  return {Target(target), M(Cmd, wr_count).As(Role::kWorkCount),
+          M(Cmd, sge_count).As(Role::kWorkCount)};
+}
+
+template <typename Cmd>
+constexpr Params Multicast() {
+  return {M(Cmd, qp_handle), M(Cmd, gid).Shown(Format::kGid), M(Cmd, mlid).Shown(Format::kHex)};
+}
+
+constexpr Params With(Params params, const Param& more) {
+  params.push_back(more);
+  return params;
+}
+
+// The extended form begins with the plain one.
+using ModifyQp = ib_uverbs_modify_qp;
+inline constexpr Params kModifyQp = {
+    Target(M(ModifyQp, qp_handle)),
+    M(ModifyQp, attr_mask).As(Role::kMask, Format::kHex),
+    M(ModifyQp, qp_state).Shown(Format::kQpState).When(kQpState),
+    Access(M(ModifyQp, qp_access_flags)).When(kQpAccessFlags),
+    M(ModifyQp, pkey_index).When(kQpPkeyIndex),
+    M(ModifyQp, port_num).When(kQpPort),
+    M(ModifyQp, qkey).As(Role::kQkey, Format::kHex).When(kQpQkey),
+    M(ModifyQp, dest.dgid).Shown(Format::kGid).When(kQpAv),
+    M(ModifyQp, dest.dlid).When(kQpAv),
+    M(ModifyQp, dest.sgid_index).When(kQpAv),
+    M(ModifyQp, alt_dest.dgid).Shown(Format::kGid).When(kQpAltPath),
+    M(ModifyQp, alt_dest.dlid).When(kQpAltPath),
+    M(ModifyQp, dest_qp_num).When(kQpDestQpn),
+};
+
+inline constexpr auto kCommands = std::to_array<Command>({
+    // The device and the context.
+    Method("GET_CONTEXT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT,
+           {Out(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS),
+            Out(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT), kPayloadIn, kPayloadOut})
+        .Creates(Resource::kContext),
+    Legacy("get_context", IB_USER_VERBS_CMD_GET_CONTEXT, sizeof(ib_uverbs_get_context),
+           sizeof(ib_uverbs_get_context_resp))
+        .WithPayload()
+        .Creates(Resource::kContext),
+    Method("QUERY_CONTEXT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_CONTEXT,
+           {Out(UVERBS_ATTR_QUERY_CONTEXT_NUM_COMP_VECTORS),
+            Out(UVERBS_ATTR_QUERY_CONTEXT_CORE_SUPPORT)}),
+    Method("INFO_HANDLES", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INFO_HANDLES,
+           {In(UVERBS_ATTR_INFO_OBJECT_ID, "object_id"), Out(UVERBS_ATTR_INFO_TOTAL_HANDLES),
+            Out(UVERBS_ATTR_INFO_HANDLES_LIST)}),
+    Legacy("query_device", IB_USER_VERBS_CMD_QUERY_DEVICE, sizeof(ib_uverbs_query_device),
+           sizeof(ib_uverbs_query_device_resp)),
+    Legacy("ex_query_device", Ex(IB_USER_VERBS_EX_CMD_QUERY_DEVICE),
+           sizeof(ib_uverbs_ex_query_device),
+           UP_TO(ib_uverbs_ex_query_device_resp, response_length)),
+    Method("QUERY_PORT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT,
+           {In(UVERBS_ATTR_QUERY_PORT_PORT_NUM, "port_num"), Out(UVERBS_ATTR_QUERY_PORT_RESP)}),
+    Legacy("query_port", IB_USER_VERBS_CMD_QUERY_PORT, sizeof(ib_uverbs_query_port),
+           sizeof(ib_uverbs_query_port_resp), {M(ib_uverbs_query_port, port_num)}),
+    Method("QUERY_PORT_SPEED", UVERBS_OBJECT_DEVICE, kMethodQueryPortSpeed,
+           {In(0, "port_num"), Out(1)}),
+    Method("QUERY_GID_TABLE", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE,
+           {In(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE, "entry_size"),
+            In(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS), Out(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES),
+            Out(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES)}),
+    Method("QUERY_GID_ENTRY", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY,
+           {In(UVERBS_ATTR_QUERY_GID_ENTRY_PORT, "port"),
+            In(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, "gid_index"),
+            In(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS), Out(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY)}),
+
+    // Event fds.
+    Method("ASYNC_EVENT_ALLOC", UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC,
+           {New(UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE)}),
+    Legacy("create_comp_channel", IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL,
+           sizeof(ib_uverbs_create_comp_channel), sizeof(ib_uverbs_create_comp_channel_resp)),
+
+    // Protection domains and XRC domains.
+    Legacy("alloc_pd", IB_USER_VERBS_CMD_ALLOC_PD, sizeof(ib_uverbs_alloc_pd),
+           sizeof(ib_uverbs_alloc_pd_resp))
+        .WithPayload()
+        .Creates(Resource::kPd),
+    Destroy("PD_DESTROY", UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY, Resource::kPd),
+    Legacy("dealloc_pd", IB_USER_VERBS_CMD_DEALLOC_PD, sizeof(ib_uverbs_dealloc_pd), 0,
+           {Target(M(ib_uverbs_dealloc_pd, pd_handle))})
+        .Destroys(Resource::kPd),
+    Legacy("open_xrcd", IB_USER_VERBS_CMD_OPEN_XRCD, sizeof(ib_uverbs_open_xrcd),
+           sizeof(ib_uverbs_open_xrcd_resp),
+           {M(ib_uverbs_open_xrcd, fd), M(ib_uverbs_open_xrcd, oflags).Shown(Format::kHex)})
+        .WithPayload(),
+    Destroy("XRCD_DESTROY", UVERBS_OBJECT_XRCD, UVERBS_METHOD_XRCD_DESTROY),
+    Legacy("close_xrcd", IB_USER_VERBS_CMD_CLOSE_XRCD, sizeof(ib_uverbs_close_xrcd), 0,
+           {Target(M(ib_uverbs_close_xrcd, xrcd_handle))})
+        .Destroys(),
+
+    // Memory regions and windows.
+    Legacy("reg_mr", IB_USER_VERBS_CMD_REG_MR, sizeof(ib_uverbs_reg_mr),
+           sizeof(ib_uverbs_reg_mr_resp),
+           {M(ib_uverbs_reg_mr, pd_handle), Start(M(ib_uverbs_reg_mr, start)),
+            Length(M(ib_uverbs_reg_mr, length)), Access(M(ib_uverbs_reg_mr, access_flags))})
+        .WithPayload()
+        .Creates(Resource::kMr),
+    Legacy("rereg_mr", IB_USER_VERBS_CMD_REREG_MR, sizeof(ib_uverbs_rereg_mr),
+           sizeof(ib_uverbs_rereg_mr_resp),
+           {Target(M(ib_uverbs_rereg_mr, mr_handle)),
+            M(ib_uverbs_rereg_mr, flags).As(Role::kMask, Format::kHex),
+            Start(M(ib_uverbs_rereg_mr, start)).When(kReregTranslation),
+            Length(M(ib_uverbs_rereg_mr, length)).When(kReregTranslation),
+            Access(M(ib_uverbs_rereg_mr, access_flags)).When(kReregAccess)})
+        .WithPayload(),
+    // Its outputs are all mandatory, so the tail has no room to add the address.
+    Method("REG_MR", UVERBS_OBJECT_MR, kMethodRegMr,
+           {New(0), Handle(1, "pd_handle"), Handle(2, "dma_handle"), In(3), Start(In(4, "addr")),
+            Length(In(5, "length")), Access(In(6, "access_flags")).Spelled(4), Fd(7, "fd"),
+            In(8, "fd_offset"), Out(9), Out(10)})
+        .Creates(Resource::kMr),
+    Method("REG_DMABUF_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR,
+           {New(UVERBS_ATTR_REG_DMABUF_MR_HANDLE),
+            Handle(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, "pd_handle"),
+            In(UVERBS_ATTR_REG_DMABUF_MR_OFFSET, "offset"),
+            Length(In(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, "length")),
+            In(UVERBS_ATTR_REG_DMABUF_MR_IOVA), In(UVERBS_ATTR_REG_DMABUF_MR_FD, "fd"),
+            Access(In(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, "access_flags")).Spelled(4),
+            Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY), Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY)})
+        .Creates(Resource::kMr),
+    Method("DM_MR_REG", UVERBS_OBJECT_MR, UVERBS_METHOD_DM_MR_REG,
+           {New(UVERBS_ATTR_REG_DM_MR_HANDLE), In(UVERBS_ATTR_REG_DM_MR_OFFSET, "offset"),
+            In(UVERBS_ATTR_REG_DM_MR_LENGTH, "length"),
+            Handle(UVERBS_ATTR_REG_DM_MR_PD_HANDLE, "pd_handle"),
+            Access(In(UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS, "access_flags")).Spelled(4),
+            Handle(UVERBS_ATTR_REG_DM_MR_DM_HANDLE, "dm_handle"),
+            Out(UVERBS_ATTR_REG_DM_MR_RESP_LKEY), Out(UVERBS_ATTR_REG_DM_MR_RESP_RKEY)})
+        .Creates(Resource::kMr),
+    Method("ADVISE_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_ADVISE_MR,
+           {Handle(UVERBS_ATTR_ADVISE_MR_PD_HANDLE, "pd_handle"),
+            In(UVERBS_ATTR_ADVISE_MR_ADVICE, "advice"), In(UVERBS_ATTR_ADVISE_MR_FLAGS, "flags"),
+            In(UVERBS_ATTR_ADVISE_MR_SGE_LIST)}),
+    Method("QUERY_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR,
+           {Handle(UVERBS_ATTR_QUERY_MR_HANDLE, "handle"), Out(UVERBS_ATTR_QUERY_MR_RESP_LKEY),
+            Out(UVERBS_ATTR_QUERY_MR_RESP_RKEY), Out(UVERBS_ATTR_QUERY_MR_RESP_LENGTH),
+            Out(UVERBS_ATTR_QUERY_MR_RESP_IOVA)}),
+    Destroy("MR_DESTROY", UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY, Resource::kMr),
+    Legacy("dereg_mr", IB_USER_VERBS_CMD_DEREG_MR, sizeof(ib_uverbs_dereg_mr), 0,
+           {Target(M(ib_uverbs_dereg_mr, mr_handle))})
+        .Destroys(Resource::kMr),
+    Legacy("alloc_mw", IB_USER_VERBS_CMD_ALLOC_MW, sizeof(ib_uverbs_alloc_mw),
+           sizeof(ib_uverbs_alloc_mw_resp),
+           {M(ib_uverbs_alloc_mw, pd_handle), M(ib_uverbs_alloc_mw, mw_type)})
+        .WithPayload()
+        .Needs(Feature::kMemoryWindow),
+    Destroy("MW_DESTROY", UVERBS_OBJECT_MW, UVERBS_METHOD_MW_DESTROY),
+    Legacy("dealloc_mw", IB_USER_VERBS_CMD_DEALLOC_MW, sizeof(ib_uverbs_dealloc_mw), 0,
+           {Target(M(ib_uverbs_dealloc_mw, mw_handle))})
+        .Destroys(),
+
+    // Device memory, DMA handles and counters.
+    Method("DM_ALLOC", UVERBS_OBJECT_DM, UVERBS_METHOD_DM_ALLOC,
+           {New(UVERBS_ATTR_ALLOC_DM_HANDLE), In(UVERBS_ATTR_ALLOC_DM_LENGTH, "length"),
+            In(UVERBS_ATTR_ALLOC_DM_ALIGNMENT, "alignment")}),
+    Destroy("DM_FREE", UVERBS_OBJECT_DM, UVERBS_METHOD_DM_FREE),
+    Method("DMAH_ALLOC", kObjectDmah, 0, {New(0), In(1, "cpu_id"), In(2), In(3, "ph")}),
+    Destroy("DMAH_FREE", kObjectDmah, 1),
+    Method("COUNTERS_CREATE", UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_CREATE,
+           {New(UVERBS_ATTR_CREATE_COUNTERS_HANDLE)}),
+    Method("COUNTERS_READ", UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_READ,
+           {Handle(UVERBS_ATTR_READ_COUNTERS_HANDLE, "handle"), Out(UVERBS_ATTR_READ_COUNTERS_BUFF),
+            In(UVERBS_ATTR_READ_COUNTERS_FLAGS, "flags")}),
+    Destroy("COUNTERS_DESTROY", UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_DESTROY),
+
+    // Completion queues. Attributes 8 to 12 name the queue's buffer, in kernels after 6.12.
+    Method("CQ_CREATE", UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE,
+           {New(UVERBS_ATTR_CREATE_CQ_HANDLE), In(UVERBS_ATTR_CREATE_CQ_CQE, "cqe"),
+            In(UVERBS_ATTR_CREATE_CQ_USER_HANDLE),
+            Fd(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, "comp_channel"),
+            In(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, "comp_vector"),
+            In(UVERBS_ATTR_CREATE_CQ_FLAGS, "flags"), Out(UVERBS_ATTR_CREATE_CQ_RESP_CQE),
+            Fd(UVERBS_ATTR_CREATE_CQ_EVENT_FD), In(8), In(9), Fd(10, "buffer_fd"), In(11), In(12),
+            kPayloadIn, kPayloadOut})
+        .Creates(Resource::kCq),
+    Legacy("create_cq", IB_USER_VERBS_CMD_CREATE_CQ, sizeof(ib_uverbs_create_cq),
+           sizeof(ib_uverbs_create_cq_resp),
+           {M(ib_uverbs_create_cq, cqe), M(ib_uverbs_create_cq, comp_vector)})
+        .WithPayload()
+        .Creates(Resource::kCq),
+    Legacy("ex_create_cq", Ex(IB_USER_VERBS_EX_CMD_CREATE_CQ), sizeof(ib_uverbs_ex_create_cq),
+           sizeof(ib_uverbs_ex_create_cq_resp),
+           {M(ib_uverbs_ex_create_cq, cqe), M(ib_uverbs_ex_create_cq, comp_vector),
+            M(ib_uverbs_ex_create_cq, flags)})
+        .Creates(Resource::kCq),
+    Legacy("resize_cq", IB_USER_VERBS_CMD_RESIZE_CQ, sizeof(ib_uverbs_resize_cq),
+           sizeof(ib_uverbs_resize_cq_resp),
+           {M(ib_uverbs_resize_cq, cq_handle), M(ib_uverbs_resize_cq, cqe)})
+        .WithPayload(),
+    Legacy("ex_modify_cq", Ex(IB_USER_VERBS_EX_CMD_MODIFY_CQ), sizeof(ib_uverbs_ex_modify_cq), 0,
+           {M(ib_uverbs_ex_modify_cq, cq_handle)}),
+    Legacy("poll_cq", IB_USER_VERBS_CMD_POLL_CQ, sizeof(ib_uverbs_poll_cq),
+           sizeof(ib_uverbs_poll_cq_resp),
+           {M(ib_uverbs_poll_cq, cq_handle), M(ib_uverbs_poll_cq, ne)}),
+    Legacy("req_notify_cq", IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, sizeof(ib_uverbs_req_notify_cq), 0,
+           {M(ib_uverbs_req_notify_cq, cq_handle), M(ib_uverbs_req_notify_cq, solicited_only)}),
+    DestroyAndReport("CQ_DESTROY", UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_DESTROY, Resource::kCq),
+    Legacy("destroy_cq", IB_USER_VERBS_CMD_DESTROY_CQ, sizeof(ib_uverbs_destroy_cq),
+           sizeof(ib_uverbs_destroy_cq_resp), {Target(M(ib_uverbs_destroy_cq, cq_handle))})
+        .Destroys(Resource::kCq),
+
+    // Queue pairs. Attributes 15 to 17 name the queues' buffers, in kernels after 6.12.
+    Method("QP_CREATE", UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE,
+           {New(UVERBS_ATTR_CREATE_QP_HANDLE),
+            QpType(In(UVERBS_ATTR_CREATE_QP_TYPE, "qp_type")),
+            Handle(UVERBS_ATTR_CREATE_QP_XRCD_HANDLE, "xrcd_handle"),
+            Handle(UVERBS_ATTR_CREATE_QP_PD_HANDLE, "pd_handle"),
+            Handle(UVERBS_ATTR_CREATE_QP_SRQ_HANDLE, "srq_handle"),
+            Handle(UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE, "send_cq_handle"),
+            Handle(UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE, "recv_cq_handle"),
+            Handle(UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE, "ind_table_handle"),
+            In(UVERBS_ATTR_CREATE_QP_USER_HANDLE),
+            In(UVERBS_ATTR_CREATE_QP_CAP),
+            In(UVERBS_ATTR_CREATE_QP_FLAGS, "flags").Shown(Format::kHex),
+            In(UVERBS_ATTR_CREATE_QP_SOURCE_QPN, "source_qpn").As(Role::kWantsRaw),
+            Fd(UVERBS_ATTR_CREATE_QP_EVENT_FD),
+            Out(UVERBS_ATTR_CREATE_QP_RESP_CAP),
+            Out(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM),
+            In(15),
+            In(16),
+            In(17),
+            kPayloadIn,
+            kPayloadOut})
+        .Creates(Resource::kQp),
+    Legacy("create_qp", IB_USER_VERBS_CMD_CREATE_QP, sizeof(ib_uverbs_create_qp),
+           sizeof(ib_uverbs_create_qp_resp), CreateQp<ib_uverbs_create_qp>())
+        .WithPayload()
+        .Creates(Resource::kQp),
+    Legacy("ex_create_qp", Ex(IB_USER_VERBS_EX_CMD_CREATE_QP),
+           UP_TO(ib_uverbs_ex_create_qp, comp_mask), sizeof(ib_uverbs_ex_create_qp_resp),
+           With(CreateQp<ib_uverbs_ex_create_qp>(), M(ib_uverbs_ex_create_qp, create_flags)
+                                                        .As(Role::kWantsRaw, Format::kHex)
+                                                        .Bits(kQpCreateSourceQpn)))
+        .Creates(Resource::kQp),
+    Legacy("open_qp", IB_USER_VERBS_CMD_OPEN_QP, sizeof(ib_uverbs_open_qp),
+           sizeof(ib_uverbs_create_qp_resp),
+           {QpType(M(ib_uverbs_open_qp, qp_type)), M(ib_uverbs_open_qp, qpn)})
+        .WithPayload()
+        .Creates(Resource::kQp),
+    Legacy("modify_qp", IB_USER_VERBS_CMD_MODIFY_QP, sizeof(ib_uverbs_modify_qp), 0, kModifyQp)
+        .InBroker(),
+    Legacy("ex_modify_qp", Ex(IB_USER_VERBS_EX_CMD_MODIFY_QP), sizeof(ib_uverbs_modify_qp),
+           sizeof(ib_uverbs_ex_modify_qp_resp), kModifyQp)
+        .InBroker(),
+    Legacy("query_qp", IB_USER_VERBS_CMD_QUERY_QP, sizeof(ib_uverbs_query_qp),
+           sizeof(ib_uverbs_query_qp_resp), {M(ib_uverbs_query_qp, qp_handle)}),
+    Legacy("post_send", IB_USER_VERBS_CMD_POST_SEND, sizeof(ib_uverbs_post_send),
+           sizeof(ib_uverbs_post_send_resp),
+           Post<ib_uverbs_post_send>(M(ib_uverbs_post_send, qp_handle))),
+    Legacy("post_recv", IB_USER_VERBS_CMD_POST_RECV, sizeof(ib_uverbs_post_recv),
+           sizeof(ib_uverbs_post_recv_resp),
+           Post<ib_uverbs_post_recv>(M(ib_uverbs_post_recv, qp_handle))),
+    Legacy("attach_mcast", IB_USER_VERBS_CMD_ATTACH_MCAST, sizeof(ib_uverbs_attach_mcast), 0,
+           Multicast<ib_uverbs_attach_mcast>())
+        .InBroker(),
+    Legacy("detach_mcast", IB_USER_VERBS_CMD_DETACH_MCAST, sizeof(ib_uverbs_detach_mcast), 0,
+           Multicast<ib_uverbs_detach_mcast>())
+        .InBroker(),
+    DestroyAndReport("QP_DESTROY", UVERBS_OBJECT_QP, UVERBS_METHOD_QP_DESTROY, Resource::kQp),
+    Legacy("destroy_qp", IB_USER_VERBS_CMD_DESTROY_QP, sizeof(ib_uverbs_destroy_qp),
+           sizeof(ib_uverbs_destroy_qp_resp), {Target(M(ib_uverbs_destroy_qp, qp_handle))})
+        .Destroys(Resource::kQp),
+
+    // Address handles.
+    Legacy("create_ah", IB_USER_VERBS_CMD_CREATE_AH, sizeof(ib_uverbs_create_ah),
+           sizeof(ib_uverbs_create_ah_resp),
+           {M(ib_uverbs_create_ah, pd_handle), M(ib_uverbs_create_ah, attr.port_num),
+            M(ib_uverbs_create_ah, attr.grh.dgid).Shown(Format::kGid),
+            M(ib_uverbs_create_ah, attr.dlid)})
+        .WithPayload()
+        .InBroker()
+        .Creates(Resource::kAh),
+    Destroy("AH_DESTROY", UVERBS_OBJECT_AH, UVERBS_METHOD_AH_DESTROY, Resource::kAh),
+    Legacy("destroy_ah", IB_USER_VERBS_CMD_DESTROY_AH, sizeof(ib_uverbs_destroy_ah), 0,
+           {Target(M(ib_uverbs_destroy_ah, ah_handle))})
+        .Destroys(Resource::kAh),
+
+    // Shared receive queues.
+    Method("SRQ_CREATE", UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE,
+           {New(UVERBS_ATTR_CREATE_SRQ_HANDLE), In(UVERBS_ATTR_CREATE_SRQ_TYPE, "srq_type"),
+            Handle(UVERBS_ATTR_CREATE_SRQ_PD_HANDLE, "pd_handle"),
+            Handle(UVERBS_ATTR_CREATE_SRQ_XRCD_HANDLE, "xrcd_handle"),
+            Handle(UVERBS_ATTR_CREATE_SRQ_CQ_HANDLE, "cq_handle"),
+            In(UVERBS_ATTR_CREATE_SRQ_USER_HANDLE), In(UVERBS_ATTR_CREATE_SRQ_MAX_WR, "max_wr"),
+            In(UVERBS_ATTR_CREATE_SRQ_MAX_SGE, "max_sge"), In(UVERBS_ATTR_CREATE_SRQ_LIMIT),
+            In(UVERBS_ATTR_CREATE_SRQ_MAX_NUM_TAGS), Fd(UVERBS_ATTR_CREATE_SRQ_EVENT_FD),
+            Out(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR), Out(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE),
+            Out(UVERBS_ATTR_CREATE_SRQ_RESP_SRQ_NUM), kPayloadIn, kPayloadOut})
+        .Creates(Resource::kSrq),
+    Legacy("create_srq", IB_USER_VERBS_CMD_CREATE_SRQ, sizeof(ib_uverbs_create_srq),
+           sizeof(ib_uverbs_create_srq_resp),
+           {M(ib_uverbs_create_srq, pd_handle), M(ib_uverbs_create_srq, max_wr)})
+        .WithPayload()
+        .Creates(Resource::kSrq),
+    Legacy("create_xsrq", IB_USER_VERBS_CMD_CREATE_XSRQ, sizeof(ib_uverbs_create_xsrq),
+           sizeof(ib_uverbs_create_srq_resp),
+           {M(ib_uverbs_create_xsrq, srq_type), M(ib_uverbs_create_xsrq, pd_handle),
+            M(ib_uverbs_create_xsrq, max_wr)})
+        .WithPayload()
+        .Creates(Resource::kSrq),
+    // In the caller: rxe writes to an address in the payload.
+    Legacy("modify_srq", IB_USER_VERBS_CMD_MODIFY_SRQ, sizeof(ib_uverbs_modify_srq), 0,
+           {M(ib_uverbs_modify_srq, srq_handle), M(ib_uverbs_modify_srq, max_wr),
+            M(ib_uverbs_modify_srq, srq_limit)})
+        .WithPayload(),
+    Legacy("query_srq", IB_USER_VERBS_CMD_QUERY_SRQ, sizeof(ib_uverbs_query_srq),
+           sizeof(ib_uverbs_query_srq_resp), {M(ib_uverbs_query_srq, srq_handle)}),
+    Legacy("post_srq_recv", IB_USER_VERBS_CMD_POST_SRQ_RECV, sizeof(ib_uverbs_post_srq_recv),
+           sizeof(ib_uverbs_post_srq_recv_resp),
+           Post<ib_uverbs_post_srq_recv>(M(ib_uverbs_post_srq_recv, srq_handle))),
+    DestroyAndReport("SRQ_DESTROY", UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_DESTROY, Resource::kSrq),
+    Legacy("destroy_srq", IB_USER_VERBS_CMD_DESTROY_SRQ, sizeof(ib_uverbs_destroy_srq),
+           sizeof(ib_uverbs_destroy_srq_resp), {Target(M(ib_uverbs_destroy_srq, srq_handle))})
+        .Destroys(Resource::kSrq),
+
+    // Work queues and indirection tables, which serve raw packets only.
+    Method("WQ_CREATE", UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_CREATE,
+           {New(UVERBS_ATTR_CREATE_WQ_HANDLE), Handle(UVERBS_ATTR_CREATE_WQ_PD_HANDLE, "pd_handle"),
+            Handle(UVERBS_ATTR_CREATE_WQ_CQ_HANDLE, "cq_handle"),
+            In(UVERBS_ATTR_CREATE_WQ_USER_HANDLE), In(UVERBS_ATTR_CREATE_WQ_TYPE),
+            Fd(UVERBS_ATTR_CREATE_WQ_EVENT_FD), In(UVERBS_ATTR_CREATE_WQ_MAX_WR, "max_wr"),
+            In(UVERBS_ATTR_CREATE_WQ_MAX_SGE), In(UVERBS_ATTR_CREATE_WQ_FLAGS),
+            Out(UVERBS_ATTR_CREATE_WQ_RESP_MAX_WR), Out(UVERBS_ATTR_CREATE_WQ_RESP_MAX_SGE),
+            Out(UVERBS_ATTR_CREATE_WQ_RESP_WQ_NUM), kPayloadIn, kPayloadOut})
+        .Needs(Feature::kRawPacket),
+    Legacy("ex_create_wq", Ex(IB_USER_VERBS_EX_CMD_CREATE_WQ),
+           UP_TO(ib_uverbs_ex_create_wq, max_sge), sizeof(ib_uverbs_ex_create_wq_resp),
+           {M(ib_uverbs_ex_create_wq, pd_handle), M(ib_uverbs_ex_create_wq, max_wr)})
+        .Needs(Feature::kRawPacket),
+    Legacy("ex_modify_wq", Ex(IB_USER_VERBS_EX_CMD_MODIFY_WQ),
+           UP_TO(ib_uverbs_ex_modify_wq, curr_wq_state), 0, {M(ib_uverbs_ex_modify_wq, wq_handle)})
+        .Needs(Feature::kRawPacket),
+    DestroyAndReport("WQ_DESTROY", UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_DESTROY),
+    Legacy("ex_destroy_wq", Ex(IB_USER_VERBS_EX_CMD_DESTROY_WQ), sizeof(ib_uverbs_ex_destroy_wq),
+           sizeof(ib_uverbs_ex_destroy_wq_resp), {Target(M(ib_uverbs_ex_destroy_wq, wq_handle))})
+        .Destroys(),
+    Legacy("ex_create_rwq_ind_tbl", Ex(IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL),
+           sizeof(ib_uverbs_ex_create_rwq_ind_table),
+           sizeof(ib_uverbs_ex_create_rwq_ind_table_resp),
+           {M(ib_uverbs_ex_create_rwq_ind_table, log_ind_tbl_size)})
+        .Needs(Feature::kRawPacket),
+    Destroy("RWQ_IND_TBL_DESTROY", UVERBS_OBJECT_RWQ_IND_TBL, UVERBS_METHOD_RWQ_IND_TBL_DESTROY),
+    Legacy("ex_destroy_rwq_ind_tbl", Ex(IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL),
+           sizeof(ib_uverbs_ex_destroy_rwq_ind_table), 0,
+           {Target(M(ib_uverbs_ex_destroy_rwq_ind_table, ind_tbl_handle))})
+        .Destroys(),
+
+    // Flow steering. Creation runs in the caller: mlx5 follows a pointer in the payload.
+    Legacy("ex_create_flow", Ex(IB_USER_VERBS_EX_CMD_CREATE_FLOW), sizeof(ib_uverbs_create_flow),
+           sizeof(ib_uverbs_create_flow_resp), {M(ib_uverbs_create_flow, qp_handle)})
+        .Needs(Feature::kFlowSteering),
+    Destroy("FLOW_DESTROY", UVERBS_OBJECT_FLOW, UVERBS_METHOD_FLOW_DESTROY),
+    Legacy("ex_destroy_flow", Ex(IB_USER_VERBS_EX_CMD_DESTROY_FLOW), sizeof(ib_uverbs_destroy_flow),
+           0, {Target(M(ib_uverbs_destroy_flow, flow_handle))})
+        .Destroys(),
+    Destroy("FLOW_ACTION_DESTROY", UVERBS_OBJECT_FLOW_ACTION, UVERBS_METHOD_FLOW_ACTION_DESTROY),
+});
+
+#undef M
+#undef UP_TO
+
+}  // namespace core
+}  // namespace rdmashim::verbs

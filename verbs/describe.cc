@@ -1,0 +1,124 @@
+#include "verbs/describe.h"
+
+#include <cerrno>
+#include <cinttypes>
+
+#include "verbs/address.h"
+
+namespace rdmashim::verbs {
+namespace {
+
+struct Label {
+  uint32_t value;
+  Name<20> name;
+};
+
+constexpr auto kAccessBits = std::to_array<Label>({
+    {kAccessLocalWrite, "local_write"},
+    {kAccessRemoteWrite, "remote_write"},
+    {kAccessRemoteRead, "remote_read"},
+    {kAccessRemoteAtomic, "remote_atomic"},
+    {kAccessMwBind, "mw_bind"},
+    {1U << 5, "zero_based"},
+    {kAccessOnDemand, "on_demand"},
+    {1U << 7, "hugetlb"},
+    {1U << 8, "flush_global"},
+    {1U << 9, "flush_persistent"},
+    {1U << 20, "relaxed_ordering"},
+});
+
+constexpr auto kQpTypes = std::to_array<Label>({
+    {IB_UVERBS_QPT_RC, "rc"},
+    {IB_UVERBS_QPT_UC, "uc"},
+    {IB_UVERBS_QPT_UD, "ud"},
+    {IB_UVERBS_QPT_RAW_PACKET, "raw_packet"},
+    {IB_UVERBS_QPT_XRC_INI, "xrc_ini"},
+    {IB_UVERBS_QPT_XRC_TGT, "xrc_tgt"},
+    {IB_UVERBS_QPT_DRIVER, "driver"},
+});
+
+constexpr auto kQpStates = std::to_array<Label>(
+    {{0, "reset"}, {1, "init"}, {2, "rtr"}, {3, "rts"}, {4, "sqd"}, {5, "sqe"}, {6, "err"}});
+
+void AddEnum(Text& text, std::span<const Label> labels, uint64_t value) {
+  for (const Label& label : labels) {
+    if (label.value != value) continue;
+    text.Add("%s", label.name.c_str());
+    return;
+  }
+  text.Add("%" PRIu64, value);
+}
+
+void AddFlags(Text& text, std::span<const Label> labels, uint64_t value) {
+  const char* separator = "";
+  for (const Label& label : labels) {
+    if ((value & label.value) == 0) continue;
+    text.Add("%s%s", separator, label.name.c_str());
+    separator = "|";
+    value &= ~uint64_t{label.value};
+  }
+  if (value != 0 || *separator == '\0') text.Add("%s%#" PRIx64, separator, value);
+}
+
+void AddSockaddr(Text& text, Bytes sockaddr) {
+  const std::optional<Endpoint> endpoint = ParseSockaddr(sockaddr);
+  if (!endpoint) {
+    text.Add("none");
+    return;
+  }
+  const bool brackets = !IsIpv4(endpoint->gid);
+  text.Add("%s", brackets ? "[" : "");
+  AddGid(text, endpoint->gid);
+  text.Add("%s:%u", brackets ? "]" : "", endpoint->port);
+}
+
+}  // namespace
+
+void DescribeValue(Text& text, const Param& param, Bytes value) {
+  const auto number = Load<uint64_t>(value);
+  switch (param.format) {
+    case Format::kDecimal:
+      text.Add("%" PRId64, static_cast<int64_t>(number));
+      break;
+    case Format::kHex:
+      text.Add("%#" PRIx64, number);
+      break;
+    case Format::kAccess:
+      AddFlags(text, kAccessBits, number);
+      break;
+    case Format::kQpType:
+      AddEnum(text, kQpTypes, number);
+      break;
+    case Format::kQpState:
+      AddEnum(text, kQpStates, number);
+      break;
+    case Format::kGid:
+      AddGid(text, Load<Gid>(value));
+      break;
+    case Format::kSockaddr:
+      AddSockaddr(text, value);
+      break;
+  }
+}
+
+void Describe(Text& text, const Request& request) {
+  text.Add("%s(", request.command->name.c_str());
+  const char* separator = "";
+  request.ForEachParam([&](const Param& param) {
+    const std::optional<Bytes> value = request.Read(param);
+    if (param.name.view().empty() || !value) return;
+    text.Add("%s%s=", separator, param.name.c_str());
+    DescribeValue(text, param, *value);
+    separator = ", ";
+  });
+  text.Add(")");
+}
+
+void DescribeError(Text& text, const DecodeError& error) {
+  text.Add("refused a request with %s %#x", error.reason, error.subject);
+  if (error.error == EPROTONOSUPPORT || error.error == EOPNOTSUPP) {
+    text.Add("; a newer rdmashim may know it");
+  }
+}
+
+}  // namespace rdmashim::verbs

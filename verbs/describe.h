@@ -1,0 +1,18 @@
+// Shows a request as strace would.
+#pragma once
+
+#include "verbs/request.h"
+#include "verbs/text.h"
+
+namespace rdmashim::verbs {
+
+// Adds, say, "reg_mr(pd_handle=0, start=0x7f00, length=4096, access_flags=local_write)".
+void Describe(Text& text, const Request& request);
+
+// Adds one parameter's value.
+void DescribeValue(Text& text, const Param& param, Bytes value);
+
+// Adds the whole line for a request that could not be decoded.
+void DescribeError(Text& text, const DecodeError& error);
+
+}  // namespace rdmashim::verbs

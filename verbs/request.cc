@@ -1,0 +1,220 @@
+#include "verbs/request.h"
+
+#include <netinet/in.h>
+#include <rdma/rdma_user_cm.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "verbs/table.h"
+
+namespace rdmashim::verbs {
+namespace {
+
+// The longest option, a list of path records, needs 72 bytes for each of at most six paths.
+constexpr size_t kMaxOptionBytes = 4096;
+
+ib_uverbs_attr AttrAt(Bytes buffer, size_t index) {
+  return Load<ib_uverbs_attr>(buffer, sizeof(IoctlHeader) + index * sizeof(ib_uverbs_attr));
+}
+
+DecodeError FindLegacyRow(Bytes buffer, Request& request) {
+  for (size_t i = 0; i < request.header.num_attrs; ++i) {
+    const ib_uverbs_attr attr = AttrAt(buffer, i);
+    if (attr.attr_id != UVERBS_ATTR_WRITE_CMD) continue;
+    if (attr.len != sizeof(uint64_t) || attr.data > UINT32_MAX) break;
+    const auto number = static_cast<uint32_t>(attr.data);
+    request.command = FindCommand(LegacyKey(number));
+    if (request.command == nullptr) return {EOPNOTSUPP, "an unknown legacy command", number};
+    return {};
+  }
+  return {EINVAL, "a missing or malformed attribute", UVERBS_ATTR_WRITE_CMD};
+}
+
+DecodeError FindRow(Bytes buffer, Request& request) {
+  const IoctlHeader& header = request.header;
+  if (FindVendor(header.driver_id) == nullptr) {
+    return {EINVAL, "an unknown driver id", header.driver_id};
+  }
+  if (header.object_id == UVERBS_OBJECT_DEVICE && header.method_id == UVERBS_METHOD_INVOKE_WRITE) {
+    return FindLegacyRow(buffer, request);
+  }
+  const bool core = header.object_id < kVendor && header.method_id < kVendor;
+  const Key key = MethodKey(header.object_id, header.method_id,
+                            core ? kAnyDriver : static_cast<uint8_t>(header.driver_id));
+  request.command = FindCommand(key);
+  // libibverbs then tries the legacy form, which is vetted too.
+  if (request.command == nullptr) return {EPROTONOSUPPORT, "an unknown object and method", key.id};
+  return {};
+}
+
+const Param* FindDeclaration(const Request& request, uint16_t id) {
+  const Param* found = nullptr;
+  request.ForEachParam([&](const Param& param) {
+    if (param.kind != Kind::kMember && param.attr == id) found = &param;
+  });
+  return found;
+}
+
+// Takes the next `size` bytes of the buffer.
+bool TakePayload(Bytes buffer, size_t size, Request& request, Bytes& payload) {
+  const size_t offset = AlignPayload(request.size);
+  if (offset > buffer.size() || size > buffer.size() - offset) return false;
+  payload = buffer.subspan(offset, size);
+  request.size = offset + size;
+  return true;
+}
+
+DecodeError AddAttribute(Bytes buffer, uint16_t index, Request& request) {
+  const ib_uverbs_attr wire = AttrAt(buffer, index);
+  const Param* param = FindDeclaration(request, wire.attr_id);
+  if (param == nullptr) {
+    // An optional one is dropped, as a kernel that does not know it would drop it.
+    if ((wire.flags & UVERBS_ATTR_F_MANDATORY) == 0) return {};
+    return {EPROTONOSUPPORT, "an unknown mandatory attribute", wire.attr_id};
+  }
+  if (request.FindAttribute(wire.attr_id) != nullptr) {
+    return {EINVAL, "a repeated attribute", wire.attr_id};
+  }
+  Attribute attribute{.wire = wire, .kind = param->kind, .index = index, .payload = {}};
+  if (param->kind == Kind::kIn) {
+    if (wire.len > sizeof wire.data && !TakePayload(buffer, wire.len, request, attribute.payload)) {
+      return {E2BIG, "more input than one request may carry, at attribute", wire.attr_id};
+    }
+  } else if (param->kind != Kind::kOut && wire.len != 0) {
+    return {EINVAL, "a handle or fd with a length, at attribute", wire.attr_id};
+  }
+  request.attributes.push_back(attribute);
+  return {};
+}
+
+void SpellDefaults(Request& request) {
+  request.ForEachParam([&](const Param& param) {
+    if (!param.spelled || request.FindAttribute(param.attr) != nullptr) return;
+    Attribute attribute;
+    attribute.wire.attr_id = param.attr;
+    attribute.wire.len = param.size;
+    request.attributes.push_back(attribute);
+  });
+}
+
+DecodeError CheckLegacySizes(const Request& request) {
+  const auto length = [&](uint16_t id) {
+    const Attribute* attribute = request.FindAttribute(id);
+    return attribute == nullptr ? 0 : attribute->wire.len;
+  };
+  // This also keeps the core input in the sealed part. libibverbs opens a device with such a call.
+  if (length(UVERBS_ATTR_CORE_IN) < request.command->request_size ||
+      length(UVERBS_ATTR_CORE_OUT) < request.command->response_size) {
+    return {ENOSPC};
+  }
+  return {};
+}
+
+Attribute CmAttribute(uint16_t id, Kind kind, size_t length, Bytes payload) {
+  Attribute attribute{.kind = kind, .payload = payload};
+  attribute.wire.attr_id = id;
+  attribute.wire.len = static_cast<uint16_t>(length);
+  return attribute;
+}
+
+}  // namespace
+
+const Attribute* Request::FindAttribute(uint16_t id) const {
+  const auto* found = std::ranges::find_if(
+      attributes, [&](const Attribute& attribute) { return attribute.wire.attr_id == id; });
+  return found == attributes.end() ? nullptr : found;
+}
+
+const Param* Request::FindParam(Role role) const {
+  const Param* found = nullptr;
+  ForEachParam([&](const Param& param) {
+    if (param.role == role) found = &param;
+  });
+  return found;
+}
+
+// NOLINTBEGIN(misc-no-recursion): one level deep, as a mask has no condition of its own
+std::optional<Bytes> Request::Read(const Param& param) const {
+  const Attribute* attribute = FindAttribute(param.attr);
+  if (attribute == nullptr || IsOutput(attribute->kind)) return std::nullopt;
+  if (param.when != 0 && (Number(Role::kMask).value_or(0) & param.when) == 0) return std::nullopt;
+  const Bytes bytes = attribute->bytes();
+  if (param.kind != Kind::kMember) return bytes;
+  if (param.offset >= bytes.size()) return Bytes{};
+  return bytes.subspan(param.offset, std::min<size_t>(param.size, bytes.size() - param.offset));
+}
+
+std::optional<Bytes> Request::Read(Role role) const {
+  const Param* param = FindParam(role);
+  return param == nullptr ? std::nullopt : Read(*param);
+}
+
+std::optional<uint64_t> Request::Number(Role role) const {
+  const std::optional<Bytes> bytes = Read(role);
+  if (!bytes) return std::nullopt;
+  return Load<uint64_t>(*bytes);
+}
+// NOLINTEND(misc-no-recursion)
+
+bool Request::Wants(Role role) const {
+  bool wanted = false;
+  ForEachParam([&](const Param& param) {
+    if (param.role != role) return;
+    const uint64_t bits = param.bits == 0 ? UINT64_MAX : param.bits;
+    wanted |= (Load<uint64_t>(Read(param).value_or(Bytes{})) & bits) != 0;
+  });
+  return wanted;
+}
+
+DecodeError DecodeVerbs(Bytes buffer, Request& request) {
+  const auto header = request.header = Load<IoctlHeader>(buffer);
+  request.size = sizeof header + header.num_attrs * sizeof(ib_uverbs_attr);
+  if (header.length != request.size || request.size > std::min(buffer.size(), kMaxIoctlBytes)) {
+    return {EINVAL, "a header whose length does not fit its attributes, at length", header.length};
+  }
+  if (header.reserved1 != 0 || header.reserved2 != 0) {
+    return {EPROTONOSUPPORT, "reserved fields in use, in method", header.method_id};
+  }
+  if (const DecodeError error = FindRow(buffer, request)) return error;
+  request.extension = FindExtension(header.driver_id, request.command->key);
+  for (uint16_t i = 0; i < header.num_attrs; ++i) {
+    if (const DecodeError error = AddAttribute(buffer, i, request)) return error;
+  }
+  SpellDefaults(request);
+  return CheckLegacySizes(request);
+}
+
+DecodeError DecodeCm(Bytes buffer, Request& request) {
+  const auto header = Load<rdma_ucm_cmd_hdr>(buffer);
+  request.command = FindCommand(CmKey(header.cmd));
+  if (request.command == nullptr) {
+    if (header.cmd == RDMA_USER_CM_CMD_GET_OPTION) return {ENOSYS};
+    return {EINVAL, "an unknown rdma_cm command", header.cmd};
+  }
+  request.size = sizeof header;
+  Bytes body;
+  if (!TakePayload(buffer, request.command->request_size, request, body)) {
+    return {EINVAL, "a truncated rdma_cm command", header.cmd};
+  }
+  // Handlers read their whole struct whatever `in` says, but for connect and accept, which take a
+  // short one to have no ECE options.
+  request.attributes.push_back(CmAttribute(UVERBS_ATTR_CORE_IN, Kind::kIn, header.in, body));
+  request.attributes.push_back(CmAttribute(UVERBS_ATTR_CORE_OUT, Kind::kOut, header.out, {}));
+  if (const std::optional<uint64_t> length = request.Number(Role::kOptionLength)) {
+    Bytes value;
+    if (*length > kMaxOptionBytes || !TakePayload(buffer, *length, request, value)) {
+      return {EINVAL, "an rdma_cm option that is too long, at length",
+              static_cast<uint32_t>(*length)};
+    }
+    request.attributes.push_back(CmAttribute(UVERBS_ATTR_UHW_IN, Kind::kIn, *length, value));
+  }
+  return {};
+}
+
+bool IsSharedDoorbell(const Request& request) {
+  return request.Is(LegacyKey(IB_USER_VERBS_CMD_POST_SEND)) && !request.Wants(Role::kWorkCount) &&
+         FindVendor(request.header.driver_id)->shared_doorbell;
+}
+
+}  // namespace rdmashim::verbs

@@ -1,0 +1,81 @@
+// A command's bytes, typed by its row.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "verbs/schema.h"
+
+namespace rdmashim::verbs {
+
+struct Attribute {
+  static constexpr uint16_t kSpelled = 0xffff;
+
+  ib_uverbs_attr wire{};
+  Kind kind = Kind::kIn;
+  uint16_t index = kSpelled;  // its place in the caller's request
+  Bytes payload;              // of an input too long to be inline
+
+  // The value of an input, a handle or an fd.
+  [[nodiscard]] Bytes bytes() const {
+    if (!payload.empty()) return payload;
+    return BytesOf(wire.data).first(kind == Kind::kIn ? wire.len : sizeof wire.data);
+  }
+};
+
+// Points into the buffer that it was decoded from.
+struct Request {
+  IoctlHeader header{};
+  const Command* command = nullptr;
+  const Extension* extension = nullptr;
+  List<Attribute, kMaxParams> attributes;  // those that the tables know
+  size_t size = 0;                         // bytes of the buffer that it takes up
+
+  // Visits the row's parameters and then the vendor's.
+  template <typename Visitor>
+  void ForEachParam(Visitor visit) const {
+    for (const Param& param : command->params) visit(param);
+    if (extension == nullptr) return;
+    for (const Param& param : extension->params) visit(param);
+  }
+
+  [[nodiscard]] const Attribute* FindAttribute(uint16_t id) const;
+  [[nodiscard]] const Param* FindParam(Role role) const;
+
+  // A parameter's bytes; nothing if it is absent or the command's mask leaves it out.
+  [[nodiscard]] std::optional<Bytes> Read(const Param& param) const;
+  [[nodiscard]] std::optional<Bytes> Read(Role role) const;
+  [[nodiscard]] std::optional<uint64_t> Number(Role role) const;
+
+  // Whether any parameter in this role has one of its bits set.
+  [[nodiscard]] bool Wants(Role role) const;
+
+  [[nodiscard]] bool Is(Key key) const { return command->key == key; }
+};
+
+// Why some bytes are not a request.
+struct DecodeError {
+  int error = 0;                 // what the kernel would say
+  const char* reason = nullptr;  // null: a library's routine probe, which is worth no message
+  uint32_t subject = 0;          // the command or attribute that `reason` speaks of
+
+  explicit operator bool() const { return error != 0; }
+};
+
+// Decodes an ioctl header, its attributes, and then the payload of each known input that is not
+// inline, in order and aligned to 8. Payloads are located but not read, so the shim can decode
+// first and then fill them in.
+DecodeError DecodeVerbs(Bytes buffer, Request& request);
+
+// Decodes an rdma_ucm_cmd_hdr, the command's whole struct, and then an option's value. As above,
+// the value is not read. The struct becomes the attribute UVERBS_ATTR_CORE_IN, the value
+// UVERBS_ATTR_UHW_IN, and the header's `out` the length of UVERBS_ATTR_CORE_OUT.
+DecodeError DecodeCm(Bytes buffer, Request& request);
+
+// Whether this is an empty post_send that any process may ring on the caller's behalf.
+bool IsSharedDoorbell(const Request& request);
+
+// Where a request's next payload goes.
+constexpr size_t AlignPayload(size_t offset) { return (offset + 7) / 8 * 8; }
+
+}  // namespace rdmashim::verbs

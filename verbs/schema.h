@@ -1,0 +1,223 @@
+// The vocabulary of the command tables.
+//
+// A command that has no row does not reach the kernel, and neither does an attribute that its row
+// lacks. A row says where the command runs, what kind each attribute is (its bytes do not tell),
+// and which bytes mean something to the policy. Rows hold no pointers, so that the tables cost the
+// shim no relocations.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+
+#include "verbs/abi.h"
+
+namespace rdmashim::verbs {
+
+// A vector of fixed capacity. A table that overfills one does not compile.
+template <typename T, size_t kCapacity>
+class List {
+ public:
+  constexpr List() = default;
+  constexpr List(std::initializer_list<T> items) {
+    for (const T& item : items) push_back(item);
+  }
+  constexpr void push_back(const T& item) { items_[size_++] = item; }
+  [[nodiscard]] constexpr const T* begin() const { return items_.data(); }
+  [[nodiscard]] constexpr const T* end() const { return items_.data() + size_; }
+  [[nodiscard]] constexpr size_t size() const { return size_; }
+  [[nodiscard]] constexpr bool full() const { return size_ == kCapacity; }
+
+ private:
+  size_t size_ = 0;
+  std::array<T, kCapacity> items_{};
+};
+
+template <size_t kCapacity>
+class Name {
+ public:
+  constexpr Name() = default;
+  constexpr Name(const char* text) {  // NOLINT(google-explicit-constructor): for the tables
+    for (size_t i = 0; (text_[i] = text[i]) != '\0'; ++i) {
+    }
+  }
+  [[nodiscard]] constexpr const char* c_str() const { return text_.data(); }
+  [[nodiscard]] constexpr std::string_view view() const { return text_.data(); }
+
+ private:
+  std::array<char, kCapacity> text_{};
+};
+
+enum class Kind : uint8_t {
+  kIn,      // bytes that the kernel reads: inline up to 8, else behind a pointer
+  kHandle,  // an existing object
+  kFd,      // one of the caller's fds
+  kOut,     // a buffer that the kernel writes
+  kNew,     // a handle or fd that the kernel writes into the attribute itself
+  kMember,  // no attribute: some bytes of a kIn
+};
+
+constexpr bool IsOutput(Kind kind) { return kind == Kind::kOut || kind == Kind::kNew; }
+
+// What a parameter means, whichever command and form carries it.
+enum class Role : uint8_t {
+  kNone,
+  kMask,    // says which other parameters count; see Param::When
+  kHandle,  // the object that the command acts on
+  kAccess,
+  kStart,
+  kLength,
+  kQpType,
+  kQkey,
+  kWorkCount,  // work requests and scatter entries that a post carries
+  kWantsRaw,   // if not zero, the command needs Feature::kRawPacket
+  kWantsDevx,  // if not zero, the command needs Feature::kDevx
+  kHarmless,   // if equal to Param::bits, the command does not need its row's feature
+  kResponse,   // rdma_cm: the address of the response
+  kSource,
+  kDestination,
+  kOptionValue,
+  kOptionLength,
+  kChannel,  // rdma_cm: the fd of another event channel
+};
+
+// How a parameter is shown.
+enum class Format : uint8_t { kDecimal, kHex, kAccess, kQpType, kQpState, kGid, kSockaddr };
+
+struct Param {
+  Name<20> name;  // empty: not shown
+  uint16_t attr = 0;
+  Kind kind = Kind::kIn;
+  Role role = Role::kNone;
+  Format format = Format::kDecimal;
+  bool spelled = false;
+  uint16_t offset = 0;
+  uint16_t size = 0;
+  uint32_t when = 0;
+  uint32_t bits = 0;
+
+  [[nodiscard]] constexpr Param As(Role meaning, Format shown = Format::kDecimal) const {
+    Param param = *this;
+    param.role = meaning;
+    param.format = shown;
+    return param;
+  }
+  [[nodiscard]] constexpr Param Shown(Format shown) const { return As(role, shown); }
+
+  // The kernel reads this parameter only if the command's Role::kMask has one of these bits.
+  [[nodiscard]] constexpr Param When(uint32_t mask) const {
+    Param param = *this;
+    param.when = mask;
+    return param;
+  }
+
+  // Only these bits carry the role.
+  [[nodiscard]] constexpr Param Bits(uint32_t mask) const {
+    Param param = *this;
+    param.bits = mask;
+    return param;
+  }
+
+  // The program can add an absent attribute to the writable tail. So an optional input that the
+  // policy reads is always sealed: if absent, as `default_size` zero bytes.
+  [[nodiscard]] constexpr Param Spelled(uint16_t default_size) const {
+    Param param = *this;
+    param.spelled = true;
+    param.size = default_size;
+    return param;
+  }
+};
+
+// What the ledger counts.
+enum class Resource : uint8_t { kNone, kContext, kPd, kMr, kCq, kQp, kSrq, kAh, kCount };
+
+enum class Feature : uint8_t { kNone, kRawPacket, kFlowSteering, kDevx, kMemoryWindow };
+
+enum class Site : uint8_t {
+  kCaller,  // from the sealed window
+  kBroker,
+};
+
+enum class Family : uint8_t { kMethod, kLegacy, kCm };
+
+inline constexpr uint8_t kAnyDriver = 0xff;
+
+struct Key {
+  Family family = Family::kMethod;
+  uint8_t driver = kAnyDriver;
+  uint32_t id = 0;  // object and method, legacy command number, or rdma_cm command number
+
+  friend constexpr auto operator<=>(const Key&, const Key&) = default;
+};
+
+constexpr Key MethodKey(uint16_t object, uint16_t method, uint8_t driver = kAnyDriver) {
+  return {Family::kMethod, driver, uint32_t{object} << 16 | method};
+}
+constexpr Key LegacyKey(uint32_t command) { return {Family::kLegacy, kAnyDriver, command}; }
+constexpr Key CmKey(uint32_t command) { return {Family::kCm, kAnyDriver, command}; }
+
+inline constexpr size_t kMaxParams = 28;
+using Params = List<Param, kMaxParams>;
+
+struct Command {
+  Name<40> name;
+  Key key;
+  Site site = Site::kCaller;
+  Feature feature = Feature::kNone;
+  Resource creates = Resource::kNone;
+  Resource destroys = Resource::kNone;
+
+  // Legacy and rdma_cm commands: the sizes of the core structs, and whether a vendor's payload
+  // follows them in a write().
+  uint16_t request_size = 0;
+  uint16_t response_size = 0;
+  bool has_payload = false;
+
+  Params params;
+
+  [[nodiscard]] constexpr Command InBroker() const {
+    Command command = *this;
+    command.site = Site::kBroker;
+    return command;
+  }
+  [[nodiscard]] constexpr Command Needs(Feature needed) const {
+    Command command = *this;
+    command.feature = needed;
+    return command;
+  }
+  [[nodiscard]] constexpr Command Creates(Resource resource) const {
+    Command command = *this;
+    command.creates = resource;
+    return command;
+  }
+  // Destroys run in the broker, so that the ledger sees their result.
+  [[nodiscard]] constexpr Command Destroys(Resource resource = Resource::kNone) const {
+    Command command = InBroker();
+    command.destroys = resource;
+    return command;
+  }
+  [[nodiscard]] constexpr Command WithPayload() const {
+    Command command = *this;
+    command.has_payload = true;
+    return command;
+  }
+};
+
+// What one vendor adds to a core command.
+struct Extension {
+  uint8_t driver = kAnyDriver;
+  Key command;
+  List<Param, 4> params;
+};
+
+// A driver whose source has been read for what the broker relies on: that the payloads of the
+// commands which the broker runs hold no address and no fd. Other drivers' nodes are not opened.
+struct Vendor {
+  Name<12> name;
+  uint8_t driver = kAnyDriver;
+  bool shared_doorbell = false;  // any process may ring an empty post_send for another
+};
+
+}  // namespace rdmashim::verbs

@@ -1,0 +1,84 @@
+#include "verbs/table.h"
+
+#include <algorithm>
+
+#include "verbs/cm_table.h"
+#include "verbs/core_table.h"
+#include "verbs/vendor_table.h"
+
+namespace rdmashim::verbs {
+namespace {
+
+constexpr size_t kRows = core::kCommands.size() + vendor::kCommands.size() + cm::kCommands.size();
+
+constexpr auto kCommands = [] {
+  std::array<Command, kRows> all;
+  auto* end = std::ranges::copy(core::kCommands, all.begin()).out;
+  end = std::ranges::copy(vendor::kCommands, end).out;
+  std::ranges::copy(cm::kCommands, end);
+  return all;
+}();
+
+// Rows are large, so look-ups search this instead.
+struct IndexEntry {
+  Key key;
+  size_t row = 0;
+};
+constexpr auto kIndex = [] {
+  std::array<IndexEntry, kRows> index;
+  for (size_t row = 0; row < kRows; ++row) index[row] = {kCommands[row].key, row};
+  std::ranges::sort(index, {}, &IndexEntry::key);
+  return index;
+}();
+
+static_assert(std::ranges::adjacent_find(kIndex, {}, &IndexEntry::key) == kIndex.end(),
+              "two rows have one key");
+
+constexpr bool TakesOrMakesNoFd(const Command& command) {
+  return std::ranges::none_of(command.params, [](const Param& param) {
+    return param.kind == Kind::kFd || param.kind == Kind::kNew;
+  });
+}
+
+static_assert(std::ranges::all_of(kCommands,
+                                  [](const Command& command) {
+                                    return command.site == Site::kCaller ||
+                                           TakesOrMakesNoFd(command);
+                                  }),
+              "the broker must not hand the kernel an fd number that the program chose");
+
+static_assert(std::ranges::all_of(vendor::kExtensions,
+                                  [](const Extension& extension) {
+                                    const auto* row = std::ranges::find(
+                                        kCommands, extension.command, &Command::key);
+                                    return row != kCommands.end() && row->site == Site::kCaller;
+                                  }),
+              "a vendor extends only commands that exist and run in the caller");
+
+template <typename Table, typename Predicate>
+const typename Table::value_type* FindIf(const Table& table, Predicate predicate) {
+  const auto* found = std::ranges::find_if(table, predicate);
+  return found == table.end() ? nullptr : found;
+}
+
+}  // namespace
+
+const Command* FindCommand(Key key) {
+  const auto* found = std::ranges::lower_bound(kIndex, key, {}, &IndexEntry::key);
+  return found != kIndex.end() && found->key == key ? &kCommands[found->row] : nullptr;
+}
+
+const Extension* FindExtension(uint32_t driver, Key command) {
+  return FindIf(vendor::kExtensions, [&](const Extension& extension) {
+    return extension.driver == driver && extension.command == command;
+  });
+}
+
+const Vendor* FindVendor(uint32_t driver) {
+  return FindIf(vendor::kVendors, [&](const Vendor& row) { return row.driver == driver; });
+}
+
+std::span<const Command> AllCommands() { return kCommands; }
+std::span<const Vendor> AllVendors() { return vendor::kVendors; }
+
+}  // namespace rdmashim::verbs
