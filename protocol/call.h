@@ -1,0 +1,83 @@
+// How the shim calls the broker: with an ioctl that the filter traps.
+//
+// ioctl takes three arguments, but a notification carries all six registers:
+//
+//   fd, request, operand, Selector(op, slot), session, sequence
+//
+// The broker trusts none of them.
+#pragma once
+
+#include <cstdint>
+
+namespace rdmashim::protocol {
+
+// Changes with anything in this folder, so that a shim and a broker of different builds part ways.
+inline constexpr uint16_t kVersion = 1;
+
+// The ioctl request of every op but kSealed. No driver uses this type byte with this size.
+inline constexpr uint32_t kCallRequest = 0x3ffffd01;
+
+// The filter itself answers this request with kConfinedErrno, so the answer outlives the broker.
+inline constexpr uint32_t kProbeRequest = 0x3ffffd02;
+inline constexpr int kConfinedErrno = 0xd5d;
+
+// Results that no real call has: they lie above every errno.
+inline constexpr int kUnknownFile = 0xd5e;  // the broker holds no duplicate of `fd`
+inline constexpr int kVersionMismatch = 0xd5f;
+
+enum class Op : uint8_t {
+  // Without a session.
+  kHello,       // a new program image began; operand: PolicyFingerprint or 0. EXDEV: another policy
+  kLookupNode,  // operand: a device number. ENOENT: hidden. ENODEV: not an RDMA node
+  kOpenFile,    // fd: an O_PATH fd of a file that Landlock has no rule for; operand: open flags
+  kAttach,      // starts a session; returns the mailbox's memfd
+
+  // With a session.
+  kWindow,      // returns the window's memfd
+  kAwaitEvent,  // returns once the rdma_cm `fd` is readable
+
+  // With a session and a slot.
+  kOpenNode,  // fd: the open flags; operand: a device number; returns the program's fd
+  kBorrow,    // returns a socket, over which the shim sends a device fd...
+  kAdopt,     // ...that the broker then files under `fd`
+  kClose,     // the program closed `fd`
+  kVerbs,     // the broker runs the slot's uverbs request
+  kCm,        // the broker runs the slot's rdma_cm request
+  kSealed,    // the real RDMA_VERBS_IOCTL: the broker seals the slot's request and lets it go on
+  kDone,      // the kSealed call has returned
+
+  kCount,
+};
+
+inline constexpr uint64_t kSelectorMagic = 0x52534d21;
+
+struct Selector {
+  uint16_t version = kVersion;
+  Op op = Op::kCount;
+  uint8_t slot = 0;
+
+  [[nodiscard]] constexpr uint64_t Pack() const {
+    return kSelectorMagic << 32 | uint64_t{version} << 16 | uint64_t{slot} << 8 |
+           static_cast<uint8_t>(op);
+  }
+
+  // A call that did not come from the shim has whatever was left in the register.
+  static constexpr bool IsOne(uint64_t word) { return word >> 32 == kSelectorMagic; }
+
+  static constexpr Selector Unpack(uint64_t word) {
+    return {static_cast<uint16_t>(word >> 16), static_cast<Op>(word & 0xff),
+            static_cast<uint8_t>(word >> 8)};
+  }
+};
+
+// Tells one policy's path or text from another's. Feed it in pieces by passing the last result.
+// It guards against mistakes only: a nested sandbox is under the outer policy whatever it claims.
+constexpr uint64_t PolicyFingerprint(const char* bytes, uint64_t size,
+                                     uint64_t hash = 0xcbf29ce484222325) {
+  for (uint64_t i = 0; i < size; ++i) {
+    hash = (hash ^ static_cast<unsigned char>(bytes[i])) * 0x100000001b3;  // FNV-1a
+  }
+  return hash;
+}
+
+}  // namespace rdmashim::protocol

@@ -1,0 +1,35 @@
+// How a sandbox begins, over a socket pair that is closed before the program runs.
+//
+//   broker  -> process   an Offer, with the Landlock ruleset's fd if there is one
+//   process -> broker    one byte, with the seccomp listener's fd
+//   broker  -> process   one byte, once it serves
+#pragma once
+
+#include <linux/filter.h>
+
+#include <array>
+#include <cstdint>
+
+namespace rdmashim::protocol {
+
+// The exit status when rdmashim itself fails.
+inline constexpr int kFailureStatus = 125;
+
+// The device numbers n for which (n & mask) == value.
+struct NodePattern {
+  uint64_t value;
+  uint64_t mask;
+
+  [[nodiscard]] constexpr bool Matches(uint64_t number) const { return (number & mask) == value; }
+};
+
+struct Offer {
+  uint16_t version;
+  uint16_t instructions;  // 0: the broker has given up, and has said why
+  uint16_t patterns;
+  bool landlock;
+  std::array<NodePattern, 16> guarded;  // inherited fds of these nodes are closed
+  std::array<sock_filter, 512> filter;
+};
+
+}  // namespace rdmashim::protocol

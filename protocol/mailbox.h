@@ -1,0 +1,66 @@
+// The memory that one process shares with the broker.
+//
+// The program can write all of it at any moment. The broker copies what it needs once and works on
+// the copy; it never reads back what it wrote.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/window.h"
+
+namespace rdmashim::protocol {
+
+inline constexpr size_t kMessageBytes = 1024;
+inline constexpr size_t kResponseBytes = kRequestBytes;
+
+// What the broker says of a device fd that it opened or adopted.
+struct FileInfo {
+  // The file's F_SETSIG value, 1 to 64. Neither node sends signals, and the value belongs to the
+  // open file, so it shows cheaply whether an fd number still means the same file.
+  uint8_t tag;
+  uint8_t driver;  // enum rdma_driver_id, or kCmDriver
+};
+inline constexpr uint8_t kCmDriver = 0xff;
+
+struct Slot {
+  // From the shim.
+  uint32_t request_bytes;
+
+  // From the broker.
+  FileInfo file;
+  bool wants_done;                          // the ledger waits for this command's Op::kDone
+  uint32_t written_outputs;                 // a bit for each output attribute that the kernel wrote
+  std::array<char, kMessageBytes> message;  // a line for the caller's stderr, or empty
+
+  alignas(8) std::array<std::byte, kRequestBytes> request;
+  alignas(8) std::array<std::byte, kResponseBytes> response;
+};
+
+// Soft-RoCE's send doorbells that wait to be rung. See docs/architecture.md.
+struct Doorbells {
+  static constexpr size_t kCapacity = 32;
+
+  static constexpr uint64_t Key(int fd, uint32_t qp_handle) {
+    return (static_cast<uint64_t>(fd) + 1) << 32 | qp_handle;
+  }
+  static constexpr int Fd(uint64_t key) { return static_cast<int>((key >> 32) - 1); }
+  static constexpr uint32_t QpHandle(uint64_t key) { return static_cast<uint32_t>(key); }
+
+  // A robust futex: the id of the thread that rings, until the kernel marks it dead.
+  std::atomic<uint32_t> ringer;
+  std::atomic<uint32_t> pending;                         // a futex: a bit for each full entry
+  std::array<std::atomic<uint64_t>, kCapacity> entries;  // a Key, or 0
+};
+
+struct Mailbox {
+  uint64_t session;
+  bool early_check;                             // whether the shim may refuse by itself
+  alignas(8) std::array<std::byte, 256> rules;  // a policy::Rules
+  alignas(64) Doorbells doorbells;
+  std::array<Slot, kSlots> slots;
+};
+
+}  // namespace rdmashim::protocol

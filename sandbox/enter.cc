@@ -1,0 +1,203 @@
+#include "sandbox/enter.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+
+#include "protocol/call.h"
+#include "sandbox/capabilities.h"
+#include "sandbox/fd_passing.h"
+#include "sandbox/spawn.h"
+
+namespace rdmashim::sandbox {
+namespace {
+
+using protocol::Offer;
+using verbs::Text;
+
+// Not strerror, which may load a message catalogue.
+const char* Reason() {
+  static constinit std::array<char, 64> buffer{};
+  return strerror_r(errno, buffer.data(), buffer.size());
+}
+
+UniqueFd OpenReadOnly(const char* path, int flags = 0) {
+  return UniqueFd(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC | flags));
+}
+
+// Visits the numbered entries of a /proc folder.
+template <typename Visitor>
+bool ForEachNumber(const char* path, Visitor visit) {
+  const UniqueFd folder = OpenReadOnly(path, O_DIRECTORY);
+  alignas(dirent64) std::array<char, 2048> buffer;
+  long size = -1;
+  while (folder && (size = syscall(SYS_getdents64, folder.get(), &buffer, buffer.size())) > 0) {
+    for (size_t at = 0; at < static_cast<size_t>(size);) {
+      const auto* entry = reinterpret_cast<const dirent64*>(&buffer[at]);
+      const std::string_view name = entry->d_name;
+      int number = 0;
+      if (std::from_chars(name.begin(), name.end(), number).ec == std::errc{}) visit(number);
+      at += entry->d_reclen;
+    }
+  }
+  return size == 0;
+}
+
+// The program opened these itself, before it was confined, so they would accept its writes.
+bool CloseInheritedNodes(const Offer& offer) {
+  return ForEachNumber("/proc/self/fd", [&](int fd) {
+    struct stat status {};
+    if (syscall(SYS_fstat, fd, &status) != 0 || !S_ISCHR(status.st_mode)) return;
+    if (std::ranges::any_of(std::span(offer.guarded).first(offer.patterns),
+                            [&](const auto& pattern) { return pattern.Matches(status.st_rdev); })) {
+      syscall(SYS_close, fd);
+    }
+  });
+}
+
+long Hello(uint64_t fingerprint) {
+  const uint64_t selector = protocol::Selector{.op = protocol::Op::kHello}.Pack();
+  const long result = TEMP_FAILURE_RETRY(
+      syscall(SYS_ioctl, -1, uint64_t{protocol::kCallRequest}, fingerprint, selector, 0L, 0L));
+  return result < 0 ? errno : 0;
+}
+
+uint64_t FingerprintOfFile(const char* path) {
+  const UniqueFd file = OpenReadOnly(path, O_NONBLOCK);
+  uint64_t hash = protocol::PolicyFingerprint(nullptr, 0);
+  std::array<char, 4096> chunk;
+  constexpr int kMostChunks = 257;  // beyond the largest policy
+  long size = -1;
+  for (int i = 0; file && i < kMostChunks; ++i) {
+    size = syscall(SYS_read, file.get(), chunk.data(), chunk.size());
+    if (size <= 0) break;
+    hash = protocol::PolicyFingerprint(chunk.data(), static_cast<uint64_t>(size), hash);
+  }
+  return size == 0 ? hash : 1;
+}
+
+bool StartBroker(const char* program, std::span<const char* const> arguments, const char* log_level,
+                 UniqueFd& channel, Text& error) {
+  std::array<int, 2> pair{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0) {
+    error.Add("cannot make a socket for the broker: %s; raise `ulimit -n`", Reason());
+    return false;
+  }
+  channel = UniqueFd(pair[0]);
+  const UniqueFd theirs(pair[1]);
+
+  Text number;
+  number.Add("%d", theirs.get());
+  std::array<const char*, 256> argv = {"rdmashim", "broker", number.c_str()};
+  constexpr size_t kFixed = 3;
+  if (arguments.size() >= argv.size() - kFixed) {
+    error.Add("too many options; list the devices in a policy file");
+    return false;
+  }
+  std::ranges::copy(arguments, argv.begin() + kFixed);
+  Text level;
+  level.Add("RDMASHIM_LOG=%s", log_level == nullptr ? "" : log_level);
+  const std::array<const char*, 2> environment = {level.c_str(), nullptr};
+
+  if (!SpawnOrphan(program, argv.data(), environment.data(), theirs.get())) {
+    error.Add(
+        "cannot start the broker %s: %s; keep rdmashim and librdmashim.so as they were built "
+        "or installed",
+        program, Reason());
+    return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool IsConfined() {
+  return syscall(SYS_ioctl, -1, uint64_t{protocol::kProbeRequest}, 0L) < 0 &&
+         errno == protocol::kConfinedErrno;
+}
+
+UniqueFd Confine(const Offer& offer, int ruleset, Text& error) {
+  // Landlock and capabilities apply to one thread only.
+  int threads = 0;
+  if (!ForEachNumber("/proc/self/task", [&](int /*tid*/) { ++threads; }) ||
+      !CloseInheritedNodes(offer)) {
+    error.Add("cannot read /proc/self: %s; mount /proc", Reason());
+    return {};
+  }
+  if (threads != 1) {
+    error.Add(
+        "the process already has %d threads, which cannot all be confined; load the library "
+        "with LD_PRELOAD, or use `rdmashim run`",
+        threads);
+    return {};
+  }
+  if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || !DropCapabilities(kForbiddenCapabilities)) {
+    error.Add("cannot give up privileges: %s; allow prctl and capset", Reason());
+    return {};
+  }
+  if (offer.landlock && syscall(SYS_landlock_restrict_self, ruleset, 0) != 0) {
+    error.Add("cannot apply the Landlock ruleset: %s; allow landlock_restrict_self", Reason());
+    return {};
+  }
+  const sock_fprog program{offer.instructions, const_cast<sock_filter*>(offer.filter.data())};
+  // Before Linux 5.16, a filter otherwise turns on speculation barriers that slow the program.
+  constexpr unsigned kFlags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+  UniqueFd listener(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, kFlags, &program));
+  if (!listener) {
+    error.Add("cannot install a seccomp listener: %s; %s", Reason(),
+              errno == EBUSY ? "another supervisor has one here, so run outside it"
+                             : "this needs Linux 5.14 or later, with seccomp allowed");
+  }
+  return listener;
+}
+
+bool EnterNewSandbox(const char* program, std::span<const char* const> arguments,
+                     const char* log_level, Text& error) {
+  UniqueFd channel;
+  if (!StartBroker(program, arguments, log_level, channel, error)) return false;
+
+  Offer offer{};
+  UniqueFd ruleset;
+  if (!ReceiveWithFd(channel.get(), &offer, sizeof offer, ruleset) ||
+      offer.version != protocol::kVersion) {
+    error.Add("the broker %s died, or is of another version; reinstall rdmashim", program);
+    return false;
+  }
+  if (offer.instructions == 0) return false;
+
+  const UniqueFd listener = Confine(offer, ruleset.get(), error);
+  if (!listener) return false;
+  char byte = 0;
+  UniqueFd none;
+  if (!SendWithFd(channel.get(), &byte, 1, listener.get()) ||
+      !ReceiveWithFd(channel.get(), &byte, 1, none)) {
+    error.Add("the broker %s died before it served; check the limits on threads and fds", program);
+    return false;
+  }
+  return true;
+}
+
+bool JoinSandbox(const char* policy, Text& error) {
+  // The same path joins even if the file has since been edited; another path must hold the same
+  // text.
+  long result = Hello(policy == nullptr ? 0 : protocol::PolicyFingerprint(policy, strlen(policy)));
+  if (result == EXDEV) result = Hello(FingerprintOfFile(policy));
+  if (result == EXDEV) {
+    error.Add(
+        "already in a sandbox, whose policy is not %s; name no policy to join it, or start "
+        "outside it",
+        policy);
+    return false;
+  }
+  // With a dead broker the process is confined all the same, and is told when it wants a device.
+  return true;
+}
+
+}  // namespace rdmashim::sandbox

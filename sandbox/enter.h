@@ -1,0 +1,30 @@
+// Starting a sandbox around the calling process. The shim's constructor and `rdmashim run` both do
+// it with this code, which allocates nothing and needs no initialised libc.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "protocol/handshake.h"
+#include "sandbox/unique_fd.h"
+#include "verbs/text.h"
+
+namespace rdmashim::sandbox {
+
+// Whether this process is under an rdmashim filter, be its broker alive or not.
+bool IsConfined();
+
+// Starts `program` as this process's broker, with the hidden subcommand and `arguments`, and
+// confines the process. On failure the caller must exit, after showing `error` unless it is empty,
+// in which case the broker has spoken.
+bool EnterNewSandbox(const char* program, std::span<const char* const> arguments,
+                     const char* log_level, verbs::Text& error);
+
+// The second half of that: applies an offer to this process and returns the seccomp listener.
+UniqueFd Confine(const protocol::Offer& offer, int ruleset, verbs::Text& error);
+
+// Tells the broker that a new program image runs in this process. `policy` is the path of the
+// policy that the image was asked to run under, or null. Fails if that is not the sandbox's.
+bool JoinSandbox(const char* policy, verbs::Text& error);
+
+}  // namespace rdmashim::sandbox

@@ -1,0 +1,116 @@
+#include "sandbox/filter.h"
+
+#include <fcntl.h>
+#include <linux/seccomp.h>
+#include <seccomp.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/shm.h>
+
+#include <bit>
+#include <memory>
+
+#include "absl/status/status.h"
+#include "protocol/call.h"
+#include "protocol/window.h"
+#include "sandbox/unique_fd.h"
+#include "verbs/abi.h"
+
+namespace rdmashim::sandbox {
+namespace {
+
+struct Rule {
+  uint32_t action;
+  int syscall;
+  std::vector<scmp_arg_cmp> conditions;
+};
+
+scmp_arg_cmp Masked(unsigned arg, uint64_t mask, uint64_t value) {
+  return {arg, SCMP_CMP_MASKED_EQ, mask, value};
+}
+
+// The kernel ignores the high half of an int argument, so the filter must too.
+scmp_arg_cmp IntIs(unsigned arg, uint32_t value) { return Masked(arg, UINT32_MAX, value); }
+scmp_arg_cmp HasBits(unsigned arg, uint64_t bits) { return Masked(arg, bits, bits); }
+
+// A range that starts above the window cannot reach it. Bits 48 and up may be an address tag.
+constexpr uint64_t kAboveWindow = ((uint64_t{1} << 48) - 1) & ~(protocol::kWindowEnd - 1);
+scmp_arg_cmp InWindow(unsigned arg) { return Masked(arg, kAboveWindow, 0); }
+
+std::vector<Rule> Rules(const FilterOptions& options) {
+  constexpr uint32_t kRefuse = SCMP_ACT_ERRNO(EPERM);
+  std::vector<Rule> rules = {
+      {SCMP_ACT_NOTIFY, SCMP_SYS(ioctl), {IntIs(1, RDMA_VERBS_IOCTL)}},
+      {SCMP_ACT_NOTIFY, SCMP_SYS(ioctl), {IntIs(1, protocol::kCallRequest)}},
+      {SCMP_ACT_ERRNO(protocol::kConfinedErrno),
+       SCMP_SYS(ioctl),
+       {IntIs(1, protocol::kProbeRequest)}},
+
+      // Once the broker is dead, a listener of the program's own would get its notifications.
+      {kRefuse,
+       SCMP_SYS(seccomp),
+       {IntIs(0, SECCOMP_SET_MODE_FILTER), HasBits(1, SECCOMP_FILTER_FLAG_NEW_LISTENER)}},
+
+      // Whatever can unmap or replace. The shim maps the window with MAP_FIXED_NOREPLACE.
+      {kRefuse, SCMP_SYS(munmap), {InWindow(0)}},
+      {kRefuse, SCMP_SYS(mmap), {InWindow(0), HasBits(3, MAP_FIXED)}},
+      {kRefuse, SCMP_SYS(mremap), {InWindow(0)}},
+      {kRefuse, SCMP_SYS(mremap), {InWindow(4), HasBits(3, MREMAP_FIXED)}},
+      {kRefuse, SCMP_SYS(shmat), {InWindow(1), HasBits(2, SHM_REMAP)}},
+      {kRefuse, SCMP_SYS(remap_file_pages), {InWindow(0)}},
+  };
+  // A shrinking brk unmaps whatever lies in its way, but brk(0) only asks. A rule compares each
+  // argument once, so "in the window and not 0" takes a rule for each bit.
+  for (uint64_t bit = 1; bit < protocol::kWindowEnd; bit <<= 1) {
+    rules.push_back({kRefuse, SCMP_SYS(brk), {Masked(0, kAboveWindow | bit, bit)}});
+  }
+  if (options.refuse_ioctl_only_opens) {
+    constexpr uint32_t kAbsent = SCMP_ACT_ERRNO(ENOSYS);
+    constexpr uint32_t kDenied = SCMP_ACT_ERRNO(EACCES);
+    rules.insert(rules.end(), {
+                                  {kDenied, SCMP_SYS(open), {HasBits(1, O_ACCMODE)}},
+                                  {kDenied, SCMP_SYS(openat), {HasBits(2, O_ACCMODE)}},
+                                  {kDenied, SCMP_SYS(open_by_handle_at), {HasBits(2, O_ACCMODE)}},
+                                  {kAbsent, SCMP_SYS(openat2), {}},
+                                  {kAbsent, SCMP_SYS(io_uring_setup), {}},
+                              });
+  }
+  return rules;
+}
+
+absl::StatusOr<std::vector<sock_filter>> Export(scmp_filter_ctx context) {
+  const UniqueFd file(memfd_create("filter", MFD_CLOEXEC));
+  if (!file) return absl::ErrnoToStatus(errno, "memfd_create");
+  if (const int error = seccomp_export_bpf(context, file.get()); error != 0) {
+    return absl::ErrnoToStatus(-error, "seccomp_export_bpf");
+  }
+  const off_t size = lseek(file.get(), 0, SEEK_CUR);
+  std::vector<sock_filter> program(static_cast<size_t>(size) / sizeof(sock_filter));
+  if (pread(file.get(), program.data(), static_cast<size_t>(size), 0) != size) {
+    return absl::ErrnoToStatus(errno, "reading the filter back");
+  }
+  return program;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options) {
+  // libseccomp would probe the kernel for notifications. Installing the filter is the real test.
+  constexpr unsigned kApiWithNotify = 5;
+  seccomp_api_set(kApiWithNotify);
+  const std::unique_ptr<void, decltype(&seccomp_release)> context(seccomp_init(SCMP_ACT_ALLOW),
+                                                                  seccomp_release);
+  if (context == nullptr) return absl::InternalError("seccomp_init failed");
+  // The 32-bit and x32 entry points have other numbers, for which there are no rules.
+  int error = seccomp_attr_set(context.get(), SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_ERRNO(ENOSYS));
+  for (const Rule& rule : Rules(options)) {
+    if (error != 0) break;
+    error = seccomp_rule_add_array(context.get(), rule.action, rule.syscall,
+                                   static_cast<unsigned>(rule.conditions.size()),
+                                   rule.conditions.data());
+  }
+  if (error != 0) return absl::ErrnoToStatus(-error, "compiling the seccomp filter");
+  return Export(context.get());
+}
+
+}  // namespace rdmashim::sandbox

@@ -1,0 +1,21 @@
+// The seccomp filter: it traps the verbs ioctl, and keeps the sealed window in place.
+#pragma once
+
+#include <linux/filter.h>
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace rdmashim::sandbox {
+
+struct FilterOptions {
+  // Landlock ignores an open with access mode 3, which yields an fd good for ioctl alone. From ABI
+  // 5 it refuses the ioctl instead. Before that, the filter must refuse the open, and with it the
+  // calls that keep their open flags in memory.
+  bool refuse_ioctl_only_opens = false;
+};
+
+absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options);
+
+}  // namespace rdmashim::sandbox

@@ -1,0 +1,131 @@
+#include "sandbox/landlock.h"
+
+#include <fcntl.h>
+#include <linux/landlock.h>
+#include <linux/openat2.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/status/status.h"
+
+namespace rdmashim::sandbox {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Older headers lack these.
+constexpr uint64_t kAccessRefer = uint64_t{1} << 13;
+constexpr uint64_t kAccessIoctlDev = uint64_t{1} << 15;
+constexpr int kAbiWithRefer = 2;
+
+UniqueFd OpenPath(const std::string& path, struct stat& status) {
+  UniqueFd fd(open(path.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC));
+  return fd && fstat(fd.get(), &status) == 0 ? std::move(fd) : UniqueFd();
+}
+
+UniqueFd OpenBeneath(int folder, const fs::path& path, struct stat& status) {
+  open_how how{.flags = O_PATH | O_CLOEXEC,
+               .mode = 0,
+               .resolve = RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS | RESOLVE_NO_XDEV};
+  UniqueFd fd(syscall(SYS_openat2, folder, path.c_str(), &how, sizeof how));
+  return fd && fstat(fd.get(), &status) == 0 ? std::move(fd) : UniqueFd();
+}
+
+}  // namespace
+
+int LandlockAbi() {
+  const long abi =
+      syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
+  return abi < 0 ? 0 : static_cast<int>(abi);
+}
+
+absl::StatusOr<Fence> Fence::Build(int abi, const std::vector<std::string>& hidden,
+                                   std::span<const protocol::NodePattern> guarded) {
+  Fence fence;
+  fence.file_rights_ = LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_WRITE_FILE |
+                       (abi >= kLandlockAbiWithIoctl ? kAccessIoctlDev : 0);
+  const uint64_t refer = abi >= kAbiWithRefer ? kAccessRefer : 0;
+  // MAKE_CHAR is handled and never allowed, so that a node can be neither made nor linked.
+  const uint64_t handled = fence.file_rights_ | refer | LANDLOCK_ACCESS_FS_MAKE_CHAR;
+  fence.ruleset_ = UniqueFd(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0));
+  if (!fence.ruleset_) return absl::ErrnoToStatus(errno, "landlock_create_ruleset");
+
+  // A rule sticks to an inode, by whichever path it was reached. So these are told by inode too.
+  struct stat status {};
+  for (const std::string& path : hidden) {
+    if (stat(path.c_str(), &status) == 0) fence.hidden_.emplace(status.st_dev, status.st_ino);
+    for (fs::path above = path; above.has_relative_path();) {
+      above = above.parent_path();
+      if (stat(above.c_str(), &status) != 0) continue;
+      fence.above_hidden_.emplace(status.st_dev, status.st_ino);
+    }
+  }
+
+  // Without REFER no file could move between folders. Landlock still refuses a move that would gain
+  // a file a right, such as one out of a hidden folder.
+  if (refer != 0) {
+    const absl::Status allowed = fence.Allow(OpenPath("/", status).get(), refer, "/");
+    if (!allowed.ok()) return allowed;
+  }
+  if (const absl::Status split = fence.Split("/", guarded); !split.ok()) return split;
+  return fence;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than the longest hidden path
+absl::Status Fence::Split(const std::string& folder,
+                          std::span<const protocol::NodePattern> guarded) {
+  split_.push_back(folder);
+  std::error_code error;
+  for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
+    struct stat status {};
+    const UniqueFd entry = OpenPath(it->path(), status);
+    const Inode inode(status.st_dev, status.st_ino);
+    const bool node = S_ISCHR(status.st_mode) &&
+                      std::ranges::any_of(guarded, [&](const protocol::NodePattern& pattern) {
+                        return pattern.Matches(status.st_rdev);
+                      });
+    if (!entry || S_ISLNK(status.st_mode) || node || hidden_.contains(inode)) continue;
+    absl::Status result;
+    if (above_hidden_.contains(inode)) {
+      result = Split(it->path(), guarded);
+    } else {
+      result = Allow(entry.get(), file_rights_, it->path());
+      allowed_.insert(inode);
+    }
+    if (!result.ok()) return result;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Fence::Allow(int fd, uint64_t rights, const std::string& path) {
+  const landlock_path_beneath_attr rule{.allowed_access = rights, .parent_fd = fd};
+  // EBADFD: a bind mount of something that Landlock does not govern, such as a namespace.
+  if (syscall(SYS_landlock_add_rule, ruleset_.get(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0) != 0 &&
+      errno != EBADFD) {
+    return absl::ErrnoToStatus(errno, "landlock_add_rule for " + path);
+  }
+  return absl::OkStatus();
+}
+
+UniqueFd Fence::FindLateFile(const std::string& path) const {
+  fs::path entry = path;
+  while (entry.has_relative_path() &&
+         std::ranges::find(split_, entry.parent_path().native()) == split_.end()) {
+    entry = entry.parent_path();
+  }
+  if (!entry.has_relative_path()) return {};
+
+  struct stat status {};
+  const UniqueFd folder = OpenPath(entry.parent_path(), status);
+  if (!folder || !above_hidden_.contains(Inode(status.st_dev, status.st_ino))) return {};
+  UniqueFd found = OpenBeneath(folder.get(), entry.filename(), status);
+  const Inode inode(status.st_dev, status.st_ino);
+  if (!found || allowed_.contains(inode) || above_hidden_.contains(inode)) return {};
+  if (entry != path) {
+    found = OpenBeneath(found.get(), fs::path(path).lexically_relative(entry), status);
+  }
+  return found && S_ISREG(status.st_mode) ? std::move(found) : UniqueFd();
+}
+
+}  // namespace rdmashim::sandbox

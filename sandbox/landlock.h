@@ -1,0 +1,55 @@
+// The Landlock ruleset that keeps the device nodes from being opened.
+//
+// Landlock only allows. So each folder above a hidden path is "split": it has no rule of its own,
+// and each of its other entries has one. An entry that appears in a split folder later has none.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/statusor.h"
+#include "protocol/handshake.h"
+#include "sandbox/unique_fd.h"
+
+namespace rdmashim::sandbox {
+
+// The running kernel's Landlock ABI version; 0 if it has none.
+int LandlockAbi();
+
+// The first version in which Landlock governs ioctl on devices.
+inline constexpr int kLandlockAbiWithIoctl = 5;
+
+class Fence {
+ public:
+  // Uses no right newer than `abi`. Besides the hidden paths, any guarded node that stands directly
+  // in a split folder is left without a rule.
+  static absl::StatusOr<Fence> Build(int abi, const std::vector<std::string>& hidden,
+                                     std::span<const protocol::NodePattern> guarded);
+
+  [[nodiscard]] UniqueFd TakeRuleset() { return std::move(ruleset_); }
+
+  // An O_PATH fd of `path`, if it is a regular file that is, or lies below, an entry that appeared
+  // in a split folder after the ruleset was built. Follows no link and crosses no mount.
+  [[nodiscard]] UniqueFd FindLateFile(const std::string& path) const;
+
+ private:
+  using Inode = std::pair<dev_t, ino_t>;
+  using Inodes = absl::flat_hash_set<Inode>;
+
+  absl::Status Split(const std::string& folder, std::span<const protocol::NodePattern> guarded);
+  absl::Status Allow(int fd, uint64_t rights, const std::string& path);
+
+  UniqueFd ruleset_;
+  uint64_t file_rights_ = 0;
+  Inodes hidden_;
+  Inodes above_hidden_;
+  Inodes allowed_;
+  std::vector<std::string> split_;
+};
+
+}  // namespace rdmashim::sandbox

@@ -1,0 +1,27 @@
+// Where this host's RDMA nodes can be reached.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "protocol/handshake.h"
+
+namespace rdmashim::sandbox {
+
+inline constexpr const char* kNodeFolder = "/dev/infiniband";
+
+// Every path at which a mount in `mountinfo` shows the node folder or a part of it. A chroot with
+// its own mount of /dev is such a place, and Landlock would let it through under its parent's rule.
+std::vector<std::string> NodePaths(const std::string& mountinfo);
+
+// The numbers of the RDMA nodes, given the text of /proc/devices.
+std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
+                                                std::optional<dev_t> cm_node);
+
+absl::StatusOr<std::string> ReadProcFile(const std::string& path);
+
+}  // namespace rdmashim::sandbox

@@ -1,0 +1,32 @@
+// What the host's /sys says of its RDMA devices.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rdmashim::sysfs {
+
+struct RdmaDevice {
+  std::string name;  // mlx5_0
+  std::string node;  // uverbs0
+  dev_t number = 0;
+  uint64_t guid = 0;        // in host order
+  std::string pci_address;  // empty for a software device
+
+  friend bool operator==(const RdmaDevice&, const RdmaDevice&) = default;
+};
+
+// Sorted by name. A device that vanishes meanwhile is left out.
+std::vector<RdmaDevice> ListRdmaDevices(const std::string& root = "/sys");
+
+// The number of /dev/infiniband/rdma_cm, if its module is loaded.
+std::optional<dev_t> CmNodeNumber(const std::string& root = "/sys");
+
+// An attribute's first line; empty if it cannot be read.
+std::string ReadAttribute(const std::string& path);
+
+}  // namespace rdmashim::sysfs
