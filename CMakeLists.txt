@@ -1,0 +1,77 @@
+cmake_minimum_required(VERSION 3.24)
+project(rdmashim VERSION 0.1.0 LANGUAGES C CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+option(BUILD_TESTING "Build the tests and benchmarks" ON)
+option(RDMASHIM_WERROR "Treat warnings as errors" OFF)
+
+add_compile_options(-Wall -Wextra $<$<BOOL:${RDMASHIM_WERROR}>:-Werror> -ffunction-sections
+                    -fdata-sections -fstack-protector-strong)
+# GCC 12 takes the zero-filled names in the constexpr tables for unterminated strings.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-format-overflow>)
+add_link_options(-Wl,--gc-sections -Wl,-z,now -Wl,-z,relro)
+include_directories(${PROJECT_SOURCE_DIR})
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+
+# The shim and the command find each other by these relative paths once installed.
+file(RELATIVE_PATH lib_to_bin ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+
+# What the shim shares with the broker. It allocates nothing and needs no C++ runtime.
+set(freestanding -fno-exceptions -fno-rtti -fno-threadsafe-statics -fasynchronous-unwind-tables
+                 -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS)
+add_library(rdmashim_core STATIC
+  policy/verdict.cc
+  sandbox/capabilities.cc sandbox/enter.cc sandbox/fd_passing.cc sandbox/spawn.cc
+  verbs/address.cc verbs/describe.cc verbs/layout.cc verbs/legacy.cc verbs/request.cc
+  verbs/table.cc)
+target_compile_options(rdmashim_core PRIVATE ${freestanding})
+
+file(GLOB shim_sources CONFIGURE_DEPENDS libshim/*.cc)
+add_library(shim SHARED ${shim_sources})
+target_compile_options(shim PRIVATE ${freestanding} -fno-delete-null-pointer-checks)
+target_compile_definitions(shim PRIVATE RDMASHIM_LIB_TO_BIN="${lib_to_bin}/")
+target_link_libraries(shim PRIVATE rdmashim_core ${CMAKE_DL_LIBS})
+target_link_options(shim PRIVATE -Wl,--as-needed -Wl,--no-undefined -Wl,-z,initfirst -Wl,-z,nodelete
+                    -Wl,--version-script=${PROJECT_SOURCE_DIR}/libshim/exports.map)
+set_target_properties(shim PROPERTIES OUTPUT_NAME rdmashim
+                      LINK_DEPENDS ${PROJECT_SOURCE_DIR}/libshim/exports.map)
+
+file(GLOB broker_sources CONFIGURE_DEPENDS broker/*.cc sysfs_overlay/*.cc)
+add_library(rdmashim_broker STATIC ${broker_sources}
+  policy/reader.cc
+  sandbox/filter.cc sandbox/landlock.cc sandbox/nodes.cc)
+target_link_libraries(rdmashim_broker PUBLIC rdmashim_core static_abseil static_seccomp
+                      PRIVATE header_toml)
+
+# Both commands are wholly static: they run in any image, and LD_PRELOAD does not reach them.
+add_executable(rdmashim cli/main.cc cli/run.cc cli/exec.cc)
+target_compile_definitions(rdmashim PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}"
+                           RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
+target_link_libraries(rdmashim PRIVATE rdmashim_broker CLI11::CLI11 -static-pie)
+
+add_executable(rdmashim-runtime cli/runtime_main.cc cli/exec.cc)
+target_link_libraries(rdmashim-runtime PRIVATE rdmashim_broker nlohmann_json::nlohmann_json
+                      -static-pie)
+
+install(TARGETS shim rdmashim rdmashim-runtime)
+
+if(BUILD_TESTING AND EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,97 @@
+#include "broker/caller.h"
+
+#include <sys/fsuid.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "sandbox/capabilities.h"
+#include "sandbox/nodes.h"
+
+namespace rdmashim::broker {
+namespace {
+
+bool SharesUserNamespace(pid_t thread) {
+  struct stat ours {};
+  struct stat theirs {};
+  if (stat("/proc/self/ns/user", &ours) != 0) return errno == ENOENT;  // built without them
+  return stat(absl::StrCat("/proc/", thread, "/ns/user").c_str(), &theirs) == 0 &&
+         ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino;
+}
+
+std::vector<gid_t> OwnGroups() {
+  std::vector<gid_t> groups(static_cast<size_t>(getgroups(0, nullptr)));
+  groups.resize(static_cast<size_t>(getgroups(static_cast<int>(groups.size()), groups.data())));
+  return groups;
+}
+
+}  // namespace
+
+absl::StatusOr<Caller> Caller::Read(pid_t thread) {
+  const std::string path = absl::StrCat("/proc/", thread, "/status");
+  const absl::StatusOr<std::string> text = sandbox::ReadProcFile(path);
+  if (!text.ok()) return text.status();
+
+  // The program chooses its name, but the kernel escapes any newline in it.
+  absl::flat_hash_map<absl::string_view, std::vector<absl::string_view>> fields;
+  for (const absl::string_view line : absl::StrSplit(*text, '\n')) {
+    const std::pair<absl::string_view, absl::string_view> parts =
+        absl::StrSplit(line, absl::MaxSplits(':', 1));
+    fields[parts.first] = absl::StrSplit(parts.second, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+  }
+  const auto last = [&](absl::string_view key) {
+    return fields[key].empty() ? absl::string_view() : fields[key].back();
+  };
+
+  Caller caller;
+  bool parsed = absl::SimpleAtoi(last("Tgid"), &caller.process) &&
+                absl::SimpleAtoi(last("Uid"), &caller.fsuid) &&
+                absl::SimpleAtoi(last("Gid"), &caller.fsgid) &&
+                absl::SimpleHexAtoi(last("CapEff"), &caller.capabilities);
+  for (const absl::string_view group : fields["Groups"]) {
+    parsed &= absl::SimpleAtoi(group, &caller.groups.emplace_back());
+  }
+  if (!parsed) return absl::InternalError("cannot parse " + path);
+  if (caller.capabilities != 0 && !SharesUserNamespace(thread)) caller.capabilities = 0;
+  return caller;
+}
+
+bool Caller::Impersonate(const std::function<void()>& work) const {
+  bool ran = false;
+  // A thread of its own, because rdma_cm serves only the very credentials that opened its file, and
+  // a thread that changes them never gets those back.
+  std::thread([&] {
+    // By system call: glibc's setgroups changes every thread.
+    if (groups != OwnGroups() && syscall(SYS_setgroups, groups.size(), groups.data()) != 0) return;
+    setfsgid(fsgid);
+    setfsuid(fsuid);
+    prctl(PR_SET_DUMPABLE, 0);  // those two reset it to fs.suid_dumpable
+    if (static_cast<gid_t>(setfsgid(static_cast<gid_t>(-1))) != fsgid ||
+        static_cast<uid_t>(setfsuid(static_cast<uid_t>(-1))) != fsuid ||
+        !sandbox::DropCapabilities(~capabilities)) {
+      return;
+    }
+    work();
+    ran = true;
+  }).join();
+  return ran;
+}
+
+bool WouldLend(int capability, pid_t thread) {
+  const uint64_t bit = sandbox::CapabilityBit(capability);
+  if ((sandbox::EffectiveCapabilities() & bit) == 0) return false;
+  const absl::StatusOr<Caller> caller = Caller::Read(thread);
+  return !caller.ok() || (caller->capabilities & bit) == 0;
+}
+
+bool IsGone(pid_t thread) { return kill(thread, 0) != 0 && errno == ESRCH; }
+
+}  // namespace rdmashim::broker

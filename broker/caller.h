@@ -1,0 +1,35 @@
+// Who made a call. A process may have given up rights since the sandbox began, and the broker must
+// not lend them back.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace rdmashim::broker {
+
+// Read from /proc, so true of the caller only if its notification is still pending afterwards.
+struct Caller {
+  static absl::StatusOr<Caller> Read(pid_t thread);
+
+  // Runs `work` on a scratch thread that has the caller's rights to files. Returns whether it ran.
+  [[nodiscard]] bool Impersonate(const std::function<void()>& work) const;
+
+  pid_t process = 0;
+  uid_t fsuid = 0;
+  gid_t fsgid = 0;
+  std::vector<gid_t> groups;
+  uint64_t capabilities = 0;  // effective; none if it has a user namespace of its own
+};
+
+// Whether the broker has a capability that `thread` lacks.
+bool WouldLend(int capability, pid_t thread);
+
+// Whether the thread has gone. A zombie has not.
+bool IsGone(pid_t thread);
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,12 @@
+// The broker process, from the handshake to the end of its sandbox.
+#pragma once
+
+#include "broker/config.h"
+#include "sandbox/unique_fd.h"
+
+namespace rdmashim::broker {
+
+// `channel` leads to the process that is to be confined; see protocol/handshake.h.
+[[noreturn]] void RunDaemon(UniqueFd channel, const Options& options);
+
+}  // namespace rdmashim::broker

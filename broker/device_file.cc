@@ -1,0 +1,40 @@
+#include "broker/device_file.h"
+
+#include <sys/epoll.h>
+
+namespace rdmashim::broker {
+
+VerbsFile::VerbsFile(UniqueFd fd, sysfs::RdmaDevice device, const verbs::Vendor& vendor,
+                     Ledger& ledger)
+    : fd_(std::make_shared<const UniqueFd>(std::move(fd))),
+      device_(std::move(device)),
+      vendor_(vendor),
+      ledger_(ledger) {
+  ledger_.Watch(fd_, vendor_.driver);
+}
+
+VerbsFile::~VerbsFile() { ledger_.Unwatch(fd_); }
+
+void CmFile::ReplyWhenReadable(const Listener& listener, Ticket call) {
+  const std::lock_guard lock(mutex_);
+  if (!listener.IsPending(call.id)) return;  // it must not displace the call that superseded it
+  if (watch_ == 0) {
+    watch_ = loop_.Once(fd(), EPOLLIN, [weak = weak_from_this(), &listener] {
+      if (const std::shared_ptr<CmFile> file = weak.lock()) file->WakeAll(listener);
+    });
+  }
+  if (watch_ == 0) {
+    listener.Reply(call.id, -ENOMEM);
+    return;
+  }
+  waiting_[call.thread] = call.id;
+}
+
+void CmFile::WakeAll(const Listener& listener) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [thread, id] : waiting_) listener.Reply(id, 0);
+  waiting_.clear();
+  watch_ = 0;
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,174 @@
+#include "broker/serve_files.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "broker/caller.h"
+#include "sandbox/fd_passing.h"
+#include "sandbox/nodes.h"
+
+namespace rdmashim::broker {
+namespace {
+
+// A granted node.
+struct Node {
+  std::string path;
+  std::optional<sysfs::RdmaDevice> device;  // none: rdma_cm
+};
+
+std::optional<Node> FindNode(const Grant& grant, dev_t number) {
+  if (grant.IsCmNode(number)) return Node{absl::StrCat(sandbox::kNodeFolder, "/rdma_cm"), {}};
+  std::optional<sysfs::RdmaDevice> device = grant.Find(number);
+  if (!device) return std::nullopt;
+  return Node{absl::StrCat(sandbox::kNodeFolder, "/", device->node), std::move(device)};
+}
+
+// Why a number is no granted node.
+Result Absence(const Config& config, dev_t number) {
+  const bool guarded = std::ranges::any_of(
+      config.guarded,
+      [&](const protocol::NodePattern& pattern) { return pattern.Matches(number); });
+  return guarded || sysfs::CmNodeNumber() == number ? -ENOENT : -ENODEV;
+}
+
+std::optional<dev_t> NodeNumber(int fd) {
+  struct stat status {};
+  if (fstat(fd, &status) != 0 || !S_ISCHR(status.st_mode)) return std::nullopt;
+  return status.st_rdev;
+}
+
+// Runs `work`, which returns a Result, with the caller's rights to files.
+template <typename Work>
+Result AsCaller(const Call& call, Work work) {
+  const absl::StatusOr<Caller> caller = Caller::Read(call.ticket.thread);
+  if (!call.sandbox.listener.IsPending(call.ticket.id)) return -EINTR;
+  Result result = -EACCES;
+  return caller.ok() && caller->Impersonate([&] { result = work(); }) ? result : -EACCES;
+}
+
+// Makes the record for an open node, and describes it to the shim. Returns 0, or the refusal.
+Result Wrap(const Call& call, UniqueFd fd, const Node& node, DeviceFile& file) {
+  protocol::FileInfo info = {static_cast<uint8_t>(fcntl(fd.get(), F_GETSIG)), protocol::kCmDriver};
+  if (node.device) {
+    const verbs::Vendor* vendor = Uverbs::FindVendor(fd.get());
+    if (vendor == nullptr) {
+      return call.Fail(EOPNOTSUPP, absl::StrCat("refused to open ", node.device->name,
+                                                ": the tables have no row for its driver; leave it "
+                                                "out of rdma.devices"));
+    }
+    info.driver = vendor->driver;
+    file.verbs =
+        std::make_shared<VerbsFile>(std::move(fd), *node.device, *vendor, call.sandbox.ledger);
+  } else {
+    file.cm = std::make_shared<CmFile>(std::move(fd), call.sandbox.loop);
+  }
+  call.mailbox().file = info;
+  return 0;
+}
+
+int NextTag() {
+  constexpr unsigned kTags = 64;
+  static std::atomic<unsigned> opened = 0;
+  return static_cast<int>(opened++ % kTags + 1);
+}
+
+}  // namespace
+
+void LookupNode(const Call& call) {
+  const Config& config = call.sandbox.config;
+  call.Reply(FindNode(config.grant, call.operand) ? 0 : Absence(config, call.operand));
+}
+
+Result OpenNode(const Call& call) {
+  const Config& config = call.sandbox.config;
+  const std::optional<Node> node = FindNode(config.grant, call.operand);
+  if (!node) return Absence(config, call.operand);
+
+  const int flags = call.fd;
+  const Result permitted = AsCaller(call, [&]() -> Result {
+    const long result =
+        syscall(SYS_faccessat2, AT_FDCWD, node->path.c_str(), R_OK | W_OK, AT_EACCESS);
+    return result == 0 ? 0 : -errno;
+  });
+  if (permitted != 0) return permitted;
+
+  // With the broker's own credentials, which is what makes the program's writes to it fail.
+  UniqueFd fd(open(node->path.c_str(), O_RDWR | O_CLOEXEC | O_NOCTTY | (flags & O_NONBLOCK)));
+  if (!fd || fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return -errno;
+  if (NodeNumber(fd.get()) != call.operand) {
+    return call.Fail(ENOENT,
+                     absl::StrCat(node->path, " is not the node that /sys names; remake it"));
+  }
+
+  const int ours = fd.get();
+  DeviceFile file;
+  if (const Result refusal = Wrap(call, std::move(fd), *node, file); refusal != 0) return refusal;
+  const Result theirs = call.sandbox.listener.AddFd(call.ticket.id, ours, (flags & O_CLOEXEC) != 0);
+  if (theirs >= 0) call.session->Put(static_cast<int>(theirs), std::move(file));
+  return theirs;
+}
+
+Result Borrow(const Call& call) {
+  std::array<int, 2> pair{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0) return -errno;
+  call.session->slot(call.slot).borrowing = UniqueFd(pair[0]);
+  const UniqueFd theirs(pair[1]);
+  return call.sandbox.listener.AddFd(call.ticket.id, theirs.get(), true);
+}
+
+Result Adopt(const Call& call) {
+  const UniqueFd socket = std::move(call.session->slot(call.slot).borrowing);
+  char byte = 0;
+  UniqueFd fd;
+  if (!sandbox::ReceiveWithFd(socket.get(), &byte, 1, fd, MSG_DONTWAIT) || !fd) return -EBADF;
+  const std::optional<dev_t> number = NodeNumber(fd.get());
+  const std::optional<Node> node =
+      number ? FindNode(call.sandbox.config.grant, *number) : std::nullopt;
+  if (!node) return -ENOTTY;
+  // The kernel checks who opened the file (EACCES) before it finds the write too short (EINVAL).
+  if (write(fd.get(), &byte, 1) >= 0 || errno != EINVAL) {
+    return call.Fail(EACCES, "refused a device fd from outside this sandbox; open the device here");
+  }
+  DeviceFile file;
+  if (const Result refusal = Wrap(call, std::move(fd), *node, file); refusal != 0) return refusal;
+  call.session->Put(call.fd, std::move(file));
+  return 0;
+}
+
+Result Close(const Call& call) {
+  call.session->ringer().Flush();
+  call.session->Drop(call.fd);
+  return 0;
+}
+
+void OpenFile(const Call& call) {
+  constexpr int kPassed =
+      O_ACCMODE | O_APPEND | O_TRUNC | O_NONBLOCK | O_SYNC | O_DIRECT | O_NOATIME;
+  const auto flags = static_cast<int>(call.operand);
+  const std::optional<sandbox::Fence>& fence = call.sandbox.config.fence;
+
+  // Only the name is taken from the program's fd. It is looked up afresh, under the rules.
+  std::error_code error;
+  const std::string path = std::filesystem::read_symlink(
+      absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd), error);
+  UniqueFd file;
+  const Result result = AsCaller(call, [&]() -> Result {
+    const UniqueFd found = fence && !error ? fence->FindLateFile(path) : UniqueFd();
+    if (!found) return -EACCES;
+    file = UniqueFd(
+        open(absl::StrCat("/proc/self/fd/", found.get()).c_str(), (flags & kPassed) | O_CLOEXEC));
+    return file ? 0 : -errno;
+  });
+  if (result != 0) {
+    call.Reply(result);
+  } else {
+    call.sandbox.listener.ReplyWithFd(call.ticket.id, file.get(), (flags & O_CLOEXEC) != 0);
+  }
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,56 @@
+#include "broker/session.h"
+
+#include "absl/status/status.h"
+
+namespace rdmashim::broker {
+
+absl::StatusOr<std::shared_ptr<Session>> Session::Create(pid_t process) {
+  UniqueFd pidfd(syscall(SYS_pidfd_open, process, 0));
+  if (!pidfd) return absl::ErrnoToStatus(errno, "pidfd_open");
+  absl::StatusOr<SharedMemory> mailbox = SharedMemory::Create(
+      "rdmashim-mailbox", sizeof(protocol::Mailbox), SharedMemory::Writers::kAnyone);
+  if (!mailbox.ok()) return mailbox.status();
+  absl::StatusOr<Window> window = Window::Create();
+  if (!window.ok()) return window.status();
+  return std::make_shared<Session>(process, std::move(pidfd), *std::move(mailbox),
+                                   *std::move(window));
+}
+
+Session::Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window)
+    : process_(process),
+      pidfd_(std::move(pidfd)),
+      mailbox_(std::move(mailbox)),
+      window_(std::move(window)),
+      ringer_(this->mailbox().doorbells, [this](int fd, uint32_t qp_handle) {
+        const std::shared_ptr<VerbsFile> file = Find(fd).verbs;
+        // There is nobody to tell of a failure. The shim sends a QP's first post the slow way.
+        if (file && file->vendor().shared_doorbell) std::ignore = file->uverbs().Ring(qp_handle);
+      }) {}
+
+DeviceFile Session::Find(int fd) {
+  const std::lock_guard lock(mutex_);
+  const auto found = files_.find(fd);
+  return found == files_.end() ? DeviceFile{} : found->second;
+}
+
+// In these three the old files are closed after the lock, as tearing a context down takes time.
+
+void Session::Put(int fd, DeviceFile file) {
+  const std::lock_guard lock(mutex_);
+  std::swap(files_[fd], file);
+}
+
+void Session::Drop(int fd) {
+  decltype(files_)::node_type dropped;
+  const std::lock_guard lock(mutex_);
+  dropped = files_.extract(fd);
+}
+
+void Session::DropAll() {
+  ringer_.Flush();
+  decltype(files_) dropped;
+  const std::lock_guard lock(mutex_);
+  dropped.swap(files_);
+}
+
+}  // namespace rdmashim::broker

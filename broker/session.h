@@ -1,0 +1,70 @@
+// What the broker keeps for one process that uses RDMA, from its first open to its exit or exec.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "broker/device_file.h"
+#include "broker/ringer.h"
+#include "broker/shared_memory.h"
+#include "broker/window.h"
+#include "protocol/mailbox.h"
+
+namespace rdmashim::broker {
+
+// The trusted half of a slot.
+struct SlotState {
+  std::mutex mutex;
+
+  // The last call that the broker ran. A signal can repeat it, and then gets the same result.
+  uint64_t sequence = 0;
+  bool running = false;
+  uint64_t reply_to = 0;
+  Result result = 0;
+
+  // The thread whose system call may still be reading the sealed part, or 0.
+  pid_t reader = 0;
+
+  UniqueFd borrowing;  // the broker's end of Op::kBorrow's socket
+};
+
+// Thread-safe.
+class Session {
+ public:
+  static absl::StatusOr<std::shared_ptr<Session>> Create(pid_t process);
+  Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window);
+
+  [[nodiscard]] pid_t process() const { return process_; }
+  [[nodiscard]] int pidfd() const { return pidfd_.get(); }
+  [[nodiscard]] int mailbox_fd() const { return mailbox_.fd(); }
+  [[nodiscard]] protocol::Mailbox& mailbox() const {
+    return *reinterpret_cast<protocol::Mailbox*>(mailbox_.bytes().data());
+  }
+  [[nodiscard]] const Window& window() const { return window_; }
+  SlotState& slot(size_t index) { return slots_[index]; }
+  Ringer& ringer() { return ringer_; }
+
+  // Files are kept under the program's fd numbers, as the shim reports them. A lie there can only
+  // send a command to another of the same process's files, where it is judged as such.
+  DeviceFile Find(int fd);
+  void Put(int fd, DeviceFile file);
+  void Drop(int fd);
+  void DropAll();
+
+ private:
+  const pid_t process_;
+  const UniqueFd pidfd_;
+  const SharedMemory mailbox_;
+  const Window window_;
+  std::array<SlotState, protocol::kSlots> slots_;
+
+  std::mutex mutex_;
+  absl::flat_hash_map<int, DeviceFile> files_;
+
+  Ringer ringer_;  // last, as its thread uses the rest
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,78 @@
+#include "broker/sessions.h"
+
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/random.h>
+
+#include <thread>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "broker/threads.h"
+
+namespace rdmashim::broker {
+namespace {
+
+bool HasExited(const Session& session) {
+  pollfd state{.fd = session.pidfd(), .events = POLLIN, .revents = 0};
+  return poll(&state, 1, 0) == 1;
+}
+
+}  // namespace
+
+template <typename Predicate>
+void Sessions::EndIf(Predicate predicate) {
+  const std::shared_lock ending(ending_);
+  std::vector<Entry> ended;
+  {
+    const std::lock_guard lock(mutex_);
+    absl::erase_if(entries_, [&](const auto& item) {
+      if (!predicate(item.first, *item.second.session)) return false;
+      ended.push_back(item.second);
+      return true;
+    });
+  }
+  for (const Entry& entry : ended) {
+    loop_.Cancel(entry.watch);
+    entry.session->DropAll();
+  }
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Sessions::Start(pid_t process) {
+  EndProcess(process);
+  absl::StatusOr<std::shared_ptr<Session>> session = Session::Create(process);
+  if (!session.ok()) return session;
+  uint64_t id = 0;
+  if (getrandom(&id, sizeof id, 0) != sizeof id) return absl::ErrnoToStatus(errno, "getrandom");
+  (*session)->mailbox().session = id;
+
+  const std::lock_guard lock(mutex_);
+  const EventLoop::Token watch = loop_.Once((*session)->pidfd(), EPOLLIN, [this, id] {
+    const auto end = [this, id] {
+      EndIf([id](uint64_t other, const Session& /*session*/) { return other == id; });
+    };
+    // Unpinning much memory takes long, and the loop must not wait for it.
+    if (!StartDetached(end)) end();
+  });
+  if (watch == 0) return absl::ErrnoToStatus(errno, "epoll_ctl");
+  entries_[id] = {*session, watch};
+  return session;
+}
+
+std::shared_ptr<Session> Sessions::Find(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = entries_.find(id);
+  return found == entries_.end() ? nullptr : found->second.session;
+}
+
+void Sessions::EndProcess(pid_t process) {
+  EndIf(
+      [process](uint64_t /*id*/, const Session& session) { return session.process() == process; });
+}
+
+void Sessions::EndExited() {
+  EndIf([](uint64_t /*id*/, const Session& session) { return HasExited(session); });
+  const std::lock_guard others_finished(ending_);
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,46 @@
+// The sandbox's sessions. Each ends with its process, so that the broker keeps nothing alive.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "broker/event_loop.h"
+#include "broker/session.h"
+
+namespace rdmashim::broker {
+
+// Thread-safe.
+class Sessions {
+ public:
+  explicit Sessions(EventLoop& loop) : loop_(loop) {}
+
+  // Replaces the process's earlier session. The id goes into the mailbox. It is random, so that one
+  // process cannot name the files of another, which may be another user's.
+  absl::StatusOr<std::shared_ptr<Session>> Start(pid_t process);
+
+  std::shared_ptr<Session> Find(uint64_t id);
+
+  void EndProcess(pid_t process);
+
+  // Returns once the files of every process that has exited by now are closed.
+  void EndExited();
+
+ private:
+  struct Entry {
+    std::shared_ptr<Session> session;
+    EventLoop::Token watch;
+  };
+
+  template <typename Predicate>
+  void EndIf(Predicate predicate);
+
+  EventLoop& loop_;
+  std::shared_mutex ending_;  // shared while sessions are being closed
+  std::mutex mutex_;
+  absl::flat_hash_map<uint64_t, Entry> entries_;
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,42 @@
+// The uverbs commands that the broker sends on its own account.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "broker/listener.h"
+#include "sandbox/unique_fd.h"
+#include "verbs/request.h"
+
+namespace rdmashim::broker {
+
+// An open uverbs file.
+struct Uverbs {
+  int fd;
+  uint32_t driver;
+
+  // Which of the known vendors' drivers stands behind `fd`.
+  static const verbs::Vendor* FindVendor(int fd);
+
+  // Runs a program's request on the broker's copy of it. Its outputs go to `outputs`, packed as
+  // verbs::OutputBytes says, and `written` gets a bit for each that the kernel filled.
+  Result Run(const verbs::Request& request, std::span<std::byte> outputs, uint32_t& written) const;
+
+  // Rings a QP's send doorbell.
+  [[nodiscard]] Result Ring(uint32_t qp_handle) const;
+
+  // How many objects of a type the context has. The kernel counts no further than kFullList.
+  static constexpr Result kFullList = UINT16_MAX / sizeof(uint32_t);
+  [[nodiscard]] Result Count(uint16_t object) const;
+
+  // A new completion channel. It polls as POLLERR once the context has gone, and does not keep the
+  // context alive. Fails with EINVAL if the file has no context yet.
+  [[nodiscard]] UniqueFd NewChannel() const;
+
+  // Whether a completion channel was made on this very file. This stands in for kcmp, which
+  // container profiles forbid.
+  [[nodiscard]] bool Owns(int channel) const;
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,29 @@
+# The libraries of the broker and the command, as archives or headers, so that the built files run
+# on a machine that has none of them.
+
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(PkgConfig REQUIRED)
+
+find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
+add_library(header_toml INTERFACE)
+target_include_directories(header_toml SYSTEM INTERFACE ${TOML_INCLUDE_DIR})
+target_compile_definitions(header_toml INTERFACE TOML_HEADER_ONLY=1 TOML_EXCEPTIONS=0
+                           TOML_ENABLE_FORMATTERS=0)
+
+# Distributions' CMake packages name the shared libraries by path. Named with -l, a static link takes
+# the archives.
+function(add_static_dependency target)
+  pkg_check_modules(${target} REQUIRED QUIET ${ARGN})
+  set(names ${${target}_STATIC_LIBRARIES})
+  list(REMOVE_DUPLICATES names)
+  list(JOIN names "," group)
+  add_library(${target} INTERFACE)
+  target_include_directories(${target} SYSTEM INTERFACE ${${target}_INCLUDE_DIRS})
+  target_link_directories(${target} INTERFACE ${${target}_STATIC_LIBRARY_DIRS})
+  target_link_libraries(${target} INTERFACE "$<LINK_GROUP:RESCAN,${group}>")
+endfunction()
+
+add_static_dependency(static_seccomp libseccomp)
+add_static_dependency(static_abseil absl_statusor absl_flat_hash_map absl_flat_hash_set
+                      absl_str_format absl_strings)

@@ -1,0 +1,53 @@
+#include "libshim/channel.h"
+
+#include <sys/syscall.h>
+
+#include <atomic>
+
+#include "libshim/report.h"
+#include "sandbox/signals.h"
+#include "verbs/abi.h"
+
+namespace rdmashim::shim {
+namespace {
+
+using protocol::Op;
+
+Result GiveUp(const char* message) {
+  static constinit std::atomic<bool> said = false;
+  if (!said.exchange(true)) Report(protocol::LogLevel::kError, message);
+  return -EIO;
+}
+
+}  // namespace
+
+Result Call::Attempt() const {
+  const uint64_t request = op == Op::kSealed ? RDMA_VERBS_IOCTL : protocol::kCallRequest;
+  return Syscall(SYS_ioctl, long{fd}, request, operand,
+                 protocol::Selector{.op = op, .slot = slot}.Pack(), session, sequence);
+}
+
+Result Call::Send() const {
+  Result result = Attempt();
+  if (result == -EINTR) {
+    // Natively these commands are not interrupted. The same sequence number collects the first
+    // attempt's result, and blocking signals makes sure that a fast timer cannot starve the call.
+    const sandbox::BlockedSignals blocked;
+    while ((result = Attempt()) == -EINTR) {
+    }
+  }
+  return Interpret(result);
+}
+
+Result Call::Interpret(Result result) {
+  // ENOSYS is what seccomp says once the listener has gone, but commands can say it too.
+  if (result == -ENOSYS && Call{.op = Op::kLookupNode}.Attempt() == -ENOSYS) {
+    return GiveUp("the broker has died, so no RDMA command can be vetted; restart the job");
+  }
+  if (result == -protocol::kVersionMismatch) {
+    return GiveUp("this librdmashim.so is of another version than the broker; restart the job");
+  }
+  return result;
+}
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,98 @@
+#include "libshim/cm_client.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <pthread.h>
+#include <rdma/rdma_user_cm.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "libshim/channel.h"
+#include "libshim/report.h"
+#include "libshim/slot.h"
+#include "libshim/user_memory.h"
+
+namespace rdmashim::shim {
+namespace {
+
+using verbs::Request;
+using verbs::Role;
+
+// Copies the command into the mailbox and decodes it there.
+Result Gather(verbs::Bytes written, protocol::Slot& mailbox, Request& request) {
+  // Room for the largest struct. What a short write leaves out reads as zero.
+  constexpr size_t kRoom = 512;
+  std::fill_n(mailbox.request.begin(), kRoom, std::byte{0});
+  std::copy_n(written.begin(), std::min(written.size(), kRoom), mailbox.request.begin());
+  if (const auto error = verbs::DecodeCm(mailbox.request, request)) return ReportUndecodable(error);
+
+  if (const verbs::Attribute* option = request.FindAttribute(UVERBS_ATTR_UHW_IN)) {
+    const void* value = ToPointer(request.Number(Role::kOptionValue).value_or(0));
+    if (!IsUsable(value, option->payload.size(), Use::kRead)) return -EFAULT;
+    std::copy_n(static_cast<const std::byte*>(value), option->payload.size(),
+                const_cast<std::byte*>(option->payload.data()));
+  }
+  mailbox.request_bytes = static_cast<uint32_t>(request.size);
+  return 0;
+}
+
+// `may_wait`: EAGAIN is not the end of the command, and so is not traced.
+Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait) {
+  Slot slot(*device.process);
+  Request request;
+  if (const Result result = Gather(written, slot.mailbox(), request); result < 0) return result;
+
+  // Beforehand, so that no event is taken and then lost.
+  const std::optional<uint64_t> address = request.Number(Role::kResponse);
+  void* const response = ToPointer(address.value_or(0));
+  const size_t size = address ? request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len : 0;
+  if (!IsUsable(response, size, Use::kWrite)) return -EFAULT;
+
+  if (const std::optional<uint64_t> fd = request.Number(Role::kChannel)) {
+    DeviceFd other;
+    const Result result = Resolve(static_cast<int>(*fd), other);
+    if (result < 0) return result == -EBADF ? -ENOENT : result == -ENOTTY ? -EINVAL : result;
+  }
+
+  Result result = slot.CheckEarly(request);
+  if (result == 0) result = slot.Send(protocol::Op::kCm, device.fd);
+  if (result == 0) {
+    std::copy_n(slot.mailbox().response.begin(), size, static_cast<std::byte*>(response));
+  }
+  if (result != -EAGAIN || !may_wait) Trace(device.fd, request, result);
+  return result;
+}
+
+// Holds nothing, so the thread may be cancelled here, or leave by a signal handler's longjmp.
+Result AwaitEvent(const DeviceFd& device) {
+  int type = 0;
+  // NOLINTNEXTLINE(cert-pos47-c): around one system call, as glibc makes its own cancellation
+  // points
+  pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
+  const Result result =
+      Call{.op = protocol::Op::kAwaitEvent, .fd = device.fd, .session = device.process->session}
+          .Attempt();
+  pthread_setcanceltype(type, &type);
+  return Call::Interpret(result);
+}
+
+}  // namespace
+
+Result CmWrite(const DeviceFd& device, const void* buffer, size_t size) {
+  if (size < sizeof(rdma_ucm_cmd_hdr)) return -EINVAL;
+  if (!IsUsable(buffer, size, Use::kRead)) return -EFAULT;
+  const verbs::Bytes written(static_cast<const std::byte*>(buffer), size);
+  const auto header = verbs::Load<rdma_ucm_cmd_hdr>(written);
+  if (header.in > size - sizeof header) return -EINVAL;
+
+  const bool may_wait = header.cmd == RDMA_USER_CM_CMD_GET_EVENT &&
+                        (Syscall(SYS_fcntl, device.fd, F_GETFL) & O_NONBLOCK) == 0;
+  while (true) {
+    const Result result = Run(device, written, may_wait);
+    if (result != -EAGAIN || !may_wait) return result;
+    if (const Result waited = AwaitEvent(device); waited < 0) return waited;
+  }
+}
+
+}  // namespace rdmashim::shim

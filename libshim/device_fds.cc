@@ -1,0 +1,83 @@
+#include "libshim/device_fds.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "libshim/doorbell.h"
+#include "libshim/slot.h"
+#include "sandbox/fd_passing.h"
+
+namespace rdmashim::shim {
+namespace {
+
+using protocol::Op;
+
+void Remember(Process& process, int fd, protocol::FileInfo info) {
+  ForgetQps(process, fd);
+  process.files[static_cast<size_t>(fd)] = info;
+  int highest = process.highest_fd;
+  while (highest < fd && !process.highest_fd.compare_exchange_weak(highest, fd)) {
+  }
+}
+
+Result Lend(DeviceFd& device) {
+  struct stat status {};
+  if (Syscall(SYS_fstat, device.fd, &status) != 0 || !S_ISCHR(status.st_mode)) return -ENOTTY;
+  if (device.fd >= Process::kMostFds) return -EMFILE;
+  if (const Result result = Process::Attach(device.process); result < 0) return result;
+
+  Slot slot(*device.process);
+  const Result borrowed = slot.Send(Op::kBorrow, -1);
+  if (borrowed < 0) return borrowed;
+  const UniqueFd socket(borrowed);
+  const char byte = 0;
+  if (!sandbox::SendWithFd(socket.get(), &byte, 1, device.fd)) return -errno;
+  if (const Result result = slot.Send(Op::kAdopt, device.fd); result < 0) return result;
+  device.info = slot.mailbox().file;
+  Remember(*device.process, device.fd, device.info);
+  return 0;
+}
+
+}  // namespace
+
+Result OpenNode(dev_t number, int flags) {
+  Process* process = nullptr;
+  if (const Result result = Process::Attach(process); result < 0) return result;
+  // Now, while a failure for want of fds is one that the program expects.
+  if (const Result result = process->MapWindow(); result < 0) return result;
+  Slot slot(*process);
+  const Result fd = slot.Send(Op::kOpenNode, flags, number);
+  if (fd >= 0 && fd < Process::kMostFds) {
+    Remember(*process, static_cast<int>(fd), slot.mailbox().file);
+  }
+  return fd;
+}
+
+Result Resolve(int fd, DeviceFd& device) {
+  device = {Process::Peek(), fd, {}};
+  if (device.process != nullptr) device.info = device.process->File(fd);
+  const Result tag = Syscall(SYS_fcntl, fd, F_GETSIG);
+  if (tag > 0 && tag == device.info.tag) return 0;
+  Forget(fd);  // it was closed behind the shim's back, if it was known at all
+  if (tag < 0) return tag;
+  return tag == 0 ? -ENOTTY : Lend(device);
+}
+
+void ForgetRange(unsigned first, unsigned last) {
+  Process* process = Process::Peek();
+  if (process == nullptr) return;
+  const int saved = errno;
+  // A vfork child shares this table, but closes only its own copies of the fds.
+  if (process->pid == Syscall(SYS_getpid)) {
+    last = std::min(last, static_cast<unsigned>(process->highest_fd));
+    for (unsigned fd = first; fd <= last; ++fd) {
+      if (process->files[fd].exchange({}).tag == 0) continue;
+      Slot(*process).Send(Op::kClose, static_cast<int>(fd));
+    }
+  }
+  errno = saved;
+}
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,49 @@
+#include "libshim/report.h"
+
+#include <sys/syscall.h>
+#include <sys/uio.h>
+
+#include <array>
+#include <cstring>
+
+#include "libshim/settings.h"
+#include "verbs/describe.h"
+
+namespace rdmashim::shim {
+
+using protocol::LogLevel;
+
+void Report(LogLevel level, std::string_view message) {
+  if (level > settings.level) return;
+  const auto piece = [](std::string_view text) {
+    return iovec{const_cast<char*>(text.data()), text.size()};
+  };
+  const std::array<iovec, 3> line = {piece("rdmashim: "), piece(message), piece("\n")};
+  while (Syscall(SYS_writev, STDERR_FILENO, line.data(), line.size()) == -EINTR) {
+  }
+}
+
+Result ReportUndecodable(const verbs::DecodeError& error) {
+  if (error.reason != nullptr) {
+    verbs::Text text;
+    verbs::DescribeError(text, error);
+    Report(LogLevel::kWarn, text.view());
+  }
+  return -error.error;
+}
+
+void Trace(int fd, const verbs::Request& request, Result result) {
+  if (!settings.tracing()) return;
+  verbs::Text text;
+  text.Add("[%ld] fd %d ", Syscall(SYS_gettid), fd);
+  verbs::Describe(text, request);
+  if (result >= 0) {
+    text.Add(" = 0");
+  } else {
+    std::array<char, 64> buffer{};
+    text.Add(" = -1 (%s)", strerror_r(static_cast<int>(-result), buffer.data(), buffer.size()));
+  }
+  Report(LogLevel::kTrace, text.view());
+}
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,21 @@
+// Lines on the program's stderr.
+#pragma once
+
+#include <string_view>
+
+#include "libshim/result.h"
+#include "protocol/log_level.h"
+#include "verbs/request.h"
+
+namespace rdmashim::shim {
+
+// Writes "rdmashim: ", the message and a newline in one piece.
+void Report(protocol::LogLevel level, std::string_view message);
+
+// Reports a request that could not be decoded, and returns its result.
+Result ReportUndecodable(const verbs::DecodeError& error);
+
+// At the trace level, shows a command and its result.
+void Trace(int fd, const verbs::Request& request, Result result);
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
+
+namespace rdmashim::shim {
+
+// What a system call returns: a value, or minus an errno.
+using Result = long;
+
+// Never a cancellation point, and never one of the shim's own wrappers.
+template <typename... Args>
+Result Syscall(long number, Args... args) {
+  const long result = syscall(number, args...);
+  return result < 0 ? -errno : result;
+}
+
+// Runs a slow path for a wrapper, which changes errno only when it fails.
+template <typename Work>
+long ToLibc(Work work) {
+  const int saved = errno;
+  const Result result = work();
+  errno = result < 0 ? static_cast<int>(-result) : saved;
+  return result < 0 ? -1 : result;
+}
+
+}  // namespace rdmashim::shim

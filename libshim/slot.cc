@@ -1,0 +1,98 @@
+#include "libshim/slot.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+
+#include <cstring>
+
+#include "libshim/channel.h"
+#include "libshim/report.h"
+#include "libshim/user_memory.h"
+#include "policy/verdict.h"
+#include "verbs/layout.h"
+
+namespace rdmashim::shim {
+namespace {
+
+using protocol::Op;
+
+static_assert(protocol::kSlots <= 32, "busy_slots has a bit for each");
+
+// The broker rewrites a slot only when the thread that last used it has called again. So a thread
+// keeps one of these first slots for good, and pays one round trip a command. The other slots are
+// handed back with a second.
+constexpr size_t kKeptSlots = protocol::kSlots / 2;
+
+}  // namespace
+
+Slot::Slot(Process& process) : process_(process), thread_(static_cast<pid_t>(Syscall(SYS_gettid))) {
+  if (TryTake(thread_) || TryTake(0)) return;
+  ++process_.slot_waiters;
+  while (true) {
+    const uint32_t busy = process_.busy_slots;
+    if (TryTake(thread_) || TryTake(0)) break;
+    // Bounded, as the same slots may be busy again by the time that this thread sleeps.
+    const timespec patience = {0, 10'000'000};
+    Syscall(SYS_futex, &process_.busy_slots, FUTEX_WAIT_PRIVATE, busy, &patience);
+  }
+  --process_.slot_waiters;
+}
+
+Slot::~Slot() {
+  process_.busy_slots &= ~(1U << index_);
+  if (process_.slot_waiters != 0) Syscall(SYS_futex, &process_.busy_slots, FUTEX_WAKE_PRIVATE, 1);
+}
+
+bool Slot::TryTake(pid_t reader) {
+  for (index_ = 0; index_ < protocol::kSlots; ++index_) {
+    const uint32_t bit = 1U << index_;
+    const std::atomic<pid_t>& kept_for = process_.slots[index_].reader;
+    if (kept_for != reader || (process_.busy_slots.fetch_or(bit) & bit) != 0) continue;
+    if (kept_for == reader) return true;
+    process_.busy_slots &= ~bit;
+  }
+  return false;
+}
+
+Result Slot::CheckEarly(const verbs::Request& request) const {
+  if (!process_.early_check) return 0;
+  const policy::Verdict verdict = policy::Judge(process_.rules, request);
+  if (verdict.refused() && !verdict.quiet()) {
+    verbs::Text text;
+    policy::Explain(text, verdict, request);
+    Report(protocol::LogLevel::kWarn, text.view());
+  }
+  return -verdict.error();
+}
+
+Result Slot::Send(Op op, int fd, uint64_t operand) {
+  auto& message = mailbox().message;
+  message[0] = '\0';
+  const Result result = Call{.op = op,
+                             .fd = fd,
+                             .operand = operand,
+                             .session = process_.session,
+                             .slot = static_cast<uint8_t>(index_),
+                             .sequence = ++process_.slots[index_].sequence}
+                            .Send();
+  if (message[0] != '\0') {
+    Report(protocol::LogLevel::kWarn, {message.data(), strnlen(message.data(), message.size())});
+  }
+  return result;
+}
+
+ib_uverbs_attr* Slot::tail() const {
+  return static_cast<ib_uverbs_attr*>(ToPointer(protocol::TailAddress(index_)));
+}
+
+Result Slot::SendSealed(int fd, const verbs::Request& request) {
+  mailbox().wants_done = false;
+  const Result result =
+      Send(Op::kSealed, fd, protocol::TailAddress(index_) - verbs::HeaderToBoundary(request));
+  const bool keep = index_ < kKeptSlots && !mailbox().wants_done;
+  process_.slots[index_].reader = keep ? thread_ : 0;
+  if (!keep) Send(Op::kDone, -1);
+  return result;
+}
+
+}  // namespace rdmashim::shim

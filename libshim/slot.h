@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "libshim/process.h"
+#include "protocol/call.h"
+#include "verbs/request.h"
+
+namespace rdmashim::shim {
+
+// One of the process's slots, held for one command.
+class Slot {
+ public:
+  // Waits if all are in use.
+  explicit Slot(Process& process);
+  Slot(const Slot&) = delete;
+  Slot& operator=(const Slot&) = delete;
+  ~Slot();
+
+  [[nodiscard]] protocol::Slot& mailbox() const { return process_.mailbox.load()->slots[index_]; }
+
+  // The shim's own verdict, which only saves a round trip. Returns 0, or the refusal.
+  [[nodiscard]] Result CheckEarly(const verbs::Request& request) const;
+
+  // Calls the broker, and shows the message that it leaves.
+  Result Send(protocol::Op op, int fd, uint64_t operand = 0);
+
+  // Where the output attributes of a sealed request go.
+  [[nodiscard]] ib_uverbs_attr* tail() const;
+
+  // Makes the real ioctl, on the request as the broker will have sealed it.
+  Result SendSealed(int fd, const verbs::Request& request);
+
+ private:
+  bool TryTake(pid_t reader);
+
+  Process& process_;
+  const pid_t thread_;
+  size_t index_ = 0;
+};
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,92 @@
+// The constructor: joins the sandbox that the process is in, or starts one around it.
+//
+// The library is linked with -z initfirst, so this runs before any other library can start a thread
+// or open a device. That is before libc's own constructor too, so getenv does not work yet.
+#include <fcntl.h>
+#include <sys/syscall.h>
+
+#include <array>
+#include <climits>
+#include <cstring>
+#include <string_view>
+
+#include "libshim/next.h"
+#include "libshim/report.h"
+#include "libshim/settings.h"
+#include "protocol/handshake.h"
+#include "sandbox/enter.h"
+
+namespace rdmashim::shim {
+namespace {
+
+// Null if unset or empty.
+const char* Variable(char** environment, std::string_view name) {
+  for (; environment != nullptr && *environment != nullptr; ++environment) {
+    const std::string_view entry = *environment;
+    if (entry.size() > name.size() + 1 && entry.starts_with(name) && entry[name.size()] == '=') {
+      return *environment + name.size() + 1;
+    }
+  }
+  return nullptr;
+}
+
+[[noreturn]] void Stop(std::string_view message) {
+  if (!message.empty()) Report(protocol::LogLevel::kError, message);
+  _exit(protocol::kFailureStatus);
+}
+
+using Path = std::array<char, PATH_MAX + 64>;
+
+// The command stands beside the library in a build tree, and at a fixed distance once installed.
+void FindCommand(Path& path) {
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<void*>(&FindCommand), &library) == 0) {
+    Stop("cannot tell where librdmashim.so was loaded from; use `rdmashim run`");
+  }
+  // The kernel resolves links here; realpath might allocate.
+  const UniqueFd file(Syscall(SYS_openat, AT_FDCWD, library.dli_fname, O_PATH | O_CLOEXEC));
+  verbs::Text link;
+  link.Add("/proc/self/fd/%d", file.get());
+  if (Syscall(SYS_readlinkat, AT_FDCWD, link.c_str(), path.data(), PATH_MAX) <= 0) {
+    Stop("cannot read /proc/self; mount /proc");
+  }
+  char* const name = strrchr(path.data(), '/') + 1;
+  for (const char* candidate : {"rdmashim", RDMASHIM_LIB_TO_BIN "rdmashim"}) {
+    snprintf(name, static_cast<size_t>(path.end() - name), "%s", candidate);
+    struct stat status {};
+    if (Syscall(SYS_newfstatat, AT_FDCWD, path.data(), &status, 0) == 0 &&
+        S_ISREG(status.st_mode)) {
+      return;
+    }
+  }
+}
+
+[[gnu::constructor]] void Start(int /*argc*/, char** /*argv*/, char** environment) {
+  const int saved = errno;
+  next::ResolveAll();
+
+  const char* log_level = Variable(environment, "RDMASHIM_LOG");
+  const std::optional<protocol::LogLevel> level = protocol::ParseLogLevel(log_level);
+  if (!level) Stop(protocol::kBadLogLevel);
+  settings.level = *level;
+  const char* early_check = Variable(environment, "RDMASHIM_EARLY_CHECK");
+  settings.early_check = early_check == nullptr || strcmp(early_check, "0") != 0;
+
+  const char* policy = Variable(environment, "RDMASHIM_POLICY");
+  verbs::Text error;
+  if (sandbox::IsConfined()) {
+    if (!sandbox::JoinSandbox(policy, error)) Stop(error.view());
+  } else {
+    Path command{};
+    FindCommand(command);
+    const std::array<const char*, 2> arguments = {"--policy", policy};
+    if (!sandbox::EnterNewSandbox(command.data(), std::span(arguments).first(policy ? 2 : 0),
+                                  log_level, error)) {
+      Stop(error.view());
+    }
+  }
+  errno = saved;
+}
+
+}  // namespace
+}  // namespace rdmashim::shim

@@ -1,0 +1,34 @@
+// The kernel answers a bad pointer with EFAULT, so the shim must not crash on one.
+#pragma once
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "libshim/result.h"
+
+namespace rdmashim::shim {
+
+enum class Use : uint8_t { kRead = MADV_POPULATE_READ, kWrite = MADV_POPULATE_WRITE };
+
+// Faults the pages in as that use of them would, and changes nothing in them.
+inline bool IsUsable(const void* pointer, size_t size, Use use) {
+  if (size == 0) return true;
+  const auto page_mask = ~static_cast<uintptr_t>(getpagesize() - 1);
+  const auto begin = reinterpret_cast<uintptr_t>(pointer);
+  const uintptr_t end = begin + size;
+  if (end < begin) return false;
+  // Requests are mostly built on the stack, on the page that this code is running on.
+  const uintptr_t here = reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) & page_mask;
+  if ((begin & page_mask) == here && ((end - 1) & page_mask) == here) return true;
+  return Syscall(SYS_madvise, begin & page_mask, end - (begin & page_mask),
+                 static_cast<int>(use)) == 0;
+}
+
+inline void* ToPointer(uint64_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,139 @@
+#include "libshim/verbs_client.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "libshim/doorbell.h"
+#include "libshim/report.h"
+#include "libshim/settings.h"
+#include "libshim/slot.h"
+#include "libshim/user_memory.h"
+#include "verbs/layout.h"
+#include "verbs/legacy.h"
+
+namespace rdmashim::shim {
+namespace {
+
+using verbs::Attribute;
+using verbs::IoctlHeader;
+using verbs::Request;
+
+// Copies the ioctl into the mailbox and decodes it there.
+Result Gather(const void* argument, protocol::Slot& mailbox, Request& request) {
+  if (!IsUsable(argument, sizeof(IoctlHeader), Use::kRead)) return -EFAULT;
+  IoctlHeader header{};
+  std::memcpy(&header, argument, sizeof header);
+  std::memcpy(mailbox.request.data(), &header, sizeof header);
+  // Otherwise the decoder refuses it by its header.
+  if (header.length == sizeof header + header.num_attrs * sizeof(ib_uverbs_attr)) {
+    if (!IsUsable(argument, header.length, Use::kRead)) return -EFAULT;
+    std::memcpy(mailbox.request.data(), argument, header.length);
+  }
+  if (const auto error = verbs::DecodeVerbs(mailbox.request, request)) {
+    return ReportUndecodable(error);
+  }
+  for (const Attribute& attribute : request.attributes) {
+    const size_t size = attribute.payload.size();
+    if (size == 0) continue;
+    const void* source = ToPointer(attribute.wire.data);
+    if (!IsUsable(source, size, Use::kRead)) return -EFAULT;
+    std::memcpy(const_cast<std::byte*>(attribute.payload.data()), source, size);
+  }
+  mailbox.request_bytes = static_cast<uint32_t>(request.size);
+  const bool has_outputs =
+      std::ranges::any_of(request.attributes, verbs::IsOutput, &Attribute::kind);
+  return !has_outputs || IsUsable(argument, header.length, Use::kWrite) ? 0 : -EFAULT;
+}
+
+// Visits each output attribute, with its number among the outputs.
+template <typename Visitor>
+void ForEachOutput(const Request& request, Visitor visit) {
+  size_t number = 0;
+  for (const Attribute& attribute : request.attributes) {
+    if (verbs::IsOutput(attribute.kind)) visit(attribute, number++);
+  }
+}
+
+Result RunInCaller(const DeviceFd& device, Slot& slot, const Request& request,
+                   ib_uverbs_attr* attrs) {
+  if (const Result result = device.process->MapWindow(); result < 0) return result;
+  ib_uverbs_attr* const tail = slot.tail();
+  ForEachOutput(request, [&](const Attribute& output, size_t i) { tail[i] = output.wire; });
+  const Result result = slot.SendSealed(device.fd, request);
+  ForEachOutput(request, [&](const Attribute& output, size_t i) { attrs[output.index] = tail[i]; });
+  return result;
+}
+
+Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
+                   ib_uverbs_attr* attrs) {
+  bool usable = true;
+  ForEachOutput(request, [&](const Attribute& output, size_t /*number*/) {
+    usable &= IsUsable(ToPointer(output.wire.data), output.wire.len, Use::kWrite);
+  });
+  if (!usable) return -EFAULT;
+
+  protocol::Slot& mailbox = slot.mailbox();
+  mailbox.written_outputs = 0;
+  const Result result = slot.Send(protocol::Op::kVerbs, device.fd);
+  size_t offset = 0;
+  ForEachOutput(request, [&](const Attribute& output, size_t i) {
+    if ((mailbox.written_outputs & 1U << i) != 0 && output.wire.len != 0) {
+      std::memcpy(ToPointer(output.wire.data), &mailbox.response[offset], output.wire.len);
+      attrs[output.index].flags |= UVERBS_ATTR_F_VALID_OUTPUT;
+    }
+    offset += verbs::AlignPayload(output.wire.len);
+  });
+
+  if (const std::optional<uint64_t> handle = request.Number(verbs::Role::kHandle)) {
+    MarkQp(*device.process, device.fd, static_cast<uint32_t>(*handle),
+           result == 0 && verbs::IsSharedDoorbell(request));
+  }
+  return result;
+}
+
+// The very write that rxe's provider makes.
+bool TryDoorbell(const DeviceFd& device, verbs::Bytes written) {
+  constexpr size_t kSize = sizeof(ib_uverbs_cmd_hdr) + sizeof(ib_uverbs_post_send);
+  if (written.size() != kSize || settings.tracing()) return false;
+  const auto header = verbs::Load<ib_uverbs_cmd_hdr>(written);
+  const auto post = verbs::Load<ib_uverbs_post_send>(written, sizeof header);
+  void* const response = ToPointer(post.response);
+  if (header.command != IB_USER_VERBS_CMD_POST_SEND || header.in_words != kSize / 4 ||
+      header.out_words != 1 || post.wr_count != 0 || post.sge_count != 0 ||
+      !IsUsable(response, sizeof(ib_uverbs_post_send_resp), Use::kWrite) ||
+      !RingWithoutWaiting(*device.process, device.fd, post.qp_handle)) {
+    return false;
+  }
+  std::memset(response, 0, sizeof(ib_uverbs_post_send_resp));
+  return true;
+}
+
+}  // namespace
+
+Result VerbsIoctl(const DeviceFd& device, void* argument) {
+  Slot slot(*device.process);
+  Request request;
+  if (const Result result = Gather(argument, slot.mailbox(), request); result < 0) return result;
+  Result result = slot.CheckEarly(request);
+  if (result == 0) {
+    auto* const attrs = static_cast<ib_uverbs_ioctl_hdr*>(argument)->attrs;
+    const bool in_broker =
+        request.command->site == verbs::Site::kBroker || verbs::IsSharedDoorbell(request);
+    result = (in_broker ? RunInBroker : RunInCaller)(device, slot, request, attrs);
+  }
+  Trace(device.fd, request, result);
+  return result;
+}
+
+Result VerbsWrite(const DeviceFd& device, const void* buffer, size_t size) {
+  if (!IsUsable(buffer, size, Use::kRead)) return -EFAULT;
+  const verbs::Bytes written(static_cast<const std::byte*>(buffer), size);
+  if (TryDoorbell(device, written)) return 0;
+  verbs::Builder ioctl(0, 0, 0);
+  if (const auto error = verbs::ConvertWrite(written, device.info.driver, ioctl)) {
+    return ReportUndecodable(error);
+  }
+  return VerbsIoctl(device, &ioctl);
+}
+
+}  // namespace rdmashim::shim

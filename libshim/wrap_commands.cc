@@ -1,0 +1,55 @@
+// ioctl and write: the two ways to command a device.
+#include <cstdarg>
+
+#include "libshim/cm_client.h"
+#include "libshim/next.h"
+#include "libshim/verbs_client.h"
+#include "verbs/abi.h"
+
+namespace rdmashim::shim {
+namespace {
+
+Result DeviceWrite(int fd, const void* buffer, size_t size) {
+  const Result result = WithDevice(fd, [&](const DeviceFd& device) {
+    return (device.is_cm() ? CmWrite : VerbsWrite)(device, buffer, size);
+  });
+  return result < 0 ? result : static_cast<Result>(size);
+}
+
+}  // namespace
+
+RDMASHIM_EXPORT int ioctl(int fd, unsigned long request, ...) noexcept {
+  va_list args;
+  va_start(args, request);
+  void* argument = va_arg(args, void*);
+  va_end(args);
+  if (static_cast<uint32_t>(request) != RDMA_VERBS_IOCTL) [[likely]] {
+    return next::ioctl.get()(fd, request, argument);
+  }
+  return static_cast<int>(ToLibc([&] {
+    return WithDevice(fd, [&](const DeviceFd& device) {
+      return device.is_cm() ? -ENOTTY : VerbsIoctl(device, argument);
+    });
+  }));
+}
+
+RDMASHIM_EXPORT ssize_t write(int fd, const void* buffer, size_t size) {
+  const int saved = errno;
+  if (MayBeDevice(fd)) [[unlikely]] {
+    const long result = ToLibc([&] { return DeviceWrite(fd, buffer, size); });
+    if (result >= 0 || errno != ENOTTY) return result;
+    errno = saved;  // the number has been reused for some other file
+  }
+  const ssize_t written = next::write.get()(fd, buffer, size);
+  if (written >= 0 || errno != EACCES) [[likely]] {
+    return written;
+  }
+  // This is how the kernel answers a write to a device fd that the shim has not met yet.
+  errno = saved;
+  return ToLibc([&] {
+    const Result result = DeviceWrite(fd, buffer, size);
+    return result == -ENOTTY ? -EACCES : result;
+  });
+}
+
+}  // namespace rdmashim::shim
