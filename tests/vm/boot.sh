@@ -1,0 +1,21 @@
+#!/bin/bash
+# Sets the guest's devices up, and serves commands. The guest powers off when this ends.
+set -e
+export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/root
+trap 'echo o >/proc/sysrq-trigger; sleep 10' EXIT
+
+echo localhost >/proc/sys/kernel/hostname
+ip link set lo up
+number=0
+for address in 192.0.2.1 198.51.100.1; do
+  ip link add rd$number type dummy
+  ip address add $address/24 dev rd$number
+  ip link set rd$number up
+  rdma link add rxe$number type rxe netdev rd$number
+  number=$((number + 1))
+done
+chmod 666 /dev/infiniband/* # as rdma-core's udev rules do
+ulimit -l unlimited
+ulimit -n 65536
+
+/usr/bin/python3 -I -S /run/vm/agent.py "${idle_seconds:?}"

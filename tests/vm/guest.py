@@ -1,0 +1,176 @@
+#!/usr/bin/env python3
+"""Runs commands in a QEMU guest that has two Soft-RoCE devices and no outside network.
+
+The guest boots the distribution's kernel, which is downloaded and unpacked but never installed. It
+sees this machine's files, and what it writes stays in its memory. rxe0 is on rd0 (192.0.2.1) and
+rxe1 on rd1 (198.51.100.1); both links are dummies inside the guest.
+"""
+
+import argparse
+import base64
+import contextlib
+import json
+import os
+import select
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import image
+
+HERE = Path(__file__).resolve().parent
+BOOT_SECONDS = 180
+# A guest that a killed test run has left behind powers off after this long without a command.
+IDLE_SECONDS = 1800
+FAILURE = 125
+# Debian turns the x32 entry point off, and the tests must show that the filter is what refuses it.
+KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off syscall.x32=y"
+PASSED_VARIABLES = ("RDMASHIM_", "GTEST_", "TERM")
+
+
+class GuestError(Exception):
+    pass
+
+
+def qemu_command(state: Path, boot: image.Boot) -> list[str]:
+    cpu = os.environ.get("RDMASHIM_VM_CPU", "-accel tcg,thread=multi -smp 2")
+    share = "local,security_model=none,readonly=on,multidevs=remap"
+    return [
+        "qemu-system-x86_64", *shlex.split(cpu), "-cpu", "max", "-m", "4G", "-M", "q35",
+        "-nodefaults", "-display", "none", "-nic", "none", "-no-reboot",
+        "-serial", "file:console", "-pidfile", str(state / "pid"),
+        "-kernel", str(boot.kernel), "-initrd", str(boot.initrd),
+        "-append", f"{KERNEL_OPTIONS} idle_seconds={IDLE_SECONDS}",
+        "-virtfs", f"{share},path=/,mount_tag=root",
+        "-virtfs", f"{share},path={str(HERE).replace(',', ',,')},mount_tag=vm",
+        "-device", "virtio-serial",
+        "-chardev", "socket,id=agent,path=socket,server=on,wait=off",
+        "-device", "virtserialport,chardev=agent,name=agent",
+    ]
+
+
+def connect(state: Path) -> socket.socket:
+    # Through an fd, because a socket's path may have only 107 bytes.
+    folder = os.open(state, os.O_PATH)
+    link = socket.socket(socket.AF_UNIX)
+    try:
+        link.connect(f"/proc/self/fd/{folder}/socket")
+    except OSError:
+        link.close()
+        raise
+    finally:
+        os.close(folder)
+    return link
+
+
+def last_words(state: Path) -> str:
+    logs = [state / name for name in ("qemu.log", "console") if (state / name).exists()]
+    return "\n".join(log.read_text(errors="replace")[-4000:] for log in logs)
+
+
+def run(state: Path, command: list[str]) -> int:
+    """Runs one command as root, relays its output, and returns its status."""
+    job = time.time_ns()
+    request = {
+        "job": job,
+        "argv": command,
+        "cwd": os.getcwd(),
+        "visible": [str(HERE), *filter(os.path.isabs, command[:1])],
+        "env": {k: v for k, v in os.environ.items() if k.startswith(PASSED_VARIABLES)},
+    }
+    try:
+        with connect(state) as link, link.makefile("rb") as replies:
+            link.sendall(b"\n" + json.dumps(request).encode() + b"\n")
+            for line in replies:
+                # The port may still hold the end of an abandoned command's output.
+                if not line.startswith(b'{"job": %d,' % job):
+                    continue
+                reply = json.loads(line)
+                if "status" in reply:
+                    return int(reply["status"])
+                stream = sys.stdout if reply["fd"] == 1 else sys.stderr
+                stream.buffer.write(base64.b64decode(reply["data"]))
+                stream.flush()
+    except (FileNotFoundError, ConnectionError) as error:
+        raise GuestError(f"no guest runs in {state}: {error}\n{last_words(state)}") from error
+    raise GuestError(f"the guest died:\n{last_words(state)}")
+
+
+def stop(state: Path) -> None:
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        pid = int((state / "pid").read_text())
+        pidfd = os.pidfd_open(pid)
+        # The number may since have gone to another process.
+        if str(state / "pid").encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
+            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            select.select([pidfd], [], [], 10)
+        os.close(pidfd)
+        (state / "pid").unlink()
+
+
+def start(state: Path) -> None:
+    boot = image.prepare()
+    stop(state)
+    state.mkdir(parents=True, exist_ok=True, mode=0o700)
+    console = state / "console"
+    console.write_text("")
+    print("Booting the guest...", file=sys.stderr)
+    with (state / "qemu.log").open("w") as log:
+        qemu = subprocess.Popen(qemu_command(state, boot), cwd=state, stdin=subprocess.DEVNULL,
+                                stdout=log, stderr=log, start_new_session=True)
+    deadline = time.monotonic() + BOOT_SECONDS
+    while b"agent: ready" not in console.read_bytes():
+        if qemu.poll() is not None or time.monotonic() > deadline:
+            qemu.kill()
+            raise GuestError(f"the guest did not start:\n{last_words(state)}")
+        time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def temporary_guest() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="rdmashim-vm-") as folder:
+        try:
+            start(Path(folder))
+            yield Path(folder)
+        finally:
+            stop(Path(folder))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--state", type=Path, help="the folder of a guest that outlives this call")
+    parser.add_argument("action", choices=["prepare", "start", "run", "stop"])
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+    if args.action == "prepare":
+        image.prepare()
+    elif args.action != "run":
+        if args.state is None:
+            parser.error(f"{args.action} needs --state")
+        (start if args.action == "start" else stop)(args.state.resolve())
+    elif not args.command:
+        parser.error("run needs a command")
+    elif "--gtest_list_tests" in args.command:
+        return subprocess.call(args.command)  # CTest lists tests before any guest has started
+    elif args.state is not None:
+        return run(args.state, args.command)
+    else:
+        with temporary_guest() as state:
+            return run(state, args.command)
+    return 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (GuestError, image.ImageError, FileNotFoundError) as failure:
+        print(f"guest: {failure}", file=sys.stderr)
+        sys.exit(FAILURE)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
