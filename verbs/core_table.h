@@ -8,7 +8,6 @@ namespace rdmashim::verbs {
 namespace core {
 
 #define M RDMASHIM_MEMBER
-#define UP_TO RDMASHIM_UP_TO
 
 constexpr Param Access(const Param& param) { return param.As(Role::kAccess, Format::kAccess); }
 constexpr Param Start(const Param& param) { return param.As(Role::kStart, Format::kHex); }
@@ -83,9 +82,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Out(UVERBS_ATTR_INFO_HANDLES_LIST)}),
     Legacy("query_device", IB_USER_VERBS_CMD_QUERY_DEVICE, sizeof(ib_uverbs_query_device),
            sizeof(ib_uverbs_query_device_resp)),
-    Legacy("ex_query_device", Ex(IB_USER_VERBS_EX_CMD_QUERY_DEVICE),
-           sizeof(ib_uverbs_ex_query_device),
-           UP_TO(ib_uverbs_ex_query_device_resp, response_length)),
+    Extended("ex_query_device", IB_USER_VERBS_EX_CMD_QUERY_DEVICE),
     Method("QUERY_PORT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT,
            {In(UVERBS_ATTR_QUERY_PORT_PORT_NUM, "port_num"), Out(UVERBS_ATTR_QUERY_PORT_RESP)}),
     Legacy("query_port", IB_USER_VERBS_CMD_QUERY_PORT, sizeof(ib_uverbs_query_port),
@@ -214,17 +211,16 @@ inline constexpr auto kCommands = std::to_array<Command>({
            {M(ib_uverbs_create_cq, cqe), M(ib_uverbs_create_cq, comp_vector)})
         .WithPayload()
         .Creates(Resource::kCq),
-    Legacy("ex_create_cq", Ex(IB_USER_VERBS_EX_CMD_CREATE_CQ), sizeof(ib_uverbs_ex_create_cq),
-           sizeof(ib_uverbs_ex_create_cq_resp),
-           {M(ib_uverbs_ex_create_cq, cqe), M(ib_uverbs_ex_create_cq, comp_vector),
-            M(ib_uverbs_ex_create_cq, flags)})
+    Extended("ex_create_cq", IB_USER_VERBS_EX_CMD_CREATE_CQ,
+             {M(ib_uverbs_ex_create_cq, cqe), M(ib_uverbs_ex_create_cq, comp_vector),
+              M(ib_uverbs_ex_create_cq, flags)})
         .Creates(Resource::kCq),
     Legacy("resize_cq", IB_USER_VERBS_CMD_RESIZE_CQ, sizeof(ib_uverbs_resize_cq),
            sizeof(ib_uverbs_resize_cq_resp),
            {M(ib_uverbs_resize_cq, cq_handle), M(ib_uverbs_resize_cq, cqe)})
         .WithPayload(),
-    Legacy("ex_modify_cq", Ex(IB_USER_VERBS_EX_CMD_MODIFY_CQ), sizeof(ib_uverbs_ex_modify_cq), 0,
-           {M(ib_uverbs_ex_modify_cq, cq_handle)}),
+    Extended("ex_modify_cq", IB_USER_VERBS_EX_CMD_MODIFY_CQ,
+             {M(ib_uverbs_ex_modify_cq, cq_handle)}),
     Legacy("poll_cq", IB_USER_VERBS_CMD_POLL_CQ, sizeof(ib_uverbs_poll_cq),
            sizeof(ib_uverbs_poll_cq_resp),
            {M(ib_uverbs_poll_cq, cq_handle), M(ib_uverbs_poll_cq, ne)}),
@@ -262,11 +258,10 @@ inline constexpr auto kCommands = std::to_array<Command>({
            sizeof(ib_uverbs_create_qp_resp), CreateQp<ib_uverbs_create_qp>())
         .WithPayload()
         .Creates(Resource::kQp),
-    Legacy("ex_create_qp", Ex(IB_USER_VERBS_EX_CMD_CREATE_QP),
-           UP_TO(ib_uverbs_ex_create_qp, comp_mask), sizeof(ib_uverbs_ex_create_qp_resp),
-           With(CreateQp<ib_uverbs_ex_create_qp>(), M(ib_uverbs_ex_create_qp, create_flags)
-                                                        .As(Role::kWantsRaw, Format::kHex)
-                                                        .Bits(kQpCreateSourceQpn)))
+    Extended("ex_create_qp", IB_USER_VERBS_EX_CMD_CREATE_QP,
+             With(CreateQp<ib_uverbs_ex_create_qp>(), M(ib_uverbs_ex_create_qp, create_flags)
+                                                          .As(Role::kWantsRaw, Format::kHex)
+                                                          .Bits(kQpCreateSourceQpn)))
         .Creates(Resource::kQp),
     Legacy("open_qp", IB_USER_VERBS_CMD_OPEN_QP, sizeof(ib_uverbs_open_qp),
            sizeof(ib_uverbs_create_qp_resp),
@@ -275,9 +270,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
         .Creates(Resource::kQp),
     Legacy("modify_qp", IB_USER_VERBS_CMD_MODIFY_QP, sizeof(ib_uverbs_modify_qp), 0, kModifyQp)
         .InBroker(),
-    Legacy("ex_modify_qp", Ex(IB_USER_VERBS_EX_CMD_MODIFY_QP), sizeof(ib_uverbs_modify_qp),
-           sizeof(ib_uverbs_ex_modify_qp_resp), kModifyQp)
-        .InBroker(),
+    Extended("ex_modify_qp", IB_USER_VERBS_EX_CMD_MODIFY_QP, kModifyQp).InBroker(),
     Legacy("query_qp", IB_USER_VERBS_CMD_QUERY_QP, sizeof(ib_uverbs_query_qp),
            sizeof(ib_uverbs_query_qp_resp), {M(ib_uverbs_query_qp, qp_handle)}),
     Legacy("post_send", IB_USER_VERBS_CMD_POST_SEND, sizeof(ib_uverbs_post_send),
@@ -359,41 +352,35 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Out(UVERBS_ATTR_CREATE_WQ_RESP_MAX_WR), Out(UVERBS_ATTR_CREATE_WQ_RESP_MAX_SGE),
             Out(UVERBS_ATTR_CREATE_WQ_RESP_WQ_NUM), kPayloadIn, kPayloadOut})
         .Needs(Feature::kRawPacket),
-    Legacy("ex_create_wq", Ex(IB_USER_VERBS_EX_CMD_CREATE_WQ),
-           UP_TO(ib_uverbs_ex_create_wq, max_sge), sizeof(ib_uverbs_ex_create_wq_resp),
-           {M(ib_uverbs_ex_create_wq, pd_handle), M(ib_uverbs_ex_create_wq, max_wr)})
+    Extended("ex_create_wq", IB_USER_VERBS_EX_CMD_CREATE_WQ,
+             {M(ib_uverbs_ex_create_wq, pd_handle), M(ib_uverbs_ex_create_wq, max_wr)})
         .Needs(Feature::kRawPacket),
-    Legacy("ex_modify_wq", Ex(IB_USER_VERBS_EX_CMD_MODIFY_WQ),
-           UP_TO(ib_uverbs_ex_modify_wq, curr_wq_state), 0, {M(ib_uverbs_ex_modify_wq, wq_handle)})
+    Extended("ex_modify_wq", IB_USER_VERBS_EX_CMD_MODIFY_WQ, {M(ib_uverbs_ex_modify_wq, wq_handle)})
         .Needs(Feature::kRawPacket),
     DestroyAndReport("WQ_DESTROY", UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_DESTROY),
-    Legacy("ex_destroy_wq", Ex(IB_USER_VERBS_EX_CMD_DESTROY_WQ), sizeof(ib_uverbs_ex_destroy_wq),
-           sizeof(ib_uverbs_ex_destroy_wq_resp), {Target(M(ib_uverbs_ex_destroy_wq, wq_handle))})
+    Extended("ex_destroy_wq", IB_USER_VERBS_EX_CMD_DESTROY_WQ,
+             {Target(M(ib_uverbs_ex_destroy_wq, wq_handle))})
         .Destroys(),
-    Legacy("ex_create_rwq_ind_tbl", Ex(IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL),
-           sizeof(ib_uverbs_ex_create_rwq_ind_table),
-           sizeof(ib_uverbs_ex_create_rwq_ind_table_resp),
-           {M(ib_uverbs_ex_create_rwq_ind_table, log_ind_tbl_size)})
+    Extended("ex_create_rwq_ind_tbl", IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL,
+             {M(ib_uverbs_ex_create_rwq_ind_table, log_ind_tbl_size)})
         .Needs(Feature::kRawPacket),
     Destroy("RWQ_IND_TBL_DESTROY", UVERBS_OBJECT_RWQ_IND_TBL, UVERBS_METHOD_RWQ_IND_TBL_DESTROY),
-    Legacy("ex_destroy_rwq_ind_tbl", Ex(IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL),
-           sizeof(ib_uverbs_ex_destroy_rwq_ind_table), 0,
-           {Target(M(ib_uverbs_ex_destroy_rwq_ind_table, ind_tbl_handle))})
+    Extended("ex_destroy_rwq_ind_tbl", IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL,
+             {Target(M(ib_uverbs_ex_destroy_rwq_ind_table, ind_tbl_handle))})
         .Destroys(),
 
     // Flow steering. Creation runs in the caller: mlx5 follows a pointer in the payload.
-    Legacy("ex_create_flow", Ex(IB_USER_VERBS_EX_CMD_CREATE_FLOW), sizeof(ib_uverbs_create_flow),
-           sizeof(ib_uverbs_create_flow_resp), {M(ib_uverbs_create_flow, qp_handle)})
+    Extended("ex_create_flow", IB_USER_VERBS_EX_CMD_CREATE_FLOW,
+             {M(ib_uverbs_create_flow, qp_handle)})
         .Needs(Feature::kFlowSteering),
     Destroy("FLOW_DESTROY", UVERBS_OBJECT_FLOW, UVERBS_METHOD_FLOW_DESTROY),
-    Legacy("ex_destroy_flow", Ex(IB_USER_VERBS_EX_CMD_DESTROY_FLOW), sizeof(ib_uverbs_destroy_flow),
-           0, {Target(M(ib_uverbs_destroy_flow, flow_handle))})
+    Extended("ex_destroy_flow", IB_USER_VERBS_EX_CMD_DESTROY_FLOW,
+             {Target(M(ib_uverbs_destroy_flow, flow_handle))})
         .Destroys(),
     Destroy("FLOW_ACTION_DESTROY", UVERBS_OBJECT_FLOW_ACTION, UVERBS_METHOD_FLOW_ACTION_DESTROY),
 });
 
 #undef M
-#undef UP_TO
 
 }  // namespace core
 }  // namespace rdmashim::verbs

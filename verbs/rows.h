@@ -35,10 +35,6 @@ constexpr Param Member(const char* name, size_t offset, size_t size,
   Member(#member, offsetof(type, member), sizeof(static_cast<type*>(nullptr)->member), \
          UVERBS_ATTR_UHW_IN)
 
-// The size of a struct up to and including a member: the least that the kernel accepts.
-#define RDMASHIM_UP_TO(type, member) \
-  (offsetof(type, member) + sizeof(static_cast<type*>(nullptr)->member))
-
 constexpr Command Method(const char* name, uint16_t object, uint16_t method, Params params,
                          uint8_t driver = kAnyDriver) {
   return {.name = name, .key = MethodKey(object, method, driver), .params = params};
@@ -58,6 +54,10 @@ constexpr Command Legacy(const char* name, uint32_t command, size_t request_size
           .params = params};
 }
 
-constexpr uint32_t Ex(uint32_t command) { return IB_USER_VERBS_CMD_FLAG_EXTENDED | command; }
+// An extended command's structs may be cut anywhere, and the kernel reads the rest as zero. The
+// input must still be there, or the program could put one in the tail.
+constexpr Command Extended(const char* name, uint32_t command, Params params = {}) {
+  return Legacy(name, IB_USER_VERBS_CMD_FLAG_EXTENDED | command, sizeof(uint32_t), 0, params);
+}
 
 }  // namespace rdmashim::verbs
