@@ -11,8 +11,7 @@ namespace rdmashim::cli {
 namespace {
 
 void AddSandboxOptions(CLI::App& app, broker::Options& options) {
-  app.add_option("--policy", options.policy, "The policy file; by default, the default policy")
-      ->envname("RDMASHIM_POLICY")
+  app.add_option("--policy", options.policy, "The policy file; by default $RDMASHIM_POLICY, if set")
       ->type_name("FILE")
       // An unset shell variable must not quietly select the default policy.
       ->check([](const std::string& path) { return path.empty() ? "name a file" : ""; });
@@ -35,6 +34,7 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", "rdmashim " RDMASHIM_VERSION);
   app.require_subcommand(1);
   broker::Options options;
+  if (const char* policy = getenv("RDMASHIM_POLICY")) options.policy = policy;
 
   CLI::App& run = *app.add_subcommand("run", "Confine and run a command");
   AddSandboxOptions(run, options);
