@@ -70,7 +70,7 @@ target_link_libraries(rdmashim-runtime PRIVATE rdmashim_broker nlohmann_json::nl
 
 install(TARGETS shim rdmashim rdmashim-runtime)
 
-if(BUILD_TESTING AND EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
+if(BUILD_TESTING)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)

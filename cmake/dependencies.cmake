@@ -11,12 +11,12 @@ target_include_directories(header_toml SYSTEM INTERFACE ${TOML_INCLUDE_DIR})
 target_compile_definitions(header_toml INTERFACE TOML_HEADER_ONLY=1 TOML_EXCEPTIONS=0
                            TOML_ENABLE_FORMATTERS=0)
 
-# Distributions' CMake packages name the shared libraries by path. Named with -l, a static link takes
-# the archives.
+# Distributions' CMake packages name the shared libraries by path. So pkg-config supplies the list.
 function(add_static_dependency target)
   pkg_check_modules(${target} REQUIRED QUIET ${ARGN})
   set(names ${${target}_STATIC_LIBRARIES})
   list(REMOVE_DUPLICATES names)
+  list(TRANSFORM names REPLACE "^(absl_.*|seccomp)$" "-l:lib\\1.a")
   list(JOIN names "," group)
   add_library(${target} INTERFACE)
   target_include_directories(${target} SYSTEM INTERFACE ${${target}_INCLUDE_DIRS})

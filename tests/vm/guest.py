@@ -30,7 +30,8 @@ BOOT_SECONDS = 180
 IDLE_SECONDS = 1800
 FAILURE = 125
 # Debian turns the x32 entry point off, and the tests must show that the filter is what refuses it.
-KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off syscall.x32=y"
+# With fixed addresses QEMU reuses its translations, and programs start twice as fast.
+KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off syscall.x32=y norandmaps"
 PASSED_VARIABLES = ("RDMASHIM_", "GTEST_", "TERM")
 
 

@@ -1,0 +1,96 @@
+#include "tests/guest/fixture.h"
+
+#include <sys/wait.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+namespace rdmashim::test {
+namespace {
+
+constexpr const char* kLaunchVariable = "GUEST_TEST_LAUNCH";
+
+// Tells a body that passed from a process that never got to it.
+constexpr int kPassed = 42;
+
+[[noreturn]] void RunAndExit(const std::function<void()>& body) {
+  // Only the body's failures count: what came before was meant for the outer process.
+  const testing::TestResult& result =
+      *testing::UnitTest::GetInstance()->current_test_info()->result();
+  const int before = result.total_part_count();
+  body();
+  std::ignore = fflush(nullptr);
+  _exit(result.total_part_count() == before ? kPassed : 1);
+}
+
+std::string OwnFilter() {
+  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+  return std::string("--gtest_filter=") + test.test_suite_name() + "." + test.name();
+}
+
+}  // namespace
+
+bool GuestTest::IsOuter() { return getenv(kLaunchVariable) == nullptr; }
+
+Outcome GuestTest::Inside(Launch launch, const std::function<void()>& body) {
+  const std::string number = std::to_string(++launches_);
+  if (const char* wanted = getenv(kLaunchVariable)) {
+    if (number == wanted) RunAndExit(body);
+    return {};
+  }
+  launch.argv = {std::filesystem::read_symlink("/proc/self/exe"), OwnFilter()};
+  launch.user = GetParam();
+  launch.env.push_back(std::string(kLaunchVariable) + "=" + number);
+  Outcome outcome = Execute(launch);
+  EXPECT_EQ(outcome.status, kPassed)
+      << (launch.mode == Mode::kNative ? "natively: " : "confined: ") << outcome;
+  return outcome;
+}
+
+Outcome GuestTest::NativeAndConfined(const std::string& policy,
+                                     const std::function<void(bool)>& body, Launch launch) {
+  Launch native = launch;
+  native.mode = Mode::kNative;
+  Inside(native, [&] { body(false); });
+  launch.policy = policy;
+  return Inside(launch, [&] { body(true); });
+}
+
+pid_t OwnBroker() {
+  const char* policy = getenv("RDMASHIM_POLICY");
+  const pid_t broker = policy == nullptr ? 0 : FindBroker(policy);
+  if (broker == 0) std::abort();  // a signal to 0 would go to the whole process group
+  return broker;
+}
+
+void ExecSelf(const char* variable) {
+  setenv(variable, "1", 1);
+  if (!testing::Test::HasFailure()) execl("/proc/self/exe", "again", OwnFilter().c_str(), nullptr);
+  std::ignore = fflush(nullptr);
+  _exit(1);
+}
+
+void InChild(const std::function<void()>& body) {
+  std::ignore = fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) RunAndExit(body);
+  int status = 0;
+  TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
+  EXPECT_EQ(status, kPassed << 8) << "the child's wait status";
+}
+
+HostChange::HostChange(const std::string& make, std::string undo) {
+  if (getenv(kLaunchVariable) != nullptr) return;
+  undo_ = std::move(undo);
+  Shell(make);
+}
+
+HostChange::~HostChange() {
+  if (!undo_.empty()) Shell(undo_);
+}
+
+std::string UserName(const testing::TestParamInfo<User>& info) {
+  return info.param == User::kRoot ? "Root" : "Nobody";
+}
+
+}  // namespace rdmashim::test

@@ -1,0 +1,73 @@
+// The fixture of the tests that run in the guest. Each runs once as root and once unprivileged.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <string>
+
+#include "tests/support/launch.h"
+
+namespace rdmashim::test {
+
+// Running part of a test in another process: the test program starts itself again with a filter for
+// the current test, runs up to the same call, runs the body there and exits. So whatever comes
+// before such a call runs in both processes, unless it is guarded by IsOuter.
+class GuestTest : public testing::TestWithParam<User> {
+ protected:
+  static bool IsOuter();
+  static bool IsRoot() { return GetParam() == User::kRoot; }
+
+  // Runs the body in a process launched like this, expects it to pass, and returns its output.
+  Outcome Inside(Launch launch, const std::function<void()>& body);
+
+  Outcome Confined(const std::string& policy, const std::function<void()>& body) {
+    return Inside({.policy = policy}, body);
+  }
+
+  // Runs the body natively and then confined, and returns the confined output.
+  Outcome NativeAndConfined(const std::string& policy,
+                            const std::function<void(bool confined)>& body, Launch launch = {});
+
+ private:
+  int launches_ = 0;
+};
+
+// Inside a confined body.
+pid_t OwnBroker();
+
+// Starts the current body again in a new program image, with this variable set.
+[[noreturn]] void ExecSelf(const char* variable);
+
+// Runs the body in a forked child, and expects it to pass.
+void InChild(const std::function<void()>& body);
+
+// Runs one command line now and another when it goes, in the outer process only.
+class HostChange {
+ public:
+  HostChange(const std::string& make, std::string undo);
+  HostChange(const HostChange&) = delete;
+  HostChange& operator=(const HostChange&) = delete;
+  ~HostChange();
+
+ private:
+  std::string undo_;
+};
+
+// The errno of a call that returned -1 or null; 0 if it succeeded.
+inline int ErrorOf(long result) { return result < 0 ? errno : 0; }
+inline int ErrorOf(const void* result) { return result == nullptr ? errno : 0; }
+
+std::string UserName(const testing::TestParamInfo<User>& info);
+
+#define RDMASHIM_GUEST_SUITE(name) \
+  using name = GuestTest;          \
+  INSTANTIATE_TEST_SUITE_P(, name, testing::Values(User::kRoot, User::kNobody), UserName)
+
+// For what only root could do even natively.
+#define RDMASHIM_ROOT_SUITE(name) \
+  using name = GuestTest;         \
+  INSTANTIATE_TEST_SUITE_P(, name, testing::Values(User::kRoot), UserName)
+
+}  // namespace rdmashim::test

@@ -1,0 +1,193 @@
+// Limits hold for the whole sandbox, and nothing but the kernel's word earns a refund.
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <atomic>
+#include <csignal>
+#include <latch>
+#include <thread>
+
+#include "sandbox/fd_passing.h"
+#include "tests/guest/fixture.h"
+#include "tests/guest/rdma.h"
+#include "tests/guest/requests.h"
+#include "tests/guest/rogue.h"
+
+namespace rdmashim::test {
+namespace {
+
+using protocol::Op;
+using testing::HasSubstr;
+
+RDMASHIM_GUEST_SUITE(Ledger);
+
+constexpr const char* kFourPds = "rdma.limits.pds = 4";
+
+// Allocates until refused, and returns how many it got. Gives up at 100.
+int TakeAll(ibv_context* context) {
+  int taken = 0;
+  while (taken < 100 && ibv_alloc_pd(context) != nullptr) ++taken;
+  EXPECT_TRUE(taken == 100 || errno == ENOMEM);
+  return taken;
+}
+
+int TakeAll(Rogue& rogue, int fd) {
+  int taken = 0;
+  while (taken < 100 && rogue.Sealed(fd, AllocPd().ioctl) == 0) ++taken;
+  return taken;
+}
+
+TEST_P(Ledger, ALimitSpansDevicesAndProcesses) {
+  const Outcome outcome = NativeAndConfined(kFourPds, [](bool confined) {
+    ibv_alloc_pd(OpenDevice("rxe0"));
+    ibv_alloc_pd(OpenDevice("rxe1"));
+    InChild([&] { EXPECT_EQ(TakeAll(OpenDevice()), confined ? 2 : 100); });
+  });
+  EXPECT_THAT(outcome.Messages(),
+              testing::ElementsAre(HasSubstr("all 4 that rdma.limits.pds allows")));
+}
+
+TEST_P(Ledger, ThreadsGetExactlyTheLimit) {
+  Confined("rdma.limits.pds = 50", [] {
+    ibv_context* context = OpenDevice();
+    std::atomic<int> taken = 0;
+    std::latch ready(8);
+    std::vector<std::jthread> threads(8);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        ready.arrive_and_wait();
+        taken += TakeAll(context);
+      });
+    }
+    threads.clear();
+    EXPECT_EQ(taken, 50);
+  });
+}
+
+TEST_P(Ledger, QuotaComesBack) {
+  Confined(kFourPds, [] {
+    ibv_context* context = OpenDevice();
+    ibv_pd* first = ibv_alloc_pd(context);
+    EXPECT_EQ(TakeAll(context), 3);
+    EXPECT_EQ(ibv_dealloc_pd(first), 0);
+    EXPECT_EQ(TakeAll(context), 1) << "after a destroy";
+    ibv_close_device(context);
+
+    InChild([] { EXPECT_EQ(TakeAll(OpenDevice()), 4) << "after a close"; });
+    const pid_t child = fork();
+    if (child == 0) {
+      if (TakeAll(OpenDevice()) != 4) _exit(1);
+      std::ignore = raise(SIGKILL);
+    }
+    int status = 0;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, SIGKILL) << "after an exit";
+
+    // These fail, as the file has no context.
+    const int bare = open(kNode0, O_RDWR);
+    for (int i = 0; i < 10; ++i) {
+      const AllocPd request;
+      EXPECT_EQ(ErrorOf(ioctl(bare, RDMA_VERBS_IOCTL, &request.ioctl)), EINVAL);
+    }
+    close(bare);
+    EXPECT_EQ(TakeAll(OpenDevice()), 4) << "after a SIGKILL and failed creates";
+  });
+}
+
+TEST_P(Ledger, ADuplicatedFdIsCountedOnce) {
+  Confined(kFourPds, [] {
+    ibv_context* context = OpenDevice();
+    ibv_alloc_pd(context);
+    ibv_alloc_pd(context);
+    const int bare = open(kNode0, O_RDWR);
+    const AllocPd failing;  // so that only a recount finds the truth
+    EXPECT_NE(ioctl(bare, RDMA_VERBS_IOCTL, &failing.ioctl), 0);
+    context->cmd_fd = dup(context->cmd_fd);
+    EXPECT_EQ(TakeAll(context), 2);
+  });
+}
+
+TEST_P(Ledger, AFalseCloseBuysNothing) {
+  Confined(kFourPds, [] {
+    Rogue rogue;
+    rogue.MapSlot(0);
+    const int first = rogue.OpenContext(kNode0);
+    EXPECT_EQ(TakeAll(rogue, first), 4);
+    EXPECT_EQ(rogue.Call(Op::kClose, first), 0);
+    const int second = rogue.OpenContext(kNode0);
+    EXPECT_EQ(TakeAll(rogue, second) + TakeAll(rogue, first), 0);
+    // A true one does.
+    syscall(SYS_close, first);
+    EXPECT_EQ(TakeAll(rogue, second), 4);
+  });
+}
+
+TEST_P(Ledger, AFileClosedFalselyBeforeItHasAContextIsStillCounted) {
+  for (const int decoys : {0, 300}) {
+    Confined(kFourPds, [&] {
+      Rogue rogue;
+      rogue.MapSlot(0);
+      const int fd = rogue.Open(kNode0);
+      EXPECT_EQ(rogue.Call(Op::kClose, fd), 0);
+      // More than the ledger will hold on to.
+      for (int i = 0; i < decoys; ++i) rogue.Call(Op::kClose, rogue.Open(kNode0));
+      EXPECT_EQ(rogue.Sealed(fd, GetContext().ioctl), 0);
+      EXPECT_EQ(TakeAll(rogue, fd), 4);
+    });
+  }
+}
+
+TEST_P(Ledger, AFalseDoneOrFailedDestroyBuysNothing) {
+  Confined(kFourPds, [] {
+    Rogue rogue;
+    rogue.MapSlot(0);
+    const int fd = rogue.OpenContext(kNode0);
+    EXPECT_EQ(TakeAll(rogue, fd), 4);
+    rogue.Call(Op::kDone, -1);
+    EXPECT_EQ(rogue.InBroker(fd, Destroy(UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY, 77).ioctl),
+              -ENOENT);
+    EXPECT_EQ(TakeAll(rogue, fd), 0);
+  });
+}
+
+TEST_P(Ledger, SwappingTheFdAfterTheVerdictBuysNothing) {
+  Confined("rdma.limits.pds = 20", [] {
+    Rogue rogue;
+    rogue.MapSlot(0);
+    const int named = rogue.OpenContext(kNode0);
+    const std::array<int, 2> files = {dup(named), rogue.OpenContext(kNode1)};
+    std::atomic<bool> stop = false;
+    const std::jthread swapper([&] {
+      for (size_t i = 0; !stop; ++i) syscall(SYS_dup3, files[i % 2], named, 0);
+    });
+    EXPECT_EQ(TakeAll(rogue, named), 20);
+    stop = true;
+  });
+}
+
+TEST_P(Ledger, AFileFromOutsideTheSandboxIsNotAdopted) {
+  // Destroying its objects would otherwise refund what was never charged.
+  Inside({.mode = Mode::kNative}, [] {
+    constexpr int kSocket = 100;
+    char byte = 0;
+    if (getenv("AFTER_EXEC") == nullptr) {
+      std::array<int, 2> pair{};
+      socketpair(AF_UNIX, SOCK_DGRAM, 0, pair.data());
+      const int fd = OpenDevice()->cmd_fd;
+      fcntl(fd, F_SETSIG, 1);
+      sandbox::SendWithFd(pair[0], &byte, 1, fd);
+      dup2(pair[1], kSocket);
+      setenv("LD_PRELOAD", Built("librdmashim.so").c_str(), 1);
+      ExecSelf("AFTER_EXEC");
+    }
+    UniqueFd foreign;
+    ASSERT_TRUE(sandbox::ReceiveWithFd(kSocket, &byte, 1, foreign));
+    const AllocPd request;
+    EXPECT_EQ(ErrorOf(ioctl(foreign.get(), RDMA_VERBS_IOCTL, &request.ioctl)), EACCES);
+  });
+}
+
+}  // namespace
+}  // namespace rdmashim::test

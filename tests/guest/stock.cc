@@ -1,0 +1,50 @@
+#include "tests/guest/stock.h"
+
+#include <gtest/gtest.h>
+
+#include <csignal>
+#include <thread>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+
+namespace rdmashim::test {
+
+Words Join(Words first, const Words& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+bool IsListening(uint16_t port) {
+  const std::string sockets = ReadFile("/proc/net/tcp") + ReadFile("/proc/net/tcp6");
+  for (const int zeros : {8, 32}) {
+    const std::string entry = absl::StrFormat(":%04X %s:0000 0A", port, std::string(zeros, '0'));
+    if (absl::StrContains(sockets, entry)) return true;
+  }
+  return absl::StrContains(Shell("rdma resource show cm_id"), "state LISTEN");
+}
+
+Pair RunPair(const Launch& server, const Launch& client, uint16_t port) {
+  Child serving(server);
+  EXPECT_TRUE(Eventually([&] { return IsListening(port); }));
+  const Outcome asked = Execute(client);
+  if (asked.status != 0) kill(serving.pid(), SIGKILL);
+  return {serving.Wait(), asked};
+}
+
+uint16_t FreshPort() {
+  static int taken = 0;
+  return static_cast<uint16_t>(10000 + (getpid() * 8 + taken++) % 20000);
+}
+
+long ReceivedPackets() {
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));  // the kernel caches the counters
+  long packets = 0;
+  for (const std::string device : {"rxe0", "rxe1"}) {
+    packets +=
+        std::stol(ReadFile("/sys/class/infiniband/" + device + "/ports/1/hw_counters/rcvd_pkts"));
+  }
+  return packets;
+}
+
+}  // namespace rdmashim::test

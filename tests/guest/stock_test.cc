@@ -1,0 +1,170 @@
+// The distribution's own RDMA programs, unmodified, under the shim.
+#include "tests/guest/stock.h"
+
+#include <set>
+#include <sstream>
+
+#include "tests/guest/fixture.h"
+#include "tests/guest/rdma.h"
+
+namespace rdmashim::test {
+namespace {
+
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::Not;
+
+// Each program runs in a sandbox of its own.
+void ExpectCleanPair(User user, const Words& server, const Words& client, uint16_t port,
+                     long least_packets) {
+  const long before = ReceivedPackets();
+  const Pair pair = RunPair({.argv = server, .user = user}, {.argv = client, .user = user}, port);
+  for (const Outcome& outcome : {pair.server, pair.client}) {
+    EXPECT_EQ(outcome.status, 0) << outcome;
+    EXPECT_THAT(outcome.Messages(), IsEmpty());
+    EXPECT_THAT(outcome.out, Not(HasSubstr("invalid data")));
+    EXPECT_THAT(outcome.err, Not(HasSubstr("data mismatch")));
+  }
+  EXPECT_GE(ReceivedPackets() - before, least_packets);
+}
+
+using Variant = std::tuple<std::string, bool, User>;
+
+std::string VariantName(const Variant& variant, const char* option) {
+  const auto& [program, with_option, user] = variant;
+  return program + (with_option ? option : "") + "_" + UserName({user, 0});
+}
+
+using PingPong = testing::TestWithParam<Variant>;
+
+TEST_P(PingPong, ExchangesCheckedData) {
+  const auto& [kind, events, user] = GetParam();
+  const uint16_t port = FreshPort();
+  Words words = {"ibv_" + kind + "_pingpong", "-d", "rxe0", "-g", "1", "-c", "-n", "100"};
+  words = Join(words, {"-p", std::to_string(port), "-s", "1024"});
+  if (events) words.emplace_back("-e");
+  ExpectCleanPair(user, words, Join(words, {"localhost"}), port, 200);
+}
+
+INSTANTIATE_TEST_SUITE_P(, PingPong,
+                         testing::Combine(testing::Values("rc", "uc", "ud", "srq"), testing::Bool(),
+                                          testing::Values(User::kRoot, User::kNobody)),
+                         [](const auto& info) { return VariantName(info.param, "_events"); });
+
+using Perftest = testing::TestWithParam<Variant>;
+
+TEST_P(Perftest, Finishes) {
+  const auto& [test, rdma_cm, user] = GetParam();
+  const uint16_t port = FreshPort();
+  Words words = {"ib_" + test, "-d", "rxe0", "-x", "1", "-F", "-n", "100"};
+  words = Join(words, {"-p", std::to_string(port)});
+  if (rdma_cm) words.emplace_back("-R");
+  ExpectCleanPair(user, words, Join(words, {kAddress0}), port, 100);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Perftest,
+                         testing::Combine(testing::Values("write_bw", "read_bw", "send_bw",
+                                                          "atomic_bw", "write_lat", "read_lat",
+                                                          "send_lat", "atomic_lat"),
+                                          testing::Bool(),
+                                          testing::Values(User::kRoot, User::kNobody)),
+                         [](const auto& info) { return VariantName(info.param, "_cm"); });
+
+RDMASHIM_GUEST_SUITE(Stock);
+
+TEST_P(Stock, DevinfoPrintsWhatItDoesNatively) {
+  const Words words = {"ibv_devinfo"};
+  const Outcome native = Execute({.argv = words, .mode = Mode::kNative, .user = GetParam()});
+  ASSERT_THAT(native.out, HasSubstr("rxe1"));
+  for (const Mode mode : {Mode::kPreload, Mode::kRun}) {
+    const Outcome confined = Execute({.argv = words, .mode = mode, .user = GetParam()});
+    EXPECT_EQ(confined.status, 0);
+    EXPECT_EQ(confined.out, native.out);
+    EXPECT_EQ(confined.err, "");
+  }
+}
+
+TEST_P(Stock, RpingExchangesCheckedData) {
+  const uint16_t port = FreshPort();
+  const Words words = {"rping", "-a", kAddress0, "-p", std::to_string(port), "-C", "20", "-V"};
+  ExpectCleanPair(GetParam(), Join(words, {"-s"}), Join(words, {"-c"}), port, 100);
+}
+
+TEST_P(Stock, UdaddyExchangesDatagrams) {
+  const uint16_t port = FreshPort();
+  const Words words = {"udaddy", "-P", std::to_string(port)};
+  ExpectCleanPair(GetParam(), Join(words, {"-b", kAddress0}), Join(words, {"-s", kAddress0}), port,
+                  20);
+}
+
+// The names of the tests that pass, from rdma_core_suite.py.
+std::set<std::string> RunRdmaCoreSuite(Mode mode, User user) {
+  const Outcome outcome =
+      Execute({.argv = {"/usr/bin/python3", Source("tests/guest/rdma_core_suite.py")},
+               .mode = mode,
+               .user = user,
+               .timeout = std::chrono::seconds(400)});
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  std::set<std::string> passed;
+  std::istringstream lines(outcome.out);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with("passed ")) passed.insert(line.substr(line.find(' ') + 1));
+  }
+  return passed;
+}
+
+TEST_P(Stock, RdmaCoreSuitePassesAllThatItPassesNatively) {
+  const std::set<std::string> native = RunRdmaCoreSuite(Mode::kNative, GetParam());
+  ASSERT_GE(native.size(), 80);
+  const std::set<std::string> confined = RunRdmaCoreSuite(Mode::kPreload, GetParam());
+  EXPECT_THAT(confined, testing::IsSupersetOf(native));
+  std::cout << native.size() << " pass natively, " << confined.size() << " confined\n";
+}
+
+std::vector<double> Losses(const std::string& output) {
+  std::vector<double> losses;
+  std::istringstream words(output);
+  for (std::string word; words >> word;) {
+    if (word == "loss") words >> losses.emplace_back();
+  }
+  return losses;
+}
+
+TEST_P(Stock, PyTorchTrainsOverVerbs) {
+  // Importing torch under emulation is slow, so only root's run is compared with a native one.
+  Launch launch = {.argv = {"/usr/bin/python3", Source("examples/train.py")},
+                   .user = GetParam(),
+                   .timeout = std::chrono::seconds(400)};
+  const long before = ReceivedPackets();
+  const Outcome confined = Execute(launch);
+  ASSERT_EQ(confined.status, 0) << confined;
+  EXPECT_THAT(confined.Messages(), IsEmpty());
+  const std::vector<double> losses = Losses(confined.out);
+  ASSERT_GE(losses.size(), 2);
+  EXPECT_LT(losses.back(), losses.front() / 10);
+  // Each of 30 steps moves 1,153 weights there and as many gradients back, in 1 KiB packets.
+  EXPECT_GE(ReceivedPackets() - before, 30 * 2 * 1153 * 4 / 1024);
+
+  if (!IsRoot()) return;
+  launch.mode = Mode::kNative;
+  EXPECT_EQ(Execute(launch).out, confined.out);
+}
+
+TEST_P(Stock, OpenMpiReducesOverUcx) {
+  const long before = ReceivedPackets();
+  const Outcome outcome =
+      Execute({.argv = {"mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", "--mca",
+                        "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices",
+                        "any", "--mca", "btl", "self", Built("mpi_allreduce")},
+               .user = GetParam(),
+               .env = {"UCX_TLS=rc_verbs,ud_verbs,self", "UCX_NET_DEVICES=rxe0:1",
+                       "UCX_IB_GID_INDEX=1", "UCX_UD_VERBS_ETH_DGID_CHECK=n"},
+               .timeout = std::chrono::seconds(300)});
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.out, HasSubstr("2 ranks agree"));
+  EXPECT_THAT(outcome.Messages(), IsEmpty());
+  EXPECT_GE(ReceivedPackets() - before, 1024);  // a mebibyte, in 1 KiB packets
+}
+
+}  // namespace
+}  // namespace rdmashim::test

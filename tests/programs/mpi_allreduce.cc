@@ -1,0 +1,24 @@
+// Sums a mebibyte of numbers over all ranks, and checks each sum.
+#include <mpi.h>
+
+#include <cstdio>
+#include <vector>
+
+int main(int argc, char** argv) {
+  MPI_Init(&argc, &argv);
+  int rank = 0;
+  int ranks = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+
+  constexpr int kCount = 1 << 18;
+  std::vector<int> numbers(kCount);
+  for (int i = 0; i < kCount; ++i) numbers[i] = i + rank;
+  MPI_Allreduce(MPI_IN_PLACE, numbers.data(), kCount, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  for (int i = 0; i < kCount; ++i) {
+    if (numbers[i] != i * ranks + ranks * (ranks - 1) / 2) MPI_Abort(MPI_COMM_WORLD, 1);
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (rank == 0) std::printf("%d ranks agree\n", ranks);
+  MPI_Finalize();
+}

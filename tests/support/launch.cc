@@ -1,0 +1,170 @@
+#include "tests/support/launch.h"
+
+#include <fcntl.h>
+#include <grp.h>
+#include <gtest/gtest.h>
+#include <poll.h>
+#include <seccomp.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+#include <thread>
+
+namespace rdmashim::test {
+namespace {
+
+namespace fs = std::filesystem;
+using std::chrono::steady_clock;
+
+UniqueFd NewCapture() {
+  UniqueFd file(memfd_create("capture", MFD_CLOEXEC));
+  fcntl(file.get(), F_SETFL, O_APPEND);
+  return file;
+}
+
+std::string ReadCapture(const UniqueFd& file) {
+  return ReadFile("/proc/self/fd/" + std::to_string(file.get()));
+}
+
+[[noreturn]] void Become(const Launch& launch, const Scratch& scratch) {
+  std::vector<std::string> words = launch.argv;
+  std::vector<std::string> env = launch.env;
+  env.insert(env.begin(), {"HOME=" + scratch.path(), "TMPDIR=" + scratch.path()});
+  if (launch.policy) env.push_back("RDMASHIM_POLICY=" + scratch.path() + "/policy.toml");
+  if (launch.mode == Mode::kPreload) env.push_back("LD_PRELOAD=" + Built("librdmashim.so"));
+  if (launch.mode == Mode::kRun) words.insert(words.begin(), {Built("rdmashim"), "run", "--"});
+  for (std::string& entry : env) putenv(entry.data());
+  std::vector<char*> argv;
+  argv.reserve(words.size() + 1);
+  for (std::string& word : words) argv.push_back(word.data());
+  argv.push_back(nullptr);
+
+  if (chdir(scratch.path().c_str()) != 0) _exit(120);
+  if (launch.before_exec) launch.before_exec();
+  if (launch.user == User::kNobody &&
+      (setgroups(0, nullptr) != 0 || setgid(kNobody) != 0 || setuid(kNobody) != 0)) {
+    _exit(121);
+  }
+  execvp(argv[0], argv.data());
+  perror(argv[0]);
+  _exit(122);
+}
+
+}  // namespace
+
+std::string Built(const std::string& name) { return RDMASHIM_BINARY_DIR "/" + name; }
+std::string Source(const std::string& name) { return RDMASHIM_SOURCE_DIR "/" + name; }
+
+Scratch::Scratch() : path_("/tmp/rdmashim-test-XXXXXX") {
+  EXPECT_NE(mkdtemp(path_.data()), nullptr);
+  fs::permissions(path_, fs::perms::all);
+}
+
+Scratch::~Scratch() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+std::string Scratch::Write(const std::string& name, const std::string& text) const {
+  const fs::path file = fs::path(path_) / name;
+  fs::create_directories(file.parent_path());
+  std::ofstream(file, std::ios::binary) << text;
+  return file;
+}
+
+std::vector<std::string> Outcome::Messages() const {
+  std::vector<std::string> messages;
+  std::istringstream lines(err);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with("rdmashim: ")) messages.push_back(line);
+  }
+  return messages;
+}
+
+std::ostream& operator<<(std::ostream& stream, const Outcome& outcome) {
+  return stream << "status " << outcome.status << "\n--- stdout\n"
+                << outcome.out << "--- stderr\n"
+                << outcome.err;
+}
+
+Child::Child(const Launch& launch)
+    : out_(NewCapture()), err_(NewCapture()), deadline_(steady_clock::now() + launch.timeout) {
+  if (launch.policy) std::ignore = scratch_.Write("policy.toml", *launch.policy);
+  pid_ = fork();
+  if (pid_ != 0) return;
+  dup2(out_.get(), STDOUT_FILENO);
+  dup2(err_.get(), STDERR_FILENO);
+  Become(launch, scratch_);
+}
+
+Child::~Child() {
+  if (pid_ <= 0) return;
+  kill(pid_, SIGKILL);
+  waitpid(pid_, nullptr, 0);
+}
+
+std::string Child::OutputSoFar() const { return ReadCapture(out_); }
+
+Outcome Child::Wait() {
+  const UniqueFd pidfd(syscall(SYS_pidfd_open, pid_, 0));
+  pollfd exited{.fd = pidfd.get(), .events = POLLIN, .revents = 0};
+  const auto left = duration_cast<std::chrono::milliseconds>(deadline_ - steady_clock::now());
+  if (poll(&exited, 1, static_cast<int>(std::max<int64_t>(left.count(), 0))) != 1) {
+    ADD_FAILURE() << "timed out";
+    kill(pid_, SIGKILL);
+  }
+  int status = 0;
+  waitpid(std::exchange(pid_, -1), &status, 0);
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), ReadCapture(out_),
+          ReadCapture(err_)};
+}
+
+Outcome Execute(const Launch& launch) { return Child(launch).Wait(); }
+
+std::string Shell(const std::string& command) {
+  const Outcome outcome = Execute({.argv = {"sh", "-ec", command}, .mode = Mode::kNative});
+  EXPECT_EQ(outcome.status, 0) << command << "\n" << outcome;
+  return outcome.out;
+}
+
+std::string ReadFile(const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path, std::ios::binary).rdbuf();
+  return text.str();
+}
+
+bool Eventually(const std::function<bool()>& condition, std::chrono::milliseconds patience) {
+  const auto deadline = steady_clock::now() + patience;
+  while (!condition()) {
+    if (steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  return true;
+}
+
+pid_t FindBroker(const std::string& policy_path) {
+  using namespace std::string_literals;
+  std::error_code ignored;
+  for (const fs::path& process : fs::directory_iterator("/proc", ignored)) {
+    const std::string words = ReadFile(process / "cmdline");
+    if (words.starts_with("rdmashim\0broker\0"s) && words.find(policy_path) != std::string::npos) {
+      return std::stoi(process.filename());
+    }
+  }
+  return 0;
+}
+
+void BreakSyscall(int number, int error) {
+  scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ALLOW);
+  if (seccomp_rule_add(filter, SCMP_ACT_ERRNO(static_cast<uint32_t>(error)), number, 0) != 0 ||
+      seccomp_load(filter) != 0) {
+    _exit(123);
+  }
+  seccomp_release(filter);
+}
+
+}  // namespace rdmashim::test

@@ -1,0 +1,97 @@
+// Reading the host: its mounts, its node numbers and its devices.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <sys/sysmacros.h>
+
+#include <filesystem>
+
+#include "broker/grant.h"
+#include "sandbox/nodes.h"
+#include "tests/support/launch.h"
+
+namespace rdmashim {
+namespace {
+
+using testing::ElementsAre;
+using testing::UnorderedElementsAre;
+
+TEST(NodePaths, FindsEveryMountOfTheHostsDev) {
+  EXPECT_THAT(sandbox::NodePaths("20 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
+                                 "21 20 0:5 / /dev rw shared:2 - devtmpfs udev rw\n"
+                                 "22 20 0:5 / /my\\040jail/dev rw - devtmpfs udev rw\n"
+                                 "23 20 0:5 /infiniband/uverbs0 /one rw - devtmpfs udev rw\n"
+                                 "24 20 0:5 /null /masked rw - devtmpfs udev rw\n"
+                                 "25 20 8:1 / /alias rw - ext4 /dev/sda1 rw\n"),
+              UnorderedElementsAre("/dev/infiniband", "/my jail/dev/infiniband", "/one"));
+}
+
+TEST(NodePaths, FollowsAContainersOwnDev) {
+  EXPECT_THAT(sandbox::NodePaths("20 1 0:40 / / rw - overlay overlay rw\n"
+                                 "21 20 0:41 / /dev rw - tmpfs tmpfs rw\n"
+                                 "22 20 0:41 / /chroot/dev rw - tmpfs tmpfs rw\n"
+                                 "23 20 0:42 / /tmp rw - tmpfs tmpfs rw\n"),
+              UnorderedElementsAre("/dev/infiniband", "/chroot/dev/infiniband"));
+}
+
+TEST(NodePatterns, CoverTheAllocatedMajorsAndRdmaCmAlone) {
+  const auto patterns = sandbox::NodePatterns(
+      "Character devices:\n 10 misc\n510 infiniband_verbs\n", makedev(10, 120));
+  const auto guarded = [&](dev_t number) {
+    return std::ranges::any_of(patterns, [&](const auto& one) { return one.Matches(number); });
+  };
+  EXPECT_TRUE(guarded(makedev(231, 192)) && guarded(makedev(510, 700)) &&
+              guarded(makedev(10, 120)));
+  EXPECT_FALSE(guarded(makedev(10, 232)) || guarded(makedev(1, 3)));
+}
+
+class GrantTest : public testing::Test {
+ protected:
+  void AddDevice(int index, const std::string& name, const std::string& guid,
+                 const std::string& pci) {
+    namespace fs = std::filesystem;
+    const std::string node = "class/infiniband_verbs/uverbs" + std::to_string(index);
+    std::ignore = sys_.Write(node + "/ibdev", name + "\n");
+    std::ignore = sys_.Write(node + "/dev", "231:" + std::to_string(192 + index) + "\n");
+    const fs::path device =
+        fs::path(sys_.Write("class/infiniband/" + name + "/node_guid", guid)).parent_path();
+    const fs::path function = fs::path(sys_.Write("devices/" + pci + "/vendor", "")).parent_path();
+    std::error_code exists;
+    fs::create_symlink(function, device / "device", exists);
+    fs::create_symlink("../../bus/pci", function / "subsystem", exists);
+  }
+
+  [[nodiscard]] broker::Grant GrantOf(const std::vector<std::string>& patterns) const {
+    return broker::Grant({patterns}, sys_.path());
+  }
+
+  test::Scratch sys_;
+};
+
+TEST_F(GrantTest, MatchesNamesGlobsAndPciAddresses) {
+  AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
+  AddDevice(1, "efa_0", "0000:0000:0000:0002", "0000:1b:00.0");
+  for (const char* pattern : {"mlx5_0", "mlx*", "0000:1a:00.0", "1A:00.0"}) {
+    const broker::Grant grant = GrantOf({pattern});
+    EXPECT_TRUE(grant.Find(makedev(231, 192)) && grant.HasGuid(1)) << pattern;
+    EXPECT_FALSE(grant.Find(makedev(231, 193)) || grant.HasGuid(2)) << pattern;
+  }
+  EXPECT_THAT(GrantOf({"mlx5_1"}).warnings(), ElementsAre(testing::HasSubstr("has efa_0, mlx5_0")));
+}
+
+TEST_F(GrantTest, DoesNotPassToADeviceThatTakesOverANameOrANumber) {
+  AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
+  const broker::Grant grant = GrantOf({"mlx5_0"});
+  ASSERT_TRUE(grant.Find(makedev(231, 192)));
+  AddDevice(0, "mlx5_0", "0000:0000:0000:0009", "0000:1a:00.0");
+  EXPECT_FALSE(grant.Find(makedev(231, 192)));
+}
+
+TEST_F(GrantTest, AGuidThatAHiddenDeviceSharesIsNotGranted) {
+  AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
+  AddDevice(1, "mlx5_1", "0000:0000:0000:0001", "0000:1a:00.1");
+  EXPECT_FALSE(GrantOf({"mlx5_0"}).HasGuid(1));
+  EXPECT_TRUE(GrantOf({"mlx5_*"}).HasGuid(1));
+}
+
+}  // namespace
+}  // namespace rdmashim

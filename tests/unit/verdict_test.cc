@@ -1,0 +1,118 @@
+// Verdicts on requests that Soft-RoCE cannot carry out, spelled as the vendors' libraries send
+// them.
+#include "policy/verdict.h"
+
+#include <gtest/gtest.h>
+#include <rdma/mlx5-abi.h>
+#include <rdma/mlx5_user_ioctl_cmds.h>
+
+#include "tests/unit/wire.h"
+
+namespace rdmashim::policy {
+namespace {
+
+using test::Legacy;
+using test::Wire;
+using verbs::Builder;
+
+Rule RuleFor(const Wire& wire, const Rules& rules = {}) {
+  EXPECT_FALSE(wire.error);
+  return wire.error ? Rule::kCount : Judge(rules, wire.request).rule;
+}
+
+TEST(Verdict, RemoteAccessCoversEveryFormOfRegistration) {
+  Rules rules;
+  rules.remote_access = verbs::kAccessRemoteRead;
+  const std::array<std::pair<uint16_t, uint16_t>, 3> forms = {{
+      {UVERBS_METHOD_REG_DMABUF_MR, UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS},
+      {UVERBS_METHOD_DM_MR_REG, UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS},
+      {verbs::kMethodRegMr, 6},
+  }};
+  for (const auto& [method, attr] : forms) {
+    for (const size_t width : {4, 8}) {
+      const auto with = [&, method = method, attr = attr](uint64_t access) {
+        return RuleFor(
+            Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_MR, method).Add(attr, width, access)),
+            rules);
+      };
+      EXPECT_EQ(with(verbs::kAccessRemoteRead), Rule::kNone);
+      EXPECT_EQ(with(verbs::kAccessRemoteWrite), Rule::kRemoteAccess);
+      EXPECT_EQ(with(verbs::kAccessFlush), Rule::kRemoteAccess);
+    }
+  }
+}
+
+TEST(Verdict, TheDefaultPolicyHasNoRawPacketsOrFlowSteering) {
+  ib_uverbs_ex_create_qp qp{};
+  const auto create = [&] {
+    return RuleFor(Legacy(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP, qp));
+  };
+  qp.qp_type = IB_UVERBS_QPT_UD;
+  EXPECT_EQ(create(), Rule::kNone);
+  qp.create_flags = verbs::kQpCreateSourceQpn;
+  EXPECT_EQ(create(), Rule::kRawPacket);
+  qp = {};
+  qp.qp_type = IB_UVERBS_QPT_RAW_PACKET;
+  EXPECT_EQ(create(), Rule::kRawPacket);
+  EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE)
+                             .Constant(UVERBS_ATTR_CREATE_QP_TYPE, IB_UVERBS_QPT_RAW_PACKET))),
+            Rule::kRawPacket);
+  EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_CREATE))),
+            Rule::kRawPacket);
+  EXPECT_EQ(
+      RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_FLOW, MLX5_IB_METHOD_CREATE_FLOW))),
+      Rule::kFlowSteering);
+}
+
+TEST(Verdict, Mlx5OpensWithoutDevxAndInSilence) {
+  mlx5_ib_alloc_ucontext_req_v2 payload{};
+  const auto open = [&](uint32_t driver) {
+    const Wire wire(Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)
+                        .In(UVERBS_ATTR_UHW_IN, verbs::BytesOf(payload)));
+    return Judge({}, wire.request);
+  };
+  EXPECT_FALSE(open(RDMA_DRIVER_MLX5).refused());
+  payload.flags = MLX5_IB_ALLOC_UCTX_DEVX;
+  EXPECT_EQ(open(RDMA_DRIVER_MLX5).error(), EOPNOTSUPP);
+  EXPECT_TRUE(open(RDMA_DRIVER_MLX5).quiet());
+  EXPECT_FALSE(open(RDMA_DRIVER_EFA).refused()) << "the same bytes mean something else there";
+
+  const auto firmware = [](uint8_t opcode_high, uint8_t opcode_low) {
+    const std::array<uint8_t, 16> command = {opcode_high, opcode_low};
+    return RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_OTHER)
+                            .In(MLX5_IB_ATTR_DEVX_OTHER_CMD_IN, verbs::BytesOf(command))));
+  };
+  EXPECT_EQ(firmware(0x01, 0x00), Rule::kNone) << "QUERY_HCA_CAP";
+  EXPECT_EQ(firmware(0x00, 0x01), Rule::kDevx);
+  EXPECT_EQ(firmware(0x07, 0x62), Rule::kDevx);
+}
+
+TEST(Verdict, NoRegistrationOverlapsTheWindow) {
+  Rules rules;
+  rules.reserved_begin = 0x10000;
+  rules.reserved_end = 0x20000;
+  const auto refused = [&](uint64_t start, uint64_t length, uint32_t access = 0) {
+    ib_uverbs_reg_mr command{};
+    command.start = start;
+    command.length = length;
+    command.access_flags = access;
+    return RuleFor(Legacy(IB_USER_VERBS_CMD_REG_MR, command), rules) == Rule::kReserved;
+  };
+  EXPECT_FALSE(refused(0xf000, 0x1000));
+  EXPECT_TRUE(refused(0xf000, 0x1001));
+  EXPECT_TRUE(refused(0x1ffff, 1));
+  EXPECT_FALSE(refused(0x20000, 1));
+  EXPECT_TRUE(refused(0, UINT64_MAX));
+  EXPECT_TRUE(refused(0x10000, 1, verbs::kAccessOnDemand));
+  EXPECT_FALSE(refused(0, UINT64_MAX, verbs::kAccessOnDemand)) << "implicit on-demand paging";
+}
+
+TEST(Verdict, NoRuleSendsLibibverbsToTheLegacyForm) {
+  for (auto rule = uint8_t{1}; rule < static_cast<uint8_t>(Rule::kCount); ++rule) {
+    const int error = Verdict{static_cast<Rule>(rule)}.error();
+    EXPECT_TRUE(error != 0 && error != ENOTTY && error != EPROTONOSUPPORT) << +rule;
+  }
+}
+
+}  // namespace
+}  // namespace rdmashim::policy
