@@ -35,6 +35,8 @@ set_tests_properties(Guest.Stops PROPERTIES FIXTURES_CLEANUP guest)
 file(GLOB guest_sources CONFIGURE_DEPENDS guest/*.cc)
 add_executable(guest_tests ${guest_sources})
 target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma)
+# libibverbs' ibv_reg_mr macro mixes two enums.
+target_compile_options(guest_tests PRIVATE -Wno-deprecated-enum-enum-conversion)
 add_dependencies(guest_tests early_thread)
 set_target_properties(guest_tests PROPERTIES CROSSCOMPILING_EMULATOR "${guest};run")
 gtest_discover_tests(guest_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 30

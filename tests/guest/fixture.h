@@ -61,6 +61,7 @@ inline int ErrorOf(const void* result) { return result == nullptr ? errno : 0; }
 
 std::string UserName(const testing::TestParamInfo<User>& info);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a type
 #define RDMASHIM_GUEST_SUITE(name) \
   using name = GuestTest;          \
   INSTANTIATE_TEST_SUITE_P(, name, testing::Values(User::kRoot, User::kNobody), UserName)
@@ -69,5 +70,6 @@ std::string UserName(const testing::TestParamInfo<User>& info);
 #define RDMASHIM_ROOT_SUITE(name) \
   using name = GuestTest;         \
   INSTANTIATE_TEST_SUITE_P(, name, testing::Values(User::kRoot), UserName)
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace rdmashim::test

@@ -130,14 +130,14 @@ TEST(Decode, AnAbsentInputThatThePolicyReadsIsSpelledOut) {
 }
 
 TEST(Decode, OnlyRxesEmptyPostIsASharedDoorbell) {
-  ib_uverbs_post_send post{};
-  const auto shared = [&](uint32_t driver) {
+  const auto shared = [](uint32_t driver, uint32_t requests) {
+    ib_uverbs_post_send post{};
+    post.wr_count = requests;
     return IsSharedDoorbell(test::Legacy(IB_USER_VERBS_CMD_POST_SEND, post, driver).request);
   };
-  EXPECT_TRUE(shared(RDMA_DRIVER_RXE));
-  EXPECT_FALSE(shared(RDMA_DRIVER_SIW));
-  post.wr_count = 1;
-  EXPECT_FALSE(shared(RDMA_DRIVER_RXE));
+  EXPECT_TRUE(shared(RDMA_DRIVER_RXE, 0));
+  EXPECT_FALSE(shared(RDMA_DRIVER_SIW, 0));
+  EXPECT_FALSE(shared(RDMA_DRIVER_RXE, 1));
 }
 
 TEST(Layout, PutsEveryInputAndItsPayloadBeforeTheBoundary) {
