@@ -35,7 +35,7 @@ file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_
 set(freestanding -fno-exceptions -fno-rtti -fno-threadsafe-statics -fasynchronous-unwind-tables
                  -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS)
 add_library(rdmashim_core STATIC
-  policy/verdict.cc
+  policy/rules.cc
   sandbox/capabilities.cc sandbox/enter.cc sandbox/fd_passing.cc sandbox/spawn.cc
   verbs/address.cc verbs/describe.cc verbs/layout.cc verbs/legacy.cc verbs/request.cc
   verbs/table.cc)
@@ -53,19 +53,19 @@ set_target_properties(shim PROPERTIES OUTPUT_NAME rdmashim
 
 file(GLOB broker_sources CONFIGURE_DEPENDS broker/*.cc sysfs_overlay/*.cc)
 add_library(rdmashim_broker STATIC ${broker_sources}
-  policy/reader.cc
+  policy/learner.cc policy/policy.cc policy/reader.cc policy/values.cc policy/wording.cc
   sandbox/filter.cc sandbox/landlock.cc sandbox/nodes.cc)
-target_link_libraries(rdmashim_broker PUBLIC rdmashim_core static_abseil static_seccomp
+target_link_libraries(rdmashim_broker PUBLIC rdmashim_core static_abseil static_seccomp nlohmann_json::nlohmann_json
                       PRIVATE header_toml)
 
 # Both commands are wholly static: they run in any image, and LD_PRELOAD does not reach them.
-add_executable(rdmashim cli/main.cc cli/run.cc cli/exec.cc)
+add_executable(rdmashim cli/check.cc cli/exec.cc cli/learn.cc cli/main.cc cli/run.cc cli/status.cc)
 target_compile_definitions(rdmashim PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}"
                            RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
 target_link_libraries(rdmashim PRIVATE rdmashim_broker CLI11::CLI11 -static-pie)
 
 add_executable(rdmashim-runtime cli/runtime_main.cc cli/exec.cc)
-target_link_libraries(rdmashim-runtime PRIVATE rdmashim_broker nlohmann_json::nlohmann_json
+target_link_libraries(rdmashim-runtime PRIVATE rdmashim_broker
                       -static-pie)
 
 install(TARGETS shim rdmashim rdmashim-runtime)

@@ -1,7 +1,7 @@
 // What the broker does to one request, apart from system calls.
 #include <benchmark/benchmark.h>
 
-#include "policy/verdict.h"
+#include "policy/reader.h"
 #include "protocol/window.h"
 #include "tests/unit/wire.h"
 #include "verbs/layout.h"
@@ -15,10 +15,22 @@ void DecodeAndJudge(benchmark::State& state) {
   for ([[maybe_unused]] auto iteration : state) {
     verbs::Request request;
     benchmark::DoNotOptimize(verbs::DecodeVerbs(wire.used(), request));
-    benchmark::DoNotOptimize(policy::Judge(rules, request));
+    benchmark::DoNotOptimize(policy::FirstRefused(rules, request));
   }
 }
 BENCHMARK(DecodeAndJudge);
+
+void FindPeer(benchmark::State& state) {
+  std::string text = "rdma.peers = [";
+  for (int64_t i = 0; i < state.range(); ++i) {
+    text += "'10." + std::to_string(i / 128) + "." + std::to_string(i % 128 * 2) + ".0/24',";
+  }
+  const policy::Policy policy = policy::ParsePolicy(text + "]", "").value();
+  const policy::Need peer = {.rule = policy::Rule::kPeers,
+                             .address = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, 10, 0, 0, 7}}};
+  for ([[maybe_unused]] auto iteration : state) benchmark::DoNotOptimize(policy.Allows(peer));
+}
+BENCHMARK(FindPeer)->Arg(1)->Arg(10000);
 
 void WriteHead(benchmark::State& state) {
   const test::Wire wire = test::Legacy(IB_USER_VERBS_CMD_REG_MR, ib_uverbs_reg_mr{});

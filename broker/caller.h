@@ -6,6 +6,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -24,6 +26,15 @@ struct Caller {
   gid_t fsgid = 0;
   std::vector<gid_t> groups;
   uint64_t capabilities = 0;  // effective; none if it has a user namespace of its own
+};
+
+// How a process is named in the records. All but the number is the program's own word.
+struct Identity {
+  static Identity Of(pid_t process);
+
+  pid_t process = 0;
+  std::string program;
+  std::optional<uint32_t> rank;  // from its launcher's environment variable
 };
 
 // Whether the broker has a capability that `thread` lacks.

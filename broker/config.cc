@@ -7,9 +7,11 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "policy/names.h"
 #include "policy/reader.h"
 #include "protocol/call.h"
+#include "protocol/window.h"
 #include "sandbox/filter.h"
 #include "sandbox/nodes.h"
 
@@ -73,19 +75,41 @@ absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path) {
   if (!policy.ok()) return policy.status();
   policy->rules.reserved_begin = protocol::kWindowBase;
   policy->rules.reserved_end = protocol::kWindowEnd;
-  return PolicyFile{*std::move(policy), {Fingerprint(path), Fingerprint(*text)}};
+  // The broker leaves the program's folder.
+  std::error_code error;
+  if (!policy->audit_file.empty() && policy->audit_file != policy::kSyslog) {
+    policy->audit_file = std::filesystem::absolute(policy->audit_file, error);
+  }
+  if (error)
+    return absl::ErrnoToStatus(error.value(), "cannot place audit.file; give an absolute path");
+  return PolicyFile{*std::move(policy),
+                    path,
+                    absl::StrFormat("%016x", Fingerprint(*text)),
+                    {Fingerprint(path), Fingerprint(*text)}};
 }
 
-absl::StatusOr<Config> Configure(const PolicyFile& file, const std::vector<std::string>& devices) {
-  if (const absl::Status status = CheckHost(); !status.ok()) return status;
+Grant GrantOf(const policy::Policy& policy, const std::vector<std::string>& devices) {
   std::vector<Grant::Patterns> lists;
-  if (file.policy.devices) lists.push_back(*file.policy.devices);
+  if (policy.devices) lists.push_back(*policy.devices);
   if (!devices.empty()) lists.push_back(devices);
-  Config config = {.policy = file.policy,
-                   .fingerprints = file.fingerprints,
-                   .grant = Grant(lists),
-                   .guarded = {},
-                   .fence = {}};
+  return Grant(lists);
+}
+
+absl::StatusOr<Config> Configure(PolicyFile file, const Options& options) {
+  if (const absl::Status status = CheckHost(); !status.ok()) return status;
+  const bool learning = !options.learn.empty();
+  if (learning) {
+    policy::Rules& rules = file.policy.rules;
+    rules.qp_types = UINT32_MAX;
+    rules.devx = rules.flow_steering = true;
+  }
+  Grant grant = GrantOf(file.policy, options.devices);
+  Config config = {.policy = std::move(file.policy),
+                   .policy_path = std::move(file.path),
+                   .policy_hash = std::move(file.hash),
+                   .fingerprints = std::move(file.fingerprints),
+                   .learning = learning,
+                   .grant = std::move(grant)};
   if (const absl::Status status = BuildFence(config); !status.ok()) return status;
   return config;
 }

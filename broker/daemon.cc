@@ -7,11 +7,13 @@
 #include <sys/socket.h>
 
 #include <filesystem>
+#include <fstream>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "broker/dispatch.h"
 #include "broker/log.h"
+#include "broker/status.h"
 #include "broker/threads.h"
 #include "protocol/call.h"
 #include "sandbox/capabilities.h"
@@ -77,12 +79,16 @@ absl::Status Harden() {
   return absl::OkStatus();
 }
 
-// Whoever reads the first process's stderr to its end must not have to wait for the broker.
-void ReleaseStderrWithPeer(int channel, EventLoop& loop, UniqueFd& pidfd) {
+pid_t PeerOf(int channel) {
   ucred peer{};
   socklen_t size = sizeof peer;
   getsockopt(channel, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-  pidfd = UniqueFd(syscall(SYS_pidfd_open, peer.pid, 0));
+  return peer.pid;
+}
+
+// Whoever reads the first process's stderr to its end must not have to wait for the broker.
+void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
+  pidfd = UniqueFd(syscall(SYS_pidfd_open, process, 0));
   const auto release = [] { PointAtNull(STDERR_FILENO); };
   if (loop.Once(pidfd.get(), EPOLLIN, release) == 0) release();
 }
@@ -93,6 +99,21 @@ void ReleaseStderrWithPeer(int channel, EventLoop& loop, UniqueFd& pidfd) {
   none.version = protocol::kVersion;
   sandbox::SendWithFd(channel, &none, sizeof none, -1);
   _exit(protocol::kFailureStatus);
+}
+
+std::optional<AuditLog> OpenAuditLog(int channel, const policy::Policy& policy) {
+  if (policy.audit_file.empty()) return std::nullopt;
+  absl::StatusOr<AuditLog> log = AuditLog::Open(policy.audit_file);
+  if (!log.ok()) GiveUp(channel, log.status());
+  return *std::move(log);
+}
+
+// Exiting frees all else.
+[[noreturn]] void End(Sandbox& sandbox, const Options& options) {
+  sandbox.auditor.Flush();
+  if (!sandbox.config.learning) _exit(0);
+  std::ofstream file(options.learn, std::ios::app);
+  _exit((file << sandbox.auditor.Learnt()).flush() ? 0 : protocol::kFailureStatus);
 }
 
 // Returns the listener.
@@ -116,29 +137,31 @@ void RunDaemon(UniqueFd channel, const Options& options) {
   Interrupter::SetUpSignals();
   channel = TakeOverStandardFds(std::move(channel));
   // Before detaching: the policy's path may be relative, or name one of the program's fds.
-  const absl::StatusOr<PolicyFile> policy = LoadPolicy(options.policy);
+  absl::StatusOr<PolicyFile> policy = LoadPolicy(options.policy);
   if (!policy.ok()) GiveUp(channel.get(), policy.status());
   Detach(channel.get());
   if (const absl::Status status = Harden(); !status.ok()) GiveUp(channel.get(), status);
-  absl::StatusOr<Config> config = Configure(*policy, options.devices);
+  absl::StatusOr<Config> config = Configure(*std::move(policy), options);
   if (!config.ok()) GiveUp(channel.get(), config.status());
   for (const std::string& warning : config->grant.warnings()) Log(LogLevel::kWarn, warning);
   Log(LogLevel::kInfo,
       absl::StrCat("broker ", getpid(), " serves ",
                    options.policy.empty() ? "the default policy" : options.policy));
 
+  std::optional<AuditLog> log = OpenAuditLog(channel.get(), config->policy);
   UniqueFd listener = Handshake(channel.get(), *config);
-  Sandbox sandbox(*std::move(config), std::move(listener));
+  Sandbox sandbox(*std::move(config), std::move(log), std::move(listener));
   Workers workers(sandbox.listener, [&sandbox](const seccomp_notif& notification) {
     Dispatch(sandbox, notification);
   });
   UniqueFd first_process;
-  ReleaseStderrWithPeer(channel.get(), sandbox.loop, first_process);
+  ReleaseStderrWith(PeerOf(channel.get()), sandbox.loop, first_process);
+  ServeStatus(sandbox, PeerOf(channel.get()));
 
-  // The listener hangs up when the last process under its filter has gone. Exiting frees the rest.
+  // The listener hangs up when the last process under its filter has gone.
   const char ready = 0;
-  if (sandbox.loop.Once(sandbox.listener.fd(), 0, [] { _exit(0); }) == 0 || !workers.StartOne() ||
-      !sandbox::SendWithFd(channel.get(), &ready, 1, -1)) {
+  if (sandbox.loop.Once(sandbox.listener.fd(), 0, [&] { End(sandbox, options); }) == 0 ||
+      !workers.StartOne() || !sandbox::SendWithFd(channel.get(), &ready, 1, -1)) {
     _exit(protocol::kFailureStatus);
   }
   channel = UniqueFd();

@@ -4,8 +4,7 @@
 
 namespace rdmashim::broker {
 
-VerbsFile::VerbsFile(UniqueFd fd, sysfs::RdmaDevice device, const verbs::Vendor& vendor,
-                     Ledger& ledger)
+VerbsFile::VerbsFile(UniqueFd fd, GrantedDevice device, const verbs::Vendor& vendor, Ledger& ledger)
     : fd_(std::make_shared<const UniqueFd>(std::move(fd))),
       device_(std::move(device)),
       vendor_(vendor),

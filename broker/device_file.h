@@ -6,27 +6,27 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "broker/event_loop.h"
+#include "broker/grant.h"
 #include "broker/ledger.h"
 #include "broker/listener.h"
-#include "sysfs_overlay/host.h"
 #include "verbs/schema.h"
 
 namespace rdmashim::broker {
 
 class VerbsFile {
  public:
-  VerbsFile(UniqueFd fd, sysfs::RdmaDevice device, const verbs::Vendor& vendor, Ledger& ledger);
+  VerbsFile(UniqueFd fd, GrantedDevice device, const verbs::Vendor& vendor, Ledger& ledger);
   VerbsFile(const VerbsFile&) = delete;
   VerbsFile& operator=(const VerbsFile&) = delete;
   ~VerbsFile();
 
   [[nodiscard]] Uverbs uverbs() const { return {fd_->get(), vendor_.driver}; }
-  [[nodiscard]] const sysfs::RdmaDevice& device() const { return device_; }
+  [[nodiscard]] const GrantedDevice& device() const { return device_; }
   [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }
 
  private:
   const SharedFd fd_;
-  const sysfs::RdmaDevice device_;
+  const GrantedDevice device_;
   const verbs::Vendor& vendor_;
   Ledger& ledger_;
 };

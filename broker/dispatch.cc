@@ -10,6 +10,7 @@
 #include "broker/serve_cm.h"
 #include "broker/serve_files.h"
 #include "broker/serve_verbs.h"
+#include "broker/vetting.h"
 #include "protocol/call.h"
 
 namespace rdmashim::broker {
@@ -42,7 +43,7 @@ void Attach(const Call& call) {
   const policy::Rules& rules = call.sandbox.config.policy.rules;
   static_assert(sizeof rules <= sizeof mailbox.rules);
   std::memcpy(mailbox.rules.data(), &rules, sizeof rules);
-  mailbox.early_check = true;
+  mailbox.early_check = call.sandbox.config.early_check();
   call.sandbox.listener.ReplyWithFd(call.ticket.id, (*session)->mailbox_fd(), true);
 }
 
@@ -108,13 +109,9 @@ void RunOnce(const Call& call, uint64_t sequence, Result (*run)(const Call&)) {
 }
 
 void RefuseDirectCall(const Call& call) {
-  static std::atomic<pid_t> last_named = 0;
-  if (last_named.exchange(call.ticket.thread) != call.ticket.thread) {
-    Log(LogLevel::kWarn,
-        absl::StrCat("refused a verbs ioctl that thread ", call.ticket.thread,
-                     " made directly; it must call libc's ioctl, with librdmashim.so preloaded"));
-  }
-  call.Reply(-EACCES);
+  Vetting vetting(call, "ioctl", {{"fd", call.fd}});
+  vetting.Reject(EACCES, "it was made directly; call libc's ioctl, with librdmashim.so preloaded");
+  call.Reply(vetting.Finish());
 }
 
 }  // namespace

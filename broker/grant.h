@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,10 @@
 #include "sysfs_overlay/host.h"
 
 namespace rdmashim::broker {
+
+struct GrantedDevice : sysfs::RdmaDevice {
+  bool granted = false;
+};
 
 class Grant {
  public:
@@ -23,21 +28,24 @@ class Grant {
   // One message for each pattern that matches no device.
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
 
-  [[nodiscard]] bool restricted() const { return granted_.has_value(); }
+  [[nodiscard]] bool restricted() const { return restricted_; }
+  [[nodiscard]] bool empty() const {
+    return restricted_ && std::ranges::none_of(initial_, &GrantedDevice::granted);
+  }
 
-  // The granted device that has this node number at present.
-  [[nodiscard]] std::optional<sysfs::RdmaDevice> Find(dev_t number) const;
+  // The host's devices when the sandbox began, and at present.
+  [[nodiscard]] const std::vector<GrantedDevice>& initial() const { return initial_; }
+  [[nodiscard]] std::vector<GrantedDevice> Present() const;
 
-  // Whether this is rdma_cm's node, and there is a device to use it with.
-  [[nodiscard]] bool IsCmNode(dev_t number) const;
+  [[nodiscard]] std::optional<GrantedDevice> Find(dev_t number) const;
 
   // rdma_cm names devices by GUID. One that a hidden device shares does not count as granted.
-  [[nodiscard]] bool HasGuid(uint64_t guid) const;
+  [[nodiscard]] GrantedDevice FindByGuid(uint64_t guid) const;
 
  private:
   std::string sysfs_;
-  std::optional<std::vector<sysfs::RdmaDevice>> granted_;
-  std::vector<sysfs::RdmaDevice> hidden_;
+  bool restricted_;
+  std::vector<GrantedDevice> initial_;
   std::vector<std::string> warnings_;
 };
 

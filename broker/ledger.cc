@@ -1,7 +1,5 @@
 #include "broker/ledger.h"
 
-#include <poll.h>
-
 #include <algorithm>
 
 #include "broker/caller.h"
@@ -10,66 +8,104 @@ namespace rdmashim::broker {
 namespace {
 
 using verbs::Resource;
+using verbs::Role;
 
 // The kernel's object type for each resource that it lists.
-constexpr std::array<std::pair<Resource, uint16_t>, 1> kObjects = {{
+constexpr auto kObjects = std::to_array<std::pair<Resource, uint16_t>>({
     {Resource::kPd, UVERBS_OBJECT_PD},
-}};
-
-// How many closed files without a context the ledger holds on to.
-constexpr size_t kMostKept = 256;
-
-size_t Index(Resource resource) { return static_cast<size_t>(resource); }
+    {Resource::kMr, UVERBS_OBJECT_MR},
+    {Resource::kCq, UVERBS_OBJECT_CQ},
+    {Resource::kQp, UVERBS_OBJECT_QP},
+    {Resource::kSrq, UVERBS_OBJECT_SRQ},
+    {Resource::kAh, UVERBS_OBJECT_AH},
+});
 
 uint16_t ObjectOf(Resource resource) {
   return std::ranges::find(kObjects, resource, &std::pair<Resource, uint16_t>::first)->second;
 }
 
-bool HasEnded(const UniqueFd& channel) {
-  pollfd state{.fd = channel.get(), .events = 0, .revents = 0};
-  return poll(&state, 1, 0) == 1 && (state.revents & POLLERR) != 0;
-}
-
 }  // namespace
 
-Ledger::Ledger(const policy::Limits& limits)
-    : limits_(limits),
-      active_(std::ranges::any_of(limits, [](const auto& limit) { return limit.has_value(); })) {}
+Cost::Cost(const verbs::Request& request)
+    : object(request.command->creates),
+      replaces(request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_REREG_MR))) {
+  if (object != Resource::kMr && !replaces) return;
+  const std::optional<uint64_t> access = request.Number(Role::kAccess);
+  const bool on_demand = (access.value_or(0) & verbs::kAccessOnDemand) != 0;
+  const std::optional<uint64_t> start = request.Number(Role::kStart);
+  if (const std::optional<uint64_t> length = request.Number(Role::kLength)) {
+    region = start && !on_demand ? Region::Pinned(*start, *length) : Region{*length};
+  } else {
+    may_pin_any = replaces && access && !on_demand;
+  }
+}
+
+Ledger::Ledger(const policy::Policy& policy, bool count_all)
+    : policy_(policy), count_all_(count_all) {
+  for (const policy::Word& limit : policy::kLimits) {
+    counted_[limit.value] = count_all || policy.limits[limit.value].has_value();
+  }
+}
+
+bool Ledger::Counts(const Cost& cost) const {
+  return Counts(cost.object) || (cost.replaces && Counts(Resource::kMr)) ||
+         ((cost.region || cost.replaces) && Counts(Resource::kPinnedBytes));
+}
 
 void Ledger::Watch(const SharedFd& fd, uint32_t driver) {
-  if (!active_) return;
+  if (counted_.none()) return;
   const std::lock_guard lock(mutex_);
-  FindContext(files_.emplace_back(File{fd, driver}));
+  contexts_.Watch(fd, driver);
 }
 
 void Ledger::Unwatch(const SharedFd& fd) {
-  if (!active_) return;
+  if (counted_.none()) return;
   std::vector<SharedFd> released;  // closed after the lock: tearing a context down takes time
   const std::lock_guard lock(mutex_);
-  if (const auto file = std::ranges::find(files_, fd, &File::fd); file != files_.end()) {
-    file->wanted = false;
-  }
-  ReapContexts();
-  released = ReleaseUnwanted();
+  released = contexts_.Unwatch(fd);
+  doubted_.set();
 }
 
-bool Ledger::Charge(Resource resource, Ticket call) {
-  const std::optional<uint64_t>& most = limit(resource);
-  if (!most) return true;
+uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
+  if (resource != Resource::kPinnedBytes) return objects_[Index(resource)] + 1;
+  return cost.region ? regions_.BytesWith(*cost.region) : regions_.BytesIfAllPinned();
+}
+
+std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
+  const bool pins = (cost.region || cost.may_pin_any) && Counts(Resource::kPinnedBytes);
+  std::vector<policy::Need> levels;
+  if (Counts(cost.object))
+    levels.push_back({.rule = policy::Rule::kLimits, .resource = cost.object});
+  if (pins) levels.push_back({.rule = policy::Rule::kLimits, .resource = Resource::kPinnedBytes});
+
   const std::lock_guard lock(mutex_);
-  uint64_t& used = used_[Index(resource)];
-  if (used >= *most) {
-    ReapContexts();
-    Recount(resource);
+  // Failed registrations leave entries behind, and those that pin nothing never meet the limit.
+  if (pins && regions_.lengths() > tidy_regions_at_) {
+    Recount(Resource::kPinnedBytes);
+    tidy_regions_at_ = 2 * regions_.lengths() + 1024;
   }
-  if (used >= *most) return false;
-  ++used;
-  in_flight_.push_back({call, resource});
-  return true;
+  bool allowed = true;
+  for (policy::Need& need : levels) {
+    need.value = LevelWith(cost, need.resource);
+    const bool over = !policy_.Allows(need);
+    if ((over && policy_.enforce) || ((over || count_all_) && doubted_[Index(need.resource)])) {
+      Recount(need.resource);
+      need.value = LevelWith(cost, need.resource);
+    }
+    allowed &= policy_.Allows(need);
+  }
+  if (!allowed && policy_.enforce) return levels;
+
+  if (Counts(cost.object)) ++objects_[Index(cost.object)];
+  if (pins && cost.region) regions_.Add(*cost.region);
+  if (pins && cost.may_pin_any) regions_.PinAll();
+  if (cost.replaces) doubted_.set();
+  in_flight_.push_back({call, cost});
+  return levels;
 }
 
 void Ledger::Observe(Ticket call) {
-  if (!active_) return;
+  if (counted_.none()) return;
   const std::lock_guard lock(mutex_);
   // By id, because a worker may come late to a notification that a signal has since superseded.
   std::erase_if(in_flight_, [&](const Grant& grant) {
@@ -77,87 +113,101 @@ void Ledger::Observe(Ticket call) {
   });
 }
 
-uint64_t Ledger::Epoch(Resource resource) {
+void Ledger::End(Ticket call) {
   const std::lock_guard lock(mutex_);
-  return epochs_[Index(resource)];
-}
-
-void Ledger::Subtract(Resource resource, uint64_t epoch) {
-  const std::lock_guard lock(mutex_);
-  // A recount in between may have missed the object already. If not, the next one will.
-  if (epoch == epochs_[Index(resource)] && used_[Index(resource)] > 0) --used_[Index(resource)];
-}
-
-// Returns false if it cannot tell. Otherwise a null context means that the file holds no objects.
-bool Ledger::FindContext(File& file) {
-  if (file.context != nullptr) return true;
-  const auto known = std::ranges::find_if(
-      contexts_, [&](const Context& context) { return file.uverbs().Owns(context.channel.get()); });
-  if (known != contexts_.end()) {
-    file.context = &*known;
-    known->at_least = {};  // objects can be destroyed again
-    return true;
-  }
-  if (UniqueFd channel = file.uverbs().NewChannel()) {
-    file.context = &contexts_.emplace_back(Context{std::move(channel)});
-    return true;
-  }
-  return errno == EINVAL || errno == EIO;  // no context yet, or no device any more
-}
-
-std::vector<SharedFd> Ledger::ReleaseUnwanted() {
-  std::vector<SharedFd> released;
-  size_t kept = 0;
-  // Newest first, so that the oldest are the ones given up.
-  for (auto file = files_.end(); file != files_.begin();) {
-    if ((--file)->wanted) continue;
-    FindContext(*file);
-    if (file->context == nullptr && ++kept <= kMostKept) continue;
-    if (file->context == nullptr) {
-      blind_ = true;
-    } else if (std::ranges::count(files_, file->context, &File::context) == 1) {
-      for (const auto& [resource, object] : kObjects) {
-        if (!limit(resource)) continue;
-        const Result count = std::max<Result>(file->uverbs().Count(object), 0);
-        file->context->at_least[Index(resource)] = static_cast<uint64_t>(count);
-      }
-    }
-    released.push_back(std::move(file->fd));
-    file = files_.erase(file);
-  }
-  return released;
-}
-
-void Ledger::ReapContexts() {
-  std::erase_if(contexts_, [&](const Context& context) {
-    if (!HasEnded(context.channel)) return false;
-    for (size_t i = 0; i < kResources; ++i) used_[i] -= std::min(used_[i], context.at_least[i]);
-    for (File& file : files_) {
-      if (file.context == &context) file.context = nullptr;
-    }
-    return true;
+  std::erase_if(in_flight_, [&](const Grant& grant) {
+    return grant.call.thread == call.thread && grant.call.id == call.id;
   });
 }
 
+void Ledger::Doubt() {
+  const std::lock_guard lock(mutex_);
+  doubted_.set();
+}
+
+Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
+                      const std::function<Result()>& destroy) {
+  const bool unpins = resource == Resource::kMr && Counts(Resource::kPinnedBytes);
+  if (!Counts(resource) && !unpins) return destroy();
+
+  // Held so that the handle still means the region whose length was read.
+  std::optional<KeyedMutex::Lock> same_region;
+  if (unpins) same_region.emplace(region_handles_, handle);
+  std::unique_lock lock(mutex_);
+  const auto recounts = recounts_;
+  lock.unlock();
+  uint64_t length = 0;
+  const bool measured = unpins && file.RegionLength(handle, length) == 0;
+  if (const Result result = destroy(); result != 0) return result;
+
+  // A recount in between may have missed the object already. If not, the next one will.
+  lock.lock();
+  const auto current = [&](Resource one) { return recounts[Index(one)] == recounts_[Index(one)]; };
+  uint64_t& objects = objects_[Index(resource)];
+  if (current(resource) && objects > 0) --objects;
+  if (current(Resource::kPinnedBytes) && measured) regions_.Remove(length);
+  if (recounts != recounts_) doubted_.set();
+  return 0;
+}
+
+uint64_t Ledger::Used(Resource resource) {
+  const std::lock_guard lock(mutex_);
+  Recount(resource);
+  return resource == Resource::kPinnedBytes ? regions_.bytes() : objects_[Index(resource)];
+}
+
 void Ledger::Recount(Resource resource) {
-  if (blind_) return;
   // Before the lists are read: a grant that is over by now has its object on one of them.
   std::erase_if(in_flight_, [](const Grant& grant) { return IsGone(grant.call.thread); });
-  auto total = static_cast<uint64_t>(std::ranges::count(in_flight_, resource, &Grant::resource));
+  const bool regions = resource == Resource::kMr || resource == Resource::kPinnedBytes;
+  if (regions &&
+      std::ranges::any_of(in_flight_, [](const Grant& grant) { return grant.cost.replaces; })) {
+    return;
+  }
+  if (resource == Resource::kPinnedBytes ? RecountRegions() : RecountObjects(resource)) {
+    ++recounts_[Index(resource)];
+    doubted_[Index(resource)] = !in_flight_.empty();
+  }
+}
 
-  for (File& file : files_) {
-    if (!FindContext(file)) return;
+bool Ledger::RecountObjects(Resource resource) {
+  auto total = static_cast<uint64_t>(std::ranges::count_if(
+      in_flight_, [&](const Grant& grant) { return grant.cost.object == resource; }));
+  if (resource == Resource::kContext) {
+    const std::optional<uint64_t> contexts = contexts_.Count();
+    if (!contexts) return false;
+    total += *contexts;
+  } else {
+    const std::optional<std::vector<Uverbs>> files = contexts_.Files();
+    if (!files) return false;
+    for (const Uverbs& file : *files) {
+      const std::optional<std::vector<uint32_t>> handles = file.List(ObjectOf(resource));
+      if (!handles) return false;
+      total += handles->size();
+    }
   }
-  for (const Context& context : contexts_) {
-    // A context that the program claims to have closed, and has not, could hold anything.
-    const auto file = std::ranges::find(files_, &context, &File::context);
-    if (file == files_.end()) return;
-    const Result count = file->uverbs().Count(ObjectOf(resource));
-    if (count < 0 || count >= Uverbs::kFullList) return;
-    total += static_cast<uint64_t>(count);
+  objects_[Index(resource)] = std::min(objects_[Index(resource)], total);
+  return true;
+}
+
+bool Ledger::RecountRegions() {
+  const std::optional<std::vector<Uverbs>> files = contexts_.Files();
+  if (!files) return false;
+  Regions::Census census;
+  for (const Grant& grant : in_flight_) {
+    if (grant.cost.region && grant.cost.region->length != 0) ++census[grant.cost.region->length];
   }
-  used_[Index(resource)] = std::min(used_[Index(resource)], total);
-  ++epochs_[Index(resource)];
+  for (const Uverbs& file : *files) {
+    const std::optional<std::vector<uint32_t>> handles = file.List(UVERBS_OBJECT_MR);
+    if (!handles) return false;
+    for (const uint32_t handle : *handles) {
+      uint64_t length = 0;
+      const Result result = file.RegionLength(handle, length);
+      if (result == 0) ++census[length];
+      if (result != 0 && result != -ENOENT) return false;
+    }
+  }
+  return regions_.Settle(census);
 }
 
 }  // namespace rdmashim::broker

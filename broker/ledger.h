@@ -2,26 +2,24 @@
 //
 // The broker sees neither the result of a command that runs in the caller, nor which fd it finally
 // ran on. So the ledger keeps an upper bound. It rises with each grant, and falls only on the
-// kernel's word: a destroy that the broker ran, a context that has gone, or a recount of every
-// context's list. Recounts happen only at a limit.
+// kernel's word: a destroy that the broker ran, or a recount of every context's list.
 #pragma once
 
 #include <sys/types.h>
 
 #include <array>
+#include <bitset>
 #include <cstdint>
-#include <list>
-#include <memory>
+#include <functional>
 #include <mutex>
 #include <vector>
 
-#include "broker/uverbs.h"
+#include "broker/contexts.h"
+#include "broker/keyed_mutex.h"
+#include "broker/regions.h"
 #include "policy/policy.h"
-#include "sandbox/unique_fd.h"
 
 namespace rdmashim::broker {
-
-using SharedFd = std::shared_ptr<const UniqueFd>;
 
 // A system call of the program's: its thread, and its notification's id. Ids rise.
 struct Ticket {
@@ -29,76 +27,75 @@ struct Ticket {
   uint64_t id;
 };
 
+// What a request may add.
+struct Cost {
+  explicit Cost(const verbs::Request& request);
+
+  verbs::Resource object;
+  std::optional<Region> region;
+  bool replaces = false;  // it remakes an existing region, which is off the lists meanwhile
+  bool may_pin_any =
+      false;  // it may turn an on-demand region, of unknown length, into a pinned one
+};
+
 // Thread-safe.
 class Ledger {
  public:
-  explicit Ledger(const policy::Limits& limits);
+  // With `count_all`, also what has no limit is counted.
+  Ledger(const policy::Policy& policy, bool count_all);
 
-  [[nodiscard]] const std::optional<uint64_t>& limit(verbs::Resource resource) const {
-    return limits_[static_cast<size_t>(resource)];
-  }
+  [[nodiscard]] bool Counts(verbs::Resource resource) const { return counted_[Index(resource)]; }
+  [[nodiscard]] bool Counts(const Cost& cost) const;
 
-  // Every uverbs file must be watched before the program gets it. Unwatch lets the fd go, unless
-  // the file has no context yet: nothing would then show when it is gone, and it pins nothing.
   void Watch(const SharedFd& fd, uint32_t driver);
   void Unwatch(const SharedFd& fd);
 
-  // Charges for one object that this call may create. Returns whether the limit allows it.
-  [[nodiscard]] bool Charge(verbs::Resource resource, Ticket call);
+  // Returns the level that each counted resource would reach, as needs. Charges unless the policy
+  // refuses one of them. The grant stays in flight until its thread calls again, or End.
+  std::vector<policy::Need> Charge(const Cost& cost, Ticket call);
 
   // The thread has made this call, so its earlier ones are over.
   void Observe(Ticket call);
+  void End(Ticket call);
+
+  // The bound may have become too high. This is only a reason to recount, so anyone's word will do.
+  void Doubt();
 
   // Runs a destroy, and refunds it if it succeeds.
-  template <typename Destroy>
-  Result Refund(verbs::Resource resource, Destroy destroy) {
-    if (!limit(resource)) return destroy();
-    const uint64_t epoch = Epoch(resource);
-    const Result result = destroy();
-    if (result == 0) Subtract(resource, epoch);
-    return result;
-  }
+  Result Refund(verbs::Resource resource, Uverbs file, uint64_t handle,
+                const std::function<Result()>& destroy);
+
+  // Recounts first.
+  uint64_t Used(verbs::Resource resource);
 
  private:
   static constexpr size_t kResources = static_cast<size_t>(verbs::Resource::kCount);
-  using Counts = std::array<uint64_t, kResources>;
+  static size_t Index(verbs::Resource resource) { return static_cast<size_t>(resource); }
 
-  struct Context {
-    UniqueFd channel;   // see Uverbs::NewChannel
-    Counts at_least{};  // its objects when the broker last let go of it
-  };
-  struct File {
-    SharedFd fd;
-    uint32_t driver;
-    Context* context = nullptr;
-    bool wanted = true;
-
-    [[nodiscard]] Uverbs uverbs() const { return {fd->get(), driver}; }
-  };
   struct Grant {
     Ticket call;
-    verbs::Resource resource;
+    Cost cost;
   };
 
-  uint64_t Epoch(verbs::Resource resource);
-  void Subtract(verbs::Resource resource, uint64_t epoch);
-
   // These need the mutex.
-  bool FindContext(File& file);
-  std::vector<SharedFd> ReleaseUnwanted();
-  void ReapContexts();
+  [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const;
   void Recount(verbs::Resource resource);
+  bool RecountObjects(verbs::Resource resource);
+  bool RecountRegions();
 
-  const policy::Limits limits_;
-  const bool active_;
+  const policy::Policy& policy_;
+  const bool count_all_;
+  std::bitset<kResources> counted_;
+  KeyedMutex region_handles_;
 
   std::mutex mutex_;
-  Counts used_{};
-  Counts epochs_{};  // how many recounts there have been
+  Contexts contexts_;
+  std::array<uint64_t, kResources> objects_{};
+  Regions regions_;
+  size_t tidy_regions_at_ = 0;
+  std::array<uint64_t, kResources> recounts_{};
+  std::bitset<kResources> doubted_;
   std::vector<Grant> in_flight_;
-  std::list<File> files_;
-  std::list<Context> contexts_;
-  bool blind_ = false;  // a file may be alive that the ledger cannot see
 };
 
 }  // namespace rdmashim::broker

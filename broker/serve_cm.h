@@ -1,5 +1,4 @@
-// rdma_cm commands. One node serves every device and the kernel picks which, so the broker asks it
-// about an id before each use.
+// rdma_cm commands, which all run in the broker.
 #pragma once
 
 #include "broker/call.h"

@@ -9,31 +9,35 @@
 
 #include "absl/strings/str_cat.h"
 #include "broker/caller.h"
+#include "broker/vetting.h"
 #include "sandbox/fd_passing.h"
 #include "sandbox/nodes.h"
 
 namespace rdmashim::broker {
 namespace {
 
-// A granted node.
+// A node that the broker can mediate.
 struct Node {
   std::string path;
-  std::optional<sysfs::RdmaDevice> device;  // none: rdma_cm
+  std::optional<GrantedDevice> device;  // none: rdma_cm
 };
 
 std::optional<Node> FindNode(const Grant& grant, dev_t number) {
-  if (grant.IsCmNode(number)) return Node{absl::StrCat(sandbox::kNodeFolder, "/rdma_cm"), {}};
-  std::optional<sysfs::RdmaDevice> device = grant.Find(number);
+  if (sysfs::CmNodeNumber() == number)
+    return Node{absl::StrCat(sandbox::kNodeFolder, "/rdma_cm"), {}};
+  std::optional<GrantedDevice> device = grant.Find(number);
   if (!device) return std::nullopt;
   return Node{absl::StrCat(sandbox::kNodeFolder, "/", device->node), std::move(device)};
 }
 
-// Why a number is no granted node.
-Result Absence(const Config& config, dev_t number) {
-  const bool guarded = std::ranges::any_of(
-      config.guarded,
-      [&](const protocol::NodePattern& pattern) { return pattern.Matches(number); });
-  return guarded || sysfs::CmNodeNumber() == number ? -ENOENT : -ENODEV;
+bool IsHidden(const Config& config, const Node& node) {
+  return config.policy.enforce && !(node.device ? node.device->granted : !config.grant.empty());
+}
+
+bool IsGuarded(const Config& config, dev_t number) {
+  return std::ranges::any_of(config.guarded, [&](const protocol::NodePattern& pattern) {
+    return pattern.Matches(number);
+  });
 }
 
 std::optional<dev_t> NodeNumber(int fd) {
@@ -52,14 +56,14 @@ Result AsCaller(const Call& call, Work work) {
 }
 
 // Makes the record for an open node, and describes it to the shim. Returns 0, or the refusal.
-Result Wrap(const Call& call, UniqueFd fd, const Node& node, DeviceFile& file) {
+Result Wrap(Vetting& vetting, UniqueFd fd, const Node& node, DeviceFile& file) {
+  const Call& call = vetting.call();
   protocol::FileInfo info = {static_cast<uint8_t>(fcntl(fd.get(), F_GETSIG)), protocol::kCmDriver};
   if (node.device) {
     const verbs::Vendor* vendor = Uverbs::FindVendor(fd.get());
     if (vendor == nullptr) {
-      return call.Fail(EOPNOTSUPP, absl::StrCat("refused to open ", node.device->name,
-                                                ": the tables have no row for its driver; leave it "
-                                                "out of rdma.devices"));
+      return vetting.Reject(EOPNOTSUPP,
+                            "the tables have no row for its driver; leave it out of rdma.devices");
     }
     info.driver = vendor->driver;
     file.verbs =
@@ -77,40 +81,53 @@ int NextTag() {
   return static_cast<int>(opened++ % kTags + 1);
 }
 
-}  // namespace
-
-void LookupNode(const Call& call) {
-  const Config& config = call.sandbox.config;
-  call.Reply(FindNode(config.grant, call.operand) ? 0 : Absence(config, call.operand));
-}
-
-Result OpenNode(const Call& call) {
-  const Config& config = call.sandbox.config;
-  const std::optional<Node> node = FindNode(config.grant, call.operand);
-  if (!node) return Absence(config, call.operand);
-
+Result Open(Vetting& vetting, const Node& node) {
+  const Call& call = vetting.call();
   const int flags = call.fd;
   const Result permitted = AsCaller(call, [&]() -> Result {
     const long result =
-        syscall(SYS_faccessat2, AT_FDCWD, node->path.c_str(), R_OK | W_OK, AT_EACCESS);
+        syscall(SYS_faccessat2, AT_FDCWD, node.path.c_str(), R_OK | W_OK, AT_EACCESS);
     return result == 0 ? 0 : -errno;
   });
   if (permitted != 0) return permitted;
 
   // With the broker's own credentials, which is what makes the program's writes to it fail.
-  UniqueFd fd(open(node->path.c_str(), O_RDWR | O_CLOEXEC | O_NOCTTY | (flags & O_NONBLOCK)));
+  UniqueFd fd(open(node.path.c_str(), O_RDWR | O_CLOEXEC | O_NOCTTY | (flags & O_NONBLOCK)));
   if (!fd || fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return -errno;
   if (NodeNumber(fd.get()) != call.operand) {
-    return call.Fail(ENOENT,
-                     absl::StrCat(node->path, " is not the node that /sys names; remake it"));
+    return vetting.Reject(ENOENT, "it is not the node that /sys names; remake it");
   }
 
   const int ours = fd.get();
   DeviceFile file;
-  if (const Result refusal = Wrap(call, std::move(fd), *node, file); refusal != 0) return refusal;
+  if (const Result refusal = Wrap(vetting, std::move(fd), node, file); refusal != 0) return refusal;
   const Result theirs = call.sandbox.listener.AddFd(call.ticket.id, ours, (flags & O_CLOEXEC) != 0);
   if (theirs >= 0) call.session->Put(static_cast<int>(theirs), std::move(file));
   return theirs;
+}
+
+}  // namespace
+
+void LookupNode(const Call& call) {
+  const Config& config = call.sandbox.config;
+  if (const std::optional<Node> node = FindNode(config.grant, call.operand)) {
+    call.Reply(IsHidden(config, *node) ? -ENOENT : 0);
+  } else {
+    call.Reply(IsGuarded(config, call.operand) ? -ENOENT : -ENODEV);
+  }
+}
+
+Result OpenNode(const Call& call) {
+  const Config& config = call.sandbox.config;
+  const std::optional<Node> node = FindNode(config.grant, call.operand);
+  if (!node) return IsGuarded(config, call.operand) ? -ENOENT : -ENODEV;
+
+  Vetting vetting(call, "open", {{"path", node->path}});
+  // Libraries open what they can see just to look. They do not see a hidden node, and so opening
+  // one is no such probe.
+  const bool hidden = IsHidden(config, *node);
+  if (node->device) vetting.RequireDevice(*node->device, !hidden, ENOENT);
+  return vetting.Finish(hidden ? -ENOENT : Open(vetting, *node));
 }
 
 Result Borrow(const Call& call) {
@@ -129,15 +146,16 @@ Result Adopt(const Call& call) {
   const std::optional<dev_t> number = NodeNumber(fd.get());
   const std::optional<Node> node =
       number ? FindNode(call.sandbox.config.grant, *number) : std::nullopt;
-  if (!node) return -ENOTTY;
+  if (!node || IsHidden(call.sandbox.config, *node)) return -ENOTTY;
+  Vetting vetting(call, "adopt", {{"fd", call.fd}});
   // The kernel checks who opened the file (EACCES) before it finds the write too short (EINVAL).
   if (write(fd.get(), &byte, 1) >= 0 || errno != EINVAL) {
-    return call.Fail(EACCES, "refused a device fd from outside this sandbox; open the device here");
+    return vetting.Finish(
+        vetting.Reject(EACCES, "it was opened outside this sandbox; open the device here"));
   }
   DeviceFile file;
-  if (const Result refusal = Wrap(call, std::move(fd), *node, file); refusal != 0) return refusal;
-  call.session->Put(call.fd, std::move(file));
-  return 0;
+  if (Wrap(vetting, std::move(fd), *node, file) == 0) call.session->Put(call.fd, std::move(file));
+  return vetting.Finish();
 }
 
 Result Close(const Call& call) {

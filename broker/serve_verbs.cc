@@ -2,7 +2,12 @@
 
 #include <linux/capability.h>
 
+#include <algorithm>
+
+#include "broker/answers.h"
 #include "broker/caller.h"
+#include "broker/paths.h"
+#include "broker/vetting.h"
 #include "protocol/call.h"
 #include "verbs/layout.h"
 
@@ -12,50 +17,94 @@ namespace {
 using verbs::Request;
 using verbs::Role;
 
-constexpr std::string_view kWrongRoute =
-    "refused a request that came by the wrong route; use the librdmashim.so of this rdmashim";
+constexpr const char* kWrongRoute =
+    "it came by the wrong route; use the librdmashim.so of this rdmashim";
 
-// Returns 0, or the refusal.
-Result Charge(const Call& call, const Request& request) {
-  Ledger& ledger = call.sandbox.ledger;
-  const verbs::Resource resource = request.command->creates;
-  const std::optional<uint64_t>& limit = ledger.limit(resource);
-  if (!limit) return 0;
-  call.mailbox().wants_done = true;
-  if (ledger.Charge(resource, call.ticket)) return 0;
+// Returns whether the ledger has a grant in flight for it.
+bool Charge(Vetting& vetting, Ticket ticket) {
+  Sandbox& sandbox = vetting.call().sandbox;
+  const Cost cost(vetting.request());
+  if (!sandbox.ledger.Counts(cost)) return false;
   // A process may have just died, with its objects not yet let go.
-  call.sandbox.sessions.EndExited();
-  if (ledger.Charge(resource, call.ticket)) return 0;
-  return call.Refuse({policy::Rule::kLimit, *limit}, request);
+  if (sandbox.config.sees_all()) sandbox.sessions.EndExited();
+  std::vector<policy::Need> levels = sandbox.ledger.Charge(cost, ticket);
+  const policy::Policy& policy = sandbox.config.policy;
+  if (policy.enforce &&
+      !std::ranges::all_of(levels, [&](const auto& need) { return policy.Allows(need); })) {
+    sandbox.sessions.EndExited();
+    levels = sandbox.ledger.Charge(cost, ticket);
+  }
+  for (const policy::Need& need : levels) vetting.Require(need);
+  return !vetting.refused();
 }
 
 // Returns 0 once the request stands in the window. Needs the slot's mutex.
-Result Seal(const Call& call, SlotState& slot) {
-  const VettedRequest vetted(call, verbs::DecodeVerbs);
-  if (vetted.refusal() != 0) return vetted.refusal();
-  const Request& request = vetted.request();
-
+Result Seal(Vetting& vetting, SlotState& slot) {
+  const Call& call = vetting.call();
+  const Request& request = vetting.request();
   const uintptr_t boundary = protocol::TailAddress(call.slot);
   if (request.command->site != verbs::Site::kCaller ||
       call.operand != boundary - verbs::HeaderToBoundary(request)) {
-    return call.Fail(EACCES, kWrongRoute);
+    return vetting.Reject(EACCES, kWrongRoute);
   }
   if (verbs::HeadBytes(request) > protocol::kSealedBytes) return -E2BIG;
 
   const Window& window = call.session->window();
-  if (const absl::Status mapped = window.CheckMapped(call.ticket.thread, call.slot); !mapped.ok()) {
-    return call.Fail(EACCES, "refused a request: " + std::string(mapped.message()));
-  }
+  const absl::Status mapped = window.CheckMapped(call.ticket.thread, call.slot);
   // This shows that those were the caller's maps, and that its earlier calls are over.
-  if (!call.sandbox.listener.IsPending(call.ticket.id)) return -EINTR;
-  if (slot.reader != 0 && slot.reader != call.ticket.thread && !IsGone(slot.reader)) {
-    return call.Fail(EBUSY, "refused a request for a slot that another thread may be using");
+  if (!call.sandbox.listener.IsPending(call.ticket.id)) {
+    vetting.Silence();
+    return -EINTR;
   }
-  if (const Result refusal = Charge(call, request); refusal != 0) return refusal;
+  if (!mapped.ok()) return vetting.Reject(EACCES, std::string(mapped.message()));
+  if (slot.reader != 0 && slot.reader != call.ticket.thread && !IsGone(slot.reader)) {
+    return vetting.Reject(EBUSY, "another thread may still be using its slot");
+  }
+  if (Charge(vetting, call.ticket)) call.mailbox().wants_done = true;
+  if (vetting.refused()) return vetting.refusal();
 
   slot.reader = call.ticket.thread;
   verbs::WriteHead(request, window.Sealed(call.slot), boundary);
   return 0;
+}
+
+Result Run(Vetting& vetting, const VerbsFile& file) {
+  const Call& call = vetting.call();
+  const Request& request = vetting.request();
+  if (request.header.driver_id != file.vendor().driver) return -EINVAL;
+  if (verbs::IsSharedDoorbell(request)) {
+    call.session->ringer().Start();
+  } else if (request.command->site != verbs::Site::kBroker) {
+    return vetting.Reject(EACCES, kWrongRoute);
+  }
+  if ((request.Number(Role::kQkey).value_or(0) & verbs::kControlledQkey) != 0 &&
+      WouldLend(CAP_NET_RAW, call.ticket.thread)) {
+    return -EPERM;
+  }
+  protocol::Slot& mailbox = call.mailbox();
+  // Private until it has been edited.
+  std::vector<std::byte> outputs(verbs::OutputBytes(request));
+  if (outputs.size() > mailbox.response.size()) return -E2BIG;
+
+  RequirePaths(vetting, file.device());
+  // Under this worker's name, because a signal can make the caller seem to have moved on.
+  const Ticket own = {gettid(), call.ticket.id};
+  const bool charged = !vetting.refused() && Charge(vetting, own);
+  if (vetting.refused()) return vetting.refusal();
+
+  call.session->ringer().Flush();
+  Ledger& ledger = call.sandbox.ledger;
+  uint32_t written = 0;
+  Result result = ledger.Refund(request.command->destroys, file.uverbs(),
+                                request.Number(Role::kHandle).value_or(0),
+                                [&] { return file.uverbs().Run(request, outputs, written); });
+  if (charged) ledger.End(own);
+  if (charged && result != 0) ledger.Doubt();
+  if (result == 0) result = EditAnswer(call.sandbox.config.policy, request, outputs);
+  if (result == -ENODATA) return result;
+  std::ranges::copy(outputs, mailbox.response.begin());
+  mailbox.written_outputs = written;
+  return result;
 }
 
 }  // namespace
@@ -65,7 +114,14 @@ void SealVerbs(const Call& call) {
   std::unique_lock lock(slot.mutex);
   // A call that a signal has superseded must not speak into its successor's mailbox.
   if (!call.sandbox.listener.IsPending(call.ticket.id)) return;
-  const Result refusal = Seal(call, slot);
+  // For the record only: the fd may yet be swapped, but only for another that the sandbox was
+  // given.
+  std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
+  const Result refusal =
+      Vetting::OfRequest(call, verbs::DecodeVerbs, file ? &file->device() : nullptr,
+                         [&](Vetting& vetting) { return Seal(vetting, slot); });
+  file.reset();  // before the answer, or the context could outlive the close that follows
+  call.mailbox().refused = refusal != 0;
   lock.unlock();
   if (refusal == 0) {
     call.sandbox.listener.Continue(call.ticket.id);
@@ -82,32 +138,15 @@ void FinishSealed(const Call& call) {
       slot.reader = 0;
     }
   }
+  if (call.operand != 0) call.sandbox.ledger.Doubt();
   call.Reply(0);
 }
 
 Result RunVerbs(const Call& call) {
   const std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
   if (file == nullptr) return -protocol::kUnknownFile;
-  const VettedRequest vetted(call, verbs::DecodeVerbs);
-  if (vetted.refusal() != 0) return vetted.refusal();
-  const Request& request = vetted.request();
-  if (request.header.driver_id != file->vendor().driver) return -EINVAL;
-
-  if (verbs::IsSharedDoorbell(request)) {
-    call.session->ringer().Start();
-  } else if (request.command->site != verbs::Site::kBroker) {
-    return call.Fail(EACCES, kWrongRoute);
-  }
-  if ((request.Number(Role::kQkey).value_or(0) & verbs::kControlledQkey) != 0 &&
-      WouldLend(CAP_NET_RAW, call.ticket.thread)) {
-    return -EPERM;
-  }
-
-  call.session->ringer().Flush();
-  protocol::Slot& mailbox = call.mailbox();
-  return call.sandbox.ledger.Refund(request.command->destroys, [&] {
-    return file->uverbs().Run(request, mailbox.response, mailbox.written_outputs);
-  });
+  return Vetting::OfRequest(call, verbs::DecodeVerbs, &file->device(),
+                            [&](Vetting& vetting) { return Run(vetting, *file); });
 }
 
 }  // namespace rdmashim::broker

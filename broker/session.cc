@@ -17,7 +17,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Create(pid_t process) {
 }
 
 Session::Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window)
-    : process_(process),
+    : identity_(Identity::Of(process)),
       pidfd_(std::move(pidfd)),
       mailbox_(std::move(mailbox)),
       window_(std::move(window)),
@@ -31,6 +31,16 @@ DeviceFile Session::Find(int fd) {
   const std::lock_guard lock(mutex_);
   const auto found = files_.find(fd);
   return found == files_.end() ? DeviceFile{} : found->second;
+}
+
+void Session::Propose(uint32_t access) {
+  const std::lock_guard lock(mutex_);
+  proposals_.insert(access);
+}
+
+bool Session::WasProposed(uint64_t access) {
+  const std::lock_guard lock(mutex_);
+  return proposals_.contains(access);
 }
 
 // In these three the old files are closed after the lock, as tearing a context down takes time.

@@ -6,7 +6,9 @@
 #include <mutex>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "broker/caller.h"
 #include "broker/device_file.h"
 #include "broker/ringer.h"
 #include "broker/shared_memory.h"
@@ -37,7 +39,8 @@ class Session {
   static absl::StatusOr<std::shared_ptr<Session>> Create(pid_t process);
   Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window);
 
-  [[nodiscard]] pid_t process() const { return process_; }
+  [[nodiscard]] pid_t process() const { return identity_.process; }
+  [[nodiscard]] const Identity& identity() const { return identity_; }
   [[nodiscard]] int pidfd() const { return pidfd_.get(); }
   [[nodiscard]] int mailbox_fd() const { return mailbox_.fd(); }
   [[nodiscard]] protocol::Mailbox& mailbox() const {
@@ -54,8 +57,12 @@ class Session {
   void Drop(int fd);
   void DropAll();
 
+  // The QP access flags that rdma_cm has proposed to this process.
+  void Propose(uint32_t access);
+  bool WasProposed(uint64_t access);
+
  private:
-  const pid_t process_;
+  const Identity identity_;
   const UniqueFd pidfd_;
   const SharedMemory mailbox_;
   const Window window_;
@@ -63,6 +70,7 @@ class Session {
 
   std::mutex mutex_;
   absl::flat_hash_map<int, DeviceFile> files_;
+  absl::flat_hash_set<uint64_t> proposals_;
 
   Ringer ringer_;  // last, as its thread uses the rest
 };

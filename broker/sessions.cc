@@ -65,6 +65,14 @@ std::shared_ptr<Session> Sessions::Find(uint64_t id) {
   return found == entries_.end() ? nullptr : found->second.session;
 }
 
+std::vector<std::shared_ptr<Session>> Sessions::All() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Session>> all;
+  all.reserve(entries_.size());
+  for (const auto& [id, entry] : entries_) all.push_back(entry.session);
+  return all;
+}
+
 void Sessions::EndProcess(pid_t process) {
   EndIf(
       [process](uint64_t /*id*/, const Session& session) { return session.process() == process; });

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <shared_mutex>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
@@ -22,6 +23,8 @@ class Sessions {
   absl::StatusOr<std::shared_ptr<Session>> Start(pid_t process);
 
   std::shared_ptr<Session> Find(uint64_t id);
+
+  std::vector<std::shared_ptr<Session>> All();
 
   void EndProcess(pid_t process);
 

@@ -31,10 +31,6 @@ const verbs::Vendor* Uverbs::FindVendor(int fd) {
 
 Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs,
                    uint32_t& written) const {
-  const size_t output_bytes = verbs::OutputBytes(request);
-  if (output_bytes > outputs.size()) return -E2BIG;
-  std::ranges::fill(outputs.first(output_bytes), std::byte{0});
-
   // The same layout as in the window, in the broker's private memory.
   const size_t head_bytes = verbs::HeadBytes(request);
   std::vector<std::byte> buffer(head_bytes + request.attributes.size() * sizeof(ib_uverbs_attr));
@@ -71,14 +67,26 @@ Result Uverbs::Ring(uint32_t qp_handle) const {
                        .Out(UVERBS_ATTR_CORE_OUT, response));
 }
 
-Result Uverbs::Count(uint16_t object) const {
-  std::array<uint32_t, kFullList> handles;
+std::optional<std::vector<uint32_t>> Uverbs::List(uint16_t object) const {
+  // All that an attribute can hold. The total stops there too.
+  std::array<uint32_t, UINT16_MAX / sizeof(uint32_t)> handles;
   uint32_t total = 0;
   const Result result = Send(fd, &Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INFO_HANDLES)
                                       .Constant(UVERBS_ATTR_INFO_OBJECT_ID, object)
                                       .Out(UVERBS_ATTR_INFO_TOTAL_HANDLES, total)
                                       .Out(UVERBS_ATTR_INFO_HANDLES_LIST, handles));
-  return result < 0 ? result : total;
+  if (result == -ENOMSG) return std::vector<uint32_t>{};  // the device has no such objects at all
+  if (result < 0 || total >= handles.size()) return std::nullopt;
+  return std::vector(handles.begin(), handles.begin() + total);
+}
+
+Result Uverbs::RegionLength(uint64_t handle, uint64_t& length) const {
+  uint32_t key = 0;
+  return Send(fd, &Builder(driver, UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR)
+                       .Handle(UVERBS_ATTR_QUERY_MR_HANDLE, handle)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LKEY, key)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_RKEY, key)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LENGTH, length));
 }
 
 UniqueFd Uverbs::NewChannel() const {

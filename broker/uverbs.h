@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "broker/listener.h"
 #include "sandbox/unique_fd.h"
@@ -20,15 +21,18 @@ struct Uverbs {
   static const verbs::Vendor* FindVendor(int fd);
 
   // Runs a program's request on the broker's copy of it. Its outputs go to `outputs`, packed as
-  // verbs::OutputBytes says, and `written` gets a bit for each that the kernel filled.
+  // verbs::OutputBytes says and zeroed beforehand, and `written` gets a bit for each that the
+  // kernel filled.
   Result Run(const verbs::Request& request, std::span<std::byte> outputs, uint32_t& written) const;
 
   // Rings a QP's send doorbell.
   [[nodiscard]] Result Ring(uint32_t qp_handle) const;
 
-  // How many objects of a type the context has. The kernel counts no further than kFullList.
-  static constexpr Result kFullList = UINT16_MAX / sizeof(uint32_t);
-  [[nodiscard]] Result Count(uint16_t object) const;
+  // The handles of the context's objects of one type; nothing if the kernel's list may be cut
+  // short.
+  [[nodiscard]] std::optional<std::vector<uint32_t>> List(uint16_t object) const;
+
+  Result RegionLength(uint64_t handle, uint64_t& length) const;
 
   // A new completion channel. It polls as POLLERR once the context has gone, and does not keep the
   // context alive. Fails with EINVAL if the file has no context yet.

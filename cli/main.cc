@@ -4,29 +4,42 @@
 
 #include "broker/daemon.h"
 #include "broker/log.h"
+#include "cli/failure.h"
+#include "cli/reports.h"
 #include "cli/run.h"
-#include "protocol/handshake.h"
 
 namespace rdmashim::cli {
 namespace {
 
+// An unset shell variable must not quietly select the default policy, or no log.
+std::string RefuseEmpty(const std::string& path) { return path.empty() ? "name a file" : ""; }
+
+CLI::Option* AddFile(CLI::App& app, const char* name, std::string& path, const char* help) {
+  return app.add_option(name, path, help)->type_name("FILE")->check(RefuseEmpty);
+}
+
 void AddSandboxOptions(CLI::App& app, broker::Options& options) {
-  app.add_option("--policy", options.policy, "The policy file; by default $RDMASHIM_POLICY, if set")
-      ->type_name("FILE")
-      // An unset shell variable must not quietly select the default policy.
-      ->check([](const std::string& path) { return path.empty() ? "name a file" : ""; });
+  AddFile(app, "--policy", options.policy, "The policy file; by default $RDMASHIM_POLICY, if set");
   app.add_option("--device", options.devices,
                  "Grant only this device, if the policy does; a name, glob or PCI address")
       ->type_name("NAME")
       ->allow_extra_args(false);
 }
 
+void AddCommand(CLI::App& app, std::vector<std::string>& command) {
+  app.add_option("command", command, "The command and its arguments, after --")->required();
+  app.positionals_at_end();
+}
+
+CLI::Option* AddOutput(CLI::App& app, const char* name, Output& output, Output chosen,
+                       const char* help) {
+  return app.add_flag_callback(
+      name, [&output, chosen] { output = chosen; }, help);
+}
+
 int Main(int argc, char** argv) {
   const std::optional<protocol::LogLevel> level = protocol::ParseLogLevel(getenv("RDMASHIM_LOG"));
-  if (!level) {
-    broker::Log(protocol::LogLevel::kError, protocol::kBadLogLevel);
-    return protocol::kFailureStatus;
-  }
+  if (!level) return Fail(protocol::kBadLogLevel);
   broker::SetLogLevel(*level);
 
   CLI::App app("RDMA for unmodified programs, under a policy that they cannot get round.",
@@ -39,12 +52,31 @@ int Main(int argc, char** argv) {
   CLI::App& run = *app.add_subcommand("run", "Confine and run a command");
   AddSandboxOptions(run, options);
   std::vector<std::string> command;
-  run.add_option("command", command, "The command and its arguments, after --")->required();
-  run.positionals_at_end();
+  AddCommand(run, command);
+
+  CLI::App& check = *app.add_subcommand("check", "Validate a policy, and show what it grants here");
+  std::string file;
+  std::string against;
+  Output output = Output::kText;
+  AddFile(check, "policy", file, "The policy file")->required();
+  AddFile(check, "--against", against, "Show what it would have refused of this audit log");
+  AddOutput(check, "--json", output, Output::kJson, "Print JSON");
+
+  CLI::App& learn =
+      *app.add_subcommand("learn", "Run a command, and write the tightest policy for that run");
+  AddFile(learn, "-o,--output", file, "Where to write the policy")->required();
+  AddCommand(learn, command);
+
+  CLI::App& status =
+      *app.add_subcommand("status", "Show live sandboxes, their use and their refusals");
+  AddOutput(status, "--json", output, Output::kJson, "Print JSON")
+      ->excludes(AddOutput(status, "--prometheus", output, Output::kPrometheus,
+                           "Print Prometheus metrics"));
 
   // What the shim and `run` start. It is no part of the interface.
   CLI::App& daemon = *app.add_subcommand("broker")->group("");
   AddSandboxOptions(daemon, options);
+  daemon.add_option("--learn", options.learn);
   int channel = -1;
   daemon.add_option("channel", channel)->required();
 
@@ -54,6 +86,9 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : protocol::kFailureStatus;
   }
   if (daemon) broker::RunDaemon(UniqueFd(channel), options);
+  if (check) return Check(file, against, output);
+  if (learn) return Learn(file, command);
+  if (status) return Status(output);
   return Run(options, command);
 }
 
@@ -64,7 +99,6 @@ int main(int argc, char** argv) {
   try {
     return rdmashim::cli::Main(argc, argv);
   } catch (const std::exception& error) {
-    rdmashim::broker::Log(rdmashim::protocol::LogLevel::kError, error.what());
-    return rdmashim::protocol::kFailureStatus;
+    return rdmashim::cli::Fail(std::string_view(error.what()));
   }
 }

@@ -5,19 +5,14 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
-#include "broker/log.h"
 #include "cli/exec.h"
+#include "cli/failure.h"
 #include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-int Fail(std::string_view message) {
-  if (!message.empty()) broker::Log(protocol::LogLevel::kError, message);
-  return protocol::kFailureStatus;
-}
 
 // The library stands beside the command in a build tree, and at a fixed distance once installed.
 absl::StatusOr<std::string> FindLibrary(const fs::path& self) {
@@ -45,6 +40,7 @@ bool Enter(const fs::path& self, const broker::Options& options, verbs::Text& er
   }
   std::vector<const char*> arguments;
   if (!options.policy.empty()) arguments = {"--policy", options.policy.c_str()};
+  if (!options.learn.empty()) arguments = {"--learn", options.learn.c_str()};
   for (const std::string& device : options.devices) {
     arguments.insert(arguments.end(), {"--device", device.c_str()});
   }
@@ -58,7 +54,7 @@ int Run(const broker::Options& options, const std::vector<std::string>& command)
   const fs::path self = fs::read_symlink("/proc/self/exe", failure);
   if (failure) return Fail("cannot read /proc/self; mount /proc");
   const absl::StatusOr<std::string> library = FindLibrary(self);
-  if (!library.ok()) return Fail(std::string(library.status().message()));
+  if (!library.ok()) return Fail(library.status());
 
   verbs::Text error;
   if (!Enter(self, options, error)) return Fail(error.view());

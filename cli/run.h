@@ -1,4 +1,4 @@
-// `rdmashim run`.
+// The subcommands that run a command.
 #pragma once
 
 #include <string>
@@ -8,7 +8,11 @@
 
 namespace rdmashim::cli {
 
-// Confines this process and then becomes the command. Returns the exit status if it cannot.
+// `rdmashim run`: confines this process and then becomes the command. Returns the exit status if it
+// cannot.
 int Run(const broker::Options& options, const std::vector<std::string>& command);
+
+// `rdmashim learn`. Returns the command's exit status.
+int Learn(const std::string& output, const std::vector<std::string>& command);
 
 }  // namespace rdmashim::cli

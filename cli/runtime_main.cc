@@ -10,9 +10,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "broker/log.h"
 #include "cli/exec.h"
-#include "protocol/handshake.h"
+#include "cli/failure.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -75,10 +74,7 @@ absl::Status CheckBundle(const std::string& bundle) {
 
 int Main(Words words) {
   if (const std::optional<std::string> bundle = FindBundle(words)) {
-    if (const absl::Status status = CheckBundle(*bundle); !status.ok()) {
-      broker::Log(protocol::LogLevel::kError, std::string(status.message()));
-      return protocol::kFailureStatus;
-    }
+    if (const absl::Status status = CheckBundle(*bundle); !status.ok()) return Fail(status);
   }
   const char* runtime = getenv("RDMASHIM_RUNTIME");
   words.insert(words.begin(), runtime == nullptr ? "runc" : runtime);
@@ -92,7 +88,6 @@ int main(int argc, char** argv) {
   try {
     return rdmashim::cli::Main({argv + 1, argv + argc});
   } catch (const std::exception& error) {
-    rdmashim::broker::Log(rdmashim::protocol::LogLevel::kError, error.what());
-    return rdmashim::protocol::kFailureStatus;
+    return rdmashim::cli::Fail(std::string_view(error.what()));
   }
 }

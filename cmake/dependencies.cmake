@@ -9,7 +9,7 @@ find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
 add_library(header_toml INTERFACE)
 target_include_directories(header_toml SYSTEM INTERFACE ${TOML_INCLUDE_DIR})
 target_compile_definitions(header_toml INTERFACE TOML_HEADER_ONLY=1 TOML_EXCEPTIONS=0
-                           TOML_ENABLE_FORMATTERS=0)
+                           TOML_ENABLE_FORMATTERS=0 TOML_MAX_NESTED_VALUES=8)
 
 # Distributions' CMake packages name the shared libraries by path. So pkg-config supplies the list.
 function(add_static_dependency target)
@@ -26,4 +26,4 @@ endfunction()
 
 add_static_dependency(static_seccomp libseccomp)
 add_static_dependency(static_abseil absl_statusor absl_flat_hash_map absl_flat_hash_set
-                      absl_str_format absl_strings)
+                      absl_str_format absl_strings absl_time)

@@ -20,12 +20,15 @@ using verbs::Request;
 using verbs::Role;
 
 // Copies the command into the mailbox and decodes it there.
-Result Gather(verbs::Bytes written, protocol::Slot& mailbox, Request& request) {
+Result Gather(int fd, verbs::Bytes written, Slot& slot, Request& request) {
+  protocol::Slot& mailbox = slot.mailbox();
   // Room for the largest struct. What a short write leaves out reads as zero.
   constexpr size_t kRoom = 512;
   std::fill_n(mailbox.request.begin(), kRoom, std::byte{0});
   std::copy_n(written.begin(), std::min(written.size(), kRoom), mailbox.request.begin());
-  if (const auto error = verbs::DecodeCm(mailbox.request, request)) return ReportUndecodable(error);
+  if (const auto error = verbs::DecodeCm(mailbox.request, request)) {
+    return slot.SendUndecodable(protocol::Op::kCm, fd, request, error);
+  }
 
   if (const verbs::Attribute* option = request.FindAttribute(UVERBS_ATTR_UHW_IN)) {
     const void* value = ToPointer(request.Number(Role::kOptionValue).value_or(0));
@@ -41,7 +44,7 @@ Result Gather(verbs::Bytes written, protocol::Slot& mailbox, Request& request) {
 Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait) {
   Slot slot(*device.process);
   Request request;
-  if (const Result result = Gather(written, slot.mailbox(), request); result < 0) return result;
+  if (const Result result = Gather(device.fd, written, slot, request); result < 0) return result;
 
   // Beforehand, so that no event is taken and then lost.
   const std::optional<uint64_t> address = request.Number(Role::kResponse);
@@ -55,8 +58,7 @@ Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait) {
     if (result < 0) return result == -EBADF ? -ENOENT : result == -ENOTTY ? -EINVAL : result;
   }
 
-  Result result = slot.CheckEarly(request);
-  if (result == 0) result = slot.Send(protocol::Op::kCm, device.fd);
+  const Result result = slot.Send(protocol::Op::kCm, device.fd);
   if (result == 0) {
     std::copy_n(slot.mailbox().response.begin(), size, static_cast<std::byte*>(response));
   }

@@ -1,12 +1,15 @@
 #include "libshim/report.h"
 
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include <array>
+#include <atomic>
 #include <cstring>
 
 #include "libshim/settings.h"
+#include "sandbox/capabilities.h"
 #include "verbs/describe.h"
 
 namespace rdmashim::shim {
@@ -23,13 +26,30 @@ void Report(LogLevel level, std::string_view message) {
   }
 }
 
-Result ReportUndecodable(const verbs::DecodeError& error) {
-  if (error.reason != nullptr) {
+Result ReportBadWrite(const verbs::DecodeError& error) {
+  static constinit std::atomic<bool> said = false;
+  if (!said.exchange(true)) {
     verbs::Text text;
-    verbs::DescribeError(text, error);
+    verbs::DescribeError(text.Add("refused a write: "), error);
     Report(LogLevel::kWarn, text.view());
   }
   return -error.error;
+}
+
+void ExplainMemlock(const verbs::Request& request) {
+  static constinit std::atomic<bool> said = false;
+  rlimit limit{};
+  if (!request.Read(verbs::Role::kStart) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
+      limit.rlim_cur == RLIM_INFINITY ||
+      (sandbox::EffectiveCapabilities() & sandbox::CapabilityBit(CAP_IPC_LOCK)) != 0 ||
+      said.exchange(true)) {
+    return;
+  }
+  verbs::Text text;
+  verbs::Describe(text.Add("the kernel, not the policy, had no memory for "), request);
+  text.Add(": the process's memlock limit is %llu KiB; raise `ulimit -l`",
+           static_cast<unsigned long long>(limit.rlim_cur / 1024));
+  Report(LogLevel::kWarn, text.view());
 }
 
 void Trace(int fd, const verbs::Request& request, Result result) {

@@ -12,8 +12,11 @@ namespace rdmashim::shim {
 // Writes "rdmashim: ", the message and a newline in one piece.
 void Report(protocol::LogLevel level, std::string_view message);
 
-// Reports a request that could not be decoded, and returns its result.
-Result ReportUndecodable(const verbs::DecodeError& error);
+// Reports a write that is no command, the first time only, and returns its result.
+Result ReportBadWrite(const verbs::DecodeError& error);
+
+// Says so, once, if RLIMIT_MEMLOCK may be why the kernel had no memory for a registration.
+void ExplainMemlock(const verbs::Request& request);
 
 // At the trace level, shows a command and its result.
 void Trace(int fd, const verbs::Request& request, Result result);

@@ -8,7 +8,7 @@
 #include "libshim/channel.h"
 #include "libshim/report.h"
 #include "libshim/user_memory.h"
-#include "policy/verdict.h"
+#include "policy/rules.h"
 #include "verbs/layout.h"
 
 namespace rdmashim::shim {
@@ -55,14 +55,26 @@ bool Slot::TryTake(pid_t reader) {
 }
 
 Result Slot::CheckEarly(const verbs::Request& request) const {
+  mailbox().refused_early = 0;
   if (!process_.early_check) return 0;
-  const policy::Verdict verdict = policy::Judge(process_.rules, request);
-  if (verdict.refused() && !verdict.quiet()) {
-    verbs::Text text;
-    policy::Explain(text, verdict, request);
-    Report(protocol::LogLevel::kWarn, text.view());
-  }
-  return -verdict.error();
+  const std::optional<policy::Need> need = policy::FirstRefused(process_.rules, request);
+  if (!need) return 0;
+  if (need->probe) return -need->Error();
+  const uint64_t count = ++process_.refusals[static_cast<size_t>(need->rule)];
+  constexpr uint64_t kSentOneByOne = 10;
+  uint64_t round = kSentOneByOne;
+  while (round < count) round *= 10;
+  if (count > kSentOneByOne && count != round) return -need->Error();
+  if (count > kSentOneByOne)
+    mailbox().refused_early = static_cast<uint32_t>(count - count / 10 - 1);
+  return 0;
+}
+
+Result Slot::SendUndecodable(Op op, int fd, const verbs::Request& request,
+                             const verbs::DecodeError& error) {
+  if (error.reason == nullptr) return -error.error;
+  mailbox().request_bytes = static_cast<uint32_t>(request.size);
+  return Send(op, fd);
 }
 
 Result Slot::Send(Op op, int fd, uint64_t operand) {
@@ -86,12 +98,14 @@ ib_uverbs_attr* Slot::tail() const {
 }
 
 Result Slot::SendSealed(int fd, const verbs::Request& request) {
-  mailbox().wants_done = false;
+  mailbox().wants_done = mailbox().refused = false;
   const Result result =
       Send(Op::kSealed, fd, protocol::TailAddress(index_) - verbs::HeaderToBoundary(request));
   const bool keep = index_ < kKeptSlots && !mailbox().wants_done;
   process_.slots[index_].reader = keep ? thread_ : 0;
-  if (!keep) Send(Op::kDone, -1);
+  const bool by_policy = mailbox().refused;
+  if (!keep) Send(Op::kDone, -1, result < 0 ? 1 : 0);
+  if (result == -ENOMEM && !by_policy) ExplainMemlock(request);
   return result;
 }
 

@@ -20,8 +20,14 @@ class Slot {
 
   [[nodiscard]] protocol::Slot& mailbox() const { return process_.mailbox.load()->slots[index_]; }
 
-  // The shim's own verdict, which only saves a round trip. Returns 0, or the refusal.
+  // The shim's own verdict, which saves a program that keeps asking its round trips. The first few
+  // refusals under each rule, and then ever fewer, are left to the broker, which explains and
+  // counts them. Returns 0, or the refusal.
   [[nodiscard]] Result CheckEarly(const verbs::Request& request) const;
+
+  // For a request that does not decode: has the broker say why, and returns the error.
+  Result SendUndecodable(protocol::Op op, int fd, const verbs::Request& request,
+                         const verbs::DecodeError& error);
 
   // Calls the broker, and shows the message that it leaves.
   Result Send(protocol::Op op, int fd, uint64_t operand = 0);

@@ -19,7 +19,8 @@ using verbs::IoctlHeader;
 using verbs::Request;
 
 // Copies the ioctl into the mailbox and decodes it there.
-Result Gather(const void* argument, protocol::Slot& mailbox, Request& request) {
+Result Gather(int fd, const void* argument, Slot& slot, Request& request) {
+  protocol::Slot& mailbox = slot.mailbox();
   if (!IsUsable(argument, sizeof(IoctlHeader), Use::kRead)) return -EFAULT;
   IoctlHeader header{};
   std::memcpy(&header, argument, sizeof header);
@@ -30,7 +31,7 @@ Result Gather(const void* argument, protocol::Slot& mailbox, Request& request) {
     std::memcpy(mailbox.request.data(), argument, header.length);
   }
   if (const auto error = verbs::DecodeVerbs(mailbox.request, request)) {
-    return ReportUndecodable(error);
+    return slot.SendUndecodable(protocol::Op::kVerbs, fd, request, error);
   }
   for (const Attribute& attribute : request.attributes) {
     const size_t size = attribute.payload.size();
@@ -113,7 +114,7 @@ bool TryDoorbell(const DeviceFd& device, verbs::Bytes written) {
 Result VerbsIoctl(const DeviceFd& device, void* argument) {
   Slot slot(*device.process);
   Request request;
-  if (const Result result = Gather(argument, slot.mailbox(), request); result < 0) return result;
+  if (const Result result = Gather(device.fd, argument, slot, request); result < 0) return result;
   Result result = slot.CheckEarly(request);
   if (result == 0) {
     auto* const attrs = static_cast<ib_uverbs_ioctl_hdr*>(argument)->attrs;
@@ -131,7 +132,7 @@ Result VerbsWrite(const DeviceFd& device, const void* buffer, size_t size) {
   if (TryDoorbell(device, written)) return 0;
   verbs::Builder ioctl(0, 0, 0);
   if (const auto error = verbs::ConvertWrite(written, device.info.driver, ioctl)) {
-    return ReportUndecodable(error);
+    return ReportBadWrite(error);
   }
   return VerbsIoctl(device, &ioctl);
 }

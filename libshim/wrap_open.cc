@@ -24,7 +24,7 @@ Result OpenThroughBroker(int folder, const char* path, int flags) {
   if (S_ISCHR(status.st_mode)) {
     found = UniqueFd();  // open must return the lowest free number
     const Result known = Call{.op = Op::kLookupNode, .operand = status.st_rdev}.Send();
-    if (known < 0) return known == -ENODEV ? -EACCES : known;
+    if (known < 0 && known != -ENOENT) return known == -ENODEV ? -EACCES : known;
     return OpenNode(status.st_rdev, flags);
   }
   if (!S_ISREG(status.st_mode)) return -EACCES;

@@ -19,19 +19,41 @@ inline constexpr auto kRemoteRights = std::to_array<Word>({
     {"atomic", verbs::kAccessRemoteAtomic},
 });
 
+inline constexpr uint32_t kRc = 1U << 0;
+inline constexpr uint32_t kUc = 1U << 1;
+inline constexpr uint32_t kUd = 1U << 2;
+inline constexpr uint32_t kXrc = 1U << 3;
+inline constexpr uint32_t kDriverType = 1U << 4;
+inline constexpr uint32_t kRawPacket = 1U << 5;
+inline constexpr auto kQpTypeWords = std::to_array<Word>({
+    {"rc", kRc},
+    {"uc", kUc},
+    {"ud", kUd},
+    {"xrc", kXrc},
+    {"driver", kDriverType},
+    {"raw_packet", kRawPacket},
+});
+
+// With these, user space writes each packet's path itself, where no rule can see it.
+inline constexpr uint32_t kUnconnectedTypes = kUd | kDriverType | kRawPacket;
+
 // Guarantees that `accept` can do without.
 inline constexpr uint32_t kHiddenNodes = 1U << 0;
 inline constexpr auto kGuarantees = std::to_array<Word>({{"hidden_nodes", kHiddenNodes}});
 
-inline constexpr auto kLimits = std::to_array<Word>({
-    {"pds", static_cast<uint32_t>(verbs::Resource::kPd)},
-});
-
-constexpr const char* LimitName(verbs::Resource resource) {
-  for (const Word& word : kLimits) {
-    if (word.value == static_cast<uint32_t>(resource)) return word.name.c_str();
-  }
-  return "";
+constexpr Word Limit(const char* name, verbs::Resource resource) {
+  return {name, static_cast<uint32_t>(resource)};
 }
+
+inline constexpr auto kLimits = std::to_array<Word>({
+    Limit("contexts", verbs::Resource::kContext),
+    Limit("pds", verbs::Resource::kPd),
+    Limit("mrs", verbs::Resource::kMr),
+    Limit("cqs", verbs::Resource::kCq),
+    Limit("qps", verbs::Resource::kQp),
+    Limit("srqs", verbs::Resource::kSrq),
+    Limit("ahs", verbs::Resource::kAh),
+    Limit("pinned_memory", verbs::Resource::kPinnedBytes),
+});
 
 }  // namespace rdmashim::policy

@@ -1,26 +1,54 @@
-// A whole policy, as the broker and the command hold it.
+// A whole policy, as the broker and the command hold it. docs/policy.md is the reference.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "policy/need.h"
+#include "policy/range_set.h"
 #include "policy/rules.h"
-#include "verbs/schema.h"
 
 namespace rdmashim::policy {
 
 // Indexed by verbs::Resource. Absent: no limit.
 using Limits = std::array<std::optional<uint64_t>, static_cast<size_t>(verbs::Resource::kCount)>;
 
+// What a rule of paths lists: addresses, numbers, or for peers both, the numbers being LIDs.
+struct Listed {
+  RangeSet<verbs::Gid> addresses;
+  RangeSet<uint64_t> numbers;
+  bool self = false;
+  std::vector<std::string> written;  // each entry, as it is shown
+};
+
 // Default-constructed, it is the default policy.
 struct Policy {
+  // Fixed rules allow nothing. A limit allows a need whose level is within it.
+  [[nodiscard]] bool Allows(const Need& need) const;
+
+  [[nodiscard]] bool Has(Rule rule) const { return listed.contains(rule); }
+
+  // Whether it has a rule that an unconnected QP would defeat.
+  [[nodiscard]] bool RestrictsPaths() const;
+
+  bool enforce = true;                              // false: audit mode
   uint32_t accepted = 0;                            // bits of kGuarantees
   std::optional<std::vector<std::string>> devices;  // names, globs, PCI addresses; absent: all
   Rules rules;
+  bool names_qp_types = false;
+  std::map<Rule, Listed> listed;  // a rule that is absent allows everything
   Limits limits;
+
+  std::string audit_file;  // empty: none
+  bool audit_all = false;
 };
+
+inline constexpr std::string_view kSyslog = "syslog";
+
+bool DeviceMatches(const std::string& pattern, std::string_view name, std::string_view pci_address);
 
 }  // namespace rdmashim::policy

@@ -7,10 +7,16 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <numeric>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "policy/names.h"
+#include "policy/values.h"
+#include "policy/wording.h"
 
 namespace rdmashim::policy {
 namespace {
@@ -29,55 +35,119 @@ absl::Status ErrorAt(const toml::source_region& where, const std::string& messag
                                                  message));
 }
 
-absl::Status Expected(const Entry& entry, const std::string& what) {
-  return ErrorAt(entry.node.source(), absl::StrCat(entry.key, " takes ", what));
+// Every scalar is read as text, so that a number in quotes means what the number does.
+std::optional<std::string> TextOf(const toml::node& node) {
+  if (node.is_integer()) return absl::StrCat(**node.as_integer());
+  if (node.is_boolean()) return **node.as_boolean() ? "true" : "false";
+  return node.value_exact<std::string>();
 }
 
-absl::Status ForEachItem(const Entry& entry,
-                         const std::function<absl::Status(const Entry&)>& read) {
+// Gives a scalar's text to `read`, whose error says what it takes instead.
+using ReadText = std::function<absl::Status(const std::string&)>;
+
+absl::Status ReadOne(const Entry& entry, const ReadText& read) {
+  const std::optional<std::string> text = TextOf(entry.node);
+  const absl::Status status = read(text.value_or(""));
+  if (status.ok()) return status;
+  constexpr size_t kMostQuoted = 60;
+  const std::string found = text ? "\"" + absl::CEscape(text->substr(0, kMostQuoted)) + "\""
+                            : entry.node.is_array() ? "a list"
+                                                    : "this";
+  return ErrorAt(entry.node.source(),
+                 absl::StrCat(entry.key, " cannot be ", found, "; it takes ", status.message()));
+}
+
+// A single value stands for a list of one.
+absl::Status ReadEach(const Entry& entry, const ReadText& read) {
   const toml::array* items = entry.node.as_array();
-  if (items == nullptr) return read(entry);
+  if (items == nullptr) return ReadOne(entry, read);
   for (const toml::node& item : *items) {
-    if (absl::Status status = read({item, entry.key}); !status.ok()) return status;
+    if (absl::Status status = ReadOne({item, entry.key}, read); !status.ok()) return status;
   }
   return absl::OkStatus();
 }
 
 absl::Status ReadWords(const Entry& entry, std::span<const Word> words, uint32_t& bits) {
   bits = 0;
-  return ForEachItem(entry, [&](const Entry& item) {
-    for (const Word& word : words) {
-      if (item.node.value<std::string_view>() != word.name.view()) continue;
-      bits |= word.value;
-      return absl::OkStatus();
-    }
-    const auto quote = [](std::string* out, const Word& word) {
-      absl::StrAppend(out, "\"", word.name.c_str(), "\"");
-    };
-    return Expected(item, "a list of any of " + absl::StrJoin(words, ", ", quote));
+  return ReadEach(entry, [&](const std::string& text) {
+    const absl::StatusOr<uint32_t> bit = ParseWord(text, words);
+    bits |= bit.value_or(0);
+    return bit.status();
   });
 }
 
+absl::Status ReadChoice(const Entry& entry, const char* yes, const char* no, bool& chosen) {
+  return ReadOne(entry, [&](const std::string& text) {
+    const absl::StatusOr<uint32_t> value =
+        ParseWord(text, std::to_array<Word>({{yes, 1}, {no, 0}}));
+    chosen = value.value_or(0) != 0;
+    return value.status();
+  });
+}
+
+absl::Status ReadName(const std::string& text, const char* expected, std::string& name) {
+  name = std::string(absl::StripAsciiWhitespace(text));
+  const bool bad = name.empty() || std::ranges::any_of(name, absl::ascii_iscntrl);
+  return bad ? absl::InvalidArgumentError(expected) : absl::OkStatus();
+}
+
 absl::Status ReadVersion(const Entry& entry, Policy& /*policy*/) {
-  if (entry.node.value_exact<int64_t>() == 1) return absl::OkStatus();
-  return Expected(entry, "1, the only version that this rdmashim reads");
+  return ReadOne(entry, [](const std::string& text) {
+    if (text == "1") return absl::OkStatus();
+    return absl::InvalidArgumentError("1, the only version that this rdmashim reads");
+  });
 }
 
 absl::Status ReadDevices(const Entry& entry, Policy& policy) {
   std::vector<std::string>& devices = policy.devices.emplace();
-  return ForEachItem(entry, [&](const Entry& item) {
-    const std::string name = item.node.value_or(std::string());
-    if (name.empty()) return Expected(item, "a list of quoted names, globs or PCI addresses");
-    devices.push_back(name);
-    return absl::OkStatus();
+  return ReadEach(entry, [&](const std::string& text) {
+    // A bare number would be a GPU's way of naming a device.
+    const std::string name = ParseNumber(text, UINT64_MAX).ok() ? "" : text;
+    return ReadName(name, "quoted names, globs or PCI addresses", devices.emplace_back());
   });
 }
 
-absl::Status ReadLimit(const Entry& entry, std::optional<uint64_t>& limit) {
-  const int64_t count = entry.node.value_exact<int64_t>().value_or(-1);
-  if (count < 0) return Expected(entry, "a whole number, 0 or more");
-  limit = count;
-  return absl::OkStatus();
+// Peers and sources.
+absl::Status ReadAddresses(const Entry& entry, Rule rule, Listed& listed) {
+  std::vector<RangeSet<verbs::Gid>::Range> prefixes;
+  std::vector<RangeSet<uint64_t>::Range> lids;
+  const auto keep = [](const auto& range, auto& ranges) {
+    if (range.ok()) ranges.push_back(*range);
+    return range.status();
+  };
+  absl::Status status = ReadEach(entry, [&](const std::string& text) {
+    const std::string& plain =
+        listed.written.emplace_back(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text)));
+    if (rule == Rule::kPeers && plain.starts_with("lid:"))
+      return keep(ParseLids(plain.substr(4)), lids);
+    if (rule != Rule::kPeers || plain != "self") return keep(ParsePrefix(plain), prefixes);
+    listed.self = true;
+    return absl::OkStatus();
+  });
+  listed.addresses = RangeSet(std::move(prefixes));
+  listed.numbers = RangeSet(std::move(lids));
+  return status;
+}
+
+absl::Status ReadNumbers(const Entry& entry, Rule rule, uint64_t most, Listed& listed) {
+  std::vector<RangeSet<uint64_t>::Range> numbers;
+  absl::Status status = ReadEach(entry, [&](const std::string& text) {
+    const absl::StatusOr<uint64_t> number = ParseNumber(text, most);
+    numbers.emplace_back(number.value_or(0), number.value_or(0));
+    listed.written.push_back(ValueOf({.rule = rule, .value = number.value_or(0)}));
+    return number.status();
+  });
+  listed.numbers = RangeSet(std::move(numbers));
+  return status;
+}
+
+absl::Status ReadLimit(const Entry& entry, const Word& word, Policy& policy) {
+  return ReadOne(entry, [&](const std::string& text) {
+    const bool size = word.value == static_cast<uint32_t>(verbs::Resource::kPinnedBytes);
+    const absl::StatusOr<uint64_t> limit = size ? ParseSize(text) : ParseNumber(text, UINT64_MAX);
+    policy.limits[word.value] = limit.value_or(0);
+    return limit.status();
+  });
 }
 
 struct Setting {
@@ -86,30 +156,90 @@ struct Setting {
 };
 
 std::vector<Setting> Settings() {
+  using E = const Entry&;
+  const auto key = [](Rule rule) { return InfoOf(rule).key.c_str(); };
+  const auto addresses = [&](Rule rule) {
+    return Setting{key(rule),
+                   [=](E e, Policy& p) { return ReadAddresses(e, rule, p.listed[rule]); }};
+  };
+  const auto numbers = [&](Rule rule, uint64_t most) {
+    return Setting{key(rule),
+                   [=](E e, Policy& p) { return ReadNumbers(e, rule, most, p.listed[rule]); }};
+  };
+  const auto feature = [&](Rule rule, bool Rules::*on) {
+    return Setting{key(rule),
+                   [=](E e, Policy& p) { return ReadChoice(e, "true", "false", p.rules.*on); }};
+  };
   std::vector<Setting> settings = {
       {"version", ReadVersion},
-      {"accept", [](const Entry& entry,
-                    Policy& policy) { return ReadWords(entry, kGuarantees, policy.accepted); }},
-      {"rdma.devices", ReadDevices},
-      {"rdma.remote_access",
-       [](const Entry& entry, Policy& policy) {
-         return ReadWords(entry, kRemoteRights, policy.rules.remote_access);
+      {"mode", [](E e, Policy& p) { return ReadChoice(e, "enforce", "audit", p.enforce); }},
+      {"accept", [](E e, Policy& p) { return ReadWords(e, kGuarantees, p.accepted); }},
+      {key(Rule::kDevices), ReadDevices},
+      {key(Rule::kQpTypes),
+       [](E e, Policy& p) {
+         p.names_qp_types = true;
+         return ReadWords(e, kQpTypeWords, p.rules.qp_types);
        }},
+      {key(Rule::kRemoteAccess),
+       [](E e, Policy& p) { return ReadWords(e, kRemoteRights, p.rules.remote_access); }},
+      addresses(Rule::kPeers),
+      addresses(Rule::kSources),
+      numbers(Rule::kPkeys, UINT16_MAX),
+      numbers(Rule::kTrafficClasses, UINT8_MAX),
+      numbers(Rule::kServiceLevels, 15),
+      feature(Rule::kRdmaCm, &Rules::rdma_cm),
+      feature(Rule::kDevx, &Rules::devx),
+      feature(Rule::kFlowSteering, &Rules::flow_steering),
+      {"audit.file",
+       [](E e, Policy& p) {
+         return ReadOne(e, [&](const std::string& text) {
+           absl::Status status =
+               ReadName(e.node.is_string() ? text : "", "a path, or \"syslog\"", p.audit_file);
+           if (absl::EqualsIgnoreCase(p.audit_file, kSyslog.data())) p.audit_file = kSyslog;
+           return status;
+         });
+       }},
+      {"audit.record",
+       [](E e, Policy& p) { return ReadChoice(e, "all", "refusals", p.audit_all); }},
   };
   for (const Word& word : kLimits) {
-    settings.push_back({absl::StrCat("rdma.limits.", word.name.c_str()),
-                        [&word](const Entry& entry, Policy& policy) {
-                          return ReadLimit(entry, policy.limits[word.value]);
-                        }});
+    settings.push_back({absl::StrCat(key(Rule::kLimits), ".", word.name.c_str()),
+                        [&word](E e, Policy& p) { return ReadLimit(e, word, p); }});
   }
   return settings;
+}
+
+size_t EditDistance(std::string_view from, std::string_view to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t i = 1; i < row.size(); ++i) {
+      const size_t replaced = diagonal + (absl::ascii_tolower(letter) == to[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+// By the last part of the name, so that a key in the wrong table is found too.
+std::string NearestKey(std::string_view name, const std::vector<Setting>& settings) {
+  std::vector<std::string> keys = {"rdma", "rdma.limits", "audit"};
+  for (const Setting& setting : settings) keys.push_back(setting.key);
+  constexpr size_t kMostCompared = 64;
+  return std::ranges::min(keys, {}, [&](const std::string& key) {
+    return EditDistance(name.substr(0, kMostCompared), key.substr(key.rfind('.') + 1));
+  });
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than the longest key
 absl::Status ReadTable(const toml::table& table, const std::string& prefix,
                        const std::vector<Setting>& settings, Policy& policy) {
   for (const auto& [name, node] : table) {
-    const std::string key = prefix + std::string(name.str());
+    // A quoted name with a dot in it is one name, and could otherwise set a key a second time.
+    const bool dotted = name.str().find('.') != std::string_view::npos;
+    const std::string key =
+        prefix + (dotted ? "\"" : "") + std::string(name.str()) + (dotted ? "\"" : "");
     const auto setting = std::ranges::find(settings, key, &Setting::key);
     const bool section = std::ranges::any_of(
         settings, [&](const Setting& known) { return known.key.starts_with(key + "."); });
@@ -119,13 +249,43 @@ absl::Status ReadTable(const toml::table& table, const std::string& prefix,
     } else if (section && node.is_table()) {
       status = ReadTable(*node.as_table(), key + ".", settings, policy);
     } else if (section) {
-      status = Expected({node, key}, absl::StrCat("a table; write [", key, "]"));
+      status = ErrorAt(node.source(), absl::StrCat(key, " is a table; write [", key, "]"));
+    } else if (key == "gpu") {
+      status = ErrorAt(name.source(), "this rdmashim does not guard GPUs; remove the [gpu] table");
     } else {
-      const auto key_of = [](std::string* out, const Setting& known) { *out += known.key; };
-      status = ErrorAt(name.source(), absl::StrCat("unknown key ", key, "; the keys are ",
-                                                   absl::StrJoin(settings, ", ", key_of)));
+      status = ErrorAt(name.source(),
+                       absl::StrCat("unknown key ", absl::Utf8SafeCEscape(key.substr(0, 100)),
+                                    "; the nearest is ", NearestKey(name.str(), settings)));
     }
     if (!status.ok()) return status;
+  }
+  return absl::OkStatus();
+}
+
+// What the parser would explain badly, or not survive.
+absl::Status CheckText(std::string_view text, const std::string& path) {
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff") ||
+      text.substr(0, 2).find('\0') != std::string_view::npos) {
+    return absl::InvalidArgumentError(path + ":1:1: the file is UTF-16; save it as UTF-8");
+  }
+  // toml++ bounds the nesting of values, but builds and frees a table for each part of a dotted key
+  // by recursion. Dots in values are few between one comma and the next.
+  constexpr size_t kMostDots = 1000;
+  size_t line = 1;
+  size_t dots = 0;
+  char quote = '\0';
+  for (const char letter : text) {
+    if (letter == '\n') ++line;
+    if (letter == '\n' || letter == quote) {
+      quote = '\0';
+    } else if (quote == '\0' && (letter == '"' || letter == '\'')) {
+      quote = letter;
+    }
+    if (letter == '\n' || (letter == ',' && quote == '\0')) dots = 0;
+    if (letter == '.' && ++dots > kMostDots) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          path, ":", line, ":1: a key is nested absurdly deep; check that this is the right file"));
+    }
   }
   return absl::OkStatus();
 }
@@ -153,11 +313,18 @@ absl::StatusOr<std::string> ReadPolicyText(const std::string& path) {
 }
 
 absl::StatusOr<Policy> ParsePolicy(std::string_view text, const std::string& path) {
+  if (const absl::Status status = CheckText(text, path); !status.ok()) return status;
   const toml::parse_result parsed = toml::parse(text, std::string_view(path));
   if (!parsed) return ErrorAt(parsed.error().source(), std::string(parsed.error().description()));
   Policy policy;
   if (absl::Status status = ReadTable(parsed.table(), "", Settings(), policy); !status.ok()) {
     return status;
+  }
+  if (policy.RestrictsPaths() && !policy.names_qp_types)
+    policy.rules.qp_types &= ~kUnconnectedTypes;
+  if (policy.audit_all && policy.audit_file.empty()) {
+    return ErrorAt(parsed.table().at_path("audit.record").node()->source(),
+                   "audit.record has nowhere to write; set audit.file");
   }
   return policy;
 }

@@ -1,32 +1,65 @@
-// The policy, compiled: flat, trivially copyable, and judged without allocating, so that the shim
-// can refuse early with the very code that the broker enforces with.
+// The rules that need only a request's bytes. They are flat and judged without allocating, so that
+// the shim can refuse early with the very code that the broker enforces with. And a verdict from
+// them is right for whichever device the fd turns out to be.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <type_traits>
 
-#include "verbs/abi.h"
+#include "policy/names.h"
+#include "policy/need.h"
+#include "verbs/request.h"
 
 namespace rdmashim::policy {
 
 struct Rules {
+  uint32_t qp_types = kRc | kUc | kUd | kXrc | kDriverType;
   uint32_t remote_access = verbs::kAccessAllRemote;
-  bool raw_packet = false;
-  bool flow_steering = false;
+  bool rdma_cm = true;
   bool devx = false;
+  bool flow_steering = false;
 
   // Addresses that nothing may register: the sealed window.
   uint64_t reserved_begin = 0;
   uint64_t reserved_end = 0;
 
-  // The access flags that `remote_access` rules out. A flush counts as a write, and a memory window
-  // is bound on the data path, with any rights at all.
-  [[nodiscard]] constexpr uint32_t ForbiddenAccess() const {
-    const uint32_t withheld = verbs::kAccessAllRemote & ~remote_access;
-    return withheld | (withheld != 0 ? verbs::kAccessMwBind : 0) |
-           ((withheld & verbs::kAccessRemoteWrite) != 0 ? verbs::kAccessFlush : 0);
-  }
+  // False for any need that these rules do not govern.
+  [[nodiscard]] bool Allows(const Need& need) const;
+
+  // The access flags that `remote_access` rules out.
+  [[nodiscard]] uint32_t ForbiddenAccess() const;
 };
 static_assert(std::is_trivially_copyable_v<Rules>);
+
+// What a request's bytes ask for, as sets.
+struct Wants {
+  Wants(const Rules& rules, const verbs::Request& request);
+
+  template <typename Visitor>
+  void ForEachNeed(Visitor visit) const {
+    if (reserved) visit(Need{.rule = Rule::kWindow});
+    for (const Word& type : kQpTypeWords) {
+      if ((qp_types & type.value) != 0) visit(Need{.rule = Rule::kQpTypes, .value = type.value});
+    }
+    for (const Word& right : kRemoteRights) {
+      if ((rights & right.value) == 0) continue;
+      visit(Need{.rule = Rule::kRemoteAccess, .value = right.value, .error = error});
+    }
+    if (devx) visit(Need{.rule = Rule::kDevx, .probe = probe});
+    if (flow_steering) visit(Need{.rule = Rule::kFlowSteering});
+  }
+
+  uint32_t qp_types = 0;
+  uint32_t rights = 0;
+  bool devx = false;
+  bool flow_steering = false;
+  bool reserved = false;
+  bool probe = false;
+  int error = 0;
+};
+
+// The first of the request's needs that the rules do not allow.
+std::optional<Need> FirstRefused(const Rules& rules, const verbs::Request& request);
 
 }  // namespace rdmashim::policy

@@ -44,7 +44,7 @@ enum class Op : uint8_t {
   kVerbs,     // the broker runs the slot's uverbs request
   kCm,        // the broker runs the slot's rdma_cm request
   kSealed,    // the real RDMA_VERBS_IOCTL: the broker seals the slot's request and lets it go on
-  kDone,      // the kSealed call has returned
+  kDone,      // the kSealed call has returned; operand: whether it failed
 
   kCount,
 };

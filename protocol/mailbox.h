@@ -28,9 +28,11 @@ inline constexpr uint8_t kCmDriver = 0xff;
 struct Slot {
   // From the shim.
   uint32_t request_bytes;
+  uint32_t refused_early;  // how many like this one the shim has refused since it last sent one
 
   // From the broker.
   FileInfo file;
+  bool refused;                             // the error is not the kernel's
   bool wants_done;                          // the ledger waits for this command's Op::kDone
   uint32_t written_outputs;                 // a bit for each output attribute that the kernel wrote
   std::array<char, kMessageBytes> message;  // a line for the caller's stderr, or empty

@@ -66,7 +66,9 @@ std::vector<RdmaDevice> ListRdmaDevices(const std::string& root) {
                        .node = it->path().filename(),
                        .number = *number,
                        .guid = ReadGuid(device / "node_guid"),
-                       .pci_address = PciAddress(device)});
+                       .pci_address = PciAddress(device),
+                       .folder = device,
+                       .iwarp = ReadAttribute(device / "node_type").ends_with("RNIC")});
   }
   std::ranges::sort(devices, {}, &RdmaDevice::name);
   return devices;

@@ -16,8 +16,8 @@ struct RdmaDevice {
   dev_t number = 0;
   uint64_t guid = 0;        // in host order
   std::string pci_address;  // empty for a software device
-
-  friend bool operator==(const RdmaDevice&, const RdmaDevice&) = default;
+  std::string folder;       // in /sys/class/infiniband
+  bool iwarp = false;
 };
 
 // Sorted by name. A device that vanishes meanwhile is left out.

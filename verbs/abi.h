@@ -81,6 +81,13 @@ T Load(Bytes bytes, size_t offset = 0) {
   return value;
 }
 
+// Writes as much of a T as fits.
+template <typename T>
+void Store(std::span<std::byte> bytes, const T& value) {
+  if (!bytes.empty())
+    std::memcpy(bytes.data(), &value, bytes.size() < sizeof value ? bytes.size() : sizeof value);
+}
+
 template <typename T>
 Bytes BytesOf(const T& value) {
   return std::as_bytes(std::span(&value, 1));

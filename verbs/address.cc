@@ -37,6 +37,22 @@ bool Endpoint::IsAny() const {
   return gid == Gid{} || gid == loopback;
 }
 
+Path ParsePath(const Param& param, Bytes value) {
+  // The two structs name their members alike, but one nests the global route.
+  const auto read = [](const auto& route, const auto& local) {
+    return Path{Load<Gid>(BytesOf(route.dgid)),
+                local.dlid,
+                local.is_global != 0,
+                route.sgid_index,
+                route.traffic_class,
+                local.sl,
+                local.port_num};
+  };
+  const auto dest = Load<ib_uverbs_qp_dest>(value);
+  const auto handle = Load<ib_uverbs_ah_attr>(value);
+  return param.format == Format::kQpDest ? read(dest, dest) : read(handle.grh, handle);
+}
+
 std::optional<Endpoint> ParseSockaddr(Bytes sockaddr) {
   switch (Load<sa_family_t>(sockaddr)) {
     case AF_INET: {

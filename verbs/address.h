@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "verbs/abi.h"
+#include "verbs/schema.h"
 #include "verbs/text.h"
 
 namespace rdmashim::verbs {
@@ -20,6 +21,20 @@ struct Endpoint {
   // Whether it names no device: the wildcard or the loopback address.
   [[nodiscard]] bool IsAny() const;
 };
+
+// Where packets go, and how.
+struct Path {
+  Gid dgid{};
+  uint16_t dlid = 0;
+  bool is_global = false;
+  uint8_t sgid_index = 0;
+  uint8_t traffic_class = 0;
+  uint8_t service_level = 0;
+  uint8_t port = 0;
+};
+
+// Reads a parameter in Role::kPath.
+Path ParsePath(const Param& param, Bytes value);
 
 // Reads a sockaddr of family AF_INET, AF_INET6 or AF_IB.
 std::optional<Endpoint> ParseSockaddr(Bytes sockaddr);

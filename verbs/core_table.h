@@ -37,8 +37,8 @@ constexpr Params Post(const Param& target) {
 }
 
 template <typename Cmd>
-constexpr Params Multicast() {
-  return {M(Cmd, qp_handle), M(Cmd, gid).Shown(Format::kGid), M(Cmd, mlid).Shown(Format::kHex)};
+constexpr Params Multicast(Role gid, Role lid) {
+  return {M(Cmd, qp_handle), M(Cmd, gid).As(gid, Format::kGid), M(Cmd, mlid).As(lid, Format::kHex)};
 }
 
 constexpr Params With(Params params, const Param& more) {
@@ -53,14 +53,12 @@ inline constexpr Params kModifyQp = {
     M(ModifyQp, attr_mask).As(Role::kMask, Format::kHex),
     M(ModifyQp, qp_state).Shown(Format::kQpState).When(kQpState),
     Access(M(ModifyQp, qp_access_flags)).When(kQpAccessFlags),
-    M(ModifyQp, pkey_index).When(kQpPkeyIndex),
+    M(ModifyQp, pkey_index).As(Role::kPkeyIndex).When(kQpPkeyIndex),
     M(ModifyQp, port_num).When(kQpPort),
     M(ModifyQp, qkey).As(Role::kQkey, Format::kHex).When(kQpQkey),
-    M(ModifyQp, dest.dgid).Shown(Format::kGid).When(kQpAv),
-    M(ModifyQp, dest.dlid).When(kQpAv),
-    M(ModifyQp, dest.sgid_index).When(kQpAv),
-    M(ModifyQp, alt_dest.dgid).Shown(Format::kGid).When(kQpAltPath),
-    M(ModifyQp, alt_dest.dlid).When(kQpAltPath),
+    M(ModifyQp, dest).As(Role::kPath, Format::kQpDest).When(kQpAv),
+    M(ModifyQp, alt_dest).As(Role::kPath, Format::kQpDest).When(kQpAltPath),
+    M(ModifyQp, alt_pkey_index).As(Role::kPkeyIndex).When(kQpAltPath),
     M(ModifyQp, dest_qp_num).When(kQpDestQpn),
 };
 
@@ -80,9 +78,11 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Method("INFO_HANDLES", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INFO_HANDLES,
            {In(UVERBS_ATTR_INFO_OBJECT_ID, "object_id"), Out(UVERBS_ATTR_INFO_TOTAL_HANDLES),
             Out(UVERBS_ATTR_INFO_HANDLES_LIST)}),
+    // The broker edits the answers of these, and of the GID queries.
     Legacy("query_device", IB_USER_VERBS_CMD_QUERY_DEVICE, sizeof(ib_uverbs_query_device),
-           sizeof(ib_uverbs_query_device_resp)),
-    Extended("ex_query_device", IB_USER_VERBS_EX_CMD_QUERY_DEVICE),
+           sizeof(ib_uverbs_query_device_resp))
+        .InBroker(),
+    Extended("ex_query_device", IB_USER_VERBS_EX_CMD_QUERY_DEVICE).InBroker(),
     Method("QUERY_PORT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT,
            {In(UVERBS_ATTR_QUERY_PORT_PORT_NUM, "port_num"), Out(UVERBS_ATTR_QUERY_PORT_RESP)}),
     Legacy("query_port", IB_USER_VERBS_CMD_QUERY_PORT, sizeof(ib_uverbs_query_port),
@@ -92,11 +92,13 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Method("QUERY_GID_TABLE", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE,
            {In(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE, "entry_size"),
             In(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS), Out(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES),
-            Out(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES)}),
+            Out(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES)})
+        .InBroker(),
     Method("QUERY_GID_ENTRY", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY,
            {In(UVERBS_ATTR_QUERY_GID_ENTRY_PORT, "port"),
             In(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, "gid_index"),
-            In(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS), Out(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY)}),
+            In(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS), Out(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY)})
+        .InBroker(),
 
     // Event fds.
     Method("ASYNC_EVENT_ALLOC", UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC,
@@ -116,7 +118,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Legacy("open_xrcd", IB_USER_VERBS_CMD_OPEN_XRCD, sizeof(ib_uverbs_open_xrcd),
            sizeof(ib_uverbs_open_xrcd_resp),
            {M(ib_uverbs_open_xrcd, fd), M(ib_uverbs_open_xrcd, oflags).Shown(Format::kHex)})
-        .WithPayload(),
+        .WithPayload()
+        .Needs(Feature::kXrc),
     Destroy("XRCD_DESTROY", UVERBS_OBJECT_XRCD, UVERBS_METHOD_XRCD_DESTROY),
     Legacy("close_xrcd", IB_USER_VERBS_CMD_CLOSE_XRCD, sizeof(ib_uverbs_close_xrcd), 0,
            {Target(M(ib_uverbs_close_xrcd, xrcd_handle))})
@@ -154,7 +157,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
         .Creates(Resource::kMr),
     Method("DM_MR_REG", UVERBS_OBJECT_MR, UVERBS_METHOD_DM_MR_REG,
            {New(UVERBS_ATTR_REG_DM_MR_HANDLE), In(UVERBS_ATTR_REG_DM_MR_OFFSET, "offset"),
-            In(UVERBS_ATTR_REG_DM_MR_LENGTH, "length"),
+            Length(In(UVERBS_ATTR_REG_DM_MR_LENGTH, "length")),
             Handle(UVERBS_ATTR_REG_DM_MR_PD_HANDLE, "pd_handle"),
             Access(In(UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS, "access_flags")).Spelled(4),
             Handle(UVERBS_ATTR_REG_DM_MR_DM_HANDLE, "dm_handle"),
@@ -280,10 +283,10 @@ inline constexpr auto kCommands = std::to_array<Command>({
            sizeof(ib_uverbs_post_recv_resp),
            Post<ib_uverbs_post_recv>(M(ib_uverbs_post_recv, qp_handle))),
     Legacy("attach_mcast", IB_USER_VERBS_CMD_ATTACH_MCAST, sizeof(ib_uverbs_attach_mcast), 0,
-           Multicast<ib_uverbs_attach_mcast>())
+           Multicast<ib_uverbs_attach_mcast>(Role::kGroupGid, Role::kGroupLid))
         .InBroker(),
     Legacy("detach_mcast", IB_USER_VERBS_CMD_DETACH_MCAST, sizeof(ib_uverbs_detach_mcast), 0,
-           Multicast<ib_uverbs_detach_mcast>())
+           Multicast<ib_uverbs_detach_mcast>(Role::kNone, Role::kNone))
         .InBroker(),
     DestroyAndReport("QP_DESTROY", UVERBS_OBJECT_QP, UVERBS_METHOD_QP_DESTROY, Resource::kQp),
     Legacy("destroy_qp", IB_USER_VERBS_CMD_DESTROY_QP, sizeof(ib_uverbs_destroy_qp),
@@ -293,9 +296,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
     // Address handles.
     Legacy("create_ah", IB_USER_VERBS_CMD_CREATE_AH, sizeof(ib_uverbs_create_ah),
            sizeof(ib_uverbs_create_ah_resp),
-           {M(ib_uverbs_create_ah, pd_handle), M(ib_uverbs_create_ah, attr.port_num),
-            M(ib_uverbs_create_ah, attr.grh.dgid).Shown(Format::kGid),
-            M(ib_uverbs_create_ah, attr.dlid)})
+           {M(ib_uverbs_create_ah, pd_handle),
+            M(ib_uverbs_create_ah, attr).As(Role::kPath, Format::kAhAttr)})
         .WithPayload()
         .InBroker()
         .Creates(Resource::kAh),
@@ -306,7 +308,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
 
     // Shared receive queues.
     Method("SRQ_CREATE", UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE,
-           {New(UVERBS_ATTR_CREATE_SRQ_HANDLE), In(UVERBS_ATTR_CREATE_SRQ_TYPE, "srq_type"),
+           {New(UVERBS_ATTR_CREATE_SRQ_HANDLE),
+            In(UVERBS_ATTR_CREATE_SRQ_TYPE, "srq_type").As(Role::kSrqType),
             Handle(UVERBS_ATTR_CREATE_SRQ_PD_HANDLE, "pd_handle"),
             Handle(UVERBS_ATTR_CREATE_SRQ_XRCD_HANDLE, "xrcd_handle"),
             Handle(UVERBS_ATTR_CREATE_SRQ_CQ_HANDLE, "cq_handle"),
@@ -323,8 +326,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
         .Creates(Resource::kSrq),
     Legacy("create_xsrq", IB_USER_VERBS_CMD_CREATE_XSRQ, sizeof(ib_uverbs_create_xsrq),
            sizeof(ib_uverbs_create_srq_resp),
-           {M(ib_uverbs_create_xsrq, srq_type), M(ib_uverbs_create_xsrq, pd_handle),
-            M(ib_uverbs_create_xsrq, max_wr)})
+           {M(ib_uverbs_create_xsrq, srq_type).As(Role::kSrqType),
+            M(ib_uverbs_create_xsrq, pd_handle), M(ib_uverbs_create_xsrq, max_wr)})
         .WithPayload()
         .Creates(Resource::kSrq),
     // In the caller: rxe writes to an address in the payload.

@@ -72,6 +72,16 @@ void AddSockaddr(Text& text, Bytes sockaddr) {
   text.Add("%s:%u", brackets ? "]" : "", endpoint->port);
 }
 
+void AddPath(Text& text, const Path& path) {
+  text.Add("{port=%u dlid=%u sl=%u", path.port, path.dlid, path.service_level);
+  if (path.is_global) {
+    text.Add(" dgid=");
+    AddGid(text, path.dgid);
+    text.Add(" sgid_index=%u traffic_class=%u", path.sgid_index, path.traffic_class);
+  }
+  text.Add("}");
+}
+
 }  // namespace
 
 void DescribeValue(Text& text, const Param& param, Bytes value) {
@@ -98,6 +108,10 @@ void DescribeValue(Text& text, const Param& param, Bytes value) {
     case Format::kSockaddr:
       AddSockaddr(text, value);
       break;
+    case Format::kQpDest:
+    case Format::kAhAttr:
+      AddPath(text, ParsePath(param, value));
+      break;
   }
 }
 
@@ -115,7 +129,7 @@ void Describe(Text& text, const Request& request) {
 }
 
 void DescribeError(Text& text, const DecodeError& error) {
-  text.Add("refused a request with %s %#x", error.reason, error.subject);
+  text.Add("it has %s %#x", error.reason, error.subject);
   if (error.error == EPROTONOSUPPORT || error.error == EOPNOTSUPP) {
     text.Add("; a newer rdmashim may know it");
   }

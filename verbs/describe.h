@@ -12,7 +12,7 @@ void Describe(Text& text, const Request& request);
 // Adds one parameter's value.
 void DescribeValue(Text& text, const Param& param, Bytes value);
 
-// Adds the whole line for a request that could not be decoded.
+// Adds why a request could not be decoded.
 void DescribeError(Text& text, const DecodeError& error);
 
 }  // namespace rdmashim::verbs

@@ -51,4 +51,13 @@ size_t OutputBytes(const Request& request) {
   return size;
 }
 
+std::span<std::byte> OutputOf(const Request& request, std::span<std::byte> outputs, uint16_t id) {
+  for (const Attribute& attribute : request.attributes) {
+    if (attribute.kind != Kind::kOut) continue;
+    if (attribute.wire.attr_id == id) return outputs.first(attribute.wire.len);
+    outputs = outputs.subspan(AlignPayload(attribute.wire.len));
+  }
+  return {};
+}
+
 }  // namespace rdmashim::verbs

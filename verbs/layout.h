@@ -26,4 +26,7 @@ void WriteHead(const Request& request, std::span<std::byte> area, uintptr_t boun
 // The space that a request's outputs take when packed in order, each aligned to 8.
 size_t OutputBytes(const Request& request);
 
+// One of them, within that space; empty if the request has none such.
+std::span<std::byte> OutputOf(const Request& request, std::span<std::byte> outputs, uint16_t id);
+
 }  // namespace rdmashim::verbs

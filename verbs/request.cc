@@ -159,10 +159,8 @@ std::optional<uint64_t> Request::Number(Role role) const {
 
 bool Request::Wants(Role role) const {
   bool wanted = false;
-  ForEachParam([&](const Param& param) {
-    if (param.role != role) return;
-    const uint64_t bits = param.bits == 0 ? UINT64_MAX : param.bits;
-    wanted |= (Load<uint64_t>(Read(param).value_or(Bytes{})) & bits) != 0;
+  ForEach(role, [&](const Param& param, Bytes value) {
+    wanted |= (Load<uint64_t>(value) & (param.bits == 0 ? UINT64_MAX : param.bits)) != 0;
   });
   return wanted;
 }
@@ -187,12 +185,12 @@ DecodeError DecodeVerbs(Bytes buffer, Request& request) {
 
 DecodeError DecodeCm(Bytes buffer, Request& request) {
   const auto header = Load<rdma_ucm_cmd_hdr>(buffer);
+  request.size = sizeof header;
   request.command = FindCommand(CmKey(header.cmd));
   if (request.command == nullptr) {
     if (header.cmd == RDMA_USER_CM_CMD_GET_OPTION) return {ENOSYS};
     return {EINVAL, "an unknown rdma_cm command", header.cmd};
   }
-  request.size = sizeof header;
   Bytes body;
   if (!TakePayload(buffer, request.command->request_size, request, body)) {
     return {EINVAL, "a truncated rdma_cm command", header.cmd};

@@ -47,6 +47,15 @@ struct Request {
   [[nodiscard]] std::optional<Bytes> Read(Role role) const;
   [[nodiscard]] std::optional<uint64_t> Number(Role role) const;
 
+  // Visits the value of each parameter in this role that counts.
+  template <typename Visitor>
+  void ForEach(Role role, Visitor visit) const {
+    ForEachParam([&](const Param& param) {
+      if (param.role != role) return;
+      if (const std::optional<Bytes> value = Read(param)) visit(param, *value);
+    });
+  }
+
   // Whether any parameter in this role has one of its bits set.
   [[nodiscard]] bool Wants(Role role) const;
 

@@ -31,7 +31,7 @@ constexpr Param Member(const char* name, size_t offset, size_t size,
 // A member of a core struct, or of a vendor's payload.
 #define RDMASHIM_MEMBER(type, member) Member(#member, offsetof(type, member), sizeof(type::member))
 #define RDMASHIM_PAYLOAD(type, member) \
-  Member(#member, offsetof(type, member), sizeof(type::member), UVERBS_ATTR_UHW_IN)
+  Member("uhw." #member, offsetof(type, member), sizeof(type::member), UVERBS_ATTR_UHW_IN)
 
 constexpr Command Method(const char* name, uint16_t object, uint16_t method, Params params,
                          uint8_t driver = kAnyDriver) {

@@ -70,7 +70,14 @@ enum class Role : uint8_t {
   kStart,
   kLength,
   kQpType,
+  kSrqType,
+  kDriverQp,  // if not zero, the QP is of the vendor's own type, whatever kQpType says
   kQkey,
+  kPkeyIndex,
+  kPath,  // an ib_uverbs_qp_dest or an ib_uverbs_ah_attr, as its Format says
+  kGroupGid,
+  kGroupLid,
+  kQpNumber,   // rdma_cm: the QP to connect
   kWorkCount,  // work requests and scatter entries that a post carries
   kWantsRaw,   // if not zero, the command needs Feature::kRawPacket
   kWantsDevx,  // if not zero, the command needs Feature::kDevx
@@ -84,7 +91,17 @@ enum class Role : uint8_t {
 };
 
 // How a parameter is shown.
-enum class Format : uint8_t { kDecimal, kHex, kAccess, kQpType, kQpState, kGid, kSockaddr };
+enum class Format : uint8_t {
+  kDecimal,
+  kHex,
+  kAccess,
+  kQpType,
+  kQpState,
+  kGid,
+  kSockaddr,
+  kQpDest,
+  kAhAttr
+};
 
 struct Param {
   Name<20> name;  // empty: not shown
@@ -130,10 +147,21 @@ struct Param {
   }
 };
 
-// What the ledger counts.
-enum class Resource : uint8_t { kNone, kContext, kPd, kMr, kCq, kQp, kSrq, kAh, kCount };
+// What the ledger counts. No command creates kPinnedBytes as such: regions do.
+enum class Resource : uint8_t {
+  kNone,
+  kContext,
+  kPd,
+  kMr,
+  kCq,
+  kQp,
+  kSrq,
+  kAh,
+  kPinnedBytes,
+  kCount
+};
 
-enum class Feature : uint8_t { kNone, kRawPacket, kFlowSteering, kDevx, kMemoryWindow };
+enum class Feature : uint8_t { kNone, kRawPacket, kFlowSteering, kDevx, kMemoryWindow, kXrc };
 
 enum class Site : uint8_t {
   kCaller,  // from the sealed window

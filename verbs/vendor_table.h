@@ -138,6 +138,11 @@ inline constexpr Param kMlx5ContextFlags = RDMASHIM_PAYLOAD(mlx5_ib_alloc_uconte
                                                .As(Role::kWantsDevx, Format::kHex)
                                                .Bits(MLX5_IB_ALLOC_UCTX_DEVX);
 
+// These override the core type, even RC.
+inline constexpr Param kMlx5DcFlags = RDMASHIM_PAYLOAD(mlx5_ib_create_qp, flags)
+                                          .As(Role::kDriverQp, Format::kHex)
+                                          .Bits(MLX5_QP_FLAG_TYPE_DCT | MLX5_QP_FLAG_TYPE_DCI);
+
 inline constexpr auto kExtensions = std::to_array<Extension>({
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT),
@@ -148,7 +153,13 @@ inline constexpr auto kExtensions = std::to_array<Extension>({
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE),
      {In(V(2), "uar_index"), In(V(3))}},
-    {RDMA_DRIVER_MLX5, MethodKey(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE), {In(V(2))}},
+    {RDMA_DRIVER_MLX5,
+     MethodKey(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE),
+     {In(V(2)), kMlx5DcFlags}},
+    {RDMA_DRIVER_MLX5, LegacyKey(IB_USER_VERBS_CMD_CREATE_QP), {kMlx5DcFlags}},
+    {RDMA_DRIVER_MLX5,
+     LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP),
+     {kMlx5DcFlags}},
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR),
      {In(V(0), "mlx5_flags")}},

@@ -86,7 +86,7 @@ TEST_P(Cm, AHiddenDeviceCannotBeBoundOrReached) {
     id->verbs = OpenDevice();
     EXPECT_EQ(ErrorOf(rdma_resolve_route(id, 5000)), confined ? ENODEV : 0);
   });
-  EXPECT_THAT(outcome.Messages(), Contains(HasSubstr("add it to rdma.devices")));
+  EXPECT_THAT(outcome.Messages(), Contains(HasSubstr("rdma.devices does not have \"rxe1\"")));
 }
 
 TEST_P(Cm, AWildcardListenerHearsOnlyGrantedDevices) {

@@ -258,7 +258,7 @@ TEST_P(Commands, TraceShowsEachCommandDecoded) {
   const std::vector<std::string> lines = outcome.Messages();
   EXPECT_THAT(lines, Contains(ContainsRegex(R"(\[[0-9]+\] fd 3 alloc_pd\(\) = 0)")));
   EXPECT_THAT(lines, Contains(HasSubstr("QP_CREATE(qp_type=rc, ")).Times(2));
-  EXPECT_THAT(lines, Contains(HasSubstr("qp_state=rtr, dest.dgid=192.0.2.1")).Times(2));
+  EXPECT_THAT(lines, Contains(HasSubstr("rtr, dest={port=1 dlid=0 sl=0 dgid=192.0.2.1 ")).Times(2));
   EXPECT_THAT(lines, Contains(HasSubstr("post_send(")).Times(2));
   EXPECT_THAT(lines,
               Contains(HasSubstr("length=10, access_flags=remote_read) = -1 (Permission denied)")));

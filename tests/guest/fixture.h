@@ -66,7 +66,7 @@ std::string UserName(const testing::TestParamInfo<User>& info);
   using name = GuestTest;          \
   INSTANTIATE_TEST_SUITE_P(, name, testing::Values(User::kRoot, User::kNobody), UserName)
 
-// For what only root could do even natively.
+// For what only root could do even natively, and what is too slow to do twice.
 #define RDMASHIM_ROOT_SUITE(name) \
   using name = GuestTest;         \
   INSTANTIATE_TEST_SUITE_P(, name, testing::Values(User::kRoot), UserName)

@@ -45,8 +45,7 @@ TEST_P(Ledger, ALimitSpansDevicesAndProcesses) {
     ibv_alloc_pd(OpenDevice("rxe1"));
     InChild([&] { EXPECT_EQ(TakeAll(OpenDevice()), confined ? 2 : 100); });
   });
-  EXPECT_THAT(outcome.Messages(),
-              testing::ElementsAre(HasSubstr("all 4 that rdma.limits.pds allows")));
+  EXPECT_THAT(outcome.Messages(), testing::ElementsAre(HasSubstr("quota rdma.limits.pds is 4")));
 }
 
 TEST_P(Ledger, ThreadsGetExactlyTheLimit) {

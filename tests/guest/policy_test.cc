@@ -32,7 +32,9 @@ TEST_P(Policy, ADeviceThatIsNotGrantedDoesNotExist) {
     EXPECT_EQ(ErrorOf(open(kNode0, O_RDWR)), confined ? ENOENT : 0);
     EXPECT_NE(ibv_alloc_pd(OpenDevice("rxe1")), nullptr);
   });
-  EXPECT_THAT(outcome.Messages(), IsEmpty());
+  // Listing and stat say nothing; only the open does.
+  EXPECT_THAT(outcome.Messages(),
+              ElementsAre(HasSubstr("refused open(path=/dev/infiniband/uverbs0)")));
 
   Confined("rdma.devices = []", [] {
     EXPECT_THAT(DeviceNames(), IsEmpty());
@@ -111,8 +113,8 @@ TEST_P(Policy, AStockProgramIsRefusedWithOneLine) {
   EXPECT_EQ(run("ib_write_bw", "['write']").status, 0);
   const Outcome refused = run("ib_write_bw", "['read']");
   EXPECT_NE(refused.status, 0);
-  EXPECT_THAT(refused.Messages(),
-              ElementsAre(AllOf(HasSubstr("refused reg_mr("), HasSubstr("add \"write\""))));
+  EXPECT_THAT(refused.Messages(), ElementsAre(AllOf(HasSubstr("refused reg_mr("),
+                                                    HasSubstr("does not have \"write\""))));
 }
 
 // The kernel proposes every remote right for a connection, whether or not the program wants any.

@@ -154,7 +154,8 @@ int NextEvent(rdma_event_channel* channel) {
   return type;
 }
 
-int Connect(rdma_cm_id* id, SocketAddress address, const std::string& private_data) {
+int Connect(rdma_cm_id* id, SocketAddress address, const std::string& private_data,
+            uint32_t qp_number) {
   if (rdma_resolve_addr(id, nullptr, address.get(), 5000) != 0) return errno;
   if (const int event = NextEvent(id->channel); event != RDMA_CM_EVENT_ADDR_RESOLVED) return -event;
   if (rdma_resolve_route(id, 5000) != 0) return errno;
@@ -163,9 +164,7 @@ int Connect(rdma_cm_id* id, SocketAddress address, const std::string& private_da
   rdma_conn_param parameters{};
   parameters.private_data = private_data.c_str();
   parameters.private_data_len = static_cast<uint8_t>(private_data.size() + 1);
-  parameters.qp_num = CreateQp(id->pd ? id->pd : ibv_alloc_pd(id->verbs),
-                               ibv_create_cq(id->verbs, 1, nullptr, nullptr, 0))
-                          ->qp_num;
+  parameters.qp_num = qp_number;
   return rdma_connect(id, &parameters) == 0 ? 0 : errno;
 }
 

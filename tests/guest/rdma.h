@@ -69,7 +69,8 @@ int NextEvent(rdma_event_channel* channel);
 
 // Resolves the address and the route, and sends a request. Returns 0, or the errno or the event
 // (negated) that stopped it.
-int Connect(rdma_cm_id* id, SocketAddress address, const std::string& private_data = "");
+int Connect(rdma_cm_id* id, SocketAddress address, const std::string& private_data = "",
+            uint32_t qp_number = 0);
 
 // A number from /proc/self/status, such as VmPin's kilobytes.
 long StatusField(const std::string& name, const std::string& process = "self");

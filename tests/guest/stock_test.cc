@@ -157,6 +157,7 @@ TEST_P(Stock, OpenMpiReducesOverUcx) {
                         "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices",
                         "any", "--mca", "btl", "self", Built("mpi_allreduce")},
                .user = GetParam(),
+               .policy = IsRoot() ? "" : ReadFile(Source("examples/policies/ucx-mpi.toml")),
                .env = {"UCX_TLS=rc_verbs,ud_verbs,self", "UCX_NET_DEVICES=rxe0:1",
                        "UCX_IB_GID_INDEX=1", "UCX_UD_VERBS_ETH_DGID_CHECK=n"},
                .timeout = std::chrono::seconds(300)});

@@ -64,6 +64,10 @@ class GrantTest : public testing::Test {
     return broker::Grant({patterns}, sys_.path());
   }
 
+  static bool Grants(const broker::Grant& grant, unsigned index) {
+    return grant.Find(makedev(231, 192 + index)).value().granted;
+  }
+
   test::Scratch sys_;
 };
 
@@ -72,8 +76,8 @@ TEST_F(GrantTest, MatchesNamesGlobsAndPciAddresses) {
   AddDevice(1, "efa_0", "0000:0000:0000:0002", "0000:1b:00.0");
   for (const char* pattern : {"mlx5_0", "mlx*", "0000:1a:00.0", "1A:00.0"}) {
     const broker::Grant grant = GrantOf({pattern});
-    EXPECT_TRUE(grant.Find(makedev(231, 192)) && grant.HasGuid(1)) << pattern;
-    EXPECT_FALSE(grant.Find(makedev(231, 193)) || grant.HasGuid(2)) << pattern;
+    EXPECT_TRUE(Grants(grant, 0) && grant.FindByGuid(1).granted) << pattern;
+    EXPECT_FALSE(Grants(grant, 1) || grant.FindByGuid(2).granted) << pattern;
   }
   EXPECT_THAT(GrantOf({"mlx5_1"}).warnings(), ElementsAre(testing::HasSubstr("has efa_0, mlx5_0")));
 }
@@ -81,16 +85,16 @@ TEST_F(GrantTest, MatchesNamesGlobsAndPciAddresses) {
 TEST_F(GrantTest, DoesNotPassToADeviceThatTakesOverANameOrANumber) {
   AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
   const broker::Grant grant = GrantOf({"mlx5_0"});
-  ASSERT_TRUE(grant.Find(makedev(231, 192)));
+  ASSERT_TRUE(Grants(grant, 0));
   AddDevice(0, "mlx5_0", "0000:0000:0000:0009", "0000:1a:00.0");
-  EXPECT_FALSE(grant.Find(makedev(231, 192)));
+  EXPECT_FALSE(Grants(grant, 0));
 }
 
 TEST_F(GrantTest, AGuidThatAHiddenDeviceSharesIsNotGranted) {
   AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
   AddDevice(1, "mlx5_1", "0000:0000:0000:0001", "0000:1a:00.1");
-  EXPECT_FALSE(GrantOf({"mlx5_0"}).HasGuid(1));
-  EXPECT_TRUE(GrantOf({"mlx5_*"}).HasGuid(1));
+  EXPECT_FALSE(GrantOf({"mlx5_0"}).FindByGuid(1).granted);
+  EXPECT_TRUE(GrantOf({"mlx5_*"}).FindByGuid(1).granted);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // Verdicts on requests that Soft-RoCE cannot carry out, spelled as the vendors' libraries send
 // them.
-#include "policy/verdict.h"
+#include "policy/rules.h"
 
 #include <gtest/gtest.h>
 #include <rdma/mlx5-abi.h>
@@ -15,9 +15,11 @@ using test::Legacy;
 using test::Wire;
 using verbs::Builder;
 
+constexpr Rule kNone = Rule::kCount;
+
 Rule RuleFor(const Wire& wire, const Rules& rules = {}) {
   EXPECT_FALSE(wire.error);
-  return wire.error ? Rule::kCount : Judge(rules, wire.request).rule;
+  return wire.error ? Rule::kProtocol : FirstRefused(rules, wire.request).value_or(Need{}).rule;
 }
 
 TEST(Verdict, RemoteAccessCoversEveryFormOfRegistration) {
@@ -35,7 +37,7 @@ TEST(Verdict, RemoteAccessCoversEveryFormOfRegistration) {
             Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_MR, method).Add(attr, width, access)),
             rules);
       };
-      EXPECT_EQ(with(verbs::kAccessRemoteRead), Rule::kNone);
+      EXPECT_EQ(with(verbs::kAccessRemoteRead), kNone);
       EXPECT_EQ(with(verbs::kAccessRemoteWrite), Rule::kRemoteAccess);
       EXPECT_EQ(with(verbs::kAccessFlush), Rule::kRemoteAccess);
     }
@@ -48,17 +50,17 @@ TEST(Verdict, TheDefaultPolicyHasNoRawPacketsOrFlowSteering) {
     return RuleFor(Legacy(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP, qp));
   };
   qp.qp_type = IB_UVERBS_QPT_UD;
-  EXPECT_EQ(create(), Rule::kNone);
+  EXPECT_EQ(create(), kNone);
   qp.create_flags = verbs::kQpCreateSourceQpn;
-  EXPECT_EQ(create(), Rule::kRawPacket);
+  EXPECT_EQ(create(), Rule::kQpTypes);
   qp = {};
   qp.qp_type = IB_UVERBS_QPT_RAW_PACKET;
-  EXPECT_EQ(create(), Rule::kRawPacket);
+  EXPECT_EQ(create(), Rule::kQpTypes);
   EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE)
                              .Constant(UVERBS_ATTR_CREATE_QP_TYPE, IB_UVERBS_QPT_RAW_PACKET))),
-            Rule::kRawPacket);
+            Rule::kQpTypes);
   EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_CREATE))),
-            Rule::kRawPacket);
+            Rule::kQpTypes);
   EXPECT_EQ(
       RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_FLOW, MLX5_IB_METHOD_CREATE_FLOW))),
       Rule::kFlowSteering);
@@ -69,20 +71,20 @@ TEST(Verdict, Mlx5OpensWithoutDevxAndInSilence) {
   const auto open = [&](uint32_t driver) {
     const Wire wire(Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)
                         .In(UVERBS_ATTR_UHW_IN, verbs::BytesOf(payload)));
-    return Judge({}, wire.request);
+    return FirstRefused({}, wire.request);
   };
-  EXPECT_FALSE(open(RDMA_DRIVER_MLX5).refused());
+  EXPECT_FALSE(open(RDMA_DRIVER_MLX5));
   payload.flags = MLX5_IB_ALLOC_UCTX_DEVX;
-  EXPECT_EQ(open(RDMA_DRIVER_MLX5).error(), EOPNOTSUPP);
-  EXPECT_TRUE(open(RDMA_DRIVER_MLX5).quiet());
-  EXPECT_FALSE(open(RDMA_DRIVER_EFA).refused()) << "the same bytes mean something else there";
+  EXPECT_EQ(open(RDMA_DRIVER_MLX5).value().Error(), EOPNOTSUPP);
+  EXPECT_TRUE(open(RDMA_DRIVER_MLX5).value().probe);
+  EXPECT_FALSE(open(RDMA_DRIVER_EFA)) << "the same bytes mean something else there";
 
   const auto firmware = [](uint8_t opcode_high, uint8_t opcode_low) {
     const std::array<uint8_t, 16> command = {opcode_high, opcode_low};
     return RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_OTHER)
                             .In(MLX5_IB_ATTR_DEVX_OTHER_CMD_IN, verbs::BytesOf(command))));
   };
-  EXPECT_EQ(firmware(0x01, 0x00), Rule::kNone) << "QUERY_HCA_CAP";
+  EXPECT_EQ(firmware(0x01, 0x00), kNone) << "QUERY_HCA_CAP";
   EXPECT_EQ(firmware(0x00, 0x01), Rule::kDevx);
   EXPECT_EQ(firmware(0x07, 0x62), Rule::kDevx);
 }
@@ -96,7 +98,7 @@ TEST(Verdict, NoRegistrationOverlapsTheWindow) {
     command.start = start;
     command.length = length;
     command.access_flags = access;
-    return RuleFor(Legacy(IB_USER_VERBS_CMD_REG_MR, command), rules) == Rule::kReserved;
+    return RuleFor(Legacy(IB_USER_VERBS_CMD_REG_MR, command), rules) == Rule::kWindow;
   };
   EXPECT_FALSE(refused(0xf000, 0x1000));
   EXPECT_TRUE(refused(0xf000, 0x1001));
@@ -108,10 +110,62 @@ TEST(Verdict, NoRegistrationOverlapsTheWindow) {
 }
 
 TEST(Verdict, NoRuleSendsLibibverbsToTheLegacyForm) {
-  for (auto rule = uint8_t{1}; rule < static_cast<uint8_t>(Rule::kCount); ++rule) {
-    const int error = Verdict{static_cast<Rule>(rule)}.error();
-    EXPECT_TRUE(error != 0 && error != ENOTTY && error != EPROTONOSUPPORT) << +rule;
+  for (const RuleInfo& rule : kRuleInfo) {
+    EXPECT_TRUE(rule.error != 0 && rule.error != ENOTTY && rule.error != EPROTONOSUPPORT)
+        << rule.key.c_str();
   }
+}
+
+TEST(Verdict, Mlx5sDcBitsOverrideTheQpTypeInEveryForm) {
+  Rules rc_only;
+  rc_only.qp_types = kRc;
+  for (const uint32_t flags :
+       {0, +MLX5_QP_FLAG_SCATTER_CQE, +MLX5_QP_FLAG_TYPE_DCI, +MLX5_QP_FLAG_TYPE_DCT}) {
+    mlx5_ib_create_qp vendor{};
+    vendor.flags = flags;
+    const verbs::Bytes payload = verbs::BytesOf(vendor);
+    ib_uverbs_create_qp plain{};
+    ib_uverbs_ex_create_qp extended{};
+    plain.qp_type = extended.qp_type = IB_UVERBS_QPT_RC;
+    const Rule expected = flags >= MLX5_QP_FLAG_TYPE_DCT ? Rule::kQpTypes : kNone;
+    EXPECT_EQ(
+        RuleFor(Legacy(IB_USER_VERBS_CMD_CREATE_QP, plain, RDMA_DRIVER_MLX5, payload), rc_only),
+        expected);
+    EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP,
+                             extended, RDMA_DRIVER_MLX5, payload),
+                      rc_only),
+              expected);
+    EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE)
+                               .Constant(UVERBS_ATTR_CREATE_QP_TYPE, IB_UVERBS_QPT_RC)
+                               .In(UVERBS_ATTR_UHW_IN, payload)),
+                      rc_only),
+              expected);
+    EXPECT_EQ(
+        RuleFor(Legacy(IB_USER_VERBS_CMD_CREATE_QP, plain, RDMA_DRIVER_EFA, payload), rc_only),
+        kNone);
+  }
+}
+
+TEST(Verdict, XrcCoversItsDomainsAndQueues) {
+  Rules rc_only;
+  rc_only.qp_types = kRc;
+  ib_uverbs_create_xsrq queue{};
+  EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_CREATE_XSRQ, queue), rc_only), kNone);
+  queue.srq_type = IB_UVERBS_SRQT_XRC;
+  ib_uverbs_open_qp shared{};
+  shared.qp_type = IB_UVERBS_QPT_XRC_TGT;
+  for (const auto& [rules, expected] :
+       {std::pair(rc_only, Rule::kQpTypes), std::pair(Rules{}, kNone)}) {
+    EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_CREATE_XSRQ, queue), rules), expected);
+    EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_OPEN_QP, shared), rules), expected);
+    EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_OPEN_XRCD, ib_uverbs_open_xrcd{}), rules), expected);
+  }
+}
+
+TEST(Verdict, Mlx5sDataDirectQueryIsAllowedByDefault) {
+  EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_DEVICE, verbs::kVendor + 1)
+                             .Add(verbs::kVendor, 4096, 0))),
+            kNone);
 }
 
 }  // namespace

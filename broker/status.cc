@@ -1,0 +1,85 @@
+#include "broker/status.h"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "broker/call.h"
+#include "broker/threads.h"
+
+namespace rdmashim::broker {
+namespace {
+
+Json Describe(Sandbox& sandbox, pid_t first_process) {
+  const Config& config = sandbox.config;
+  sandbox.sessions.EndExited();
+  Json status = {{"version", 1},
+                 {"sandbox", sandbox.auditor.sandbox_id()},
+                 {"pid", first_process},
+                 {"program", Identity::Of(first_process).program},
+                 {"policy_file", config.policy_path},
+                 {"policy", config.policy_hash},
+                 {"mode", config.learning         ? "learn"
+                          : config.policy.enforce ? "enforce"
+                                                  : "audit"},
+                 {"devices", Json::array()},
+                 {"rdma_processes", sandbox.sessions.All().size()},
+                 {"limits", Json::object()}};
+  for (const GrantedDevice& device : config.grant.Present()) {
+    if (device.granted) status["devices"].push_back(device.name);
+  }
+  for (const policy::Word& word : policy::kLimits) {
+    if (const std::optional<uint64_t>& limit = config.policy.limits[word.value]) {
+      status["limits"][word.name.c_str()] = {
+          {"used", sandbox.ledger.Used(static_cast<verbs::Resource>(word.value))},
+          {"limit", *limit}};
+    }
+  }
+  status.update(sandbox.auditor.Summary());
+  return status;
+}
+
+void Answer(Sandbox& sandbox, int server, pid_t first_process) {
+  const UniqueFd client(accept4(server, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (getsockopt(client.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
+      (peer.uid != 0 && peer.uid != geteuid())) {
+    return;
+  }
+  // It fits the socket's buffer, so a client that does not read holds nothing up.
+  const std::string text = Dump(Describe(sandbox, first_process));
+  send(client.get(), text.data(), text.size(), MSG_NOSIGNAL);
+}
+
+// One client at a time, and off the loop's thread, as a recount can take a while.
+void AwaitClient(Sandbox& sandbox, const std::shared_ptr<UniqueFd>& server, pid_t first_process) {
+  std::ignore = sandbox.loop.Once(server->get(), EPOLLIN, [&sandbox, server, first_process] {
+    const auto answer = [&sandbox, server, first_process] {
+      Answer(sandbox, server->get(), first_process);
+      AwaitClient(sandbox, server, first_process);
+    };
+    if (!StartDetached(answer)) answer();
+  });
+}
+
+}  // namespace
+
+UniqueFd StatusSocket(std::string_view name, bool listening) {
+  UniqueFd link(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  sockaddr_un address = {AF_UNIX, {}};
+  const size_t length = name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
+  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
+  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
+  const bool ready = listening ? bind(link.get(), generic, size) == 0 && listen(link.get(), 16) == 0
+                               : connect(link.get(), generic, size) == 0;
+  return ready ? std::move(link) : UniqueFd();
+}
+
+void ServeStatus(Sandbox& sandbox, pid_t first_process) {
+  UniqueFd server =
+      StatusSocket(std::string(kStatusSocketPrefix) + sandbox.auditor.sandbox_id(), true);
+  if (server) AwaitClient(sandbox, std::make_shared<UniqueFd>(std::move(server)), first_process);
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,22 @@
+// What `rdmashim status` reads. Each broker listens on an abstract Unix socket, which leaves
+// nothing behind, and sends one JSON object to a peer of its own user or to root.
+#pragma once
+
+#include <string_view>
+
+#include "sandbox/unique_fd.h"
+
+namespace rdmashim::broker {
+
+// A socket's name is this, and then the sandbox's id.
+inline constexpr std::string_view kStatusSocketPrefix = "rdmashim/";
+
+struct Sandbox;
+
+// A sandbox whose socket cannot be made runs all the same, and is not listed.
+void ServeStatus(Sandbox& sandbox, pid_t first_process);
+
+// A stream socket for the name, connected or else listening.
+UniqueFd StatusSocket(std::string_view name, bool listening);
+
+}  // namespace rdmashim::broker

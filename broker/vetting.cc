@@ -1,0 +1,138 @@
+#include "broker/vetting.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "policy/wording.h"
+#include "verbs/describe.h"
+
+namespace rdmashim::broker {
+
+using policy::Need;
+using policy::Rule;
+using verbs::Role;
+
+Vetting::Vetting(const Call& call, std::string command, Json arguments)
+    : call_(call), command_(std::move(command)), arguments_(std::move(arguments)) {}
+
+Result Vetting::OfRequest(const Call& call, Decoder decode, const GrantedDevice* device,
+                          const std::function<Result(Vetting&)>& serve) {
+  Vetting vetting(call, "request", nullptr);
+  vetting.Decode(decode);
+  if (device != nullptr && vetting.decoded_) {
+    // Libraries make a context and a PD on every device, just to look at it.
+    const verbs::Resource made = vetting.request_.command->creates;
+    vetting.RequireDevice(*device, made == verbs::Resource::kNone ||
+                                       made == verbs::Resource::kContext ||
+                                       made == verbs::Resource::kPd);
+  }
+  return vetting.Finish(vetting.refused() ? 0 : serve(vetting));
+}
+
+void Vetting::Decode(Decoder decode) {
+  // The one read of the program's bytes.
+  protocol::Slot& mailbox = call_.mailbox();
+  const size_t size =
+      std::min<size_t>(std::atomic_ref(mailbox.request_bytes).load(), mailbox.request.size());
+  bytes_.assign(mailbox.request.begin(), mailbox.request.begin() + size);
+
+  if (const verbs::DecodeError error = decode(bytes_, request_)) {
+    verbs::Text text;
+    silent_ = error.reason == nullptr;
+    if (!silent_) verbs::DescribeError(text, error);
+    Reject(error.error, std::string(text.view()));
+    return;
+  }
+  decoded_ = true;
+  policy::Wants wants(call_.sandbox.config.policy.rules, request_);
+  // These rights are the kernel's idea, and in enforce mode have been narrowed to the policy's.
+  const bool modifies_qp = request_.FindParam(Role::kQkey) != nullptr;
+  if (modifies_qp && call_.session->WasProposed(request_.Number(Role::kAccess).value_or(0)))
+    wants.rights = 0;
+  wants.ForEachNeed([&](const Need& need) { Require(need); });
+}
+
+bool Vetting::Cares(Rule rule) const {
+  return call_.sandbox.config.sees_all() || call_.sandbox.config.policy.Has(rule);
+}
+
+void Vetting::Require(const Need& need) { Add(need, call_.sandbox.config.policy.Allows(need)); }
+
+void Vetting::RequireDevice(const GrantedDevice& device, bool probe, int error) {
+  const sysfs::RdmaDevice& kept = devices_.emplace_front(device);
+  Add({.rule = Rule::kDevices,
+       .device = kept.name,
+       .pci_address = kept.pci_address,
+       .probe = probe,
+       .error = error},
+      device.granted);
+}
+
+void Vetting::Add(const Need& need, bool allowed) {
+  needs_.push_back(need);
+  if (allowed || refused()) return;
+  const bool enforced = call_.sandbox.config.policy.enforce || policy::IsFixed(need.rule);
+  if (!enforced && (need.probe || verdict_ != Verdict::kAllowed)) return;
+  verdict_ = enforced ? Verdict::kRefused : Verdict::kWouldRefuse;
+  cause_ = need;
+  silent_ |= need.probe;
+}
+
+Result Vetting::Reject(int error, std::string reason) {
+  if (!refused()) reason_ = std::move(reason);
+  Add({.rule = Rule::kProtocol, .error = error}, false);
+  return refusal();
+}
+
+Event Vetting::MakeEvent(const Identity& who) const {
+  Event event = {.who = who, .command = command_};
+  if (arguments_.is_object()) event.arguments = arguments_;
+  if (decoded_) {
+    event.command = request_.command->name.view();
+    request_.ForEachParam([&](const verbs::Param& param) {
+      const std::optional<verbs::Bytes> value = request_.Read(param);
+      if (param.name.view().empty() || !value) return;
+      verbs::Text text;
+      verbs::DescribeValue(text, param, *value);
+      Json& argument = event.arguments[param.name.c_str()];
+      argument = param.format == verbs::Format::kDecimal ? Json(verbs::Load<int64_t>(*value))
+                                                         : Json(text.view());
+    });
+  }
+  std::vector<std::string> shown;
+  for (const auto& [name, value] : event.arguments.items()) {
+    shown.push_back(
+        absl::StrCat(name, "=", value.is_string() ? value.get<std::string>() : value.dump()));
+  }
+  event.description = absl::StrCat(event.command, "(", absl::StrJoin(shown, ", "), ")");
+  if (!devices_.empty()) event.device = devices_.front().name;
+  event.needs = needs_;
+  event.verdict = verdict_;
+  if (verdict_ != Verdict::kAllowed) {
+    event.cause = cause_;
+    event.reason = cause_.rule == Rule::kProtocol
+                       ? reason_
+                       : policy::Explain(call_.sandbox.config.policy, cause_);
+  }
+  return event;
+}
+
+Result Vetting::Finish(Result result) {
+  const Config& config = call_.sandbox.config;
+  if (config.learning && !refused()) call_.sandbox.auditor.Learn(needs_);
+  if (!silent_ && (verdict_ != Verdict::kAllowed || config.policy.audit_all)) {
+    const Identity who =
+        call_.session ? call_.session->identity() : Identity::Of(call_.ticket.thread);
+    Event event = MakeEvent(who);
+    // The shim's word, which counts only where there is no audit log.
+    if (refused() && call_.session && config.early_check()) {
+      event.count += std::atomic_ref(call_.mailbox().refused_early).exchange(0);
+    }
+    call_.Tell(call_.sandbox.auditor.Record(event));
+  }
+  return refused() ? refusal() : result;
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,74 @@
+// The judging of one command: its needs, the first that the policy does not allow, and the record.
+#pragma once
+
+#include <functional>
+
+#include <forward_list>
+#include <string>
+#include <vector>
+
+#include "broker/call.h"
+#include "policy/need.h"
+#include "verbs/request.h"
+
+namespace rdmashim::broker {
+
+class Vetting {
+ public:
+  using Decoder = verbs::DecodeError (*)(verbs::Bytes, verbs::Request&);
+
+  // Copies the slot's request, decodes it, and applies the rules that need only its bytes. If they
+  // allow it, returns what `serve` does. `device` is where the request is said to go, if known.
+  static Result OfRequest(const Call& call, Decoder decode, const GrantedDevice* device,
+                          const std::function<Result(Vetting&)>& serve);
+
+  // For what is no request, such as an open or an incoming connection.
+  Vetting(const Call& call, std::string command, Json arguments);
+  Vetting(const Vetting&) = delete;
+  Vetting& operator=(const Vetting&) = delete;
+  ~Vetting() = default;
+
+  // Records the verdict, and leaves any message for the caller. Returns `result`, unless refused.
+  Result Finish(Result result = 0);
+
+  [[nodiscard]] const Call& call() const { return call_; }
+  [[nodiscard]] const verbs::Request& request() const { return request_; }
+
+  // Whether it is worth finding out what is needed under this rule.
+  [[nodiscard]] bool Cares(policy::Rule rule) const;
+
+  void Require(const policy::Need& need);
+  // `probe`: the command only looks at the device.
+  void RequireDevice(const GrantedDevice& device, bool probe = false, int error = 0);
+
+  // Refuses what breaks the protocol, whatever the policy. Returns -error.
+  Result Reject(int error, std::string reason);
+
+  // In audit mode, only what no policy could allow is refused.
+  [[nodiscard]] bool refused() const { return verdict_ == Verdict::kRefused; }
+  [[nodiscard]] Result refusal() const { return refused() ? -cause_.Error() : 0; }
+
+  // The caller has been told of this already.
+  void Silence() { silent_ = true; }
+
+ private:
+  void Add(const policy::Need& need, bool allowed);
+  void Decode(Decoder decode);
+  [[nodiscard]] Event MakeEvent(const Identity& who) const;
+
+  const Call& call_;
+  std::string command_;
+  Json arguments_;
+  std::vector<std::byte> bytes_;
+  verbs::Request request_;
+  bool decoded_ = false;
+  std::forward_list<sysfs::RdmaDevice> devices_;  // the needs point into these
+
+  std::vector<policy::Need> needs_;
+  Verdict verdict_ = Verdict::kAllowed;
+  policy::Need cause_;
+  std::string reason_;
+  bool silent_ = false;
+};
+
+}  // namespace rdmashim::broker

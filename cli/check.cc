@@ -1,0 +1,278 @@
+#include <fcntl.h>
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "broker/auditor.h"
+#include "broker/config.h"
+#include "broker/uverbs.h"
+#include "cli/failure.h"
+#include "cli/reports.h"
+#include "cli/terminal.h"
+#include "policy/values.h"
+#include "policy/wording.h"
+#include "sandbox/enter.h"
+#include "sandbox/nodes.h"
+#include "sysfs_overlay/port.h"
+
+namespace rdmashim::cli {
+namespace {
+
+using broker::Json;
+using policy::Policy;
+using policy::Rule;
+
+// Null stands for "any".
+Json Settings(const Policy& policy) {
+  const policy::Rules& rules = policy.rules;
+  Json settings = {
+      {"rdma.devices", policy.devices ? Json(*policy.devices) : Json()},
+      {"rdma.qp_types", policy::WordsIn(rules.qp_types, policy::kQpTypeWords)},
+      {"rdma.remote_access", policy::WordsIn(rules.remote_access, policy::kRemoteRights)}};
+  for (const Rule rule :
+       {Rule::kPeers, Rule::kSources, Rule::kPkeys, Rule::kTrafficClasses, Rule::kServiceLevels}) {
+    settings[policy::KeyOf({.rule = rule})] =
+        policy.Has(rule) ? Json(policy.listed.at(rule).written) : Json();
+  }
+  for (const Rule rule : {Rule::kRdmaCm, Rule::kDevx, Rule::kFlowSteering}) {
+    settings[policy::KeyOf({.rule = rule})] = policy.Allows({.rule = rule});
+  }
+  for (const policy::Word& word : policy::kLimits) {
+    const std::optional<uint64_t>& limit = policy.limits[word.value];
+    settings[absl::StrCat("rdma.limits.", word.name.c_str())] = limit ? Json(*limit) : Json();
+  }
+  return settings;
+}
+
+std::vector<std::filesystem::path> Entries(const std::string& folder,
+                                           std::string_view prefix = "") {
+  std::vector<std::filesystem::path> paths;
+  std::error_code error;
+  for (std::filesystem::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
+    if (it->path().filename().native().starts_with(prefix) && it->is_character_file(error))
+      paths.push_back(*it);
+  }
+  std::ranges::sort(paths);
+  return paths;
+}
+
+bool HasUnknownDriver(const std::string& path) {
+  const UniqueFd node(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  return node && !sandbox::IsConfined() && broker::Uverbs::FindVendor(node.get()) == nullptr;
+}
+
+Json Nodes(const Policy& policy, const broker::Grant& grant) {
+  Json nodes = Json::array();
+  const auto add = [&](const std::string& path, const char* state, const std::string& what) {
+    nodes.push_back({{"path", path}, {"state", state}, {"what", what}});
+  };
+  const auto state = [&](bool granted) {
+    return granted || !policy.enforce ? "mediated" : "hidden";
+  };
+  for (const std::filesystem::path& path : Entries(sandbox::kNodeFolder)) {
+    const auto device =
+        std::ranges::find(grant.initial(), path.filename().native(), &sysfs::RdmaDevice::node);
+    if (path.filename() == "rdma_cm") {
+      add(path, state(!grant.empty()), "connection manager");
+    } else if (device == grant.initial().end()) {
+      add(path, "hidden", "no policy grants it");
+    } else if (HasUnknownDriver(path)) {
+      add(path, "hidden", device->name + ", whose driver rdmashim does not know");
+    } else {
+      add(path, state(device->granted), device->name);
+    }
+  }
+  for (const std::filesystem::path& path : Entries("/dev", "nvidia"))
+    add(path, "passed through", "GPUs are not guarded");
+  return nodes;
+}
+
+std::vector<std::string> AllNotes(const Policy& policy, const broker::Grant& grant) {
+  std::vector<std::string> notes = policy::Notes(policy);
+  notes.insert(notes.end(), grant.warnings().begin(), grant.warnings().end());
+  if (!policy.Has(Rule::kPeers) || !policy.listed.at(Rule::kPeers).numbers.empty()) return notes;
+  for (const broker::GrantedDevice& device : grant.initial()) {
+    if (device.granted &&
+        std::ranges::any_of(sysfs::Port::AllOf(device), &sysfs::Port::IsInfiniBand)) {
+      notes.push_back(
+          device.name +
+          " is InfiniBand, where peers go by LID, and rdma.peers has no \"lid:\" entry");
+    }
+  }
+  return notes;
+}
+
+// Replays a log's needs.
+class Replay {
+ public:
+  explicit Replay(const Policy& policy) : policy_(policy) {}
+
+  absl::Status Read(const std::string& path) {
+    std::ifstream file(path);
+    std::string line;
+    for (size_t number = 1; std::getline(file, line); ++number) {
+      // Syslog puts its own words before the record.
+      const Json record =
+          Json::parse(line.substr(std::min(line.find('{'), line.size())), nullptr, false);
+      if (record.is_object() && record.contains("version") &&
+          record["version"] != broker::Auditor::kFormatVersion) {
+        return absl::InvalidArgumentError(
+            absl::StrCat(path, ":", number, ": this record is of version ",
+                         record["version"].dump(), "; use a newer rdmashim"));
+      }
+      if (line.find_first_not_of(" \r\t") != std::string::npos && !Add(record))
+        unreadable_.push_back(number);
+    }
+    if (!file.eof()) {
+      return absl::NotFoundError(
+          absl::StrCat("cannot read the audit log ", path, ": ", strerror(errno)));
+    }
+    if (commands_ == 0 && !unreadable_.empty()) {
+      return absl::InvalidArgumentError(
+          path + " holds no audit record; name a file that audit.file wrote");
+    }
+    return absl::OkStatus();
+  }
+
+  [[nodiscard]] Json Report() const {
+    Json refusals = Json::array();
+    for (const auto& [key, refusal] : refusals_) refusals.push_back(refusal);
+    return {{"commands", commands_},
+            {"has_allowed_commands", has_allowed_},
+            {"lost", lost_},
+            {"unreadable_lines", unreadable_},
+            {"would_refuse", refusals}};
+  }
+
+ private:
+  // Returns whether it is a record.
+  bool Add(const Json& record) try {
+    if (record.contains("lost")) {
+      lost_ += record["lost"].get<uint64_t>();
+      return true;
+    }
+    const auto count = record.at("count").get<uint64_t>();
+    for (const Json& item : record.at("needs")) {
+      const std::string value = item.at("value");
+      const std::string pci_address = item.value("pci_address", "");
+      std::optional<policy::Need> need = policy::ParseNeed(item.at("key"), value);
+      if (!need) return false;
+      need->pci_address = pci_address;
+      need->self = item.value("self", false);
+      if (item.value("probe", false) || policy::IsFixed(need->rule) || policy_.Allows(*need))
+        continue;
+      Count(*need, record.at("command"), count);
+    }
+    commands_ += count;
+    has_allowed_ |= record.at("verdict") == "allowed";
+    return true;
+  } catch (const Json::exception&) {
+    return false;
+  }
+
+  void Count(const policy::Need& need, const std::string& command, uint64_t count) {
+    // Of the levels beyond a limit, the highest says how far to raise it.
+    const bool level = need.rule == Rule::kLimits;
+    const std::string key =
+        absl::StrCat(policy::KeyOf(need), " ", level ? "" : policy::ValueOf(need), " ", command);
+    Json& refusal = refusals_[key];
+    const uint64_t before = refusal.is_null() ? 0 : refusal["count"].get<uint64_t>();
+    if (before == 0 || (level && need.value > highest_[key])) {
+      highest_[key] = need.value;
+      refusal = {{"command", command},
+                 {"rule", policy::KeyOf(need)},
+                 {"value", policy::ValueOf(need)},
+                 {"reason", policy::Explain(policy_, need)}};
+    }
+    refusal["count"] = before + count;
+  }
+
+  const Policy& policy_;
+  uint64_t commands_ = 0;
+  uint64_t lost_ = 0;
+  bool has_allowed_ = false;
+  std::vector<size_t> unreadable_;
+  std::map<std::string, Json> refusals_;
+  std::map<std::string, uint64_t> highest_;
+};
+
+std::string Show(const std::string& key, const Json& value) {
+  if (value.is_null()) return key.starts_with("rdma.limits") ? "no limit" : "any";
+  if (key.ends_with("pinned_memory")) return policy::FormatSize(value);
+  if (!value.is_array()) return value.dump();
+  constexpr size_t kMostShown = 8;
+  std::vector<std::string> items = value;
+  if (items.size() > kMostShown) {
+    items[kMostShown] = absl::StrCat("and ", items.size() - kMostShown, " more");
+    items.resize(kMostShown + 1);
+  }
+  return items.empty() ? "none" : absl::StrJoin(items, ", ");
+}
+
+void PrintReplay(const Json& replay) {
+  std::cout << "\nOf " << replay["commands"] << " logged commands it would refuse"
+            << (replay["would_refuse"].empty() ? " none.\n" : ":\n");
+  for (const Json& refusal : replay["would_refuse"]) {
+    absl::PrintF("  %6d  %s: %s\n", refusal["count"].get<uint64_t>(), Printable(refusal["command"]),
+                 Printable(refusal["reason"]));
+  }
+  if (!replay["has_allowed_commands"]) {
+    std::cout << "note: the log has no allowed commands; to try a tighter policy, log with "
+                 "audit.record = \"all\"\n";
+  }
+  if (replay["lost"] != 0)
+    std::cout << "note: " << replay["lost"] << " records were lost from the log\n";
+  if (const Json& lines = replay["unreadable_lines"]; !lines.empty()) {
+    std::cout << "note: " << lines.size() << " lines are no records, the first being line "
+              << lines[0] << "\n";
+  }
+}
+
+void Print(const Json& report) {
+  const auto text = [](const Json& value) { return value.get<std::string>(); };
+  absl::PrintF("The policy is valid. Mode %s, hash %s.\n\n", text(report["mode"]),
+               text(report["policy"]));
+  for (const auto& [key, value] : report["settings"].items())
+    absl::PrintF("%-26s %s\n", key, Show(key, value));
+  std::cout << (report["nodes"].empty() ? "\nThis host has no RDMA device nodes.\n" : "\n");
+  for (const Json& node : report["nodes"]) {
+    absl::PrintF("%-26s %-15s %s\n", text(node["path"]), text(node["state"]), text(node["what"]));
+  }
+  if (!report["notes"].empty()) std::cout << "\n";
+  for (const Json& note : report["notes"]) std::cout << "note: " << text(note) << "\n";
+  if (report.contains("against")) PrintReplay(report["against"]);
+}
+
+}  // namespace
+
+int Check(const std::string& policy_path, const std::string& against, Output output) {
+  const absl::StatusOr<broker::PolicyFile> file = broker::LoadPolicy(policy_path);
+  if (!file.ok()) return Fail(file.status());
+  const Policy& policy = file->policy;
+  const broker::Grant grant = broker::GrantOf(policy);
+  Json report = {{"version", 1},
+                 {"policy", file->hash},
+                 {"mode", policy.enforce ? "enforce" : "audit"},
+                 {"settings", Settings(policy)},
+                 {"nodes", Nodes(policy, grant)},
+                 {"notes", AllNotes(policy, grant)}};
+  if (!against.empty()) {
+    Replay replay(policy);
+    if (const absl::Status status = replay.Read(against); !status.ok()) return Fail(status);
+    report["against"] = replay.Report();
+  }
+  if (output == Output::kJson) {
+    std::cout << broker::Dump(report) << "\n";
+  } else {
+    Print(report);
+  }
+  return against.empty() || report["against"]["would_refuse"].empty() ? 0 : 1;
+}
+
+}  // namespace rdmashim::cli

@@ -1,0 +1,101 @@
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "broker/config.h"
+#include "cli/failure.h"
+#include "cli/run.h"
+#include "cli/terminal.h"
+#include "sandbox/enter.h"
+
+namespace rdmashim::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Returns the command's status once it, all that it left running, and the broker have ended.
+int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& command) {
+  // The terminal's signals reach the command by themselves, and what it did until then is worth
+  // keeping.
+  sigset_t handled;
+  sigset_t before;
+  sigemptyset(&handled);
+  for (const int signal : {SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGHUP}) sigaddset(&handled, signal);
+  sigprocmask(SIG_BLOCK, &handled, &before);
+  std::ignore = signal(SIGCHLD, SIG_DFL);
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+
+  pid_t child = fork();
+  if (child < 0) return Fail(absl::ErrnoToStatus(errno, "fork"));
+  if (child == 0) {
+    sigprocmask(SIG_SETMASK, &before, nullptr);
+    _exit(Run(options, command));
+  }
+  int result = protocol::kFailureStatus;
+  while (true) {
+    int status = 0;
+    const pid_t ended = waitpid(-1, &status, WNOHANG | __WALL);
+    if (ended < 0) return result;
+    if (ended == child) {
+      result = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+      child = -1;
+    }
+    if (ended != 0) continue;
+    const int signal = sigwaitinfo(&handled, nullptr);
+    if (signal == SIGCHLD || signal < 0) continue;
+    if (child < 0) return result;  // the user will not wait for what the command left running
+    if (signal == SIGTERM || signal == SIGHUP) kill(child, signal);
+  }
+}
+
+}  // namespace
+
+int Learn(const std::string& output, const std::vector<std::string>& command) {
+  if (sandbox::IsConfined())
+    return Fail("already in a sandbox, whose policy would hide needs; learn outside it");
+
+  // Beside the output, so that an older policy there is replaced whole or not at all.
+  std::string draft = fs::absolute(output).native() + ".XXXXXX";
+  const UniqueFd file(mkostemp(draft.data(), O_CLOEXEC));
+  if (!file || fs::is_directory(output)) {
+    if (file) unlink(draft.c_str());
+    return Fail(absl::StrCat("cannot write ", output, ": ", strerror(file ? EISDIR : errno),
+                             "; give -o a writable file"));
+  }
+  const absl::Cleanup remove_draft = [&] { unlink(draft.c_str()); };
+  const mode_t mask = umask(0);
+  umask(mask);
+  fchmod(file.get(), 0666 & ~mask);
+  const std::string heading = absl::StrCat("# The tightest policy that allows one run of:\n#   ",
+                                           Printable(absl::StrJoin(command, " ")), "\n");
+  std::ignore = write(file.get(), heading.data(), heading.size());
+
+  unsetenv("RDMASHIM_POLICY");
+  const int status = RunToTheEnd({.policy = "", .devices = {}, .learn = draft}, command);
+  if (status >= protocol::kFailureStatus && status <= 127) return status;  // it did not run
+
+  // The last key that the broker writes.
+  const absl::StatusOr<broker::PolicyFile> learnt = broker::LoadPolicy(draft);
+  if (!learnt.ok() || !learnt->policy.limits[policy::kLimits.back().value]) {
+    return Fail(
+        "nothing was learnt: the broker was killed, the sandbox still runs, or the disk is full");
+  }
+  if (rename(draft.c_str(), output.c_str()) != 0)
+    return Fail(absl::ErrnoToStatus(errno, "cannot write " + output));
+  if (status != 0) {
+    broker::Log(protocol::LogLevel::kWarn,
+                absl::StrCat("the command ended with status ", status, ", so ", output,
+                             " may allow less than a whole run needs"));
+  }
+  return status;
+}
+
+}  // namespace rdmashim::cli

@@ -1,0 +1,17 @@
+// The subcommands that print a report. Each returns the exit status.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace rdmashim::cli {
+
+enum class Output : uint8_t { kText, kJson, kPrometheus };
+
+// `rdmashim check`. With an audit log, 1 means that the policy would have refused some of it.
+int Check(const std::string& policy, const std::string& against, Output output);
+
+// `rdmashim status`.
+int Status(Output output);
+
+}  // namespace rdmashim::cli

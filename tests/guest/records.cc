@@ -1,0 +1,49 @@
+#include "tests/guest/records.h"
+
+#include <fcntl.h>
+#include <gtest/gtest.h>
+
+#include "absl/strings/str_split.h"
+#include "broker/status.h"
+
+namespace rdmashim::test {
+
+std::vector<Json> JsonLines(const std::string& text) {
+  std::vector<Json> lines;
+  for (const absl::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
+    lines.push_back(Json::parse(line));
+  }
+  return lines;
+}
+
+std::vector<Json> Log::Read() const {
+  EXPECT_TRUE(Eventually([] { return FindBroker("") == 0; }));
+  return JsonLines(ReadFile(path()));
+}
+
+Outcome Rdmashim(std::vector<std::string> arguments, User user) {
+  arguments.insert(arguments.begin(), Built("rdmashim"));
+  return Execute({.argv = arguments, .mode = Mode::kNative, .user = user});
+}
+
+Json OwnStatus() {
+  // Straight from the socket: starting a program for each of many steps would be slow.
+  static const std::string name = [] {
+    for (const Json& sandbox : Json(Json::parse(Rdmashim({"status", "--json"}).out)["sandboxes"])) {
+      if (sandbox["policy_file"] == getenv("RDMASHIM_POLICY")) {
+        return std::string(broker::kStatusSocketPrefix) + sandbox["sandbox"].get<std::string>();
+      }
+    }
+    std::abort();
+  }();
+  const UniqueFd link = broker::StatusSocket(name, false);
+  fcntl(link.get(), F_SETFL, 0);
+  std::string text;
+  std::array<char, 4096> chunk{};
+  for (ssize_t size = 0; (size = read(link.get(), chunk.data(), chunk.size())) > 0;) {
+    text.append(chunk.data(), static_cast<size_t>(size));
+  }
+  return Json::parse(text);
+}
+
+}  // namespace rdmashim::test

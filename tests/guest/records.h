@@ -1,0 +1,40 @@
+// Reading what rdmashim reports.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "tests/support/launch.h"
+
+namespace rdmashim::test {
+
+using Json = nlohmann::json;
+
+// Each line of the text, parsed.
+std::vector<Json> JsonLines(const std::string& text);
+
+// An audit log in a scratch folder.
+class Log {
+ public:
+  [[nodiscard]] std::string path() const { return folder_.path() + "/audit.jsonl"; }
+
+  // The policy's [audit] table, in a form that may stand before other keys.
+  [[nodiscard]] std::string Keys(const std::string& record = "refusals") const {
+    return "audit = {file = '" + path() + "', record = '" + record + "'}\n";
+  }
+
+  // Waits for every broker to have exited, as each writes its last counts then.
+  [[nodiscard]] std::vector<Json> Read() const;
+
+ private:
+  Scratch folder_;
+};
+
+// Runs the rdmashim command, unconfined.
+Outcome Rdmashim(std::vector<std::string> arguments, User user = User::kRoot);
+
+// Inside a sandbox: what its broker says to `rdmashim status`.
+Json OwnStatus();
+
+}  // namespace rdmashim::test
