@@ -143,21 +143,21 @@ inline constexpr auto kCommands = std::to_array<Command>({
     // Its outputs are all mandatory, so the tail has no room to add the address.
     Method("REG_MR", UVERBS_OBJECT_MR, kMethodRegMr,
            {New(0), Handle(1, "pd_handle"), Handle(2, "dma_handle"), In(3), Start(In(4, "addr")),
-            Length(In(5, "length")), Access(In(6, "access_flags")).Spelled(4), Fd(7, "fd"),
-            In(8, "fd_offset"), Out(9), Out(10)})
+            Length(In(5, "length")).Spelled(8), Access(In(6, "access_flags")).Spelled(4),
+            Fd(7, "fd"), In(8, "fd_offset"), Out(9), Out(10)})
         .Creates(Resource::kMr),
     Method("REG_DMABUF_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR,
            {New(UVERBS_ATTR_REG_DMABUF_MR_HANDLE),
             Handle(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, "pd_handle"),
             In(UVERBS_ATTR_REG_DMABUF_MR_OFFSET, "offset"),
-            Length(In(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, "length")),
+            Length(In(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, "length")).Spelled(8),
             In(UVERBS_ATTR_REG_DMABUF_MR_IOVA), In(UVERBS_ATTR_REG_DMABUF_MR_FD, "fd"),
             Access(In(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, "access_flags")).Spelled(4),
             Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY), Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY)})
         .Creates(Resource::kMr),
     Method("DM_MR_REG", UVERBS_OBJECT_MR, UVERBS_METHOD_DM_MR_REG,
            {New(UVERBS_ATTR_REG_DM_MR_HANDLE), In(UVERBS_ATTR_REG_DM_MR_OFFSET, "offset"),
-            Length(In(UVERBS_ATTR_REG_DM_MR_LENGTH, "length")),
+            Length(In(UVERBS_ATTR_REG_DM_MR_LENGTH, "length")).Spelled(8),
             Handle(UVERBS_ATTR_REG_DM_MR_PD_HANDLE, "pd_handle"),
             Access(In(UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS, "access_flags")).Spelled(4),
             Handle(UVERBS_ATTR_REG_DM_MR_DM_HANDLE, "dm_handle"),
@@ -237,7 +237,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
     // Queue pairs. Attributes 15 to 17 name the queues' buffers, in kernels after 6.12.
     Method("QP_CREATE", UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE,
            {New(UVERBS_ATTR_CREATE_QP_HANDLE),
-            QpType(In(UVERBS_ATTR_CREATE_QP_TYPE, "qp_type")),
+            QpType(In(UVERBS_ATTR_CREATE_QP_TYPE, "qp_type")).Spelled(8),
             Handle(UVERBS_ATTR_CREATE_QP_XRCD_HANDLE, "xrcd_handle"),
             Handle(UVERBS_ATTR_CREATE_QP_PD_HANDLE, "pd_handle"),
             Handle(UVERBS_ATTR_CREATE_QP_SRQ_HANDLE, "srq_handle"),
@@ -309,7 +309,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
     // Shared receive queues.
     Method("SRQ_CREATE", UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE,
            {New(UVERBS_ATTR_CREATE_SRQ_HANDLE),
-            In(UVERBS_ATTR_CREATE_SRQ_TYPE, "srq_type").As(Role::kSrqType),
+            In(UVERBS_ATTR_CREATE_SRQ_TYPE, "srq_type").As(Role::kSrqType).Spelled(8),
             Handle(UVERBS_ATTR_CREATE_SRQ_PD_HANDLE, "pd_handle"),
             Handle(UVERBS_ATTR_CREATE_SRQ_XRCD_HANDLE, "xrcd_handle"),
             Handle(UVERBS_ATTR_CREATE_SRQ_CQ_HANDLE, "cq_handle"),

@@ -137,8 +137,8 @@ struct Param {
     return param;
   }
 
-  // The program can add an absent attribute to the writable tail. So an optional input that the
-  // policy reads is always sealed: if absent, as `default_size` zero bytes.
+  // The program can add an absent attribute to the writable tail. So an input that the policy
+  // reads, even a mandatory one, is always sealed: if absent, as `default_size` zero bytes.
   [[nodiscard]] constexpr Param Spelled(uint16_t default_size) const {
     Param param = *this;
     param.spelled = true;

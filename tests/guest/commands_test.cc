@@ -105,10 +105,15 @@ TEST_P(Commands, EveryLegacyCommandAnswersAsItDoesNatively) {
     const int fd = OpenDevice()->cmd_fd;
     for (const verbs::Command& command : verbs::AllCommands()) {
       if (command.key.family != verbs::Family::kLegacy ||
-          command.feature != verbs::Feature::kNone) {
+          command.feature == verbs::Feature::kRawPacket ||
+          command.feature == verbs::Feature::kFlowSteering) {
         continue;
       }
+      // Zeros are no QP type, and the policy refuses that before the kernel can.
       std::array<std::byte, 512> input{};
+      for (const verbs::Param& param : command.params) {
+        if (param.role == verbs::Role::kQpType) input[param.offset] = std::byte{IB_UVERBS_QPT_RC};
+      }
       std::array<std::byte, 512> output{};
       const auto ask = [&](size_t in, size_t out) {
         auto request = verbs::Builder::Legacy(RDMA_DRIVER_RXE, command.key.id);
@@ -116,7 +121,10 @@ TEST_P(Commands, EveryLegacyCommandAnswersAsItDoesNatively) {
             .Add(UVERBS_ATTR_CORE_OUT, out, reinterpret_cast<uintptr_t>(output.data()));
         return ErrorOf(ioctl(fd, RDMA_VERBS_IOCTL, &request));
       };
-      const int error = ask(command.request_size, command.response_size);
+      const bool typed = std::ranges::count(input, std::byte{0}) != std::ssize(input);
+      const bool extended = (command.key.id & IB_USER_VERBS_CMD_FLAG_EXTENDED) != 0;
+      const int error =
+          ask(typed && extended ? input.size() : command.request_size, command.response_size);
       EXPECT_NE(error, ENOSPC) << command.name.c_str();
       std::cout << "= " << command.name.c_str() << " " << error << "\n";
       if (error == EOPNOTSUPP) continue;

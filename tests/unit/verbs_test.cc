@@ -51,6 +51,20 @@ TEST(Tables, DeclareEachAttributeOnceAndEachMemberInsideAnInput) {
   }
 }
 
+// Otherwise a program could leave one out, and supply it in place of an optional output.
+TEST(Tables, SealEveryInputThatARuleReads) {
+  std::vector<std::string> unsealed;
+  for (const Command& command : AllCommands()) {
+    for (const Param& param : command.params) {
+      if (param.kind == Kind::kIn && param.role != Role::kNone && !param.spelled) {
+        unsealed.push_back(std::string(command.name.view()) + " " + param.name.c_str());
+      }
+    }
+  }
+  // These two have no default. The first has no optional output; docs/security.md has the second.
+  EXPECT_THAT(unsealed, testing::ElementsAre("REG_MR addr", "QP_CREATE source_qpn"));
+}
+
 Kind KindOf(uint16_t object, uint16_t method, uint16_t attr) {
   Builder ioctl(RDMA_DRIVER_MLX5, object, method);
   const Wire wire(ioctl.Handle(attr, 0));

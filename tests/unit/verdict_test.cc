@@ -146,6 +146,11 @@ TEST(Verdict, Mlx5sDcBitsOverrideTheQpTypeInEveryForm) {
   }
 }
 
+TEST(Verdict, AQpWithoutATypeIsRefused) {
+  EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE))),
+            Rule::kQpTypes);
+}
+
 TEST(Verdict, XrcCoversItsDomainsAndQueues) {
   Rules rc_only;
   rc_only.qp_types = kRc;
