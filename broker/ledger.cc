@@ -30,13 +30,11 @@ Cost::Cost(const verbs::Request& request)
     : object(request.command->creates),
       replaces(request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_REREG_MR))) {
   if (object != Resource::kMr && !replaces) return;
-  const std::optional<uint64_t> access = request.Number(Role::kAccess);
-  const bool on_demand = (access.value_or(0) & verbs::kAccessOnDemand) != 0;
+  const bool on_demand = (request.Number(Role::kAccess).value_or(0) & verbs::kAccessOnDemand) != 0;
   const std::optional<uint64_t> start = request.Number(Role::kStart);
+  // Without a new range, no driver turns an on-demand or dma-buf region into a pinned one.
   if (const std::optional<uint64_t> length = request.Number(Role::kLength)) {
     region = start && !on_demand ? Region::Pinned(*start, *length) : Region{*length};
-  } else {
-    may_pin_any = replaces && access && !on_demand;
   }
 }
 
@@ -67,12 +65,12 @@ void Ledger::Unwatch(const SharedFd& fd) {
 }
 
 uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
-  if (resource != Resource::kPinnedBytes) return objects_[Index(resource)] + 1;
-  return cost.region ? regions_.BytesWith(*cost.region) : regions_.BytesIfAllPinned();
+  return resource == Resource::kPinnedBytes ? regions_.BytesWith(*cost.region)
+                                            : objects_[Index(resource)] + 1;
 }
 
 std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
-  const bool pins = (cost.region || cost.may_pin_any) && Counts(Resource::kPinnedBytes);
+  const bool pins = cost.region && Counts(Resource::kPinnedBytes);
   std::vector<policy::Need> levels;
   if (Counts(cost.object))
     levels.push_back({.rule = policy::Rule::kLimits, .resource = cost.object});
@@ -97,8 +95,7 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
   if (!allowed && policy_.enforce) return levels;
 
   if (Counts(cost.object)) ++objects_[Index(cost.object)];
-  if (pins && cost.region) regions_.Add(*cost.region);
-  if (pins && cost.may_pin_any) regions_.PinAll();
+  if (pins) regions_.Add(*cost.region);
   if (cost.replaces) doubted_.set();
   in_flight_.push_back({call, cost});
   return levels;

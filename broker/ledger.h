@@ -34,8 +34,6 @@ struct Cost {
   verbs::Resource object;
   std::optional<Region> region;
   bool replaces = false;  // it remakes an existing region, which is off the lists meanwhile
-  bool may_pin_any =
-      false;  // it may turn an on-demand region, of unknown length, into a pinned one
 };
 
 // Thread-safe.

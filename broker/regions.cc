@@ -21,10 +21,6 @@ Regions::Wide Regions::Cost(uint64_t length, const Group& group) {
   return (pages * group.pinned + group.straddling) * PageSize();
 }
 
-Regions::Group Regions::AllPinned(const Group& group) {
-  return {group.count, group.count, group.straddling + group.count - group.pinned};
-}
-
 void Regions::Set(uint64_t length, Group& group, Group changed) {
   changed.pinned = std::min(changed.pinned, changed.count);
   changed.straddling = std::min(changed.straddling, changed.pinned);
@@ -36,22 +32,12 @@ uint64_t Regions::BytesWith(const Region& region) const {
   return Saturate(bytes_ + Cost(region.length, {1, region.pinned, region.straddles}));
 }
 
-uint64_t Regions::BytesIfAllPinned() const {
-  Wide bytes = 0;
-  for (const auto& [length, group] : groups_) bytes += Cost(length, AllPinned(group));
-  return Saturate(bytes);
-}
-
 void Regions::Add(const Region& region) {
   if (region.length == 0) return;  // which is also what a driver that does not tell says
   Group& group = groups_[region.length];
   Set(region.length, group,
       {group.count + 1, group.pinned + (region.pinned ? 1 : 0),
        group.straddling + (region.straddles ? 1 : 0)});
-}
-
-void Regions::PinAll() {
-  for (auto& [length, group] : groups_) Set(length, group, AllPinned(group));
 }
 
 void Regions::Remove(uint64_t length) {

@@ -26,12 +26,10 @@ class Regions {
   [[nodiscard]] uint64_t bytes() const { return Saturate(bytes_); }
   [[nodiscard]] size_t lengths() const { return groups_.size(); }
 
-  // What bytes() would be after Add or PinAll.
+  // What bytes() would be after Add.
   [[nodiscard]] uint64_t BytesWith(const Region& region) const;
-  [[nodiscard]] uint64_t BytesIfAllPinned() const;
 
   void Add(const Region& region);
-  void PinAll();
   void Remove(uint64_t length);
 
   // No more regions exist than these. Returns false, and changes nothing, if the census has one
@@ -49,7 +47,6 @@ class Regions {
 
   static uint64_t Saturate(Wide bytes) { return bytes > UINT64_MAX ? UINT64_MAX : bytes; }
   static Wide Cost(uint64_t length, const Group& group);
-  static Group AllPinned(const Group& group);
   void Set(uint64_t length, Group& group, Group changed);
 
   absl::flat_hash_map<uint64_t, Group> groups_;

@@ -43,7 +43,7 @@ TEST(Regions, ACensusOnlyLowersTheBoundAndOnlyIfItMakesSense) {
   EXPECT_EQ(regions.bytes(), 3 * kPage);
 }
 
-TEST(Ledger, AnOnDemandRegionIsFreeUntilItMayHaveBeenPinned) {
+TEST(Ledger, AnOnDemandRegionIsFreeUntilItIsGivenAPinnedRange) {
   policy::Policy policy;
   policy.limits[static_cast<size_t>(verbs::Resource::kPinnedBytes)] = kPage;
   Ledger ledger(policy, false);
@@ -57,7 +57,8 @@ TEST(Ledger, AnOnDemandRegionIsFreeUntilItMayHaveBeenPinned) {
   EXPECT_TRUE(allowed(test::Legacy(IB_USER_VERBS_CMD_REG_MR, region)));
 
   ib_uverbs_rereg_mr change{};
-  change.flags = verbs::kReregAccess;
+  change.flags = verbs::kReregTranslation;
+  change.length = region.length;
   EXPECT_FALSE(allowed(test::Legacy(IB_USER_VERBS_CMD_REREG_MR, change)));
 }
 
