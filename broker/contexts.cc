@@ -12,9 +12,11 @@ constexpr size_t kMostKept = 256;
 
 }  // namespace
 
-void Contexts::Watch(const SharedFd& fd, uint32_t driver) { files_.push_back({fd, driver}); }
+void Contexts::Watch(const SharedFd& fd, uint32_t driver) {
+  FindContext(files_.emplace_back(File{fd, driver}));
+}
 
-std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd) {
+std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd, uint64_t in_flight) {
   Reap();
   std::vector<SharedFd> released;
   size_t kept = 0;
@@ -24,7 +26,13 @@ std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd) {
     if (file->wanted) continue;
     FindContext(*file);
     if (file->context == nullptr && ++kept <= kMostKept) continue;
-    blind_ |= file->context == nullptr;
+    // Until now every file was in sight, so the earlier grants that led to nothing had failed.
+    if (file->context == nullptr && !std::exchange(gave_up_, true) && FindAllContexts())
+      unexplained_ = in_flight;
+    if (file->context != nullptr &&
+        std::ranges::count(files_, file->context, &File::context) == 1) {
+      file->context->refund = take_stock_(file->uverbs());
+    }
     released.push_back(std::move(file->fd));
     file = files_.erase(file);
   }
@@ -32,46 +40,50 @@ std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd) {
 }
 
 std::optional<uint64_t> Contexts::Count() {
-  Reap();
-  if (blind_ || !std::ranges::all_of(files_, [this](File& file) { return FindContext(file); })) {
-    return std::nullopt;
-  }
-  return channels_.size();
+  if (!FindAllContexts() || (gave_up_ && unexplained_ > 0)) return std::nullopt;
+  return contexts_.size();
 }
 
 std::optional<std::vector<Uverbs>> Contexts::Files() {
   if (!Count()) return std::nullopt;
   std::vector<Uverbs> files;
-  for (const UniqueFd& channel : channels_) {
-    const auto file = std::ranges::find(files_, &channel, &File::context);
+  for (const Context& context : contexts_) {
+    const auto file = std::ranges::find(files_, &context, &File::context);
     if (file == files_.end()) return std::nullopt;
     files.push_back(file->uverbs());
   }
   return files;
 }
 
+bool Contexts::FindAllContexts() {
+  return std::ranges::all_of(files_, [this](File& file) { return FindContext(file); });
+}
+
 // Returns false if it cannot tell. Otherwise a null context means that the file holds no objects.
 bool Contexts::FindContext(File& file) {
   if (file.context != nullptr) return true;
   const auto known = std::ranges::find_if(
-      channels_, [&](const UniqueFd& channel) { return file.uverbs().Owns(channel.get()); });
-  if (known != channels_.end()) {
+      contexts_, [&](const Context& context) { return file.uverbs().Owns(context.channel.get()); });
+  if (known != contexts_.end()) {
     file.context = &*known;
+    known->refund = nullptr;  // its objects can be destroyed one by one again
     return true;
   }
   if (UniqueFd channel = file.uverbs().NewChannel()) {
-    file.context = &channels_.emplace_back(std::move(channel));
+    file.context = &contexts_.emplace_back(Context{std::move(channel)});
+    if (unexplained_ > 0) --unexplained_;
     return true;
   }
   return errno == EINVAL || errno == EIO;  // no context yet, or no device any more
 }
 
 void Contexts::Reap() {
-  channels_.remove_if([this](const UniqueFd& channel) {
-    pollfd state{.fd = channel.get(), .events = 0, .revents = 0};
+  contexts_.remove_if([this](const Context& context) {
+    pollfd state{.fd = context.channel.get(), .events = 0, .revents = 0};
     if (poll(&state, 1, 0) != 1 || (state.revents & POLLERR) == 0) return false;
+    if (context.refund) context.refund();
     for (File& file : files_) {
-      if (file.context == &channel) file.context = nullptr;
+      if (file.context == &context) file.context = nullptr;
     }
     return true;
   });

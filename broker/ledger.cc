@@ -24,6 +24,19 @@ uint16_t ObjectOf(Resource resource) {
   return std::ranges::find(kObjects, resource, &std::pair<Resource, uint16_t>::first)->second;
 }
 
+// Returns whether these are all of the context's regions.
+bool AddRegions(const Uverbs& file, Regions::Census& census) {
+  const std::optional<std::vector<uint32_t>> handles = file.List(UVERBS_OBJECT_MR);
+  if (!handles) return false;
+  for (const uint32_t handle : *handles) {
+    uint64_t length = 0;
+    const Result result = file.RegionLength(handle, length);
+    if (result == 0) ++census[length];
+    if (result != 0 && result != -ENOENT) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Cost::Cost(const verbs::Request& request)
@@ -39,10 +52,13 @@ Cost::Cost(const verbs::Request& request)
 }
 
 Ledger::Ledger(const policy::Policy& policy, bool count_all)
-    : policy_(policy), count_all_(count_all) {
+    : policy_(policy),
+      count_all_(count_all),
+      contexts_([this](const Uverbs& file) { return TakeStock(file); }) {
   for (const policy::Word& limit : policy::kLimits) {
     counted_[limit.value] = count_all || policy.limits[limit.value].has_value();
   }
+  if (counted_.any()) counted_.set(Index(Resource::kContext));  // see Contexts::NoteGrant
 }
 
 bool Ledger::Counts(const Cost& cost) const {
@@ -60,7 +76,7 @@ void Ledger::Unwatch(const SharedFd& fd) {
   if (counted_.none()) return;
   std::vector<SharedFd> released;  // closed after the lock: tearing a context down takes time
   const std::lock_guard lock(mutex_);
-  released = contexts_.Unwatch(fd);
+  released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
   doubted_.set();
 }
 
@@ -95,6 +111,7 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
   if (!allowed && policy_.enforce) return levels;
 
   if (Counts(cost.object)) ++objects_[Index(cost.object)];
+  if (cost.object == Resource::kContext) contexts_.NoteGrant();
   if (pins) regions_.Add(*cost.region);
   if (cost.replaces) doubted_.set();
   in_flight_.push_back({call, cost});
@@ -153,9 +170,33 @@ uint64_t Ledger::Used(Resource resource) {
   return resource == Resource::kPinnedBytes ? regions_.bytes() : objects_[Index(resource)];
 }
 
+uint64_t Ledger::InFlight(Resource resource) const {
+  return static_cast<uint64_t>(std::ranges::count_if(
+      in_flight_, [&](const Grant& grant) { return grant.cost.object == resource; }));
+}
+
+// The program cannot destroy objects without the broker, so the context has at least these when it
+// goes. That refunds a close or a kill even while no recount is possible.
+std::function<void()> Ledger::TakeStock(const Uverbs& file) {
+  std::array<uint64_t, kResources> held{};
+  for (const auto& [resource, object] : kObjects) {
+    if (Counts(resource))
+      held[Index(resource)] = file.List(object).value_or(std::vector<uint32_t>{}).size();
+  }
+  Regions::Census census;
+  if (Counts(Resource::kPinnedBytes)) AddRegions(file, census);
+  return [this, held, census] {
+    for (size_t i = 0; i < kResources; ++i) objects_[i] -= std::min(objects_[i], held[i]);
+    for (const auto& [length, count] : census) {
+      for (uint64_t i = 0; i < count; ++i) regions_.Remove(length);
+    }
+  };
+}
+
 void Ledger::Recount(Resource resource) {
   // Before the lists are read: a grant that is over by now has its object on one of them.
   std::erase_if(in_flight_, [](const Grant& grant) { return IsGone(grant.call.thread); });
+  contexts_.Reap();
   const bool regions = resource == Resource::kMr || resource == Resource::kPinnedBytes;
   if (regions &&
       std::ranges::any_of(in_flight_, [](const Grant& grant) { return grant.cost.replaces; })) {
@@ -168,8 +209,7 @@ void Ledger::Recount(Resource resource) {
 }
 
 bool Ledger::RecountObjects(Resource resource) {
-  auto total = static_cast<uint64_t>(std::ranges::count_if(
-      in_flight_, [&](const Grant& grant) { return grant.cost.object == resource; }));
+  uint64_t total = InFlight(resource);
   if (resource == Resource::kContext) {
     const std::optional<uint64_t> contexts = contexts_.Count();
     if (!contexts) return false;
@@ -194,17 +234,9 @@ bool Ledger::RecountRegions() {
   for (const Grant& grant : in_flight_) {
     if (grant.cost.region && grant.cost.region->length != 0) ++census[grant.cost.region->length];
   }
-  for (const Uverbs& file : *files) {
-    const std::optional<std::vector<uint32_t>> handles = file.List(UVERBS_OBJECT_MR);
-    if (!handles) return false;
-    for (const uint32_t handle : *handles) {
-      uint64_t length = 0;
-      const Result result = file.RegionLength(handle, length);
-      if (result == 0) ++census[length];
-      if (result != 0 && result != -ENOENT) return false;
-    }
-  }
-  return regions_.Settle(census);
+  return std::ranges::all_of(*files,
+                             [&](const Uverbs& file) { return AddRegions(file, census); }) &&
+         regions_.Settle(census);
 }
 
 }  // namespace rdmashim::broker

@@ -2,7 +2,8 @@
 //
 // The broker sees neither the result of a command that runs in the caller, nor which fd it finally
 // ran on. So the ledger keeps an upper bound. It rises with each grant, and falls only on the
-// kernel's word: a destroy that the broker ran, or a recount of every context's list.
+// kernel's word: a destroy that the broker ran, a context that has gone, or a recount of every
+// context's list.
 #pragma once
 
 #include <sys/types.h>
@@ -77,6 +78,8 @@ class Ledger {
 
   // These need the mutex.
   [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const;
+  [[nodiscard]] uint64_t InFlight(verbs::Resource resource) const;
+  std::function<void()> TakeStock(const Uverbs& file);
   void Recount(verbs::Resource resource);
   bool RecountObjects(verbs::Resource resource);
   bool RecountRegions();

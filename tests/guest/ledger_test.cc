@@ -95,6 +95,34 @@ TEST_P(Ledger, QuotaComesBack) {
   });
 }
 
+TEST_P(Ledger, QuotaComesBackAfterManyFilesThatNeverHadAContext) {
+  Confined("rdma.limits = {contexts = 1, pds = 4}", [] {
+    for (int i = 0; i < 300; ++i) close(open(kNode0, O_RDWR));
+    for (int round = 0; round < 3; ++round) {
+      ibv_context* context = OpenDevice();
+      EXPECT_EQ(TakeAll(context), 4);
+      ibv_close_device(context);
+    }
+  });
+}
+
+TEST_P(Ledger, QuotaComesBackWhileAClosedContextLingers) {
+  Confined("rdma.limits = {pds = 4, pinned_memory = '4KiB'}", [] {
+    ibv_context* lingering = OpenDevice();
+    ibv_alloc_pd(lingering);
+    ibv_create_cq(lingering, 1, nullptr, nullptr, 0);  // its mapping holds the file
+    ibv_close_device(lingering);
+    for (int round = 0; round < 2; ++round) {
+      InChild([] {
+        ibv_context* context = OpenDevice();
+        alignas(8) std::array<char, 8> buffer{};
+        EXPECT_EQ(ErrorOf(ibv_reg_mr(ibv_alloc_pd(context), buffer.data(), buffer.size(), 0)), 0);
+        EXPECT_EQ(TakeAll(context), 2);
+      });
+    }
+  });
+}
+
 TEST_P(Ledger, ADuplicatedFdIsCountedOnce) {
   Confined(kFourPds, [] {
     ibv_context* context = OpenDevice();

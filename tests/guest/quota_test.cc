@@ -166,6 +166,11 @@ class Worker {
 
  private:
   int Reopen(const std::string& name) {
+    // A mapped queue would keep the context alive. The close takes the other kinds with it.
+    for (const Kind kind : {kQps, kSrqs, kCqs}) {
+      while (!destroyers_[kind].empty()) Destroy(kind);
+    }
+    if (cq_ != nullptr) ibv_destroy_cq(cq_);
     if (context_ != nullptr) ibv_close_device(context_);
     destroyers_ = {};
     cq_ = nullptr;
