@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string_view>
 
@@ -30,6 +31,10 @@ struct Sandbox {
   Ledger ledger;
   Sessions sessions;
   KeyedMutex cm_ids;
+
+  // The rdma_cm ids that have been given a type of service. The kernel cannot be asked.
+  std::mutex classed_ids_mutex;
+  absl::flat_hash_set<uint32_t> classed_ids;
 };
 
 struct Call {

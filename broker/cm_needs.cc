@@ -92,15 +92,17 @@ Result RequireSource(Vetting& vetting) {
   return 0;
 }
 
+rdma_ucm_set_option OptionOf(const Request& request) {
+  return verbs::Load<rdma_ucm_set_option>(request.FindAttribute(UVERBS_ATTR_CORE_IN)->payload);
+}
+
 Result RequireOption(Vetting& vetting, const Addresses& id) {
   const Request& request = vetting.request();
-  const auto option =
-      verbs::Load<rdma_ucm_set_option>(request.FindAttribute(UVERBS_ATTR_CORE_IN)->payload);
   const verbs::Bytes value = request.FindAttribute(UVERBS_ATTR_UHW_IN)->payload;
-  if (option.level == RDMA_OPTION_ID && option.optname == RDMA_OPTION_ID_TOS) {
+  if (SetsTypeOfService(request)) {
     vetting.Require({.rule = Rule::kTrafficClasses, .value = verbs::Load<uint8_t>(value)});
   }
-  if (option.level != RDMA_OPTION_IB) return 0;
+  if (OptionOf(request).level != RDMA_OPTION_IB) return 0;
   // This replaces the route, whatever address was resolved.
   if (id.port_num == 0) return -EINVAL;
   const sysfs::Port port(DeviceOf(vetting, id), id.port_num);
@@ -117,6 +119,24 @@ Result RequireOption(Vetting& vetting, const Addresses& id) {
   return 0;
 }
 
+// iWARP has no path in modify_qp, so an id that was given no type of service would go unchecked. An
+// accepted connection has its listener's.
+void RequireDefaultClass(Vetting& vetting, uint32_t number, const Addresses& id) {
+  const Request& request = vetting.request();
+  if (!request.Is(verbs::CmKey(RDMA_USER_CM_CMD_CONNECT)) &&
+      !request.Is(verbs::CmKey(RDMA_USER_CM_CMD_LISTEN)))
+    return;
+  Sandbox& sandbox = vetting.call().sandbox;
+  const bool iwarp = id.port_num != 0 ? DeviceOf(vetting, id).iwarp
+                                      : std::ranges::any_of(sandbox.config.grant.initial(),
+                                                            [](const GrantedDevice& device) {
+                                                              return device.granted && device.iwarp;
+                                                            });
+  const std::lock_guard lock(sandbox.classed_ids_mutex);
+  if (iwarp && !sandbox.classed_ids.contains(number))
+    vetting.Require({.rule = Rule::kTrafficClasses});
+}
+
 // iWARP connects whichever QP on the device has this number, whoever made it.
 void RequireOwnQp(Vetting& vetting, const Addresses& id) {
   const std::optional<uint64_t> given = vetting.request().Number(Role::kQpNumber);
@@ -131,6 +151,12 @@ void RequireOwnQp(Vetting& vetting, const Addresses& id) {
 }
 
 }  // namespace
+
+bool SetsTypeOfService(const Request& request) {
+  return request.Is(verbs::CmKey(RDMA_USER_CM_CMD_SET_OPTION)) &&
+         OptionOf(request).level == RDMA_OPTION_ID &&
+         OptionOf(request).optname == RDMA_OPTION_ID_TOS;
+}
 
 bool WatchesCm(const Config& config) {
   return config.grant.restricted() || !config.policy.listed.empty() || config.sees_all() ||
@@ -155,14 +181,15 @@ Result RequireForCommand(Vetting& vetting, CmChannel channel) {
       std::ranges::find(kIdUses, request.command->key.id, &std::pair<uint32_t, IdUse>::first);
   if (use == kIdUses.end()) return 0;
   Addresses id{};
-  const Result found =
-      channel.Query(static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)), id);
+  const auto number = static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0));
+  const Result found = channel.Query(number, id);
   if (found != 0) return found;
   if (use->second == IdUse::kRoutes) return RequireOption(vetting, id);
   // Resolution may be under way, and could give it any device before the command runs.
   if (use->second == IdUse::kSends && id.port_num == 0) return -EINVAL;
   if (use->second == IdUse::kShows) vetting.Silence();
   RequireForId(vetting, id);
+  RequireDefaultClass(vetting, number, id);
   RequireOwnQp(vetting, id);
   return 0;
 }

@@ -10,6 +10,8 @@ namespace rdmashim::broker {
 // Whether any of the checks below could matter in this sandbox.
 bool WatchesCm(const Config& config);
 
+bool SetsTypeOfService(const verbs::Request& request);
+
 // The needs of a request and of the id that it names, which the caller must have locked. Returns 0,
 // or an error that the kernel would give.
 Result RequireForCommand(Vetting& vetting, CmChannel channel);

@@ -81,6 +81,20 @@ void NarrowRights(const Call& call, std::span<std::byte> response) {
   verbs::Store(response, attributes);
 }
 
+// Runs the command, and keeps track of which ids have a type of service.
+Result Send(const Call& call, const Request& request, CmChannel channel,
+            std::span<std::byte> response, int other_fd) {
+  const bool creates = request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID));
+  if (!creates && !SetsTypeOfService(request)) return channel.Run(request, response, other_fd);
+  const std::lock_guard lock(call.sandbox.classed_ids_mutex);
+  const Result result = channel.Run(request, response, other_fd);
+  if (result == 0 && creates) call.sandbox.classed_ids.erase(verbs::Load<uint32_t>(response));
+  if (result == 0 && !creates)
+    call.sandbox.classed_ids.insert(
+        static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
+  return result;
+}
+
 Result Run(Vetting& vetting, CmChannel channel) {
   const Call& call = vetting.call();
   const Request& request = vetting.request();
@@ -106,7 +120,7 @@ Result Run(Vetting& vetting, CmChannel channel) {
   call.session->ringer().Flush();
   // Private until it has been screened.
   std::vector<std::byte> response(request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len);
-  const Result result = channel.Run(request, response, other ? other->fd() : -1);
+  const Result result = Send(call, request, channel, response, other ? other->fd() : -1);
   if (result != 0 || response.empty()) return result;
   if (request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT)) && watched)
     ScreenEvent(call, channel, response);

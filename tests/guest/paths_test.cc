@@ -246,10 +246,28 @@ TEST_P(Paths, AConnectionFromAnUnlistedPeerIsTurnedAway) {
 
 // A stand-in for iWARP hardware: rxe, with a file mounted over its node type. The QPs, their owners
 // and the kernel's netlink answers are real.
+HostChange PretendIwarp() {
+  return {"echo '4: RNIC' >/run/type; mount --bind /run/type /sys/class/infiniband/rxe0/node_type",
+          "umount /sys/class/infiniband/rxe0/node_type"};
+}
+
+TEST_P(RootPaths, OnIwarpAnIdWithNoTypeOfServiceIsInClassZero) {
+  const HostChange type = PretendIwarp();
+  NativeAndConfined("rdma.traffic_classes = 8", [](bool confined) {
+    for (const bool classed : {true, false}) {
+      rdma_cm_id* id = CreateId(rdma_create_event_channel());
+      uint8_t tos = 8;
+      EXPECT_TRUE(!classed ||
+                  rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, 1) == 0);
+      ASSERT_EQ(rdma_bind_addr(id, SocketAddress(kAddress0, 7010).get()), 0);
+      EXPECT_EQ(ErrorOf(rdma_listen(id, 1)), confined && !classed ? EACCES : 0);
+      rdma_destroy_event_channel(id->channel);  // the next id gets the same number
+    }
+  });
+}
+
 TEST_P(RootPaths, OnIwarpOnlyTheSandboxsOwnQpCanBeConnected) {
-  const HostChange type(
-      "echo '4: RNIC' >/run/type; mount --bind /run/type /sys/class/infiniband/rxe0/node_type",
-      "umount /sys/class/infiniband/rxe0/node_type");
+  const HostChange type = PretendIwarp();
   std::string theirs;
   if (IsOuter()) theirs = "THEIR_QP=" + std::to_string(Loopback().sender->qp_num);
   const Outcome outcome =
