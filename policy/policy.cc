@@ -9,8 +9,8 @@ bool DeviceMatches(const std::string& pattern, std::string_view name,
                    std::string_view pci_address) {
   const std::string address(pci_address);
   return fnmatch(pattern.c_str(), std::string(name).c_str(), 0) == 0 ||
-         strcasecmp(pattern.c_str(), address.c_str()) == 0 ||
-         strcasecmp(("0000:" + pattern).c_str(), address.c_str()) == 0;
+         (!address.empty() && (strcasecmp(pattern.c_str(), address.c_str()) == 0 ||
+                               strcasecmp(("0000:" + pattern).c_str(), address.c_str()) == 0));
 }
 
 bool Policy::Allows(const Need& need) const {

@@ -52,6 +52,7 @@ TEST_P(Policy, TheDeviceOptionNarrowsThePolicy) {
   EXPECT_THAT(list("", "rxe1").out, AllOf(HasSubstr("rxe1"), Not(HasSubstr("rxe0"))));
   EXPECT_THAT(list("rdma.devices = ['rxe0']", "rxe*").out,
               AllOf(HasSubstr("rxe0"), Not(HasSubstr("rxe1"))));
+  EXPECT_THAT(list("", "").out, Not(HasSubstr("rxe"))) << "as from an unset variable";
   const Outcome mistyped = list("", "rex0");
   EXPECT_THAT(mistyped.out, Not(HasSubstr("rxe")));
   EXPECT_THAT(mistyped.Messages(),
