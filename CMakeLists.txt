@@ -55,11 +55,12 @@ file(GLOB broker_sources CONFIGURE_DEPENDS broker/*.cc sysfs_overlay/*.cc)
 add_library(rdmashim_broker STATIC ${broker_sources}
   policy/learner.cc policy/policy.cc policy/reader.cc policy/values.cc policy/wording.cc
   sandbox/filter.cc sandbox/landlock.cc sandbox/nodes.cc)
-target_link_libraries(rdmashim_broker PUBLIC rdmashim_core static_abseil static_seccomp nlohmann_json::nlohmann_json
-                      PRIVATE header_toml)
+target_link_libraries(rdmashim_broker PUBLIC rdmashim_core static_abseil static_seccomp
+                      nlohmann_json::nlohmann_json PRIVATE header_toml)
 
 # Both commands are wholly static: they run in any image, and LD_PRELOAD does not reach them.
-add_executable(rdmashim cli/check.cc cli/exec.cc cli/learn.cc cli/main.cc cli/run.cc cli/status.cc)
+add_executable(rdmashim
+  cli/check.cc cli/exec.cc cli/learn.cc cli/main.cc cli/replay.cc cli/run.cc cli/status.cc)
 target_compile_definitions(rdmashim PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}"
                            RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
 target_link_libraries(rdmashim PRIVATE rdmashim_broker CLI11::CLI11 -static-pie)

@@ -1,10 +1,7 @@
 #include <fcntl.h>
 
-#include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <iostream>
-#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -13,8 +10,8 @@
 #include "broker/config.h"
 #include "broker/uverbs.h"
 #include "cli/failure.h"
+#include "cli/replay.h"
 #include "cli/reports.h"
-#include "cli/terminal.h"
 #include "policy/values.h"
 #include "policy/wording.h"
 #include "sandbox/enter.h"
@@ -108,100 +105,6 @@ std::vector<std::string> AllNotes(const Policy& policy, const broker::Grant& gra
   return notes;
 }
 
-// Replays a log's needs.
-class Replay {
- public:
-  explicit Replay(const Policy& policy) : policy_(policy) {}
-
-  absl::Status Read(const std::string& path) {
-    std::ifstream file(path);
-    std::string line;
-    for (size_t number = 1; std::getline(file, line); ++number) {
-      // Syslog puts its own words before the record.
-      const Json record =
-          Json::parse(line.substr(std::min(line.find('{'), line.size())), nullptr, false);
-      if (record.is_object() && record.contains("version") &&
-          record["version"] != broker::Auditor::kFormatVersion) {
-        return absl::InvalidArgumentError(
-            absl::StrCat(path, ":", number, ": this record is of version ",
-                         record["version"].dump(), "; use a newer rdmashim"));
-      }
-      if (line.find_first_not_of(" \r\t") != std::string::npos && !Add(record))
-        unreadable_.push_back(number);
-    }
-    if (!file.eof()) {
-      return absl::NotFoundError(
-          absl::StrCat("cannot read the audit log ", path, ": ", strerror(errno)));
-    }
-    if (commands_ == 0 && !unreadable_.empty()) {
-      return absl::InvalidArgumentError(
-          path + " holds no audit record; name a file that audit.file wrote");
-    }
-    return absl::OkStatus();
-  }
-
-  [[nodiscard]] Json Report() const {
-    Json refusals = Json::array();
-    for (const auto& [key, refusal] : refusals_) refusals.push_back(refusal);
-    return {{"commands", commands_},
-            {"has_allowed_commands", has_allowed_},
-            {"lost", lost_},
-            {"unreadable_lines", unreadable_},
-            {"would_refuse", refusals}};
-  }
-
- private:
-  // Returns whether it is a record.
-  bool Add(const Json& record) try {
-    if (record.contains("lost")) {
-      lost_ += record["lost"].get<uint64_t>();
-      return true;
-    }
-    const auto count = record.at("count").get<uint64_t>();
-    for (const Json& item : record.at("needs")) {
-      const std::string value = item.at("value");
-      const std::string pci_address = item.value("pci_address", "");
-      std::optional<policy::Need> need = policy::ParseNeed(item.at("key"), value);
-      if (!need) return false;
-      need->pci_address = pci_address;
-      need->self = item.value("self", false);
-      if (item.value("probe", false) || policy::IsFixed(need->rule) || policy_.Allows(*need))
-        continue;
-      Count(*need, record.at("command"), count);
-    }
-    commands_ += count;
-    has_allowed_ |= record.at("verdict") == "allowed";
-    return true;
-  } catch (const Json::exception&) {
-    return false;
-  }
-
-  void Count(const policy::Need& need, const std::string& command, uint64_t count) {
-    // Of the levels beyond a limit, the highest says how far to raise it.
-    const bool level = need.rule == Rule::kLimits;
-    const std::string key =
-        absl::StrCat(policy::KeyOf(need), " ", level ? "" : policy::ValueOf(need), " ", command);
-    Json& refusal = refusals_[key];
-    const uint64_t before = refusal.is_null() ? 0 : refusal["count"].get<uint64_t>();
-    if (before == 0 || (level && need.value > highest_[key])) {
-      highest_[key] = need.value;
-      refusal = {{"command", command},
-                 {"rule", policy::KeyOf(need)},
-                 {"value", policy::ValueOf(need)},
-                 {"reason", policy::Explain(policy_, need)}};
-    }
-    refusal["count"] = before + count;
-  }
-
-  const Policy& policy_;
-  uint64_t commands_ = 0;
-  uint64_t lost_ = 0;
-  bool has_allowed_ = false;
-  std::vector<size_t> unreadable_;
-  std::map<std::string, Json> refusals_;
-  std::map<std::string, uint64_t> highest_;
-};
-
 std::string Show(const std::string& key, const Json& value) {
   if (value.is_null()) return key.starts_with("rdma.limits") ? "no limit" : "any";
   if (key.ends_with("pinned_memory")) return policy::FormatSize(value);
@@ -213,25 +116,6 @@ std::string Show(const std::string& key, const Json& value) {
     items.resize(kMostShown + 1);
   }
   return items.empty() ? "none" : absl::StrJoin(items, ", ");
-}
-
-void PrintReplay(const Json& replay) {
-  std::cout << "\nOf " << replay["commands"] << " logged commands it would refuse"
-            << (replay["would_refuse"].empty() ? " none.\n" : ":\n");
-  for (const Json& refusal : replay["would_refuse"]) {
-    absl::PrintF("  %6d  %s: %s\n", refusal["count"].get<uint64_t>(), Printable(refusal["command"]),
-                 Printable(refusal["reason"]));
-  }
-  if (!replay["has_allowed_commands"]) {
-    std::cout << "note: the log has no allowed commands; to try a tighter policy, log with "
-                 "audit.record = \"all\"\n";
-  }
-  if (replay["lost"] != 0)
-    std::cout << "note: " << replay["lost"] << " records were lost from the log\n";
-  if (const Json& lines = replay["unreadable_lines"]; !lines.empty()) {
-    std::cout << "note: " << lines.size() << " lines are no records, the first being line "
-              << lines[0] << "\n";
-  }
 }
 
 void Print(const Json& report) {
@@ -263,9 +147,9 @@ int Check(const std::string& policy_path, const std::string& against, Output out
                  {"nodes", Nodes(policy, grant)},
                  {"notes", AllNotes(policy, grant)}};
   if (!against.empty()) {
-    Replay replay(policy);
-    if (const absl::Status status = replay.Read(against); !status.ok()) return Fail(status);
-    report["against"] = replay.Report();
+    const absl::StatusOr<Json> replay = ReplayLog(policy, against);
+    if (!replay.ok()) return Fail(replay.status());
+    report["against"] = *replay;
   }
   if (output == Output::kJson) {
     std::cout << broker::Dump(report) << "\n";
