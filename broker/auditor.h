@@ -66,7 +66,7 @@ class Auditor {
 
  private:
   // Events that are alike.
-  struct Series {
+  struct Series {  // NOLINT(bugprone-exception-escape): moving a Json does not throw
     Json record;
     uint64_t count = 0;
     uint64_t written = 0;

@@ -47,7 +47,7 @@ using ReadText = std::function<absl::Status(const std::string&)>;
 
 absl::Status ReadOne(const Entry& entry, const ReadText& read) {
   const std::optional<std::string> text = TextOf(entry.node);
-  const absl::Status status = read(text.value_or(""));
+  absl::Status status = read(text.value_or(""));
   if (status.ok()) return status;
   constexpr size_t kMostQuoted = 60;
   const std::string found = text ? "\"" + absl::CEscape(text->substr(0, kMostQuoted)) + "\""

@@ -244,7 +244,8 @@ class Remote {
     socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair.data());
     link_ = UniqueFd(pair[0]);
     const UniqueFd theirs(pair[1]);
-    if ((pid_ = fork()) != 0) return;
+    pid_ = fork();
+    if (pid_ != 0) return;
     Worker worker;
     for (Order order{}; read(theirs.get(), &order, sizeof order) > 0;) {
       const Report report = worker.Do(order);
