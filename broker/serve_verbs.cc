@@ -110,6 +110,7 @@ Result Run(Vetting& vetting, const VerbsFile& file) {
 }  // namespace
 
 void SealVerbs(const Call& call) {
+  call.session->ringer().Flush();
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
   // A call that a signal has superseded must not speak into its successor's mailbox.
