@@ -14,7 +14,12 @@ for address in 192.0.2.1 198.51.100.1; do
   rdma link add rxe$number type rxe netdev rd$number
   number=$((number + 1))
 done
-chmod 666 /dev/infiniband/* # as rdma-core's udev rules do
+# As udev does.
+chmod 666 /dev/infiniband/*
+mkdir /dev/char
+for node in /dev/infiniband/*; do ln -s "..${node#/dev}" "/dev/char/$(stat -c %Hr:%Lr "$node")"; done
+
+find /sys/devices/system/cpu -maxdepth 2 -path '*/cpu[0-9]*/online' -exec sh -c 'echo 1 >$0' {} ';'
 ulimit -l unlimited
 ulimit -n 65536
 

@@ -31,7 +31,12 @@ IDLE_SECONDS = 1800
 FAILURE = 125
 # Debian turns the x32 entry point off, and the tests must show that the filter is what refuses it.
 # With fixed addresses QEMU reuses its translations, and programs start twice as fast.
-KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off syscall.x32=y norandmaps"
+# The kernel patches its own code as it boots, so boot.sh starts the other cores afterwards.
+KERNEL_OPTIONS = ("console=ttyS0 quiet panic=-1 oops=panic mitigations=off syscall.x32=y "
+                  "norandmaps maxcpus=1 noreplace-smp")
+# Emulated cores can run a stale translation of code that another core is patching, and meet a
+# breakpoint that is no longer there. No program in the guest is to blame for that panic.
+EMULATOR_FAULT = b"Oops: int3"
 PASSED_VARIABLES = ("RDMASHIM_", "GTEST_", "TERM")
 
 
@@ -133,6 +138,22 @@ def start(state: Path) -> None:
         time.sleep(0.1)
 
 
+def run_and_recover(state: Path, command: list[str]) -> int:
+    """Replaces a guest that dies, so that the commands after this one still run."""
+    try:
+        return run(state, command)
+    except GuestError:
+        console = state / "console"
+        words = console.read_bytes() if console.exists() else b""
+        if b"Kernel panic" not in words:
+            raise
+        start(state)
+        if EMULATOR_FAULT not in words:
+            raise
+    print("guest: the emulator crashed the kernel; running the command again", file=sys.stderr)
+    return run(state, command)
+
+
 @contextlib.contextmanager
 def temporary_guest() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="rdmashim-vm-") as folder:
@@ -160,10 +181,10 @@ def main() -> int:
     elif "--gtest_list_tests" in args.command:
         return subprocess.call(args.command)  # CTest lists tests before any guest has started
     elif args.state is not None:
-        return run(args.state, args.command)
+        return run_and_recover(args.state.resolve(), args.command)
     else:
         with temporary_guest() as state:
-            return run(state, args.command)
+            return run_and_recover(state, args.command)
     return 0
 
 
