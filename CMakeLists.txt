@@ -37,6 +37,7 @@ set(freestanding -fno-exceptions -fno-rtti -fno-threadsafe-statics -fasynchronou
 add_library(rdmashim_core STATIC
   policy/rules.cc
   sandbox/capabilities.cc sandbox/enter.cc sandbox/fd_passing.cc sandbox/spawn.cc
+  sysfs_overlay/view.cc
   verbs/address.cc verbs/describe.cc verbs/layout.cc verbs/legacy.cc verbs/request.cc
   verbs/table.cc)
 target_compile_options(rdmashim_core PRIVATE ${freestanding})
@@ -51,7 +52,8 @@ target_link_options(shim PRIVATE -Wl,--as-needed -Wl,--no-undefined -Wl,-z,initf
 set_target_properties(shim PROPERTIES OUTPUT_NAME rdmashim
                       LINK_DEPENDS ${PROJECT_SOURCE_DIR}/libshim/exports.map)
 
-file(GLOB broker_sources CONFIGURE_DEPENDS broker/*.cc sysfs_overlay/*.cc)
+file(GLOB broker_sources CONFIGURE_DEPENDS broker/*.cc dmabuf/*.cc sysfs_overlay/*.cc)
+list(FILTER broker_sources EXCLUDE REGEX /sysfs_overlay/view.cc$)
 add_library(rdmashim_broker STATIC ${broker_sources}
   policy/learner.cc policy/policy.cc policy/reader.cc policy/values.cc policy/wording.cc
   sandbox/filter.cc sandbox/landlock.cc sandbox/nodes.cc)
@@ -60,7 +62,8 @@ target_link_libraries(rdmashim_broker PUBLIC rdmashim_core static_abseil static_
 
 # Both commands are wholly static: they run in any image, and LD_PRELOAD does not reach them.
 add_executable(rdmashim
-  cli/check.cc cli/exec.cc cli/learn.cc cli/main.cc cli/replay.cc cli/run.cc cli/status.cc)
+  cli/check.cc cli/exec.cc cli/learn.cc cli/main.cc cli/replay.cc cli/run.cc cli/status.cc
+  cli/topo.cc)
 target_compile_definitions(rdmashim PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}"
                            RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
 target_link_libraries(rdmashim PRIVATE rdmashim_broker CLI11::CLI11 -static-pie)

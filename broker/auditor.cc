@@ -41,6 +41,7 @@ bool PassesPowerOfTen(uint64_t before, uint64_t after) {
 Json NeedToJson(const policy::Need& need) {
   Json json = {{"key", policy::KeyOf(need)}, {"value", policy::ValueOf(need)}};
   if (!need.pci_address.empty()) json["pci_address"] = need.pci_address;
+  if (need.rule == policy::Rule::kGpuDevices && !need.device.empty()) json["uuid"] = need.device;
   if (need.self) json["self"] = true;
   if (need.probe) json["probe"] = true;
   return json;
@@ -121,6 +122,7 @@ std::string Auditor::Record(const Event& event) {
   Tally unused;
   Tally& tally = allowed ? unused : tallies_[group];
   if (tally.kinds < kMostKindsLogged) {
+    absl::StrAppend(&key, " ", event.variant);
     for (const policy::Need& need : event.needs) {
       // Each refusal at a limit would reach another level.
       if (allowed || need.rule != policy::Rule::kLimits)

@@ -37,6 +37,7 @@ struct Event {
   std::span<const policy::Need> needs{};
   Verdict verdict = Verdict::kAllowed;
   uint64_t count = 1;
+  uint64_t variant = 0;  // tells apart events that have the same command and needs
 
   // Unless it was allowed.
   policy::Need cause{};

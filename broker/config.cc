@@ -1,6 +1,7 @@
 #include "broker/config.h"
 
 #include <sys/mman.h>
+#include <sys/statvfs.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -12,6 +13,7 @@
 #include "policy/reader.h"
 #include "protocol/call.h"
 #include "protocol/window.h"
+#include "sandbox/capabilities.h"
 #include "sandbox/filter.h"
 #include "sandbox/nodes.h"
 
@@ -44,10 +46,37 @@ absl::Status CheckHost() {
   return absl::OkStatus();
 }
 
+// Only root could write there, so no other sandbox pays for these rules.
+std::vector<std::string> ReadOnlyFolders(const GpuGrant& gpus) {
+  struct statvfs mount {};
+  const bool root = getuid() == 0 || geteuid() == 0 || sandbox::EffectiveCapabilities() != 0;
+  if (!root || statvfs("/sys", &mount) != 0 || (mount.f_flag & ST_RDONLY) != 0) return {};
+  std::vector<std::string> folders = sysfs::RdmaFolders();
+  for (const GrantedGpu& gpu : gpus.gpus()) {
+    if (!gpu.function.empty()) folders.push_back(gpu.function);
+  }
+  return folders;
+}
+
+absl::Status BuildView(Config& config) {
+  const sysfs::BuiltView view(SelectionOf(config.policy, config.grant, config.gpus));
+  absl::StatusOr<SharedMemory> memory = SharedMemory::Create("rdmashim-view", view.bytes().size(),
+                                                             SharedMemory::Writers::kBrokerAlone);
+  if (!memory.ok()) return memory.status();
+  std::ranges::copy(view.bytes(), memory->bytes().begin());
+  config.view = *std::move(memory);
+  for (const auto* list : {&config.grant.warnings(), &config.gpus.warnings(), &view.warnings()}) {
+    config.warnings.insert(config.warnings.end(), list->begin(), list->end());
+  }
+  return absl::OkStatus();
+}
+
 absl::Status BuildFence(Config& config) {
   const absl::StatusOr<std::string> devices = sandbox::ReadProcFile("/proc/devices");
   if (!devices.ok()) return devices.status();
   config.guarded = sandbox::NodePatterns(*devices, sysfs::CmNodeNumber());
+
+  std::ranges::copy(config.gpus.Guarded(config.policy), std::back_inserter(config.guarded));
 
   const int abi = sandbox::LandlockAbi();
   if (abi == 0) {
@@ -59,8 +88,8 @@ absl::Status BuildFence(Config& config) {
   }
   const absl::StatusOr<std::string> mounts = sandbox::ReadProcFile("/proc/self/mountinfo");
   if (!mounts.ok()) return mounts.status();
-  absl::StatusOr<sandbox::Fence> fence =
-      sandbox::Fence::Build(abi, sandbox::NodePaths(*mounts), config.guarded);
+  absl::StatusOr<sandbox::Fence> fence = sandbox::Fence::Build(
+      abi, sandbox::NodePaths(*mounts), config.guarded, ReadOnlyFolders(config.gpus));
   if (!fence.ok()) return fence.status();
   config.fence = *std::move(fence);
   return absl::OkStatus();
@@ -88,11 +117,44 @@ absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path) {
                     {Fingerprint(path), Fingerprint(*text)}};
 }
 
-Grant GrantOf(const policy::Policy& policy, const std::vector<std::string>& devices) {
+Grant GrantOf(const policy::Policy& policy, const std::vector<std::string>& devices,
+              const std::string& root) {
   std::vector<Grant::Patterns> lists;
   if (policy.devices) lists.push_back(*policy.devices);
   if (!devices.empty()) lists.push_back(devices);
-  return Grant(lists);
+  return Grant(lists, root);
+}
+
+void SettleDmabuf(policy::Policy& policy, const Grant& grant) {
+  if (policy.gpu.names_dmabuf) return;
+  policy.rules.dmabuf = std::ranges::any_of(grant.initial(), &GrantedDevice::granted);
+}
+
+sysfs::Selection SelectionOf(const policy::Policy& policy, const Grant& grant, const GpuGrant& gpus,
+                             const std::string& root) {
+  sysfs::Selection selection = {.root = root, .node_names = {"umad0", "issm0", "ucm0"}};
+  // udev's other names for the nodes.
+  for (const char* folder : {"/by-ibdev", "/by-path"}) {
+    for (const std::string& name : sysfs::ListFolder(absl::StrCat(sandbox::kNodeFolder, folder))) {
+      selection.node_names.push_back(name);
+    }
+  }
+  gpus.Narrow(policy, selection);
+  if (!policy.enforce) return selection;
+  if (grant.restricted()) {
+    selection.node_names.insert(selection.node_names.end(), {"uverbs0", "rdma_cm"});
+    selection.devices.emplace();
+    for (const GrantedDevice& device : grant.initial()) {
+      if (device.granted) selection.devices->push_back(device.name);
+    }
+  }
+  if (policy.Has(policy::Rule::kSources)) {
+    selection.gids.emplace();
+    for (const auto& [first, last] : policy.listed.at(policy::Rule::kSources).addresses.ranges()) {
+      selection.gids->push_back({first, last});
+    }
+  }
+  return selection;
 }
 
 absl::StatusOr<Config> Configure(PolicyFile file, const Options& options) {
@@ -101,24 +163,38 @@ absl::StatusOr<Config> Configure(PolicyFile file, const Options& options) {
   if (learning) {
     policy::Rules& rules = file.policy.rules;
     rules.qp_types = UINT32_MAX;
-    rules.devx = rules.flow_steering = true;
+    rules.devx = rules.flow_steering = file.policy.gpu.names_dmabuf = true;
   }
   Grant grant = GrantOf(file.policy, options.devices);
+  SettleDmabuf(file.policy, grant);
+  GpuGrant gpus(file.policy, options.gpus, sysfs::ListGpus());
+  if (const absl::Status status = gpus.CheckDriver(file.policy); !status.ok()) return status;
   Config config = {.policy = std::move(file.policy),
                    .policy_path = std::move(file.path),
                    .policy_hash = std::move(file.hash),
                    .fingerprints = std::move(file.fingerprints),
                    .learning = learning,
-                   .grant = std::move(grant)};
+                   .grant = std::move(grant),
+                   .gpus = std::move(gpus)};
   if (const absl::Status status = BuildFence(config); !status.ok()) return status;
+  if (const absl::Status status = BuildView(config); !status.ok()) return status;
   return config;
 }
 
+sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
+  sandbox::FilterOptions options = {
+      .refuse_ioctl_only_opens = landlock_abi != 0 && landlock_abi < sandbox::kLandlockAbiWithIoctl,
+      .refuse_io_uring = (config.policy.accepted & policy::kNetlinkView) == 0};
+  if (config.gpus.reachable()) {
+    options.gpu_requests = dmabuf::TrappedRequests(
+        config.sees_all() ? 0 : config.policy.gpu.capabilities, config.gpus.driver());
+  }
+  return options;
+}
+
 absl::StatusOr<protocol::Offer> MakeOffer(std::span<const protocol::NodePattern> guarded,
-                                          int landlock_abi) {
-  const absl::StatusOr<std::vector<sock_filter>> filter = sandbox::CompileFilter(
-      {.refuse_ioctl_only_opens =
-           landlock_abi != 0 && landlock_abi < sandbox::kLandlockAbiWithIoctl});
+                                          const sandbox::FilterOptions& options, bool landlock) {
+  const absl::StatusOr<std::vector<sock_filter>> filter = sandbox::CompileFilter(options);
   if (!filter.ok()) return filter.status();
 
   protocol::Offer offer{};
@@ -128,7 +204,7 @@ absl::StatusOr<protocol::Offer> MakeOffer(std::span<const protocol::NodePattern>
   offer.version = protocol::kVersion;
   offer.instructions = static_cast<uint16_t>(filter->size());
   offer.patterns = static_cast<uint16_t>(guarded.size());
-  offer.landlock = landlock_abi != 0;
+  offer.landlock = landlock;
   std::ranges::copy(*filter, offer.filter.begin());
   std::ranges::copy(guarded, offer.guarded.begin());
   return offer;

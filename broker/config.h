@@ -7,17 +7,22 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "broker/gpu_grant.h"
 #include "broker/grant.h"
+#include "broker/shared_memory.h"
 #include "policy/policy.h"
 #include "protocol/handshake.h"
+#include "sandbox/filter.h"
 #include "sandbox/landlock.h"
+#include "sysfs_overlay/view_builder.h"
 
 namespace rdmashim::broker {
 
 struct Options {
-  std::string policy;                // a path; empty for the default policy
-  std::vector<std::string> devices;  // if any, they narrow the policy's
-  std::string learn;  // if set, allow everything, and add what was learnt to this file
+  std::string policy{};                // a path; empty for the default policy
+  std::vector<std::string> devices{};  // if any, they narrow the policy's
+  std::vector<std::string> gpus{};     // likewise
+  std::string learn{};  // if set, allow everything, and add what was learnt to this file
 };
 
 struct PolicyFile {
@@ -35,24 +40,38 @@ struct Config {
   // Whether the shim may refuse repeats by itself, unrecorded.
   [[nodiscard]] bool early_check() const { return policy.enforce && policy.audit_file.empty(); }
 
+  [[nodiscard]] bool hides_devices() const { return policy.enforce && grant.restricted(); }
+
   policy::Policy policy;
   std::string policy_path;
   std::string policy_hash;
   std::vector<uint64_t> fingerprints;
   bool learning;
   Grant grant;
+  GpuGrant gpus;
   std::vector<protocol::NodePattern> guarded{};
   std::optional<sandbox::Fence> fence{};
+  std::optional<SharedMemory> view{};  // a sysfs::View
+  std::vector<std::string> warnings{};
 };
 
 // Errors name the cause and the remedy.
 absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path);
 absl::StatusOr<Config> Configure(PolicyFile file, const Options& options);
 
-Grant GrantOf(const policy::Policy& policy, const std::vector<std::string>& devices = {});
+Grant GrantOf(const policy::Policy& policy, const std::vector<std::string>& devices = {},
+              const std::string& root = "/sys");
+
+// What a sandbox with this policy and grant sees of `root`.
+sysfs::Selection SelectionOf(const policy::Policy& policy, const Grant& grant, const GpuGrant& gpus,
+                             const std::string& root = "/sys");
+
+// Unless the policy says, dma-bufs are on exactly when a NIC is granted.
+void SettleDmabuf(policy::Policy& policy, const Grant& grant);
 
 // `landlock_abi` is the one that the fence was built for, or 0 if there is none.
+sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi);
 absl::StatusOr<protocol::Offer> MakeOffer(std::span<const protocol::NodePattern> guarded,
-                                          int landlock_abi);
+                                          const sandbox::FilterOptions& options, bool landlock);
 
 }  // namespace rdmashim::broker

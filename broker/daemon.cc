@@ -118,8 +118,9 @@ std::optional<AuditLog> OpenAuditLog(int channel, const policy::Policy& policy) 
 
 // Returns the listener.
 UniqueFd Handshake(int channel, Config& config) {
+  const int abi = config.fence ? sandbox::LandlockAbi() : 0;
   const absl::StatusOr<protocol::Offer> offer =
-      MakeOffer(config.guarded, config.fence ? sandbox::LandlockAbi() : 0);
+      MakeOffer(config.guarded, FilterFor(config, abi), abi != 0);
   if (!offer.ok()) GiveUp(channel, offer.status());
   const UniqueFd ruleset = config.fence ? config.fence->TakeRuleset() : UniqueFd();
   char byte = 0;
@@ -143,7 +144,7 @@ void RunDaemon(UniqueFd channel, const Options& options) {
   if (const absl::Status status = Harden(); !status.ok()) GiveUp(channel.get(), status);
   absl::StatusOr<Config> config = Configure(*std::move(policy), options);
   if (!config.ok()) GiveUp(channel.get(), config.status());
-  for (const std::string& warning : config->grant.warnings()) Log(LogLevel::kWarn, warning);
+  for (const std::string& warning : config->warnings) Log(LogLevel::kWarn, warning);
   Log(LogLevel::kInfo,
       absl::StrCat("broker ", getpid(), " serves ",
                    options.policy.empty() ? "the default policy" : options.policy));

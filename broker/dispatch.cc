@@ -9,9 +9,13 @@
 #include "broker/log.h"
 #include "broker/serve_cm.h"
 #include "broker/serve_files.h"
+#include "broker/serve_gpu.h"
 #include "broker/serve_verbs.h"
+#include "broker/serve_view.h"
 #include "broker/vetting.h"
 #include "protocol/call.h"
+
+#include <sys/syscall.h>
 
 namespace rdmashim::broker {
 namespace {
@@ -44,6 +48,7 @@ void Attach(const Call& call) {
   static_assert(sizeof rules <= sizeof mailbox.rules);
   std::memcpy(mailbox.rules.data(), &rules, sizeof rules);
   mailbox.early_check = call.sandbox.config.early_check();
+  mailbox.hides_dmabuf = call.sandbox.config.policy.enforce && !rules.dmabuf;
   call.sandbox.listener.ReplyWithFd(call.ticket.id, (*session)->mailbox_fd(), true);
 }
 
@@ -62,6 +67,7 @@ struct Handler {
 constexpr auto kHandlers = std::to_array<Handler>({
     {Op::kHello, false, Hello, nullptr},
     {Op::kLookupNode, false, LookupNode, nullptr},
+    {Op::kView, false, GiveView, nullptr},
     {Op::kOpenFile, false, OpenFile, nullptr},
     {Op::kAttach, false, Attach, nullptr},
     {Op::kWindow, true, GiveWindow, nullptr},
@@ -74,8 +80,10 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {Op::kCm, true, nullptr, RunCm},
     {Op::kSealed, true, SealVerbs, nullptr},
     {Op::kDone, true, FinishSealed, nullptr},
+    {Op::kLendMemory, true, nullptr, AdoptMemory},
+    {Op::kExport, true, nullptr, ExportDmabuf},
 });
-static_assert(kHandlers.size() == static_cast<size_t>(Op::kCount));
+static_assert(kHandlers.size() + 1 == static_cast<size_t>(Op::kCount), "all but Op::kGpu");
 
 // A signal makes the kernel abandon a notification and send it again. The sequence number tells
 // such a repeat from a new call. The repeat gets the first one's result, whenever that is ready.
@@ -126,12 +134,20 @@ void Dispatch(Sandbox& sandbox, const seccomp_notif& notification) {
                .session = nullptr,
                .slot = selector.slot};
   sandbox.ledger.Observe(call.ticket);
+  if (notification.data.nr == SYS_socket) return OpenNetlink(call, static_cast<int>(request));
 
   const auto* handler = std::ranges::find(kHandlers, selector.op, &Handler::op);
   const bool verbs_ioctl = static_cast<uint32_t>(request) == RDMA_VERBS_IOCTL;
   if (Selector::IsOne(selector_word) && selector.version != protocol::kVersion) {
     call.Reply(-protocol::kVersionMismatch);
     return;
+  }
+  if (!verbs_ioctl && static_cast<uint32_t>(request) != protocol::kCallRequest) {
+    if (Selector::IsOne(selector_word) && selector.op == Op::kGpu &&
+        selector.slot < protocol::kSlots) {
+      call.session = sandbox.sessions.Find(session_id);
+    }
+    return VetGpuIoctl(call, static_cast<uint32_t>(request));
   }
   if (!Selector::IsOne(selector_word) || handler == kHandlers.end() ||
       verbs_ioctl != (selector.op == Op::kSealed) || selector.slot >= protocol::kSlots) {

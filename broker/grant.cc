@@ -71,6 +71,12 @@ std::optional<GrantedDevice> Grant::Find(dev_t number) const {
   return device == present.end() ? std::nullopt : std::optional(*device);
 }
 
+bool Grant::GrantsName(const std::string& name) const {
+  return std::ranges::any_of(Present(), [&](const GrantedDevice& device) {
+    return device.granted && device.name == name;
+  });
+}
+
 GrantedDevice Grant::FindByGuid(uint64_t guid) const {
   std::optional<GrantedDevice> device = LeastGranted(initial_, guid);
   if (!device) device = LeastGranted(Present(), guid);

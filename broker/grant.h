@@ -39,6 +39,8 @@ class Grant {
 
   [[nodiscard]] std::optional<GrantedDevice> Find(dev_t number) const;
 
+  [[nodiscard]] bool GrantsName(const std::string& name) const;
+
   // rdma_cm names devices by GUID. One that a hidden device shares does not count as granted.
   [[nodiscard]] GrantedDevice FindByGuid(uint64_t guid) const;
 

@@ -44,7 +44,8 @@ Cost::Cost(const verbs::Request& request)
       replaces(request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_REREG_MR))) {
   if (object != Resource::kMr && !replaces) return;
   const bool on_demand = (request.Number(Role::kAccess).value_or(0) & verbs::kAccessOnDemand) != 0;
-  const std::optional<uint64_t> start = request.Number(Role::kStart);
+  std::optional<uint64_t> start = request.Number(Role::kStart);
+  if (!start && request.Read(Role::kDmabufFd)) start = 0;
   // Without a new range, no driver turns an on-demand or dma-buf region into a pinned one.
   if (const std::optional<uint64_t> length = request.Number(Role::kLength)) {
     region = start && !on_demand ? Region::Pinned(*start, *length) : Region{*length};

@@ -1,6 +1,6 @@
 // An upper bound on the memory that the sandbox's regions pin.
 //
-// The kernel tells a region's length, but not whether it is pinned: an on-demand or dma-buf region
+// The kernel tells a region's length, but not whether it is pinned: an on-demand region
 // is not. So regions are counted by length, and of those with one length the ones that remain are
 // taken to be the costliest. Destroying a region that was never charged then refunds nothing.
 #pragma once

@@ -40,12 +40,6 @@ bool IsGuarded(const Config& config, dev_t number) {
   });
 }
 
-std::optional<dev_t> NodeNumber(int fd) {
-  struct stat status {};
-  if (fstat(fd, &status) != 0 || !S_ISCHR(status.st_mode)) return std::nullopt;
-  return status.st_rdev;
-}
-
 // Runs `work`, which returns a Result, with the caller's rights to files.
 template <typename Work>
 Result AsCaller(const Call& call, Work work) {
@@ -81,37 +75,86 @@ int NextTag() {
   return static_cast<int>(opened++ % kTags + 1);
 }
 
-Result Open(Vetting& vetting, const Node& node) {
+// With the broker's own credentials, which is what makes the program's writes to an RDMA node fail.
+// Returns 0, or why not.
+Result OpenForCaller(Vetting& vetting, const std::string& path, int access, UniqueFd& fd) {
   const Call& call = vetting.call();
-  const int flags = call.fd;
   const Result permitted = AsCaller(call, [&]() -> Result {
-    const long result =
-        syscall(SYS_faccessat2, AT_FDCWD, node.path.c_str(), R_OK | W_OK, AT_EACCESS);
-    return result == 0 ? 0 : -errno;
+    const int rights = access == O_RDONLY ? R_OK : R_OK | W_OK;
+    return syscall(SYS_faccessat2, AT_FDCWD, path.c_str(), rights, AT_EACCESS) == 0 ? 0 : -errno;
   });
   if (permitted != 0) return permitted;
+  fd = UniqueFd(open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.fd & O_NONBLOCK)));
+  if (!fd) return -errno;
+  if (NodeNumber(fd.get()) == call.operand) return 0;
+  return vetting.Reject(ENOENT, "it is not the node that the kernel names; remake it");
+}
 
-  // With the broker's own credentials, which is what makes the program's writes to it fail.
-  UniqueFd fd(open(node.path.c_str(), O_RDWR | O_CLOEXEC | O_NOCTTY | (flags & O_NONBLOCK)));
-  if (!fd || fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return -errno;
-  if (NodeNumber(fd.get()) != call.operand) {
-    return vetting.Reject(ENOENT, "it is not the node that /sys names; remake it");
-  }
+Result GiveToCaller(const Call& call, int fd) {
+  return call.sandbox.listener.AddFd(call.ticket.id, fd, (call.fd & O_CLOEXEC) != 0);
+}
 
+Result Open(Vetting& vetting, const Node& node) {
+  const Call& call = vetting.call();
+  UniqueFd fd;
+  if (const Result error = OpenForCaller(vetting, node.path, O_RDWR, fd); error != 0) return error;
+  if (fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return -errno;
   const int ours = fd.get();
   DeviceFile file;
   if (const Result refusal = Wrap(vetting, std::move(fd), node, file); refusal != 0) return refusal;
-  const Result theirs = call.sandbox.listener.AddFd(call.ticket.id, ours, (flags & O_CLOEXEC) != 0);
+  const Result theirs = GiveToCaller(call, ours);
   if (theirs >= 0) call.session->Put(static_cast<int>(theirs), std::move(file));
   return theirs;
 }
 
+// Null for a node that is passed through, or that no policy grants.
+std::optional<GpuNode> FindGpuNode(const Config& config, dev_t number) {
+  if (!config.gpus.reachable()) return std::nullopt;
+  std::optional<GpuNode> node = config.gpus.Find(config.policy, number);
+  return node && !node->passed_through() ? node : std::nullopt;
+}
+
+// Each open is a fresh one, as the driver keeps a mapping's state in the file. The broker keeps no
+// duplicate, which would keep the program's GPU memory allocated.
+Result OpenGpu(const Call& call, const GpuNode& node) {
+  Vetting vetting(call, "open", {{"path", node.path}});
+  if (node.need) vetting.Require(*node.need, node.granted);
+  if (call.sandbox.config.policy.enforce && !node.granted) {
+    vetting.Finish();
+    return -ENOENT;
+  }
+  UniqueFd fd;
+  const int access = (call.fd & O_ACCMODE) == O_RDONLY ? O_RDONLY : O_RDWR;
+  const Result error = OpenForCaller(vetting, node.path, access, fd);
+  call.mailbox().file = {};
+  return vetting.Finish(error != 0 ? error : GiveToCaller(call, fd.get()));
+}
+
 }  // namespace
+
+std::optional<dev_t> NodeNumber(int fd) {
+  struct stat status {};
+  if (fstat(fd, &status) != 0 || !S_ISCHR(status.st_mode)) return std::nullopt;
+  return status.st_rdev;
+}
+
+UniqueFd TakeLoanSocket(const Call& call) {
+  return std::move(call.session->slot(call.slot).borrowing);
+}
+
+UniqueFd ReceiveLoan(const UniqueFd& socket) {
+  char byte = 0;
+  UniqueFd fd;
+  return sandbox::ReceiveWithFd(socket.get(), &byte, 1, fd, MSG_DONTWAIT) ? std::move(fd)
+                                                                          : UniqueFd();
+}
 
 void LookupNode(const Call& call) {
   const Config& config = call.sandbox.config;
   if (const std::optional<Node> node = FindNode(config.grant, call.operand)) {
     call.Reply(IsHidden(config, *node) ? -ENOENT : 0);
+  } else if (const std::optional<GpuNode> gpu = FindGpuNode(config, call.operand)) {
+    call.Reply(config.policy.enforce && !gpu->granted ? -ENOENT : 0);
   } else {
     call.Reply(IsGuarded(config, call.operand) ? -ENOENT : -ENODEV);
   }
@@ -119,6 +162,8 @@ void LookupNode(const Call& call) {
 
 Result OpenNode(const Call& call) {
   const Config& config = call.sandbox.config;
+  if (const std::optional<GpuNode> gpu = FindGpuNode(config, call.operand))
+    return OpenGpu(call, *gpu);
   const std::optional<Node> node = FindNode(config.grant, call.operand);
   if (!node) return IsGuarded(config, call.operand) ? -ENOENT : -ENODEV;
 
@@ -139,17 +184,15 @@ Result Borrow(const Call& call) {
 }
 
 Result Adopt(const Call& call) {
-  const UniqueFd socket = std::move(call.session->slot(call.slot).borrowing);
-  char byte = 0;
-  UniqueFd fd;
-  if (!sandbox::ReceiveWithFd(socket.get(), &byte, 1, fd, MSG_DONTWAIT) || !fd) return -EBADF;
+  UniqueFd fd = ReceiveLoan(TakeLoanSocket(call));
+  if (!fd) return -EBADF;
   const std::optional<dev_t> number = NodeNumber(fd.get());
   const std::optional<Node> node =
       number ? FindNode(call.sandbox.config.grant, *number) : std::nullopt;
   if (!node || IsHidden(call.sandbox.config, *node)) return -ENOTTY;
   Vetting vetting(call, "adopt", {{"fd", call.fd}});
   // The kernel checks who opened the file (EACCES) before it finds the write too short (EINVAL).
-  if (write(fd.get(), &byte, 1) >= 0 || errno != EINVAL) {
+  if (write(fd.get(), "", 1) >= 0 || errno != EINVAL) {
     return vetting.Finish(
         vetting.Reject(EACCES, "it was opened outside this sandbox; open the device here"));
   }

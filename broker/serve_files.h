@@ -13,4 +13,11 @@ Result Borrow(const Call& call);
 Result Adopt(const Call& call);
 Result Close(const Call& call);
 
+// The socket of the slot's last Op::kBorrow, and the next fd that came over it.
+UniqueFd TakeLoanSocket(const Call& call);
+UniqueFd ReceiveLoan(const UniqueFd& socket);
+
+// If `fd` is a character device.
+std::optional<dev_t> NodeNumber(int fd);
+
 }  // namespace rdmashim::broker

@@ -24,7 +24,7 @@ constexpr const char* kWrongRoute =
 bool Charge(Vetting& vetting, Ticket ticket) {
   Sandbox& sandbox = vetting.call().sandbox;
   const Cost cost(vetting.request());
-  if (!sandbox.ledger.Counts(cost)) return false;
+  if (!sandbox.ledger.Counts(cost) || verbs::IsDmabufProbe(vetting.request())) return false;
   // A process may have just died, with its objects not yet let go.
   if (sandbox.config.sees_all()) sandbox.sessions.EndExited();
   std::vector<policy::Need> levels = sandbox.ledger.Charge(cost, ticket);

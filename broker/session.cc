@@ -43,6 +43,16 @@ bool Session::WasProposed(uint64_t access) {
   return proposals_.contains(access);
 }
 
+SharedFd Session::memory() {
+  const std::lock_guard lock(mutex_);
+  return memory_;
+}
+
+void Session::SetMemory(UniqueFd memory) {
+  const std::lock_guard lock(mutex_);
+  memory_ = std::make_shared<const UniqueFd>(std::move(memory));
+}
+
 // In these three the old files are closed after the lock, as tearing a context down takes time.
 
 void Session::Put(int fd, DeviceFile file) {

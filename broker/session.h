@@ -61,6 +61,10 @@ class Session {
   void Propose(uint32_t access);
   bool WasProposed(uint64_t access);
 
+  // The process's /proc/PID/mem, if it has had to lend it.
+  SharedFd memory();
+  void SetMemory(UniqueFd memory);
+
  private:
   const Identity identity_;
   const UniqueFd pidfd_;
@@ -71,6 +75,7 @@ class Session {
   std::mutex mutex_;
   absl::flat_hash_map<int, DeviceFile> files_;
   absl::flat_hash_set<uint64_t> proposals_;
+  SharedFd memory_;
 
   Ringer ringer_;  // last, as its thread uses the rest
 };

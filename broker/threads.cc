@@ -22,7 +22,12 @@ void MaskInterruptSignal(int how) {
 
 bool StartDetached(std::function<void()> work) {
   try {
-    std::thread(std::move(work)).detach();
+    std::thread([work = std::move(work)] {
+      try {
+        work();
+      } catch (const std::bad_alloc&) {  // this thread's failure, not the sandbox's
+      }
+    }).detach();
     return true;
   } catch (const std::system_error&) {
     return false;

@@ -24,9 +24,9 @@ Result Vetting::OfRequest(const Call& call, Decoder decode, const GrantedDevice*
   if (device != nullptr && vetting.decoded_) {
     // Libraries make a context and a PD on every device, just to look at it.
     const verbs::Resource made = vetting.request_.command->creates;
-    vetting.RequireDevice(*device, made == verbs::Resource::kNone ||
-                                       made == verbs::Resource::kContext ||
-                                       made == verbs::Resource::kPd);
+    vetting.RequireDevice(
+        *device, made == verbs::Resource::kNone || made == verbs::Resource::kContext ||
+                     made == verbs::Resource::kPd || verbs::IsDmabufProbe(vetting.request_));
   }
   return vetting.Finish(vetting.refused() ? 0 : serve(vetting));
 }
@@ -51,6 +51,7 @@ void Vetting::Decode(Decoder decode) {
   const bool modifies_qp = request_.FindParam(Role::kQkey) != nullptr;
   if (modifies_qp && call_.session->WasProposed(request_.Number(Role::kAccess).value_or(0)))
     wants.rights = 0;
+  silent_ = verbs::IsDmabufProbe(request_);
   wants.ForEachNeed([&](const Need& need) { Require(need); });
 }
 
@@ -58,19 +59,19 @@ bool Vetting::Cares(Rule rule) const {
   return call_.sandbox.config.sees_all() || call_.sandbox.config.policy.Has(rule);
 }
 
-void Vetting::Require(const Need& need) { Add(need, call_.sandbox.config.policy.Allows(need)); }
+void Vetting::Require(const Need& need) { Require(need, call_.sandbox.config.policy.Allows(need)); }
 
 void Vetting::RequireDevice(const GrantedDevice& device, bool probe, int error) {
   const sysfs::RdmaDevice& kept = devices_.emplace_front(device);
-  Add({.rule = Rule::kDevices,
-       .device = kept.name,
-       .pci_address = kept.pci_address,
-       .probe = probe,
-       .error = error},
-      device.granted);
+  Require({.rule = Rule::kDevices,
+           .device = kept.name,
+           .pci_address = kept.pci_address,
+           .probe = probe,
+           .error = error},
+          device.granted);
 }
 
-void Vetting::Add(const Need& need, bool allowed) {
+void Vetting::Require(const Need& need, bool allowed) {
   needs_.push_back(need);
   if (allowed || refused()) return;
   const bool enforced = call_.sandbox.config.policy.enforce || policy::IsFixed(need.rule);
@@ -82,7 +83,7 @@ void Vetting::Add(const Need& need, bool allowed) {
 
 Result Vetting::Reject(int error, std::string reason) {
   if (!refused()) reason_ = std::move(reason);
-  Add({.rule = Rule::kProtocol, .error = error}, false);
+  Require({.rule = Rule::kProtocol, .error = error}, false);
   return refusal();
 }
 
@@ -110,6 +111,7 @@ Event Vetting::MakeEvent(const Identity& who) const {
   if (!devices_.empty()) event.device = devices_.front().name;
   event.needs = needs_;
   event.verdict = verdict_;
+  event.variant = variant_;
   if (verdict_ != Verdict::kAllowed) {
     event.cause = cause_;
     event.reason = cause_.rule == Rule::kProtocol

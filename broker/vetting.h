@@ -38,6 +38,8 @@ class Vetting {
   [[nodiscard]] bool Cares(policy::Rule rule) const;
 
   void Require(const policy::Need& need);
+  // For what the grant decides, and not the policy alone.
+  void Require(const policy::Need& need, bool allowed);
   // `probe`: the command only looks at the device.
   void RequireDevice(const GrantedDevice& device, bool probe = false, int error = 0);
 
@@ -48,11 +50,13 @@ class Vetting {
   [[nodiscard]] bool refused() const { return verdict_ == Verdict::kRefused; }
   [[nodiscard]] Result refusal() const { return refused() ? -cause_.Error() : 0; }
 
+  // Keeps its record apart from those of the same command with another number.
+  void Distinguish(uint64_t number) { variant_ = number; }
+
   // The caller has been told of this already.
   void Silence() { silent_ = true; }
 
  private:
-  void Add(const policy::Need& need, bool allowed);
   void Decode(Decoder decode);
   [[nodiscard]] Event MakeEvent(const Identity& who) const;
 
@@ -69,6 +73,7 @@ class Vetting {
   policy::Need cause_;
   std::string reason_;
   bool silent_ = false;
+  uint64_t variant_ = 0;
 };
 
 }  // namespace rdmashim::broker

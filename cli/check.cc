@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <filesystem>
 #include <iostream>
@@ -32,18 +33,21 @@ Json Settings(const Policy& policy) {
       {"rdma.devices", policy.devices ? Json(*policy.devices) : Json()},
       {"rdma.qp_types", policy::WordsIn(rules.qp_types, policy::kQpTypeWords)},
       {"rdma.remote_access", policy::WordsIn(rules.remote_access, policy::kRemoteRights)}};
-  for (const Rule rule :
-       {Rule::kPeers, Rule::kSources, Rule::kPkeys, Rule::kTrafficClasses, Rule::kServiceLevels}) {
+  for (const Rule rule : {Rule::kPeers, Rule::kSources, Rule::kPkeys, Rule::kTrafficClasses,
+                          Rule::kServiceLevels, Rule::kImexChannels}) {
     settings[policy::KeyOf({.rule = rule})] =
         policy.Has(rule) ? Json(policy.listed.at(rule).written) : Json();
   }
-  for (const Rule rule : {Rule::kRdmaCm, Rule::kDevx, Rule::kFlowSteering}) {
+  for (const Rule rule : {Rule::kRdmaCm, Rule::kDevx, Rule::kFlowSteering, Rule::kDmabuf,
+                          Rule::kPeermem, Rule::kStorage, Rule::kGdrcopy}) {
     settings[policy::KeyOf({.rule = rule})] = policy.Allows({.rule = rule});
   }
   for (const policy::Word& word : policy::kLimits) {
     const std::optional<uint64_t>& limit = policy.limits[word.value];
     settings[absl::StrCat("rdma.limits.", word.name.c_str())] = limit ? Json(*limit) : Json();
   }
+  settings["gpu.devices"] = policy.gpu.devices ? Json(*policy.gpu.devices) : Json();
+  settings["gpu.capabilities"] = policy::WordsIn(policy.gpu.capabilities, policy::kCapabilityWords);
   return settings;
 }
 
@@ -85,9 +89,28 @@ Json Nodes(const Policy& policy, const broker::Grant& grant) {
       add(path, state(device->granted), device->name);
     }
   }
-  for (const std::filesystem::path& path : Entries("/dev", "nvidia"))
-    add(path, "passed through", "GPUs are not guarded");
   return nodes;
+}
+
+void AddGpuNodes(const Policy& policy, const broker::GpuGrant& gpus, Json& nodes) {
+  for (const auto& paths : {Entries("/dev", "nvidia"), Entries(sandbox::kNodeFolders[1]),
+                            Entries(sandbox::kNodeFolders[2]), Entries("/dev", "gdrdrv")}) {
+    for (const std::string path : paths) {
+      struct stat status {};
+      stat(path.c_str(), &status);
+      const std::optional<broker::GpuNode> node = gpus.Find(policy, status.st_rdev);
+      const bool shown = node && gpus.reachable() && (node->granted || !policy.enforce);
+      const std::string what =
+          !node        ? "no policy grants it"
+          : node->need ? absl::StrCat(policy::KeyOf(*node->need), " ", policy::ValueOf(*node->need))
+                       : "goes with any GPU";
+      nodes.push_back({{"path", path},
+                       {"state", !shown                   ? "hidden"
+                                 : node->passed_through() ? "passed through"
+                                                          : "mediated"},
+                       {"what", what}});
+    }
+  }
 }
 
 std::vector<std::string> AllNotes(const Policy& policy, const broker::Grant& grant) {
@@ -124,7 +147,8 @@ void Print(const Json& report) {
                text(report["policy"]));
   for (const auto& [key, value] : report["settings"].items())
     absl::PrintF("%-26s %s\n", key, Show(key, value));
-  std::cout << (report["nodes"].empty() ? "\nThis host has no RDMA device nodes.\n" : "\n");
+  std::cout << (report["nodes"].empty() ? "\nThis host has no RDMA or NVIDIA device nodes.\n"
+                                        : "\n");
   for (const Json& node : report["nodes"]) {
     absl::PrintF("%-26s %-15s %s\n", text(node["path"]), text(node["state"]), text(node["what"]));
   }
@@ -136,16 +160,23 @@ void Print(const Json& report) {
 }  // namespace
 
 int Check(const std::string& policy_path, const std::string& against, Output output) {
-  const absl::StatusOr<broker::PolicyFile> file = broker::LoadPolicy(policy_path);
+  absl::StatusOr<broker::PolicyFile> file = broker::LoadPolicy(policy_path);
   if (!file.ok()) return Fail(file.status());
-  const Policy& policy = file->policy;
+  Policy& policy = file->policy;
   const broker::Grant grant = broker::GrantOf(policy);
+  broker::SettleDmabuf(policy, grant);
+  const broker::GpuGrant gpus(policy, {}, sysfs::ListGpus());
   Json report = {{"version", 1},
                  {"policy", file->hash},
                  {"mode", policy.enforce ? "enforce" : "audit"},
                  {"settings", Settings(policy)},
                  {"nodes", Nodes(policy, grant)},
                  {"notes", AllNotes(policy, grant)}};
+  AddGpuNodes(policy, gpus, report["nodes"]);
+  for (const std::string& warning : gpus.warnings()) report["notes"].push_back(warning);
+  if (const absl::Status driver = gpus.CheckDriver(policy); !driver.ok()) {
+    report["notes"].push_back(std::string(driver.message()));
+  }
   if (!against.empty()) {
     const absl::StatusOr<Json> replay = ReplayLog(policy, against);
     if (!replay.ok()) return Fail(replay.status());

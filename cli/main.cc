@@ -7,12 +7,19 @@
 #include "cli/failure.h"
 #include "cli/reports.h"
 #include "cli/run.h"
+#include "policy/values.h"
 
 namespace rdmashim::cli {
 namespace {
 
 // An unset shell variable must not quietly select the default policy, or no log.
 std::string RefuseEmpty(const std::string& path) { return path.empty() ? "name a file" : ""; }
+
+std::string NormaliseGpu(const std::string& text) {
+  const absl::StatusOr<std::string> gpu = policy::ParseGpu(text);
+  if (!gpu.ok()) throw CLI::ValidationError("it takes " + std::string(gpu.status().message()));
+  return *gpu;
+}
 
 CLI::Option* AddFile(CLI::App& app, const char* name, std::string& path, const char* help) {
   return app.add_option(name, path, help)->type_name("FILE")->check(RefuseEmpty);
@@ -24,6 +31,11 @@ void AddSandboxOptions(CLI::App& app, broker::Options& options) {
                  "Grant only this device, if the policy does; a name, glob or PCI address")
       ->type_name("NAME")
       ->allow_extra_args(false);
+  app.add_option("--gpu", options.gpus,
+                 "Grant only this GPU, if the policy does; an index, UUID or PCI address")
+      ->type_name("ID")
+      ->allow_extra_args(false)
+      ->transform(NormaliseGpu);
 }
 
 void AddCommand(CLI::App& app, std::vector<std::string>& command) {
@@ -73,6 +85,13 @@ int Main(int argc, char** argv) {
       ->excludes(AddOutput(status, "--prometheus", output, Output::kPrometheus,
                            "Print Prometheus metrics"));
 
+  CLI::App& topo =
+      *app.add_subcommand("topo", "Draw the NUMA, PCI, GPU and NIC tree as a sandbox sees it");
+  AddSandboxOptions(topo, options);
+  std::string sysfs_root;
+  AddFile(topo, "--sysfs-root", sysfs_root, "Read this capture instead of /sys")->type_name("DIR");
+  AddOutput(topo, "--json", output, Output::kJson, "Print JSON");
+
   // What the shim and `run` start. It is no part of the interface.
   CLI::App& daemon = *app.add_subcommand("broker")->group("");
   AddSandboxOptions(daemon, options);
@@ -89,6 +108,7 @@ int Main(int argc, char** argv) {
   if (check) return Check(file, against, output);
   if (learn) return Learn(file, command);
   if (status) return Status(output);
+  if (topo) return Topo(options, sysfs_root, output);
   return Run(options, command);
 }
 

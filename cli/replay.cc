@@ -71,6 +71,8 @@ class Replay {
       const std::string pci_address = item.value("pci_address", "");
       std::optional<policy::Need> need = policy::ParseNeed(item.at("key"), value);
       if (!need) return false;
+      const std::string uuid = item.value("uuid", "");
+      if (!uuid.empty()) need->device = uuid;
       need->pci_address = pci_address;
       need->self = item.value("self", false);
       if (item.value("probe", false) || policy::IsFixed(need->rule) || policy_.Allows(*need))

@@ -30,11 +30,12 @@ absl::StatusOr<std::string> FindLibrary(const fs::path& self) {
 
 bool Enter(const fs::path& self, const broker::Options& options, verbs::Text& error) {
   if (sandbox::IsConfined()) {
-    if (options.devices.empty()) {
+    if (options.devices.empty() && options.gpus.empty()) {
       return sandbox::JoinSandbox(options.policy.empty() ? nullptr : options.policy.c_str(), error);
     }
     error.Add(
-        "already in a sandbox, whose devices cannot be changed; leave --device out to join "
+        "already in a sandbox, whose devices cannot be changed; leave --device and --gpu out to "
+        "join "
         "it, or start outside it");
     return false;
   }
@@ -44,6 +45,8 @@ bool Enter(const fs::path& self, const broker::Options& options, verbs::Text& er
   for (const std::string& device : options.devices) {
     arguments.insert(arguments.end(), {"--device", device.c_str()});
   }
+  for (const std::string& gpu : options.gpus)
+    arguments.insert(arguments.end(), {"--gpu", gpu.c_str()});
   return sandbox::EnterNewSandbox(self.c_str(), arguments, getenv("RDMASHIM_LOG"), error);
 }
 

@@ -22,12 +22,11 @@ Result GiveUp(const char* message) {
 }  // namespace
 
 Result Call::Attempt() const {
-  const uint64_t request = op == Op::kSealed ? RDMA_VERBS_IOCTL : protocol::kCallRequest;
-  return Syscall(SYS_ioctl, long{fd}, request, operand,
+  return Syscall(SYS_ioctl, long{fd}, uint64_t{request}, operand,
                  protocol::Selector{.op = op, .slot = slot}.Pack(), session, sequence);
 }
 
-Result Call::Send() const {
+Result Call::Ask() const {
   Result result = Attempt();
   if (result == -EINTR) {
     // Natively these commands are not interrupted. The same sequence number collects the first
@@ -36,13 +35,15 @@ Result Call::Send() const {
     while ((result = Attempt()) == -EINTR) {
     }
   }
-  return Interpret(result);
+  return result;
 }
+
+Result Call::Send() const { return Interpret(Ask()); }
 
 Result Call::Interpret(Result result) {
   // ENOSYS is what seccomp says once the listener has gone, but commands can say it too.
   if (result == -ENOSYS && Call{.op = Op::kLookupNode}.Attempt() == -ENOSYS) {
-    return GiveUp("the broker has died, so no RDMA command can be vetted; restart the job");
+    return GiveUp("the broker has died, so no device command can be vetted; restart the job");
   }
   if (result == -protocol::kVersionMismatch) {
     return GiveUp("this librdmashim.so is of another version than the broker; restart the job");

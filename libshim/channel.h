@@ -15,11 +15,15 @@ struct Call {
   uint64_t session = 0;
   uint8_t slot = 0;
   uint64_t sequence = 0;
+  uint32_t request = protocol::kCallRequest;
 
   // One system call, which a signal may interrupt.
   [[nodiscard]] Result Attempt() const;
 
-  // Never fails with EINTR. If the broker is dead, says so once and fails with EIO.
+  // Never fails with EINTR.
+  [[nodiscard]] Result Ask() const;
+
+  // The same, but if the broker is dead, says so once and fails with EIO.
   [[nodiscard]] Result Send() const;
 
   // Turns what Attempt returned into what the program should see.

@@ -7,7 +7,6 @@
 
 #include "libshim/doorbell.h"
 #include "libshim/slot.h"
-#include "sandbox/fd_passing.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -29,11 +28,7 @@ Result Lend(DeviceFd& device) {
   if (const Result result = Process::Attach(device.process); result < 0) return result;
 
   Slot slot(*device.process);
-  const Result borrowed = slot.Send(Op::kBorrow, -1);
-  if (borrowed < 0) return borrowed;
-  const UniqueFd socket(borrowed);
-  const char byte = 0;
-  if (!sandbox::SendWithFd(socket.get(), &byte, 1, device.fd)) return -errno;
+  if (const Result result = slot.Lend({device.fd}); result < 0) return result;
   if (const Result result = slot.Send(Op::kAdopt, device.fd); result < 0) return result;
   device.info = slot.mailbox().file;
   Remember(*device.process, device.fd, device.info);
@@ -49,7 +44,7 @@ Result OpenNode(dev_t number, int flags) {
   if (const Result result = process->MapWindow(); result < 0) return result;
   Slot slot(*process);
   const Result fd = slot.Send(Op::kOpenNode, flags, number);
-  if (fd >= 0 && fd < Process::kMostFds) {
+  if (fd >= 0 && fd < Process::kMostFds && slot.mailbox().file.tag != 0) {
     Remember(*process, static_cast<int>(fd), slot.mailbox().file);
   }
   return fd;
@@ -63,6 +58,11 @@ Result Resolve(int fd, DeviceFd& device) {
   Forget(fd);  // it was closed behind the shim's back, if it was known at all
   if (tag < 0) return tag;
   return tag == 0 ? -ENOTTY : Lend(device);
+}
+
+void Replace(int fd, const UniqueFd& file) {
+  const bool close_on_exec = (Syscall(SYS_fcntl, fd, F_GETFD) & FD_CLOEXEC) != 0;
+  Syscall(SYS_dup3, file.get(), fd, close_on_exec ? O_CLOEXEC : 0);
 }
 
 void ForgetRange(unsigned first, unsigned last) {

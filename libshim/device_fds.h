@@ -8,6 +8,7 @@
 
 #include "libshim/process.h"
 #include "protocol/call.h"
+#include "sandbox/unique_fd.h"
 
 namespace rdmashim::shim {
 
@@ -28,6 +29,9 @@ Result Resolve(int fd, DeviceFd& device);
 
 // Has the broker let go of these fds' files, before the program does.
 void ForgetRange(unsigned first, unsigned last);
+
+// Makes an fd that the program is about to get mean another file.
+void Replace(int fd, const UniqueFd& file);
 
 inline bool MayBeDevice(int fd) {
   const Process* process = Process::Peek();

@@ -9,6 +9,7 @@
 #include "libshim/report.h"
 #include "libshim/user_memory.h"
 #include "policy/rules.h"
+#include "sandbox/fd_passing.h"
 #include "verbs/layout.h"
 
 namespace rdmashim::shim {
@@ -77,7 +78,18 @@ Result Slot::SendUndecodable(Op op, int fd, const verbs::Request& request,
   return Send(op, fd);
 }
 
-Result Slot::Send(Op op, int fd, uint64_t operand) {
+Result Slot::Lend(std::initializer_list<int> fds) {
+  const Result borrowed = Send(Op::kBorrow, -1);
+  if (borrowed < 0) return borrowed;
+  const UniqueFd socket(borrowed);
+  const char byte = 0;
+  for (const int fd : fds) {
+    if (!sandbox::SendWithFd(socket.get(), &byte, 1, fd)) return -errno;
+  }
+  return 0;
+}
+
+Result Slot::Send(Op op, int fd, uint64_t operand, uint32_t request) {
   auto& message = mailbox().message;
   message[0] = '\0';
   const Result result = Call{.op = op,
@@ -85,7 +97,8 @@ Result Slot::Send(Op op, int fd, uint64_t operand) {
                              .operand = operand,
                              .session = process_.session,
                              .slot = static_cast<uint8_t>(index_),
-                             .sequence = ++process_.slots[index_].sequence}
+                             .sequence = ++process_.slots[index_].sequence,
+                             .request = request}
                             .Send();
   if (message[0] != '\0') {
     Report(protocol::LogLevel::kWarn, {message.data(), strnlen(message.data(), message.size())});
@@ -100,7 +113,8 @@ ib_uverbs_attr* Slot::tail() const {
 Result Slot::SendSealed(int fd, const verbs::Request& request) {
   mailbox().wants_done = mailbox().refused = false;
   const Result result =
-      Send(Op::kSealed, fd, protocol::TailAddress(index_) - verbs::HeaderToBoundary(request));
+      Send(Op::kSealed, fd, protocol::TailAddress(index_) - verbs::HeaderToBoundary(request),
+           RDMA_VERBS_IOCTL);
   const bool keep = index_ < kKeptSlots && !mailbox().wants_done;
   process_.slots[index_].reader = keep ? thread_ : 0;
   const bool by_policy = mailbox().refused;

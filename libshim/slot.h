@@ -30,7 +30,11 @@ class Slot {
                          const verbs::DecodeError& error);
 
   // Calls the broker, and shows the message that it leaves.
-  Result Send(protocol::Op op, int fd, uint64_t operand = 0);
+  Result Send(protocol::Op op, int fd, uint64_t operand = 0,
+              uint32_t request = protocol::kCallRequest);
+
+  // Passes fds to the broker for the next call. Any may be -1.
+  Result Lend(std::initializer_list<int> fds);
 
   // Where the output attributes of a sealed request go.
   [[nodiscard]] ib_uverbs_attr* tail() const;

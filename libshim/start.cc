@@ -2,7 +2,9 @@
 //
 // The library is linked with -z initfirst, so this runs before any other library can start a thread
 // or open a device. That is before libc's own constructor too, so getenv does not work yet.
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include <array>
@@ -13,6 +15,7 @@
 #include "libshim/next.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
+#include "libshim/visibility.h"
 #include "protocol/handshake.h"
 #include "sandbox/enter.h"
 
@@ -63,7 +66,7 @@ void FindCommand(Path& path) {
 
 [[gnu::constructor]] void Start(int /*argc*/, char** /*argv*/, char** environment) {
   const int saved = errno;
-  next::ResolveAll();
+  Symbol::ResolveAll();
 
   const char* log_level = Variable(environment, "RDMASHIM_LOG");
   const std::optional<protocol::LogLevel> level = protocol::ParseLogLevel(log_level);
@@ -85,6 +88,7 @@ void FindCommand(Path& path) {
       Stop(error.view());
     }
   }
+  LoadView();
   errno = saved;
 }
 

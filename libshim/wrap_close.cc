@@ -1,5 +1,8 @@
 // The calls that close fds. The broker's duplicate would keep a context and its pinned memory
 // alive, so it goes first, and the program's own close is the last.
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <climits>
 
 #include "libshim/device_fds.h"
@@ -7,29 +10,33 @@
 
 namespace rdmashim::shim {
 
-RDMASHIM_EXPORT int close(int fd) {
+RDMASHIM_WRAP(int, close, (int fd)) {
   Forget(fd);
-  return next::close.get()(fd);
+  return real_close(fd);
 }
 
-RDMASHIM_EXPORT int dup2(int from, int to) noexcept {
+RDMASHIM_WRAP(int, dup2, (int from, int to)) {
   if (from != to) Forget(to);
-  return next::dup2.get()(from, to);
+  return real_dup2(from, to);
 }
 
-RDMASHIM_EXPORT int dup3(int from, int to, int flags) noexcept {
+RDMASHIM_WRAP(int, dup3, (int from, int to, int flags)) {
   if (from != to) Forget(to);
-  return next::dup3.get()(from, to, flags);
+  return real_dup3(from, to, flags);
 }
 
-RDMASHIM_EXPORT int close_range(unsigned first, unsigned last, int flags) noexcept {
+// With an older glibc, a program may still find these two here by dlsym.
+RDMASHIM_WRAP(int, close_range, (unsigned first, unsigned last, int flags), .since = 34) {
   if (flags == 0) ForgetRange(first, last);
-  return next::close_range.get()(first, last, flags);
+  if (real_close_range) return real_close_range(first, last, flags);
+  return static_cast<int>(syscall(SYS_close_range, first, last, flags));
 }
 
-RDMASHIM_EXPORT void closefrom(int first) noexcept {
-  ForgetRange(first < 0 ? 0 : static_cast<unsigned>(first), UINT_MAX);
-  next::closefrom.get()(first);
+RDMASHIM_WRAP(void, closefrom, (int first), .since = 34) {
+  const unsigned lowest = first < 0 ? 0 : static_cast<unsigned>(first);
+  ForgetRange(lowest, UINT_MAX);
+  if (real_closefrom) return real_closefrom(first);
+  syscall(SYS_close_range, lowest, UINT_MAX, 0);
 }
 
 }  // namespace rdmashim::shim

@@ -1,7 +1,9 @@
 // ioctl and write: the two ways to command a device.
 #include <cstdarg>
 
+#include "dmabuf/escapes.h"
 #include "libshim/cm_client.h"
+#include "libshim/gpu_client.h"
 #include "libshim/next.h"
 #include "libshim/verbs_client.h"
 #include "verbs/abi.h"
@@ -18,13 +20,19 @@ Result DeviceWrite(int fd, const void* buffer, size_t size) {
 
 }  // namespace
 
-RDMASHIM_EXPORT int ioctl(int fd, unsigned long request, ...) noexcept {
+RDMASHIM_WRAP(int, ioctl, (int fd, unsigned long request, ...)) {
   va_list args;
   va_start(args, request);
   void* argument = va_arg(args, void*);
   va_end(args);
-  if (static_cast<uint32_t>(request) != RDMA_VERBS_IOCTL) [[likely]] {
-    return next::ioctl.get()(fd, request, argument);
+  const auto number = static_cast<uint32_t>(request);
+  if (dmabuf::kMayHaveInner[number & 0xff]) [[unlikely]] {
+    if (const dmabuf::Escape* escape = FindInspectedEscape(fd, number)) {
+      return static_cast<int>(ToLibc([&] { return GpuIoctl(fd, number, *escape, argument); }));
+    }
+  }
+  if (number != RDMA_VERBS_IOCTL) [[likely]] {
+    return real_ioctl(fd, request, argument);
   }
   return static_cast<int>(ToLibc([&] {
     return WithDevice(fd, [&](const DeviceFd& device) {
@@ -33,14 +41,14 @@ RDMASHIM_EXPORT int ioctl(int fd, unsigned long request, ...) noexcept {
   }));
 }
 
-RDMASHIM_EXPORT ssize_t write(int fd, const void* buffer, size_t size) {
+RDMASHIM_WRAP(ssize_t, write, (int fd, const void* buffer, size_t size)) {
   const int saved = errno;
   if (MayBeDevice(fd)) [[unlikely]] {
     const long result = ToLibc([&] { return DeviceWrite(fd, buffer, size); });
     if (result >= 0 || errno != ENOTTY) return result;
     errno = saved;  // the number has been reused for some other file
   }
-  const ssize_t written = next::write.get()(fd, buffer, size);
+  const ssize_t written = real_write(fd, buffer, size);
   if (written >= 0 || errno != EACCES) [[likely]] {
     return written;
   }

@@ -1,14 +1,19 @@
 // The open family. The real call is made first, so an ordinary open costs next to nothing. What
 // Landlock refuses is then put to the broker, by whatever path it was named.
 #include <fcntl.h>
+#include <sys/inotify.h>
+#include <sys/stat.h>
 
 #include <cstdarg>
 #include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "libshim/channel.h"
 #include "libshim/device_fds.h"
+#include "libshim/gpu_client.h"
 #include "libshim/next.h"
+#include "libshim/visibility.h"
 #include "sandbox/unique_fd.h"
 
 namespace rdmashim::shim {
@@ -41,19 +46,51 @@ Result OpenThroughBroker(int folder, const char* path, int flags) {
   return result < 0 ? result : found.release();
 }
 
+// Why this thread's last open of a node failed, until libibverbs has been told.
+[[gnu::tls_model("initial-exec")]] constinit thread_local int node_refusal = 0;
+
+int Reopen(int folder, const char* path, int flags) {
+  const long fd = ToLibc([&] { return OpenThroughBroker(folder, path, flags); });
+  if (fd < 0 && errno == EACCES && IsHidden(folder, path)) errno = ENOENT;
+  if (strncmp(path, "/dev/", 5) == 0) node_refusal = fd < 0 ? errno : 0;
+  return static_cast<int>(fd);
+}
+
+// One of ours opens directly only where the policy accepts running without Landlock.
+bool IsBareNode(int fd, const char* path, int flags) {
+  struct stat status {};
+  const int saved = errno;
+  const bool bare =
+      (flags & O_PATH) == 0 &&
+      (strncmp(path, "/dev/infiniband/", 16) == 0 || strncmp(path, "/dev/nvidia", 11) == 0) &&
+      Syscall(SYS_fstat, fd, &status) == 0 && S_ISCHR(status.st_mode) &&
+      Call{.op = Op::kLookupNode, .operand = status.st_rdev}.Ask() != -ENODEV;
+  errno = saved;
+  return bare;
+}
+
+// A few files read otherwise inside a sandbox.
+void EditContents(int fd, const char* path) {
+  if (view->lists_gids) BlankUnlistedGid(fd, path);
+  if (path[0] == '/' && path[1] == 'p' && strcmp(path, "/proc/driver/nvidia/params") == 0) {
+    EditDriverParameters(fd);
+  }
+}
+
 // `fd` is the real call's result, which shows that `path` is a good pointer.
 int Finish(int fd, int folder, const char* path, int flags) {
-  if (fd >= 0) [[likely]] {
-    // A node opens only where the policy accepts running without Landlock.
-    constexpr std::string_view kNodes = "/dev/infiniband/";
-    if (strncmp(path, kNodes.data(), kNodes.size()) != 0 || (flags & O_PATH) != 0) return fd;
-    struct stat status {};
-    if (Syscall(SYS_fstat, fd, &status) != 0 || !S_ISCHR(status.st_mode)) return fd;
+  if (fd < 0) return errno == EACCES ? Reopen(folder, path, flags) : UnlessHidden(fd, folder, path);
+  if (path[0] == '/' && path[1] == 'd' && IsBareNode(fd, path, flags)) [[unlikely]] {
     Syscall(SYS_close, fd);
-  } else if (errno != EACCES) {
-    return fd;
+    return Reopen(folder, path, flags);
   }
-  return static_cast<int>(ToLibc([&] { return OpenThroughBroker(folder, path, flags); }));
+  if (IsHidden(folder, path)) [[unlikely]] {
+    Syscall(SYS_close, fd);
+    errno = ENOENT;
+    return -1;
+  }
+  EditContents(fd, path);
+  return fd;
 }
 
 mode_t ModeArgument(int flags, va_list args) {
@@ -62,6 +99,7 @@ mode_t ModeArgument(int flags, va_list args) {
 }
 
 FILE* FinishStream(FILE* stream, const char* path, const char* mode) {
+  if (stream != nullptr) EditContents(fileno(stream), path);
   if (stream != nullptr || errno != EACCES) return stream;
   const std::string_view letters(mode, strcspn(mode, ","));
   const auto has = [&](char letter) { return letters.find(letter) != std::string_view::npos; };
@@ -78,40 +116,51 @@ constexpr int kCreatFlags = O_CREAT | O_WRONLY | O_TRUNC;
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): libc's own names
-
 // Each function has a 64-bit twin, and the first two a fortified one that takes no mode.
 #define RDMASHIM_WRAP_OPEN_FAMILY(bits)                                                      \
-  RDMASHIM_EXPORT int open##bits(const char* path, int flags, ...) {                         \
+  RDMASHIM_WRAP(int, open##bits, (const char* path, int flags, ...)) {                       \
     va_list args;                                                                            \
     va_start(args, flags);                                                                   \
     const mode_t mode = ModeArgument(flags, args);                                           \
     va_end(args);                                                                            \
-    return Finish(next::open##bits.get()(path, flags, mode), AT_FDCWD, path, flags);         \
+    return Finish(real_open##bits(path, flags, mode), AT_FDCWD, path, flags);                \
   }                                                                                          \
-  RDMASHIM_EXPORT int openat##bits(int folder, const char* path, int flags, ...) {           \
+  RDMASHIM_WRAP(int, openat##bits, (int folder, const char* path, int flags, ...)) {         \
     va_list args;                                                                            \
     va_start(args, flags);                                                                   \
     const mode_t mode = ModeArgument(flags, args);                                           \
     va_end(args);                                                                            \
-    return Finish(next::openat##bits.get()(folder, path, flags, mode), folder, path, flags); \
+    return Finish(real_openat##bits(folder, path, flags, mode), folder, path, flags);        \
   }                                                                                          \
-  RDMASHIM_EXPORT int __open##bits##_2(const char* path, int flags) {                        \
-    return Finish(next::open##bits##_2.get()(path, flags), AT_FDCWD, path, flags);           \
+  RDMASHIM_WRAP(int, __open##bits##_2, (const char* path, int flags)) {                      \
+    return Finish(real___open##bits##_2(path, flags), AT_FDCWD, path, flags);                \
   }                                                                                          \
-  RDMASHIM_EXPORT int __openat##bits##_2(int folder, const char* path, int flags) {          \
-    return Finish(next::openat##bits##_2.get()(folder, path, flags), folder, path, flags);   \
+  RDMASHIM_WRAP(int, __openat##bits##_2, (int folder, const char* path, int flags)) {        \
+    return Finish(real___openat##bits##_2(folder, path, flags), folder, path, flags);        \
   }                                                                                          \
-  RDMASHIM_EXPORT int creat##bits(const char* path, mode_t mode) {                           \
-    return Finish(next::creat##bits.get()(path, mode), AT_FDCWD, path, kCreatFlags);         \
+  RDMASHIM_WRAP(int, creat##bits, (const char* path, mode_t mode)) {                         \
+    return Finish(real_creat##bits(path, mode), AT_FDCWD, path, kCreatFlags);                \
   }                                                                                          \
-  RDMASHIM_EXPORT FILE* fopen##bits(const char* path, const char* mode) {                    \
-    return FinishStream(next::fopen##bits.get()(path, mode), path, mode);                    \
+  RDMASHIM_WRAP(FILE*, fopen##bits, (const char* path, const char* mode)) {                  \
+    return FinishStream(real_fopen##bits(Shown(AT_FDCWD, path), mode), path, mode);          \
+  }                                                                                          \
+  RDMASHIM_WRAP(FILE*, freopen##bits, (const char* path, const char* mode, FILE* stream)) {  \
+    stream = real_freopen##bits(Shown(AT_FDCWD, path), mode, stream);                        \
+    return stream == nullptr || path == nullptr ? stream : FinishStream(stream, path, mode); \
   }
 
 RDMASHIM_WRAP_OPEN_FAMILY()
 RDMASHIM_WRAP_OPEN_FAMILY(64)
 
-// NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)
+// When a node does not open, rdma-core waits five seconds for udev to make it in /dev/char, unless
+// it cannot watch that folder.
+RDMASHIM_WRAP(int, inotify_add_watch, (int fd, const char* path, uint32_t mask)) {
+  if (node_refusal != 0 && mask == IN_CREATE && path != nullptr &&
+      strcmp(path, "/dev/char/") == 0) {
+    errno = std::exchange(node_refusal, 0);
+    return -1;
+  }
+  return real_inotify_add_watch(fd, Shown(AT_FDCWD, path), mask);
+}
 
 }  // namespace rdmashim::shim

@@ -1,56 +1,109 @@
-// stat. libibverbs lists only the devices whose node it can stat, so this is where a device that is
-// not granted ceases to exist.
+// The calls that ask about a path and change nothing: status, access, links and attributes.
 #include <fcntl.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
-#include <cstring>
-
-#include "libshim/channel.h"
 #include "libshim/next.h"
+#include "libshim/visibility.h"
 
 namespace rdmashim::shim {
 namespace {
 
-// `result` is the real call's, which shows that both pointers are good.
-int Finish(int result, const char* path, const void* buffer) {
-  const auto& status = *static_cast<const struct stat*>(buffer);
-  if (result != 0 || !S_ISCHR(status.st_mode) || strstr(path, "infiniband/") == nullptr)
-      [[likely]] {
-    return result;
-  }
-  return static_cast<int>(ToLibc([&] {
-    const Result found = Call{.op = protocol::Op::kLookupNode, .operand = status.st_rdev}.Send();
-    return found == -ENOENT ? found : 0;
-  }));
+// Before glibc 2.33 there is only __xstat, and from then on dlsym finds only stat.
+constexpr uint8_t kFirstWithStat = 33;
+
+int KernelStat(int folder, const char* path, void* buffer, int flags) {
+  return static_cast<int>(syscall(SYS_newfstatat, folder, path, buffer, flags));
 }
 
-// A glibc that has stat keeps __xstat for old programs only, and hides it from dlsym.
-int OldStat(Next<int(int, const char*, void*)>& real, int version, const char* path, void* buffer) {
-  const auto function = real.get();
-  const long result = function != nullptr ? function(version, path, buffer)
-                                          : syscall(SYS_newfstatat, AT_FDCWD, path, buffer, 0);
-  return Finish(static_cast<int>(result), path, buffer);
-}
+#ifdef __x86_64__
+constexpr const char* kRealpathVersion = "GLIBC_2.3";  // the older one takes no null buffer
+#else
+constexpr const char* kRealpathVersion = nullptr;
+#endif
 
 }  // namespace
 
-// By assembler name, as the headers declare these in ways that differ from one glibc to the next.
-RDMASHIM_EXPORT int Stat(const char* path, void* buffer) __asm__("stat");
-RDMASHIM_EXPORT int Stat64(const char* path, void* buffer) __asm__("stat64");
-RDMASHIM_EXPORT int Xstat(int version, const char* path, void* buffer) __asm__("__xstat");
-RDMASHIM_EXPORT int Xstat64(int version, const char* path, void* buffer) __asm__("__xstat64");
+#define RDMASHIM_WRAP_STAT(name, old_name, flags)                                            \
+  RDMASHIM_WRAP(int, name, (const char* path, void* buffer), .since = kFirstWithStat) {      \
+    return UnlessHidden(                                                                     \
+        real_##name ? real_##name(path, buffer) : KernelStat(AT_FDCWD, path, buffer, flags), \
+        AT_FDCWD, path);                                                                     \
+  }                                                                                          \
+  RDMASHIM_WRAP(int, old_name, (int version, const char* path, void* buffer),                \
+                .until = kFirstWithStat - 1) {                                               \
+    if (!real_##old_name) return wrap_##name(path, buffer);                                  \
+    return UnlessHidden(real_##old_name(version, path, buffer), AT_FDCWD, path);             \
+  }
 
-int Stat(const char* path, void* buffer) {
-  return Finish(next::stat.get()(path, buffer), path, buffer);
+#define RDMASHIM_WRAP_STAT_AT(name, old_name)                                                 \
+  RDMASHIM_WRAP(int, name, (int folder, const char* path, void* buffer, int flags),           \
+                .since = kFirstWithStat) {                                                    \
+    return UnlessHidden(real_##name ? real_##name(folder, path, buffer, flags)                \
+                                    : KernelStat(folder, path, buffer, flags),                \
+                        folder, path);                                                        \
+  }                                                                                           \
+  RDMASHIM_WRAP(int, old_name,                                                                \
+                (int version, int folder, const char* path, void* buffer, int flags),         \
+                .until = kFirstWithStat - 1) {                                                \
+    if (!real_##old_name) return wrap_##name(folder, path, buffer, flags);                    \
+    return UnlessHidden(real_##old_name(version, folder, path, buffer, flags), folder, path); \
+  }
+
+RDMASHIM_WRAP_STAT(stat, __xstat, 0)
+RDMASHIM_WRAP_STAT(stat64, __xstat64, 0)
+RDMASHIM_WRAP_STAT(lstat, __lxstat, AT_SYMLINK_NOFOLLOW)
+RDMASHIM_WRAP_STAT(lstat64, __lxstat64, AT_SYMLINK_NOFOLLOW)
+RDMASHIM_WRAP_STAT_AT(fstatat, __fxstatat)
+RDMASHIM_WRAP_STAT_AT(fstatat64, __fxstatat64)
+
+// `arguments` passes `parameters` on, among them `path`.
+#define RDMASHIM_WRAP_QUERY(Type, name, folder, parameters, arguments) \
+  RDMASHIM_WRAP(Type, name, parameters) {                              \
+    return UnlessHidden(real_##name arguments, folder, path);          \
+  }
+
+// clang-format off
+RDMASHIM_WRAP_QUERY(int, statx, at, (int at, const char* path, int flags, unsigned mask, void* to),
+                    (at, path, flags, mask, to))
+RDMASHIM_WRAP_QUERY(int, access, AT_FDCWD, (const char* path, int mode), (path, mode))
+RDMASHIM_WRAP_QUERY(int, eaccess, AT_FDCWD, (const char* path, int mode), (path, mode))
+RDMASHIM_WRAP_QUERY(int, euidaccess, AT_FDCWD, (const char* path, int mode), (path, mode))
+RDMASHIM_WRAP_QUERY(int, faccessat, at, (int at, const char* path, int mode, int flags),
+                    (at, path, mode, flags))
+RDMASHIM_WRAP_QUERY(int, statfs, AT_FDCWD, (const char* path, void* to), (path, to))
+RDMASHIM_WRAP_QUERY(int, statfs64, AT_FDCWD, (const char* path, void* to), (path, to))
+RDMASHIM_WRAP_QUERY(int, statvfs, AT_FDCWD, (const char* path, void* to), (path, to))
+RDMASHIM_WRAP_QUERY(int, statvfs64, AT_FDCWD, (const char* path, void* to), (path, to))
+RDMASHIM_WRAP_QUERY(ssize_t, readlink, AT_FDCWD, (const char* path, char* to, size_t size),
+                    (path, to, size))
+RDMASHIM_WRAP_QUERY(ssize_t, readlinkat, at, (int at, const char* path, char* to, size_t size),
+                    (at, path, to, size))
+RDMASHIM_WRAP_QUERY(ssize_t, __readlink_chk, AT_FDCWD,
+                    (const char* path, char* to, size_t size, size_t room), (path, to, size, room))
+RDMASHIM_WRAP_QUERY(ssize_t, __readlinkat_chk, at,
+                    (int at, const char* path, char* to, size_t size, size_t room),
+                    (at, path, to, size, room))
+RDMASHIM_WRAP_QUERY(ssize_t, getxattr, AT_FDCWD,
+                    (const char* path, const char* key, void* to, size_t size), (path, key, to, size))
+RDMASHIM_WRAP_QUERY(ssize_t, lgetxattr, AT_FDCWD,
+                    (const char* path, const char* key, void* to, size_t size), (path, key, to, size))
+RDMASHIM_WRAP_QUERY(ssize_t, listxattr, AT_FDCWD, (const char* path, char* to, size_t size),
+                    (path, to, size))
+RDMASHIM_WRAP_QUERY(ssize_t, llistxattr, AT_FDCWD, (const char* path, char* to, size_t size),
+                    (path, to, size))
+// clang-format on
+
+RDMASHIM_WRAP(char*, realpath, (const char* path, char* to), .version = kRealpathVersion) {
+  return real_realpath(Shown(AT_FDCWD, path), to);
 }
-int Stat64(const char* path, void* buffer) {
-  return Finish(next::stat64.get()(path, buffer), path, buffer);
+
+RDMASHIM_WRAP(char*, __realpath_chk, (const char* path, char* to, size_t room)) {
+  return real___realpath_chk(Shown(AT_FDCWD, path), to, room);
 }
-int Xstat(int version, const char* path, void* buffer) {
-  return OldStat(next::xstat, version, path, buffer);
-}
-int Xstat64(int version, const char* path, void* buffer) {
-  return OldStat(next::xstat64, version, path, buffer);
+
+RDMASHIM_WRAP(char*, canonicalize_file_name, (const char* path)) {
+  return real_canonicalize_file_name(Shown(AT_FDCWD, path));
 }
 
 }  // namespace rdmashim::shim

@@ -33,6 +33,11 @@ constexpr auto kLines = std::to_array<Line>({
     {Rule::kRdmaCm, Form::kSwitch, "Features, on only if it used them."},
     {Rule::kDevx, Form::kSwitch, nullptr},
     {Rule::kFlowSteering, Form::kSwitch, nullptr},
+    {Rule::kGpuDevices, Form::kNumbers, "The GPUs that it opened. CUDA opens all that it can see."},
+    {Rule::kGpuCapabilities, Form::kStrings, nullptr},
+    {Rule::kImexChannels, Form::kNumbers, nullptr},
+    {Rule::kDmabuf, Form::kSwitch,
+     "The use of peermem, storage and gdrcopy is not seen, so they stay on."},
 });
 
 // A device's name may hold anything that TOML or a glob would read specially.
@@ -54,6 +59,9 @@ void Learner::Add(const Need& need) {
     peak = std::max(peak.value_or(0), need.value);
   } else if (need.probe) {
     if (need.rule == Rule::kDevices) devices_opened_.insert(ValueOf(need));
+  } else if (need.rule == Rule::kGpuCapabilities) {
+    // Any one would do, and the first is the commonest.
+    values_[need.rule].insert(ValueOf({.rule = need.rule, .value = need.value & -need.value}));
   } else if (!IsFixed(need.rule)) {
     values_[need.rule].insert(need.self ? "self" : ValueOf(need));
   }
@@ -74,14 +82,20 @@ std::string Learner::List(Rule rule) const {
                       tall ? ",\n]" : "]");
 }
 
-std::string Learner::Write() const {
-  std::string text = "version = 1\n\n[rdma]\n";
+std::string Learner::Table(const std::string& name) const {
+  std::string text = "[" + name + "]\n";
   for (const Line& line : kLines) {
+    absl::string_view key = InfoOf(line.rule).key.c_str();
+    if (!absl::ConsumePrefix(&key, name + ".")) continue;
     if (line.comment != nullptr) absl::StrAppend(&text, "# ", line.comment, "\n");
     const std::string used = values_.contains(line.rule) ? "true" : "false";
-    absl::StrAppend(&text, absl::StripPrefix(InfoOf(line.rule).key.c_str(), "rdma."), " = ",
-                    line.form == Form::kSwitch ? used : List(line.rule), "\n");
+    absl::StrAppend(&text, key, " = ", line.form == Form::kSwitch ? used : List(line.rule), "\n");
   }
+  return text;
+}
+
+std::string Learner::Write() const {
+  std::string text = "version = 1\n\n" + Table("rdma");
   text +=
       "\n# The most that the run held at once. Leave room if its timing or its input varies.\n"
       "[rdma.limits]\n";
@@ -91,7 +105,7 @@ std::string Learner::Write() const {
     absl::StrAppend(&text, limit.name.c_str(), " = ",
                     size ? Quote(FormatSize(peak)) : absl::StrCat(peak), "\n");
   }
-  return text;
+  return text + "\n" + Table("gpu");
 }
 
 }  // namespace rdmashim::policy

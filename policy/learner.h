@@ -18,6 +18,7 @@ class Learner {
   [[nodiscard]] std::string Write() const;
 
  private:
+  [[nodiscard]] std::string Table(const std::string& name) const;
   [[nodiscard]] std::string List(Rule rule) const;
 
   std::map<Rule, std::set<std::string>> values_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "dmabuf/rows.h"
 #include "verbs/schema.h"
 
 namespace rdmashim::policy {
@@ -37,9 +38,23 @@ inline constexpr auto kQpTypeWords = std::to_array<Word>({
 // With these, user space writes each packet's path itself, where no rule can see it.
 inline constexpr uint32_t kUnconnectedTypes = kUd | kDriverType | kRawPacket;
 
+inline constexpr auto kCapabilityWords = std::to_array<Word>({
+    {"compute", dmabuf::kCompute},
+    {"utility", dmabuf::kUtility},
+    {"graphics", dmabuf::kGraphics},
+    {"video", dmabuf::kVideo},
+    {"profiling", dmabuf::kProfiling},
+});
+
 // Guarantees that `accept` can do without.
 inline constexpr uint32_t kHiddenNodes = 1U << 0;
-inline constexpr auto kGuarantees = std::to_array<Word>({{"hidden_nodes", kHiddenNodes}});
+inline constexpr uint32_t kNetlinkView = 1U << 1;
+inline constexpr uint32_t kNvidiaDriver = 1U << 2;
+inline constexpr auto kGuarantees = std::to_array<Word>({
+    {"hidden_nodes", kHiddenNodes},
+    {"netlink_view", kNetlinkView},
+    {"nvidia_driver", kNvidiaDriver},
+});
 
 constexpr Word Limit(const char* name, verbs::Resource resource) {
   return {name, static_cast<uint32_t>(resource)};

@@ -29,6 +29,13 @@ enum class Rule : uint8_t {
   kFlowSteering,
   kLimits,  // value: how much of the resource the sandbox would then have
 
+  kGpuDevices,       // value: the index; device: the UUID
+  kGpuCapabilities,  // value: bits of kCapabilityWords, any one of which is enough
+  kDmabuf,
+  kPeermem,
+  kStorage,
+  kGdrcopy,
+  kImexChannels,
   // No policy changes these, and audit mode enforces them too.
   kWindow,
   kForeignQp,
@@ -57,6 +64,13 @@ inline constexpr std::array<RuleInfo, static_cast<size_t>(Rule::kCount)> kRuleIn
     {"rdma.devx", EOPNOTSUPP},
     {"rdma.flow_steering", EOPNOTSUPP},
     {"rdma.limits", ENOMEM},
+    {"gpu.devices", ENOENT},
+    {"gpu.capabilities", EOPNOTSUPP},
+    {"gpu.dmabuf", EOPNOTSUPP},
+    {"gpu.peermem", ENOENT},
+    {"gpu.storage", ENOENT},
+    {"gpu.gdrcopy", ENOENT},
+    {"gpu.imex_channels", ENOENT},
     {"sealed_window", EACCES},
     {"foreign_qp", EACCES},
     {"protocol", EACCES},

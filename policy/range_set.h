@@ -28,6 +28,7 @@ class RangeSet {
     const auto found = std::ranges::lower_bound(ranges_, value, {}, &Range::second);
     return found != ranges_.end() && found->first <= value;
   }
+  [[nodiscard]] const std::vector<Range>& ranges() const { return ranges_; }
   [[nodiscard]] bool empty() const { return ranges_.empty(); }
 
  private:

@@ -107,6 +107,30 @@ absl::Status ReadDevices(const Entry& entry, Policy& policy) {
   });
 }
 
+absl::Status ReadGpus(const Entry& entry, Policy& policy) {
+  std::vector<std::string>& gpus = policy.gpu.devices.emplace();
+  return ReadEach(entry, [&](const std::string& text) {
+    const absl::StatusOr<std::string> gpu = ParseGpu(text);
+    gpus.push_back(gpu.value_or(""));
+    return gpu.status();
+  });
+}
+
+absl::Status ReadAccepted(const Entry& entry, Policy& policy) {
+  return ReadEach(entry, [&](const std::string& text) {
+    const std::string plain(absl::StripAsciiWhitespace(text));
+    if (plain.size() >= 3 && plain.find_first_not_of("0123456789.") == std::string::npos) {
+      policy.accepted_drivers.push_back(plain);
+      return absl::OkStatus();
+    }
+    const absl::StatusOr<uint32_t> bit = ParseWord(text, kGuarantees);
+    policy.accepted |= bit.value_or(0);
+    return bit.ok() ? absl::OkStatus()
+                    : absl::InvalidArgumentError(absl::StrCat(
+                          bit.status().message(), ", or a quoted NVIDIA driver version"));
+  });
+}
+
 // Peers and sources.
 absl::Status ReadAddresses(const Entry& entry, Rule rule, Listed& listed) {
   std::vector<RangeSet<verbs::Gid>::Range> prefixes;
@@ -155,8 +179,32 @@ struct Setting {
   std::function<absl::Status(const Entry&, Policy&)> read;
 };
 
+using E = const Entry&;
+
+std::vector<Setting> GpuSettings() {
+  const auto feature = [](const char* key, bool GpuRules::*on) {
+    return Setting{key, [=](E e, Policy& p) { return ReadChoice(e, "true", "false", p.gpu.*on); }};
+  };
+  return {
+      {"gpu.devices", ReadGpus},
+      {"gpu.capabilities",
+       [](E e, Policy& p) { return ReadWords(e, kCapabilityWords, p.gpu.capabilities); }},
+      {"gpu.dmabuf",
+       [](E e, Policy& p) {
+         p.gpu.names_dmabuf = true;
+         return ReadChoice(e, "true", "false", p.rules.dmabuf);
+       }},
+      feature("gpu.peermem", &GpuRules::peermem),
+      feature("gpu.storage", &GpuRules::storage),
+      feature("gpu.gdrcopy", &GpuRules::gdrcopy),
+      {"gpu.imex_channels",
+       [](E e, Policy& p) {
+         return ReadNumbers(e, Rule::kImexChannels, UINT16_MAX, p.listed[Rule::kImexChannels]);
+       }},
+  };
+}
+
 std::vector<Setting> Settings() {
-  using E = const Entry&;
   const auto key = [](Rule rule) { return InfoOf(rule).key.c_str(); };
   const auto addresses = [&](Rule rule) {
     return Setting{key(rule),
@@ -173,7 +221,7 @@ std::vector<Setting> Settings() {
   std::vector<Setting> settings = {
       {"version", ReadVersion},
       {"mode", [](E e, Policy& p) { return ReadChoice(e, "enforce", "audit", p.enforce); }},
-      {"accept", [](E e, Policy& p) { return ReadWords(e, kGuarantees, p.accepted); }},
+      {"accept", ReadAccepted},
       {key(Rule::kDevices), ReadDevices},
       {key(Rule::kQpTypes),
        [](E e, Policy& p) {
@@ -206,6 +254,7 @@ std::vector<Setting> Settings() {
     settings.push_back({absl::StrCat(key(Rule::kLimits), ".", word.name.c_str()),
                         [&word](E e, Policy& p) { return ReadLimit(e, word, p); }});
   }
+  std::ranges::move(GpuSettings(), std::back_inserter(settings));
   return settings;
 }
 
@@ -223,12 +272,14 @@ size_t EditDistance(std::string_view from, std::string_view to) {
 }
 
 // By the last part of the name, so that a key in the wrong table is found too.
-std::string NearestKey(std::string_view name, const std::vector<Setting>& settings) {
-  std::vector<std::string> keys = {"rdma", "rdma.limits", "audit"};
+std::string NearestKey(const std::string& prefix, std::string_view name,
+                       const std::vector<Setting>& settings) {
+  std::vector<std::string> keys = {"rdma", "rdma.limits", "gpu", "audit"};
   for (const Setting& setting : settings) keys.push_back(setting.key);
   constexpr size_t kMostCompared = 64;
   return std::ranges::min(keys, {}, [&](const std::string& key) {
-    return EditDistance(name.substr(0, kMostCompared), key.substr(key.rfind('.') + 1));
+    return std::pair(EditDistance(name.substr(0, kMostCompared), key.substr(key.rfind('.') + 1)),
+                     !key.starts_with(prefix));
   });
 }
 
@@ -250,12 +301,10 @@ absl::Status ReadTable(const toml::table& table, const std::string& prefix,
       status = ReadTable(*node.as_table(), key + ".", settings, policy);
     } else if (section) {
       status = ErrorAt(node.source(), absl::StrCat(key, " is a table; write [", key, "]"));
-    } else if (key == "gpu") {
-      status = ErrorAt(name.source(), "this rdmashim does not guard GPUs; remove the [gpu] table");
     } else {
       status = ErrorAt(name.source(),
                        absl::StrCat("unknown key ", absl::Utf8SafeCEscape(key.substr(0, 100)),
-                                    "; the nearest is ", NearestKey(name.str(), settings)));
+                                    "; the nearest is ", NearestKey(prefix, name.str(), settings)));
     }
     if (!status.ok()) return status;
   }

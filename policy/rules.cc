@@ -64,6 +64,11 @@ Wants::Wants(const Rules& rules, const Request& request)
   // libmlx5 asks for a DEVX context at every open, and does without when refused.
   probe = request.Wants(Role::kWantsDevx);
   devx = probe || feature == Feature::kDevx;
+  dmabuf = request.Read(Role::kDmabufFd).has_value();
+  if (verbs::IsDmabufProbe(request)) {
+    probe = true;
+    rights = 0;
+  }
   if (feature == Feature::kMemoryWindow) {
     rights = verbs::kAccessAllRemote;
     error = EOPNOTSUPP;
@@ -80,6 +85,8 @@ bool Rules::Allows(const Need& need) const {
       return rdma_cm;
     case Rule::kDevx:
       return devx;
+    case Rule::kDmabuf:
+      return dmabuf;
     case Rule::kFlowSteering:
       return flow_steering;
     default:

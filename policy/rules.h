@@ -19,6 +19,7 @@ struct Rules {
   bool rdma_cm = true;
   bool devx = false;
   bool flow_steering = false;
+  bool dmabuf = true;
 
   // Addresses that nothing may register: the sealed window.
   uint64_t reserved_begin = 0;
@@ -39,6 +40,7 @@ struct Wants {
   template <typename Visitor>
   void ForEachNeed(Visitor visit) const {
     if (reserved) visit(Need{.rule = Rule::kWindow});
+    if (dmabuf) visit(Need{.rule = Rule::kDmabuf, .probe = probe});
     for (const Word& type : kQpTypeWords) {
       if ((qp_types & type.value) != 0) visit(Need{.rule = Rule::kQpTypes, .value = type.value});
     }
@@ -54,6 +56,7 @@ struct Wants {
   uint32_t rights = 0;
   bool devx = false;
   bool flow_steering = false;
+  bool dmabuf = false;
   bool reserved = false;
   bool probe = false;
   int error = 0;

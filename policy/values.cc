@@ -130,4 +130,19 @@ std::vector<std::string> WordsIn(uint32_t bits, std::span<const Word> words) {
   return names;
 }
 
+absl::StatusOr<std::string> ParseGpu(const std::string& text) {
+  if (const absl::StatusOr<uint64_t> index = ParseNumber(text, UINT16_MAX); index.ok()) {
+    return absl::StrCat(*index);
+  }
+  const std::string plain = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  constexpr size_t kUuidSize = 40;
+  const bool uuid = plain.size() == kUuidSize && plain.starts_with("gpu-") &&
+                    plain.find_first_not_of("0123456789abcdef-", 3) == std::string::npos;
+  const bool address = plain.find(':') < plain.rfind('.') && plain.rfind('.') + 2 == plain.size() &&
+                       plain.find_first_not_of("0123456789abcdef:.") == std::string::npos;
+  if (uuid) return "GPU" + plain.substr(3);
+  if (address) return plain;
+  return absl::InvalidArgumentError(R"(indexes, whole UUIDs ("GPU-...") or PCI addresses)");
+}
+
 }  // namespace rdmashim::policy

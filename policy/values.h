@@ -37,4 +37,7 @@ std::string FormatAddress(const verbs::Gid& address);
 // The names of the words whose bits are set.
 std::vector<std::string> WordsIn(uint32_t bits, std::span<const Word> words);
 
+// An index, a UUID or a PCI address, as GpuMatches wants it.
+absl::StatusOr<std::string> ParseGpu(const std::string& text);
+
 }  // namespace rdmashim::policy

@@ -4,6 +4,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "policy/values.h"
 
 namespace rdmashim::policy {
@@ -43,7 +45,14 @@ bool ParseValue(const std::string& value, Need& need) {
     case Rule::kPkeys:
     case Rule::kTrafficClasses:
     case Rule::kServiceLevels:
+    case Rule::kGpuDevices:
+    case Rule::kImexChannels:
       return take(ParseNumber(value, UINT16_MAX));
+    case Rule::kGpuCapabilities:
+      for (const absl::string_view word : absl::StrSplit(value, '|')) {
+        need.value |= ParseWord(std::string(word), kCapabilityWords).value_or(0);
+      }
+      return need.value != 0;
     case Rule::kLimits:
       return take(ParseSize(value));
     default:
@@ -79,7 +88,13 @@ std::string ValueOf(const Need& need) {
     case Rule::kRdmaCm:
     case Rule::kDevx:
     case Rule::kFlowSteering:
+    case Rule::kDmabuf:
+    case Rule::kPeermem:
+    case Rule::kStorage:
+    case Rule::kGdrcopy:
       return "true";
+    case Rule::kGpuCapabilities:
+      return absl::StrJoin(WordsIn(static_cast<uint32_t>(need.value), kCapabilityWords), "|");
     default:
       return Amount(need.resource, need.value);
   }
@@ -106,7 +121,16 @@ std::string Explain(const Policy& policy, const Need& need) {
     case Rule::kRdmaCm:
     case Rule::kDevx:
     case Rule::kFlowSteering:
+    case Rule::kPeermem:
+    case Rule::kStorage:
+    case Rule::kGdrcopy:
       return key + " is off; to allow this, set it to true";
+    case Rule::kDmabuf:
+      return absl::StrCat(key, " is off", policy.gpu.names_dmabuf ? "" : ", as no NIC is granted",
+                          "; to allow this, set it to true");
+    case Rule::kGpuCapabilities:
+      return absl::StrCat(key, " does not have \"", absl::StrReplaceAll(value, {{"|", "\" or \""}}),
+                          "\"; to allow this, add it");
     case Rule::kLimits:
       return absl::StrCat(
           "the sandbox's quota ", key, " is ",
@@ -120,6 +144,8 @@ std::string Explain(const Policy& policy, const Need& need) {
     case Rule::kPkeys:
     case Rule::kTrafficClasses:
     case Rule::kServiceLevels:
+    case Rule::kGpuDevices:
+    case Rule::kImexChannels:
       return absl::StrCat(key, " does not have ", value, "; to allow this, add it");
     default:
       break;
@@ -154,6 +180,11 @@ std::vector<std::string> Notes(const Policy& policy) {
   if ((policy.accepted & kHiddenNodes) != 0) {
     notes.emplace_back(
         "accept has \"hidden_nodes\": without Landlock, a program can open the nodes itself");
+  }
+  if ((policy.accepted & kNetlinkView) != 0) {
+    notes.emplace_back(
+        "accept has \"netlink_view\": io_uring is allowed, and can make a real RDMA netlink "
+        "socket");
   }
   return notes;
 }

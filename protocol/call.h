@@ -12,9 +12,9 @@
 namespace rdmashim::protocol {
 
 // Changes with anything in this folder, so that a shim and a broker of different builds part ways.
-inline constexpr uint16_t kVersion = 1;
+inline constexpr uint16_t kVersion = 2;
 
-// The ioctl request of every op but kSealed. No driver uses this type byte with this size.
+// The ioctl request of every op but kSealed and kGpu. No driver uses this type byte with this size.
 inline constexpr uint32_t kCallRequest = 0x3ffffd01;
 
 // The filter itself answers this request with kConfinedErrno, so the answer outlives the broker.
@@ -24,11 +24,14 @@ inline constexpr int kConfinedErrno = 0xd5d;
 // Results that no real call has: they lie above every errno.
 inline constexpr int kUnknownFile = 0xd5e;  // the broker holds no duplicate of `fd`
 inline constexpr int kVersionMismatch = 0xd5f;
+inline constexpr int kRefusedInStatus = 0xd60;  // the shim is to say so as the NVIDIA driver would
+inline constexpr int kWantsMemory = 0xd61;      // the broker may not read the caller's memory
 
 enum class Op : uint8_t {
   // Without a session.
   kHello,       // a new program image began; operand: PolicyFingerprint or 0. EXDEV: another policy
-  kLookupNode,  // operand: a device number. ENOENT: hidden. ENODEV: not an RDMA node
+  kLookupNode,  // operand: a device number. ENOENT: hidden. ENODEV: none of ours
+  kView,        // returns the memfd of a sysfs::View
   kOpenFile,    // fd: an O_PATH fd of a file that Landlock has no rule for; operand: open flags
   kAttach,      // starts a session; returns the mailbox's memfd
 
@@ -46,6 +49,9 @@ enum class Op : uint8_t {
   kSealed,    // the real RDMA_VERBS_IOCTL: the broker seals the slot's request and lets it go on
   kDone,      // the kSealed call has returned; operand: whether it failed
 
+  kGpu,         // the real NVIDIA ioctl: the broker reads its argument and lets it go on
+  kLendMemory,  // after kBorrow, with /proc/self/mem
+  kExport,      // after kBorrow, with a GPU, nvidiactl and a dma-buf; operand: the escape's request
   kCount,
 };
 

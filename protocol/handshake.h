@@ -28,7 +28,7 @@ struct Offer {
   uint16_t instructions;  // 0: the broker has given up, and has said why
   uint16_t patterns;
   bool landlock;
-  std::array<NodePattern, 16> guarded;  // inherited fds of these nodes are closed
+  std::array<NodePattern, 32> guarded;  // inherited fds of these nodes are closed
   std::array<sock_filter, 512> filter;
 };
 

@@ -1,19 +1,19 @@
 #include "sandbox/enter.h"
 
-#include <dirent.h>
 #include <fcntl.h>
+#include <linux/netlink.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstring>
 
 #include "protocol/call.h"
 #include "sandbox/capabilities.h"
 #include "sandbox/fd_passing.h"
+#include "sandbox/proc_folder.h"
 #include "sandbox/spawn.h"
 
 namespace rdmashim::sandbox {
@@ -32,42 +32,37 @@ UniqueFd OpenReadOnly(const char* path, int flags = 0) {
   return UniqueFd(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC | flags));
 }
 
-// Visits the numbered entries of a /proc folder.
-template <typename Visitor>
-bool ForEachNumber(const char* path, Visitor visit) {
-  const UniqueFd folder = OpenReadOnly(path, O_DIRECTORY);
-  alignas(dirent64) std::array<char, 2048> buffer;
-  long size = -1;
-  while (folder && (size = syscall(SYS_getdents64, folder.get(), &buffer, buffer.size())) > 0) {
-    for (size_t at = 0; at < static_cast<size_t>(size);) {
-      const auto* entry = reinterpret_cast<const dirent64*>(&buffer[at]);
-      const std::string_view name = entry->d_name;
-      int number = 0;
-      if (std::from_chars(name.begin(), name.end(), number).ec == std::errc{}) visit(number);
-      at += entry->d_reclen;
-    }
-  }
-  return size == 0;
+bool IsRdmaNetlink(int socket) {
+  const auto option = [socket](int name) {
+    int value = -1;
+    socklen_t size = sizeof value;
+    syscall(SYS_getsockopt, socket, SOL_SOCKET, name, &value, &size);
+    return value;
+  };
+  return option(SO_DOMAIN) == AF_NETLINK && option(SO_PROTOCOL) == NETLINK_RDMA;
 }
 
 // The program opened these itself, before it was confined, so they would accept its writes.
 bool CloseInheritedNodes(const Offer& offer) {
   return ForEachNumber("/proc/self/fd", [&](int fd) {
     struct stat status {};
-    if (syscall(SYS_fstat, fd, &status) != 0 || !S_ISCHR(status.st_mode)) return;
-    if (std::ranges::any_of(std::span(offer.guarded).first(offer.patterns),
-                            [&](const auto& pattern) { return pattern.Matches(status.st_rdev); })) {
+    if (syscall(SYS_fstat, fd, &status) != 0) return;
+    const auto is_it = [&](const auto& pattern) { return pattern.Matches(status.st_rdev); };
+    if (S_ISSOCK(status.st_mode)
+            ? IsRdmaNetlink(fd)
+            : S_ISCHR(status.st_mode) &&
+                  std::ranges::any_of(std::span(offer.guarded).first(offer.patterns), is_it)) {
       syscall(SYS_close, fd);
     }
   });
 }
 
-long Hello(uint64_t fingerprint) {
-  const uint64_t selector = protocol::Selector{.op = protocol::Op::kHello}.Pack();
-  const long result = TEMP_FAILURE_RETRY(
-      syscall(SYS_ioctl, -1, uint64_t{protocol::kCallRequest}, fingerprint, selector, 0L, 0L));
-  return result < 0 ? errno : 0;
+long Ask(protocol::Op op, uint64_t operand) {
+  return TEMP_FAILURE_RETRY(syscall(SYS_ioctl, -1, uint64_t{protocol::kCallRequest}, operand,
+                                    protocol::Selector{.op = op}.Pack(), 0L, 0L));
 }
+
+long Hello(uint64_t fingerprint) { return Ask(protocol::Op::kHello, fingerprint) < 0 ? errno : 0; }
 
 uint64_t FingerprintOfFile(const char* path) {
   const UniqueFd file = OpenReadOnly(path, O_NONBLOCK);
@@ -183,6 +178,8 @@ bool EnterNewSandbox(const char* program, std::span<const char* const> arguments
   }
   return true;
 }
+
+UniqueFd FetchView() { return UniqueFd(Ask(protocol::Op::kView, 0)); }
 
 bool JoinSandbox(const char* policy, Text& error) {
   // The same path joins even if the file has since been edited; another path must hold the same

@@ -1,11 +1,13 @@
 #include "sandbox/filter.h"
 
 #include <fcntl.h>
+#include <linux/netlink.h>
 #include <linux/seccomp.h>
 #include <seccomp.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/shm.h>
+#include <sys/socket.h>
 
 #include <bit>
 #include <memory>
@@ -46,6 +48,8 @@ std::vector<Rule> Rules(const FilterOptions& options) {
        SCMP_SYS(ioctl),
        {IntIs(1, protocol::kProbeRequest)}},
 
+      {SCMP_ACT_NOTIFY, SCMP_SYS(socket), {IntIs(0, AF_NETLINK), IntIs(2, NETLINK_RDMA)}},
+
       // Once the broker is dead, a listener of the program's own would get its notifications.
       {kRefuse,
        SCMP_SYS(seccomp),
@@ -59,20 +63,25 @@ std::vector<Rule> Rules(const FilterOptions& options) {
       {kRefuse, SCMP_SYS(shmat), {InWindow(1), HasBits(2, SHM_REMAP)}},
       {kRefuse, SCMP_SYS(remap_file_pages), {InWindow(0)}},
   };
+  for (const auto& [value, mask] : options.gpu_requests) {
+    rules.push_back({SCMP_ACT_NOTIFY, SCMP_SYS(ioctl), {Masked(1, mask, value)}});
+  }
   // A shrinking brk unmaps whatever lies in its way, but brk(0) only asks. A rule compares each
   // argument once, so "in the window and not 0" takes a rule for each bit.
   for (uint64_t bit = 1; bit < protocol::kWindowEnd; bit <<= 1) {
     rules.push_back({kRefuse, SCMP_SYS(brk), {Masked(0, kAboveWindow | bit, bit)}});
   }
+  constexpr uint32_t kAbsent = SCMP_ACT_ERRNO(ENOSYS);
+  if (options.refuse_io_uring || options.refuse_ioctl_only_opens) {
+    rules.push_back({kAbsent, SCMP_SYS(io_uring_setup), {}});
+  }
   if (options.refuse_ioctl_only_opens) {
-    constexpr uint32_t kAbsent = SCMP_ACT_ERRNO(ENOSYS);
     constexpr uint32_t kDenied = SCMP_ACT_ERRNO(EACCES);
     rules.insert(rules.end(), {
                                   {kDenied, SCMP_SYS(open), {HasBits(1, O_ACCMODE)}},
                                   {kDenied, SCMP_SYS(openat), {HasBits(2, O_ACCMODE)}},
                                   {kDenied, SCMP_SYS(open_by_handle_at), {HasBits(2, O_ACCMODE)}},
                                   {kAbsent, SCMP_SYS(openat2), {}},
-                                  {kAbsent, SCMP_SYS(io_uring_setup), {}},
                               });
   }
   return rules;

@@ -1,4 +1,5 @@
-// The seccomp filter: it traps the verbs ioctl, and keeps the sealed window in place.
+// The seccomp filter: it traps device ioctls and RDMA netlink, and keeps the sealed window in
+// place.
 #pragma once
 
 #include <linux/filter.h>
@@ -6,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dmabuf/table.h"
 
 namespace rdmashim::sandbox {
 
@@ -14,6 +16,11 @@ struct FilterOptions {
   // 5 it refuses the ioctl instead. Before that, the filter must refuse the open, and with it the
   // calls that keep their open flags in memory.
   bool refuse_ioctl_only_opens = false;
+
+  // A ring makes sockets out of the filter's sight.
+  bool refuse_io_uring = true;
+
+  std::vector<dmabuf::RequestPattern> gpu_requests{};
 };
 
 absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options);

@@ -41,8 +41,16 @@ int LandlockAbi() {
 }
 
 absl::StatusOr<Fence> Fence::Build(int abi, const std::vector<std::string>& hidden,
-                                   std::span<const protocol::NodePattern> guarded) {
+                                   std::span<const protocol::NodePattern> guarded,
+                                   const std::vector<std::string>& read_only) {
   Fence fence;
+  for (const std::string& path : read_only) {
+    fence.read_only_.insert(path);
+    for (fs::path above = path; above.has_relative_path();) {
+      above = above.parent_path();
+      fence.above_read_only_.insert(above);
+    }
+  }
   fence.file_rights_ = LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_WRITE_FILE |
                        (abi >= kLandlockAbiWithIoctl ? kAccessIoctlDev : 0);
   const uint64_t refer = abi >= kAbiWithRefer ? kAccessRefer : 0;
@@ -89,6 +97,10 @@ absl::Status Fence::Split(const std::string& folder,
     absl::Status result;
     if (above_hidden_.contains(inode)) {
       result = Split(it->path(), guarded);
+    } else if (above_read_only_.contains(it->path().native())) {
+      result = Allow(entry.get(), file_rights_ & ~LANDLOCK_ACCESS_FS_WRITE_FILE, it->path());
+      result.Update(SplitWrites(it->path()));
+      allowed_.insert(inode);
     } else {
       result = Allow(entry.get(), file_rights_, it->path());
       allowed_.insert(inode);
@@ -96,6 +108,23 @@ absl::Status Fence::Split(const std::string& folder,
     if (!result.ok()) return result;
   }
   return absl::OkStatus();
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): likewise
+absl::Status Fence::SplitWrites(const std::string& folder) {
+  absl::Status result;
+  std::error_code error;
+  for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
+    const std::string& path = it->path().native();
+    if (it->is_symlink(error) || !it->is_directory(error) || read_only_.contains(path)) continue;
+    struct stat status {};
+    if (above_read_only_.contains(path)) {
+      result.Update(SplitWrites(path));
+    } else if (const UniqueFd entry = OpenPath(path, status)) {
+      result.Update(Allow(entry.get(), LANDLOCK_ACCESS_FS_WRITE_FILE, path));
+    }
+  }
+  return result;
 }
 
 absl::Status Fence::Allow(int fd, uint64_t rights, const std::string& path) {

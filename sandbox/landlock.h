@@ -28,8 +28,10 @@ class Fence {
  public:
   // Uses no right newer than `abi`. Besides the hidden paths, any guarded node that stands directly
   // in a split folder is left without a rule.
+  // Nothing below the `read_only` folders can be written, nor any file directly above them.
   static absl::StatusOr<Fence> Build(int abi, const std::vector<std::string>& hidden,
-                                     std::span<const protocol::NodePattern> guarded);
+                                     std::span<const protocol::NodePattern> guarded,
+                                     const std::vector<std::string>& read_only = {});
 
   [[nodiscard]] UniqueFd TakeRuleset() { return std::move(ruleset_); }
 
@@ -42,6 +44,7 @@ class Fence {
   using Inodes = absl::flat_hash_set<Inode>;
 
   absl::Status Split(const std::string& folder, std::span<const protocol::NodePattern> guarded);
+  absl::Status SplitWrites(const std::string& folder);
   absl::Status Allow(int fd, uint64_t rights, const std::string& path);
 
   UniqueFd ruleset_;
@@ -49,6 +52,8 @@ class Fence {
   Inodes hidden_;
   Inodes above_hidden_;
   Inodes allowed_;
+  absl::flat_hash_set<std::string> read_only_;
+  absl::flat_hash_set<std::string> above_read_only_;
   std::vector<std::string> split_;
 };
 

@@ -53,18 +53,25 @@ std::optional<fs::path> Rebase(const fs::path& path, const fs::path& from, const
 std::vector<std::string> NodePaths(const std::string& mountinfo) {
   const std::vector<Mount> mounts = ParseMounts(mountinfo);
 
-  // The node folder, as a file system and a path within it.
+  // The node folders, as a file system and a path within it.
   std::set<std::pair<std::string, fs::path>> folders;
+  std::set<std::string> paths(kNodeFolders.begin(), kNodeFolders.end());
   for (const Mount& mount : mounts) {
-    if (mount.type == "devtmpfs") folders.emplace(mount.device, "/infiniband");
-    // The root file system's own /dev lies under a mount, and is empty.
-    if (mount.point == "/") continue;
-    if (const auto inside = Rebase(kNodeFolder, mount.point, mount.root)) {
-      folders.emplace(mount.device, *inside);
+    const bool host_dev = mount.type == "devtmpfs";
+    for (const std::string folder : kNodeFolders) {
+      if (host_dev) folders.emplace(mount.device, *Rebase(folder, "/dev", "/"));
+      // The root file system's own /dev lies under a mount, and is empty.
+      if (mount.point == "/") continue;
+      if (const auto inside = Rebase(folder, mount.point, mount.root)) {
+        folders.emplace(mount.device, *inside);
+      }
+    }
+    // A node that is mounted by itself is told by its number, once its folder is split.
+    const std::string root = mount.root;
+    if (host_dev && (root.starts_with("/nvidia") || root == "/gdrdrv")) {
+      paths.insert(mount.point.parent_path() / "*");
     }
   }
-
-  std::set<std::string> paths = {kNodeFolder};
   for (const Mount& mount : mounts) {
     for (const auto& [device, folder] : folders) {
       if (mount.device != device) continue;

@@ -1,8 +1,9 @@
-// Where this host's RDMA nodes can be reached.
+// Where this host's device nodes can be reached.
 #pragma once
 
 #include <sys/types.h>
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,8 +15,12 @@ namespace rdmashim::sandbox {
 
 inline constexpr const char* kNodeFolder = "/dev/infiniband";
 
-// Every path at which a mount in `mountinfo` shows the node folder or a part of it. A chroot with
+inline constexpr std::array<const char*, 3> kNodeFolders = {kNodeFolder, "/dev/nvidia-caps",
+                                                            "/dev/nvidia-caps-imex-channels"};
+
+// Every path at which a mount in `mountinfo` shows a node folder or a part of it. A chroot with
 // its own mount of /dev is such a place, and Landlock would let it through under its parent's rule.
+// A last name of "*" stands for whichever guarded nodes are in that folder.
 std::vector<std::string> NodePaths(const std::string& mountinfo);
 
 // The numbers of the RDMA nodes, given the text of /proc/devices.

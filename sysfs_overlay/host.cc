@@ -4,16 +4,14 @@
 
 #include <algorithm>
 #include <charconv>
-#include <filesystem>
-#include <fstream>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "sysfs_overlay/pci.h"
 
 namespace rdmashim::sysfs {
 namespace {
-
-namespace fs = std::filesystem;
 
 std::optional<dev_t> ReadDeviceNumber(const std::string& path) {
   const std::pair<std::string, std::string> parts = absl::StrSplit(ReadAttribute(path), ':');
@@ -34,41 +32,25 @@ uint64_t ReadGuid(const std::string& path) {
   return guid;
 }
 
-// The nearest PCI function above the device: a subfunction's parent is not one itself.
-std::string PciAddress(const fs::path& device) {
-  std::error_code error;
-  for (fs::path at = fs::canonical(device / "device", error); at.has_relative_path();
-       at = at.parent_path()) {
-    if (fs::read_symlink(at / "subsystem", error).filename() == "pci") return at.filename();
-  }
-  return "";
-}
-
 }  // namespace
-
-std::string ReadAttribute(const std::string& path) {
-  std::ifstream file(path);
-  std::string line;
-  std::getline(file, line);
-  return line;
-}
 
 std::vector<RdmaDevice> ListRdmaDevices(const std::string& root) {
   std::vector<RdmaDevice> devices;
-  std::error_code error;
-  for (fs::directory_iterator it(root + "/class/infiniband_verbs", error), end; it != end;
-       it.increment(error)) {
-    const std::string name = ReadAttribute(it->path() / "ibdev");
-    const std::optional<dev_t> number = ReadDeviceNumber(it->path() / "dev");
+  for (const std::string& node : ListFolder(root + "/class/infiniband_verbs")) {
+    const std::string folder = absl::StrCat(root, "/class/infiniband_verbs/", node);
+    const std::string name = ReadAttribute(folder + "/ibdev");
+    const std::optional<dev_t> number = ReadDeviceNumber(folder + "/dev");
     if (name.empty() || !number) continue;
-    const fs::path device = fs::path(root) / "class/infiniband" / name;
+    const std::string device = absl::StrCat(root, "/class/infiniband/", name);
+    const std::string function = PciFunctionOf(Canonical(device + "/device"));
     devices.push_back({.name = name,
-                       .node = it->path().filename(),
+                       .node = node,
                        .number = *number,
-                       .guid = ReadGuid(device / "node_guid"),
-                       .pci_address = PciAddress(device),
+                       .guid = ReadGuid(device + "/node_guid"),
+                       .pci_address = BaseName(function),
+                       .function = function,
                        .folder = device,
-                       .iwarp = ReadAttribute(device / "node_type").ends_with("RNIC")});
+                       .iwarp = ReadAttribute(device + "/node_type").ends_with("RNIC")});
   }
   std::ranges::sort(devices, {}, &RdmaDevice::name);
   return devices;

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "sysfs_overlay/files.h"
+
 namespace rdmashim::sysfs {
 
 struct RdmaDevice {
@@ -16,6 +18,7 @@ struct RdmaDevice {
   dev_t number = 0;
   uint64_t guid = 0;        // in host order
   std::string pci_address;  // empty for a software device
+  std::string function;     // its canonical folder; likewise
   std::string folder;       // in /sys/class/infiniband
   bool iwarp = false;
 };
@@ -25,8 +28,5 @@ std::vector<RdmaDevice> ListRdmaDevices(const std::string& root = "/sys");
 
 // The number of /dev/infiniband/rdma_cm, if its module is loaded.
 std::optional<dev_t> CmNodeNumber(const std::string& root = "/sys");
-
-// An attribute's first line; empty if it cannot be read.
-std::string ReadAttribute(const std::string& path);
 
 }  // namespace rdmashim::sysfs

@@ -1,12 +1,68 @@
-// Questions to the kernel's RDMA netlink.
+// RDMA netlink messages, and questions to the kernel.
 #pragma once
 
+#include <linux/netlink.h>
+#include <rdma/rdma_netlink.h>
 #include <sys/types.h>
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
 
 namespace rdmashim::sysfs {
+
+// The body of a message, or of a nested attribute.
+class Attributes {
+ public:
+  struct Item {
+    uint16_t type;  // with NLA_F_NESTED, if it had it
+    std::string value;
+
+    [[nodiscard]] uint16_t id() const { return type & NLA_TYPE_MASK; }
+  };
+
+  // Stops at the first attribute that does not fit, as the kernel does.
+  static Attributes Parse(std::string_view bytes);
+  [[nodiscard]] std::string Bytes() const;
+
+  // The last of a kind counts.
+  [[nodiscard]] const std::string* Find(uint16_t id) const;
+  [[nodiscard]] std::optional<uint32_t> Number(uint16_t id) const;
+  [[nodiscard]] std::string Text(uint16_t id) const;
+
+  Attributes& Add(uint16_t id, uint32_t number);
+
+  std::vector<Item> items;
+};
+
+template <typename T>
+std::string BytesOf(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+struct Message {
+  nlmsghdr header;
+  std::string body;
+
+  // The whole messages at the start of a datagram.
+  static std::vector<Message> Parse(std::string_view datagram);
+  // Sets the length.
+  [[nodiscard]] std::string Bytes() const;
+};
+
+constexpr uint16_t NldevType(unsigned command) {
+  return static_cast<uint16_t>(RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, command));
+}
+
+struct Answer {
+  std::vector<Message> messages;
+  int error = 0;      // an errno
+  bool dump = false;  // whether it ended with NLMSG_DONE
+};
+
+Answer AskKernel(unsigned command, bool dump, const Attributes& attributes);
 
 // The thread that created a QP on this port, if both still exist and the thread is in this PID
 // namespace.

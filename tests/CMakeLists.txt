@@ -6,10 +6,13 @@ include(GoogleTest)
 # Tests wait for the kernel, not for their own code.
 add_compile_options(-O0)
 
+add_library(sysfs_tree STATIC support/sysfs_tree.cc)
+target_link_libraries(sysfs_tree PUBLIC rdmashim_broker)
+
 add_library(test_support STATIC support/launch.cc)
 target_compile_definitions(test_support PRIVATE RDMASHIM_BINARY_DIR="${PROJECT_BINARY_DIR}"
                            RDMASHIM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_link_libraries(test_support PUBLIC rdmashim_broker GTest::gmock_main)
+target_link_libraries(test_support PUBLIC sysfs_tree GTest::gmock_main)
 add_dependencies(test_support shim rdmashim rdmashim-runtime)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cc)
@@ -39,5 +42,10 @@ target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma)
 target_compile_options(guest_tests PRIVATE -Wno-deprecated-enum-enum-conversion)
 add_dependencies(guest_tests early_thread)
 set_target_properties(guest_tests PROPERTIES CROSSCOMPILING_EMULATOR "${guest};run")
-gtest_discover_tests(guest_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 30
-                     PROPERTIES LABELS guest FIXTURES_REQUIRED guest RESOURCE_LOCK guest TIMEOUT 900)
+function(discover_guest_tests label filter)
+  gtest_discover_tests(guest_tests TEST_FILTER ${filter} NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
+                       DISCOVERY_TIMEOUT 30 PROPERTIES LABELS ${label} FIXTURES_REQUIRED guest
+                       RESOURCE_LOCK guest TIMEOUT 900)
+endfunction()
+discover_guest_tests(guest -Gpu*)
+discover_guest_tests(gpudirect Gpu*)

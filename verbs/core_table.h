@@ -140,18 +140,19 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Length(M(ib_uverbs_rereg_mr, length)).When(kReregTranslation),
             Access(M(ib_uverbs_rereg_mr, access_flags)).When(kReregAccess)})
         .WithPayload(),
-    // Its outputs are all mandatory, so the tail has no room to add the address.
+    // Its outputs are all mandatory, so the tail has no room to add the address or the fd.
     Method("REG_MR", UVERBS_OBJECT_MR, kMethodRegMr,
            {New(0), Handle(1, "pd_handle"), Handle(2, "dma_handle"), In(3), Start(In(4, "addr")),
             Length(In(5, "length")).Spelled(8), Access(In(6, "access_flags")).Spelled(4),
-            Fd(7, "fd"), In(8, "fd_offset"), Out(9), Out(10)})
+            Fd(7, "fd").As(Role::kDmabufFd), In(8, "fd_offset"), Out(9), Out(10)})
         .Creates(Resource::kMr),
     Method("REG_DMABUF_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR,
            {New(UVERBS_ATTR_REG_DMABUF_MR_HANDLE),
             Handle(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, "pd_handle"),
             In(UVERBS_ATTR_REG_DMABUF_MR_OFFSET, "offset"),
             Length(In(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, "length")).Spelled(8),
-            In(UVERBS_ATTR_REG_DMABUF_MR_IOVA), In(UVERBS_ATTR_REG_DMABUF_MR_FD, "fd"),
+            In(UVERBS_ATTR_REG_DMABUF_MR_IOVA),
+            In(UVERBS_ATTR_REG_DMABUF_MR_FD, "fd").As(Role::kDmabufFd).Spelled(4),
             Access(In(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, "access_flags")).Spelled(4),
             Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY), Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY)})
         .Creates(Resource::kMr),

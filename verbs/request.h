@@ -84,6 +84,13 @@ DecodeError DecodeCm(Bytes buffer, Request& request);
 // Whether this is an empty post_send that any process may ring on the caller's behalf.
 bool IsSharedDoorbell(const Request& request);
 
+// Whether this registers the dma-buf -1, which can only fail. That is how NCCL asks whether a NIC
+// takes dma-bufs.
+inline bool IsDmabufProbe(const Request& request) {
+  return static_cast<int32_t>(request.Number(Role::kDmabufFd).value_or(0)) == -1 &&
+         request.command->creates == Resource::kMr;
+}
+
 // Where a request's next payload goes.
 constexpr size_t AlignPayload(size_t offset) { return (offset + 7) / 8 * 8; }
 

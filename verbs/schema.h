@@ -69,6 +69,7 @@ enum class Role : uint8_t {
   kAccess,
   kStart,
   kLength,
+  kDmabufFd,
   kQpType,
   kSrqType,
   kDriverQp,  // if not zero, the QP is of the vendor's own type, whatever kQpType says

@@ -94,7 +94,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
          {New(V(0)), In(V(1), "addr").As(Role::kStart, Format::kHex).Spelled(8),
           In(V(2), "len").As(Role::kLength).Spelled(8),
           In(V(3), "access").As(Role::kAccess, Format::kAccess).Spelled(4), Out(V(4)), In(V(5)),
-          Fd(V(6), "dmabuf_fd")}),
+          Fd(V(6), "dmabuf_fd").As(Role::kDmabufFd)}),
     Devx("MLX5_DEVX_UMEM_DEREG", kMlx5DevxUmem, V(1), kOneHandle),
     Devx("MLX5_DEVX_ASYNC_CMD_FD_ALLOC", kMlx5AsyncCmdFd, V(0), {New(V(0))}),
     Devx("MLX5_DEVX_ASYNC_EVENT_FD_ALLOC", kMlx5AsyncEventFd, V(0), {New(V(0)), In(V(1), "flags")}),

@@ -152,7 +152,8 @@ TEST_P(Escape, OpeningForIoctlAloneWhereLandlockIsTooOldToGovernIt) {
   for (const int filter_abi : {sandbox::kLandlockAbiWithIoctl, 1}) {
     Inside({.mode = Mode::kNative}, [&] {
       absl::StatusOr<sandbox::Fence> fence = sandbox::Fence::Build(1, {sandbox::kNodeFolder}, {});
-      const absl::StatusOr<protocol::Offer> offer = broker::MakeOffer({}, filter_abi);
+      const absl::StatusOr<protocol::Offer> offer = broker::MakeOffer(
+          {}, {.refuse_ioctl_only_opens = filter_abi == 1, .refuse_io_uring = false}, true);
       ASSERT_TRUE(fence.ok() && offer.ok());
       verbs::Text error;
       ASSERT_TRUE(sandbox::Confine(*offer, fence->TakeRuleset().get(), error)) << error.view();

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <grp.h>
 #include <gtest/gtest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <poll.h>
 #include <seccomp.h>
 #include <sys/mman.h>
@@ -160,11 +162,25 @@ pid_t FindBroker(const std::string& policy_path) {
 
 void BreakSyscall(int number, int error) {
   scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ALLOW);
-  if (seccomp_rule_add(filter, SCMP_ACT_ERRNO(static_cast<uint32_t>(error)), number, 0) != 0 ||
+  if (seccomp_rule_add(filter,
+                       error == kKillProcess ? SCMP_ACT_KILL_PROCESS
+                                             : SCMP_ACT_ERRNO(static_cast<uint32_t>(error)),
+                       number, 0) != 0 ||
       seccomp_load(filter) != 0) {
     _exit(123);
   }
   seccomp_release(filter);
+}
+
+void ForbidSyscalls() {
+  static constexpr auto kCode = std::to_array<sock_filter>({
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+  });
+  const sock_fprog program = {kCode.size(), const_cast<sock_filter*>(kCode.data())};
+  if (syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program) != 0) _exit(123);
 }
 
 }  // namespace rdmashim::test

@@ -95,6 +95,10 @@ bool Eventually(const std::function<bool()>& condition,
 pid_t FindBroker(const std::string& policy_path);
 
 // Makes a system call fail in this process and its children, as on a kernel that lacks it.
+inline constexpr int kKillProcess = -1;  // in place of an errno
 void BreakSyscall(int number, int error);
+
+// From here on, any system call of this thread but exit kills the process.
+void ForbidSyscalls();
 
 }  // namespace rdmashim::test

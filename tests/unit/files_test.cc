@@ -49,14 +49,15 @@ TEST(BuiltFiles, TheShimNeitherAllocatesNorLocks) {
 }
 
 TEST(SourceTree, FoldersUseOnlyThoseBelowThem) {
-  const std::set<std::string> below_broker = {"protocol", "verbs", "policy", "sysfs_overlay",
-                                              "sandbox"};
+  const std::set<std::string> below_broker = {"protocol", "verbs",         "dmabuf",
+                                              "policy",   "sysfs_overlay", "sandbox"};
   std::map<std::string, std::set<std::string>> may_use = {
       {"protocol", {}},
       {"verbs", {}},
       {"sysfs_overlay", {}},
-      {"policy", {"verbs"}},
-      {"sandbox", {"protocol", "verbs"}},
+      {"dmabuf", {}},
+      {"policy", {"verbs", "dmabuf"}},
+      {"sandbox", {"protocol", "verbs", "dmabuf"}},
       {"broker", below_broker},
       {"libshim", below_broker},
       {"cli", below_broker},

@@ -16,13 +16,17 @@ using testing::ElementsAre;
 using testing::UnorderedElementsAre;
 
 TEST(NodePaths, FindsEveryMountOfTheHostsDev) {
-  EXPECT_THAT(sandbox::NodePaths("20 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
-                                 "21 20 0:5 / /dev rw shared:2 - devtmpfs udev rw\n"
-                                 "22 20 0:5 / /my\\040jail/dev rw - devtmpfs udev rw\n"
-                                 "23 20 0:5 /infiniband/uverbs0 /one rw - devtmpfs udev rw\n"
-                                 "24 20 0:5 /null /masked rw - devtmpfs udev rw\n"
-                                 "25 20 8:1 / /alias rw - ext4 /dev/sda1 rw\n"),
-              UnorderedElementsAre("/dev/infiniband", "/my jail/dev/infiniband", "/one"));
+  EXPECT_THAT(
+      sandbox::NodePaths("20 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
+                         "21 20 0:5 / /dev rw shared:2 - devtmpfs udev rw\n"
+                         "22 20 0:5 / /my\\040jail/dev rw - devtmpfs udev rw\n"
+                         "23 20 0:5 /infiniband/uverbs0 /one rw - devtmpfs udev rw\n"
+                         "24 20 0:5 /null /masked rw - devtmpfs udev rw\n"
+                         "25 20 8:1 / /alias rw - ext4 /dev/sda1 rw\n"
+                         "26 20 0:5 /nvidia3 /two/gpu rw - devtmpfs udev rw\n"),
+      UnorderedElementsAre("/dev/infiniband", "/my jail/dev/infiniband", "/one", "/two/*",
+                           "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels",
+                           "/my jail/dev/nvidia-caps", "/my jail/dev/nvidia-caps-imex-channels"));
 }
 
 TEST(NodePaths, FollowsAContainersOwnDev) {
@@ -30,7 +34,9 @@ TEST(NodePaths, FollowsAContainersOwnDev) {
                                  "21 20 0:41 / /dev rw - tmpfs tmpfs rw\n"
                                  "22 20 0:41 / /chroot/dev rw - tmpfs tmpfs rw\n"
                                  "23 20 0:42 / /tmp rw - tmpfs tmpfs rw\n"),
-              UnorderedElementsAre("/dev/infiniband", "/chroot/dev/infiniband"));
+              UnorderedElementsAre("/dev/infiniband", "/chroot/dev/infiniband", "/dev/nvidia-caps",
+                                   "/dev/nvidia-caps-imex-channels", "/chroot/dev/nvidia-caps",
+                                   "/chroot/dev/nvidia-caps-imex-channels"));
 }
 
 TEST(NodePatterns, CoverTheAllocatedMajorsAndRdmaCmAlone) {

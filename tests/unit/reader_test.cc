@@ -155,7 +155,7 @@ TEST(Reader, AnErrorSaysWhereAndWhat) {
            {"[RDMA]", "the nearest is rdma"},
            {"[rdma.limit]", "the nearest is rdma.limits"},
            {"'rdma.devx' = true", "unknown key"},
-           {"[gpu]", "does not guard GPUs"},
+           {"gpu.device = 0", "the nearest is gpu.devices"},
            {"rdma = 1", "write [rdma]"},
            {"rdma.devices = [0]", "quoted names"},
            {"rdma.devices = [['a']]", "cannot be a list"},

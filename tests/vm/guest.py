@@ -3,7 +3,8 @@
 
 The guest boots the distribution's kernel, which is downloaded and unpacked but never installed. It
 sees this machine's files, and what it writes stays in its memory. rxe0 is on rd0 (192.0.2.1) and
-rxe1 on rd1 (198.51.100.1); both links are dummies inside the guest.
+rxe1 on rd1 (198.51.100.1); both links are dummies inside the guest. The modules of tests/standin
+are in /run/standin, not loaded.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import image
+import standin
 
 HERE = Path(__file__).resolve().parent
 BOOT_SECONDS = 180
@@ -37,6 +39,13 @@ KERNEL_OPTIONS = ("console=ttyS0 quiet panic=-1 oops=panic mitigations=off sysca
 # Emulated cores can run a stale translation of code that another core is patching, and meet a
 # breakpoint that is no longer there. No program in the guest is to blame for that panic.
 EMULATOR_FAULT = b"Oops: int3"
+# Places for the stand-ins: a NIC and a GPU behind one switch, and a GPU on a root port of its own.
+PCI_DEVICES = (
+    "pcie-root-port,id=near,chassis=1,addr=0x10", "x3130-upstream,id=switch,bus=near",
+    "xio3130-downstream,id=port0,bus=switch,chassis=2", "edu,bus=port0",
+    "xio3130-downstream,id=port1,bus=switch,chassis=3", "pci-testdev,bus=port1",
+    "pcie-root-port,id=far,chassis=4,addr=0x11", "pci-testdev,bus=far",
+)
 PASSED_VARIABLES = ("RDMASHIM_", "GTEST_", "TERM")
 
 
@@ -55,6 +64,8 @@ def qemu_command(state: Path, boot: image.Boot) -> list[str]:
         "-append", f"{KERNEL_OPTIONS} idle_seconds={IDLE_SECONDS}",
         "-virtfs", f"{share},path=/,mount_tag=root",
         "-virtfs", f"{share},path={str(HERE).replace(',', ',,')},mount_tag=vm",
+        "-virtfs", f"{share},path={str(standin.prepare(boot)).replace(',', ',,')},mount_tag=standin",
+        *(word for device in PCI_DEVICES for word in ("-device", device)),
         "-device", "virtio-serial",
         "-chardev", "socket,id=agent,path=socket,server=on,wait=off",
         "-device", "virtserialport,chardev=agent,name=agent",
@@ -171,7 +182,7 @@ def main() -> int:
     parser.add_argument("command", nargs=argparse.REMAINDER)
     args = parser.parse_args()
     if args.action == "prepare":
-        image.prepare()
+        standin.prepare(image.prepare())
     elif args.action != "run":
         if args.state is None:
             parser.error(f"{args.action} needs --state")

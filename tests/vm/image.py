@@ -24,6 +24,7 @@ class ImageError(Exception):
 class Boot(NamedTuple):
     kernel: Path
     initrd: Path
+    release: str
 
 
 def call(*command: str | Path, cwd: Path | None = None, feed: bytes | None = None) -> bytes:
@@ -79,6 +80,7 @@ def build(work: Path, target: Path) -> None:
     target.mkdir()
     (target / "initrd").write_bytes(call("cpio", "-o", "-H", "newc", cwd=root, feed=names.encode()))
     shutil.copy(tree / f"boot/vmlinuz-{release}", target / "kernel")
+    (target / "release").write_text(release)
 
 
 def prepare() -> Boot:
@@ -93,4 +95,4 @@ def prepare() -> Boot:
             build(Path(work), Path(work) / "done")
             if not folder.exists():
                 (Path(work) / "done").rename(folder)
-    return Boot(folder / "kernel", folder / "initrd")
+    return Boot(folder / "kernel", folder / "initrd", (folder / "release").read_text())

@@ -17,9 +17,10 @@ mount -t sysfs sysfs /new/sys
 mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
 mount -t devtmpfs devtmpfs /new/dev
 mount -t tmpfs -o mode=755 tmpfs /new/run
-mkdir /new/dev/shm /new/dev/pts /new/run/vm
+mkdir /new/dev/shm /new/dev/pts /new/run/vm /new/run/standin
 mount -t tmpfs tmpfs /new/dev/shm
 mount -t devpts devpts /new/dev/pts
 ln -s /proc/self/fd /new/dev/fd
 mount -t 9p -o $shared vm /new/run/vm
+mount -t 9p -o $shared standin /new/run/standin
 exec switch_root /new /bin/bash /run/vm/boot.sh

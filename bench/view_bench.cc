@@ -1,0 +1,33 @@
+// Building the view of a host with 8 GPUs and 10 RDMA devices.
+#include <benchmark/benchmark.h>
+
+#include <filesystem>
+
+#include "broker/config.h"
+#include "tests/support/sysfs_tree.h"
+
+namespace rdmashim {
+namespace {
+
+// All that start-up does for it, with this many NICs and GPUs granted.
+void BuildView(benchmark::State& state) {
+  std::string top = std::filesystem::temp_directory_path() / "rdmashim-bench-XXXXXX";
+  test::SysfsTree tree(mkdtemp(top.data()));
+  tree.AddTrainingHost();
+  std::vector<std::string> nics;
+  std::vector<std::string> gpus;
+  for (int64_t i = 0; i < state.range(); ++i)
+    nics.push_back("mlx5_" + gpus.emplace_back(std::to_string(i)));
+  const policy::Policy policy;
+  for ([[maybe_unused]] auto iteration : state) {
+    const broker::Grant grant = broker::GrantOf(policy, nics, tree.sys());
+    const broker::GpuGrant gpu_grant(policy, gpus, sysfs::ListGpus(tree.sys()), tree.sys());
+    benchmark::DoNotOptimize(
+        sysfs::BuiltView(broker::SelectionOf(policy, grant, gpu_grant, tree.sys())));
+  }
+  std::filesystem::remove_all(top);
+}
+BENCHMARK(BuildView)->RangeMultiplier(2)->Range(1, 8)->Unit(benchmark::kMillisecond);
+
+}  // namespace
+}  // namespace rdmashim

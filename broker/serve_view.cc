@@ -1,0 +1,119 @@
+#include "broker/serve_view.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "absl/cleanup/cleanup.h"
+#include "broker/caller.h"
+#include "broker/threads.h"
+#include "broker/vetting.h"
+#include "protocol/netlink_socket.h"
+#include "sysfs_overlay/netlink_view.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using protocol::NetlinkName;
+
+// Each has a thread, so that a client which does not read its answers stalls only itself.
+constexpr int kMostSockets = 256;
+
+// The broker makes every rdma_cm id, so those bear its name.
+bool OwnsThread(Sandbox& sandbox, pid_t thread) {
+  const auto has = [thread](pid_t process) {
+    return syscall(SYS_tgkill, process, thread, 0) == 0 || errno == EPERM;
+  };
+  return has(getpid()) || std::ranges::any_of(sandbox.sessions.All(), [&](const auto& session) {
+           return has(session->process());
+         });
+}
+
+sysfs::NetlinkView ViewFor(const Call& call) {
+  const Config& config = call.sandbox.config;
+  return {.shows_device =
+              [&config](const std::string& name) {
+                return !config.hides_devices() || config.grant.GrantsName(name);
+              },
+          .shows_cm = [&config] { return !config.policy.enforce || !config.grant.empty(); },
+          .owns_thread = [&call](pid_t thread) { return OwnsThread(call.sandbox, thread); },
+          .refused =
+              [&call](const std::string& command, int error) {
+                Vetting vetting(call, "netlink", {{"command", command}});
+                vetting.Reject(error,
+                               "a sandbox may only read about its devices over RDMA netlink; run "
+                               "this outside it");
+                vetting.Finish();
+              }};
+}
+
+void Serve(const Call& call, int socket, uint32_t port) {
+  const sysfs::NetlinkView view = ViewFor(call);
+  std::string datagram(8192, '\0');
+  while (true) {
+    const ssize_t size = recv(socket, datagram.data(), datagram.size(), 0);
+    pollfd state = {.fd = socket, .events = POLLRDHUP, .revents = 0};
+    if (size < 0 || (size == 0 && poll(&state, 1, 0) != 0)) return;
+    for (const std::string& reply :
+         view.Serve({datagram.data(), static_cast<size_t>(size)}, port)) {
+      if (send(socket, reply.data(), reply.size(), MSG_NOSIGNAL) < 0) return;
+    }
+  }
+}
+
+bool Bind(const UniqueFd& socket, NetlinkName::End end, uint32_t port) {
+  const NetlinkName name = {.end = end, .port = port};
+  return bind(socket.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0;
+}
+
+// Returns the port id, or minus an errno.
+Result MakePair(UniqueFd& ours, UniqueFd& theirs) {
+  // The names are shared with every other sandbox of this network namespace.
+  constexpr int kAttempts = 8;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    std::array<int, 2> pair{};
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0) return -errno;
+    ours = UniqueFd(pair[0]);
+    theirs = UniqueFd(pair[1]);
+    uint32_t port = 0;
+    if (getrandom(&port, sizeof port, 0) == sizeof port && port != 0 &&
+        Bind(ours, NetlinkName::End::kBroker, port) &&
+        Bind(theirs, NetlinkName::End::kProgram, port)) {
+      return port;
+    }
+  }
+  return -ENOBUFS;
+}
+
+}  // namespace
+
+void GiveView(const Call& call) {
+  call.sandbox.listener.ReplyWithFd(call.ticket.id, call.sandbox.config.view->fd(), true);
+}
+
+void OpenNetlink(const Call& call, int type) {
+  const int kind = type & ~(SOCK_CLOEXEC | SOCK_NONBLOCK);
+  if (kind != SOCK_RAW && kind != SOCK_DGRAM) return call.Reply(-ESOCKTNOSUPPORT);
+
+  const auto ours = std::make_shared<UniqueFd>();
+  UniqueFd theirs;
+  const Result port = MakePair(*ours, theirs);
+  if (port < 0) return call.Reply(port);
+  if ((type & SOCK_NONBLOCK) != 0) fcntl(theirs.get(), F_SETFL, O_NONBLOCK);
+
+  static std::atomic<int> sockets = 0;
+  if (++sockets > kMostSockets || !StartDetached([call, ours, port] {
+        const absl::Cleanup leave = [] { --sockets; };
+        Serve(call, ours->get(), static_cast<uint32_t>(port));
+      })) {
+    --sockets;
+    return call.Reply(-ENOBUFS);
+  }
+  call.sandbox.listener.ReplyWithFd(call.ticket.id, theirs.get(), (type & SOCK_CLOEXEC) != 0);
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,152 @@
+#include "libshim/gpu_client.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "dmabuf/escapes.h"
+#include "libshim/device_fds.h"
+#include "libshim/report.h"
+#include "libshim/settings.h"
+#include "libshim/slot.h"
+#include "libshim/user_memory.h"
+#include "sandbox/proc_folder.h"
+#include "sandbox/signals.h"
+
+namespace rdmashim::shim {
+namespace {
+
+using dmabuf::Escape;
+using protocol::Op;
+
+// -1 if it is no NVIDIA node.
+int NvidiaMinor(int fd) {
+  struct stat status {};
+  const bool nvidia = Syscall(SYS_fstat, fd, &status) == 0 && S_ISCHR(status.st_mode) &&
+                      major(status.st_rdev) == dmabuf::kNvidiaMajor;
+  return nvidia ? static_cast<int>(minor(status.st_rdev)) : -1;
+}
+
+// The real ioctl, which goes on once the broker has read its argument.
+Result SendInspected(Slot& slot, int fd, uint32_t request, void* argument) {
+  const auto address = reinterpret_cast<uintptr_t>(argument);
+  Result result = slot.Send(Op::kGpu, fd, address, request);
+  if (result != -protocol::kWantsMemory) return result;
+  const UniqueFd memory(Syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDONLY | O_CLOEXEC));
+  if ((result = slot.Lend({memory.get()})) < 0 || (result = slot.Send(Op::kLendMemory, -1)) < 0) {
+    return result;
+  }
+  return slot.Send(Op::kGpu, fd, address, request);
+}
+
+// So that CUDA reports no dma-buf support, and libraries choose another route from the start.
+void HideDmabufSupport(const dmabuf::Control& control) {
+  if (control.cmd != dmabuf::kGpuGetInfo || control.status != 0 || control.paramsSize == 0) return;
+  auto* const count = static_cast<uint32_t*>(ToPointer(control.params));
+  const size_t room = (control.paramsSize - sizeof *count) / sizeof(dmabuf::GpuInfo);
+  for (dmabuf::GpuInfo& info :
+       std::span(reinterpret_cast<dmabuf::GpuInfo*>(count + 1), std::min<size_t>(*count, room))) {
+    if ((info.index & 0xffffff) == dmabuf::kDmabufCapability) info.data = 0;
+  }
+}
+
+// The nvidiactl fd that `client` was made on, or -1.
+int FindOwner(Slot& slot, uint32_t client) {
+  const auto owns = [&](int fd) {
+    return NvidiaMinor(fd) == dmabuf::kControlMinor &&
+           dmabuf::OwnsClient(client, [&](dmabuf::Control& question) {
+             return SendInspected(slot, fd, dmabuf::kControlRequest, &question);
+           });
+  };
+  static constinit std::atomic<int> last = -1;
+  int owner = last;
+  if (owns(owner)) return owner;
+  owner = -1;
+  sandbox::ForEachNumber("/proc/thread-self/fd", [&](int fd) {
+    if (owner < 0 && owns(fd)) owner = fd;
+  });
+  return last = owner;
+}
+
+Result Export(Slot& slot, int fd, const Escape& escape, void* argument) {
+  if (!IsUsable(argument, escape.size, Use::kWrite)) return -EFAULT;
+  dmabuf::ExportHead head{};
+  std::memcpy(&head, argument, sizeof head);
+  const int owner = FindOwner(slot, head.hClient);
+  const int target = Syscall(SYS_fcntl, head.fd, F_GETFD) < 0 ? -1 : head.fd;
+
+  // The broker asks again if the call was interrupted, which now only a stop can do.
+  const sandbox::BlockedSignals blocked;
+  Result result = -protocol::kUnknownFile;
+  for (int attempt = 0; attempt < 8 && result == -protocol::kUnknownFile; ++attempt) {
+    std::memcpy(slot.mailbox().request.data(), argument, escape.size);
+    result = slot.Lend({fd, owner, target});
+    if (result == 0) result = slot.Send(Op::kExport, fd, escape.request());
+  }
+  if (result == 0) std::memcpy(argument, slot.mailbox().response.data(), escape.size);
+  return result == -protocol::kUnknownFile ? -EMFILE : result;
+}
+
+void Trace(int fd, const Escape& escape, const std::byte* argument, Result result) {
+  const auto word = [&](size_t offset) {
+    return result < 0 ? 0 : verbs::Load<uint32_t>({argument, escape.size}, offset);
+  };
+  verbs::Text text;
+  text.Add("[%ld] fd %d %s(%#x) = %ld, status %#x", Syscall(SYS_gettid), fd, escape.name,
+           word(escape.inner_offset), result, word(escape.status_offset));
+  Report(protocol::LogLevel::kTrace, text.view());
+}
+
+}  // namespace
+
+const Escape* FindInspectedEscape(int fd, uint32_t request) {
+  const Escape* escape = dmabuf::FindEscape(request);
+  if (escape == nullptr) return nullptr;
+  const int saved = errno;
+  const int minor = NvidiaMinor(fd);
+  errno = saved;
+  return minor >= 0 && minor != dmabuf::kModesetMinor ? escape : nullptr;
+}
+
+Result GpuIoctl(int fd, uint32_t request, const Escape& escape, void* argument) {
+  Process* process = nullptr;
+  if (const Result result = Process::Attach(process); result < 0) return result;
+  Slot slot(*process);
+  auto* const bytes = static_cast<std::byte*>(argument);
+  Result result = escape.inner == dmabuf::Inner::kExport
+                      ? Export(slot, fd, escape, argument)
+                      : SendInspected(slot, fd, request, argument);
+  if (result == -protocol::kRefusedInStatus) {
+    if (!IsUsable(argument, escape.size, Use::kWrite)) return -EFAULT;
+    verbs::Store({bytes + escape.status_offset, sizeof(uint32_t)},
+                 dmabuf::RefusalStatus(escape.inner));
+    result = 0;
+  } else if (result == 0 && escape.inner == dmabuf::Inner::kControl &&
+             process->mailbox.load()->hides_dmabuf) {
+    HideDmabufSupport(verbs::Load<dmabuf::Control>({bytes, escape.size}));
+  }
+  if (settings.tracing()) Trace(fd, escape, bytes, result);
+  return result;
+}
+
+[[gnu::noinline]] void EditDriverParameters(int fd) {
+  const int saved = errno;
+  std::array<char, 8192> text{};
+  size_t size = 0;
+  for (Result more = 0;
+       (more = Syscall(SYS_pread64, fd, &text[size], text.size() - 1 - size, size)) > 0;) {
+    size += static_cast<size_t>(more);
+  }
+  constexpr std::string_view kLine = "ModifyDeviceFiles: 1";
+  if (char* const line = strstr(text.data(), kLine.data())) {
+    line[kLine.size() - 1] = '0';
+    const UniqueFd copy(Syscall(SYS_memfd_create, "params", MFD_CLOEXEC));
+    if (Syscall(SYS_pwrite64, copy.get(), text.data(), size, 0L) > 0) Replace(fd, copy);
+  }
+  errno = saved;
+}
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,67 @@
+// Whether a path leads to, or through, something that the sandbox does not have.
+//
+// The kernel resolves every path, so links, "..", fds and the working folder mean what they always
+// do. The shim only asks it where a name leads, and only if the name looks like a hidden one.
+#pragma once
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+
+#include "sysfs_overlay/view.h"
+
+namespace rdmashim::shim {
+
+inline constinit const sysfs::View kEmptyView{};
+inline constinit const sysfs::View* view = &kEmptyView;  // set by the constructor
+
+// Fetches the view from the broker. Without one, nothing is hidden.
+void LoadView();
+
+// None of these changes errno.
+
+// Whether the first `size` bytes of `path` name something hidden.
+bool LeadsToHidden(int folder, const char* path, size_t size);
+
+bool IsHiddenFrom(int folder, const char* path, const char* name);
+
+// `path` may be null.
+inline bool IsHidden(int folder, const char* path) {
+  if (path == nullptr) return false;
+  for (const char* name = path; *name != '\0'; ++name) {
+    if (*name == '/') continue;
+    if (view->names.MayStart(name[0], name[1])) [[unlikely]] {
+      return IsHiddenFrom(folder, path, name);
+    }
+    while (name[1] != '/' && name[1] != '\0') ++name;
+  }
+  return false;
+}
+
+// For a name that was just read from a folder. Must be shown every entry, "." included.
+bool IsHiddenEntry(int folder, const char* name, uint64_t inode);
+
+// For a call that must not be made on a hidden path: the empty one fails with ENOENT.
+inline const char* Shown(int folder, const char* path) {
+  return IsHidden(folder, path) ? "" : path;
+}
+
+// Whether a call's failure leaves its path to be judged. With these it may not even be readable.
+inline bool FoundSomething(int error) {
+  return error != ENOENT && error != EFAULT && error != ENAMETOOLONG;
+}
+
+// For a call that has no effects: it is made first, so that a bad pointer is the kernel's to find.
+template <typename Result>
+Result UnlessHidden(Result result, int folder, const char* path) {
+  if ((result < 0 && !FoundSomething(errno)) || !IsHidden(folder, path)) [[likely]] {
+    return result;
+  }
+  errno = ENOENT;
+  return -1;
+}
+
+// If `fd` is a sysfs file of a GID that the policy does not list, makes it that of an empty slot.
+void BlankUnlistedGid(int fd, const char* path);
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,25 @@
+// Answers a sandbox's RDMA netlink requests: the kernel's own answers, less what is not its to see.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "sysfs_overlay/netlink.h"
+
+namespace rdmashim::sysfs {
+
+struct NetlinkView {
+  // The datagrams that answer one, for a socket with this port id.
+  [[nodiscard]] std::vector<std::string> Serve(std::string_view datagram, uint32_t port) const;
+
+  std::function<bool(const std::string& name)> shows_device;
+  std::function<bool()> shows_cm;
+  std::function<bool(pid_t thread)> owns_thread;
+  // Told of each request that is refused, unless it is a probe.
+  std::function<void(const std::string& command, int error)> refused;
+  std::function<Answer(unsigned, bool, const Attributes&)> ask = AskKernel;
+};
+
+}  // namespace rdmashim::sysfs

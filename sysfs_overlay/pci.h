@@ -1,0 +1,37 @@
+// Where things stand in the PCI tree. Every path is a canonical one below /sys/devices.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace rdmashim::sysfs {
+
+// Such as 0000:1a:00.0. A domain may have more digits.
+bool IsPciAddress(std::string_view name);
+
+// The PCI functions on the way to `path`, outermost first.
+std::vector<std::string> PciChain(const std::string& path);
+
+// The innermost of those, which for a subfunction is not its parent folder. Empty if there is none.
+std::string PciFunctionOf(const std::string& path);
+
+// The folder of the host bridge above `path`, such as /sys/devices/pci0000:00.
+std::string HostBridgeOf(const std::string& path);
+
+// -1 if the firmware does not say.
+int NumaNodeOf(const std::string& function);
+
+// As `nvidia-smi topo -m` has them, nearest first.
+enum class Distance : uint8_t { kPix, kPxb, kPhb, kNode, kSys };
+
+struct DistanceInfo {
+  const char* name;
+  const char* meaning;
+};
+const DistanceInfo& InfoOf(Distance distance);
+
+Distance DistanceBetween(const std::string& function, const std::string& other);
+
+}  // namespace rdmashim::sysfs

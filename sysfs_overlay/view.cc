@@ -1,0 +1,77 @@
+#include "sysfs_overlay/view.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace rdmashim::sysfs {
+namespace {
+
+constexpr size_t kNone = std::string_view::npos;
+
+// Whether `path` is, or lies below, one in the list.
+bool IsWithinAny(std::string_view path, std::string_view list) {
+  while (!list.empty()) {
+    const std::string_view folder = list.data();
+    if (path.starts_with(folder) && (path.size() == folder.size() || path[folder.size()] == '/')) {
+      return true;
+    }
+    list.remove_prefix(folder.size() + 1);
+  }
+  return false;
+}
+
+// The folder of the RDMA device or node that `path` lies in; empty if there is none.
+std::string_view DeviceFolder(std::string_view path) {
+  const size_t devices = path.find("/sys/devices/");
+  for (size_t at = devices; at != kNone;) {
+    const size_t end = path.find('/', at + 1);
+    if (end == kNone) break;
+    const std::string_view name(&path[at + 1], end - at - 1);
+    if (std::ranges::find(kRdmaClasses, name) != kRdmaClasses.end()) {
+      return {path.data(), std::min(path.find('/', end + 1), path.size())};
+    }
+    at = end;
+  }
+  return {};
+}
+
+}  // namespace
+
+View::Arrays View::arrays() const {
+  const auto* inodes = reinterpret_cast<const uint64_t*>(this + 1);
+  const auto* gids = reinterpret_cast<const GidRange*>(inodes + kept_inodes);
+  const auto* text = reinterpret_cast<const char*>(gids + gid_ranges);
+  return {{inodes, kept_inodes},
+          {gids, gid_ranges},
+          {text, kept_bytes},
+          {text + kept_bytes, hidden_bytes}};
+}
+
+bool View::Keeps(std::string_view folder) const {
+  if (IsWithinAny(folder, arrays().kept)) return true;
+  std::array<char, 512> path{};
+  struct stat status {};
+  if (folder.size() >= path.size()) return false;
+  std::memcpy(path.data(), folder.data(), folder.size());
+  return syscall(SYS_newfstatat, AT_FDCWD, path.data(), &status, 0) == 0 &&
+         std::ranges::count(arrays().kept_inodes, status.st_ino) != 0;
+}
+
+bool View::Hides(std::string_view path) const {
+  if (IsWithinAny(path, arrays().hidden)) return true;
+  const std::string_view folder = lists_devices ? DeviceFolder(path) : "";
+  return !folder.empty() && !Keeps(folder);
+}
+
+bool View::ShowsGid(const std::array<uint8_t, 16>& gid) const {
+  return !lists_gids || std::ranges::any_of(arrays().gids, [&](const GidRange& range) {
+    return range.first <= gid && gid <= range.last;
+  });
+}
+
+}  // namespace rdmashim::sysfs

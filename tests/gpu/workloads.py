@@ -1,0 +1,170 @@
+"""One piece of GPU work for check.py. Prints its answer and its times as JSON."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from typing import Any, Callable, Tuple
+
+STARTED = time.monotonic()
+COUNT = 1 << 20
+SIZE = 4 * COUNT
+SKIPPED = 77
+DMA_BUF_SUPPORTED = 124
+
+# values[i] = 3 * values[i] + i. The driver compiles it for whichever GPU there is.
+PTX = b"""
+.version 6.3
+.target sm_75
+.address_size 64
+.visible .entry step(.param .u64 values) {
+  .reg .u32 %r<5>;
+  .reg .u64 %a<3>;
+  mov.u32 %r0, %ctaid.x;
+  mov.u32 %r1, %ntid.x;
+  mov.u32 %r2, %tid.x;
+  mad.lo.u32 %r3, %r0, %r1, %r2;
+  ld.param.u64 %a0, [values];
+  mul.wide.u32 %a1, %r3, 4;
+  add.u64 %a2, %a0, %a1;
+  ld.u32 %r4, [%a2];
+  mad.lo.u32 %r4, %r4, 3, %r3;
+  st.u32 [%a2], %r4;
+  ret;
+}
+"""
+
+# The answer, and a step to time.
+Work = Tuple[str, Callable[[], object]]
+
+
+class Cuda:
+    """The driver API, on the first GPU."""
+
+    def __init__(self) -> None:
+        self.library = ctypes.CDLL("libcuda.so.1")
+        self.call("cuInit", 0)
+        self.device = self.get(ctypes.c_int(), "cuDeviceGet", 0)
+        context = self.get(ctypes.c_void_p(), "cuDevicePrimaryCtxRetain", self.device)
+        self.call("cuCtxSetCurrent", context)
+
+    def call(self, name: str, *args: Any) -> None:
+        if status := getattr(self.library, name)(*args):
+            sys.exit(f"{name} failed with CUDA error {status}")
+
+    def get(self, result: Any, name: str, *args: Any) -> Any:
+        self.call(name, ctypes.byref(result), *args)
+        return result
+
+    def allocate(self, name: str, *flags: int) -> Any:
+        return self.get(ctypes.c_void_p(), name, ctypes.c_size_t(SIZE), *flags)
+
+
+def kernel(allocator: str, *flags: int) -> Work:
+    cuda = Cuda()
+    module = cuda.get(ctypes.c_void_p(), "cuModuleLoadData", PTX)
+    function = cuda.get(ctypes.c_void_p(), "cuModuleGetFunction", module, b"step")
+    values = cuda.allocate(allocator, *flags)
+    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(values))
+
+    def step() -> None:
+        cuda.call("cuLaunchKernel", function, COUNT // 256, 1, 1, 256, 1, 1, 0, None, parameters,
+                  None)
+        cuda.call("cuCtxSynchronize")
+
+    host = (ctypes.c_uint32 * COUNT)(*range(COUNT))
+    cuda.call("cuMemcpy", values, host, ctypes.c_size_t(SIZE))
+    step()
+    cuda.call("cuMemcpy", host, values, ctypes.c_size_t(SIZE))
+    if list(host) != list(range(0, 4 * COUNT, 4)):
+        sys.exit("the kernel's results are wrong")
+    return f"{COUNT} values right", step
+
+
+def dmabuf() -> Work:
+    cuda = Cuda()
+    supported = cuda.get(ctypes.c_int(), "cuDeviceGetAttribute", DMA_BUF_SUPPORTED, cuda.device)
+    memory = cuda.allocate("cuMemAlloc_v2")
+
+    def export() -> bool:
+        fd = ctypes.c_int(-1)
+        if cuda.library.cuMemGetHandleForAddressRange(ctypes.byref(fd), memory,
+                                                      ctypes.c_size_t(SIZE), 1, ctypes.c_uint64(0)):
+            return False
+        whole = os.lseek(fd.value, 0, os.SEEK_END) == SIZE
+        os.close(fd.value)
+        return whole
+
+    return (("supported" if supported.value else "unsupported") +
+            (", exported" if export() else ", not exported")), export
+
+
+def load_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        print("PyTorch is not installed", file=sys.stderr)
+        sys.exit(SKIPPED)
+    torch.manual_seed(0)
+    return torch
+
+
+def train() -> Work:
+    torch = load_torch()
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.ReLU(),
+                                torch.nn.Linear(512, 1)).cuda()
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
+    inputs = torch.randn(256, 512).pin_memory()
+
+    def step() -> float:
+        optimiser.zero_grad()
+        loss = (model(inputs.cuda(non_blocking=True)) - 1).square().mean()
+        loss.backward()
+        optimiser.step()
+        return float(loss)
+
+    return f"loss {step():.3f}, then {step():.3f}", step
+
+
+def allreduce() -> Work:
+    torch = load_torch()
+    import torch.distributed as distributed
+    store = os.path.join(tempfile.mkdtemp(), "store")
+    distributed.init_process_group("nccl", f"file://{store}", rank=0, world_size=1)
+    values = torch.ones(COUNT, device="cuda")
+
+    def step() -> float:
+        distributed.all_reduce(values)
+        return float(values.sum())
+
+    return f"sum {step():.0f}", step
+
+
+WORKLOADS: dict[str, Callable[[], Work]] = {
+    "device": lambda: kernel("cuMemAlloc_v2"),
+    "pinned": lambda: kernel("cuMemHostAlloc", 2),  # mapped
+    "managed": lambda: kernel("cuMemAllocManaged", 1),  # to every stream
+    "dmabuf": dmabuf,
+    "train": train,
+    "allreduce": allreduce,
+}
+
+
+def main() -> None:
+    answer, step = WORKLOADS[sys.argv[1]]()
+    start = time.monotonic() - STARTED
+    steps = []
+    for _ in range(50):
+        before = time.perf_counter()
+        step()
+        steps.append(time.perf_counter() - before)
+    print(json.dumps({"answer": answer, "start": start, "step": statistics.median(steps)}))
+
+
+if __name__ == "__main__":
+    main()

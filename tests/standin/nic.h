@@ -1,0 +1,59 @@
+// A stand-in for a NIC with mapped queues, for tests only.
+//
+// It speaks as much of mlx5's ABI as stock libmlx5 needs for RC on one host. Memory is pinned by
+// the kernel's real ib_umem code, and a kernel thread plays the hardware. It checks keys and
+// rights, but is no model of a real device's errors, ordering or speed.
+#pragma once
+
+#include <rdma/ib_umem.h>
+#include <rdma/ib_verbs.h>
+
+// Pinned memory, reached through the addresses that a device would be given.
+struct nic_memory {
+	struct ib_umem *umem;
+	void *mapping;
+	u8 *bytes;
+};
+
+struct nic_context {
+	struct ib_ucontext ib;
+	struct page *doorbell;
+};
+
+struct nic_pd {
+	struct ib_pd ib;
+};
+
+struct nic_mr {
+	struct ib_mr ib;
+	struct nic_memory memory;
+	u64 iova;
+	u64 length;
+	int access;
+};
+
+struct nic_cq {
+	struct ib_cq ib;
+	struct nic_memory queue, record;
+	u32 produced;
+};
+
+struct nic_qp {
+	struct ib_qp ib;
+	struct nic_context *context;
+	struct nic_memory queues, record;
+	u32 sq_blocks, rq_entries, rq_shift;
+	u16 sent, received;
+	u32 peer;
+	bool signal_all, rung;
+	enum ib_qp_state state;
+};
+
+struct nic {
+	struct ib_device ib;
+	struct mutex lock; // of everything
+	struct xarray mrs, qps;
+	struct task_struct *engine;
+};
+
+int nic_engine(void *nic);

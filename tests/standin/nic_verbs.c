@@ -1,0 +1,371 @@
+// The stand-in NIC's driver. It binds to QEMU's "edu" function, only to have a place on PCI.
+#include "nic.h"
+
+#include <linux/kthread.h>
+#include <linux/module.h>
+#include <linux/pci.h>
+#include <linux/vmalloc.h>
+#if __has_include(<rdma/iter.h>)
+#include <rdma/iter.h>
+#endif
+#include <rdma/mlx5-abi.h>
+#include <rdma/uverbs_ioctl.h>
+
+#define GUID 0x0200000000000001ULL
+#define LID 7
+#define MOST_ENTRIES 16384
+
+#define to_nic(device) container_of(device, struct nic, ib)
+#define to_qp(ibqp) container_of(ibqp, struct nic_qp, ib)
+
+// Takes `umem`, which may be an error. The guest has no IOMMU, so bus addresses are physical.
+static int map_memory(struct nic_memory *memory, struct ib_umem *umem)
+{
+	struct ib_block_iter block;
+	struct page **pages;
+	size_t count = 0;
+
+	if (IS_ERR(umem))
+		return PTR_ERR(umem);
+	pages = kvcalloc(ib_umem_num_pages(umem), sizeof(*pages), GFP_KERNEL);
+	if (pages) {
+		rdma_umem_for_each_dma_block (umem, &block, PAGE_SIZE)
+			pages[count++] = pfn_to_page(PHYS_PFN(rdma_block_iter_dma_address(&block)));
+		memory->mapping = vmap(pages, count, VM_MAP, PAGE_KERNEL);
+		kvfree(pages);
+	}
+	if (!memory->mapping) {
+		ib_umem_release(umem);
+		return -ENOMEM;
+	}
+	memory->umem = umem;
+	memory->bytes = memory->mapping + ib_umem_offset(umem);
+	return 0;
+}
+
+// From the address space of whoever made the system call.
+static int pin(struct ib_device *device, struct nic_memory *memory, u64 address, size_t size)
+{
+	return map_memory(memory, ib_umem_get(device, address, size, IB_ACCESS_LOCAL_WRITE));
+}
+
+static void unpin(struct nic_memory *memory)
+{
+	vunmap(memory->mapping);
+	ib_umem_release(memory->umem);
+}
+
+#define read_payload(to, udata) ib_copy_from_udata(to, udata, min(sizeof(*(to)), (udata)->inlen))
+#define write_payload(udata, from)                                                                 \
+	ib_copy_to_udata(udata, from, min(sizeof(*(from)), (udata)->outlen))
+
+static int query_device(struct ib_device *device, struct ib_device_attr *attr,
+			struct ib_udata *udata)
+{
+	*attr = (struct ib_device_attr){
+		.vendor_id = 0x15b3,
+		.max_mr_size = ~0ULL,
+		.page_size_cap = PAGE_SIZE,
+		.max_qp = 65536,
+		.max_qp_wr = MOST_ENTRIES,
+		.max_send_sge = 1,
+		.max_recv_sge = 1,
+		.max_cq = 65536,
+		.max_cqe = 4 * MOST_ENTRIES,
+		.max_mr = 1 << 20,
+		.max_pd = 65536,
+		.max_qp_rd_atom = 16,
+		.max_qp_init_rd_atom = 16,
+		.max_pkeys = 1,
+	};
+	return 0;
+}
+
+static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *attr)
+{
+	*attr = (struct ib_port_attr){
+		.state = IB_PORT_ACTIVE,
+		.phys_state = IB_PORT_PHYS_STATE_LINK_UP,
+		.lid = LID,
+		.max_mtu = IB_MTU_4096,
+		.active_mtu = IB_MTU_4096,
+		.gid_tbl_len = 1,
+		.pkey_tbl_len = 1,
+		.max_msg_sz = 1 << 30,
+		.active_width = IB_WIDTH_4X,
+		.active_speed = IB_SPEED_EDR,
+	};
+	return 0;
+}
+
+static int get_port_immutable(struct ib_device *device, u32 port, struct ib_port_immutable *facts)
+{
+	facts->gid_tbl_len = facts->pkey_tbl_len = 1;
+	facts->core_cap_flags = RDMA_CORE_CAP_PROT_IB;
+	return 0;
+}
+
+static int query_gid(struct ib_device *device, u32 port, int index, union ib_gid *gid)
+{
+	gid->global.subnet_prefix = cpu_to_be64(0xfe80ULL << 48);
+	gid->global.interface_id = device->node_guid;
+	return 0;
+}
+
+static int query_pkey(struct ib_device *device, u32 port, u16 index, u16 *pkey)
+{
+	*pkey = 0xffff;
+	return 0;
+}
+
+static int alloc_ucontext(struct ib_ucontext *ib, struct ib_udata *udata)
+{
+	struct nic_context *context = container_of(ib, struct nic_context, ib);
+	struct mlx5_ib_alloc_ucontext_req_v2 request = {};
+	struct mlx5_ib_alloc_ucontext_resp response = {
+		.qp_tab_size = 1 << 24,
+		.bf_reg_size = 512,
+		.tot_bfregs = 2,
+		.cache_line_size = 64,
+		.max_sq_desc_sz = 512,
+		.max_rq_desc_sz = 512,
+		.max_send_wqebb = 8 * MOST_ENTRIES,
+		.max_recv_wr = MOST_ENTRIES,
+		.num_ports = 1,
+		.log_uar_size = PAGE_SHIFT,
+		.num_uars_per_page = 1,
+		.response_length = sizeof(response),
+	};
+
+	if (read_payload(&request, udata) || write_payload(udata, &response))
+		return -EFAULT;
+	if (request.flags & MLX5_IB_ALLOC_UCTX_DEVX)
+		return -EOPNOTSUPP;
+	context->doorbell = alloc_page(GFP_KERNEL | __GFP_ZERO);
+	return context->doorbell ? 0 : -ENOMEM;
+}
+
+static void dealloc_ucontext(struct ib_ucontext *ib)
+{
+	put_page(container_of(ib, struct nic_context, ib)->doorbell);
+}
+
+static int map_doorbell(struct ib_ucontext *ib, struct vm_area_struct *area)
+{
+	vm_flags_set(area, VM_DONTCOPY);
+	return vm_insert_page(area, area->vm_start,
+			      container_of(ib, struct nic_context, ib)->doorbell);
+}
+
+static int alloc_pd(struct ib_pd *pd, struct ib_udata *udata)
+{
+	return 0;
+}
+
+static struct ib_mr *make_mr(struct ib_pd *pd, struct ib_umem *umem, u64 iova, u64 length,
+			     int access)
+{
+	struct nic_memory memory = {};
+	struct nic_mr *mr;
+	int error = map_memory(&memory, umem);
+	u32 index;
+
+	if (error)
+		return ERR_PTR(error);
+	guard(mutex)(&to_nic(pd->device)->lock);
+	mr = kzalloc(sizeof(*mr), GFP_KERNEL);
+	if (!mr ||
+	    xa_alloc(&to_nic(pd->device)->mrs, &index, mr, XA_LIMIT(1, 1 << 20), GFP_KERNEL)) {
+		kfree(mr);
+		unpin(&memory);
+		return ERR_PTR(-ENOMEM);
+	}
+	mr->memory = memory;
+	mr->iova = iova;
+	mr->length = length;
+	mr->access = access;
+	mr->ib.lkey = mr->ib.rkey = index << 8 | 0x42;
+	return &mr->ib;
+}
+
+static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access,
+				 struct ib_udata *udata)
+{
+	return make_mr(pd, ib_umem_get(pd->device, start, length, access), iova, length, access);
+}
+
+static struct ib_mr *reg_user_mr_dmabuf(struct ib_pd *pd, u64 offset, u64 length, u64 iova, int fd,
+					int access, struct uverbs_attr_bundle *attrs)
+{
+	struct ib_umem_dmabuf *umem =
+		ib_umem_dmabuf_get_pinned(pd->device, offset, length, fd, access);
+
+	return IS_ERR(umem) ? ERR_CAST(umem) : make_mr(pd, &umem->umem, iova, length, access);
+}
+
+static int dereg_mr(struct ib_mr *ib, struct ib_udata *udata)
+{
+	struct nic_mr *mr = container_of(ib, struct nic_mr, ib);
+
+	scoped_guard(mutex, &to_nic(ib->device)->lock)
+		xa_erase(&to_nic(ib->device)->mrs, ib->lkey >> 8);
+	unpin(&mr->memory);
+	kfree(mr);
+	return 0;
+}
+
+static int destroy_cq(struct ib_cq *ib, struct ib_udata *udata)
+{
+	struct nic_cq *cq = container_of(ib, struct nic_cq, ib);
+
+	unpin(&cq->queue);
+	unpin(&cq->record);
+	return 0;
+}
+
+static int create_cq(struct ib_cq *ib, const struct ib_cq_init_attr *attr,
+		     struct uverbs_attr_bundle *attrs)
+{
+	struct nic_cq *cq = container_of(ib, struct nic_cq, ib);
+	struct mlx5_ib_create_cq request = {};
+	int error;
+
+	if (read_payload(&request, &attrs->driver_udata) || request.cqe_size != 64)
+		return -EINVAL;
+	ib->cqe = roundup_pow_of_two(attr->cqe + 1) - 1;
+	error = pin(ib->device, &cq->queue, request.buf_addr, (ib->cqe + 1) * 64UL)
+			?: pin(ib->device, &cq->record, request.db_addr, 8);
+	if (error)
+		destroy_cq(ib, NULL);
+	return error;
+}
+
+static int destroy_qp(struct ib_qp *ib, struct ib_udata *udata)
+{
+	scoped_guard(mutex, &to_nic(ib->device)->lock)
+		xa_erase(&to_nic(ib->device)->qps, ib->qp_num);
+	unpin(&to_qp(ib)->queues);
+	unpin(&to_qp(ib)->record);
+	return 0;
+}
+
+static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_udata *udata)
+{
+	struct nic *nic = to_nic(ib->device);
+	struct nic_qp *qp = to_qp(ib);
+	struct mlx5_ib_create_qp request = {};
+	struct mlx5_ib_create_qp_resp response = {};
+	int error;
+
+	if (attr->qp_type != IB_QPT_RC || attr->srq || !udata)
+		return -EOPNOTSUPP;
+	if (read_payload(&request, udata) || write_payload(udata, &response) ||
+	    request.sq_wqe_count - 1 >= 8 * MOST_ENTRIES || request.rq_wqe_count > MOST_ENTRIES ||
+	    request.rq_wqe_shift > 9)
+		return -EINVAL;
+	qp->context = rdma_udata_to_drv_context(udata, struct nic_context, ib);
+	qp->sq_blocks = request.sq_wqe_count;
+	qp->rq_entries = request.rq_wqe_count;
+	qp->rq_shift = request.rq_wqe_shift;
+	qp->signal_all = attr->sq_sig_type == IB_SIGNAL_ALL_WR;
+	error = pin(ib->device, &qp->queues, request.buf_addr,
+		    (qp->rq_entries << qp->rq_shift) + qp->sq_blocks * 64)
+			?: pin(ib->device, &qp->record, request.db_addr, 8);
+	scoped_guard(mutex, &nic->lock) error =
+		error ?: xa_alloc(&nic->qps, &ib->qp_num, qp, XA_LIMIT(16, 65551), GFP_KERNEL);
+	if (error)
+		destroy_qp(ib, NULL);
+	return error;
+}
+
+static int modify_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask, struct ib_udata *udata)
+{
+	guard(mutex)(&to_nic(ib->device)->lock);
+	if (mask & IB_QP_DEST_QPN)
+		to_qp(ib)->peer = attr->dest_qp_num;
+	if (mask & IB_QP_STATE)
+		to_qp(ib)->state = attr->qp_state;
+	return 0;
+}
+
+static int query_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask,
+		    struct ib_qp_init_attr *init)
+{
+	attr->qp_state = attr->cur_qp_state = to_qp(ib)->state;
+	attr->dest_qp_num = to_qp(ib)->peer;
+	return 0;
+}
+
+static const struct ib_device_ops operations = {
+	.owner = THIS_MODULE,
+	.driver_id = RDMA_DRIVER_MLX5,
+	.uverbs_abi_ver = MLX5_IB_UVERBS_ABI_VERSION,
+	.query_device = query_device,
+	.query_port = query_port,
+	.get_port_immutable = get_port_immutable,
+	.query_gid = query_gid,
+	.query_pkey = query_pkey,
+	.alloc_ucontext = alloc_ucontext,
+	.dealloc_ucontext = dealloc_ucontext,
+	.mmap = map_doorbell,
+	.alloc_pd = alloc_pd,
+	.dealloc_pd = alloc_pd, // neither has anything to do
+	.reg_user_mr = reg_user_mr,
+	.reg_user_mr_dmabuf = reg_user_mr_dmabuf,
+	.dereg_mr = dereg_mr,
+	.create_cq = create_cq,
+	.destroy_cq = destroy_cq,
+	.create_qp = create_qp,
+	.modify_qp = modify_qp,
+	.query_qp = query_qp,
+	.destroy_qp = destroy_qp,
+	INIT_RDMA_OBJ_SIZE(ib_ucontext, nic_context, ib),
+	INIT_RDMA_OBJ_SIZE(ib_pd, nic_pd, ib),
+	INIT_RDMA_OBJ_SIZE(ib_cq, nic_cq, ib),
+	INIT_RDMA_OBJ_SIZE(ib_qp, nic_qp, ib),
+};
+
+static int probe(struct pci_dev *function, const struct pci_device_id *id)
+{
+	struct nic *nic = ib_alloc_device(nic, ib);
+	int error;
+
+	if (!nic)
+		return -ENOMEM;
+	dma_set_mask_and_coherent(&function->dev, DMA_BIT_MASK(64));
+	dma_set_max_seg_size(&function->dev, UINT_MAX);
+	mutex_init(&nic->lock);
+	xa_init_flags(&nic->mrs, XA_FLAGS_ALLOC);
+	xa_init_flags(&nic->qps, XA_FLAGS_ALLOC);
+	nic->ib.node_type = RDMA_NODE_IB_CA;
+	nic->ib.node_guid = cpu_to_be64(GUID);
+	nic->ib.phys_port_cnt = nic->ib.num_comp_vectors = 1;
+	nic->ib.dev.parent = &function->dev;
+	ib_set_device_ops(&nic->ib, &operations);
+	pci_set_drvdata(function, nic);
+	nic->engine = kthread_run(nic_engine, nic, "standin_nic");
+	error = PTR_ERR_OR_ZERO(nic->engine)
+			?: ib_register_device(&nic->ib, "standin%d", &function->dev);
+	if (error && !IS_ERR(nic->engine))
+		kthread_stop(nic->engine);
+	if (error)
+		ib_dealloc_device(&nic->ib);
+	return error;
+}
+
+static void remove(struct pci_dev *function)
+{
+	struct nic *nic = pci_get_drvdata(function);
+
+	ib_unregister_device(&nic->ib);
+	kthread_stop(nic->engine);
+	ib_dealloc_device(&nic->ib);
+}
+
+static const struct pci_device_id functions[] = {{PCI_DEVICE(0x1234, 0x11e8)}, {}};
+static struct pci_driver nic_driver = {
+	.name = "standin_nic", .id_table = functions, .probe = probe, .remove = remove};
+module_pci_driver(nic_driver);
+
+MODULE_DESCRIPTION("rdmashim's stand-in for a NIC");
+MODULE_LICENSE("Dual MIT/GPL");
