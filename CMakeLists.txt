@@ -15,6 +15,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 option(BUILD_TESTING "Build the tests and benchmarks" ON)
+set(RDMASHIM_SANITIZE "" CACHE STRING "What to give -fsanitize=; for the tests only")
 option(RDMASHIM_WERROR "Treat warnings as errors" OFF)
 
 add_compile_options(-Wall -Wextra $<$<BOOL:${RDMASHIM_WERROR}>:-Werror> -ffunction-sections
@@ -23,6 +24,13 @@ add_compile_options(-Wall -Wextra $<$<BOOL:${RDMASHIM_WERROR}>:-Werror> -ffuncti
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-format-overflow>)
 add_link_options(-Wl,--gc-sections -Wl,-z,now -Wl,-z,relro)
 include_directories(${PROJECT_SOURCE_DIR})
+
+set(static_link -static-pie)
+if(RDMASHIM_SANITIZE)
+  set(static_link "")
+  add_compile_options(-O1 -g1 -fsanitize=${RDMASHIM_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${RDMASHIM_SANITIZE})
+endif()
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
@@ -42,11 +50,19 @@ add_library(rdmashim_core STATIC
   verbs/table.cc)
 target_compile_options(rdmashim_core PRIVATE ${freestanding})
 
-file(GLOB shim_sources CONFIGURE_DEPENDS libshim/*.cc)
-add_library(shim SHARED ${shim_sources})
+# The benchmarks and fuzzers call the client's code without being wrapped by it.
+file(GLOB wrapper_sources CONFIGURE_DEPENDS libshim/wrap_*.cc libshim/next.cc libshim/start.cc)
+file(GLOB client_sources CONFIGURE_DEPENDS libshim/*.cc)
+list(REMOVE_ITEM client_sources ${wrapper_sources})
+add_library(shim_client STATIC ${client_sources})
+target_compile_options(shim_client PRIVATE ${freestanding} -fno-delete-null-pointer-checks)
+target_link_libraries(shim_client PUBLIC rdmashim_core)
+
+add_library(shim SHARED ${wrapper_sources})
 target_compile_options(shim PRIVATE ${freestanding} -fno-delete-null-pointer-checks)
 target_compile_definitions(shim PRIVATE RDMASHIM_LIB_TO_BIN="${lib_to_bin}/")
-target_link_libraries(shim PRIVATE rdmashim_core ${CMAKE_DL_LIBS})
+target_link_libraries(shim PRIVATE shim_client
+                      -Wl,--push-state,--no-as-needed -l:libdl.so.2 -Wl,--pop-state)
 target_link_options(shim PRIVATE -Wl,--as-needed -Wl,--no-undefined -Wl,-z,initfirst -Wl,-z,nodelete
                     -Wl,--version-script=${PROJECT_SOURCE_DIR}/libshim/exports.map)
 set_target_properties(shim PROPERTIES OUTPUT_NAME rdmashim
@@ -55,24 +71,27 @@ set_target_properties(shim PROPERTIES OUTPUT_NAME rdmashim
 file(GLOB broker_sources CONFIGURE_DEPENDS broker/*.cc dmabuf/*.cc sysfs_overlay/*.cc)
 list(FILTER broker_sources EXCLUDE REGEX /sysfs_overlay/view.cc$)
 add_library(rdmashim_broker STATIC ${broker_sources}
-  policy/learner.cc policy/policy.cc policy/reader.cc policy/values.cc policy/wording.cc
-  sandbox/filter.cc sandbox/landlock.cc sandbox/nodes.cc)
+  policy/ceiling.cc policy/learner.cc policy/policy.cc policy/reader.cc policy/values.cc
+  policy/wording.cc
+  sandbox/filter.cc sandbox/landlock.cc sandbox/nodes.cc sandbox/oci_spec.cc)
 target_link_libraries(rdmashim_broker PUBLIC rdmashim_core static_abseil static_seccomp
                       nlohmann_json::nlohmann_json PRIVATE header_toml)
 
+add_library(rdmashim_cli STATIC cli/exec.cc cli/installation.cc cli/runtime_line.cc)
+target_compile_definitions(rdmashim_cli PRIVATE RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
+target_link_libraries(rdmashim_cli PUBLIC rdmashim_broker)
+
 # Both commands are wholly static: they run in any image, and LD_PRELOAD does not reach them.
 add_executable(rdmashim
-  cli/check.cc cli/exec.cc cli/learn.cc cli/main.cc cli/replay.cc cli/run.cc cli/status.cc
-  cli/topo.cc)
-target_compile_definitions(rdmashim PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}"
-                           RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
-target_link_libraries(rdmashim PRIVATE rdmashim_broker CLI11::CLI11 -static-pie)
+  cli/check.cc cli/doctor.cc cli/init.cc cli/learn.cc cli/main.cc cli/replay.cc cli/run.cc
+  cli/status.cc cli/topo.cc)
+target_compile_definitions(rdmashim PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}")
+target_link_libraries(rdmashim PRIVATE rdmashim_cli CLI11::CLI11 ${static_link})
 
-add_executable(rdmashim-runtime cli/runtime_main.cc cli/exec.cc)
-target_link_libraries(rdmashim-runtime PRIVATE rdmashim_broker
-                      -static-pie)
+add_executable(rdmashim-runtime cli/container_create.cc cli/container_state.cc cli/runtime_main.cc)
+target_link_libraries(rdmashim-runtime PRIVATE rdmashim_cli ${static_link})
 
-install(TARGETS shim rdmashim rdmashim-runtime)
+include(cmake/packaging.cmake)
 
 if(BUILD_TESTING)
   enable_testing()

@@ -1,4 +1,8 @@
 find_package(benchmark REQUIRED)
 
-add_executable(benchmarks request_bench.cc view_bench.cc)
-target_link_libraries(benchmarks PRIVATE sysfs_tree benchmark::benchmark_main)
+add_executable(benchmarks process_bench.cc request_bench.cc view_bench.cc)
+target_link_libraries(benchmarks PRIVATE shim_client sysfs_tree benchmark::benchmark_main)
+
+add_executable(scale scale.cc)
+pkg_check_modules(ibverbs REQUIRED IMPORTED_TARGET libibverbs)
+target_link_libraries(scale PRIVATE rdmashim_broker PkgConfig::ibverbs)

@@ -20,7 +20,7 @@ void BuildView(benchmark::State& state) {
     nics.push_back("mlx5_" + gpus.emplace_back(std::to_string(i)));
   const policy::Policy policy;
   for ([[maybe_unused]] auto iteration : state) {
-    const broker::Grant grant = broker::GrantOf(policy, nics, tree.sys());
+    const broker::Grant grant = broker::GrantOf(policy, {.devices = nics}, tree.sys());
     const broker::GpuGrant gpu_grant(policy, gpus, sysfs::ListGpus(tree.sys()), tree.sys());
     benchmark::DoNotOptimize(
         sysfs::BuiltView(broker::SelectionOf(policy, grant, gpu_grant, tree.sys())));

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "policy/policy.h"
 #include "sandbox/unique_fd.h"
 
 namespace rdmashim::broker {
@@ -28,5 +30,8 @@ class AuditLog {
   UniqueFd fd_;
   bool torn_ = false;  // the file ends in part of a line
 };
+
+// None if the policy names no file.
+absl::StatusOr<std::optional<AuditLog>> OpenAuditLog(const policy::Policy& policy);
 
 }  // namespace rdmashim::broker

@@ -21,12 +21,6 @@ constexpr uint64_t kMostKindsLogged = 1000;
 
 constexpr std::array<const char*, 3> kVerdicts = {"allowed", "refused", "would_refuse"};
 
-std::string NewSandboxId() {
-  uint64_t id = static_cast<uint64_t>(getpid());
-  std::ignore = getrandom(&id, 6, 0);
-  return absl::StrFormat("%012x", id);
-}
-
 std::string HostName() {
   utsname names{};
   uname(&names);
@@ -49,12 +43,19 @@ Json NeedToJson(const policy::Need& need) {
 
 }  // namespace
 
+std::string NewSandboxId() {
+  uint64_t id = static_cast<uint64_t>(getpid());
+  std::ignore = getrandom(&id, 6, 0);
+  return absl::StrFormat("%012x", id);
+}
+
 std::string Dump(const Json& json) {
   return json.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
-Auditor::Auditor(std::string policy_hash, std::optional<AuditLog> log, bool record_all)
-    : sandbox_id_(NewSandboxId()),
+Auditor::Auditor(std::string sandbox_id, std::string policy_hash, std::optional<AuditLog> log,
+                 bool record_all)
+    : sandbox_id_(std::move(sandbox_id)),
       host_(HostName()),
       policy_hash_(std::move(policy_hash)),
       record_all_(record_all),

@@ -26,6 +26,8 @@ using Json = nlohmann::ordered_json;
 // One line, whatever bytes the strings in it hold.
 std::string Dump(const Json& json);
 
+std::string NewSandboxId();
+
 enum class Verdict : uint8_t { kAllowed, kRefused, kWouldRefuse };
 
 struct Event {
@@ -49,7 +51,8 @@ class Auditor {
  public:
   static constexpr int kFormatVersion = 1;
 
-  Auditor(std::string policy_hash, std::optional<AuditLog> log, bool record_all);
+  Auditor(std::string sandbox_id, std::string policy_hash, std::optional<AuditLog> log,
+          bool record_all);
 
   [[nodiscard]] const std::string& sandbox_id() const { return sandbox_id_; }
 

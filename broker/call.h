@@ -17,15 +17,15 @@
 namespace rdmashim::broker {
 
 struct Sandbox {
-  Sandbox(Config settled, std::optional<AuditLog> log, UniqueFd listener_fd)
+  Sandbox(std::string id, Config settled, std::optional<AuditLog> log)
       : config(std::move(settled)),
-        listener(std::move(listener_fd)),
-        auditor(config.policy_hash, std::move(log), config.policy.audit_all),
+
+        auditor(std::move(id), config.policy_hash, std::move(log), config.policy.audit_all),
         ledger(config.policy, config.sees_all()),
         sessions(loop) {}
 
   const Config config;
-  const Listener listener;
+
   Auditor auditor;
   EventLoop loop;
   Ledger ledger;
@@ -39,6 +39,7 @@ struct Sandbox {
 
 struct Call {
   Sandbox& sandbox;
+  std::shared_ptr<const Listener> listener;  // a container has one for each `exec` too
   Ticket ticket;
   int fd;
   uint64_t operand;
@@ -46,7 +47,7 @@ struct Call {
   size_t slot;
 
   [[nodiscard]] protocol::Slot& mailbox() const { return session->mailbox().slots[slot]; }
-  void Reply(Result result) const { sandbox.listener.Reply(ticket.id, result); }
+  void Reply(Result result) const { listener->Reply(ticket.id, result); }
 
   // Leaves a line for the shim to show. Without a session it goes to the broker's own stderr.
   void Tell(std::string_view message) const;

@@ -1,6 +1,7 @@
 #include "broker/config.h"
 
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "policy/ceiling.h"
 #include "policy/names.h"
 #include "policy/reader.h"
 #include "protocol/call.h"
@@ -23,6 +25,88 @@ namespace {
 uint64_t Fingerprint(const std::string& text) {
   return protocol::PolicyFingerprint(text.data(), text.size());
 }
+
+// Only root could write there, so no other sandbox pays for these rules.
+std::vector<std::string> ReadOnlyFolders(const GpuGrant& gpus) {
+  struct statvfs mount {};
+  const bool root = getuid() == 0 || geteuid() == 0 || sandbox::EffectiveCapabilities() != 0;
+  if (!root || statvfs("/sys", &mount) != 0 || (mount.f_flag & ST_RDONLY) != 0) return {};
+  std::vector<std::string> folders = sysfs::RdmaFolders();
+  for (const GrantedGpu& gpu : gpus.gpus()) {
+    if (!gpu.function.empty()) folders.push_back(gpu.function);
+  }
+  return folders;
+}
+
+absl::Status BuildView(Config& config, const Options& options) {
+  sysfs::Selection selection = SelectionOf(config.policy, config.grant, config.gpus);
+  selection.is_one_rank = options.is_one_rank;
+  const sysfs::BuiltView view(selection);
+  absl::StatusOr<SharedMemory> memory = SharedMemory::Create("rdmashim-view", view.bytes().size(),
+                                                             SharedMemory::Writers::kBrokerAlone);
+  if (!memory.ok()) return memory.status();
+  std::ranges::copy(view.bytes(), memory->bytes().begin());
+  config.view = *std::move(memory);
+  for (const auto* list : {&config.grant.warnings(), &config.gpus.warnings(), &view.warnings()}) {
+    config.warnings.insert(config.warnings.end(), list->begin(), list->end());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BuildFence(Config& config) {
+  const absl::StatusOr<std::string> devices = sandbox::ReadProcFile("/proc/devices");
+  if (!devices.ok()) return devices.status();
+  config.guarded = sandbox::NodePatterns(*devices, sysfs::CmNodeNumber());
+
+  std::ranges::copy(config.gpus.Guarded(config.policy), std::back_inserter(config.guarded));
+
+  if (config.nodes) return absl::OkStatus();
+
+  const int abi = sandbox::LandlockAbi();
+  if (abi == 0) {
+    if ((config.policy.accepted & policy::kHiddenNodes) != 0) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "Landlock is not available, so a program could open the device nodes itself; add landlock "
+        "to the kernel's lsm= list, or do without it with accept = [\"hidden_nodes\"] in the "
+        "policy");
+  }
+  const absl::StatusOr<std::string> mounts = sandbox::ReadProcFile("/proc/self/mountinfo");
+  if (!mounts.ok()) return mounts.status();
+  absl::StatusOr<sandbox::Fence> fence = sandbox::Fence::Build(
+      abi, sandbox::NodePaths(*mounts), config.guarded, ReadOnlyFolders(config.gpus));
+  if (!fence.ok()) return fence.status();
+  config.fence = *std::move(fence);
+  return absl::OkStatus();
+}
+
+std::optional<std::vector<dev_t>> NodeNumbers(const Options& options) {
+  if (!options.nodes) return std::nullopt;
+  std::vector<dev_t> numbers;
+  for (const sandbox::HostNode& node : *options.nodes) numbers.push_back(node.number);
+  return numbers;
+}
+
+absl::StatusOr<PolicyFile> ReadPolicy(const std::string& path) {
+  const absl::StatusOr<std::string> text = path.empty() ? "" : policy::ReadPolicyText(path);
+  if (!text.ok()) return text.status();
+  absl::StatusOr<policy::Policy> policy = policy::ParsePolicy(*text, path);
+  if (!policy.ok()) return policy.status();
+  policy->rules.reserved_begin = protocol::kWindowBase;
+  policy->rules.reserved_end = protocol::kWindowEnd;
+  // The broker leaves the program's folder.
+  std::error_code error;
+  if (!policy->audit_file.empty() && policy->audit_file != policy::kSyslog) {
+    policy->audit_file = std::filesystem::absolute(policy->audit_file, error);
+  }
+  if (error)
+    return absl::ErrnoToStatus(error.value(), "cannot place audit.file; give an absolute path");
+  return PolicyFile{*std::move(policy),
+                    path,
+                    absl::StrFormat("%016x", Fingerprint(*text)),
+                    {Fingerprint(path), Fingerprint(*text)}};
+}
+
+}  // namespace
 
 absl::Status CheckHost() {
   std::error_code error;
@@ -46,83 +130,37 @@ absl::Status CheckHost() {
   return absl::OkStatus();
 }
 
-// Only root could write there, so no other sandbox pays for these rules.
-std::vector<std::string> ReadOnlyFolders(const GpuGrant& gpus) {
-  struct statvfs mount {};
-  const bool root = getuid() == 0 || geteuid() == 0 || sandbox::EffectiveCapabilities() != 0;
-  if (!root || statvfs("/sys", &mount) != 0 || (mount.f_flag & ST_RDONLY) != 0) return {};
-  std::vector<std::string> folders = sysfs::RdmaFolders();
-  for (const GrantedGpu& gpu : gpus.gpus()) {
-    if (!gpu.function.empty()) folders.push_back(gpu.function);
+absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path, bool learning) {
+  // One that is there and cannot be read, such as a dangling link, stops everything.
+  struct stat status {};
+  const bool has_ceiling = lstat(policy::kCeilingPath, &status) == 0 || errno != ENOENT;
+  absl::StatusOr<PolicyFile> file =
+      ReadPolicy(path.empty() && has_ceiling && !learning ? policy::kCeilingPath : path);
+  if (!file.ok()) return file;
+  if (learning) {
+    policy::Rules& rules = file->policy.rules;
+    rules.qp_types = UINT32_MAX;
+    rules.devx = rules.flow_steering = file->policy.gpu.names_dmabuf = true;
   }
-  return folders;
+  if (path.empty() && !learning) {
+    // What the default policy leaves out must be asked for, also where the ceiling has it.
+    policy::Rules& rules = file->policy.rules;
+    rules.qp_types &= ~policy::kRawPacket;
+    rules.devx = rules.flow_steering = false;
+  }
+  if (!has_ceiling || file->path == policy::kCeilingPath) return file;
+  absl::StatusOr<PolicyFile> ceiling = ReadPolicy(policy::kCeilingPath);
+  if (!ceiling.ok()) return ceiling;
+  policy::Narrow(file->policy, std::move(ceiling->policy));
+  return file;
 }
 
-absl::Status BuildView(Config& config) {
-  const sysfs::BuiltView view(SelectionOf(config.policy, config.grant, config.gpus));
-  absl::StatusOr<SharedMemory> memory = SharedMemory::Create("rdmashim-view", view.bytes().size(),
-                                                             SharedMemory::Writers::kBrokerAlone);
-  if (!memory.ok()) return memory.status();
-  std::ranges::copy(view.bytes(), memory->bytes().begin());
-  config.view = *std::move(memory);
-  for (const auto* list : {&config.grant.warnings(), &config.gpus.warnings(), &view.warnings()}) {
-    config.warnings.insert(config.warnings.end(), list->begin(), list->end());
-  }
-  return absl::OkStatus();
-}
-
-absl::Status BuildFence(Config& config) {
-  const absl::StatusOr<std::string> devices = sandbox::ReadProcFile("/proc/devices");
-  if (!devices.ok()) return devices.status();
-  config.guarded = sandbox::NodePatterns(*devices, sysfs::CmNodeNumber());
-
-  std::ranges::copy(config.gpus.Guarded(config.policy), std::back_inserter(config.guarded));
-
-  const int abi = sandbox::LandlockAbi();
-  if (abi == 0) {
-    if ((config.policy.accepted & policy::kHiddenNodes) != 0) return absl::OkStatus();
-    return absl::FailedPreconditionError(
-        "Landlock is not available, so a program could open the device nodes itself; add landlock "
-        "to the kernel's lsm= list, or do without it with accept = [\"hidden_nodes\"] in the "
-        "policy");
-  }
-  const absl::StatusOr<std::string> mounts = sandbox::ReadProcFile("/proc/self/mountinfo");
-  if (!mounts.ok()) return mounts.status();
-  absl::StatusOr<sandbox::Fence> fence = sandbox::Fence::Build(
-      abi, sandbox::NodePaths(*mounts), config.guarded, ReadOnlyFolders(config.gpus));
-  if (!fence.ok()) return fence.status();
-  config.fence = *std::move(fence);
-  return absl::OkStatus();
-}
-
-}  // namespace
-
-absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path) {
-  const absl::StatusOr<std::string> text = path.empty() ? "" : policy::ReadPolicyText(path);
-  if (!text.ok()) return text.status();
-  absl::StatusOr<policy::Policy> policy = policy::ParsePolicy(*text, path);
-  if (!policy.ok()) return policy.status();
-  policy->rules.reserved_begin = protocol::kWindowBase;
-  policy->rules.reserved_end = protocol::kWindowEnd;
-  // The broker leaves the program's folder.
-  std::error_code error;
-  if (!policy->audit_file.empty() && policy->audit_file != policy::kSyslog) {
-    policy->audit_file = std::filesystem::absolute(policy->audit_file, error);
-  }
-  if (error)
-    return absl::ErrnoToStatus(error.value(), "cannot place audit.file; give an absolute path");
-  return PolicyFile{*std::move(policy),
-                    path,
-                    absl::StrFormat("%016x", Fingerprint(*text)),
-                    {Fingerprint(path), Fingerprint(*text)}};
-}
-
-Grant GrantOf(const policy::Policy& policy, const std::vector<std::string>& devices,
-              const std::string& root) {
+Grant GrantOf(const policy::Policy& policy, const Options& options, const std::string& root) {
   std::vector<Grant::Patterns> lists;
   if (policy.devices) lists.push_back(*policy.devices);
-  if (!devices.empty()) lists.push_back(devices);
-  return Grant(lists, root);
+  if (policy.ceiling && policy.ceiling->devices) lists.push_back(*policy.ceiling->devices);
+  if (!options.devices.empty()) lists.push_back(options.devices);
+  return Grant(lists, root, NodeNumbers(options));
 }
 
 void SettleDmabuf(policy::Policy& policy, const Grant& grant) {
@@ -159,25 +197,21 @@ sysfs::Selection SelectionOf(const policy::Policy& policy, const Grant& grant, c
 
 absl::StatusOr<Config> Configure(PolicyFile file, const Options& options) {
   if (const absl::Status status = CheckHost(); !status.ok()) return status;
-  const bool learning = !options.learn.empty();
-  if (learning) {
-    policy::Rules& rules = file.policy.rules;
-    rules.qp_types = UINT32_MAX;
-    rules.devx = rules.flow_steering = file.policy.gpu.names_dmabuf = true;
-  }
-  Grant grant = GrantOf(file.policy, options.devices);
+  Grant grant = GrantOf(file.policy, options);
   SettleDmabuf(file.policy, grant);
-  GpuGrant gpus(file.policy, options.gpus, sysfs::ListGpus());
+
+  GpuGrant gpus(file.policy, options.gpus, sysfs::ListGpus(), "/sys", NodeNumbers(options));
   if (const absl::Status status = gpus.CheckDriver(file.policy); !status.ok()) return status;
   Config config = {.policy = std::move(file.policy),
                    .policy_path = std::move(file.path),
                    .policy_hash = std::move(file.hash),
                    .fingerprints = std::move(file.fingerprints),
-                   .learning = learning,
+                   .learning = !options.learn.empty(),
                    .grant = std::move(grant),
-                   .gpus = std::move(gpus)};
+                   .gpus = std::move(gpus),
+                   .nodes = options.nodes};
   if (const absl::Status status = BuildFence(config); !status.ok()) return status;
-  if (const absl::Status status = BuildView(config); !status.ok()) return status;
+  if (const absl::Status status = BuildView(config, options); !status.ok()) return status;
   return config;
 }
 
@@ -188,6 +222,10 @@ sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
   if (config.gpus.reachable()) {
     options.gpu_requests = dmabuf::TrappedRequests(
         config.sees_all() ? 0 : config.policy.gpu.capabilities, config.gpus.driver());
+    // The export has changed its size before.
+    if (!IsKnownDriver(config.gpus.driver_version())) {
+      options.gpu_requests.insert(options.gpu_requests.end(), {{0xd3, 0xff}, {0xd9, 0xff}});
+    }
   }
   return options;
 }

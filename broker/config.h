@@ -14,6 +14,7 @@
 #include "protocol/handshake.h"
 #include "sandbox/filter.h"
 #include "sandbox/landlock.h"
+#include "sandbox/nodes.h"
 #include "sysfs_overlay/view_builder.h"
 
 namespace rdmashim::broker {
@@ -22,7 +23,10 @@ struct Options {
   std::string policy{};                // a path; empty for the default policy
   std::vector<std::string> devices{};  // if any, they narrow the policy's
   std::vector<std::string> gpus{};     // likewise
-  std::string learn{};  // if set, allow everything, and add what was learnt to this file
+  // For a container: the nodes in its spec, which narrow both. Its device cgroup hides the nodes.
+  std::optional<std::vector<sandbox::HostNode>> nodes{};
+  bool is_one_rank = false;  // a launcher started the sandbox as one rank of a job
+  std::string learn{};       // if set, allow everything, and add what was learnt to this file
 };
 
 struct PolicyFile {
@@ -51,15 +55,18 @@ struct Config {
   GpuGrant gpus;
   std::vector<protocol::NodePattern> guarded{};
   std::optional<sandbox::Fence> fence{};
-  std::optional<SharedMemory> view{};  // a sysfs::View
+  std::optional<std::vector<sandbox::HostNode>> nodes{};  // as in Options
+  std::optional<SharedMemory> view{};                     // a sysfs::View
   std::vector<std::string> warnings{};
 };
 
 // Errors name the cause and the remedy.
-absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path);
+absl::Status CheckHost();
+// Under the site's ceiling, if there is one. With no path, the ceiling or else the default policy.
+absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path, bool learning = false);
 absl::StatusOr<Config> Configure(PolicyFile file, const Options& options);
 
-Grant GrantOf(const policy::Policy& policy, const std::vector<std::string>& devices = {},
+Grant GrantOf(const policy::Policy& policy, const Options& options = {},
               const std::string& root = "/sys");
 
 // What a sandbox with this policy and grant sees of `root`.

@@ -7,6 +7,6 @@
 namespace rdmashim::broker {
 
 // `channel` leads to the process that is to be confined; see protocol/handshake.h.
-[[noreturn]] void RunDaemon(UniqueFd channel, const Options& options);
+[[noreturn]] void RunDaemon(UniqueFd channel, Options options);
 
 }  // namespace rdmashim::broker

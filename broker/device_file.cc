@@ -14,24 +14,24 @@ VerbsFile::VerbsFile(UniqueFd fd, GrantedDevice device, const verbs::Vendor& ven
 
 VerbsFile::~VerbsFile() { ledger_.Unwatch(fd_); }
 
-void CmFile::ReplyWhenReadable(const Listener& listener, Ticket call) {
+void CmFile::ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Ticket call) {
   const std::lock_guard lock(mutex_);
-  if (!listener.IsPending(call.id)) return;  // it must not displace the call that superseded it
+  if (!listener->IsPending(call.id)) return;  // it must not displace the call that superseded it
   if (watch_ == 0) {
-    watch_ = loop_.Once(fd(), EPOLLIN, [weak = weak_from_this(), &listener] {
-      if (const std::shared_ptr<CmFile> file = weak.lock()) file->WakeAll(listener);
+    watch_ = loop_.Once(fd(), EPOLLIN, [weak = weak_from_this()] {
+      if (const std::shared_ptr<CmFile> file = weak.lock()) file->WakeAll();
     });
   }
   if (watch_ == 0) {
-    listener.Reply(call.id, -ENOMEM);
+    listener->Reply(call.id, -ENOMEM);
     return;
   }
-  waiting_[call.thread] = call.id;
+  waiting_[call.thread] = {listener, call.id};
 }
 
-void CmFile::WakeAll(const Listener& listener) {
+void CmFile::WakeAll() {
   const std::lock_guard lock(mutex_);
-  for (const auto& [thread, id] : waiting_) listener.Reply(id, 0);
+  for (const auto& [thread, call] : waiting_) call.first->Reply(call.second, 0);
   waiting_.clear();
   watch_ = 0;
 }

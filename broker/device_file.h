@@ -43,16 +43,17 @@ class CmFile : public std::enable_shared_from_this<CmFile> {
   // Answers the call once an event is queued, and occupies no thread meanwhile. To the program it
   // is a blocked system call like the kernel's own: a signal interrupts or restarts it, and closing
   // the fd in another thread does not end it.
-  void ReplyWhenReadable(const Listener& listener, Ticket call);
+  void ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Ticket call);
 
  private:
-  void WakeAll(const Listener& listener);
+  void WakeAll();
 
   const UniqueFd fd_;
   EventLoop& loop_;
   std::mutex mutex_;
   EventLoop::Token watch_ = 0;
-  absl::flat_hash_map<pid_t, uint64_t> waiting_;  // each thread's latest notification
+  // Each thread's latest notification.
+  absl::flat_hash_map<pid_t, std::pair<std::shared_ptr<const Listener>, uint64_t>> waiting_;
 };
 
 // One or the other, or neither.

@@ -12,6 +12,7 @@
 #include "broker/serve_gpu.h"
 #include "broker/serve_verbs.h"
 #include "broker/serve_view.h"
+#include "broker/threads.h"
 #include "broker/vetting.h"
 #include "protocol/call.h"
 
@@ -29,12 +30,13 @@ void Hello(const Call& call) {
   call.sandbox.sessions.EndProcess(call.ticket.thread);
   const bool same =
       call.operand == 0 || std::ranges::count(call.sandbox.config.fingerprints, call.operand) != 0;
-  call.Reply(same ? 0 : -EXDEV);
+  if (!same) return call.Reply(-EXDEV);
+  GiveView(call);
 }
 
 void Attach(const Call& call) {
   const absl::StatusOr<Caller> caller = Caller::Read(call.ticket.thread);
-  if (!call.sandbox.listener.IsPending(call.ticket.id)) return;
+  if (!call.listener->IsPending(call.ticket.id)) return;
   const absl::StatusOr<std::shared_ptr<Session>> session =
       caller.ok() ? call.sandbox.sessions.Start(caller->process) : caller.status();
   if (!session.ok()) {
@@ -49,11 +51,16 @@ void Attach(const Call& call) {
   std::memcpy(mailbox.rules.data(), &rules, sizeof rules);
   mailbox.early_check = call.sandbox.config.early_check();
   mailbox.hides_dmabuf = call.sandbox.config.policy.enforce && !rules.dmabuf;
-  call.sandbox.listener.ReplyWithFd(call.ticket.id, (*session)->mailbox_fd(), true);
+  call.listener->ReplyWithFd(call.ticket.id, (*session)->mailbox_fd(), true);
+}
+
+void Flush(const Call& call) {
+  call.sandbox.auditor.Flush();
+  call.Reply(0);
 }
 
 void GiveWindow(const Call& call) {
-  call.sandbox.listener.ReplyWithFd(call.ticket.id, call.session->window().fd(), true);
+  call.listener->ReplyWithFd(call.ticket.id, call.session->window().fd(), true);
 }
 
 // An op either answers for itself, and may safely be repeated, or has effects and runs once.
@@ -68,6 +75,7 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {Op::kHello, false, Hello, nullptr},
     {Op::kLookupNode, false, LookupNode, nullptr},
     {Op::kView, false, GiveView, nullptr},
+    {Op::kFlush, false, Flush, nullptr},
     {Op::kOpenFile, false, OpenFile, nullptr},
     {Op::kAttach, false, Attach, nullptr},
     {Op::kWindow, true, GiveWindow, nullptr},
@@ -90,7 +98,7 @@ static_assert(kHandlers.size() + 1 == static_cast<size_t>(Op::kCount), "all but 
 void RunOnce(const Call& call, uint64_t sequence, Result (*run)(const Call&)) {
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
-  if (!call.sandbox.listener.IsPending(call.ticket.id)) return;
+  if (!call.listener->IsPending(call.ticket.id)) return;
   if (slot.running && sequence != slot.sequence) {
     call.Reply(-EBUSY);
     return;
@@ -113,7 +121,7 @@ void RunOnce(const Call& call, uint64_t sequence, Result (*run)(const Call&)) {
   const uint64_t id = slot.reply_to;
   const Result result = slot.result;
   lock.unlock();
-  call.sandbox.listener.Reply(id, result);
+  call.listener->Reply(id, result);
 }
 
 void RefuseDirectCall(const Call& call) {
@@ -122,12 +130,12 @@ void RefuseDirectCall(const Call& call) {
   call.Reply(vetting.Finish());
 }
 
-}  // namespace
-
-void Dispatch(Sandbox& sandbox, const seccomp_notif& notification) {
+void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
+              const seccomp_notif& notification) {
   const auto& [fd, request, operand, selector_word, session_id, sequence] = notification.data.args;
   const Selector selector = Selector::Unpack(selector_word);
   Call call = {.sandbox = sandbox,
+               .listener = listener,
                .ticket = {static_cast<pid_t>(notification.pid), notification.id},
                .fd = static_cast<int>(fd),
                .operand = operand,
@@ -166,6 +174,21 @@ void Dispatch(Sandbox& sandbox, const seccomp_notif& notification) {
   } else {
     handler->repeatable(call);
   }
+}
+
+}  // namespace
+
+bool Serve(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
+           std::function<void()> deserted) {
+  const auto workers = std::make_shared<Workers>(
+      listener,
+      [&sandbox, listener](const seccomp_notif& call) { Dispatch(sandbox, listener, call); });
+  return sandbox.loop.Once(listener->fd(), 0,
+                           [workers, deserted = std::move(deserted)] {
+                             deserted();
+                             workers->Stop();
+                           }) != 0 &&
+         workers->Start();
 }
 
 }  // namespace rdmashim::broker

@@ -4,9 +4,13 @@
 
 #include "broker/call.h"
 
+#include <functional>
+
 namespace rdmashim::broker {
 
-// Serves one notification. May block, and runs on many threads at once.
-void Dispatch(Sandbox& sandbox, const seccomp_notif& notification);
+// Serves the listener until no process is left under its filter, and then calls `deserted` on the
+// event loop. Returns false if it has no thread for that.
+bool Serve(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
+           std::function<void()> deserted);
 
 }  // namespace rdmashim::broker

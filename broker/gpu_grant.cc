@@ -8,6 +8,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "dmabuf/abi.h"
 #include "dmabuf/rows.h"
 #include "sandbox/nodes.h"
 #include "sysfs_overlay/files.h"
@@ -50,13 +51,17 @@ Need GrantedGpu::AsNeed() const {
 }
 
 GpuGrant::GpuGrant(const policy::Policy& policy, const std::vector<std::string>& wanted,
-                   std::vector<sysfs::Gpu> gpus, const std::string& root)
+                   std::vector<sysfs::Gpu> gpus, const std::string& root,
+                   const std::optional<std::vector<dev_t>>& nodes)
     : root_(root), driver_version_(gpus.empty() ? "" : sysfs::NvidiaDriverVersion(root)) {
   for (sysfs::Gpu& found : gpus) {
     GrantedGpu& gpu = gpus_.emplace_back(GrantedGpu{std::move(found)});
     const auto matches = [&](const auto& one) { return policy::GpuMatches(one, gpu.AsNeed()); };
     gpu.granted =
         policy.Allows(gpu.AsNeed()) && (wanted.empty() || std::ranges::any_of(wanted, matches));
+    if (nodes)
+      gpu.granted &=
+          gpu.minor && std::ranges::count(*nodes, makedev(dmabuf::kNvidiaMajor, *gpu.minor)) != 0;
   }
   reachable_ = policy.enforce ? Any() : !gpus_.empty();
   for (const auto& list : {policy.gpu.devices.value_or(std::vector<std::string>{}), wanted}) {
@@ -93,7 +98,8 @@ absl::Status GpuGrant::CheckDriver(const policy::Policy& policy) const {
   return absl::FailedPreconditionError(absl::StrCat(
       "the NVIDIA driver is ", unreadable ? "of an unreadable version" : driver_version_,
       ", and rdmashim knows the ioctls of ", dmabuf::kOldestDriver, " to ", dmabuf::kNewestDriver,
-      "; upgrade rdmashim, grant no GPU with gpu.devices = [], or run it unchecked with accept = "
+      "; upgrade rdmashim, grant no GPU with gpu.devices = [], or use the nearest tables with "
+      "accept = "
       "[\"",
       unreadable ? "nvidia_driver" : driver_version_, "\"]"));
 }
@@ -103,7 +109,7 @@ std::vector<protocol::NodePattern> GpuGrant::Guarded(const policy::Policy& polic
   for (const dmabuf::Major& major : Majors()) {
     const std::optional<GpuNode> node = Find(policy, makedev(major.number, 0));
     if (!node || !node->passed_through() || (policy.enforce && !node->granted)) {
-      patterns.push_back({makedev(major.number, 0), makedev(~0U, 0)});
+      patterns.push_back(sandbox::AllOfMajor(major.number));
     }
   }
   return patterns;
@@ -160,16 +166,18 @@ void GpuGrant::Narrow(const policy::Policy& policy, sysfs::Selection& selection)
   for (const std::string& name : dmabuf::NodeNames()) selection.node_names.push_back(name);
   if (!policy.enforce) return;
   const std::string top = sysfs::ParentOf(root_);
+  const bool all = std::ranges::all_of(gpus_, &GrantedGpu::granted);
+  const std::vector<std::string> switches =
+      all ? std::vector<std::string>{} : sysfs::ScanNvSwitches(root_);
+  if (!Any()) selection.hidden_functions = switches;
+  // NCCL takes an NVLink peer that it cannot find for an NVSwitch. So where GPUs may be linked
+  // directly, their functions stay.
+  const bool may_be_peers = Any() && switches.empty();
   for (const GrantedGpu& gpu : gpus_) {
     if (gpu.granted || gpu.pci_address.empty()) continue;
-    if (!gpu.function.empty()) selection.hidden_functions.push_back(gpu.function);
+    if (!gpu.function.empty() && !may_be_peers) selection.hidden_functions.push_back(gpu.function);
     selection.hidden_paths.push_back(
         absl::StrCat(top, "/proc/driver/nvidia/gpus/", gpu.pci_address));
-  }
-  if (!Any()) {
-    for (const std::string& one : sysfs::ScanNvSwitches(root_)) {
-      selection.hidden_functions.push_back(one);
-    }
   }
   for (const auto& [rule, path] : kModuleFiles) {
     if (!Any() || !policy.Allows({.rule = rule})) selection.hidden_paths.push_back(top + path);

@@ -32,10 +32,11 @@ struct GpuNode : dmabuf::Node {
 
 class GpuGrant {
  public:
-  // `wanted` narrows the policy's list, unless it is empty. GPUs are matched now, and one that
-  // appears later is not granted.
+  // `wanted` narrows the policy's list, unless it is empty, and so do the numbers in `nodes`. GPUs
+  // are matched now, and one that appears later is not granted.
   GpuGrant(const policy::Policy& policy, const std::vector<std::string>& wanted,
-           std::vector<sysfs::Gpu> gpus, const std::string& root = "/sys");
+           std::vector<sysfs::Gpu> gpus, const std::string& root = "/sys",
+           const std::optional<std::vector<dev_t>>& nodes = std::nullopt);
 
   [[nodiscard]] const std::vector<GrantedGpu>& gpus() const { return gpus_; }
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }

@@ -34,13 +34,16 @@ std::optional<GrantedDevice> LeastGranted(const std::vector<GrantedDevice>& devi
 
 }  // namespace
 
-Grant::Grant(const std::vector<Patterns>& lists, std::string sysfs)
-    : sysfs_(std::move(sysfs)), restricted_(!lists.empty()) {
+Grant::Grant(const std::vector<Patterns>& lists, std::string sysfs,
+             const std::optional<std::vector<dev_t>>& nodes)
+    : sysfs_(std::move(sysfs)), restricted_(!lists.empty() || nodes) {
   for (const RdmaDevice& device : sysfs::ListRdmaDevices(sysfs_)) {
-    initial_.push_back({device, std::ranges::all_of(lists, [&](const Patterns& patterns) {
-                          return std::ranges::any_of(
-                              patterns, [&](const auto& one) { return Matches(one, device); });
-                        })});
+    const bool listed = !nodes || std::ranges::count(*nodes, device.number) != 0;
+    initial_.push_back({device, listed && std::ranges::all_of(lists, [&](const Patterns& patterns) {
+                                  return std::ranges::any_of(patterns, [&](const auto& one) {
+                                    return Matches(one, device);
+                                  });
+                                })});
   }
   for (const Patterns& patterns : lists) {
     for (const std::string& pattern : patterns) {
@@ -52,28 +55,40 @@ Grant::Grant(const std::vector<Patterns>& lists, std::string sysfs)
   }
 }
 
+// A number is reused when its device is removed, so it must still be the same device. One that was
+// in another network namespace had no GUID to read.
+GrantedDevice Grant::Judge(const RdmaDevice& device) const {
+  const auto same = [&](const GrantedDevice& known) {
+    return known.granted && (known.guid == device.guid || known.guid == 0) &&
+           known.pci_address == device.pci_address && known.number == device.number;
+  };
+  return {device, !restricted_ || std::ranges::any_of(initial_, same)};
+}
+
 std::vector<GrantedDevice> Grant::Present() const {
   std::vector<GrantedDevice> present;
-  for (const RdmaDevice& device : sysfs::ListRdmaDevices(sysfs_)) {
-    // A number is reused when its device is removed, so it must still be the same device.
-    const auto same = [&](const GrantedDevice& known) {
-      return known.granted && known.guid == device.guid &&
-             known.pci_address == device.pci_address && known.number == device.number;
-    };
-    present.push_back({device, !restricted_ || std::ranges::any_of(initial_, same)});
-  }
+  for (const RdmaDevice& device : sysfs::ListRdmaDevices(sysfs_)) present.push_back(Judge(device));
   return present;
 }
 
+// A host may have hundreds of devices, and libraries look each one up.
 std::optional<GrantedDevice> Grant::Find(dev_t number) const {
+  const auto known = std::ranges::find(initial_, number, &RdmaDevice::number);
+  const auto again =
+      known == initial_.end() ? std::nullopt : sysfs::ReadRdmaDevice(known->node, sysfs_);
+  if (again && again->number == number) return Judge(*again);
   const std::vector<GrantedDevice> present = Present();
   const auto device = std::ranges::find(present, number, &RdmaDevice::number);
   return device == present.end() ? std::nullopt : std::optional(*device);
 }
 
 bool Grant::GrantsName(const std::string& name) const {
-  return std::ranges::any_of(Present(), [&](const GrantedDevice& device) {
-    return device.granted && device.name == name;
+  return !restricted_ || std::ranges::any_of(initial_, [&](const GrantedDevice& known) {
+    if (!known.granted || sysfs::ReadAttribute(absl::StrCat(sysfs_, "/class/infiniband_verbs/",
+                                                            known.node, "/ibdev")) != name)
+      return false;
+    const std::optional<GrantedDevice> device = Find(known.number);
+    return device && device->granted;
   });
 }
 

@@ -23,7 +23,9 @@ class Grant {
   // A device is granted if each list has a name, glob or PCI address that matches it. Lists are
   // matched now, so renaming a device later gains nothing. With no list at all, every device is
   // granted, also those that appear later.
-  explicit Grant(const std::vector<Patterns>& lists, std::string sysfs = "/sys");
+  // `nodes` is one more list, of node numbers.
+  explicit Grant(const std::vector<Patterns>& lists, std::string sysfs = "/sys",
+                 const std::optional<std::vector<dev_t>>& nodes = std::nullopt);
 
   // One message for each pattern that matches no device.
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
@@ -45,6 +47,7 @@ class Grant {
   [[nodiscard]] GrantedDevice FindByGuid(uint64_t guid) const;
 
  private:
+  [[nodiscard]] GrantedDevice Judge(const sysfs::RdmaDevice& device) const;
   std::string sysfs_;
   bool restricted_;
   std::vector<GrantedDevice> initial_;

@@ -27,6 +27,11 @@ bool Listener::IsPending(uint64_t id) const {
   return TEMP_FAILURE_RETRY(ioctl(fd(), SECCOMP_IOCTL_NOTIF_ID_VALID, &id)) == 0;
 }
 
+bool Listener::HasWaiting() const {
+  pollfd state{.fd = fd(), .events = POLLIN, .revents = 0};
+  return poll(&state, 1, 0) == 1 && (state.revents & POLLIN) != 0;
+}
+
 bool Listener::IsDeserted() const {
   pollfd state{.fd = fd(), .events = 0, .revents = 0};
   return poll(&state, 1, 0) == 1 && (state.revents & POLLHUP) != 0;

@@ -27,6 +27,9 @@ class Listener {
   // Whether the thread is still waiting in this very call.
   [[nodiscard]] bool IsPending(uint64_t id) const;
 
+  // Whether a call has come that no thread has received.
+  [[nodiscard]] bool HasWaiting() const;
+
   // Whether no process is left under the filter.
   [[nodiscard]] bool IsDeserted() const;
 

@@ -37,6 +37,20 @@ void Ringer::Flush() {
 }
 
 void Ringer::Run() {
+  // The program spins on its completion queue meanwhile. From Linux 6.12, a thread that asks for
+  // short slices gets a busy core at once.
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime, deadline, period;
+  } scheduling{};
+  if (syscall(SYS_sched_getattr, 0, &scheduling, sizeof scheduling, 0) == 0 &&
+      scheduling.policy == SCHED_OTHER) {
+    scheduling.runtime = 100'000;
+    syscall(SYS_sched_setattr, 0, &scheduling, 0);
+  }
   // Have the kernel mark `ringer` when this thread dies, so that posts then fail and do not vanish.
   // A robust pthread mutex would keep its list pointers where the program can write them.
   entry_.next = &head_.list;

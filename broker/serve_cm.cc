@@ -141,7 +141,7 @@ Result RunCm(const Call& call) {
 void AwaitCmEvent(const Call& call) {
   // If another thread has just closed the fd, the call stays blocked, as the kernel's would.
   if (const std::shared_ptr<CmFile> file = call.session->Find(call.fd).cm) {
-    file->ReplyWhenReadable(call.sandbox.listener, call.ticket);
+    file->ReplyWhenReadable(call.listener, call.ticket);
   }
 }
 

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "broker/caller.h"
 #include "broker/vetting.h"
+#include "sandbox/capabilities.h"
 #include "sandbox/fd_passing.h"
 #include "sandbox/nodes.h"
 
@@ -34,17 +35,20 @@ bool IsHidden(const Config& config, const Node& node) {
   return config.policy.enforce && !(node.device ? node.device->granted : !config.grant.empty());
 }
 
-bool IsGuarded(const Config& config, dev_t number) {
-  return std::ranges::any_of(config.guarded, [&](const protocol::NodePattern& pattern) {
-    return pattern.Matches(number);
-  });
+// A container has only the nodes in its spec, in audit mode too.
+bool IsLeftOut(const Config& config, dev_t number) {
+  return config.nodes && std::ranges::count(*config.nodes, number, &sandbox::HostNode::number) == 0;
+}
+
+Result Absent(const Config& config, dev_t number) {
+  return sandbox::IsAmong(config.guarded, number) ? -ENOENT : -ENODEV;
 }
 
 // Runs `work`, which returns a Result, with the caller's rights to files.
 template <typename Work>
 Result AsCaller(const Call& call, Work work) {
   const absl::StatusOr<Caller> caller = Caller::Read(call.ticket.thread);
-  if (!call.sandbox.listener.IsPending(call.ticket.id)) return -EINTR;
+  if (!call.listener->IsPending(call.ticket.id)) return -EINTR;
   Result result = -EACCES;
   return caller.ok() && caller->Impersonate([&] { result = work(); }) ? result : -EACCES;
 }
@@ -52,6 +56,10 @@ Result AsCaller(const Call& call, Work work) {
 // Makes the record for an open node, and describes it to the shim. Returns 0, or the refusal.
 Result Wrap(Vetting& vetting, UniqueFd fd, const Node& node, DeviceFile& file) {
   const Call& call = vetting.call();
+  if (call.session->IsFull()) {
+    return vetting.Reject(EMFILE, absl::StrCat("a process may have ", Session::kMostFiles,
+                                               " RDMA nodes open; close some"));
+  }
   protocol::FileInfo info = {static_cast<uint8_t>(fcntl(fd.get(), F_GETSIG)), protocol::kCmDriver};
   if (node.device) {
     const verbs::Vendor* vendor = Uverbs::FindVendor(fd.get());
@@ -75,14 +83,32 @@ int NextTag() {
   return static_cast<int>(opened++ % kTags + 1);
 }
 
+// In a container, a node has the owner and mode that the spec gives it.
+Result CheckSpecMode(const Call& call, int rights) {
+  const absl::StatusOr<Caller> caller = Caller::Read(call.ticket.thread);
+  if (!call.listener->IsPending(call.ticket.id)) return -EINTR;
+  if (!caller.ok()) return -EACCES;
+  const auto node =
+      std::ranges::find(*call.sandbox.config.nodes, call.operand, &sandbox::HostNode::number);
+  const bool in_group =
+      caller->fsgid == node->group || std::ranges::count(caller->groups, node->group) != 0;
+  const auto held = static_cast<int>(node->mode >> (caller->fsuid == node->user ? 6
+                                                    : in_group                  ? 3
+                                                                                : 0));
+  const bool overrides = (caller->capabilities & sandbox::CapabilityBit(CAP_DAC_OVERRIDE)) != 0;
+  return overrides || (held & rights) == rights ? 0 : -EACCES;
+}
+
 // With the broker's own credentials, which is what makes the program's writes to an RDMA node fail.
 // Returns 0, or why not.
 Result OpenForCaller(Vetting& vetting, const std::string& path, int access, UniqueFd& fd) {
   const Call& call = vetting.call();
-  const Result permitted = AsCaller(call, [&]() -> Result {
-    const int rights = access == O_RDONLY ? R_OK : R_OK | W_OK;
+  const int rights = access == O_RDONLY ? R_OK : R_OK | W_OK;
+  const auto check_host_mode = [&]() -> Result {
     return syscall(SYS_faccessat2, AT_FDCWD, path.c_str(), rights, AT_EACCESS) == 0 ? 0 : -errno;
-  });
+  };
+  const Result permitted =
+      call.sandbox.config.nodes ? CheckSpecMode(call, rights) : AsCaller(call, check_host_mode);
   if (permitted != 0) return permitted;
   fd = UniqueFd(open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.fd & O_NONBLOCK)));
   if (!fd) return -errno;
@@ -91,7 +117,7 @@ Result OpenForCaller(Vetting& vetting, const std::string& path, int access, Uniq
 }
 
 Result GiveToCaller(const Call& call, int fd) {
-  return call.sandbox.listener.AddFd(call.ticket.id, fd, (call.fd & O_CLOEXEC) != 0);
+  return call.listener->AddFd(call.ticket.id, fd, (call.fd & O_CLOEXEC) != 0);
 }
 
 Result Open(Vetting& vetting, const Node& node) {
@@ -127,6 +153,12 @@ Result OpenGpu(const Call& call, const GpuNode& node) {
   const int access = (call.fd & O_ACCMODE) == O_RDONLY ? O_RDONLY : O_RDWR;
   const Result error = OpenForCaller(vetting, node.path, access, fd);
   call.mailbox().file = {};
+  static std::atomic<bool> checked = false;
+  if (!checked.exchange(true) && ::access("/dev/nvidia-uvm", F_OK) != 0) {
+    call.Tell(
+        "CUDA needs /dev/nvidia-uvm, and cannot load it from a sandbox; run `nvidia-modprobe -u -c "
+        "0` first");
+  }
   return vetting.Finish(error != 0 ? error : GiveToCaller(call, fd.get()));
 }
 
@@ -149,23 +181,25 @@ UniqueFd ReceiveLoan(const UniqueFd& socket) {
                                                                           : UniqueFd();
 }
 
-void LookupNode(const Call& call) {
-  const Config& config = call.sandbox.config;
-  if (const std::optional<Node> node = FindNode(config.grant, call.operand)) {
-    call.Reply(IsHidden(config, *node) ? -ENOENT : 0);
-  } else if (const std::optional<GpuNode> gpu = FindGpuNode(config, call.operand)) {
-    call.Reply(config.policy.enforce && !gpu->granted ? -ENOENT : 0);
-  } else {
-    call.Reply(IsGuarded(config, call.operand) ? -ENOENT : -ENODEV);
+Result NodeState(const Config& config, dev_t number) {
+  if (IsLeftOut(config, number)) return Absent(config, number);
+  if (const std::optional<GpuNode> gpu = FindGpuNode(config, number)) {
+    return config.policy.enforce && !gpu->granted ? -ENOENT : 0;
   }
+  const std::optional<Node> node = FindNode(config.grant, number);
+  if (!node) return Absent(config, number);
+  return IsHidden(config, *node) ? -ENOENT : 0;
 }
+
+void LookupNode(const Call& call) { call.Reply(NodeState(call.sandbox.config, call.operand)); }
 
 Result OpenNode(const Call& call) {
   const Config& config = call.sandbox.config;
+  if (IsLeftOut(config, call.operand)) return Absent(config, call.operand);
   if (const std::optional<GpuNode> gpu = FindGpuNode(config, call.operand))
     return OpenGpu(call, *gpu);
   const std::optional<Node> node = FindNode(config.grant, call.operand);
-  if (!node) return IsGuarded(config, call.operand) ? -ENOENT : -ENODEV;
+  if (!node) return Absent(config, call.operand);
 
   Vetting vetting(call, "open", {{"path", node->path}});
   // Libraries open what they can see just to look. They do not see a hidden node, and so opening
@@ -180,7 +214,7 @@ Result Borrow(const Call& call) {
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0) return -errno;
   call.session->slot(call.slot).borrowing = UniqueFd(pair[0]);
   const UniqueFd theirs(pair[1]);
-  return call.sandbox.listener.AddFd(call.ticket.id, theirs.get(), true);
+  return call.listener->AddFd(call.ticket.id, theirs.get(), true);
 }
 
 Result Adopt(const Call& call) {
@@ -217,9 +251,10 @@ void OpenFile(const Call& call) {
   std::error_code error;
   const std::string path = std::filesystem::read_symlink(
       absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd), error);
+  if (!fence) return call.Reply(-EACCES);
   UniqueFd file;
   const Result result = AsCaller(call, [&]() -> Result {
-    const UniqueFd found = fence && !error ? fence->FindLateFile(path) : UniqueFd();
+    const UniqueFd found = !error ? fence->FindLateFile(path) : UniqueFd();
     if (!found) return -EACCES;
     file = UniqueFd(
         open(absl::StrCat("/proc/self/fd/", found.get()).c_str(), (flags & kPassed) | O_CLOEXEC));
@@ -228,7 +263,7 @@ void OpenFile(const Call& call) {
   if (result != 0) {
     call.Reply(result);
   } else {
-    call.sandbox.listener.ReplyWithFd(call.ticket.id, file.get(), (flags & O_CLOEXEC) != 0);
+    call.listener->ReplyWithFd(call.ticket.id, file.get(), (flags & O_CLOEXEC) != 0);
   }
 }
 

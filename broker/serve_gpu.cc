@@ -49,11 +49,12 @@ Result VetUvm(const Call& call, uint32_t request) {
 Result ReadWord(const Call& call, uint64_t address, uint32_t& word) {
   const iovec to = {&word, sizeof word};
   const iovec from = {reinterpret_cast<void*>(address), sizeof word};  // NOLINT(performance-*)
-  if (process_vm_readv(call.ticket.thread, &to, 1, &from, 1, 0) == sizeof word) return 0;
-  if (errno != EPERM && errno != ENOSYS) return -EFAULT;
-  // Yama, or the container's profile, keeps the broker out. The process may still let it in.
   const SharedFd memory = call.session->memory();
-  if (memory == nullptr) return -protocol::kWantsMemory;
+  if (memory == nullptr) {
+    if (process_vm_readv(call.ticket.thread, &to, 1, &from, 1, 0) == sizeof word) return 0;
+    // Yama, or the container's profile, keeps the broker out. The process may still let it in.
+    return errno == EPERM || errno == ENOSYS ? -protocol::kWantsMemory : -EFAULT;
+  }
   if (syscall(SYS_tgkill, call.session->process(), call.ticket.thread, 0) != 0) return -EACCES;
   const bool whole =
       pread(memory->get(), &word, sizeof word, static_cast<off_t>(address)) == sizeof word;
@@ -86,8 +87,9 @@ Result VetInner(const Call& call, const Escape& escape) {
 
 bool IsNvidiaFd(const Call& call) {
   struct stat status {};
-  const std::string path = absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd);
-  if (stat(path.c_str(), &status) != 0) return errno != ENOENT;
+  // If that cannot be seen, as under hidepid, it may be.
+  if (stat(absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd).c_str(), &status) != 0)
+    return true;
   return S_ISCHR(status.st_mode) && major(status.st_rdev) == dmabuf::kNvidiaMajor;
 }
 
@@ -160,7 +162,7 @@ Result Export(Vetting& vetting, const Escape& escape, const ExportFiles& files,
   if (!made) return status;
   // It may have been freed meanwhile, and its handle have gone to someone else.
   if (!OwnsClient(files.control, head.hClient)) return refuse(dmabuf::kInvalidClient, kForeign);
-  const Result fd = call.sandbox.listener.AddFd(call.ticket.id, made.get(), true);
+  const Result fd = call.listener->AddFd(call.ticket.id, made.get(), true);
   if (fd < 0) return fd == -EINTR ? -protocol::kUnknownFile : dmabuf::kOperatingSystemError;
   verbs::Store(argument, static_cast<int32_t>(fd));
   return 0;
@@ -172,7 +174,7 @@ void VetGpuIoctl(const Call& call, uint32_t request) {
   const Escape* escape = dmabuf::FindEscape(request);
   const Result refusal = escape != nullptr ? VetEscape(call, *escape) : VetUvm(call, request);
   if (refusal == 0) {
-    call.sandbox.listener.Continue(call.ticket.id);
+    call.listener->Continue(call.ticket.id);
   } else {
     call.Reply(refusal);
   }

@@ -52,7 +52,7 @@ Result Seal(Vetting& vetting, SlotState& slot) {
   const Window& window = call.session->window();
   const absl::Status mapped = window.CheckMapped(call.ticket.thread, call.slot);
   // This shows that those were the caller's maps, and that its earlier calls are over.
-  if (!call.sandbox.listener.IsPending(call.ticket.id)) {
+  if (!call.listener->IsPending(call.ticket.id)) {
     vetting.Silence();
     return -EINTR;
   }
@@ -114,7 +114,7 @@ void SealVerbs(const Call& call) {
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
   // A call that a signal has superseded must not speak into its successor's mailbox.
-  if (!call.sandbox.listener.IsPending(call.ticket.id)) return;
+  if (!call.listener->IsPending(call.ticket.id)) return;
   // For the record only: the fd may yet be swapped, but only for another that the sandbox was
   // given.
   std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
@@ -125,7 +125,7 @@ void SealVerbs(const Call& call) {
   call.mailbox().refused = refusal != 0;
   lock.unlock();
   if (refusal == 0) {
-    call.sandbox.listener.Continue(call.ticket.id);
+    call.listener->Continue(call.ticket.id);
   } else {
     call.Reply(refusal);
   }
@@ -135,7 +135,7 @@ void FinishSealed(const Call& call) {
   SlotState& slot = call.session->slot(call.slot);
   {
     const std::lock_guard lock(slot.mutex);
-    if (slot.reader == call.ticket.thread && call.sandbox.listener.IsPending(call.ticket.id)) {
+    if (slot.reader == call.ticket.thread && call.listener->IsPending(call.ticket.id)) {
       slot.reader = 0;
     }
   }

@@ -10,6 +10,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "broker/caller.h"
+#include "broker/serve_files.h"
 #include "broker/threads.h"
 #include "broker/vetting.h"
 #include "protocol/netlink_socket.h"
@@ -39,7 +40,12 @@ sysfs::NetlinkView ViewFor(const Call& call) {
               [&config](const std::string& name) {
                 return !config.hides_devices() || config.grant.GrantsName(name);
               },
-          .shows_cm = [&config] { return !config.policy.enforce || !config.grant.empty(); },
+          .shows_cm =
+              [&config] {
+                // Asking for it loads its module.
+                const std::optional<dev_t> number = sysfs::CmNodeNumber();
+                return number ? NodeState(config, *number) == 0 : !config.grant.empty();
+              },
           .owns_thread = [&call](pid_t thread) { return OwnsThread(call.sandbox, thread); },
           .refused =
               [&call](const std::string& command, int error) {
@@ -92,7 +98,7 @@ Result MakePair(UniqueFd& ours, UniqueFd& theirs) {
 }  // namespace
 
 void GiveView(const Call& call) {
-  call.sandbox.listener.ReplyWithFd(call.ticket.id, call.sandbox.config.view->fd(), true);
+  call.listener->ReplyWithFd(call.ticket.id, call.sandbox.config.view->fd(), true);
 }
 
 void OpenNetlink(const Call& call, int type) {
@@ -113,7 +119,7 @@ void OpenNetlink(const Call& call, int type) {
     --sockets;
     return call.Reply(-ENOBUFS);
   }
-  call.sandbox.listener.ReplyWithFd(call.ticket.id, theirs.get(), (type & SOCK_CLOEXEC) != 0);
+  call.listener->ReplyWithFd(call.ticket.id, theirs.get(), (type & SOCK_CLOEXEC) != 0);
 }
 
 }  // namespace rdmashim::broker

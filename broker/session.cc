@@ -33,6 +33,11 @@ DeviceFile Session::Find(int fd) {
   return found == files_.end() ? DeviceFile{} : found->second;
 }
 
+bool Session::IsFull() {
+  const std::lock_guard lock(mutex_);
+  return files_.size() >= kMostFiles;
+}
+
 void Session::Propose(uint32_t access) {
   const std::lock_guard lock(mutex_);
   proposals_.insert(access);

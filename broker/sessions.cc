@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "broker/threads.h"
 
 namespace rdmashim::broker {
@@ -47,6 +48,10 @@ absl::StatusOr<std::shared_ptr<Session>> Sessions::Start(pid_t process) {
   (*session)->mailbox().session = id;
 
   const std::lock_guard lock(mutex_);
+  if (entries_.size() >= kMost) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a sandbox may have ", kMost, " processes that use devices; split the job"));
+  }
   const EventLoop::Token watch = loop_.Once((*session)->pidfd(), EPOLLIN, [this, id] {
     const auto end = [this, id] {
       EndIf([id](uint64_t other, const Session& /*session*/) { return other == id; });

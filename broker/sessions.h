@@ -16,6 +16,9 @@ namespace rdmashim::broker {
 // Thread-safe.
 class Sessions {
  public:
+  // Past this many, a process is refused at once.
+  static constexpr size_t kMost = 2048;
+
   explicit Sessions(EventLoop& loop) : loop_(loop) {}
 
   // Replaces the process's earlier session. The id goes into the mailbox. It is random, so that one

@@ -6,6 +6,7 @@
 
 #include "broker/call.h"
 #include "broker/threads.h"
+#include "sandbox/fd_passing.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -28,6 +29,10 @@ Json Describe(Sandbox& sandbox, pid_t first_process) {
   for (const GrantedDevice& device : config.grant.Present()) {
     if (device.granted) status["devices"].push_back(device.name);
   }
+  status["gpus"] = Json::array();
+  for (const GrantedGpu& gpu : config.gpus.gpus()) {
+    if (gpu.granted) status["gpus"].push_back(gpu.index);
+  }
   for (const policy::Word& word : policy::kLimits) {
     if (const std::optional<uint64_t>& limit = config.policy.limits[word.value]) {
       status["limits"][word.name.c_str()] = {
@@ -41,12 +46,8 @@ Json Describe(Sandbox& sandbox, pid_t first_process) {
 
 void Answer(Sandbox& sandbox, int server, pid_t first_process) {
   const UniqueFd client(accept4(server, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (getsockopt(client.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
-      (peer.uid != 0 && peer.uid != geteuid())) {
-    return;
-  }
+  const uid_t peer = sandbox::PeerOf(client.get()).uid;
+  if (peer != 0 && peer != geteuid()) return;
   // It fits the socket's buffer, so a client that does not read holds nothing up.
   const std::string text = Dump(Describe(sandbox, first_process));
   send(client.get(), text.data(), text.size(), MSG_NOSIGNAL);
@@ -76,9 +77,11 @@ UniqueFd StatusSocket(std::string_view name, bool listening) {
   return ready ? std::move(link) : UniqueFd();
 }
 
-void ServeStatus(Sandbox& sandbox, pid_t first_process) {
-  UniqueFd server =
-      StatusSocket(std::string(kStatusSocketPrefix) + sandbox.auditor.sandbox_id(), true);
+UniqueFd ListenForStatus(const std::string& sandbox_id) {
+  return StatusSocket(std::string(kStatusSocketPrefix) + sandbox_id, true);
+}
+
+void ServeStatus(Sandbox& sandbox, UniqueFd server, pid_t first_process) {
   if (server) AwaitClient(sandbox, std::make_shared<UniqueFd>(std::move(server)), first_process);
 }
 

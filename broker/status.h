@@ -2,6 +2,7 @@
 // nothing behind, and sends one JSON object to a peer of its own user or to root.
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include "sandbox/unique_fd.h"
@@ -14,7 +15,8 @@ inline constexpr std::string_view kStatusSocketPrefix = "rdmashim/";
 struct Sandbox;
 
 // A sandbox whose socket cannot be made runs all the same, and is not listed.
-void ServeStatus(Sandbox& sandbox, pid_t first_process);
+UniqueFd ListenForStatus(const std::string& sandbox_id);
+void ServeStatus(Sandbox& sandbox, UniqueFd server, pid_t first_process);
 
 // A stream socket for the name, connected or else listening.
 UniqueFd StatusSocket(std::string_view name, bool listening);

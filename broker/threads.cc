@@ -8,13 +8,14 @@
 namespace rdmashim::broker {
 namespace {
 
-constexpr int kSpareThreads = 3;
+// Before Linux 6.11, only a signal ends the wait on a deserted listener.
+int StopSignal() { return SIGRTMIN; }
 constexpr int kInterruptSignal = SIGALRM;
 
-void MaskInterruptSignal(int how) {
+void Mask(int how, int signal) {
   sigset_t signals;
   sigemptyset(&signals);
-  sigaddset(&signals, kInterruptSignal);
+  sigaddset(&signals, signal);
   pthread_sigmask(how, &signals, nullptr);
 }
 
@@ -34,35 +35,71 @@ bool StartDetached(std::function<void()> work) {
   }
 }
 
-bool Workers::StartOne() {
-  ++idle_;
-  if (++threads_ <= kMostThreads && StartDetached([this] { Run(); })) return true;
-  --threads_;
-  --idle_;
-  return false;
+bool Workers::Start() {
+  const std::lock_guard lock(mutex_);
+  return AddThread() && StartDetached([self = shared_from_this()] { self->Watch(); });
 }
 
-void Workers::Run() {
-  while (true) {
-    const std::optional<seccomp_notif> notification = listener_.Receive();
+void Workers::Stop() {
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+  changed_.notify_one();
+}
+
+bool Workers::AddThread() {
+  if (threads_ >= kMostThreads || !StartDetached([self = shared_from_this()] { self->Work(); })) {
+    return false;
+  }
+  ++threads_;
+  ++idle_;
+  return true;
+}
+
+void Workers::Work() {
+  Mask(SIG_UNBLOCK, StopSignal());
+  std::unique_lock lock(mutex_);
+  thread_ids_.insert(gettid());
+  while (!stopped_) {
+    lock.unlock();
+    const std::optional<seccomp_notif> notification = listener_->Receive();
+    lock.lock();
     if (!notification) {
-      if (listener_.IsDeserted()) return;
+      if (listener_->IsDeserted()) break;
       continue;
     }
-    if (--idle_ == 0) StartOne();
+    --idle_;
+    called_ = true;
+    if (!std::exchange(watching_, true)) changed_.notify_one();
+    lock.unlock();
     try {
       handler_(*notification);
     } catch (const std::exception&) {
       // Out of memory or threads. That is this call's failure, not the sandbox's.
-      listener_.Reply(notification->id, -ENOMEM);
+      listener_->Reply(notification->id, -ENOMEM);
     }
-    // In one step, or several threads could each leave the work to the others.
-    int idle = idle_;
-    while (idle < kSpareThreads && !idle_.compare_exchange_weak(idle, idle + 1)) {
-    }
-    if (idle >= kSpareThreads) break;
+    lock.lock();
+    if (++idle_ > 1) break;
   }
+  thread_ids_.erase(gettid());
+  --idle_;
   --threads_;
+}
+
+void Workers::Watch() {
+  constexpr std::chrono::milliseconds kPeriod(1);
+  std::unique_lock lock(mutex_);
+  while (!stopped_) {
+    changed_.wait(lock, [this] { return watching_ || stopped_; });
+    called_ = false;
+    changed_.wait_for(lock, kPeriod);
+    // A command that has run all this while may go on for ever.
+    if (idle_ == 0 && (!called_ || listener_->HasWaiting())) AddThread();
+    watching_ = called_ || idle_ == 0;
+  }
+  while (threads_ != 0) {
+    for (const pid_t thread : thread_ids_) syscall(SYS_tgkill, getpid(), thread, StopSignal());
+    changed_.wait_for(lock, 10 * kPeriod);
+  }
 }
 
 Interrupter::Interrupter() {
@@ -74,13 +111,13 @@ Interrupter::Interrupter() {
   constexpr timespec kPeriod = {0, 10'000'000};
   const itimerspec repeating = {kPeriod, kPeriod};
   syscall(SYS_timer_settime, timer_, 0, &repeating, nullptr);
-  MaskInterruptSignal(SIG_UNBLOCK);
+  Mask(SIG_UNBLOCK, kInterruptSignal);
 }
 
 Interrupter::~Interrupter() {
   const int saved = errno;
   syscall(SYS_timer_delete, timer_);
-  MaskInterruptSignal(SIG_BLOCK);
+  Mask(SIG_BLOCK, kInterruptSignal);
   errno = saved;
 }
 
@@ -88,6 +125,7 @@ void Interrupter::SetUpSignals() {
   struct sigaction action {};
   action.sa_handler = [](int /*signal*/) {};
   sigaction(kInterruptSignal, &action, nullptr);
+  sigaction(StopSignal(), &action, nullptr);
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, nullptr);

@@ -1,8 +1,11 @@
 // The broker's threads.
 #pragma once
 
-#include <atomic>
+#include <condition_variable>
 #include <functional>
+#include <memory>
+#include <mutex>
+#include <set>
 
 #include "broker/listener.h"
 
@@ -11,27 +14,40 @@ namespace rdmashim::broker {
 // Returns false, and does not throw, if the system has no thread to give.
 bool StartDetached(std::function<void()> work);
 
-// Keeps one thread free to receive the next notification, so that a command which blocks in the
-// kernel stalls no other. Spare threads exit.
-class Workers {
+// Serves one listener. The thread that receives a notification also handles it, and mostly there is
+// one, as the kernel wakes every thread that waits. While calls come, a watcher looks in every
+// millisecond and adds a thread if one is kept waiting, so a command that blocks stalls no other.
+// Spare threads exit, and an idle sandbox wakes none.
+class Workers : public std::enable_shared_from_this<Workers> {
  public:
   // Past this many commands at once, further ones wait their turn.
-  static constexpr int kMostThreads = 512;
+  static constexpr size_t kMostThreads = 512;
 
   using Handler = std::function<void(const seccomp_notif&)>;
 
-  Workers(const Listener& listener, Handler handler)
-      : listener_(listener), handler_(std::move(handler)) {}
+  Workers(std::shared_ptr<const Listener> listener, Handler handler)
+      : listener_(std::move(listener)), handler_(std::move(handler)) {}
 
-  bool StartOne();
+  bool Start();
+  // Once the listener is deserted. The threads end soon after.
+  void Stop();
 
  private:
-  void Run();
+  bool AddThread();  // needs the mutex
+  void Work();
+  void Watch();
 
-  const Listener& listener_;
+  const std::shared_ptr<const Listener> listener_;
   const Handler handler_;
-  std::atomic<int> threads_ = 0;
-  std::atomic<int> idle_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::set<pid_t> thread_ids_;
+  size_t threads_ = 0;
+  size_t idle_ = 0;
+  bool called_ = false;  // since the watcher last looked
+  bool watching_ = false;
+  bool stopped_ = false;
 };
 
 // While it lives, a blocking system call in this thread soon fails with EINTR.

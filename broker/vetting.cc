@@ -24,9 +24,9 @@ Result Vetting::OfRequest(const Call& call, Decoder decode, const GrantedDevice*
   if (device != nullptr && vetting.decoded_) {
     // Libraries make a context and a PD on every device, just to look at it.
     const verbs::Resource made = vetting.request_.command->creates;
-    vetting.RequireDevice(
-        *device, made == verbs::Resource::kNone || made == verbs::Resource::kContext ||
-                     made == verbs::Resource::kPd || verbs::IsDmabufProbe(vetting.request_));
+    vetting.RequireKept(*device,
+                        made == verbs::Resource::kNone || made == verbs::Resource::kContext ||
+                            made == verbs::Resource::kPd || verbs::IsDmabufProbe(vetting.request_));
   }
   return vetting.Finish(vetting.refused() ? 0 : serve(vetting));
 }
@@ -62,10 +62,14 @@ bool Vetting::Cares(Rule rule) const {
 void Vetting::Require(const Need& need) { Require(need, call_.sandbox.config.policy.Allows(need)); }
 
 void Vetting::RequireDevice(const GrantedDevice& device, bool probe, int error) {
-  const sysfs::RdmaDevice& kept = devices_.emplace_front(device);
+  RequireKept(copies_.emplace_front(device), probe, error);
+}
+
+void Vetting::RequireKept(const GrantedDevice& device, bool probe, int error) {
+  device_ = &device;
   Require({.rule = Rule::kDevices,
-           .device = kept.name,
-           .pci_address = kept.pci_address,
+           .device = device.name,
+           .pci_address = device.pci_address,
            .probe = probe,
            .error = error},
           device.granted);
@@ -108,7 +112,7 @@ Event Vetting::MakeEvent(const Identity& who) const {
         absl::StrCat(name, "=", value.is_string() ? value.get<std::string>() : value.dump()));
   }
   event.description = absl::StrCat(event.command, "(", absl::StrJoin(shown, ", "), ")");
-  if (!devices_.empty()) event.device = devices_.front().name;
+  if (device_ != nullptr) event.device = device_->name;
   event.needs = needs_;
   event.verdict = verdict_;
   event.variant = variant_;

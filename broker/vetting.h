@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "broker/call.h"
 #include "policy/need.h"
 #include "verbs/request.h"
@@ -57,6 +58,8 @@ class Vetting {
   void Silence() { silent_ = true; }
 
  private:
+  // For a device that outlives this.
+  void RequireKept(const GrantedDevice& device, bool probe, int error = 0);
   void Decode(Decoder decode);
   [[nodiscard]] Event MakeEvent(const Identity& who) const;
 
@@ -66,9 +69,10 @@ class Vetting {
   std::vector<std::byte> bytes_;
   verbs::Request request_;
   bool decoded_ = false;
-  std::forward_list<sysfs::RdmaDevice> devices_;  // the needs point into these
+  const GrantedDevice* device_ = nullptr;
+  std::forward_list<GrantedDevice> copies_;  // the needs point into these
 
-  std::vector<policy::Need> needs_;
+  absl::InlinedVector<policy::Need, 8> needs_;
   Verdict verdict_ = Verdict::kAllowed;
   policy::Need cause_;
   std::string reason_;

@@ -1,6 +1,7 @@
 #include "broker/window.h"
 
 #include <fcntl.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
@@ -27,6 +28,23 @@ constexpr absl::string_view kShownName = "/memfd:rdmashim-window (deleted)";
 // Generous for one sealed line and one tail line.
 constexpr size_t kMapsBytesPerSlot = 192;
 
+// PROCMAP_QUERY, of Linux 6.11.
+struct MapQuery {
+  uint64_t size = sizeof(MapQuery);
+  uint64_t query_flags = 0;
+  uint64_t query_addr = 0;
+  uint64_t vma_start = 0, vma_end = 0, vma_flags = 0, vma_page_size = 0, vma_offset = 0, inode = 0;
+  uint32_t dev_major = 0, dev_minor = 0, vma_name_size = 0, build_id_size = 0;
+  uint64_t vma_name_addr = 0, build_id_addr = 0;
+};
+constexpr uint64_t kReadableAndShared = 0x1 | 0x8;
+
+absl::Status NotMapped() {
+  return absl::PermissionDeniedError(
+      "the sealed window is not mapped in the caller; leave the lowest 2 MiB of addresses to "
+      "librdmashim.so");
+}
+
 }  // namespace
 
 absl::StatusOr<Window> Window::Create() {
@@ -49,6 +67,20 @@ absl::Status Window::CheckMapped(pid_t thread, size_t slot) const {
         absl::StrCat("the broker cannot read the caller's /proc/", thread, "/maps (",
                      strerror(errno), "); the program must stay dumpable, and its file readable"));
   }
+  std::array<char, 64> name{};
+  MapQuery query = {.query_addr = protocol::SealedAddress(slot),
+                    .vma_name_size = name.size(),
+                    .vma_name_addr = reinterpret_cast<uintptr_t>(name.data())};
+  if (ioctl(maps.get(), _IOWR('f', 17, MapQuery), &query) == 0) {
+    const bool ours = query.vma_start == protocol::SealedAddress(slot) &&
+                      query.vma_end == protocol::TailAddress(slot) &&
+                      query.vma_flags == kReadableAndShared &&
+                      query.vma_offset == slot * protocol::kSealedBytes &&
+                      makedev(query.dev_major, query.dev_minor) == device_ &&
+                      query.inode == inode_ && name.data() == kShownName;
+    return ours ? absl::OkStatus() : NotMapped();
+  }
+
   // The kernel formats only as many lines as are read, and the window's come first.
   std::array<char, protocol::kSlots * kMapsBytesPerSlot> buffer;
   const size_t wanted = (slot + 1) * kMapsBytesPerSlot;
@@ -70,9 +102,7 @@ absl::Status Window::CheckMapped(pid_t thread, size_t slot) const {
       return absl::OkStatus();
     }
   }
-  return absl::PermissionDeniedError(
-      "the sealed window is not mapped in the caller; leave the lowest 2 MiB of addresses to "
-      "librdmashim.so");
+  return NotMapped();
 }
 
 }  // namespace rdmashim::broker

@@ -51,18 +51,6 @@ Json Settings(const Policy& policy) {
   return settings;
 }
 
-std::vector<std::filesystem::path> Entries(const std::string& folder,
-                                           std::string_view prefix = "") {
-  std::vector<std::filesystem::path> paths;
-  std::error_code error;
-  for (std::filesystem::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
-    if (it->path().filename().native().starts_with(prefix) && it->is_character_file(error))
-      paths.push_back(*it);
-  }
-  std::ranges::sort(paths);
-  return paths;
-}
-
 bool HasUnknownDriver(const std::string& path) {
   const UniqueFd node(open(path.c_str(), O_RDWR | O_CLOEXEC));
   return node && !sandbox::IsConfined() && broker::Uverbs::FindVendor(node.get()) == nullptr;
@@ -76,7 +64,9 @@ Json Nodes(const Policy& policy, const broker::Grant& grant) {
   const auto state = [&](bool granted) {
     return granted || !policy.enforce ? "mediated" : "hidden";
   };
-  for (const std::filesystem::path& path : Entries(sandbox::kNodeFolder)) {
+  for (const sandbox::HostNode& node : sandbox::HostNodes()) {
+    const std::filesystem::path path = node.path;
+    if (path.parent_path() != sandbox::kNodeFolder) continue;
     const auto device =
         std::ranges::find(grant.initial(), path.filename().native(), &sysfs::RdmaDevice::node);
     if (path.filename() == "rdma_cm") {
@@ -93,23 +83,19 @@ Json Nodes(const Policy& policy, const broker::Grant& grant) {
 }
 
 void AddGpuNodes(const Policy& policy, const broker::GpuGrant& gpus, Json& nodes) {
-  for (const auto& paths : {Entries("/dev", "nvidia"), Entries(sandbox::kNodeFolders[1]),
-                            Entries(sandbox::kNodeFolders[2]), Entries("/dev", "gdrdrv")}) {
-    for (const std::string path : paths) {
-      struct stat status {};
-      stat(path.c_str(), &status);
-      const std::optional<broker::GpuNode> node = gpus.Find(policy, status.st_rdev);
-      const bool shown = node && gpus.reachable() && (node->granted || !policy.enforce);
-      const std::string what =
-          !node        ? "no policy grants it"
-          : node->need ? absl::StrCat(policy::KeyOf(*node->need), " ", policy::ValueOf(*node->need))
-                       : "goes with any GPU";
-      nodes.push_back({{"path", path},
-                       {"state", !shown                   ? "hidden"
-                                 : node->passed_through() ? "passed through"
-                                                          : "mediated"},
-                       {"what", what}});
-    }
+  for (const sandbox::HostNode& found : sandbox::HostNodes()) {
+    if (found.path.starts_with(sandbox::kNodeFolder)) continue;
+    const std::optional<broker::GpuNode> node = gpus.Find(policy, found.number);
+    const bool shown = node && gpus.reachable() && (node->granted || !policy.enforce);
+    const std::string what =
+        !node        ? "no policy grants it"
+        : node->need ? absl::StrCat(policy::KeyOf(*node->need), " ", policy::ValueOf(*node->need))
+                     : "goes with any GPU";
+    nodes.push_back({{"path", found.path},
+                     {"state", !shown                   ? "hidden"
+                               : node->passed_through() ? "passed through"
+                                                        : "mediated"},
+                     {"what", what}});
   }
 }
 

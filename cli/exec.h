@@ -9,4 +9,11 @@ namespace rdmashim::cli {
 // does.
 int Exec(const std::vector<std::string>& command);
 
+// Runs it as a child instead, and returns its status, or what it printed.
+int RunAndWait(const std::vector<std::string>& command);
+std::string OutputOf(const std::vector<std::string>& command);
+
+// A wait status, as a shell gives it.
+int ShellStatus(int status);
+
 }  // namespace rdmashim::cli

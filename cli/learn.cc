@@ -11,9 +11,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "broker/config.h"
+#include "cli/exec.h"
 #include "cli/failure.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
+#include "policy/reader.h"
 #include "sandbox/enter.h"
 
 namespace rdmashim::cli {
@@ -45,7 +47,7 @@ int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& 
     const pid_t ended = waitpid(-1, &status, WNOHANG | __WALL);
     if (ended < 0) return result;
     if (ended == child) {
-      result = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+      result = ShellStatus(status);
       child = -1;
     }
     if (ended != 0) continue;
@@ -83,8 +85,9 @@ int Learn(const std::string& output, const std::vector<std::string>& command) {
   if (status >= protocol::kFailureStatus && status <= 127) return status;  // it did not run
 
   // The last key that the broker writes.
-  const absl::StatusOr<broker::PolicyFile> learnt = broker::LoadPolicy(draft);
-  if (!learnt.ok() || !learnt->policy.limits[policy::kLimits.back().value]) {
+  const absl::StatusOr<policy::Policy> learnt =
+      policy::ParsePolicy(policy::ReadPolicyText(draft).value_or(""), draft);
+  if (!learnt.ok() || !learnt->gpu.names_dmabuf) {
     return Fail(
         "nothing was learnt: the broker was killed, the sandbox still runs, or the disk is full");
   }

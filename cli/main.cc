@@ -92,6 +92,9 @@ int Main(int argc, char** argv) {
   AddFile(topo, "--sysfs-root", sysfs_root, "Read this capture instead of /sys")->type_name("DIR");
   AddOutput(topo, "--json", output, Output::kJson, "Print JSON");
 
+  CLI::App& doctor = *app.add_subcommand("doctor", "Check this host, and say how to mend it");
+  AddOutput(doctor, "--json", output, Output::kJson, "Print JSON");
+
   // What the shim and `run` start. It is no part of the interface.
   CLI::App& daemon = *app.add_subcommand("broker")->group("");
   AddSandboxOptions(daemon, options);
@@ -108,6 +111,7 @@ int Main(int argc, char** argv) {
   if (check) return Check(file, against, output);
   if (learn) return Learn(file, command);
   if (status) return Status(output);
+  if (doctor) return Doctor(output);
   if (topo) return Topo(options, sysfs_root, output);
   return Run(options, command);
 }

@@ -16,6 +16,9 @@ int Check(const std::string& policy, const std::string& against, Output output);
 // `rdmashim topo`. `capture` holds a copy of /sys, or is empty for the host's own.
 int Topo(const broker::Options& options, const std::string& capture, Output output);
 
+// `rdmashim doctor`. 1 means that a check failed.
+int Doctor(Output output);
+
 // `rdmashim status`.
 int Status(Output output);
 

@@ -2,36 +2,29 @@
 
 #include <cstdlib>
 #include <cstring>
-#include <filesystem>
 
 #include "absl/strings/str_cat.h"
 #include "cli/exec.h"
 #include "cli/failure.h"
+#include "cli/init.h"
+#include "cli/installation.h"
 #include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
 
-namespace fs = std::filesystem;
-
-// The library stands beside the command in a build tree, and at a fixed distance once installed.
-absl::StatusOr<std::string> FindLibrary(const fs::path& self) {
-  for (const char* candidate : {"librdmashim.so", RDMASHIM_BIN_TO_LIB "librdmashim.so"}) {
-    std::error_code error;
-    const std::string path = fs::canonical(self.parent_path() / candidate, error);
-    if (error) continue;
-    if (path.find_first_of(": ") == std::string::npos) return path;
-    return absl::FailedPreconditionError(absl::StrCat(
-        "LD_PRELOAD cannot name ", path, "; move it to a path with no space or colon"));
-  }
-  return absl::NotFoundError(absl::StrCat("cannot find librdmashim.so from ", self.native(),
-                                          "; keep the two as they were built or installed"));
+// Each engine leaves one of these.
+bool IsInContainer() {
+  return access("/.dockerenv", F_OK) == 0 || access("/run/.containerenv", F_OK) == 0 ||
+         getenv("KUBERNETES_SERVICE_HOST") != nullptr;
 }
 
-bool Enter(const fs::path& self, const broker::Options& options, verbs::Text& error) {
+bool Enter(const std::string& self, const broker::Options& options, verbs::Text& error) {
   if (sandbox::IsConfined()) {
     if (options.devices.empty() && options.gpus.empty()) {
-      return sandbox::JoinSandbox(options.policy.empty() ? nullptr : options.policy.c_str(), error);
+      UniqueFd view;
+      return sandbox::JoinSandbox(options.policy.empty() ? nullptr : options.policy.c_str(), view,
+                                  error);
     }
     error.Add(
         "already in a sandbox, whose devices cannot be changed; leave --device and --gpu out to "
@@ -53,21 +46,32 @@ bool Enter(const fs::path& self, const broker::Options& options, verbs::Text& er
 }  // namespace
 
 int Run(const broker::Options& options, const std::vector<std::string>& command) {
-  std::error_code failure;
-  const fs::path self = fs::read_symlink("/proc/self/exe", failure);
-  if (failure) return Fail("cannot read /proc/self; mount /proc");
-  const absl::StatusOr<std::string> library = FindLibrary(self);
-  if (!library.ok()) return Fail(library.status());
-
+  const absl::StatusOr<Installation> files = FindInstallation();
+  if (!files.ok()) return Fail(files.status());
+  const std::string& library = files->library;
+  if (library.find_first_of(": ") != std::string::npos) {
+    return Fail(absl::StrCat("LD_PRELOAD cannot name ", library,
+                             "; move it to a path with no space or colon"));
+  }
+  const bool first_process = getpid() == 1;
+  if ((first_process || getppid() == 1) && IsInContainer() && !sandbox::IsConfined()) {
+    broker::Log(protocol::LogLevel::kWarn,
+                "what `docker exec` or `kubectl exec` starts in this container is outside the "
+                "sandbox; to confine that too, use rdmashim-runtime");
+  }
   verbs::Text error;
-  if (!Enter(self, options, error)) return Fail(error.view());
+  if (!Enter(files->command, options, error)) return Fail(error.view());
 
   // Last, as some libraries, such as AddressSanitizer's, insist on being first.
   const char* preloaded = getenv("LD_PRELOAD");
   const bool others = preloaded != nullptr && *preloaded != '\0';
-  setenv("LD_PRELOAD", (others ? absl::StrCat(preloaded, ":", *library) : *library).c_str(), 1);
+  setenv("LD_PRELOAD", (others ? absl::StrCat(preloaded, ":", library) : library).c_str(), 1);
   if (!options.policy.empty()) setenv("RDMASHIM_POLICY", options.policy.c_str(), 1);
-  return Exec(command);
+  if (!first_process) return Exec(command);
+  // The broker is this process's child now, and must not become the command's.
+  const int status = Supervise(command);
+  sandbox::FlushAuditLog();
+  return status;
 }
 
 }  // namespace rdmashim::cli

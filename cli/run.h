@@ -9,7 +9,7 @@
 namespace rdmashim::cli {
 
 // `rdmashim run`: confines this process and then becomes the command. Returns the exit status if it
-// cannot.
+// cannot, or if as PID 1 it stays to supervise.
 int Run(const broker::Options& options, const std::vector<std::string>& command);
 
 // `rdmashim learn`. Returns the command's exit status.

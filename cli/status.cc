@@ -17,6 +17,7 @@
 #include "cli/reports.h"
 #include "cli/terminal.h"
 #include "policy/values.h"
+#include "sandbox/fd_passing.h"
 #include "sandbox/nodes.h"
 
 namespace rdmashim::cli {
@@ -94,12 +95,8 @@ std::string Paragraph(const Json& sandbox) {
 // Nothing if it has just ended, or is another user's.
 std::optional<Json> Ask(const std::string& name) {
   const UniqueFd link = broker::StatusSocket(name, false);
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (getsockopt(link.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
-      (geteuid() != 0 && peer.uid != geteuid())) {
-    return std::nullopt;
-  }
+  const ucred peer = sandbox::PeerOf(link.get());
+  if (!link || (geteuid() != 0 && peer.uid != geteuid())) return std::nullopt;
   const std::optional<std::string> answer = ReadAll(link.get());
   if (answer == "") return std::nullopt;
   try {

@@ -45,7 +45,7 @@ std::vector<std::byte> EnclosingView() {
 
 Topology Survey(const policy::Policy& policy, const broker::Options& options,
                 const std::string& root) {
-  const broker::Grant grant = broker::GrantOf(policy, options.devices, root);
+  const broker::Grant grant = broker::GrantOf(policy, options, root);
   const broker::GpuGrant gpus(policy, options.gpus, sysfs::ScanGpus(root), root);
   const sysfs::BuiltView view(broker::SelectionOf(policy, grant, gpus, root));
   const std::vector<std::byte> enclosing = EnclosingView();

@@ -32,7 +32,7 @@ inline constexpr auto kEscapes = std::to_array<Escape>({
     {0x58, 48, "RM_UNMAP_MEMORY_DMA", kGraphics | kVideo},  // from 550
     {0x59, 16, "RM_BIND_CONTEXT_DMA", kGraphics | kVideo},
     {0x5e, 40, "RM_UPDATE_DEVICE_MAPPING_INFO", kAny},
-    {0x5f, 15412, "RM_LOCKLESS_DIAGNOSTIC", kNever},
+    {0x5f, 15412, "RM_LOCKLESS_DIAGNOSTIC", kAny},  // the driver demands CAP_SYS_ADMIN
     {0xc9, 4, "REGISTER_FD", kAny},
     {0xce, 16, "ALLOC_OS_EVENT", kAny},
     {0xcf, 16, "FREE_OS_EVENT", kAny},
@@ -42,7 +42,7 @@ inline constexpr auto kEscapes = std::to_array<Escape>({
     {0xd5, 8, "QUERY_DEVICE_INTR", kAny},
     {0xd6, 8, "SYS_PARAMS", kAny},
     {0xd7, 560, "NUMA_INFO", kAny},
-    {0xd8, 4, "SET_NUMA_STATUS", kNever},
+    {0xd8, 4, "SET_NUMA_STATUS", kAny},  // likewise; and TUNSETVNETHDRSZ looks the same
     {0xd9, 2600, "EXPORT_TO_DMABUF_FD", kAny, Inner::kExport, 0, 2592},
     {0xd9, 2608, "EXPORT_TO_DMABUF_FD", kAny, Inner::kExport, 0, 2600},  // from 570
     {0xda, 8, "WAIT_OPEN_COMPLETE", kAny},

@@ -1,9 +1,10 @@
 #include "libshim/next.h"
 
-#include <dlfcn.h>
 #include <gnu/libc-version.h>
 
 #include <cerrno>
+
+#include "libshim/old_glibc.h"
 
 // The linker's names for the ends of the section.
 // NOLINTBEGIN(modernize-avoid-c-arrays)

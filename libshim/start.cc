@@ -2,7 +2,6 @@
 //
 // The library is linked with -z initfirst, so this runs before any other library can start a thread
 // or open a device. That is before libc's own constructor too, so getenv does not work yet.
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -13,6 +12,7 @@
 #include <string_view>
 
 #include "libshim/next.h"
+#include "libshim/old_glibc.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/visibility.h"
@@ -77,8 +77,9 @@ void FindCommand(Path& path) {
 
   const char* policy = Variable(environment, "RDMASHIM_POLICY");
   verbs::Text error;
+  UniqueFd rules;
   if (sandbox::IsConfined()) {
-    if (!sandbox::JoinSandbox(policy, error)) Stop(error.view());
+    if (!sandbox::JoinSandbox(policy, rules, error)) Stop(error.view());
   } else {
     Path command{};
     FindCommand(command);
@@ -87,8 +88,9 @@ void FindCommand(Path& path) {
                                   log_level, error)) {
       Stop(error.view());
     }
+    rules = sandbox::FetchView();
   }
-  LoadView();
+  LoadView(rules);
   errno = saved;
 }
 

@@ -8,9 +8,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <charconv>
 #include <climits>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <tuple>
 
@@ -18,7 +18,6 @@
 #include "libshim/device_fds.h"
 #include "libshim/result.h"
 #include "libshim/user_memory.h"
-#include "sandbox/enter.h"
 #include "sandbox/unique_fd.h"
 
 namespace rdmashim::shim {
@@ -77,7 +76,8 @@ void BlankGid(int fd) {
   if (table == path.npos) return;
   const size_t name = path.rfind('/') + 1;
   const std::string_view port(path.data(), table);
-  auto index = static_cast<unsigned>(strtoul(&buffer[name], nullptr, 10));
+  unsigned index = 0;
+  std::from_chars(&path[name], path.end(), index);
   const Gid gid = ReadGid(OpenSlot(port, "/gids/", index));
   if (gid == Gid{} || view->ShowsGid(gid)) return;
 
@@ -92,8 +92,7 @@ void BlankGid(int fd) {
 
 }  // namespace
 
-void LoadView() {
-  const UniqueFd file = sandbox::FetchView();
+void LoadView(const UniqueFd& file) {
   const Result size = Syscall(SYS_lseek, file.get(), 0L, SEEK_END);
   const Result address = Syscall(SYS_mmap, 0L, size, PROT_READ, MAP_PRIVATE, long{file.get()}, 0L);
   if (address > 0)

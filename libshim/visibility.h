@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "sandbox/unique_fd.h"
 #include "sysfs_overlay/view.h"
 
 namespace rdmashim::shim {
@@ -15,8 +16,8 @@ namespace rdmashim::shim {
 inline constinit const sysfs::View kEmptyView{};
 inline constinit const sysfs::View* view = &kEmptyView;  // set by the constructor
 
-// Fetches the view from the broker. Without one, nothing is hidden.
-void LoadView();
+// Without the file, as when the broker is dead, nothing is hidden.
+void LoadView(const UniqueFd& file);
 
 // None of these changes errno.
 

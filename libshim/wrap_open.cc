@@ -49,9 +49,15 @@ Result OpenThroughBroker(int folder, const char* path, int flags) {
 // Why this thread's last open of a node failed, until libibverbs has been told.
 [[gnu::tls_model("initial-exec")]] constinit thread_local int node_refusal = 0;
 
+// Landlock and a nodev mount say the first, and a device cgroup the second.
+bool IsRefusal(const char* path) {
+  return errno == EACCES || (errno == EPERM && path != nullptr && strstr(path, "/dev/") != nullptr);
+}
+
 int Reopen(int folder, const char* path, int flags) {
+  const int refusal = errno == EPERM ? EPERM : EACCES;
   const long fd = ToLibc([&] { return OpenThroughBroker(folder, path, flags); });
-  if (fd < 0 && errno == EACCES && IsHidden(folder, path)) errno = ENOENT;
+  if (fd < 0 && errno == EACCES) errno = IsHidden(folder, path) ? ENOENT : refusal;
   if (strncmp(path, "/dev/", 5) == 0) node_refusal = fd < 0 ? errno : 0;
   return static_cast<int>(fd);
 }
@@ -79,7 +85,7 @@ void EditContents(int fd, const char* path) {
 
 // `fd` is the real call's result, which shows that `path` is a good pointer.
 int Finish(int fd, int folder, const char* path, int flags) {
-  if (fd < 0) return errno == EACCES ? Reopen(folder, path, flags) : UnlessHidden(fd, folder, path);
+  if (fd < 0) return IsRefusal(path) ? Reopen(folder, path, flags) : UnlessHidden(fd, folder, path);
   if (path[0] == '/' && path[1] == 'd' && IsBareNode(fd, path, flags)) [[unlikely]] {
     Syscall(SYS_close, fd);
     return Reopen(folder, path, flags);
@@ -100,7 +106,7 @@ mode_t ModeArgument(int flags, va_list args) {
 
 FILE* FinishStream(FILE* stream, const char* path, const char* mode) {
   if (stream != nullptr) EditContents(fileno(stream), path);
-  if (stream != nullptr || errno != EACCES) return stream;
+  if (stream != nullptr || !IsRefusal(path)) return stream;
   const std::string_view letters(mode, strcspn(mode, ","));
   const auto has = [&](char letter) { return letters.find(letter) != std::string_view::npos; };
   const int access = has('+') ? O_RDWR : has('r') ? O_RDONLY : O_WRONLY;

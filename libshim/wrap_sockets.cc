@@ -9,6 +9,7 @@
 #include "libshim/next.h"
 #include "libshim/result.h"
 #include "protocol/netlink_socket.h"
+#include "sandbox/signals.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -51,6 +52,14 @@ auto WithAddress(void* address, const socklen_t* size, Call call) {
 }
 
 }  // namespace
+
+// A signal can interrupt the wait for the broker, and natively never interrupts this call.
+RDMASHIM_WRAP(int, socket, (int domain, int type, int protocol)) {
+  const int result = real_socket(domain, type, protocol);
+  if (result >= 0 || errno != EINTR) return result;
+  const sandbox::BlockedSignals blocked;
+  return static_cast<int>(TEMP_FAILURE_RETRY(real_socket(domain, type, protocol)));
+}
 
 RDMASHIM_WRAP(int, bind, (int socket, const void* address, socklen_t size)) {
   return SucceedIfOurs(real_bind(socket, address, size), socket, EINVAL);

@@ -36,6 +36,10 @@ bool Policy::AcceptsDriver(const std::string& version) const {
 }
 
 bool Policy::Allows(const Need& need) const {
+  return AllowsByItself(need) && (!ceiling || ceiling->AllowsByItself(need));
+}
+
+bool Policy::AllowsByItself(const Need& need) const {
   switch (need.rule) {
     case Rule::kDevices:
       return !devices || std::ranges::any_of(*devices, [&](const std::string& pattern) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -58,6 +59,10 @@ struct Policy {
 
   std::string audit_file;  // empty: none
   bool audit_all = false;
+  std::shared_ptr<const Policy> ceiling;  // which has none itself
+
+ private:
+  [[nodiscard]] bool AllowsByItself(const Need& need) const;
 };
 
 inline constexpr std::string_view kSyslog = "syslog";

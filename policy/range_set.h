@@ -28,6 +28,18 @@ class RangeSet {
     const auto found = std::ranges::lower_bound(ranges_, value, {}, &Range::second);
     return found != ranges_.end() && found->first <= value;
   }
+  void Intersect(const RangeSet& other) {
+    std::vector<Range> both;
+    for (const Range& ours : ranges_) {
+      auto theirs = std::ranges::lower_bound(other.ranges_, ours.first, {}, &Range::second);
+      for (; theirs != other.ranges_.end() && theirs->first <= ours.second; ++theirs) {
+        both.emplace_back(std::max(ours.first, theirs->first),
+                          std::min(ours.second, theirs->second));
+      }
+    }
+    ranges_ = std::move(both);
+  }
+
   [[nodiscard]] const std::vector<Range>& ranges() const { return ranges_; }
   [[nodiscard]] bool empty() const { return ranges_.empty(); }
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "policy/ceiling.h"
 #include "policy/values.h"
 
 namespace rdmashim::policy {
@@ -117,6 +118,10 @@ std::optional<Need> ParseNeed(const std::string& key, const std::string& value) 
 std::string Explain(const Policy& policy, const Need& need) {
   const std::string key = KeyOf(need);
   const std::string value = ValueOf(need);
+  if (policy.ceiling && !IsFixed(need.rule) && !policy.ceiling->Allows(need)) {
+    return absl::StrCat(key, " of the site's ceiling ", kCeilingPath, " does not allow ", value,
+                        "; ask its administrator");
+  }
   switch (need.rule) {
     case Rule::kRdmaCm:
     case Rule::kDevx:
@@ -160,6 +165,8 @@ std::string Explain(const Policy& policy, const Need& need) {
 
 std::vector<std::string> Notes(const Policy& policy) {
   std::vector<std::string> notes;
+  if (policy.ceiling)
+    notes.push_back(absl::StrCat("the ceiling ", kCeilingPath, " bounds each list as well"));
   if (!policy.enforce)
     notes.emplace_back("mode is \"audit\": what the rules forbid is logged and allowed");
   const uint32_t unconnected = policy.rules.qp_types & kUnconnectedTypes;

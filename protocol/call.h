@@ -29,9 +29,10 @@ inline constexpr int kWantsMemory = 0xd61;      // the broker may not read the c
 
 enum class Op : uint8_t {
   // Without a session.
-  kHello,       // a new program image began; operand: PolicyFingerprint or 0. EXDEV: another policy
+  kHello,       // kView, for a new image; operand: PolicyFingerprint or 0. EXDEV: another policy
   kLookupNode,  // operand: a device number. ENOENT: hidden. ENODEV: none of ours
   kView,        // returns the memfd of a sysfs::View
+  kFlush,       // write the counts that the audit log still lacks
   kOpenFile,    // fd: an O_PATH fd of a file that Landlock has no rule for; operand: open flags
   kAttach,      // starts a session; returns the mailbox's memfd
 

@@ -62,8 +62,6 @@ long Ask(protocol::Op op, uint64_t operand) {
                                     protocol::Selector{.op = op}.Pack(), 0L, 0L));
 }
 
-long Hello(uint64_t fingerprint) { return Ask(protocol::Op::kHello, fingerprint) < 0 ? errno : 0; }
-
 uint64_t FingerprintOfFile(const char* path) {
   const UniqueFd file = OpenReadOnly(path, O_NONBLOCK);
   uint64_t hash = protocol::PolicyFingerprint(nullptr, 0);
@@ -121,8 +119,7 @@ bool IsConfined() {
 UniqueFd Confine(const Offer& offer, int ruleset, Text& error) {
   // Landlock and capabilities apply to one thread only.
   int threads = 0;
-  if (!ForEachNumber("/proc/self/task", [&](int /*tid*/) { ++threads; }) ||
-      !CloseInheritedNodes(offer)) {
+  if (!ForEachNumber("/proc/self/task", [&](int /*tid*/) { ++threads; })) {
     error.Add("cannot read /proc/self: %s; mount /proc", Reason());
     return {};
   }
@@ -139,6 +136,14 @@ UniqueFd Confine(const Offer& offer, int ruleset, Text& error) {
   }
   if (offer.landlock && syscall(SYS_landlock_restrict_self, ruleset, 0) != 0) {
     error.Add("cannot apply the Landlock ruleset: %s; allow landlock_restrict_self", Reason());
+    return {};
+  }
+  return InstallFilter(offer, error);
+}
+
+UniqueFd InstallFilter(const Offer& offer, Text& error) {
+  if (!CloseInheritedNodes(offer)) {
+    error.Add("cannot read /proc/self: %s; mount /proc", Reason());
     return {};
   }
   const sock_fprog program{offer.instructions, const_cast<sock_filter*>(offer.filter.data())};
@@ -179,14 +184,19 @@ bool EnterNewSandbox(const char* program, std::span<const char* const> arguments
   return true;
 }
 
+void FlushAuditLog() { Ask(protocol::Op::kFlush, 0); }
+
 UniqueFd FetchView() { return UniqueFd(Ask(protocol::Op::kView, 0)); }
 
-bool JoinSandbox(const char* policy, Text& error) {
+bool JoinSandbox(const char* policy, UniqueFd& view, Text& error) {
+  const auto differs = [&](uint64_t fingerprint) {
+    view = UniqueFd(Ask(protocol::Op::kHello, fingerprint));
+    return !view && errno == EXDEV;
+  };
   // The same path joins even if the file has since been edited; another path must hold the same
   // text.
-  long result = Hello(policy == nullptr ? 0 : protocol::PolicyFingerprint(policy, strlen(policy)));
-  if (result == EXDEV) result = Hello(FingerprintOfFile(policy));
-  if (result == EXDEV) {
+  if (differs(policy == nullptr ? 0 : protocol::PolicyFingerprint(policy, strlen(policy))) &&
+      differs(FingerprintOfFile(policy))) {
     error.Add(
         "already in a sandbox, whose policy is not %s; name no policy to join it, or start "
         "outside it",

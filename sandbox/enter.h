@@ -23,11 +23,18 @@ bool EnterNewSandbox(const char* program, std::span<const char* const> arguments
 // The second half of that: applies an offer to this process and returns the seccomp listener.
 UniqueFd Confine(const protocol::Offer& offer, int ruleset, verbs::Text& error);
 
+// Its last step alone, for an OCI runtime, which keeps its privileges.
+UniqueFd InstallFilter(const protocol::Offer& offer, verbs::Text& error);
+
+// For a PID 1 that is about to exit, and so to kill the broker.
+void FlushAuditLog();
+
 // The memfd of the sandbox's sysfs::View. None if the broker is dead.
 UniqueFd FetchView();
 
 // Tells the broker that a new program image runs in this process. `policy` is the path of the
 // policy that the image was asked to run under, or null. Fails if that is not the sandbox's.
-bool JoinSandbox(const char* policy, verbs::Text& error);
+// Gives what FetchView would, to save a call.
+bool JoinSandbox(const char* policy, UniqueFd& view, verbs::Text& error);
 
 }  // namespace rdmashim::sandbox

@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "absl/status/status.h"
+#include "sandbox/nodes.h"
 
 namespace rdmashim::sandbox {
 namespace {
@@ -89,10 +90,7 @@ absl::Status Fence::Split(const std::string& folder,
     struct stat status {};
     const UniqueFd entry = OpenPath(it->path(), status);
     const Inode inode(status.st_dev, status.st_ino);
-    const bool node = S_ISCHR(status.st_mode) &&
-                      std::ranges::any_of(guarded, [&](const protocol::NodePattern& pattern) {
-                        return pattern.Matches(status.st_rdev);
-                      });
+    const bool node = S_ISCHR(status.st_mode) && IsAmong(guarded, status.st_rdev);
     if (!entry || S_ISLNK(status.st_mode) || node || hidden_.contains(inode)) continue;
     absl::Status result;
     if (above_hidden_.contains(inode)) {

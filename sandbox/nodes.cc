@@ -1,6 +1,7 @@
 #include "sandbox/nodes.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/sysmacros.h>
 
 #include <algorithm>
@@ -96,9 +97,28 @@ std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
   }
   std::vector<protocol::NodePattern> patterns;
   patterns.reserve(majors.size() + 1);
-  for (const unsigned number : majors) patterns.push_back({makedev(number, 0), makedev(~0U, 0)});
+  for (const unsigned number : majors) patterns.push_back(AllOfMajor(number));
   if (cm_node) patterns.push_back({*cm_node, UINT64_MAX});
   return patterns;
+}
+
+std::vector<HostNode> HostNodes() {
+  std::vector<HostNode> nodes;
+  for (const std::string folder : {kNodeFolders[0], "/dev", kNodeFolders[1], kNodeFolders[2]}) {
+    std::set<std::string> paths;
+    std::error_code error;
+    for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
+      const std::string& path = it->path().native();
+      if (folder != "/dev" || path.starts_with("/dev/nvidia") || path == "/dev/gdrdrv")
+        paths.insert(path);
+    }
+    for (const std::string& path : paths) {
+      struct stat status {};
+      if (lstat(path.c_str(), &status) != 0 || !S_ISCHR(status.st_mode)) continue;
+      nodes.push_back({path, status.st_rdev, status.st_mode & 0666, status.st_uid, status.st_gid});
+    }
+  }
+  return nodes;
 }
 
 absl::StatusOr<std::string> ReadProcFile(const std::string& path) {

@@ -1,10 +1,13 @@
 // Where this host's device nodes can be reached.
 #pragma once
 
+#include <sys/sysmacros.h>
 #include <sys/types.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -26,6 +29,25 @@ std::vector<std::string> NodePaths(const std::string& mountinfo);
 // The numbers of the RDMA nodes, given the text of /proc/devices.
 std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
                                                 std::optional<dev_t> cm_node);
+
+inline protocol::NodePattern AllOfMajor(unsigned number) {
+  return {makedev(number, 0), makedev(~0U, 0)};
+}
+
+inline bool IsAmong(std::span<const protocol::NodePattern> patterns, dev_t number) {
+  return std::ranges::any_of(patterns, [number](const auto& one) { return one.Matches(number); });
+}
+
+struct HostNode {
+  std::string path;
+  dev_t number;
+  mode_t mode;
+  uid_t user;
+  gid_t group;
+};
+
+// The RDMA and NVIDIA nodes in /dev, sorted by folder and name.
+std::vector<HostNode> HostNodes();
 
 absl::StatusOr<std::string> ReadProcFile(const std::string& path);
 

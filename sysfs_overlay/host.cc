@@ -34,23 +34,30 @@ uint64_t ReadGuid(const std::string& path) {
 
 }  // namespace
 
+std::optional<RdmaDevice> ReadRdmaDevice(const std::string& node, const std::string& root) {
+  const std::string folder = absl::StrCat(root, "/class/infiniband_verbs/", node);
+  const std::string name = ReadAttribute(folder + "/ibdev");
+  const std::optional<dev_t> number = ReadDeviceNumber(folder + "/dev");
+  if (name.empty() || !number) return std::nullopt;
+  const std::string device = absl::StrCat(root, "/class/infiniband/", name);
+  // In exclusive mode the device may be in another network namespace, while its node is in all.
+  std::string function = PciFunctionOf(Canonical(folder));
+  if (function.empty()) function = PciFunctionOf(Canonical(device + "/device"));
+  return RdmaDevice{.name = name,
+                    .node = node,
+                    .number = *number,
+                    .guid = ReadGuid(device + "/node_guid"),
+                    .pci_address = BaseName(function),
+                    .function = function,
+                    .folder = device,
+                    .iwarp = ReadAttribute(device + "/node_type").ends_with("RNIC")};
+}
+
 std::vector<RdmaDevice> ListRdmaDevices(const std::string& root) {
   std::vector<RdmaDevice> devices;
   for (const std::string& node : ListFolder(root + "/class/infiniband_verbs")) {
-    const std::string folder = absl::StrCat(root, "/class/infiniband_verbs/", node);
-    const std::string name = ReadAttribute(folder + "/ibdev");
-    const std::optional<dev_t> number = ReadDeviceNumber(folder + "/dev");
-    if (name.empty() || !number) continue;
-    const std::string device = absl::StrCat(root, "/class/infiniband/", name);
-    const std::string function = PciFunctionOf(Canonical(device + "/device"));
-    devices.push_back({.name = name,
-                       .node = node,
-                       .number = *number,
-                       .guid = ReadGuid(device + "/node_guid"),
-                       .pci_address = BaseName(function),
-                       .function = function,
-                       .folder = device,
-                       .iwarp = ReadAttribute(device + "/node_type").ends_with("RNIC")});
+    if (std::optional<RdmaDevice> device = ReadRdmaDevice(node, root))
+      devices.push_back(*std::move(device));
   }
   std::ranges::sort(devices, {}, &RdmaDevice::name);
   return devices;

@@ -23,6 +23,8 @@ struct RdmaDevice {
   bool iwarp = false;
 };
 
+std::optional<RdmaDevice> ReadRdmaDevice(const std::string& node, const std::string& root);
+
 // Sorted by name. A device that vanishes meanwhile is left out.
 std::vector<RdmaDevice> ListRdmaDevices(const std::string& root = "/sys");
 

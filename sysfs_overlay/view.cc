@@ -26,9 +26,8 @@ bool IsWithinAny(std::string_view path, std::string_view list) {
 }
 
 // The folder of the RDMA device or node that `path` lies in; empty if there is none.
-std::string_view DeviceFolder(std::string_view path) {
-  const size_t devices = path.find("/sys/devices/");
-  for (size_t at = devices; at != kNone;) {
+std::string_view DeviceFolder(std::string_view path, std::string_view top) {
+  for (size_t at = path.starts_with(top) ? top.size() - 1 : kNone; at != kNone;) {
     const size_t end = path.find('/', at + 1);
     if (end == kNone) break;
     const std::string_view name(&path[at + 1], end - at - 1);
@@ -48,8 +47,9 @@ View::Arrays View::arrays() const {
   const auto* text = reinterpret_cast<const char*>(gids + gid_ranges);
   return {{inodes, kept_inodes},
           {gids, gid_ranges},
-          {text, kept_bytes},
-          {text + kept_bytes, hidden_bytes}};
+          {text, top_bytes},
+          {text + top_bytes, kept_bytes},
+          {text + top_bytes + kept_bytes, hidden_bytes}};
 }
 
 bool View::Keeps(std::string_view folder) const {
@@ -64,7 +64,7 @@ bool View::Keeps(std::string_view folder) const {
 
 bool View::Hides(std::string_view path) const {
   if (IsWithinAny(path, arrays().hidden)) return true;
-  const std::string_view folder = lists_devices ? DeviceFolder(path) : "";
+  const std::string_view folder = lists_devices ? DeviceFolder(path, arrays().top) : "";
   return !folder.empty() && !Keeps(folder);
 }
 

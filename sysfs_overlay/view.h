@@ -40,8 +40,12 @@ struct View {
   bool lists_devices;  // whether an RDMA device is hidden unless it is kept
   bool lists_gids;     // likewise
 
+  bool
+      is_one_rank;  // whether the sandbox holds one rank of a job, and sees the others from outside
+
   uint32_t kept_inodes;   // of the granted devices' folders, which a rename does not change
   uint32_t gid_ranges;    // the GIDs that are shown
+  uint32_t top_bytes;     // the path of /sys/devices
   uint32_t kept_bytes;    // paths, each ended by a NUL
   uint32_t hidden_bytes;  // likewise; all below them is hidden too
 
@@ -49,6 +53,7 @@ struct View {
   struct Arrays {
     std::span<const uint64_t> kept_inodes;
     std::span<const GidRange> gids;
+    std::string_view top;
     std::string_view kept;
     std::string_view hidden;
   };

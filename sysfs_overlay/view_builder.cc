@@ -75,8 +75,9 @@ class Builder {
         }
         Hide(folder + entry);
       } else if (granted) {
-        kept_.insert(path);
-        if (ibdevs) Keep(path);
+        if (!ibdevs) kept_.insert(path);
+        // By way of its node too, as the device may yet be moved into this network namespace.
+        Keep(ibdevs ? path : absl::StrCat(ParentOf(ParentOf(path)), "/infiniband/", device));
       } else {
         dropped_.insert(path);
       }
@@ -85,6 +86,7 @@ class Builder {
 
   // A granted device, and the functions that libraries look for beside it.
   void Keep(const std::string& ibdev) {
+    if (!kept_.insert(ibdev).second) return;
     kept_inodes_.push_back(InodeOf(ibdev));
     const std::string function = PciFunctionOf(ibdev);
     if (function.empty()) return;
@@ -161,10 +163,12 @@ class Builder {
       for (const std::string& path : paths) text.append(path).push_back('\0');
       return text;
     };
+    const std::string top = selection_.root + "/devices/";
     const std::string kept = join(kept_);
     const std::string hidden = join(hidden_);
     const std::vector<GidRange> gids = selection_.gids.value_or(std::vector<GidRange>{});
     head_.lists_devices = selection_.devices.has_value();
+    head_.is_one_rank = selection_.is_one_rank;
     head_.lists_gids = selection_.gids.has_value();
     if (head_.lists_devices) {
       head_.watched_inodes = {InodeOf(selection_.root + "/class/infiniband"),
@@ -172,14 +176,15 @@ class Builder {
     }
     head_.kept_inodes = static_cast<uint32_t>(kept_inodes_.size());
     head_.gid_ranges = static_cast<uint32_t>(gids.size());
+    head_.top_bytes = static_cast<uint32_t>(top.size());
     head_.kept_bytes = static_cast<uint32_t>(kept.size());
     head_.hidden_bytes = static_cast<uint32_t>(hidden.size());
 
     std::vector<std::byte> bytes;
     for (const std::span<const std::byte> part :
          {std::as_bytes(std::span(&head_, 1)), std::as_bytes(std::span(kept_inodes_)),
-          std::as_bytes(std::span(gids)), std::as_bytes(std::span(kept)),
-          std::as_bytes(std::span(hidden))}) {
+          std::as_bytes(std::span(gids)), std::as_bytes(std::span(top)),
+          std::as_bytes(std::span(kept)), std::as_bytes(std::span(hidden))}) {
       bytes.insert(bytes.end(), part.begin(), part.end());
     }
     return bytes;

@@ -12,13 +12,26 @@ target_link_libraries(sysfs_tree PUBLIC rdmashim_broker)
 add_library(test_support STATIC support/launch.cc)
 target_compile_definitions(test_support PRIVATE RDMASHIM_BINARY_DIR="${PROJECT_BINARY_DIR}"
                            RDMASHIM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_link_libraries(test_support PUBLIC sysfs_tree GTest::gmock_main)
-add_dependencies(test_support shim rdmashim rdmashim-runtime)
+target_link_libraries(test_support PUBLIC rdmashim_cli sysfs_tree GTest::gmock_main)
+add_dependencies(test_support rdmashim rdmashim-runtime)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cc)
 add_executable(unit_tests ${unit_sources})
 target_link_libraries(unit_tests PRIVATE test_support)
 gtest_discover_tests(unit_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit)
+
+if(RDMASHIM_SANITIZE)
+  target_sources(rdmashim PRIVATE support/sanitizer_options.cc)
+  if(RDMASHIM_SANITIZE MATCHES fuzzer)
+    add_executable(fuzz fuzz/fuzz.cc)
+    target_link_libraries(fuzz PRIVATE shim_client rdmashim_broker -fsanitize=fuzzer)
+  endif()
+  return()
+endif()
+add_dependencies(test_support shim)
+
+# Only for the linter: it is linked in a build with sanitizers.
+add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL fuzz/fuzz.cc support/sanitizer_options.cc)
 
 # Without MPI the rest still builds, and the test that runs this program fails.
 if(MPI_C_FOUND)
@@ -28,11 +41,31 @@ if(MPI_C_FOUND)
 endif()
 add_library(early_thread MODULE programs/early_thread.cc)
 
+# One program, built as others build theirs.
+foreach(kind plain asan own_runtime)
+  add_executable(bystander_${kind} programs/bystander.cc)
+  target_link_libraries(bystander_${kind} PRIVATE PkgConfig::rdma static_abseil)
+endforeach()
+target_compile_options(bystander_asan PRIVATE -fsanitize=address)
+target_link_options(bystander_asan PRIVATE -fsanitize=address)
+target_link_options(bystander_own_runtime PRIVATE -static-libstdc++ -static-libgcc -rdynamic)
+
+add_test(NAME CPython.SuitesPassAllThatTheyPassNatively
+         COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/programs/cpython_suite.py $<TARGET_FILE:shim>)
+
+foreach(part Parts Gate)
+  add_test(NAME Bench.${part} COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/bench/test_perftest.py
+                                      $<TARGET_FILE:rdmashim> ${part})
+endforeach()
+
 # One guest serves all of these. If it does not start, CTest reports each of them as failed.
 set(guest python3 ${CMAKE_CURRENT_SOURCE_DIR}/vm/guest.py --state ${PROJECT_BINARY_DIR}/guest)
 add_test(NAME Guest.Starts COMMAND ${guest} start)
 add_test(NAME Guest.Stops COMMAND ${guest} stop)
-set_tests_properties(Guest.Starts PROPERTIES FIXTURES_SETUP guest)
+# Before the guest starts, as it keeps what it has seen of the host's files.
+add_test(NAME Package.Builds COMMAND ${CMAKE_CPACK_COMMAND} -B package
+         WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
+set_tests_properties(Guest.Starts Package.Builds PROPERTIES FIXTURES_SETUP guest)
 set_tests_properties(Guest.Stops PROPERTIES FIXTURES_CLEANUP guest)
 
 file(GLOB guest_sources CONFIGURE_DEPENDS guest/*.cc)

@@ -49,11 +49,20 @@ DecodeError FindRow(Bytes buffer, Request& request) {
 }
 
 const Param* FindDeclaration(const Request& request, uint16_t id) {
-  const Param* found = nullptr;
-  request.ForEachParam([&](const Param& param) {
-    if (param.kind != Kind::kMember && param.attr == id) found = &param;
-  });
-  return found;
+  const auto declares = [id](const Param& param) {
+    return param.attr == id && param.kind != Kind::kMember;
+  };
+  if (request.extension != nullptr) {
+    const auto& added = request.extension->params;
+    if (const Param* found = std::ranges::find_if(added, declares); found != added.end())
+      return found;
+  }
+  // A legacy command's attributes are its last parameters.
+  const Params& params = request.command->params;
+  for (const Param* param = params.end(); param != params.begin();) {
+    if (declares(*--param)) return param;
+  }
+  return nullptr;
 }
 
 // Takes the next `size` bytes of the buffer.
@@ -127,6 +136,7 @@ const Attribute* Request::FindAttribute(uint16_t id) const {
 }
 
 const Param* Request::FindParam(Role role) const {
+  if (!MayHave(role)) return nullptr;
   const Param* found = nullptr;
   ForEachParam([&](const Param& param) {
     if (param.role == role) found = &param;

@@ -39,6 +39,11 @@ struct Request {
     for (const Param& param : extension->params) visit(param);
   }
 
+  // Most questions are about a role that the command lacks.
+  [[nodiscard]] bool MayHave(Role role) const {
+    return (command->roles & BitOf(role)) != 0 || extension != nullptr;
+  }
+
   [[nodiscard]] const Attribute* FindAttribute(uint16_t id) const;
   [[nodiscard]] const Param* FindParam(Role role) const;
 
@@ -50,6 +55,7 @@ struct Request {
   // Visits the value of each parameter in this role that counts.
   template <typename Visitor>
   void ForEach(Role role, Visitor visit) const {
+    if (!MayHave(role)) return;
     ForEachParam([&](const Param& param) {
       if (param.role != role) return;
       if (const std::optional<Bytes> value = Read(param)) visit(param, *value);

@@ -91,6 +91,8 @@ enum class Role : uint8_t {
   kChannel,  // rdma_cm: the fd of another event channel
 };
 
+constexpr uint32_t BitOf(Role role) { return 1U << static_cast<unsigned>(role); }
+
 // How a parameter is shown.
 enum class Format : uint8_t {
   kDecimal,
@@ -204,6 +206,7 @@ struct Command {
   uint16_t response_size = 0;
   bool has_payload = false;
 
+  uint32_t roles = 0;  // a bit for each that its parameters have; the table fills it in
   Params params;
 
   [[nodiscard]] constexpr Command InBroker() const {

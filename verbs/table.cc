@@ -16,6 +16,9 @@ constexpr auto kCommands = [] {
   auto* end = std::ranges::copy(core::kCommands, all.begin()).out;
   end = std::ranges::copy(vendor::kCommands, end).out;
   std::ranges::copy(cm::kCommands, end);
+  for (Command& command : all) {
+    for (const Param& param : command.params) command.roles |= BitOf(param.role);
+  }
   return all;
 }();
 

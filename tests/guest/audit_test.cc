@@ -95,7 +95,7 @@ TEST_P(Audit, TheShimRefusesRepeatsByItself) {
   Confined(kNoWrites, [] {
     ibv_pd* pd = ibv_alloc_pd(OpenDevice());
     for (int i = 0; i < 10; ++i) RegisterForWriting(pd);
-    kill(OwnBroker(), SIGSTOP);
+    StopOwnBroker();
     for (int i = 0; i < 50; ++i) EXPECT_EQ(RegisterForWriting(pd), EACCES);
     kill(OwnBroker(), SIGCONT);
   });

@@ -282,7 +282,7 @@ TEST_P(Doorbell, PostsNeedNoRoundTripAndNoneIsLost) {
     ASSERT_EQ(pair.RoundTrip("second"), "second");
     // A round trip to a stopped broker would never return.
     const std::string broker = std::to_string(OwnBroker());
-    kill(OwnBroker(), SIGSTOP);
+    StopOwnBroker();
     ASSERT_TRUE(Eventually(
         [&] { return ReadFile("/proc/" + broker + "/stat").find(") T ") != std::string::npos; }));
     for (int i = 0; i < 50; ++i) {

@@ -2,8 +2,12 @@
 
 #include <sys/wait.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
+
+#include "sysfs_overlay/files.h"
+#include "tests/guest/rdma.h"
 
 namespace rdmashim::test {
 namespace {
@@ -61,6 +65,23 @@ pid_t OwnBroker() {
   const pid_t broker = policy == nullptr ? 0 : FindBroker(policy);
   if (broker == 0) std::abort();  // a signal to 0 would go to the whole process group
   return broker;
+}
+
+long BrokerWakeUps() {
+  const std::string tasks = std::to_string(OwnBroker()) + "/task/";
+  long sum = 0;
+  for (const std::string& task : sysfs::ListFolder("/proc/" + tasks)) {
+    sum += StatusField("voluntary_ctxt_switches", tasks + task);
+  }
+  return sum;
+}
+
+void StopOwnBroker() {
+  const pid_t broker = OwnBroker();
+  const auto minder = static_cast<pid_t>(StatusField("PPid", std::to_string(broker)));
+  kill(minder, SIGKILL);
+  EXPECT_TRUE(Eventually([&] { return StatusField("PPid", std::to_string(broker)) != minder; }));
+  kill(broker, SIGSTOP);
 }
 
 void ExecSelf(const char* variable) {

@@ -37,6 +37,12 @@ class GuestTest : public testing::TestWithParam<User> {
 // Inside a confined body.
 pid_t OwnBroker();
 
+// How often its threads have gone to sleep.
+long BrokerWakeUps();
+
+// Kills its minder first, which would resume it.
+void StopOwnBroker();
+
 // Starts the current body again in a new program image, with this variable set.
 [[noreturn]] void ExecSelf(const char* variable);
 

@@ -52,13 +52,14 @@ TEST_P(GpuNodes, OnlyTheGrantedGpuAndWhatGoesWithItExist) {
                {kGpu0, "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools",
                 "/dev/nvidia-nvswitchctl", "/dev/nvidia-caps/nvidia-cap2",
                 "/dev/nvidia-caps/nvidia-cap138", "/dev/nvidia-caps-imex-channels/channel1",
-                "/proc/driver/nvidia/gpus/0000:04:00.0", "/sys/bus/pci/devices/0000:04:00.0"}) {
+                "/proc/driver/nvidia/gpus/0000:04:00.0", "/sys/bus/pci/devices/0000:04:00.0",
+                "/sys/bus/pci/devices/0000:05:00.0"}) {
             EXPECT_TRUE(Has(path)) << path;
           }
           for (const char* path :
                {kGpu1, "/dev/nvidia-modeset", "/dev/nvidia-caps/nvidia-cap1",
                 "/dev/nvidia-caps/nvidia-cap3", "/dev/nvidia-caps-imex-channels/channel0",
-                "/proc/driver/nvidia/gpus/0000:05:00.0", "/sys/bus/pci/devices/0000:05:00.0"}) {
+                "/proc/driver/nvidia/gpus/0000:05:00.0"}) {
             EXPECT_EQ(Has(path), !confined) << path;
           }
           const std::string again = "/proc/self/fd/" + std::to_string(open(kGpu0, O_RDWR));
@@ -83,7 +84,9 @@ TEST_P(GpuNodesRoot, NoOtherMountOrInheritedFdReachesAHiddenGpu) {
               << path;
         }
         EXPECT_EQ(ErrorOf(fcntl(50, F_GETFD)), confined ? EBADF : 0);
-        EXPECT_EQ(Has("/dev/nvidiactl") || Has("/dev/gdrdrv"), !confined);
+        EXPECT_EQ(
+            Has("/dev/nvidiactl") || Has("/dev/gdrdrv") || Has("/sys/bus/pci/devices/0000:05:00.0"),
+            !confined);
       },
       {.before_exec = [] { dup2(open(kGpu1, O_RDWR), 50); }});
 }

@@ -114,18 +114,8 @@ TEST_P(GpuDirect, TheDataPathMakesNoSystemCallAndWakesNoBroker) {
     std::array<char, 64> target{};
     const ibv_mr* mr = ibv_reg_mr(link.pd, target.data(), target.size(), kReadWrite);
 
-    const auto wakeups = [&] {
-      std::string text;
-      for (const auto& task :
-           std::filesystem::directory_iterator("/proc/" + std::to_string(OwnBroker()) + "/task")) {
-        text +=
-            std::to_string(StatusField("voluntary_ctxt_switches", task.path().native().substr(6))) +
-            " ";
-      }
-      return text;
-    };
     sleep(1);  // for the broker's spare threads to settle
-    const std::string before = wakeups();
+    const long before = BrokerWakeUps();
     std::atomic<int> done = 0;
     std::thread([&] {
       ForbidSyscalls();
@@ -136,7 +126,7 @@ TEST_P(GpuDirect, TheDataPathMakesNoSystemCallAndWakesNoBroker) {
       syscall(SYS_exit, 0);
     }).join();
     EXPECT_EQ(done, 500);
-    EXPECT_EQ(wakeups(), before);
+    EXPECT_EQ(BrokerWakeUps(), before);
   });
 }
 

@@ -82,7 +82,8 @@ int MoveToRts(ibv_qp* qp) {
                            IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
-Loopback::Loopback(bool events, bool shared_receive) {
+Loopback::Loopback(bool events, bool shared_receive, const char* device, const char* address)
+    : context(OpenDevice(device)) {
   if (events) channel = ibv_create_comp_channel(context);
   cq = ibv_create_cq(context, 256, nullptr, channel, 0);
   if (shared_receive) {
@@ -94,7 +95,7 @@ Loopback::Loopback(bool events, bool shared_receive) {
   mr = ibv_reg_mr(pd, inbox.data(), inbox.size(), IBV_ACCESS_LOCAL_WRITE);
   for (const auto& [qp, peer] : {std::pair(sender, receiver), std::pair(receiver, sender)}) {
     EXPECT_EQ(MoveToInit(qp), 0);
-    EXPECT_EQ(MoveToRtr(qp, peer->qp_num), 0);
+    EXPECT_EQ(MoveToRtr(qp, peer->qp_num, address), 0);
     EXPECT_EQ(MoveToRts(qp), 0);
   }
 }

@@ -34,9 +34,10 @@ int MoveToRts(ibv_qp* qp);
 
 ibv_ah_attr PathTo(const char* address);
 
-// Two RC queue pairs on rxe0 that are connected to each other.
+// Two RC queue pairs that are connected to each other.
 struct Loopback {
-  explicit Loopback(bool events = false, bool shared_receive = false);
+  explicit Loopback(bool events = false, bool shared_receive = false, const char* device = "rxe0",
+                    const char* address = kAddress0);
 
   void PostReceive();
   // Returns post_send's errno.
@@ -45,7 +46,7 @@ struct Loopback {
   std::string Receive();
   std::string RoundTrip(const std::string& text);
 
-  ibv_context* context = OpenDevice();
+  ibv_context* context;
   ibv_pd* pd = ibv_alloc_pd(context);
   ibv_comp_channel* channel = nullptr;
   ibv_cq* cq = nullptr;

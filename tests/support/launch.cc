@@ -58,7 +58,12 @@ std::string ReadCapture(const UniqueFd& file) {
 
 }  // namespace
 
-std::string Built(const std::string& name) { return RDMASHIM_BINARY_DIR "/" + name; }
+std::string Built(const std::string& name) {
+  // Another build, such as one with a sanitizer, may stand in for whichever files it has.
+  const char* other = getenv("RDMASHIM_TEST_BUILD");
+  if (other != nullptr && fs::exists(fs::path(other) / name)) return fs::path(other) / name;
+  return RDMASHIM_BINARY_DIR "/" + name;
+}
 std::string Source(const std::string& name) { return RDMASHIM_SOURCE_DIR "/" + name; }
 
 Scratch::Scratch() : path_("/tmp/rdmashim-test-XXXXXX") {
@@ -153,7 +158,8 @@ pid_t FindBroker(const std::string& policy_path) {
   std::error_code ignored;
   for (const fs::path& process : fs::directory_iterator("/proc", ignored)) {
     const std::string words = ReadFile(process / "cmdline");
-    if (words.starts_with("rdmashim\0broker\0"s) && words.find(policy_path) != std::string::npos) {
+    if (words.starts_with("rdmashim\0broker\0"s) && words.find(policy_path) != std::string::npos &&
+        ReadFile(process / "comm") != "rdmashim-minder\n") {
       return std::stoi(process.filename());
     }
   }

@@ -28,8 +28,8 @@ std::vector<std::string> Symbols(const std::string& which) {
   return WordsOf("nm -D " + which + " '" + Built("librdmashim.so") + "' | sed 's/.* //; s/@.*//'");
 }
 
-TEST(BuiltFiles, NeedNoLibraryButLibc) {
-  EXPECT_THAT(Needed("librdmashim.so"), ElementsAre("libc.so.6"));
+TEST(BuiltFiles, NeedNoLibraryButGlibcs) {
+  EXPECT_THAT(Needed("librdmashim.so"), ElementsAre("libdl.so.2", "libc.so.6"));
   EXPECT_THAT(Needed("rdmashim"), IsEmpty());
   EXPECT_THAT(Needed("rdmashim-runtime"), IsEmpty());
 }
@@ -37,10 +37,18 @@ TEST(BuiltFiles, NeedNoLibraryButLibc) {
 TEST(BuiltFiles, TheShimExportsOnlyFunctionsOfLibc) {
   const std::vector<std::string> libc = WordsOf(
       "nm -D --defined-only $(ldd /bin/sh | awk '/libc.so/ {print $3}') | sed 's/.* //; s/@.*//'");
-  const std::vector<std::string> exported = Symbols("--defined-only");
+  std::vector<std::string> exported = Symbols("--defined-only");
+  std::erase(exported, "__asan_default_options");
   EXPECT_THAT(exported, testing::Contains("ioctl"));
   for (const std::string& name : exported)
     EXPECT_NE(std::ranges::find(libc, name), libc.end()) << name;
+}
+
+TEST(BuiltFiles, TheShimNeedsNothingNewerThanGlibc228) {
+  const std::vector<std::string> versions =
+      WordsOf("objdump -p '" + Built("librdmashim.so") + "' | sed -n 's/.* GLIBC_2\\.//p'");
+  EXPECT_THAT(versions, Not(IsEmpty()));
+  for (const std::string& version : versions) EXPECT_LE(std::stoi(version), 28);
 }
 
 TEST(BuiltFiles, TheShimNeitherAllocatesNorLocks) {
@@ -71,32 +79,6 @@ TEST(SourceTree, FoldersUseOnlyThoseBelowThem) {
       EXPECT_TRUE(other == folder || other == "absl" || allowed.contains(other))
           << folder << " uses " << other;
     }
-  }
-}
-
-Outcome Runtime(const std::vector<std::string>& words) {
-  Launch launch = {.argv = words, .mode = Mode::kNative, .env = {"RDMASHIM_RUNTIME=echo"}};
-  launch.argv.insert(launch.argv.begin(), Built("rdmashim-runtime"));
-  return Execute(launch);
-}
-
-TEST(Runtime, PassesAContainerWithoutDevicesThrough) {
-  const Scratch bundle;
-  std::ignore = bundle.Write("config.json", R"({"linux": {"devices": [{"path": "/dev/fuse"}]}})");
-  EXPECT_EQ(Runtime({"--root", "create", "state", "x"}).out, "--root create state x\n");
-  EXPECT_EQ(Runtime({"create", "-b", bundle.path(), "x"}).out,
-            "create -b " + bundle.path() + " x\n");
-}
-
-TEST(Runtime, RefusesAContainerThatItWouldLeaveUnconfined) {
-  const Scratch bundle;
-  for (const char* spec : {R"({"linux": {"devices": [{"path": "/dev/infiniband/uverbs0"}]}})",
-                           R"({"mounts": [{"source": "/dev//nvidia0"}]})",
-                           R"({"mounts": [{"source": "/dev"}]})", R"({"mounts": [7]})", "{"}) {
-    std::ignore = bundle.Write("config.json", spec);
-    const Outcome outcome = Runtime({"--root", "/run/x", "run", "--bundle=" + bundle.path(), "x"});
-    EXPECT_EQ(outcome.status, 125) << spec;
-    EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("cannot")));
   }
 }
 

@@ -64,6 +64,7 @@ TEST_F(Host, AHiddenNicsEthernetInterfaceStaysWhileItIsUp) {
     EXPECT_EQ(view.get().Hides(At("/class/net/ib3/device/vendor")), !up);
     EXPECT_EQ(view.get().Hides(At("/class/net/ib3")), !up);
     EXPECT_TRUE(view.get().Hides(At("/class/infiniband/mlx5_3")));
+    EXPECT_FALSE(view.get().Hides("/a/copy" + At("/class/infiniband/mlx5_3")));
   }
 }
 

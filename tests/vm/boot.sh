@@ -4,6 +4,7 @@ set -e
 export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/root
 trap 'echo o >/proc/sysrq-trigger; sleep 10' EXIT
 
+mount -o remount,noexec,nodev /run # as on Debian
 echo localhost >/proc/sys/kernel/hostname
 ip link set lo up
 number=0

@@ -1,0 +1,82 @@
+#!/usr/bin/env python3
+"""Measures on this machine what needs no NIC: the wrappers, a trip to the broker, and start-up."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from ratios import ratio
+
+ROUNDS = 7
+BUILD = Path(sys.argv[1]).resolve()
+CONFINED = [str(BUILD / "rdmashim"), "run", "--"]
+
+
+def micro(pattern: str, prefix: list[str]) -> dict[str, float]:
+    """Seconds for one iteration of each benchmark."""
+    done = subprocess.run([*prefix, BUILD / "benchmarks", f"--benchmark_filter={pattern}",
+                           "--benchmark_format=json", "--benchmark_min_time=0.15"],
+                          capture_output=True, check=True)
+    return {one["name"].removesuffix("/real_time").removesuffix("/manual_time"):
+            one["real_time"] * {"ns": 1e-9, "us": 1e-6, "ms": 1e-3}[one["time_unit"]]
+            for one in json.loads(done.stdout)["benchmarks"]}
+
+
+def seconds(command: list[str]) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
+
+
+def row(name: str, ours: list[float], base: list[float]) -> None:
+    print(f"| {name} | {statistics.median(ours) * 1e6:,.3f} | {statistics.median(base) * 1e6:,.3f} "
+          f"| {ratio(ours, base)} |", flush=True)
+
+
+def compare_micro() -> None:
+    rounds = [(micro("Call|Trip|Spawn", CONFINED), micro("Call|Bare|Spawn|Start|Decode|Peer|View", []))
+              for _ in range(ROUNDS)]
+
+    def series(side: int, name: str) -> list[float]:
+        return [one[side][name] for one in rounds]
+
+    for name in sorted(name for name in rounds[0][0] if name.startswith("Call")):
+        row(f"{name[5:]}, against a trivial filter", series(0, name), series(1, name))
+    trip = series(1, "BareNotification")
+    row("a sealed command, against a bare notification", series(0, "FullTrip"), trip)
+    row("decode and verdict, against the same", series(1, "DecodeAndJudge"), trip)
+    row("a peer among 10,000, against among 1", series(1, "FindPeer/10000"), series(1, "FindPeer/1"))
+    row("the view with 8 NICs granted, against 1", series(1, "BuildView/8"), series(1, "BuildView/1"))
+    row("starting a sandbox, against an exec", series(1, "StartSandbox"), series(1, "Spawn"))
+    row("an exec inside, against outside", series(0, "Spawn"), series(1, "Spawn"))
+
+
+def compare_program(name: str, command: list[str]) -> None:
+    if subprocess.run(command, capture_output=True, check=False).returncode != 0:
+        print(f"| {name} | cannot run here | | |")
+        return
+    pairs = [(seconds(CONFINED + command), seconds(command)) for _ in range(3 * ROUNDS)]
+    row(name, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+
+
+def main() -> None:
+    print("| Work | rdmashim, µs | Base, µs | Ratio |\n|---|---|---|---|")
+    compare_micro()
+    compare_program("import torch", ["/usr/bin/python3", "-c", "import torch"])
+    with tempfile.TemporaryDirectory() as top:
+        for folder in range(100):
+            os.mkdir(f"{top}/part-{folder}")
+            for file in range(1000):
+                Path(f"{top}/part-{folder}/sample-{file}.json").touch()
+        compare_program("find, with a stat of 100,000 files", ["find", top, "-size", "+1"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,211 @@
+#!/usr/bin/env python3
+"""Runs perftest natively and confined, in rotating order, and reports the ratios.
+
+Flags after -- go to perftest, as in: -- -x 3 --use_cuda=0 --use_cuda_dmabuf
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import itertools
+import json
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import perftest_report as report
+from perftest_output import OutputError, parse
+from ratios import ratio
+
+ROOT = Path(__file__).resolve().parent.parent
+SIDES = ("native", "confined", "control")  # the last is native again, to show the noise
+CLOCKS = {"wall": "wall clock", "count": "counted instructions"}
+GUEST_CPUS = {"wall": "-accel tcg,thread=multi -smp 2",
+              "count": "-accel tcg -smp 1 -icount shift=2,sleep=off"}
+PATIENCE_SECONDS = 300
+PORTS = itertools.cycle(range(18600 + os.getpid() % 20 * 500, 19100 + os.getpid() % 20 * 500))
+
+
+class BenchError(Exception):
+    pass
+
+
+class Case(NamedTuple):
+    verb: str
+    metric: str
+    size: int
+    qps: int = 1
+    rdma_cm: bool = False
+
+    @property
+    def name(self) -> str:
+        return (f"{self.verb} {self.metric} {report.size_text(self.size)}" +
+                f", {self.qps} QPs" * (self.qps > 1) + ", rdma_cm" * self.rdma_cm)
+
+    def command(self, software: bool) -> list[str]:
+        # About as long for each size.
+        messages, total = (2000, 2**24) if software else (500_000, 2**34)
+        count = max(5, min(messages, total // self.size) // self.qps)
+        kind = ["lat"] if self.metric == "latency" else ["bw", "-q", str(self.qps), "--noPeak"]
+        return [f"ib_{self.verb}_{kind[0]}", *kind[1:], "-F", "-s", str(self.size), "-n",
+                str(count // 4 if kind == ["lat"] else count), *["-R"] * self.rdma_cm]
+
+
+def all_cases() -> list[Case]:
+    return [case for verb in ("write", "read", "send") for case in (
+        *(Case(verb, "rate", size) for size in (2, 64)),
+        *(Case(verb, "bandwidth", size) for size in (2**12, 2**16, 2**20, 2**23)),
+        Case(verb, "rate", 64, qps=16), Case(verb, "bandwidth", 2**16, rdma_cm=True),
+        Case(verb, "latency", 2))]
+
+
+def wait_for_server(server: subprocess.Popen[str], args: argparse.Namespace) -> None:
+    """It prints this banner just before it listens."""
+    assert server.stdout
+    said = ""
+    while "Waiting for client" not in said:
+        line = server.stdout.readline()
+        if not line:
+            raise BenchError(f"the server did not start:\n{said}")
+        said += line
+    time.sleep(0.5 if args.peer else 0.05)
+
+
+def measure(case: Case, side: str, args: argparse.Namespace) -> float:
+    prefix = [args.rdmashim, "run", "--"] if side == "confined" else []
+    words = ["stdbuf", "-oL", *prefix, *case.command(args.device.startswith(("rxe", "siw"))),
+             "-d", args.device, "-p", str(next(PORTS)), *args.flags]
+    serve = [*shlex.split(args.ssh), args.peer, shlex.join(words)] if args.peer else words
+    with subprocess.Popen(serve, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
+                          stderr=subprocess.STDOUT, text=True) as server:
+        try:
+            wait_for_server(server, args)
+            # With rdma_cm the banner comes well before the server listens.
+            for pause in (0, 0.3, 1, 3):
+                time.sleep(pause)
+                client = subprocess.run([*words, args.address], capture_output=True, text=True,
+                                        timeout=PATIENCE_SECONDS, check=False)
+                if client.returncode == 0 or server.poll() is not None:
+                    break
+            if client.returncode != 0:
+                raise BenchError(f"`{shlex.join(words)}` failed:\n{client.stdout}{client.stderr}")
+            server.communicate(timeout=PATIENCE_SECONDS)
+        finally:
+            server.kill()
+    try:
+        value: float | None = getattr(parse(client.stdout), case.metric)
+        if not value:
+            raise OutputError(f"it has no {case.metric}")
+    except OutputError as error:
+        raise BenchError(f"cannot read perftest's output, as {error}:\n{client.stdout}") from error
+    return value
+
+
+def run_here(args: argparse.Namespace) -> report.Results:
+    cases = [case for case in all_cases()
+             if any(fnmatch.fnmatchcase(case.name, pattern) for pattern in args.cases or ["*"])]
+    if not args.peer and len(os.sched_getaffinity(0)) == 1:
+        # Where both ends spin, one core would measure its scheduler's time slice.
+        cases = [case for case in cases if case.verb == "read" or
+                 (case.verb == "write" and case.metric != "latency")]
+    if not cases:
+        raise BenchError("no case matches; their names are like 'write bandwidth 64 KiB'")
+    rows = []
+    for number, case in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {case.name} ", end="", file=sys.stderr, flush=True)
+        values: dict[str, list[float]] = {side: [] for side in SIDES}
+        for turn in range(args.rounds):
+            for side in SIDES[turn % 3:] + SIDES[:turn % 3]:
+                values[side].append(measure(case, side, args))
+            print(".", end="", file=sys.stderr, flush=True)
+        confined = ratio(values["confined"], values["native"])
+        print(f" {confined}", file=sys.stderr)
+        rows.append({"name": case.name, **case._asdict(), **values, "ratio": confined,
+                     "noise": ratio(values["control"], values["native"])})
+    return {"version": report.VERSION, "clock": CLOCKS[args.clock], "rounds": args.rounds,
+            "machine": f"{args.device} on Linux {platform.release()}, {os.cpu_count()} cores",
+            "flags": args.flags, "cases": rows}
+
+
+def run_in_guest(clock: str, args: argparse.Namespace) -> report.Results:
+    command = ["python3", str(ROOT / "tests/vm/guest.py"), "run", "/usr/bin/python3", "-B", __file__,
+               "--print-json", "--device=rxe0", "--address=192.0.2.1", f"--clock={clock}",
+               f"--rounds={args.rounds}", f"--rdmashim={os.path.abspath(args.rdmashim)}",
+               *(f"--cases={one}" for one in args.cases or []), "--", "-x", "1", *args.flags]
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=False,
+                          env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPUS[clock]})
+    if done.returncode != 0:
+        raise BenchError("the run in the guest failed")
+    results: report.Results = json.loads(done.stdout)
+    results["machine"] = f"Soft-RoCE in an emulated guest: {results['machine']}"
+    return results
+
+
+def active_device() -> str | None:
+    ports = sorted(Path("/sys/class/infiniband").glob("*/ports/1/state"))
+    return next((port.parents[2].name for port in ports if "ACTIVE" in port.read_text()), None)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    add = parser.add_argument
+    add("--device", help="by default the first that is active; with none, a guest's Soft-RoCE")
+    add("--guest", choices=[*CLOCKS, "both"], help="measure in a guest, by this clock")
+    add("--peer", help="run each server on this host, which has rdmashim at the same path")
+    add("--ssh", default="ssh", help="how to reach the peer")
+    add("--address", help="the server's address on the NIC's network; rdma_cm cases need it")
+    add("--cases", action="append", metavar="GLOB", help="such as 'write*'; may be repeated")
+    add("--rounds", type=int, default=5)
+    add("--baseline", type=Path, help="exit 1 if slower than in this earlier .json")
+    add("--out", type=Path, default=ROOT / "build/bench-results", help="the folder for the reports")
+    add("--rdmashim", default=str(ROOT / "build/rdmashim"))
+    add("--clock", choices=list(CLOCKS), default="wall", help=argparse.SUPPRESS)
+    add("--print-json", action="store_true", help=argparse.SUPPRESS)
+    add("flags", nargs="*", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.rounds < 2:
+        parser.error("an interval needs --rounds of at least 2")
+    args.device = args.device or active_device()
+    args.address = args.address or args.peer or "127.0.0.1"
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    baseline = report.load_baseline(args.baseline) if args.baseline else None
+    if args.print_json:
+        print(json.dumps(run_here(args)))
+        return 0
+    guest = args.guest or (None if args.device else "both")
+    clocks = [clock for clock in CLOCKS if guest in (clock, "both")]
+    if baseline and guest == "both":
+        clocks = [clock for clock in clocks if CLOCKS[clock] == baseline["clock"]]
+    slower = []
+    for clock in clocks or ["wall"]:
+        results = run_in_guest(clock, args) if guest else run_here(args)
+        print(f"\n{report.table(results)}")
+        args.out.mkdir(parents=True, exist_ok=True)
+        # A gate that overwrote its own baseline would pass the second time.
+        stem = args.out / (f"{clock}-gated" if baseline else clock)
+        for suffix, text in ((".json", json.dumps(results, indent=1)),
+                             (".md", report.table(results)), (".svg", report.plot(results))):
+            stem.with_suffix(suffix).write_text(text, encoding="utf-8")
+        print(f"Wrote {stem}.json, .md and .svg")
+        slower += report.regressions(results, baseline) if baseline else []
+    for line in slower:
+        print(f"Slower than the baseline: {line}")
+    return 1 if slower else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (BenchError, report.BaselineError, OSError, subprocess.TimeoutExpired) as failure:
+        print(f"\nbench: {failure}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,144 @@
+// What a process pays. bench/host.py runs these inside a sandbox and outside, and compares.
+#include <benchmark/benchmark.h>
+#include <fcntl.h>
+#include <linux/seccomp.h>
+#include <seccomp.h>
+#include <spawn.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+#include <chrono>
+#include <csignal>
+
+#include "broker/listener.h"
+#include "libshim/verbs_client.h"
+#include "sandbox/enter.h"
+#include "sysfs_overlay/files.h"
+#include "verbs/builder.h"
+
+namespace rdmashim {
+namespace {
+
+constexpr const char* kOrdinaryFile = "/usr/share/common-licenses/Apache-2.0";
+constexpr uint32_t kTrapped = 0xfeed;
+
+// Returns the listener.
+int InstallTrivialFilter(uint32_t action) {
+  scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ALLOW);
+  seccomp_attr_set(filter, SCMP_FLTATR_CTL_SSB, 1);
+  const scmp_arg_cmp request = {1, SCMP_CMP_EQ, kTrapped, 0};
+  seccomp_rule_add_array(filter, action, SCMP_SYS(ioctl), 1, &request);
+  return seccomp_load(filter) == 0 ? seccomp_notify_fd(filter) : -1;
+}
+
+// A filter cannot be taken off, so each measurement has a process of its own. `prepare` runs there,
+// and returns what to time.
+template <typename Prepare>
+void InChild(benchmark::State& state, Prepare prepare) {
+  constexpr int kBatch = 2000;
+  while (state.KeepRunningBatch(20 * kBatch)) {
+    std::array<int, 2> ends{};
+    std::ignore = pipe(ends.data());
+    const pid_t child = fork();
+    if (child == 0) {
+      const auto work = prepare();
+      // The quickest batch is the one that met the least else.
+      std::chrono::duration<double> least = std::chrono::hours(1);
+      for (int batch = 0; batch < 20; ++batch) {
+        const auto start = std::chrono::steady_clock::now();
+        for (int i = 0; i < kBatch; ++i) work();
+        least = std::min<decltype(least)>(least, std::chrono::steady_clock::now() - start);
+      }
+      _exit(write(ends[1], &least, sizeof least) < 0 ? 1 : 0);
+    }
+    close(ends[1]);
+    double seconds = 0;
+    if (read(ends[0], &seconds, sizeof seconds) != sizeof seconds) state.SkipWithError("it failed");
+    close(ends[0]);
+    waitpid(child, nullptr, 0);
+    state.SetIterationTime(20 * seconds);
+    if (state.error_occurred()) return;
+  }
+}
+
+void Call(benchmark::State& state, void (*call)(int null)) {
+  InChild(state, [call] {
+    if (!sandbox::IsConfined()) InstallTrivialFilter(SCMP_ACT_ERRNO(EPERM));
+    return [call, null = open("/dev/null", O_WRONLY)] { call(null); };
+  });
+}
+
+void Write(int null) { std::ignore = write(null, "", 1); }
+void Close(int null) { close(dup(null)); }
+void Open(int /*null*/) { close(open(kOrdinaryFile, O_RDONLY)); }
+void Stat(int /*null*/) {
+  struct stat status {};
+  stat(kOrdinaryFile, &status);
+}
+BENCHMARK_CAPTURE(Call, write, Write)->UseManualTime();
+BENCHMARK_CAPTURE(Call, dup_and_close, Close)->UseManualTime();
+BENCHMARK_CAPTURE(Call, open_and_close, Open)->UseManualTime();
+BENCHMARK_CAPTURE(Call, stat, Stat)->UseManualTime();
+
+// The least that any broker could cost.
+void BareNotification(benchmark::State& state) {
+  if (sandbox::IsConfined()) return state.SkipWithError("run this outside a sandbox");
+  InChild(state, [] {
+    const broker::Listener listener((UniqueFd(InstallTrivialFilter(SCMP_ACT_NOTIFY))));
+    if (fork() == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      while (true) {
+        if (const std::optional<seccomp_notif> call = listener.Receive())
+          listener.Continue(call->id);
+      }
+    }
+    return [null = open("/dev/null", O_WRONLY)] { ioctl(null, kTrapped, 0); };
+  });
+}
+BENCHMARK(BareNotification)->UseManualTime();
+
+// reg_mr through the shim's client, the real filter and broker, and on into /dev/null.
+void FullTrip(benchmark::State& state) {
+  if (!sandbox::IsConfined()) return state.SkipWithError("run this under `rdmashim run`");
+  InChild(state, [] {
+    shim::DeviceFd device = {nullptr, open("/dev/null", O_WRONLY), {1, RDMA_DRIVER_RXE}};
+    if (shim::Process::Attach(device.process) != 0) _exit(1);
+    return [device] {
+      ib_uverbs_reg_mr command{};
+      command.start = 1 << 30;
+      ib_uverbs_reg_mr_resp response{};
+      auto request = verbs::Builder::Legacy(RDMA_DRIVER_RXE, IB_USER_VERBS_CMD_REG_MR);
+      request.In(UVERBS_ATTR_CORE_IN, verbs::BytesOf(command)).Out(UVERBS_ATTR_CORE_OUT, response);
+      fcntl(device.fd, F_GETSIG);  // as the wrapper does
+      if (shim::VerbsIoctl(device, &request) != -ENOTTY) _exit(1);
+    };
+  });
+}
+BENCHMARK(FullTrip)->UseManualTime();
+
+void SpawnTrue(benchmark::State& state, char* const* environment) {
+  const std::array<const char*, 2> words = {"/bin/true", nullptr};
+  for ([[maybe_unused]] auto iteration : state) {
+    pid_t child = 0;
+    int status = 1;
+    posix_spawn(&child, words[0], nullptr, nullptr, const_cast<char* const*>(words.data()),
+                environment);
+    if (waitpid(child, &status, 0) != child || status != 0) return state.SkipWithError("it failed");
+  }
+}
+
+void Spawn(benchmark::State& state) { SpawnTrue(state, environ); }
+BENCHMARK(Spawn)->UseRealTime();
+
+void StartSandbox(benchmark::State& state) {
+  std::string preload =
+      "LD_PRELOAD=" + sysfs::ParentOf(sysfs::Canonical("/proc/self/exe")) + "/librdmashim.so";
+  const std::array<char*, 2> environment = {preload.data(), nullptr};
+  SpawnTrue(state, environment.data());
+}
+BENCHMARK(StartSandbox)->UseRealTime();
+
+}  // namespace
+}  // namespace rdmashim

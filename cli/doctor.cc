@@ -1,0 +1,227 @@
+// `rdmashim doctor`.
+#include <fcntl.h>
+#include <linux/seccomp.h>
+#include <sys/resource.h>
+#include <sys/utsname.h>
+
+#include <algorithm>
+#include <iostream>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "broker/auditor.h"
+#include "broker/uverbs.h"
+#include "cli/installation.h"
+#include "cli/reports.h"
+#include "cli/terminal.h"
+#include "dmabuf/rows.h"
+#include "policy/ceiling.h"
+#include "sandbox/enter.h"
+#include "sandbox/nodes.h"
+#include "sysfs_overlay/netlink.h"
+
+namespace rdmashim::cli {
+namespace {
+
+using absl::StrCat;
+
+enum class State : uint8_t { kOk, kWarn, kFail };
+constexpr std::array<const char*, 3> kStates = {"ok", "warn", "fail"};
+
+struct Finding {
+  std::string name;
+  State state;
+  std::string text;
+  std::string remedy{};
+};
+
+class Findings {
+ public:
+  void Holds(const std::string& name, const std::string& text) {
+    all.push_back({name, State::kOk, text});
+  }
+
+  // One or the other.
+  void Add(bool holds, const std::string& good, const Finding& bad) {
+    all.push_back(holds ? Finding{bad.name, State::kOk, good} : bad);
+  }
+
+  std::vector<Finding> all;
+};
+
+bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+bool KernelIsAtLeast(unsigned major_version, unsigned minor_version) {
+  utsname names{};
+  uname(&names);
+  char* dot = nullptr;
+  const unsigned long first = strtoul(names.release, &dot, 10);
+  return std::pair(first, strtoul(dot + 1, nullptr, 10)) >=
+         std::pair<unsigned long, unsigned long>(major_version, minor_version);
+}
+
+void CheckKernel(Findings& findings) {
+  const absl::Status host = broker::CheckHost();
+  const std::string message(host.message());
+  findings.Add(host.ok(), "it has all that rdmashim needs",
+               {"kernel", State::kFail, message.substr(0, message.find(';')),
+                message.substr(message.find(';') + 1)});
+  uint32_t action = SECCOMP_RET_USER_NOTIF;
+  findings.Add(syscall(SYS_seccomp, SECCOMP_GET_ACTION_AVAIL, 0, &action) == 0,
+               "commands can be sent to a broker",
+               {"seccomp", State::kFail, "there are no seccomp notifications here",
+                "run on Linux itself, with seccomp allowed"});
+  findings.Add(KernelIsAtLeast(6, 6), "the broker is woken on the caller's core",
+               {"fast_wake_up", State::kWarn, "each control command takes some microseconds more",
+                "boot Linux 6.6 or later"});
+
+  const int abi = sandbox::LandlockAbi();
+  findings.Add(abi > 0, StrCat("Landlock ABI ", abi, " keeps the nodes from being opened"),
+               {"hidden_nodes", State::kFail,
+                "there is no Landlock, so only rdmashim-runtime can hide the nodes",
+                "add landlock to lsm= on the kernel's command line, or put accept = "
+                "[\"hidden_nodes\"] in the policy"});
+  if (abi > 0) {
+    findings.Add(abi >= sandbox::kLandlockAbiWithIoctl, "Landlock governs ioctls and renames",
+                 {"landlock_features", State::kWarn,
+                  StrCat("a sandbox has no openat2",
+                         abi == 1 ? ", and cannot move files between folders" : ""),
+                  "boot Linux 6.10 or later"});
+  }
+  findings.Holds("netlink_view",
+                 "RDMA netlink goes to the broker; for that a sandbox has no io_uring");
+}
+
+void CheckSetUp(Findings& findings) {
+  const absl::StatusOr<Installation> files = FindInstallation();
+  findings.Add(files.ok(), files.ok() ? files->library : "",
+               {"library", State::kFail, "librdmashim.so is not where this command expects it",
+                "reinstall rdmashim"});
+  if (Exists(policy::kCeilingPath)) {
+    const absl::Status ceiling = broker::LoadPolicy("").status();
+    findings.Add(ceiling.ok(), StrCat(policy::kCeilingPath, " bounds every policy"),
+                 {"ceiling", State::kFail, std::string(ceiling.message()),
+                  StrCat("edit ", policy::kCeilingPath)});
+  }
+  rlimit memlock{};
+  getrlimit(RLIMIT_MEMLOCK, &memlock);
+  findings.Add(memlock.rlim_cur == RLIM_INFINITY, "unlimited",
+               {"memlock", State::kWarn,
+                StrCat("a process can register only ", memlock.rlim_cur / 1024, " KiB"),
+                "ulimit -l unlimited, or docker run --ulimit memlock=-1"});
+}
+
+bool HasProvider(const std::string& driver) {
+  return std::ranges::any_of(
+      std::array{"/etc", "/usr/etc", "/usr/local/etc"},
+      [&](const char* top) { return Exists(StrCat(top, "/libibverbs.d/", driver, ".driver")); });
+}
+
+void CheckDevice(const sysfs::RdmaDevice& device, Findings& findings) {
+  const std::string name = "device " + device.name;
+  const std::string path = StrCat(sandbox::kNodeFolder, "/", device.node);
+  const UniqueFd node(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  if (!node) {
+    findings.all.push_back({name, State::kWarn, StrCat("cannot open ", path, ": ", strerror(errno)),
+                            sandbox::IsConfined() ? "run this outside the sandbox"
+                            : errno == EACCES     ? "chmod 666 " + path
+                                                  : "docker run --device=" + path});
+    return;
+  }
+  const verbs::Vendor* vendor = broker::Uverbs::FindVendor(node.get());
+  const std::string driver = vendor == nullptr ? "" : vendor->name.c_str();
+  if (vendor == nullptr) {
+    findings.all.push_back({name, State::kWarn,
+                            "rdmashim does not know its driver, and will not open it",
+                            "add the vendor, as CONTRIBUTING.md shows"});
+  } else if (!HasProvider(driver)) {
+    findings.all.push_back({name, State::kWarn,
+                            StrCat("libibverbs has no ", driver, " provider here"),
+                            "apt install ibverbs-providers"});
+  } else {
+    findings.Add(
+        absl::StrContains(sysfs::ReadAttribute(device.folder + "/ports/1/state"), "ACTIVE"),
+        driver + ", with its provider; the port is active",
+        {name, State::kWarn, "port 1 is not active",
+         "check the link with: rdma link show " + device.name + "/1"});
+  }
+}
+
+void CheckRdma(Findings& findings) {
+  const std::vector<sysfs::RdmaDevice> devices = sysfs::ListRdmaDevices();
+  if (devices.empty()) {
+    findings.all.push_back(
+        {"devices", State::kWarn, "there is no RDMA device",
+         "modprobe ib_uverbs; or for a software one: rdma link add rxe0 type rxe netdev eth0"});
+    return;
+  }
+  for (const sysfs::RdmaDevice& device : devices) CheckDevice(device, findings);
+  findings.Add(
+      sysfs::CmNodeNumber().has_value(), "the connection manager is loaded",
+      {"rdma_cm", State::kWarn, "the connection manager is not loaded", "modprobe rdma_ucm"});
+  const sysfs::Answer system = sysfs::AskKernel(RDMA_NLDEV_CMD_SYS_GET, false, {});
+  if (system.messages.empty()) return;
+  const sysfs::Attributes settings = sysfs::Attributes::Parse(system.messages[0].body);
+  findings.Holds("netns_mode",
+                 settings.Text(RDMA_NLDEV_SYS_ATTR_NETNS_MODE).empty()
+                     ? "exclusive: move a container's device in with `rdma dev set NAME netns NS`"
+                     : "shared: every network namespace has every device");
+}
+
+void CheckNvidia(Findings& findings) {
+  if (sysfs::ListGpus().empty()) {
+    findings.Add(
+        sysfs::ScanGpus().empty(), "there is no NVIDIA GPU",
+        {"nvidia_driver", State::kWarn, "there is a GPU, but no driver has it", "modprobe nvidia"});
+    return;
+  }
+  const std::string version = sysfs::NvidiaDriverVersion();
+  findings.Add(broker::IsKnownDriver(version), version + " is in the tables",
+               {"nvidia_driver", State::kFail,
+                StrCat("\"", version, "\" is not among ", dmabuf::kOldestDriver, " to ",
+                       dmabuf::kNewestDriver),
+                "upgrade rdmashim, or put accept = [\"nvidia_driver\"] in the policy"});
+  findings.Add(Exists("/dev/nvidia-uvm"), "it is loaded",
+               {"nvidia_uvm", State::kWarn, "CUDA needs it, and cannot load it from a sandbox",
+                "nvidia-modprobe -u -c 0"});
+  const bool open_module =
+      absl::StrContains(sysfs::ReadAttribute("/proc/driver/nvidia/version"), "Open Kernel");
+  findings.Add(open_module, "the open kernel module is loaded",
+               {"open_module", State::kWarn, "the closed kernel module is loaded",
+                "apt install nvidia-open"});
+  findings.Add(open_module, "the driver can export GPU memory to a NIC",
+               {"dmabuf", State::kWarn, "CUDA exports dma-bufs only with the open module",
+                "apt install nvidia-open"});
+  const bool peermem =
+      Exists("/sys/module/nvidia_peermem/version") || Exists("/sys/kernel/mm/memory_peers");
+  findings.Add(
+      peermem || open_module,
+      peermem ? "the legacy route is loaded" : "not loaded, and not needed with dma-bufs",
+      {"peermem", State::kWarn, "there is no GPUDirect route at all", "modprobe nvidia-peermem"});
+}
+
+}  // namespace
+
+int Doctor(Output output) {
+  Findings findings;
+  for (const auto check : {CheckKernel, CheckSetUp, CheckRdma, CheckNvidia}) check(findings);
+  broker::Json checks = broker::Json::array();
+  for (Finding& finding : findings.all) {
+    finding.remedy.erase(0, finding.remedy.find_first_not_of(' '));
+    const char* const state = kStates[static_cast<size_t>(finding.state)];
+    checks.push_back({{"name", finding.name},
+                      {"state", state},
+                      {"text", finding.text},
+                      {"remedy", finding.remedy}});
+    if (output == Output::kJson) continue;
+    absl::PrintF("%-5s %-18s %s\n", state, Printable(finding.name), Printable(finding.text));
+    if (!finding.remedy.empty()) absl::PrintF("%24s to mend: %s\n", "", Printable(finding.remedy));
+  }
+  if (output == Output::kJson)
+    std::cout << broker::Dump({{"version", 1}, {"checks", checks}}) << "\n";
+  return std::ranges::count(findings.all, State::kFail, &Finding::state) == 0 ? 0 : 1;
+}
+
+}  // namespace rdmashim::cli

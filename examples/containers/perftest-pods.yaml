@@ -1,0 +1,44 @@
+# Two confined pods that run perftest. It has not been run.
+# It assumes a device plugin that offers rdma/hca, and an image that has perftest and its providers.
+apiVersion: node.k8s.io/v1
+kind: RuntimeClass
+metadata: {name: rdmashim}
+handler: rdmashim
+---
+apiVersion: v1
+kind: Service
+metadata: {name: perftest-server}
+spec:
+  clusterIP: None
+  selector: {app: perftest-server}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: perftest-server
+  labels: {app: perftest-server}
+  annotations: {rdmashim.policy: perftest}
+spec:
+  runtimeClassName: rdmashim
+  restartPolicy: Never
+  containers:
+    - name: perftest
+      image: perftest
+      command: [ib_write_bw]
+      securityContext: {capabilities: {add: [IPC_LOCK]}}
+      resources: {limits: {rdma/hca: 1}}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: perftest-client
+  annotations: {rdmashim.policy: perftest}
+spec:
+  runtimeClassName: rdmashim
+  restartPolicy: OnFailure
+  containers:
+    - name: perftest
+      image: perftest
+      command: [ib_write_bw, perftest-server]
+      securityContext: {capabilities: {add: [IPC_LOCK]}}
+      resources: {limits: {rdma/hca: 1}}

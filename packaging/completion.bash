@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+_rdmashim() {
+  local word=${COMP_WORDS[COMP_CWORD]} words='' i
+  for ((i = 2; i < COMP_CWORD; i++)); do
+    [ "${COMP_WORDS[i]}" = -- ] || continue
+    ! declare -F _command_offset >/dev/null || _command_offset $((i + 1))
+    return
+  done
+  case ${COMP_WORDS[COMP_CWORD - 1]} in
+    --device) words=$(ls /sys/class/infiniband 2>/dev/null) ;;
+    --gpu) words=$(ls /proc/driver/nvidia/gpus 2>/dev/null) ;;
+    --policy | --against | --output | -o | --sysfs-root) return ;;
+    *)
+      case $COMP_CWORD:${COMP_WORDS[1]} in
+        1:*) words='run check learn status topo doctor --help --version' ;;
+        *:run) words='--policy --device --gpu --help --' ;;
+        *:check) [[ $word != -* ]] || words='--against --json --help' ;;
+        *:learn) words='--output --help --' ;;
+        *:status) words='--json --prometheus --help' ;;
+        *:topo) words='--policy --device --gpu --sysfs-root --json --help' ;;
+        *:doctor) words='--json --help' ;;
+      esac
+      ;;
+  esac
+  mapfile -t COMPREPLY < <(compgen -W "$words" -- "$word")
+}
+complete -o default -F _rdmashim rdmashim

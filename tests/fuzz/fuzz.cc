@@ -1,0 +1,193 @@
+// libFuzzer targets for all that reads a program's or a tenant's bytes. One binary has them all,
+// and $RDMASHIM_FUZZ picks one.
+#include <fcntl.h>
+#include <fuzzer/FuzzedDataProvider.h>
+#include <sys/sysmacros.h>
+
+#include <cstdlib>
+#include <map>
+
+#include "absl/strings/match.h"
+#include "broker/log.h"
+#include "broker/serve_gpu.h"
+#include "broker/vetting.h"
+#include "dmabuf/escapes.h"
+#include "libshim/visibility.h"
+#include "policy/ceiling.h"
+#include "policy/reader.h"
+#include "policy/wording.h"
+#include "sandbox/fd_passing.h"
+#include "sandbox/oci_spec.h"
+#include "sysfs_overlay/netlink_view.h"
+#include "verbs/describe.h"
+#include "verbs/layout.h"
+#include "verbs/legacy.h"
+
+namespace rdmashim {
+namespace {
+
+using Target = void (*)(std::string_view input);
+
+void Check(bool holds) {
+  if (!holds) std::abort();
+}
+
+verbs::Bytes BytesIn(std::string_view input) { return std::as_bytes(std::span(input)); }
+
+void Judge(const verbs::Request& request) {
+  verbs::Text text;
+  verbs::Describe(text, request);
+  std::ignore =
+      policy::FirstRefused({.remote_access = 0, .reserved_begin = 1, .reserved_end = 9}, request);
+}
+
+void Verbs(std::string_view input) {
+  verbs::Builder converted(0, 0, 0);
+  std::ignore = verbs::ConvertWrite(BytesIn(input), RDMA_DRIVER_MLX5, converted);
+  verbs::Request request;
+  if (verbs::DecodeVerbs(BytesIn(input), request)) return;
+  Judge(request);
+  // Exactly as much room as it says that it needs.
+  std::vector<std::byte> head(verbs::HeadBytes(request));
+  verbs::WriteHead(request, head, protocol::TailAddress(0));
+}
+
+void Cm(std::string_view input) {
+  verbs::Request request;
+  if (!verbs::DecodeCm(BytesIn(input), request)) Judge(request);
+}
+
+// A call in a real sandbox that records everything. No listener is behind it.
+broker::Call MakeCall(uint64_t operand) {
+  static broker::Sandbox& sandbox = *[] {
+    broker::SetLogLevel(protocol::LogLevel::kError);
+    broker::PolicyFile file = broker::LoadPolicy("").value();
+    file.policy = policy::ParsePolicy(
+                      "accept = 'nvidia_driver'\naudit = {file = '/dev/null', record = 'all'}\n"
+                      "gpu.capabilities = 'compute'\nrdma.remote_access = 'read'",
+                      "")
+                      .value();
+    const broker::Options options = {.nodes = std::vector<sandbox::HostNode>()};
+    return new broker::Sandbox("fuzz", broker::Configure(file, options).value(),
+                               broker::OpenAuditLog(file.policy).value());
+  }();
+  static const auto listener = std::make_shared<const broker::Listener>(UniqueFd());
+  static const std::shared_ptr<broker::Session> session = sandbox.sessions.Start(getpid()).value();
+  return {sandbox, listener, {gettid(), 0}, -1, operand, session, 0};
+}
+
+void Mailbox(std::string_view input) {
+  const broker::Call call = MakeCall(0);
+  FuzzedDataProvider data(reinterpret_cast<const uint8_t*>(input.data()), input.size());
+  protocol::Slot& slot = call.mailbox();
+  slot.request_bytes = data.ConsumeBool() ? data.ConsumeIntegral<uint32_t>() : input.size();
+  slot.refused_early = data.ConsumeIntegral<uint32_t>();
+  protocol::Doorbells& doorbells = call.session->mailbox().doorbells;
+  doorbells.pending = data.ConsumeIntegral<uint32_t>();
+  doorbells.entries[0] = data.ConsumeIntegral<uint64_t>();
+  input.copy(reinterpret_cast<char*>(slot.request.data()), slot.request.size());
+  call.session->ringer().Flush();
+  for (const auto decode : {verbs::DecodeVerbs, verbs::DecodeCm}) {
+    broker::Vetting::OfRequest(call, decode, nullptr, [](broker::Vetting& vetting) {
+      Check((vetting.request().Number(verbs::Role::kAccess).value_or(0) &
+             verbs::kAccessRemoteWrite) == 0 ||
+            verbs::IsDmabufProbe(vetting.request()));
+      return broker::Result{0};
+    });
+  }
+}
+
+// A request, and then its argument.
+void Nvidia(std::string_view input) {
+  const auto request = verbs::Load<uint32_t>(BytesIn(input));
+  std::string argument(input.substr(std::min(input.size(), sizeof request)));
+  argument.resize(1 << 14);
+  broker::VetGpuIoctl(MakeCall(reinterpret_cast<uintptr_t>(argument.data())), request);
+  const broker::Call call = MakeCall(request);
+  argument.copy(reinterpret_cast<char*>(call.mailbox().request.data()), argument.size());
+  std::array<int, 2> ends{};
+  socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data());
+  call.session->slot(0).borrowing = UniqueFd(ends[0]);
+  const UniqueFd theirs(ends[1]);
+  sandbox::SendWithFd(theirs.get(), "", 1, theirs.get());
+  const broker::Result result = broker::ExportDmabuf(call);
+  Check(result < 0 || verbs::Load<uint32_t>(call.mailbox().response,
+                                            dmabuf::FindEscape(request)->status_offset) != 0);
+}
+
+// The input is both the request and, as far as it parses, the kernel's answer.
+void Netlink(std::string_view input) {
+  const sysfs::NetlinkView view = {
+      .shows_device = [](const std::string& name) { return name == "rxe0"; },
+      .shows_cm = [] { return true; },
+      .owns_thread = [](pid_t thread) { return thread % 2 == 0; },
+      .refused = [](const std::string& /*command*/, int /*error*/) {},
+      .ask =
+          [&](unsigned command, bool dump, const sysfs::Attributes& /*question*/) {
+            Check(command != RDMA_NLDEV_CMD_SET && command != RDMA_NLDEV_CMD_DELLINK);
+            std::vector<sysfs::Message> messages = sysfs::Message::Parse(input);
+            messages.resize(std::min<size_t>(messages.size(), 3));
+            return sysfs::Answer{messages, 0, dump};
+          }};
+  for (const std::string& reply : view.Serve(input.substr(0, 512), 1))
+    Check(sysfs::Message::Parse(reply).size() == 1);
+}
+
+void Paths(std::string_view input) {
+  static const sysfs::BuiltView rules({.devices = {{"rxe0"}},
+                                       .gids = {{{}}},
+                                       .hidden_paths = {"/sys/kernel/mm"},
+                                       .node_names = {"uverbs0"}});
+  shim::view = &rules.get();
+  const std::string path(input);
+  errno = EDOM;
+  const bool hidden = shim::IsHidden(AT_FDCWD, path.c_str());
+  Check(errno == EDOM &&
+        (hidden || !path.starts_with("/sys/kernel/mm/") || access("/sys/kernel/mm", F_OK) != 0));
+  shim::IsHiddenEntry(AT_FDCWD, path.c_str(), 0);
+  shim::BlankUnlistedGid(-1, path.c_str());
+  std::ignore = rules.get().Hides(input);
+}
+
+void Policy(std::string_view input) {
+  absl::StatusOr<policy::Policy> read = policy::ParsePolicy(input, "fuzz.toml");
+  if (!read.ok()) return Check(absl::StartsWith(read.status().message(), "fuzz.toml:"));
+  policy::Narrow(*read, *read);
+  policy::Notes(*read);
+  for (size_t rule = 0; rule < policy::kRuleInfo.size(); ++rule) {
+    const policy::Need need = {.rule = static_cast<policy::Rule>(rule), .value = 1};
+    if (!read->Allows(need)) policy::Explain(*read, need);
+  }
+}
+
+void Oci(std::string_view input) try {
+  const sandbox::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
+                              {sandbox::AllOfMajor(231)}};
+  absl::StatusOr<sandbox::OciSpec> spec = sandbox::OciSpec::Parse(std::string(input), "/absent");
+  if (!spec.ok() || !spec->HasDevices(host) || !spec->Devices(host).ok()) return;
+  Check(spec->PolicyName().value_or("").find('/') == std::string::npos);
+  if (!spec->CheckConfinable().ok()) return;
+  std::ignore = spec->Capabilities();
+  spec->RemoveDevices(host);
+  Check(!spec->HasDevices(host));
+  spec->AddMount("/a", "/b");
+  spec->HideInSys({"/sys/x"});
+  spec->AddHook({"/hook"});
+  spec->Preload();
+} catch (
+    const nlohmann::json::exception&) {  // NOLINT(bugprone-empty-catch): the wrapper reports these
+}
+
+}  // namespace
+}  // namespace rdmashim
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace rdmashim;
+  static const Target target =
+      std::map<std::string, Target>{{"verbs", Verbs},   {"cm", Cm},           {"mailbox", Mailbox},
+                                    {"nvidia", Nvidia}, {"netlink", Netlink}, {"paths", Paths},
+                                    {"policy", Policy}, {"oci", Oci}}
+          .at(getenv("RDMASHIM_FUZZ"));
+  target({reinterpret_cast<const char*>(data), size});
+  return 0;
+}

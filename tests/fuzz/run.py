@@ -1,0 +1,82 @@
+"""run.py BINARY SECONDS [TARGET...]: writes each target's seeds, and fuzzes it for so long."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def ioctl(obj, method, attributes, driver=1):
+    """Attributes are (id, an inline number or a payload), or (id, None) for a handle."""
+    head = struct.pack("HHHHQII", 24 + 16 * len(attributes), obj, method, len(attributes), 0, driver, 0)
+    tail = b""
+    for number, value in attributes:
+        size = 0 if value is None else len(value) if isinstance(value, bytes) else 8
+        head += struct.pack("HHHHQ", number, size, 1, 0, value if isinstance(value, int) else 0)
+        tail += value if isinstance(value, bytes) else b""
+    return head + tail + bytes(32)
+
+
+def netlink(command, *attributes, flags=1):
+    body = b"".join(attributes)
+    return struct.pack("IHHII", 16 + len(body), 5 << 10 | command, flags, 1, 0) + body
+
+
+def attribute(kind, value):
+    value = struct.pack("I", value) if isinstance(value, int) else value
+    return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
+
+
+VERBS = [ioctl(0, 0, [(2, number), (0, bytes(160)), (1, bytes(160))])
+         for number in (*range(42), 0x80000001, 0x80000018, 0x8000001a, 0x80000032)]
+VERBS += [ioctl(obj, method, [(0, None)]) for obj in range(18) for method in range(4)]
+VERBS += [ioctl(0x1000 + obj, 0x1000, [(0x1000, None)]) for obj in range(12)]
+CM = [struct.pack("IHH", command, 400, 400) + bytes(400) for command in range(23)]
+DEVICE = attribute(1, 0) + attribute(2, b"rxe0\0")
+SPEC = {
+    "process": {"env": ["LD_PRELOAD=x"], "capabilities": {"bounding": ["CAP_NET_RAW"]}},
+    "root": {"path": "rootfs"}, "annotations": {"rdmashim.policy": "a"},
+    "mounts": [{"destination": "/dev", "type": "tmpfs"}, {"type": "sysfs", "options": []},
+               {"type": "bind", "source": "/dev/null"}],
+    "hooks": {"prestart": [{"path": "/x"}]},
+    "linux": {"namespaces": [{"type": "mount"}],
+              "devices": [{"path": "/dev/infiniband/uverbs0", "type": "c", "major": 231,
+                           "minor": 192}],
+              "resources": {"devices": [{"allow": False}, {"allow": True, "type": "c", "major": 231,
+                                                           "minor": 192, "access": "rw"}]}}}
+SEEDS = {
+    "verbs": VERBS,
+    "cm": CM,
+    "mailbox": VERBS + CM,
+    "nvidia": [struct.pack("I", request) + struct.pack("4I", 1, 2, 0x201, 0x80) for request in
+               (0xc020462a, 0xc030462b, 0xc0384627, 0xc0b8464a, 0xca3046d9, 0xc01046d3, 37)],
+    "netlink": [netlink(command, DEVICE, attribute(69, b"uverbs\0"),
+                        attribute(19, attribute(20, attribute(28, 2))),
+                        attribute(15, attribute(16, attribute(17, b"qp\0") + attribute(18, bytes(8)))),
+                        flags=flags) for command in range(27) for flags in (5, 0x301)],
+    "paths": [b"/sys/kernel/mm/x", b"//sys/class/infiniband/rxe1/../rxe0/ports/1/gids/0",
+              b"/sys/devices/virtual/infiniband/rxe1/x", b"/dev/char/1:3", b"uverbs0"],
+    "policy": [path.read_bytes() for path in sorted(ROOT.glob("examples/policies/*.toml"))] +
+              [b"accept = ['610']\n[gpu]\ndevices = [0, '1a:00.0']\nimex_channels = 1\n"],
+    "oci": [json.dumps(SPEC).encode()],
+}
+
+
+def fuzz(binary, seconds, target):
+    corpus = binary.parent / "corpus" / target
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(SEEDS[target]):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    done = subprocess.run([binary, corpus, f"-max_total_time={seconds}", "-timeout=60",
+                           f"-artifact_prefix={binary.parent}/{target}-"], capture_output=True,
+                          env={**os.environ, "RDMASHIM_FUZZ": target})
+    lines = done.stderr.decode(errors="replace").splitlines()
+    print(target, "\n".join(lines[-1:] if done.returncode == 0 else lines[-60:]), flush=True)
+    return done.returncode == 0
+
+
+sys.exit(not all([fuzz(Path(sys.argv[1]), sys.argv[2], one) for one in sys.argv[3:] or SEEDS]))

@@ -1,0 +1,260 @@
+// Things that die, go away or misbehave.
+#include <fcntl.h>
+#include <gmock/gmock.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+#include <filesystem>
+#include <map>
+#include <random>
+#include <set>
+#include <thread>
+
+#include "sysfs_overlay/files.h"
+#include "tests/guest/rdma.h"
+#include "tests/guest/records.h"
+#include "tests/guest/rogue.h"
+#include "tests/guest/standin.h"
+
+namespace rdmashim::test {
+namespace {
+
+using namespace std::chrono_literals;
+using std::chrono::steady_clock;
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+RDMASHIM_ROOT_SUITE(Faults);
+RDMASHIM_ROOT_SUITE(GpuFaults);
+
+// RDMASHIM_TEST_SCALE=10 gives the full sizes: 1,000 faults, and a million commands.
+int Scaled(int count) {
+  const char* scale = getenv("RDMASHIM_TEST_SCALE");
+  return count * (scale == nullptr ? 1 : std::stoi(scale));
+}
+
+// Under emulation. On hardware a caller learns within microseconds.
+constexpr auto kBound = 10s;
+
+size_t FdsOf(pid_t process) {
+  return sysfs::ListFolder("/proc/" + std::to_string(process) + "/fd").size();
+}
+bool NoRegionIsLeft() { return Shell("rdma resource show mr").empty(); }
+
+// One of each kind of command. Returns 0, or the first errno.
+int Churn(ibv_pd* pd, std::atomic<int>& rounds) {
+  static std::array<char, 8192> buffer;
+  // The policy forbids this one, and no fault may let it through.
+  if (ibv_reg_mr(pd, buffer.data(), buffer.size(),
+                 IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE) != nullptr)
+    _exit(99);
+  ibv_mr* mr = ibv_reg_mr(pd, buffer.data(), buffer.size(), 0);
+  if (mr == nullptr) return errno;
+  ++rounds;
+  return ibv_dereg_mr(mr);
+}
+
+constexpr const char* kPolicy = "rdma = {remote_access = 'read', limits.mrs = 2}";
+
+TEST_P(Faults, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
+  const Launch quiet = {
+      .policy = kPolicy, .env = {"RDMASHIM_LOG=error", "RDMASHIM_EARLY_CHECK=0"}, .timeout = 800s};
+  Inside(quiet, [] {
+    std::minstd_rand random(1);  // NOLINT(cert-*): repeatable on purpose
+    const pid_t broker = OwnBroker();
+    auto& rounds = *static_cast<std::atomic<int>*>(
+        mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+    const auto goes_on = [&] {
+      const int before = rounds;
+      const auto deadline = steady_clock::now() + kBound;
+      while (rounds < before + 2 && steady_clock::now() < deadline) usleep(500);
+      return rounds >= before + 2;
+    };
+    DeviceNames();
+    for (int i = 0; i < Scaled(45); ++i) {
+      const pid_t worker = fork();
+      if (worker == 0) {
+        for (ibv_pd* pd = ibv_alloc_pd(OpenDevice()); Churn(pd, rounds) == 0;) {
+        }
+        _exit(1);
+      }
+      ASSERT_TRUE(goes_on()) << "after a kill";
+      usleep(random() % 3000);
+      kill(broker, SIGSTOP);
+      ASSERT_TRUE(goes_on()) << "after a stop";
+      usleep(random() % 3000);
+      kill(worker, SIGKILL);
+      int status = 0;
+      waitpid(worker, &status, 0);
+      ASSERT_EQ(status, SIGKILL);
+    }
+    EXPECT_TRUE(Eventually([] { return OwnStatus()["limits"]["mrs"]["used"] == 0; }));
+    EXPECT_TRUE(Eventually(NoRegionIsLeft));
+  });
+
+  for (int i = 0; i < Scaled(10); ++i) {
+    const Outcome outcome = Inside(quiet, [i] {
+      ibv_pd* pd = ibv_alloc_pd(OpenDevice());
+      const pid_t broker = OwnBroker();
+      steady_clock::time_point killed;
+      std::thread killer([&] {
+        usleep(5000 + i * 997 % 5000);
+        killed = steady_clock::now();
+        kill(broker, SIGKILL);
+      });
+      std::atomic<int> rounds;
+      int error = 0;
+      while ((error = Churn(pd, rounds)) == 0) {
+      }
+      killer.join();
+      EXPECT_EQ(error, EIO);
+      EXPECT_LT(steady_clock::now() - killed, kBound);
+      EXPECT_EQ(Churn(pd, rounds), EIO);
+    });
+    if (IsOuter()) {
+      EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("the broker has died")));
+    }
+  }
+  EXPECT_TRUE(Eventually(NoRegionIsLeft));
+}
+
+TEST_P(GpuFaults, TrafficOnMappedQueuesOutlivesTheBroker) {
+  const StandIns hardware;
+  Confined("", [] {
+    StandInLink link;
+    std::array<char, 8> target{};
+    const ibv_mr* mr = ibv_reg_mr(link.pd, target.data(), target.size(), kReadWrite);
+    const GpuClient gpu;
+    kill(OwnBroker(), SIGKILL);
+    EXPECT_TRUE(Eventually([&] { return ibv_alloc_pd(link.context) == nullptr; }));
+    link.host[0] = 'x';
+    EXPECT_EQ(link.Transfer(IBV_WR_RDMA_WRITE, mr, reinterpret_cast<uintptr_t>(target.data()), 1),
+              IBV_WC_SUCCESS);
+    EXPECT_EQ(target[0], 'x');
+    Export request = gpu.Request(1, 4096);
+    EXPECT_EQ(ErrorOf(ioctl(gpu.gpu, request.request(), request.words.data())), EIO);
+  });
+}
+
+constexpr const char* kAddress2 = "203.0.113.1";
+
+// What a program with traffic under way sees, step by step, as the host changes under it.
+void WatchTheHostChange() {
+  Loopback link(false, false, "rxe2", kAddress2);
+  fcntl(link.context->async_fd, F_SETFL, O_NONBLOCK);
+  std::cout << link.RoundTrip("begun") << std::endl;
+  for (const char* step : {"address", "down", "removed"}) {
+    ASSERT_TRUE(Eventually(
+        [&] { return access((std::string(getenv("STEPS")) + "/" + step).c_str(), F_OK) == 0; }));
+    std::set<int> events;
+    for (ibv_async_event event{}; ibv_get_async_event(link.context, &event) == 0;
+         ibv_ack_async_event(&event)) {
+      events.insert(event.event_type);
+    }
+    ibv_port_attr port{};
+    std::cout << step << ": events " << testing::PrintToString(events) << ", port "
+              << ibv_query_port(link.context, 1, &port) << " " << port.state << ", pd "
+              << ErrorOf(ibv_alloc_pd(link.context));
+    // rxe unmaps nothing, so the post gets as far as its doorbell.
+    link.PostSend(step);
+    usleep(200'000);
+    std::cout << ", post " << link.PostSend(step) << std::endl;
+  }
+  std::cout << "destroyed " << ibv_destroy_qp(link.sender) << " closed "
+            << ibv_close_device(link.context) << std::endl;
+}
+
+TEST_P(Faults, ADeviceThatChangesAndGoesLooksAsItDoesNatively) {
+  std::map<Mode, std::string> seen;
+  for (const Mode mode : {Mode::kNative, Mode::kPreload}) {
+    const Scratch steps;
+    const HostChange device(
+        "ip link add rd2 type dummy; ip address add 203.0.113.1/24 dev rd2; ip link set rd2 up; "
+        "rdma link add rxe2 type rxe netdev rd2",
+        "ip link del rd2");
+    std::jthread host;
+    if (IsOuter()) {
+      host = std::jthread([&] {
+        EXPECT_TRUE(Eventually(
+            [] { return Shell("rdma resource show qp type RC state RTS | wc -l") == "2\n"; }));
+        Shell("cd " + steps.path() +
+              "; sleep 1; ip address add 203.0.113.9/24 dev rd2; ip address del 203.0.113.9/24 dev "
+              "rd2; sleep 1; "
+              "touch address; sleep 2; ip link set rd2 down; sleep 1; touch down; sleep 2; "
+              "(rdma link del rxe2 &) >/dev/null 2>&1; sleep 2; touch removed");
+      });
+    }
+    seen[mode] = Inside({.mode = mode, .env = {"STEPS=" + steps.path()}}, WatchTheHostChange).out;
+    if (!IsOuter()) continue;
+    host.join();
+    EXPECT_TRUE(Eventually([] { return access("/sys/class/infiniband/rxe2", F_OK) != 0; }));
+  }
+  EXPECT_THAT(seen[Mode::kNative],
+              HasSubstr("down: events { " + std::to_string(IBV_EVENT_PORT_ERR)));
+  EXPECT_EQ(seen[Mode::kPreload], seen[Mode::kNative]);
+}
+
+TEST_P(Faults, AProcessThatFloodsAndScribblesHarmsOnlyItself) {
+  Inside({.policy = "", .env = {"RDMASHIM_LOG=error"}}, [] {
+    const pid_t vandal = fork();
+    if (vandal == 0) {
+      Rogue rogue;
+      rogue.MapSlot(0);
+      const int fd = rogue.OpenContext(kNode0);
+      std::thread([&] {
+        std::minstd_rand random(2);  // NOLINT(cert-*): repeatable on purpose
+        for (auto* bytes = reinterpret_cast<volatile uint8_t*>(rogue.mailbox);;) {
+          bytes[random() % (offsetof(protocol::Mailbox, slots) + 1200)] = random();
+          reinterpret_cast<volatile uint8_t*>(rogue.tail())[random() % 4096] = random();
+        }
+      }).detach();
+      for (unsigned i = 0;; ++i) {
+        const auto op =
+            static_cast<protocol::Op>(static_cast<unsigned>(protocol::Op::kOpenNode) + i % 11);
+        const long result = op == protocol::Op::kClose ? 0 : rogue.Call(op, fd, i);
+        if (op == protocol::Op::kBorrow) close(static_cast<int>(result));
+      }
+    }
+    for (int i = 0; i < 5; ++i) EXPECT_EQ(Loopback().RoundTrip("calm"), "calm");
+    EXPECT_EQ(waitpid(vandal, nullptr, WNOHANG), 0);
+    kill(vandal, SIGKILL);
+  });
+}
+
+TEST_P(Faults, AProcessHasAtMostSoManyNodesOpen) {
+  const Outcome outcome = NativeAndConfined("", [](bool confined) {
+    int opened = 0;
+    while (opened < 1100 && open(kCmNode, O_RDWR) >= 0) ++opened;
+    EXPECT_EQ(opened, confined ? 1024 : 1100);
+    InChild([] { EXPECT_EQ(Loopback().RoundTrip("fine"), "fine"); });
+  });
+  EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("may have 1024 RDMA nodes open")));
+}
+
+TEST_P(Faults, ASoakLeavesTheBrokerAsItWasAndThenIdle) {
+  Inside({.policy = "rdma.limits.pds = 9", .timeout = 3000s}, [] {
+    const pid_t broker = OwnBroker();
+    const std::string name = std::to_string(broker);
+    ibv_context* context = OpenDevice();
+    const auto run = [&](int commands) {
+      for (int i = 0; i < commands / 2; ++i) ASSERT_EQ(ibv_dealloc_pd(ibv_alloc_pd(context)), 0);
+      sleep(1);
+    };
+    run(2000);
+    const long memory = StatusField("RssAnon", name);
+    const size_t fds = FdsOf(broker);
+    run(Scaled(1) == 1 ? 20'000 : Scaled(100'000));
+    EXPECT_LE(StatusField("RssAnon", name), memory + 256) << "KiB";
+    EXPECT_EQ(FdsOf(broker), fds);
+    EXPECT_LT(StatusField("VmRSS", name), 8192);
+    const long wakeups = BrokerWakeUps();
+    sleep(2);
+    EXPECT_EQ(BrokerWakeUps(), wakeups);
+  });
+}
+
+}  // namespace
+}  // namespace rdmashim::test

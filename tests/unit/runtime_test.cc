@@ -1,0 +1,120 @@
+// rdmashim-runtime's reading of command lines and specs.
+#include <gmock/gmock.h>
+#include <sys/sysmacros.h>
+
+#include "cli/runtime_line.h"
+#include "policy/ceiling.h"
+#include "policy/reader.h"
+#include "sandbox/oci_spec.h"
+#include "tests/support/launch.h"
+
+namespace rdmashim::test {
+namespace {
+
+using cli::RuntimeLine;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+Outcome Runtime(const std::vector<std::string>& words) {
+  Launch launch = {.argv = words, .mode = Mode::kNative, .env = {"RDMASHIM_RUNTIME=echo"}};
+  launch.argv.insert(launch.argv.begin(), Built("rdmashim-runtime"));
+  return Execute(launch);
+}
+
+TEST(Runtime, PassesOtherContainersAndSubcommandsThrough) {
+  const Scratch bundle;
+  std::ignore =
+      bundle.Write("config.json", R"({"mounts": null, "annotations": {"rdmashim.policy": "/"},
+      "linux": {"devices": [{"path": "/dev/fuse", "type": "c", "major": 10, "minor": 229}]}})");
+  EXPECT_EQ(Runtime({"--root", "create", "state", "x"}).out, "--root create state x\n");
+  EXPECT_EQ(Runtime({"create", "x", "-b", bundle.path()}).out,
+            "create x -b " + bundle.path() + "\n");
+  EXPECT_EQ(Runtime({"exec", "-t", "x", "ls", "-p"}).out, "exec -t x ls -p\n");
+  EXPECT_EQ(Runtime({"delete", "--force", "x"}).out, "delete --force x\n");
+}
+
+TEST(Runtime, RefusesWhatItCannotReadAndLogsWhy) {
+  const Scratch bundle;
+  const std::string log = bundle.path() + "/log.json";
+  for (const std::string& spec :
+       std::vector<std::string>{R"({"linux": {"devices": [{"path": "/dev//nvidia99"}]}})",
+                                R"({"linux": {"devices": 7}})", "{", "[]", "",
+                                std::string(100000, '[') + std::string(100000, ']')}) {
+    std::ignore = bundle.Write("config.json", spec);
+    const Outcome outcome = Runtime({"--log", log, "run", "--bundle=" + bundle.path(), "x"});
+    EXPECT_EQ(outcome.status, 125) << spec.substr(0, 80);
+    EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("cannot")));
+  }
+  EXPECT_THAT(ReadFile(log), HasSubstr(R"({"level":"error","msg":"rdmashim: cannot)"));
+}
+
+TEST(RuntimeLine, FindsTheBundleHoweverItIsSpelt) {
+  for (const RuntimeLine::Words& words : std::vector<RuntimeLine::Words>{
+           {"--log", "run", "create", "--bundle", "/b", "--pid-file", "p", "id"},
+           {"--systemd-cgroup", "create", "-bundle=/b", "--no-pivot", "id"},
+           {"create", "id", "-b/b"},
+           {"create", "-b", "/other", "-b", "/b", "--", "id"}}) {
+    RuntimeLine line(words);
+    EXPECT_EQ(line.subcommand() + " " + line.id() + " " + line.Last({"bundle", "b"}),
+              "create id /b");
+    line.Remove({"bundle", "b"});
+    line.Add("bundle", "/new");
+    const RuntimeLine::Words edited = line.Command();
+    EXPECT_THAT(RuntimeLine({edited.begin() + 1, edited.end()}).Values({"bundle", "b"}),
+                ElementsAre("/new"));
+  }
+}
+
+TEST(OciSpec, LosesItsNodesAndRulesAndNothingElse) {
+  const sandbox::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0},
+                               {"/dev/infiniband/uverbs1", makedev(231, 193), 0666, 0, 0}},
+                              {sandbox::AllOfMajor(231)}};
+  auto spec = sandbox::OciSpec::Parse(R"({"process": {"env": ["LD_PRELOAD=a.so"]}, "linux": {
+      "devices": [{"path": "/renamed", "type": "c", "major": 231, "minor": 192, "fileMode": 8624}],
+      "resources": {"devices": [{"allow": false}, {"allow": true, "type": "c", "access": "m"},
+                                {"allow": true, "type": "c", "major": 231, "access": "rw"},
+                                {"allow": true, "type": "c", "major": 1, "minor": 3}]}}})",
+                                      "/b");
+  ASSERT_TRUE(spec->HasDevices(host));
+  const std::vector<sandbox::HostNode> nodes = spec->Devices(host).value();
+  ASSERT_EQ(nodes.size(), 2);
+  EXPECT_EQ(nodes[0].mode, 0660);
+  spec->RemoveDevices(host);
+  spec->Preload();
+  EXPECT_FALSE(spec->HasDevices(host));
+  EXPECT_EQ(spec->json()["linux"]["resources"]["devices"].size(), 3);
+  EXPECT_EQ(spec->json()["process"]["env"][0], "LD_PRELOAD=a.so:/dev/rdmashim/librdmashim.so");
+}
+
+TEST(Ceiling, APolicyAllowsOnlyWhatBothDo) {
+  using policy::Rule;
+  policy::Policy job = policy::ParsePolicy(
+                           "mode = 'audit'\naccept = ['hidden_nodes', '610']\naudit.file = 'mine'\n"
+                           "rdma = {peers = 'self', sources = '10.0.0.0/8', devx = true, limits = "
+                           "{qps = 9, pds = 1}}",
+                           "")
+                           .value();
+  policy::Narrow(job,
+                 policy::ParsePolicy("audit.file = 'syslog'\ngpu = {devices = 1, dmabuf = false}\n"
+                                     "rdma = {peers = '10.1.0.0/16', sources = ['10.1.0.0/16', "
+                                     "'11.0.0.0/8'], limits = {qps = 5, pds = 5}}",
+                                     "")
+                     .value());
+  const auto address = [](uint8_t first, uint8_t second) {
+    return verbs::Gid{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, first, second, 0, 1};
+  };
+  EXPECT_TRUE(job.Allows({.rule = Rule::kPeers, .address = address(10, 1), .self = true}));
+  EXPECT_FALSE(job.Allows({.rule = Rule::kPeers, .address = address(10, 2), .self = true}));
+  EXPECT_FALSE(job.Allows({.rule = Rule::kPeers, .address = address(10, 1)}));
+  EXPECT_EQ(job.listed.at(Rule::kSources).addresses.ranges().size(), 1);
+  EXPECT_FALSE(job.Allows({.rule = Rule::kGpuDevices, .value = 0}));
+  EXPECT_TRUE(job.enforce && job.accepted == 0 && !job.AcceptsDriver("610.1") &&
+              job.gpu.names_dmabuf);
+  EXPECT_FALSE(job.rules.devx || job.rules.dmabuf);
+  EXPECT_EQ(job.limits[static_cast<size_t>(verbs::Resource::kQp)], 5);
+  EXPECT_EQ(job.limits[static_cast<size_t>(verbs::Resource::kPd)], 1);
+  EXPECT_EQ(job.audit_file, "syslog");
+}
+
+}  // namespace
+}  // namespace rdmashim::test
