@@ -61,8 +61,7 @@ target_link_libraries(shim_client PUBLIC rdmashim_core)
 add_library(shim SHARED ${wrapper_sources})
 target_compile_options(shim PRIVATE ${freestanding} -fno-delete-null-pointer-checks)
 target_compile_definitions(shim PRIVATE RDMASHIM_LIB_TO_BIN="${lib_to_bin}/")
-target_link_libraries(shim PRIVATE shim_client
-                      -Wl,--push-state,--no-as-needed -l:libdl.so.2 -Wl,--pop-state)
+target_link_libraries(shim PRIVATE shim_client)
 target_link_options(shim PRIVATE -Wl,--as-needed -Wl,--no-undefined -Wl,-z,initfirst -Wl,-z,nodelete
                     -Wl,--version-script=${PROJECT_SOURCE_DIR}/libshim/exports.map)
 set_target_properties(shim PROPERTIES OUTPUT_NAME rdmashim

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ratios import ratio
 
-ROUNDS = 7
+ROUNDS = 5
 BUILD = Path(sys.argv[1]).resolve()
 CONFINED = [str(BUILD / "rdmashim"), "run", "--"]
 
@@ -41,14 +41,16 @@ def row(name: str, ours: list[float], base: list[float]) -> None:
 
 
 def compare_micro() -> None:
-    rounds = [(micro("Call|Trip|Spawn", CONFINED), micro("Call|Bare|Spawn|Start|Decode|Peer|View", []))
-              for _ in range(ROUNDS)]
+    rounds = [(micro("Call|Trip|Spawn", CONFINED),
+               micro("Call|Bare|Spawn|Start|Decode|Peer|View", []),
+               micro("Call", [*CONFINED, "env", "-u", "LD_PRELOAD"])) for _ in range(ROUNDS)]
 
     def series(side: int, name: str) -> list[float]:
         return [one[side][name] for one in rounds]
 
     for name in sorted(name for name in rounds[0][0] if name.startswith("Call")):
         row(f"{name[5:]}, against a trivial filter", series(0, name), series(1, name))
+        row(f"{name[5:]}, against the sandbox without the shim", series(0, name), series(2, name))
     trip = series(1, "BareNotification")
     row("a sealed command, against a bare notification", series(0, "FullTrip"), trip)
     row("decode and verdict, against the same", series(1, "DecodeAndJudge"), trip)

@@ -129,7 +129,7 @@ def run_here(args: argparse.Namespace) -> report.Results:
         rows.append({"name": case.name, **case._asdict(), **values, "ratio": confined,
                      "noise": ratio(values["control"], values["native"])})
     return {"version": report.VERSION, "clock": CLOCKS[args.clock], "rounds": args.rounds,
-            "machine": f"{args.device} on Linux {platform.release()}, {os.cpu_count()} cores",
+            "machine": f"{args.device} on Linux {platform.release()}, cores: {os.cpu_count()}",
             "flags": args.flags, "cases": rows}
 
 

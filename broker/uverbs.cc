@@ -3,6 +3,7 @@
 #include <sys/ioctl.h>
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "verbs/builder.h"
@@ -57,14 +58,19 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs,
   return result;
 }
 
+// In the written form, which costs the kernel least.
 Result Uverbs::Ring(uint32_t qp_handle) const {
+  ib_uverbs_post_send_resp response{};
+  constexpr size_t kSize = sizeof(ib_uverbs_cmd_hdr) + sizeof(ib_uverbs_post_send);
   ib_uverbs_post_send command{};
+  command.response = reinterpret_cast<uintptr_t>(&response);
   command.qp_handle = qp_handle;
   command.wqe_size = sizeof(ib_uverbs_send_wr);
-  ib_uverbs_post_send_resp response{};
-  return Send(fd, &Builder::Legacy(driver, IB_USER_VERBS_CMD_POST_SEND)
-                       .In(UVERBS_ATTR_CORE_IN, verbs::BytesOf(command))
-                       .Out(UVERBS_ATTR_CORE_OUT, response));
+  const ib_uverbs_cmd_hdr header = {IB_USER_VERBS_CMD_POST_SEND, kSize / 4, sizeof response / 4};
+  std::array<std::byte, kSize> bytes;
+  std::memcpy(bytes.data(), &header, sizeof header);
+  std::memcpy(&bytes[sizeof header], &command, sizeof command);
+  return write(fd, bytes.data(), bytes.size()) < 0 ? -errno : 0;
 }
 
 std::optional<std::vector<uint32_t>> Uverbs::List(uint16_t object) const {

@@ -1,45 +1,108 @@
 #include "libshim/next.h"
 
-#include <gnu/libc-version.h>
+#include <elf.h>
+#include <link.h>
 
-#include <cerrno>
-
-#include "libshim/old_glibc.h"
-
-// The linker's names for the ends of the section.
-// NOLINTBEGIN(modernize-avoid-c-arrays)
-extern "C" [[gnu::visibility("hidden")]] rdmashim::shim::Symbol __start_rdmashim_next[];
-extern "C" [[gnu::visibility("hidden")]] rdmashim::shim::Symbol __stop_rdmashim_next[];
-// NOLINTEND(modernize-avoid-c-arrays)
+#include <cstdint>
 
 namespace rdmashim::shim {
 namespace {
 
-int RunningGlibc() {
-  const char* digit = gnu_get_libc_version() + 2;  // after "2."
-  int minor = 0;
-  for (; *digit >= '0' && *digit <= '9'; ++digit) minor = minor * 10 + (*digit - '0');
-  return minor;
+// Not strcmp, which a sanitizer may be in the middle of wrapping.
+bool Equal(const char* one, const char* other) {
+  for (; *one != '\0' && *one == *other; ++one) ++other;
+  return *one == *other;
+}
+
+// One loaded file's dynamic symbols.
+class Symbols {
+ public:
+  explicit Symbols(const link_map& file) : base_(file.l_addr) {
+    for (const Elf64_Dyn* entry = file.l_ld; entry->d_tag != DT_NULL; ++entry) {
+      // The loader makes these absolute, unless the section is read-only.
+      const Elf64_Addr address = entry->d_un.d_ptr + (entry->d_un.d_ptr < base_ ? base_ : 0);
+      if (entry->d_tag == DT_SYMTAB) table_ = At<const Elf64_Sym>(address);
+      if (entry->d_tag == DT_STRTAB) names_ = At<const char>(address);
+      if (entry->d_tag == DT_VERSYM) versions_ = At<const Elf64_Half>(address);
+      if (entry->d_tag == DT_GNU_HASH) gnu_hash_ = At<const uint32_t>(address);
+      if (entry->d_tag == DT_HASH) old_hash_ = At<const uint32_t>(address);
+    }
+  }
+
+  // The default version of a function, or null.
+  [[nodiscard]] void* Find(const char* name) const {
+    if (gnu_hash_ == nullptr) {
+      for (uint32_t index = 0; old_hash_ != nullptr && index < old_hash_[1]; ++index) {
+        if (void* const found = IfNamed(index, name)) return found;
+      }
+      return nullptr;
+    }
+    uint32_t hash = 5381;
+    for (const char* letter = name; *letter != '\0'; ++letter)
+      hash = hash * 33 + static_cast<uint8_t>(*letter);
+    // Four words, a Bloom filter of double words, the buckets, and a hash for each later symbol.
+    const uint32_t first = gnu_hash_[1];
+    const uint32_t* const buckets = gnu_hash_ + 4 + 2 * gnu_hash_[2];
+    const uint32_t* const hashes = buckets + gnu_hash_[0];
+    for (uint32_t index = buckets[hash % gnu_hash_[0]]; index != 0; ++index) {
+      if (void* const found = IfNamed(index, name)) return found;
+      if ((hashes[index - first] & 1) != 0) break;
+    }
+    return nullptr;
+  }
+
+ private:
+  template <typename T>
+  static T* At(Elf64_Addr address) {
+    return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  [[nodiscard]] void* IfNamed(uint32_t index, const char* name) const {
+    constexpr Elf64_Half kNotDefault = 0x8000;
+    const Elf64_Sym& symbol = table_[index];
+    if (symbol.st_shndx == SHN_UNDEF ||
+        (versions_ != nullptr && (versions_[index] & kNotDefault) != 0) ||
+        !Equal(names_ + symbol.st_name, name)) {
+      return nullptr;
+    }
+    const Elf64_Addr address = base_ + symbol.st_value;
+    if (ELF64_ST_TYPE(symbol.st_info) != STT_GNU_IFUNC) return At<void>(address);
+    return At<void*(uint64_t)>(address)(0);
+  }
+
+  Elf64_Addr base_;
+  const Elf64_Sym* table_ = nullptr;
+  const char* names_ = nullptr;
+  const Elf64_Half* versions_ = nullptr;
+  const uint32_t* gnu_hash_ = nullptr;
+  const uint32_t* old_hash_ = nullptr;
+};
+
+// Null if this is another namespace than the program's.
+const link_map* OwnFile() {
+  const link_map* file = _r_debug.r_map;
+  while (file != nullptr && file->l_ld != _DYNAMIC) file = file->l_next;
+  return file;
 }
 
 }  // namespace
 
-void* Symbol::Resolve() {
-  // A look-up that fails would allocate.
-  const int running = RunningGlibc();
-  if (running < glibc_.since || running > glibc_.until) return nullptr;
-  const int saved = errno;
-  void* const found = glibc_.version == nullptr ? dlsym(RTLD_NEXT, name_)
-                                                : dlvsym(RTLD_NEXT, name_, glibc_.version);
-  errno = saved;
-  address_.store(found, std::memory_order_relaxed);
-  return found;
+// The files up to libc were loaded with the program, and never go, so the list needs no lock.
+void* FindNext(const char* name) {
+  bool after_us = false;
+  for (const link_map* file = _r_debug.r_map; file != nullptr; file = file->l_next) {
+    const Symbols symbols(*file);
+    const bool is_libc = symbols.Find("gnu_get_libc_version") != nullptr;
+    void* const found = after_us || is_libc ? symbols.Find(name) : nullptr;
+    if (found != nullptr || is_libc) return found;
+    after_us |= file->l_ld == _DYNAMIC;
+  }
+  return nullptr;
 }
 
-void Symbol::ResolveAll() {
-  for (Symbol* symbol = __start_rdmashim_next; symbol != __stop_rdmashim_next; ++symbol) {
-    symbol->address();
-  }
+const char* OwnPath() {
+  const link_map* const file = OwnFile();
+  return file == nullptr ? nullptr : file->l_name;
 }
 
 }  // namespace rdmashim::shim

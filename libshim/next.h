@@ -2,52 +2,41 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 
 namespace rdmashim::shim {
 
-// Which releases of glibc, by minor version, have a function.
-struct Glibc {
-  uint8_t since = 0;
-  uint8_t until = UINT8_MAX;
-  // Where there are several versions, dlsym may find the oldest.
-  const char* version = nullptr;
-};
+// As dlsym(RTLD_NEXT, name), but safe in a signal handler, inside malloc and after fork, so that
+// nothing need be looked up at every exec. It also needs no libdl on an old glibc.
+void* FindNext(const char* name);
 
-class alignas(32) Symbol {
- public:
-  constexpr explicit Symbol(const char* name, Glibc glibc = {}) : name_(name), glibc_(glibc) {}
-
-  // dlsym is not safe in a signal handler or inside malloc, and resets dlerror. So the constructor
-  // looks everything up.
-  static void ResolveAll();
-
- protected:
-  // Null if there is none. Works before the constructor has run.
-  void* address() {
-    void* const found = address_.load(std::memory_order_relaxed);
-    return found != nullptr ? found : Resolve();
-  }
-
- private:
-  void* Resolve();
-
-  const char* name_;
-  Glibc glibc_;
-  std::atomic<void*> address_ = nullptr;
-};
+// The path by which the loader found this library.
+const char* OwnPath();
 
 template <typename Function>
-class Next : public Symbol {
+class Next {
  public:
-  using Symbol::Symbol;
+  constexpr explicit Next(const char* name) : name_(name) {}
 
-  explicit operator bool() { return address() != nullptr; }
+  // Not every glibc has every function.
+  explicit operator bool() { return get() != nullptr; }
 
   template <typename... Args>
   auto operator()(Args... args) {
-    return reinterpret_cast<Function*>(address())(args...);
+    return get()(args...);
   }
+
+ private:
+  Function* get() {
+    Function* function = function_.load(std::memory_order_relaxed);
+    if (function == nullptr) [[unlikely]] {
+      function = reinterpret_cast<Function*>(FindNext(name_));
+      function_.store(function, std::memory_order_relaxed);
+    }
+    return function;
+  }
+
+  const char* name_;
+  std::atomic<Function*> function_ = nullptr;
 };
 
 }  // namespace rdmashim::shim
@@ -56,9 +45,8 @@ class Next : public Symbol {
 // wrappers are all that the library exports. They go by assembler name, as the headers declare them
 // in ways that differ from one glibc to the next.
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
-#define RDMASHIM_WRAP(Type, name, parameters, ...)                                                 \
-  [[gnu::section("rdmashim_next"), gnu::used]] static constinit Next<Type parameters> real_##name( \
-      #name __VA_OPT__(, Glibc{__VA_ARGS__}));                                                     \
-  extern "C" [[gnu::visibility("default")]] Type wrap_##name parameters __asm__(#name);            \
+#define RDMASHIM_WRAP(Type, name, parameters)                                           \
+  static constinit Next<Type parameters> real_##name(#name);                            \
+  extern "C" [[gnu::visibility("default")]] Type wrap_##name parameters __asm__(#name); \
   Type wrap_##name parameters
 // NOLINTEND(bugprone-macro-parentheses)

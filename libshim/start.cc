@@ -12,7 +12,7 @@
 #include <string_view>
 
 #include "libshim/next.h"
-#include "libshim/old_glibc.h"
+
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/visibility.h"
@@ -42,12 +42,12 @@ using Path = std::array<char, PATH_MAX + 64>;
 
 // The command stands beside the library in a build tree, and at a fixed distance once installed.
 void FindCommand(Path& path) {
-  Dl_info library{};
-  if (dladdr(reinterpret_cast<void*>(&FindCommand), &library) == 0) {
+  const char* const library = OwnPath();
+  if (library == nullptr) {
     Stop("cannot tell where librdmashim.so was loaded from; use `rdmashim run`");
   }
   // The kernel resolves links here; realpath might allocate.
-  const UniqueFd file(Syscall(SYS_openat, AT_FDCWD, library.dli_fname, O_PATH | O_CLOEXEC));
+  const UniqueFd file(Syscall(SYS_openat, AT_FDCWD, library, O_PATH | O_CLOEXEC));
   verbs::Text link;
   link.Add("/proc/self/fd/%d", file.get());
   if (Syscall(SYS_readlinkat, AT_FDCWD, link.c_str(), path.data(), PATH_MAX) <= 0) {
@@ -66,7 +66,6 @@ void FindCommand(Path& path) {
 
 [[gnu::constructor]] void Start(int /*argc*/, char** /*argv*/, char** environment) {
   const int saved = errno;
-  Symbol::ResolveAll();
 
   const char* log_level = Variable(environment, "RDMASHIM_LOG");
   const std::optional<protocol::LogLevel> level = protocol::ParseLogLevel(log_level);

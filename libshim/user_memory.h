@@ -20,9 +20,10 @@ inline bool IsUsable(const void* pointer, size_t size, Use use) {
   const auto begin = reinterpret_cast<uintptr_t>(pointer);
   const uintptr_t end = begin + size;
   if (end < begin) return false;
-  // Requests are mostly built on the stack, on the page that this code is running on.
-  const uintptr_t here = reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) & page_mask;
-  if ((begin & page_mask) == here && ((end - 1) & page_mask) == here) return true;
+  // Requests are mostly built on the stack, a few frames up.
+  constexpr uintptr_t kNearby = 4096;
+  const auto here = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
+  if (begin >= here && end <= here + kNearby) return true;
   return Syscall(SYS_madvise, begin & page_mask, end - (begin & page_mask),
                  static_cast<int>(use)) == 0;
 }

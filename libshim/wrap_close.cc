@@ -26,13 +26,13 @@ RDMASHIM_WRAP(int, dup3, (int from, int to, int flags)) {
 }
 
 // With an older glibc, a program may still find these two here by dlsym.
-RDMASHIM_WRAP(int, close_range, (unsigned first, unsigned last, int flags), .since = 34) {
+RDMASHIM_WRAP(int, close_range, (unsigned first, unsigned last, int flags)) {
   if (flags == 0) ForgetRange(first, last);
   if (real_close_range) return real_close_range(first, last, flags);
   return static_cast<int>(syscall(SYS_close_range, first, last, flags));
 }
 
-RDMASHIM_WRAP(void, closefrom, (int first), .since = 34) {
+RDMASHIM_WRAP(void, closefrom, (int first)) {
   const unsigned lowest = first < 0 ? 0 : static_cast<unsigned>(first);
   ForgetRange(lowest, UINT_MAX);
   if (real_closefrom) return real_closefrom(first);

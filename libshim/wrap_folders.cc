@@ -56,7 +56,7 @@ RDMASHIM_WRAP(DIR*, opendir, (const char* path)) { return real_opendir(Shown(AT_
 RDMASHIM_WRAP_READDIR(readdir)
 RDMASHIM_WRAP_READDIR(readdir64)
 
-RDMASHIM_WRAP(ssize_t, getdents64, (int folder, void* buffer, size_t room), .since = 30) {
+RDMASHIM_WRAP(ssize_t, getdents64, (int folder, void* buffer, size_t room)) {
   while (true) {
     const ssize_t size = real_getdents64 ? real_getdents64(folder, buffer, room)
                                          : syscall(SYS_getdents64, folder, buffer, room);

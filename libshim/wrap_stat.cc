@@ -9,43 +9,32 @@
 namespace rdmashim::shim {
 namespace {
 
-// Before glibc 2.33 there is only __xstat, and from then on dlsym finds only stat.
-constexpr uint8_t kFirstWithStat = 33;
-
+// Before glibc 2.33 there is only __xstat, and from then on that is only for old programs.
 int KernelStat(int folder, const char* path, void* buffer, int flags) {
   return static_cast<int>(syscall(SYS_newfstatat, folder, path, buffer, flags));
 }
 
-#ifdef __x86_64__
-constexpr const char* kRealpathVersion = "GLIBC_2.3";  // the older one takes no null buffer
-#else
-constexpr const char* kRealpathVersion = nullptr;
-#endif
-
 }  // namespace
 
 #define RDMASHIM_WRAP_STAT(name, old_name, flags)                                            \
-  RDMASHIM_WRAP(int, name, (const char* path, void* buffer), .since = kFirstWithStat) {      \
+  RDMASHIM_WRAP(int, name, (const char* path, void* buffer)) {                               \
     return UnlessHidden(                                                                     \
         real_##name ? real_##name(path, buffer) : KernelStat(AT_FDCWD, path, buffer, flags), \
         AT_FDCWD, path);                                                                     \
   }                                                                                          \
-  RDMASHIM_WRAP(int, old_name, (int version, const char* path, void* buffer),                \
-                .until = kFirstWithStat - 1) {                                               \
+  RDMASHIM_WRAP(int, old_name, (int version, const char* path, void* buffer)) {              \
     if (!real_##old_name) return wrap_##name(path, buffer);                                  \
     return UnlessHidden(real_##old_name(version, path, buffer), AT_FDCWD, path);             \
   }
 
 #define RDMASHIM_WRAP_STAT_AT(name, old_name)                                                 \
-  RDMASHIM_WRAP(int, name, (int folder, const char* path, void* buffer, int flags),           \
-                .since = kFirstWithStat) {                                                    \
+  RDMASHIM_WRAP(int, name, (int folder, const char* path, void* buffer, int flags)) {         \
     return UnlessHidden(real_##name ? real_##name(folder, path, buffer, flags)                \
                                     : KernelStat(folder, path, buffer, flags),                \
                         folder, path);                                                        \
   }                                                                                           \
   RDMASHIM_WRAP(int, old_name,                                                                \
-                (int version, int folder, const char* path, void* buffer, int flags),         \
-                .until = kFirstWithStat - 1) {                                                \
+                (int version, int folder, const char* path, void* buffer, int flags)) {       \
     if (!real_##old_name) return wrap_##name(folder, path, buffer, flags);                    \
     return UnlessHidden(real_##old_name(version, folder, path, buffer, flags), folder, path); \
   }
@@ -94,7 +83,7 @@ RDMASHIM_WRAP_QUERY(ssize_t, llistxattr, AT_FDCWD, (const char* path, char* to, 
                     (path, to, size))
 // clang-format on
 
-RDMASHIM_WRAP(char*, realpath, (const char* path, char* to), .version = kRealpathVersion) {
+RDMASHIM_WRAP(char*, realpath, (const char* path, char* to)) {
   return real_realpath(Shown(AT_FDCWD, path), to);
 }
 

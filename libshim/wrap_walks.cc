@@ -20,12 +20,6 @@
 namespace rdmashim::shim {
 namespace {
 
-#ifdef __x86_64__
-constexpr const char* kNftwVersion = "GLIBC_2.3.3";  // the older one ignores FTW_ACTIONRETVAL
-#else
-constexpr const char* kNftwVersion = nullptr;
-#endif
-
 // libc's callbacks take no argument of the caller's, so the innermost call's state is the thread's.
 template <typename State>
 class Current {
@@ -179,12 +173,11 @@ FTSENT* SkipHiddenChildren(FTS* tree, FTSENT* first) {
     const Current<Scan> current(scan);                                                            \
     return real_scandirat##bits(at, Shown(at, path), list, SelectShown, order);                   \
   }                                                                                               \
-  RDMASHIM_WRAP(int, glob##bits, (const char* pattern, int flags, void* on_error, glob_t* found), \
-                .version = "GLIBC_2.27") {                                                        \
+  RDMASHIM_WRAP(int, glob##bits,                                                                  \
+                (const char* pattern, int flags, void* on_error, glob_t* found)) {                \
     return GlobShown(real_glob##bits, pattern, flags, on_error, found);                           \
   }                                                                                               \
-  RDMASHIM_WRAP(int, nftw##bits, (const char* path, Visit visit, int fds, int flags),             \
-                .version = kNftwVersion) {                                                        \
+  RDMASHIM_WRAP(int, nftw##bits, (const char* path, Visit visit, int fds, int flags)) {           \
     return WalkShown(real_nftw##bits, path, visit, fds, flags);                                   \
   }                                                                                               \
   RDMASHIM_WRAP(int, ftw##bits, (const char* path, PlainVisit visit, int fds)) {                  \

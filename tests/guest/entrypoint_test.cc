@@ -141,8 +141,11 @@ TEST(OlderKernel, WorksWithoutFastWakeUpsAndMapQueries) {
 }
 
 TEST(Package, InstallsAndRunsPerftestByTheBareName) {
-  const HostChange installed("dpkg -i " + Built("package/rdmashim_") + "*.deb >/dev/null",
-                             "dpkg -P rdmashim >/dev/null");
+  // With a database of its own, as reading the system's takes minutes under emulation.
+  const Scratch database;
+  const std::string dpkg = "dpkg --force-depends --admindir=" + database.path();
+  const HostChange installed(dpkg + " -i " + Built("package/rdmashim_*.deb"),
+                             dpkg + " -P rdmashim");
   const uint16_t port = FreshPort();
   const Launch server = {
       .argv = {"ib_write_bw", "-x", "1", "-F", "-n", "20", "-p", std::to_string(port)},
@@ -158,7 +161,7 @@ TEST(Package, InstallsAndRunsPerftestByTheBareName) {
                   "COMP_WORDS=(rdmashim run --device rxe); "
                   "COMP_CWORD=3; _rdmashim; echo ${COMPREPLY[*]}'"),
             "rxe0 rxe1\n");
-  EXPECT_THAT(Shell("dpkg -L rdmashim"),
+  EXPECT_THAT(Shell(dpkg + " -L rdmashim"),
               AllOf(HasSubstr("man1/rdmashim.1"), HasSubstr("bin/rdmashim-runtime")));
 }
 

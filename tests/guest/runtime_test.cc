@@ -247,18 +247,19 @@ TEST_P(CrunContainer, TheCeilingBoundsEveryPolicy) {
   const Outcome outcome = bundle.Run();
   EXPECT_THAT(outcome.out, HasSubstr("1 HCA found:\n\trxe1"));
   EXPECT_THAT(outcome.err, HasSubstr("rdma.limits.qps of the site's ceiling"));
-  EXPECT_THAT(Execute({.argv = {"ibv_devinfo", "-l"}, .policy = "rdma.devices = 'rxe0'"}).err,
-              HasSubstr("No IB devices"));
+  EXPECT_THAT(Execute({.argv = {"ibv_devinfo", "-l"}, .policy = "rdma.devices = 'rxe0'"}).out,
+              HasSubstr("0 HCAs found"));
 }
 
 TEST_P(CrunContainer, APodsSecondContainerHoldsTheDeviceAndItsNetdevComesEarlyOrLate) {
   for (const bool early : {true, false}) {
-    Shell("ip link add rd2 type dummy; rdma link add rxe2 type rxe netdev rd2");
+    // As a CNI plugin does it. Its addresses become GIDs of the device below it.
+    Shell("ip link add rd2 link rd1 type macvlan");
     Bundle pause(GetParam(), {}, "exec sleep 600");
     pause.spec["linux"]["namespaces"].push_back({{"type", "network"}});
     const std::string first = std::to_string(pause.Start());
     EXPECT_THAT(Traces(), IsEmpty());
-    Bundle second(GetParam(), {"/dev/infiniband/uverbs2", kCmNode}, "exec sleep 600");
+    Bundle second(GetParam(), {kNode1, kCmNode}, "exec sleep 600");
     second.spec["linux"]["namespaces"].push_back(
         {{"type", "network"}, {"path", "/proc/" + first + "/ns/net"}});
     const std::string move = "ip link set rd2 netns " + first + "; nsenter -n -t " + first +
@@ -268,11 +269,11 @@ TEST_P(CrunContainer, APodsSecondContainerHoldsTheDeviceAndItsNetdevComesEarlyOr
     if (!early) Shell(move);
     // A server that has bound its address waits until it is timed out.
     const Outcome outcome = second.Exec(
-        "ls /sys/class/net /sys/class/infiniband; for a in 203.0.113.5 192.0.2.1; do timeout 3 "
+        "ls /sys/class/net /sys/class/infiniband; for a in 203.0.113.5 198.51.100.1; do timeout 3 "
         "rping -s -a $a; echo $?; done");
-    EXPECT_EQ(outcome.out, "/sys/class/infiniband:\nrxe2\n\n/sys/class/net:\nlo\nrd2\n124\n255\n")
+    EXPECT_EQ(outcome.out, "/sys/class/infiniband:\nrxe1\n\n/sys/class/net:\nlo\nrd2\n124\n255\n")
         << outcome;
-    Shell("rdma link del rxe2");
+    Shell("nsenter -n -t " + first + " ip link del rd2");
   }
 }
 

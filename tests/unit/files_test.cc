@@ -29,7 +29,7 @@ std::vector<std::string> Symbols(const std::string& which) {
 }
 
 TEST(BuiltFiles, NeedNoLibraryButGlibcs) {
-  EXPECT_THAT(Needed("librdmashim.so"), ElementsAre("libdl.so.2", "libc.so.6"));
+  EXPECT_THAT(Needed("librdmashim.so"), ElementsAre("libc.so.6", testing::StartsWith("ld-linux")));
   EXPECT_THAT(Needed("rdmashim"), IsEmpty());
   EXPECT_THAT(Needed("rdmashim-runtime"), IsEmpty());
 }

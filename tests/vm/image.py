@@ -13,7 +13,7 @@ from typing import NamedTuple
 HERE = Path(__file__).resolve().parent
 PACKAGE = "linux-image-6.12-amd64"
 MODULES = ("virtio_pci", "virtio_console", "9p", "9pnet_virtio", "overlay", "crc32_generic",
-           "rdma_rxe", "rdma_ucm", "ib_umad", "dummy", "veth")
+           "rdma_rxe", "rdma_ucm", "ib_umad", "dummy", "veth", "macvlan")
 TOOL_PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
 
 
