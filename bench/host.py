@@ -54,8 +54,8 @@ def compare_micro() -> None:
     trip = series(1, "BareNotification")
     row("a sealed command, against a bare notification", series(0, "FullTrip"), trip)
     row("decode and verdict, against the same", series(1, "DecodeAndJudge"), trip)
-    row("a peer among 10,000, against among 1", series(1, "FindPeer/10000"), series(1, "FindPeer/1"))
-    row("the view with 8 NICs granted, against 1", series(1, "BuildView/8"), series(1, "BuildView/1"))
+    row("a peer among 10,000, against 1", series(1, "FindPeer/10000"), series(1, "FindPeer/1"))
+    row("the view of 8 NICs, against 1", series(1, "BuildView/8"), series(1, "BuildView/1"))
     row("starting a sandbox, against an exec", series(1, "StartSandbox"), series(1, "Spawn"))
     row("an exec inside, against outside", series(0, "Spawn"), series(1, "Spawn"))
 

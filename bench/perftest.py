@@ -134,9 +134,10 @@ def run_here(args: argparse.Namespace) -> report.Results:
 
 
 def run_in_guest(clock: str, args: argparse.Namespace) -> report.Results:
-    command = ["python3", str(ROOT / "tests/vm/guest.py"), "run", "/usr/bin/python3", "-B", __file__,
-               "--print-json", "--device=rxe0", "--address=192.0.2.1", f"--clock={clock}",
-               f"--rounds={args.rounds}", f"--rdmashim={os.path.abspath(args.rdmashim)}",
+    command = ["python3", str(ROOT / "tests/vm/guest.py"), "run", "/usr/bin/python3", "-B",
+               __file__, "--print-json", "--device=rxe0", "--address=192.0.2.1",
+               f"--clock={clock}", f"--rounds={args.rounds}",
+               f"--rdmashim={os.path.abspath(args.rdmashim)}",
                *(f"--cases={one}" for one in args.cases or []), "--", "-x", "1", *args.flags]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False,
                           env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPUS[clock]})

@@ -90,7 +90,7 @@ def cost(case: dict[str, Any], key: str) -> Ratio:
 
 
 def regressions(results: Results, baseline: Results) -> list[str]:
-    """Ratios are compared, and not speeds, so a baseline outlives a change of load or clock rate."""
+    """Ratios are compared, not speeds, so a baseline outlives a change of clock rate."""
     if baseline["clock"] != results["clock"]:
         raise BaselineError(f"the baseline is by {baseline['clock']} and this run by "
                             f"{results['clock']}; measure both the same way")

@@ -35,6 +35,31 @@ bool StartDetached(std::function<void()> work) {
   }
 }
 
+Result OnLastingThread(const std::function<Result()>& work) {
+  struct Desk {
+    std::mutex turn;  // one caller at a time
+    std::mutex mutex;
+    std::condition_variable changed;
+    const std::function<Result()>* work = nullptr;
+    Result result = 0;
+    bool staffed = false;
+  };
+  static Desk& desk = *new Desk;
+  const std::lock_guard turn(desk.turn);
+  std::unique_lock lock(desk.mutex);
+  desk.staffed = desk.staffed || StartDetached([] {
+                   for (std::unique_lock own(desk.mutex);; desk.changed.notify_all()) {
+                     desk.changed.wait(own, [] { return desk.work != nullptr; });
+                     desk.result = (*std::exchange(desk.work, nullptr))();
+                   }
+                 });
+  if (!desk.staffed) return -ENOMEM;
+  desk.work = &work;
+  desk.changed.notify_all();
+  desk.changed.wait(lock, [] { return desk.work == nullptr; });
+  return desk.result;
+}
+
 bool Workers::Start() {
   const std::lock_guard lock(mutex_);
   return AddThread() && StartDetached([self = shared_from_this()] { self->Watch(); });

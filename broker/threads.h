@@ -14,6 +14,9 @@ namespace rdmashim::broker {
 // Returns false, and does not throw, if the system has no thread to give.
 bool StartDetached(std::function<void()> work);
 
+// Runs `work` on a thread that never exits, and waits for it. It must not block.
+Result OnLastingThread(const std::function<Result()>& work);
+
 // Serves one listener. The thread that receives a notification also handles it, and mostly there is
 // one, as the kernel wakes every thread that waits. While calls come, a watcher looks in every
 // millisecond and adds a thread if one is kept waiting, so a command that blocks stalls no other.

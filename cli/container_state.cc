@@ -33,8 +33,10 @@ UniqueFd OpenFolder(const std::string& folder) {
 absl::StatusOr<std::string> MakeStateFolder(const std::string& id, const std::string& root,
                                             UniqueFd& lock) {
   std::string folder = absl::StrCat(kStateRoot, "/", PrefixOf(id), "XXXXXX");
-  if ((mkdir(kStateRoot, 0711) != 0 && errno != EEXIST) || mkdtemp(folder.data()) == nullptr ||
-      chmod(folder.c_str(), 0711) != 0 || flock((lock = OpenFolder(folder)).get(), LOCK_EX) != 0) {
+  if ((mkdir(kStateRoot, 0711) == 0 || errno == EEXIST) && mkdtemp(folder.data()) != nullptr) {
+    lock = OpenFolder(folder);
+  }
+  if (!lock || fchmod(lock.get(), 0711) != 0 || flock(lock.get(), LOCK_EX) != 0) {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot make a folder in ", kStateRoot));
   }
   if (const absl::Status status = WriteJson(folder + "/root", root); !status.ok()) return status;

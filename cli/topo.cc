@@ -133,7 +133,8 @@ void PrintDistances(const Topology& topology) {
   const auto row = [&](const std::string& head, const auto& cell) {
     std::string line = absl::StrFormat("%-6s", head);
     for (const Leaf& nic : topology.nics) {
-      absl::StrAppendFormat(&line, " %-*s", std::max<int>(5, nic.name.size() + 1), cell(nic));
+      absl::StrAppendFormat(&line, " %-*s", std::max(5, static_cast<int>(nic.name.size()) + 1),
+                            cell(nic));
     }
     std::cout << line.erase(line.find_last_not_of(' ') + 1) << "\n";
   };

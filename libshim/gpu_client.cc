@@ -36,10 +36,9 @@ Result SendInspected(Slot& slot, int fd, uint32_t request, void* argument) {
   Result result = slot.Send(Op::kGpu, fd, address, request);
   if (result != -protocol::kWantsMemory) return result;
   const UniqueFd memory(Syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDONLY | O_CLOEXEC));
-  if ((result = slot.Lend({memory.get()})) < 0 || (result = slot.Send(Op::kLendMemory, -1)) < 0) {
-    return result;
-  }
-  return slot.Send(Op::kGpu, fd, address, request);
+  result = slot.Lend({memory.get()});
+  if (result == 0) result = slot.Send(Op::kLendMemory, -1);
+  return result < 0 ? result : slot.Send(Op::kGpu, fd, address, request);
 }
 
 // So that CUDA reports no dma-buf support, and libraries choose another route from the start.

@@ -18,8 +18,8 @@ RDMASHIM = sys.argv.pop(1)
 
 
 def bandwidth_table(unit, row, between=""):
-    return (f"---\n #bytes     #iterations    BW peak[{unit}]    BW average[{unit}]   MsgRate[Mpps]\n"
-            f"{between} {row}\n---\n")
+    return (f"---\n #bytes     #iterations    BW peak[{unit}]    BW average[{unit}]"
+            f"   MsgRate[Mpps]\n{between} {row}\n---\n")
 
 
 class Parts(unittest.TestCase):
@@ -30,12 +30,13 @@ class Parts(unittest.TestCase):
             self.assertAlmostEqual(parse(text).bandwidth / 12.5e9, 1, places=4)
 
     def test_the_more_exact_column_counts(self):
-        self.assertAlmostEqual(parse(bandwidth_table("MB/sec", "2 5 0.00 0.01 0.006123")).rate, 6123)
+        figures = parse(bandwidth_table("MB/sec", "2 5 0.00 0.01 0.006123"))
+        self.assertAlmostEqual(figures.rate, 6123)
         figures = parse(bandwidth_table("MB/sec", "8388608 5 0.00 41.25 0.000005"))
         self.assertEqual(figures.bandwidth, 41.25 * 2**20)
 
     def test_latency_in_each_layout(self):
-        for text in (" #bytes #iterations t_min[usec] t_max[usec] t_typical[usec]\n 2 9 1.0 9.0 1.5",
+        for text in (" #bytes #iterations t_min[usec] t_max[usec] t_typical[usec]\n 2 9 1 9 1.5",
                      " #bytes #iterations t_min[usec] t_max[usec] t_typical[usec] t_avg[usec] "
                      "t_stdev[usec] 99% percentile[usec] 99.9% percentile[usec]\n"
                      " 2 9 1.0 9.0 1.5 1.7 0.1 3.0 9.0",

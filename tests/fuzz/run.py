@@ -12,7 +12,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 def ioctl(obj, method, attributes, driver=1):
     """Attributes are (id, an inline number or a payload), or (id, None) for a handle."""
-    head = struct.pack("HHHHQII", 24 + 16 * len(attributes), obj, method, len(attributes), 0, driver, 0)
+    count = len(attributes)
+    head = struct.pack("HHHHQII", 24 + 16 * count, obj, method, count, 0, driver, 0)
     tail = b""
     for number, value in attributes:
         size = 0 if value is None else len(value) if isinstance(value, bytes) else 8
@@ -37,6 +38,7 @@ VERBS += [ioctl(obj, method, [(0, None)]) for obj in range(18) for method in ran
 VERBS += [ioctl(0x1000 + obj, 0x1000, [(0x1000, None)]) for obj in range(12)]
 CM = [struct.pack("IHH", command, 400, 400) + bytes(400) for command in range(23)]
 DEVICE = attribute(1, 0) + attribute(2, b"rxe0\0")
+COUNT = attribute(17, b"qp\0") + attribute(18, bytes(8))
 SPEC = {
     "process": {"env": ["LD_PRELOAD=x"], "capabilities": {"bounding": ["CAP_NET_RAW"]}},
     "root": {"path": "rootfs"}, "annotations": {"rdmashim.policy": "a"},
@@ -56,7 +58,7 @@ SEEDS = {
                (0xc020462a, 0xc030462b, 0xc0384627, 0xc0b8464a, 0xca3046d9, 0xc01046d3, 37)],
     "netlink": [netlink(command, DEVICE, attribute(69, b"uverbs\0"),
                         attribute(19, attribute(20, attribute(28, 2))),
-                        attribute(15, attribute(16, attribute(17, b"qp\0") + attribute(18, bytes(8)))),
+                        attribute(15, attribute(16, COUNT)),
                         flags=flags) for command in range(27) for flags in (5, 0x301)],
     "paths": [b"/sys/kernel/mm/x", b"//sys/class/infiniband/rxe1/../rxe0/ports/1/gids/0",
               b"/sys/devices/virtual/infiniband/rxe1/x", b"/dev/char/1:3", b"uverbs0"],

@@ -117,7 +117,8 @@ def main() -> int:
                   f"{times(native.step_seconds, confined.step_seconds)}", flush=True)
             if verdicts[-1] != "ok":
                 print(f"    native: {native.answer}\n    confined: {confined.answer}")
-                print("".join(f"    {line}\n" for line in confined.errors.splitlines()[-8:]), end="")
+                for line in confined.errors.splitlines()[-8:]:
+                    print(f"    {line}")
         missing = lacking(log)
     print("\nRequests that the tables lack or forbid:" + "".join(f"\n  {one}" for one in missing)
           if missing else "\nThe tables had every request.")

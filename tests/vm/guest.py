@@ -56,6 +56,7 @@ class GuestError(Exception):
 def qemu_command(state: Path, boot: image.Boot) -> list[str]:
     cpu = os.environ.get("RDMASHIM_VM_CPU", "-accel tcg,thread=multi -smp 2")
     share = "local,security_model=none,readonly=on,multidevs=remap"
+    modules = str(standin.prepare(boot)).replace(",", ",,")
     return [
         "qemu-system-x86_64", *shlex.split(cpu), "-cpu", "max", "-m", "4G", "-M", "q35",
         "-nodefaults", "-display", "none", "-nic", "none", "-no-reboot",
@@ -64,7 +65,7 @@ def qemu_command(state: Path, boot: image.Boot) -> list[str]:
         "-append", f"{KERNEL_OPTIONS} idle_seconds={IDLE_SECONDS}",
         "-virtfs", f"{share},path=/,mount_tag=root",
         "-virtfs", f"{share},path={str(HERE).replace(',', ',,')},mount_tag=vm",
-        "-virtfs", f"{share},path={str(standin.prepare(boot)).replace(',', ',,')},mount_tag=standin",
+        "-virtfs", f"{share},path={modules},mount_tag=standin",
         *(word for device in PCI_DEVICES for word in ("-device", device)),
         "-device", "virtio-serial",
         "-chardev", "socket,id=agent,path=socket,server=on,wait=off",
