@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <cstring>
+#include <string_view>
 
 #include "libshim/channel.h"
 #include "libshim/next.h"
@@ -13,11 +13,17 @@
 namespace rdmashim::shim {
 namespace {
 
-// The libraries give absolute paths. For a node of ours the call comes to `result`, and is not
+// The libraries give absolute paths.
+bool MayBeNode(std::string_view path) {
+  return path.starts_with("/dev/nvidia") || path.starts_with("/dev/char/") ||
+         path.starts_with("/dev/infiniband/");
+}
+
+// For a node of ours the call comes to `result`, and is not
 // made.
 template <typename Real>
 int UnlessNode(const char* path, Result result, Real real) {
-  if (path == nullptr || strncmp(path, "/dev/", 5) != 0) [[likely]] {
+  if (path == nullptr || !MayBeNode(path)) [[likely]] {
     return real();
   }
   const int saved = errno;

@@ -1,7 +1,5 @@
 #include "policy/reader.h"
 
-#include <toml++/toml.h>
-
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
@@ -15,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "policy/names.h"
+#include "policy/toml.h"
 #include "policy/values.h"
 #include "policy/wording.h"
 

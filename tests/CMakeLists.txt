@@ -22,6 +22,7 @@ gtest_discover_tests(unit_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERT
 
 if(RDMASHIM_SANITIZE)
   target_sources(rdmashim PRIVATE support/sanitizer_options.cc)
+  target_link_options(rdmashim PRIVATE -Wl,--wrap=syscall)
   if(RDMASHIM_SANITIZE MATCHES fuzzer)
     add_executable(fuzz fuzz/fuzz.cc)
     target_link_libraries(fuzz PRIVATE shim_client rdmashim_broker -fsanitize=fuzzer)
@@ -39,6 +40,9 @@ if(MPI_C_FOUND)
   target_compile_definitions(mpi_allreduce PRIVATE OMPI_SKIP_MPICXX)
   target_link_libraries(mpi_allreduce PRIVATE MPI::MPI_C)
 endif()
+add_executable(crowd programs/crowd.cc)
+target_link_libraries(crowd PRIVATE shim_client)
+add_dependencies(unit_tests crowd)
 add_library(early_thread MODULE programs/early_thread.cc)
 
 # One program, built as others build theirs.

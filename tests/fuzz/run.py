@@ -63,7 +63,8 @@ SEEDS = {
     "paths": [b"/sys/kernel/mm/x", b"//sys/class/infiniband/rxe1/../rxe0/ports/1/gids/0",
               b"/sys/devices/virtual/infiniband/rxe1/x", b"/dev/char/1:3", b"uverbs0"],
     "policy": [path.read_bytes() for path in sorted(ROOT.glob("examples/policies/*.toml"))] +
-              [b"accept = ['610']\n[gpu]\ndevices = [0, '1a:00.0']\nimex_channels = 1\n"],
+              [b"accept = ['610']\n[gpu]\ndevices = [0, '1a:00.0']\nimex_channels = 1\n",
+               "\ufefe".encode()],
     "oci": [json.dumps(SPEC).encode()],
 }
 
@@ -74,8 +75,8 @@ def fuzz(binary, seconds, target):
     for number, seed in enumerate(SEEDS[target]):
         (corpus / f"seed-{number}").write_bytes(seed)
     done = subprocess.run([binary, corpus, f"-max_total_time={seconds}", "-timeout=60",
-                           f"-artifact_prefix={binary.parent}/{target}-"], capture_output=True,
-                          env={**os.environ, "RDMASHIM_FUZZ": target})
+                           "-seed=1", f"-artifact_prefix={binary.parent}/{target}-"],
+                          capture_output=True, env={**os.environ, "RDMASHIM_FUZZ": target})
     lines = done.stderr.decode(errors="replace").splitlines()
     print(target, "\n".join(lines[-1:] if done.returncode == 0 else lines[-60:]), flush=True)
     return done.returncode == 0

@@ -30,7 +30,7 @@ using testing::HasSubstr;
 RDMASHIM_ROOT_SUITE(Faults);
 RDMASHIM_ROOT_SUITE(GpuFaults);
 
-// RDMASHIM_TEST_SCALE=10 gives the full sizes: 1,000 faults, and a million commands.
+// RDMASHIM_TEST_SCALE=10 gives 1,000 faults.
 int Scaled(int count) {
   const char* scale = getenv("RDMASHIM_TEST_SCALE");
   return count * (scale == nullptr ? 1 : std::stoi(scale));
@@ -246,7 +246,7 @@ TEST_P(Faults, ASoakLeavesTheBrokerAsItWasAndThenIdle) {
     run(2000);
     const long memory = StatusField("RssAnon", name);
     const size_t fds = FdsOf(broker);
-    run(Scaled(1) == 1 ? 20'000 : Scaled(100'000));
+    run(Scaled(20'000));
     EXPECT_LE(StatusField("RssAnon", name), memory + 256) << "KiB";
     EXPECT_EQ(FdsOf(broker), fds);
     EXPECT_LT(StatusField("VmRSS", name), 8192);

@@ -1,4 +1,16 @@
-// A broker gets none of the program's environment, so it has its options built in.
+// What a broker needs to run under ThreadSanitizer.
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// It gets none of the program's environment, so its options are built in.
 extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
   return "halt_on_error=1 report_thread_leaks=0";
+}
+
+// UniqueFd closes by system call. Unless the sanitizer sees that, it takes each reuse of an fd's
+// number for a race.
+extern "C" long __real_syscall(long number, ...);
+extern "C" long __wrap_syscall(long number, long a, long b, long c, long d, long e, long f) {
+  return number == SYS_close ? close(static_cast<int>(a))
+                             : __real_syscall(number, a, b, c, d, e, f);
 }

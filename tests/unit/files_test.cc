@@ -13,7 +13,6 @@ namespace rdmashim::test {
 namespace {
 
 using testing::ElementsAre;
-using testing::HasSubstr;
 using testing::IsEmpty;
 
 std::vector<std::string> WordsOf(const std::string& command) {

@@ -155,6 +155,7 @@ TEST(Reader, AnErrorSaysWhereAndWhat) {
            {"[RDMA]", "the nearest is rdma"},
            {"[rdma.limit]", "the nearest is rdma.limits"},
            {"'rdma.devx' = true", "unknown key"},
+           {"é = 1", ":1:1: "},
            {"gpu.device = 0", "the nearest is gpu.devices"},
            {"rdma = 1", "write [rdma]"},
            {"rdma.devices = [0]", "quoted names"},

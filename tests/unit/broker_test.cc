@@ -1,0 +1,47 @@
+// A real broker and filter on this machine, with no device.
+#include <gmock/gmock.h>
+
+#include "sysfs_overlay/files.h"
+#include "tests/support/launch.h"
+
+namespace rdmashim::test {
+namespace {
+
+Launch Crowd(const std::string& script) {
+  return {.argv = {"sh", "-ec", script, Built("crowd")},
+          .mode = Mode::kRun,
+          .policy =
+              "accept = 'hidden_nodes'\nrdma.remote_access = []\ngpu.devices = []\naudit.file = "
+              "'/dev/null'",
+          .env = {"RDMASHIM_LOG=error"},
+          .timeout = std::chrono::seconds(600)};
+}
+
+TEST(Broker, GivesEachOfManyThreadsItsOwnVerdict) {
+  const Outcome outcome = Execute(Crowd("$0 100; $0 100"));
+  EXPECT_EQ(outcome.status, 0) << outcome;
+}
+
+TEST(Broker, DoesNotGrowOverAMillionCommands) {
+  // The sandbox waits at each "echo" for a file that this test makes.
+  const Scratch steps;
+  Child child(Crowd("for n in 500 5000; do $0 $n; echo; until [ -e " + steps.path() +
+                    "/$n ]; do sleep 0.1; done; done"));
+  std::vector<std::pair<long, size_t>> sizes;
+  for (const char* step : {"500", "5000"}) {
+    ASSERT_TRUE(Eventually([&] { return child.OutputSoFar().size() > sizes.size(); },
+                           std::chrono::minutes(9)));
+    sleep(1);  // for the sessions to end
+    const std::string broker = "/proc/" + std::to_string(FindBroker(child.policy_path()));
+    const std::string status = ReadFile(broker + "/status");
+    sizes.emplace_back(std::stol(status.substr(status.find("RssAnon:") + 8)),
+                       sysfs::ListFolder(broker + "/fd").size());
+    std::ignore = steps.Write(step, "");
+  }
+  EXPECT_EQ(child.Wait().status, 0);
+  EXPECT_LE(sizes[1].first, sizes[0].first + 2048) << "KiB";
+  EXPECT_EQ(sizes[1].second, sizes[0].second);
+}
+
+}  // namespace
+}  // namespace rdmashim::test
