@@ -90,6 +90,9 @@ target_link_libraries(rdmashim PRIVATE rdmashim_cli CLI11::CLI11 ${static_link})
 add_executable(rdmashim-runtime cli/container_create.cc cli/container_state.cc cli/runtime_main.cc)
 target_link_libraries(rdmashim-runtime PRIVATE rdmashim_cli ${static_link})
 
+# glibc crashes at the start of a static PIE that has one, as it would with Abseil outside /usr.
+set_target_properties(rdmashim rdmashim-runtime PROPERTIES SKIP_BUILD_RPATH ON)
+
 include(cmake/packaging.cmake)
 
 if(BUILD_TESTING)
