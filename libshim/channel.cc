@@ -5,7 +5,6 @@
 #include <atomic>
 
 #include "libshim/report.h"
-#include "sandbox/signals.h"
 #include "verbs/abi.h"
 
 namespace rdmashim::shim {
@@ -27,22 +26,14 @@ Result Call::Attempt() const {
 }
 
 Result Call::Ask() const {
-  Result result = Attempt();
-  if (result == -EINTR) {
-    // Natively these commands are not interrupted. The same sequence number collects the first
-    // attempt's result, and blocking signals makes sure that a fast timer cannot starve the call.
-    const sandbox::BlockedSignals blocked;
-    while ((result = Attempt()) == -EINTR) {
-    }
-  }
-  return result;
+  return Uninterrupted([this] { return Attempt(); });
 }
 
 Result Call::Send() const { return Interpret(Ask()); }
 
 Result Call::Interpret(Result result) {
   // ENOSYS is what seccomp says once the listener has gone, but commands can say it too.
-  if (result == -ENOSYS && Call{.op = Op::kLookupNode}.Attempt() == -ENOSYS) {
+  if (result == -ENOSYS && Call{.op = Op::kLookupNode}.Ask() == -ENOSYS) {
     return GiveUp("the broker has died, so no device command can be vetted; restart the job");
   }
   if (result == -protocol::kVersionMismatch) {

@@ -5,8 +5,27 @@
 
 #include "libshim/result.h"
 #include "protocol/call.h"
+#include "sandbox/signals.h"
 
 namespace rdmashim::shim {
+
+// Makes a trapped system call that natively no signal interrupts.
+//
+// A signal makes the kernel abandon the notification, and with SA_RESTART send it again unseen, so a
+// timer that is quicker than the broker would starve the call. The signals that end a program stay
+// open, for the case that the broker never answers.
+template <typename Attempt>
+Result Uninterrupted(Attempt attempt) {
+  using sandbox::SignalBit;
+  constexpr uint64_t kOpen = SignalBit(SIGHUP) | SignalBit(SIGINT) | SignalBit(SIGQUIT) |
+                             SignalBit(SIGTERM) | SignalBit(SIGSYS);
+  const sandbox::BlockedSignals blocked(~kOpen);
+  Result result = attempt();
+  if (result != -EINTR) return result;
+  const sandbox::BlockedSignals all;
+  while (result == -EINTR) result = attempt();
+  return result;
+}
 
 struct Call {
   protocol::Op op;
@@ -20,7 +39,7 @@ struct Call {
   // One system call, which a signal may interrupt.
   [[nodiscard]] Result Attempt() const;
 
-  // Never fails with EINTR.
+  // Never fails with EINTR. A repeat has the same sequence number, and so gets the first's result.
   [[nodiscard]] Result Ask() const;
 
   // The same, but if the broker is dead, says so once and fails with EIO.

@@ -37,9 +37,7 @@ Result OpenThroughBroker(int folder, const char* path, int flags) {
   // Perhaps a new file in /, which Landlock lets the program create and then not open.
   const Call call = {
       .op = Op::kOpenFile, .fd = found.get(), .operand = static_cast<uint32_t>(flags)};
-  Result result = 0;
-  while ((result = call.Attempt()) == -EINTR) {
-  }
+  Result result = call.Ask();
   const UniqueFd file(result);
   if (!file) return result == -ENOSYS ? -EACCES : result;
   result = Syscall(SYS_dup3, file.get(), found.get(), flags & O_CLOEXEC);

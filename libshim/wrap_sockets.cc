@@ -9,7 +9,8 @@
 #include "libshim/next.h"
 #include "libshim/result.h"
 #include "protocol/netlink_socket.h"
-#include "sandbox/signals.h"
+#include "libshim/channel.h"
+
 
 namespace rdmashim::shim {
 namespace {
@@ -53,12 +54,15 @@ auto WithAddress(void* address, const socklen_t* size, Call call) {
 
 }  // namespace
 
-// A signal can interrupt the wait for the broker, and natively never interrupts this call.
 RDMASHIM_WRAP(int, socket, (int domain, int type, int protocol)) {
-  const int result = real_socket(domain, type, protocol);
-  if (result >= 0 || errno != EINTR) return result;
-  const sandbox::BlockedSignals blocked;
-  return static_cast<int>(TEMP_FAILURE_RETRY(real_socket(domain, type, protocol)));
+  if (domain != AF_NETLINK || protocol != NETLINK_RDMA) [[likely]] {
+    return real_socket(domain, type, protocol);
+  }
+  const auto attempt = [&] {
+    const int fd = real_socket(domain, type, protocol);
+    return fd < 0 ? -errno : fd;
+  };
+  return static_cast<int>(ToLibc([&] { return Uninterrupted(attempt); }));
 }
 
 RDMASHIM_WRAP(int, bind, (int socket, const void* address, socklen_t size)) {

@@ -8,12 +8,13 @@
 
 namespace rdmashim::sandbox {
 
-// Holds back every signal from this thread, glibc's own for cancellation included.
+constexpr uint64_t SignalBit(int signal) { return uint64_t{1} << (signal - 1); }
+
+// Holds back signals from this thread. By default that is all, glibc's own for cancellation too.
 class BlockedSignals {
  public:
-  BlockedSignals() {
-    const uint64_t all = UINT64_MAX;
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &saved_, sizeof all);
+  explicit BlockedSignals(uint64_t signals = UINT64_MAX) {
+    syscall(SYS_rt_sigprocmask, SIG_BLOCK, &signals, &saved_, sizeof signals);
   }
   BlockedSignals(const BlockedSignals&) = delete;
   BlockedSignals& operator=(const BlockedSignals&) = delete;

@@ -1,10 +1,10 @@
 // Many threads and processes, commands that block, and signals.
 #include <fcntl.h>
+#include <linux/netlink.h>
 #include <linux/userfaultfd.h>
 #include <pthread.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/time.h>
 #include <sys/wait.h>
 
 #include <atomic>
@@ -136,22 +136,26 @@ TEST_P(RootConcurrency, ACommandBlockedInTheCallerStallsNothing) {
 
 std::atomic<int> ticks = 0;
 
-void StartTimer(int flags, suseconds_t period) {
+void StartTimer(int flags, long microseconds, int signal = SIGALRM) {
   struct sigaction action {};
   action.sa_handler = [](int /*signal*/) { ++ticks; };
   action.sa_flags = flags;
-  sigaction(SIGALRM, &action, nullptr);
-  const itimerval repeating = {{0, period}, {0, period}};
-  setitimer(ITIMER_REAL, &repeating, nullptr);
+  sigaction(signal, &action, nullptr);
+  sigevent event{};
+  event.sigev_signo = signal;
+  timer_t timer{};
+  const itimerspec repeating = {{0, microseconds * 1000}, {0, microseconds * 1000}};
+  ASSERT_EQ(timer_create(CLOCK_MONOTONIC, &event, &timer) | timer_settime(timer, 0, &repeating, nullptr), 0);
 }
 
 // A create that ran twice would leave an object over, and a destroy that ran twice would fail.
 TEST_P(Concurrency, SignalsNeitherFailNorRepeatCommands) {
-  for (const int flags : {0, SA_RESTART}) {
+  // The shim does not hold SIGHUP back.
+  for (const std::pair<int, int>& timer : {std::pair(0, SIGALRM), {SA_RESTART, SIGALRM}, {0, SIGHUP}}) {
     Confined("rdma.limits.pds = 2", [&] {
       rdma_event_channel* channel = rdma_create_event_channel();
       ibv_context* context = OpenDevice();
-      StartTimer(flags, 1000);
+      StartTimer(timer.first, 1000, timer.second);
       Churn(context, 200);
       const int free_fd = dup(STDIN_FILENO);
       close(free_fd);
@@ -165,6 +169,45 @@ TEST_P(Concurrency, SignalsNeitherFailNorRepeatCommands) {
       EXPECT_EQ(ErrorOf(ibv_alloc_pd(context)), ENOMEM);
     });
   }
+}
+
+// Each tick that is handled meanwhile would send the command back to the start.
+TEST_P(Concurrency, ATimerCannotStarveACommandOfASlowBroker) {
+  Confined("", [] {
+    ibv_context* context = OpenDevice();
+    const pid_t broker = OwnBroker();
+    StopOwnBroker();
+    kill(broker, SIGCONT);
+    StartTimer(SA_RESTART, 20'000);
+    for (const auto& command : std::to_array<std::function<int()>>(
+             {[&] { return ErrorOf(ibv_alloc_pd(context)); },
+              [] { return ErrorOf(open(kNode0, O_RDWR)); },
+              [] { return ErrorOf(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)); }})) {
+      kill(broker, SIGSTOP);
+      if (fork() == 0) _exit(sleep(1) + kill(broker, SIGCONT));
+      ticks = 0;
+      EXPECT_EQ(command(), 0);
+      EXPECT_LT(ticks, 20) << "of 50";
+    }
+  });
+}
+
+TEST_P(Concurrency, ACallerThatWaitsForTheBrokerCanStillBeEnded) {
+  Confined("", [] {
+    const pid_t broker = OwnBroker();
+    StopOwnBroker();
+    for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+      const pid_t child = fork();
+      if (child == 0) _exit(open(kNode0, O_RDWR));
+      const std::string call = "/proc/" + std::to_string(child) + "/wchan";
+      EXPECT_TRUE(Eventually([&] { return ReadFile(call).starts_with("seccomp"); }));
+      kill(child, signal);
+      int status = 0;
+      EXPECT_TRUE(Eventually([&] { return waitpid(child, &status, WNOHANG) == child; }));
+      EXPECT_EQ(status, signal);
+    }
+    kill(broker, SIGCONT);
+  });
 }
 
 TEST_P(Concurrency, ARepeatedCallGetsTheFirstResultAndANewOneRuns) {
