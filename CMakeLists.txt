@@ -51,7 +51,8 @@ add_library(rdmashim_core STATIC
 target_compile_options(rdmashim_core PRIVATE ${freestanding})
 
 # The benchmarks and fuzzers call the client's code without being wrapped by it.
-file(GLOB wrapper_sources CONFIGURE_DEPENDS libshim/wrap_*.cc libshim/next.cc libshim/start.cc)
+file(GLOB wrapper_sources CONFIGURE_DEPENDS libshim/wrap_*.cc libshim/next.cc libshim/start.cc
+     libshim/uninterposed.cc)
 file(GLOB client_sources CONFIGURE_DEPENDS libshim/*.cc)
 list(REMOVE_ITEM client_sources ${wrapper_sources})
 add_library(shim_client STATIC ${client_sources})

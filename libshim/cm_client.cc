@@ -69,8 +69,7 @@ Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait) {
 // Holds nothing, so the thread may be cancelled here, or leave by a signal handler's longjmp.
 Result AwaitEvent(const DeviceFd& device) {
   int type = 0;
-  // NOLINTNEXTLINE(cert-pos47-c): around one system call, as glibc makes its own cancellation
-  // points
+  // Around one system call, as glibc makes its own cancellation points.
   pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
   const Result result =
       Call{.op = protocol::Op::kAwaitEvent, .fd = device.fd, .session = device.process->session}

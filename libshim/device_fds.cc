@@ -55,7 +55,7 @@ Result Resolve(int fd, DeviceFd& device) {
   if (device.process != nullptr) device.info = device.process->File(fd);
   const Result tag = Syscall(SYS_fcntl, fd, F_GETSIG);
   if (tag > 0 && tag == device.info.tag) return 0;
-  Forget(fd);  // it was closed behind the shim's back, if it was known at all
+  if (device.info.tag != 0) Forget(fd);  // it was closed behind the shim's back
   if (tag < 0) return tag;
   return tag == 0 ? -ENOTTY : Lend(device);
 }

@@ -23,8 +23,7 @@ struct DeviceFd {
 // Has the broker open the node with this number. Returns the new fd.
 Result OpenNode(dev_t number, int flags);
 
-// Makes sure that the broker holds what `fd` is at present. Returns 0; ENOTTY if it is no device
-// fd.
+// Has the broker hold what `fd` is at present. Returns 0; ENOTTY if it is no device fd.
 Result Resolve(int fd, DeviceFd& device);
 
 // Has the broker let go of these fds' files, before the program does.

@@ -139,9 +139,9 @@ Result GpuIoctl(int fd, uint32_t request, const Escape& escape, void* argument) 
        (more = Syscall(SYS_pread64, fd, &text[size], text.size() - 1 - size, size)) > 0;) {
     size += static_cast<size_t>(more);
   }
-  constexpr std::string_view kLine = "ModifyDeviceFiles: 1";
-  if (char* const line = strstr(text.data(), kLine.data())) {
-    line[kLine.size() - 1] = '0';
+  constexpr const char* kLine = "ModifyDeviceFiles: 1";
+  if (char* const line = strstr(text.data(), kLine)) {
+    line[strlen(kLine) - 1] = '0';
     const UniqueFd copy(Syscall(SYS_memfd_create, "params", MFD_CLOEXEC));
     if (Syscall(SYS_pwrite64, copy.get(), text.data(), size, 0L) > 0) Replace(fd, copy);
   }

@@ -42,6 +42,7 @@ Result Map(uintptr_t address, size_t size, int protection, int flags, int fd, si
            int on_fork) {
   const Result mapped = Syscall(SYS_mmap, address, size, protection, flags, long{fd}, offset);
   if (mapped < 0) return mapped;
+  Syscall(SYS_munlock, mapped, size);  // after mlockall, it would count against the program
   const Result advised = Syscall(SYS_madvise, mapped, size, on_fork);
   return advised < 0 ? advised : mapped;
 }

@@ -75,7 +75,7 @@ void BlankGid(int fd) {
   const size_t table = ports == path.npos ? ports : path.find("/gid", ports);
   if (table == path.npos) return;
   const size_t name = path.rfind('/') + 1;
-  const std::string_view port(path.data(), table);
+  const std::string_view port = {path.begin(), path.begin() + table};
   unsigned index = 0;
   std::from_chars(&path[name], path.end(), index);
   const Gid gid = ReadGid(OpenSlot(port, "/gids/", index));

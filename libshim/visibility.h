@@ -49,13 +49,16 @@ inline const char* Shown(int folder, const char* path) {
 
 // Whether a call's failure leaves its path to be judged. With these it may not even be readable.
 inline bool FoundSomething(int error) {
-  return error != ENOENT && error != EFAULT && error != ENAMETOOLONG;
+  return error != ENOENT && error != EFAULT && error != ENAMETOOLONG && error != EINVAL &&
+         error != ERANGE;
 }
 
 // For a call that has no effects: it is made first, so that a bad pointer is the kernel's to find.
+// `path_error` is one more errno that shows that the kernel has read the path.
 template <typename Result>
-Result UnlessHidden(Result result, int folder, const char* path) {
-  if ((result < 0 && !FoundSomething(errno)) || !IsHidden(folder, path)) [[likely]] {
+Result UnlessHidden(Result result, int folder, const char* path, int path_error = 0) {
+  if ((result < 0 && !FoundSomething(errno) && errno != path_error) || !IsHidden(folder, path))
+      [[likely]] {
     return result;
   }
   errno = ENOENT;

@@ -19,8 +19,7 @@ bool MayBeNode(std::string_view path) {
          path.starts_with("/dev/infiniband/");
 }
 
-// For a node of ours the call comes to `result`, and is not
-// made.
+// For a node of ours the call comes to `result`, and is not made.
 template <typename Real>
 int UnlessNode(const char* path, Result result, Real real) {
   if (path == nullptr || !MayBeNode(path)) [[likely]] {
@@ -60,6 +59,15 @@ RDMASHIM_WRAP(int, chmod, (const char* path, mode_t mode)) {
 
 RDMASHIM_WRAP(int, chown, (const char* path, uid_t user, gid_t group)) {
   return UnlessNode(path, kIgnored, [&] { return real_chown(path, user, group); });
+}
+
+RDMASHIM_WRAP(int, fchmodat, (int folder, const char* path, mode_t mode, int flags)) {
+  return UnlessNode(path, kIgnored, [&] { return real_fchmodat(folder, path, mode, flags); });
+}
+
+RDMASHIM_WRAP(int, fchownat, (int folder, const char* path, uid_t user, gid_t group, int flags)) {
+  return UnlessNode(path, kIgnored,
+                    [&] { return real_fchownat(folder, path, user, group, flags); });
 }
 
 }  // namespace rdmashim::shim

@@ -14,6 +14,11 @@ int KernelStat(int folder, const char* path, void* buffer, int flags) {
   return static_cast<int>(syscall(SYS_newfstatat, folder, path, buffer, flags));
 }
 
+// Given some room, EINVAL says that the path is no link.
+ssize_t UnlessHiddenLink(ssize_t result, int folder, const char* path, size_t room) {
+  return UnlessHidden(result, folder, path, static_cast<int>(room) > 0 ? EINVAL : 0);
+}
+
 }  // namespace
 
 #define RDMASHIM_WRAP_STAT(name, old_name, flags)                                            \
@@ -64,15 +69,6 @@ RDMASHIM_WRAP_QUERY(int, statfs, AT_FDCWD, (const char* path, void* to), (path, 
 RDMASHIM_WRAP_QUERY(int, statfs64, AT_FDCWD, (const char* path, void* to), (path, to))
 RDMASHIM_WRAP_QUERY(int, statvfs, AT_FDCWD, (const char* path, void* to), (path, to))
 RDMASHIM_WRAP_QUERY(int, statvfs64, AT_FDCWD, (const char* path, void* to), (path, to))
-RDMASHIM_WRAP_QUERY(ssize_t, readlink, AT_FDCWD, (const char* path, char* to, size_t size),
-                    (path, to, size))
-RDMASHIM_WRAP_QUERY(ssize_t, readlinkat, at, (int at, const char* path, char* to, size_t size),
-                    (at, path, to, size))
-RDMASHIM_WRAP_QUERY(ssize_t, __readlink_chk, AT_FDCWD,
-                    (const char* path, char* to, size_t size, size_t room), (path, to, size, room))
-RDMASHIM_WRAP_QUERY(ssize_t, __readlinkat_chk, at,
-                    (int at, const char* path, char* to, size_t size, size_t room),
-                    (at, path, to, size, room))
 RDMASHIM_WRAP_QUERY(ssize_t, getxattr, AT_FDCWD,
                     (const char* path, const char* key, void* to, size_t size), (path, key, to, size))
 RDMASHIM_WRAP_QUERY(ssize_t, lgetxattr, AT_FDCWD,
@@ -82,6 +78,23 @@ RDMASHIM_WRAP_QUERY(ssize_t, listxattr, AT_FDCWD, (const char* path, char* to, s
 RDMASHIM_WRAP_QUERY(ssize_t, llistxattr, AT_FDCWD, (const char* path, char* to, size_t size),
                     (path, to, size))
 // clang-format on
+
+RDMASHIM_WRAP(ssize_t, readlink, (const char* path, char* to, size_t size)) {
+  return UnlessHiddenLink(real_readlink(path, to, size), AT_FDCWD, path, size);
+}
+
+RDMASHIM_WRAP(ssize_t, readlinkat, (int at, const char* path, char* to, size_t size)) {
+  return UnlessHiddenLink(real_readlinkat(at, path, to, size), at, path, size);
+}
+
+RDMASHIM_WRAP(ssize_t, __readlink_chk, (const char* path, char* to, size_t size, size_t room)) {
+  return UnlessHiddenLink(real___readlink_chk(path, to, size, room), AT_FDCWD, path, size);
+}
+
+RDMASHIM_WRAP(ssize_t, __readlinkat_chk,
+              (int at, const char* path, char* to, size_t size, size_t room)) {
+  return UnlessHiddenLink(real___readlinkat_chk(at, path, to, size, room), at, path, size);
+}
 
 RDMASHIM_WRAP(char*, realpath, (const char* path, char* to)) {
   return real_realpath(Shown(AT_FDCWD, path), to);

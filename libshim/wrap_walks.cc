@@ -105,18 +105,27 @@ int VisitShownPlainly(const char* path, const struct stat* status, int type) {
       [&](PlainVisit visit) { return IsHidden(AT_FDCWD, path) ? 0 : visit(path, status, type); });
 }
 
-// With these, glob lists through the wrappers.
+// Before glibc 2.27 glob never used gl_lstat, so a program that old leaves it unset.
+enum class GlobVersion : uint8_t { kOld, kCurrent };
+
 template <typename Real>
-int GlobShown(Real& real, const char* pattern, int flags, void* on_error, glob_t* found) {
-  if (found == nullptr || (flags & GLOB_ALTDIRFUNC) != 0)
-    return real(pattern, flags, on_error, found);
-  found->gl_opendir = [](const char* path) -> void* { return opendir(path); };
-  found->gl_readdir = [](void* folder) { return readdir(static_cast<DIR*>(folder)); };
-  found->gl_closedir = [](void* folder) { closedir(static_cast<DIR*>(folder)); };
-  found->gl_stat = [](const char* path, struct stat* to) { return stat(path, to); };
-  found->gl_lstat = [](const char* path, struct stat* to) { return lstat(path, to); };
+int GlobShown(Real& real, GlobVersion version, const char* pattern, int flags, void* on_error,
+              glob_t* found) {
+  if (found == nullptr) return real(pattern, flags, on_error, found);
+  const bool ours = (flags & GLOB_ALTDIRFUNC) == 0;
+  // With these, glob lists through the wrappers.
+  if (ours) {
+    found->gl_opendir = [](const char* path) -> void* { return opendir(path); };
+    found->gl_readdir = [](void* folder) { return readdir(static_cast<DIR*>(folder)); };
+    found->gl_closedir = [](void* folder) { closedir(static_cast<DIR*>(folder)); };
+    found->gl_stat = [](const char* path, struct stat* to) { return stat(path, to); };
+    found->gl_lstat = [](const char* path, struct stat* to) { return lstat(path, to); };
+  }
+  const auto given = found->gl_lstat;
+  if (!ours && version == GlobVersion::kOld) found->gl_lstat = found->gl_stat;
   const int result = real(pattern, flags | GLOB_ALTDIRFUNC, on_error, found);
-  found->gl_flags &= ~GLOB_ALTDIRFUNC;
+  found->gl_lstat = given;
+  if (ours) found->gl_flags &= ~GLOB_ALTDIRFUNC;
   return result;
 }
 
@@ -175,7 +184,7 @@ FTSENT* SkipHiddenChildren(FTS* tree, FTSENT* first) {
   }                                                                                               \
   RDMASHIM_WRAP(int, glob##bits,                                                                  \
                 (const char* pattern, int flags, void* on_error, glob_t* found)) {                \
-    return GlobShown(real_glob##bits, pattern, flags, on_error, found);                           \
+    return GlobShown(real_glob##bits, GlobVersion::kCurrent, pattern, flags, on_error, found);    \
   }                                                                                               \
   RDMASHIM_WRAP(int, nftw##bits, (const char* path, Visit visit, int fds, int flags)) {           \
     return WalkShown(real_nftw##bits, path, visit, fds, flags);                                   \
@@ -193,5 +202,15 @@ FTSENT* SkipHiddenChildren(FTS* tree, FTSENT* first) {
 
 RDMASHIM_WRAP_WALKS()
 RDMASHIM_WRAP_WALKS(64)
+
+extern "C" [[gnu::visibility("default")]] int old_glob(const char* pattern, int flags,
+                                                       void* on_error, glob_t* found) {
+  return GlobShown(real_glob, GlobVersion::kOld, pattern, flags, on_error, found);
+}
+#ifdef __x86_64__
+__asm__(".symver old_glob, glob@GLIBC_2.2.5; .symver old_glob, glob64@GLIBC_2.2.5");
+#else
+__asm__(".symver old_glob, glob@GLIBC_2.17; .symver old_glob, glob64@GLIBC_2.17");
+#endif
 
 }  // namespace rdmashim::shim

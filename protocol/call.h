@@ -17,12 +17,14 @@ inline constexpr uint16_t kVersion = 2;
 // The ioctl request of every op but kSealed and kGpu. No driver uses this type byte with this size.
 inline constexpr uint32_t kCallRequest = 0x3ffffd01;
 
-// The filter itself answers this request with kConfinedErrno, so the answer outlives the broker.
+// The filter itself answers an ioctl with this request, and a munmap of this address, with
+// kConfinedErrno. So the answer outlives the broker.
 inline constexpr uint32_t kProbeRequest = 0x3ffffd02;
+inline constexpr uint64_t kProbeAddress = 0x3ffffd03;
 inline constexpr int kConfinedErrno = 0xd5d;
 
 // Results that no real call has: they lie above every errno.
-inline constexpr int kUnknownFile = 0xd5e;  // the broker holds no duplicate of `fd`
+inline constexpr int kUnknownFile = 0xd5e;  // the broker lacks a file: lend it, and call again
 inline constexpr int kVersionMismatch = 0xd5f;
 inline constexpr int kRefusedInStatus = 0xd60;  // the shim is to say so as the NVIDIA driver would
 inline constexpr int kWantsMemory = 0xd61;      // the broker may not read the caller's memory

@@ -30,7 +30,9 @@ bool DropCapabilities(uint64_t capabilities) {
   if (!sets.Get()) return false;
   if ((sets.halves[0].effective & CapabilityBit(CAP_SETPCAP)) != 0) {
     for (int capability = 0; capability < 64; ++capability) {
-      if ((capabilities & CapabilityBit(capability)) != 0) prctl(PR_CAPBSET_DROP, capability);
+      if ((capabilities & CapabilityBit(capability)) != 0) {
+        syscall(SYS_prctl, PR_CAPBSET_DROP, static_cast<long>(capability));
+      }
     }
   }
   for (__user_cap_data_struct& half : sets.halves) {

@@ -79,7 +79,7 @@ uint64_t FingerprintOfFile(const char* path) {
 bool StartBroker(const char* program, std::span<const char* const> arguments, const char* log_level,
                  UniqueFd& channel, Text& error) {
   std::array<int, 2> pair{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0) {
+  if (syscall(SYS_socketpair, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0) {
     error.Add("cannot make a socket for the broker: %s; raise `ulimit -n`", Reason());
     return false;
   }
@@ -112,8 +112,10 @@ bool StartBroker(const char* program, std::span<const char* const> arguments, co
 }  // namespace
 
 bool IsConfined() {
-  return syscall(SYS_ioctl, -1, uint64_t{protocol::kProbeRequest}, 0L) < 0 &&
-         errno == protocol::kConfinedErrno;
+  const auto says_so = [](long result) { return result < 0 && errno == protocol::kConfinedErrno; };
+  // A later filter of the program's own may refuse the first. None that lets it load refuses both.
+  return says_so(syscall(SYS_ioctl, -1, uint64_t{protocol::kProbeRequest}, 0L)) ||
+         (errno != EBADF && says_so(syscall(SYS_munmap, protocol::kProbeAddress, 0L)));
 }
 
 UniqueFd Confine(const Offer& offer, int ruleset, Text& error) {
@@ -125,12 +127,13 @@ UniqueFd Confine(const Offer& offer, int ruleset, Text& error) {
   }
   if (threads != 1) {
     error.Add(
-        "the process already has %d threads, which cannot all be confined; load the library "
-        "with LD_PRELOAD, or use `rdmashim run`",
+        "the process already has %d threads, which cannot all be confined; use `rdmashim run`, as "
+        "the library was loaded late or another's constructor ran first",
         threads);
     return {};
   }
-  if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || !DropCapabilities(kForbiddenCapabilities)) {
+  if (syscall(SYS_prctl, PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L) != 0 ||
+      !DropCapabilities(kForbiddenCapabilities)) {
     error.Add("cannot give up privileges: %s; allow prctl and capset", Reason());
     return {};
   }

@@ -48,6 +48,9 @@ std::vector<Rule> Rules(const FilterOptions& options) {
        SCMP_SYS(ioctl),
        {IntIs(1, protocol::kProbeRequest)}},
 
+      {SCMP_ACT_ERRNO(protocol::kConfinedErrno),
+       SCMP_SYS(munmap),
+       {Masked(0, UINT64_MAX, protocol::kProbeAddress)}},
       {SCMP_ACT_NOTIFY, SCMP_SYS(socket), {IntIs(0, AF_NETLINK), IntIs(2, NETLINK_RDMA)}},
 
       // Once the broker is dead, a listener of the program's own would get its notifications.

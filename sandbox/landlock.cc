@@ -74,10 +74,10 @@ absl::StatusOr<Fence> Fence::Build(int abi, const std::vector<std::string>& hidd
   // Without REFER no file could move between folders. Landlock still refuses a move that would gain
   // a file a right, such as one out of a hidden folder.
   if (refer != 0) {
-    const absl::Status allowed = fence.Allow(OpenPath("/", status).get(), refer, "/");
+    absl::Status allowed = fence.Allow(OpenPath("/", status).get(), refer, "/");
     if (!allowed.ok()) return allowed;
   }
-  if (const absl::Status split = fence.Split("/", guarded); !split.ok()) return split;
+  if (absl::Status split = fence.Split("/", guarded); !split.ok()) return split;
   return fence;
 }
 

@@ -121,12 +121,12 @@ std::vector<HostNode> HostNodes() {
   return nodes;
 }
 
-absl::StatusOr<std::string> ReadProcFile(const std::string& path) {
+absl::StatusOr<std::string> ReadProcFile(const std::string& path, size_t most) {
   const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string text;
   std::array<char, 4096> chunk{};
   ssize_t size = -1;
-  while (file && (size = read(file.get(), chunk.data(), chunk.size())) > 0) {
+  while (file && text.size() < most && (size = read(file.get(), chunk.data(), chunk.size())) > 0) {
     text.append(chunk.data(), static_cast<size_t>(size));
   }
   if (size < 0) return absl::ErrnoToStatus(errno, "cannot read " + path);

@@ -49,6 +49,7 @@ struct HostNode {
 // The RDMA and NVIDIA nodes in /dev, sorted by folder and name.
 std::vector<HostNode> HostNodes();
 
-absl::StatusOr<std::string> ReadProcFile(const std::string& path);
+// Stops soon after `most` bytes.
+absl::StatusOr<std::string> ReadProcFile(const std::string& path, size_t most = SIZE_MAX);
 
 }  // namespace rdmashim::sandbox

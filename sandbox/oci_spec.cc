@@ -28,7 +28,8 @@ absl::Status Refuse(const std::string& why) {
 // Go writes an absent value as null.
 template <typename T>
 T Field(const Json& object, const char* key, T absent) {
-  return object.contains(key) && !object.at(key).is_null() ? object.at(key).get<T>() : absent;
+  return object.contains(key) && !object.at(key).is_null() ? object.at(key).get<T>()
+                                                           : std::move(absent);
 }
 std::string Text(const Json& object, const char* key) {
   return Field<std::string>(object, key, "");
@@ -237,7 +238,7 @@ absl::StatusOr<std::vector<HostNode>> OciSpec::Devices(const Host& host) const {
 absl::StatusOr<std::string> OciSpec::PolicyName() const {
   const Json annotations = Field(json_, "annotations", Json::object());
   if (!annotations.contains("rdmashim.policy")) return "";
-  const std::string name = Text(annotations, "rdmashim.policy");
+  std::string name = Text(annotations, "rdmashim.policy");
   const auto plain = [](char letter) {
     return absl::ascii_isalnum(letter) || absl::StrContains("-_.", letter);
   };

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -52,9 +53,14 @@ bool SpawnOrphan(const char* program, const char* const* argv, const char* const
   Job job{program, argv, envp, inherited_fd, 0, {}};
   {
     const BlockedSignals blocked;
+    // A subreaper would adopt the orphan, and then wait for it.
+    int reaps = 0;
+    syscall(SYS_prctl, PR_GET_CHILD_SUBREAPER, &reaps);
+    if (reaps != 0) syscall(SYS_prctl, PR_SET_CHILD_SUBREAPER, 0L);
     const int child = job.Clone(SpawnAndExit, 0);
-    if (child < 0) return false;
-    syscall(SYS_wait4, child, nullptr, __WCLONE, nullptr);
+    if (child < 0) job.error = errno;
+    if (child > 0) syscall(SYS_wait4, child, nullptr, __WCLONE, nullptr);
+    if (reaps != 0) syscall(SYS_prctl, PR_SET_CHILD_SUBREAPER, 1L);
   }
   errno = job.error;
   return job.error == 0;

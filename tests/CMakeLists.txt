@@ -42,7 +42,9 @@ if(MPI_C_FOUND)
 endif()
 add_executable(crowd programs/crowd.cc)
 target_link_libraries(crowd PRIVATE shim_client)
-add_dependencies(unit_tests crowd)
+add_executable(quirks programs/quirks.cc)
+target_link_libraries(quirks PRIVATE static_seccomp)
+add_dependencies(unit_tests crowd quirks)
 add_library(early_thread MODULE programs/early_thread.cc)
 
 # One program, built as others build theirs.

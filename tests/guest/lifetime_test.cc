@@ -61,6 +61,28 @@ TEST_P(Lifetime, TheProgramsOwnMemlockLimitApplies) {
   });
 }
 
+TEST_P(Lifetime, ARegistrationOverUlimitFailsAndNamesMemlock) {
+  const Outcome outcome = NativeAndConfined(
+      "",
+      [](bool /*confined*/) {
+        EXPECT_EQ(ErrorOf(Pin(ibv_alloc_pd(OpenDevice()), 64 * kMiB)), IsRoot() ? 0 : ENOMEM);
+      },
+      {.before_exec = [] {
+        const rlimit limit = {8 * kMiB, 8 * kMiB};
+        setrlimit(RLIMIT_MEMLOCK, &limit);
+      }});
+  EXPECT_EQ(outcome.err.find("memlock limit is 8192 KiB") != std::string::npos, !IsRoot())
+      << outcome;
+}
+
+TEST_P(Lifetime, MlockallDoesNotLockTheShimsMemory) {
+  NativeAndConfined("", [](bool /*confined*/) {
+    ASSERT_EQ(mlockall(MCL_FUTURE), 0);
+    EXPECT_EQ(ErrorOf(open(kNode0, O_RDWR)), 0);
+    EXPECT_LT(StatusField("VmLck"), 512) << "KiB";
+  });
+}
+
 TEST_P(Lifetime, ClosingReleasesPinnedMemoryAtOnce) {
   const std::vector<std::function<void(int)>> ways = {
       [](int fd) { close(fd); },

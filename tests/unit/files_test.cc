@@ -38,6 +38,7 @@ TEST(BuiltFiles, TheShimExportsOnlyFunctionsOfLibc) {
       "nm -D --defined-only $(ldd /bin/sh | awk '/libc.so/ {print $3}') | sed 's/.* //; s/@.*//'");
   std::vector<std::string> exported = Symbols("--defined-only");
   std::erase(exported, "__asan_default_options");
+  std::erase_if(exported, [](const std::string& name) { return name.starts_with("GLIBC_"); });
   EXPECT_THAT(exported, testing::Contains("ioctl"));
   for (const std::string& name : exported)
     EXPECT_NE(std::ranges::find(libc, name), libc.end()) << name;
@@ -45,7 +46,8 @@ TEST(BuiltFiles, TheShimExportsOnlyFunctionsOfLibc) {
 
 TEST(BuiltFiles, TheShimNeedsNothingNewerThanGlibc228) {
   const std::vector<std::string> versions =
-      WordsOf("objdump -p '" + Built("librdmashim.so") + "' | sed -n 's/.* GLIBC_2\\.//p'");
+      WordsOf("objdump -p '" + Built("librdmashim.so") +
+              "' | sed -n '/^Version References/,$ s/.* GLIBC_2\\.//p'");
   EXPECT_THAT(versions, Not(IsEmpty()));
   for (const std::string& version : versions) EXPECT_LE(std::stoi(version), 28);
 }
