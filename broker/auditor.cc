@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "policy/wording.h"
@@ -30,6 +31,16 @@ std::string HostName() {
 // Whether 10, 100, 1000... lies in (before, after].
 bool PassesPowerOfTen(uint64_t before, uint64_t after) {
   return absl::StrCat(before).size() < absl::StrCat(after).size();
+}
+
+// The command with its arguments.
+std::string Describe(const Event& event) {
+  std::vector<std::string> shown;
+  for (const auto& [name, value] : event.arguments.items()) {
+    shown.push_back(
+        absl::StrCat(name, "=", value.is_string() ? value.get<std::string>() : value.dump()));
+  }
+  return absl::StrCat(event.command, "(", absl::StrJoin(shown, ", "), ")");
 }
 
 Json NeedToJson(const policy::Need& need) {
@@ -119,7 +130,7 @@ std::string Auditor::Record(const Event& event) {
   const std::string rule = allowed ? "" : policy::KeyOf(event.cause);
   const std::string group = absl::StrCat(event.who.process, " ", rule);
   std::string key =
-      absl::StrCat(group, " ", event.device, " ", allowed ? event.description : event.command);
+      absl::StrCat(group, " ", event.device, " ", allowed ? Describe(event) : event.command);
   Tally unused;
   Tally& tally = allowed ? unused : tallies_[group];
   if (tally.kinds < kMostKindsLogged) {
@@ -147,7 +158,7 @@ std::string Auditor::Record(const Event& event) {
     const bool shown = fresh && ++tally.kinds <= kMostKindsShown;
     if (shown || PassesPowerOfTen(tally.count - event.count, tally.count)) {
       message = absl::StrCat(event.verdict == Verdict::kRefused ? "refused " : "would refuse ",
-                             event.description, ": ", event.reason);
+                             Describe(event), ": ", event.reason);
       if (!shown) absl::StrAppend(&message, " (", tally.count, " such refusals so far)");
     }
   }

@@ -34,7 +34,6 @@ struct Event {
   const Identity& who;
   std::string command;
   Json arguments = Json::object();
-  std::string description{};  // the command with its arguments
   std::string device{};
   std::span<const policy::Need> needs{};
   Verdict verdict = Verdict::kAllowed;

@@ -46,9 +46,14 @@ struct Call {
   std::shared_ptr<Session> session;  // if the op has one
   size_t slot;
 
+  [[nodiscard]] int open_flags() const { return fd; }  // for Op::kOpenNode
   [[nodiscard]] protocol::Slot& mailbox() const { return session->mailbox().slots[slot]; }
   void Reply(Result result) const { listener->Reply(ticket.id, result); }
 
+  // Lets the kernel run the call if `refusal` is 0.
+  void ContinueUnless(Result refusal) const;
+  // kAborted if the call is over, so that what was read may be another thread's.
+  [[nodiscard]] absl::StatusOr<Caller> ReadCaller() const;
   // Leaves a line for the shim to show. Without a session it goes to the broker's own stderr.
   void Tell(std::string_view message) const;
 };

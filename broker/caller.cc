@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <thread>
+#include <future>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/numbers.h"
@@ -69,7 +69,7 @@ bool Caller::Impersonate(const std::function<void()>& work) const {
   bool ran = false;
   // A thread of its own, because rdma_cm serves only the very credentials that opened its file, and
   // a thread that changes them never gets those back.
-  std::thread([&] {
+  std::async(std::launch::async, [&] {
     // By system call: glibc's setgroups changes every thread.
     if (groups != OwnGroups() && syscall(SYS_setgroups, groups.size(), groups.data()) != 0) return;
     setfsgid(fsgid);
@@ -82,13 +82,16 @@ bool Caller::Impersonate(const std::function<void()>& work) const {
     }
     work();
     ran = true;
-  }).join();
+  }).get();
   return ran;
 }
 
 Identity Identity::Of(pid_t process) {
   const auto read = [&](const char* name) {
-    return sandbox::ReadProcFile(absl::StrCat("/proc/", process, "/", name)).value_or("");
+    constexpr size_t kMostBytes = size_t{1}
+                                  << 20;  // a process can claim any range as its environment
+    return sandbox::ReadProcFile(absl::StrCat("/proc/", process, "/", name), kMostBytes)
+        .value_or("");
   };
   Identity identity = {process, std::string(absl::StripSuffix(read("comm"), "\n")), std::nullopt};
   const std::string environment = read("environ");
@@ -110,6 +113,10 @@ bool WouldLend(int capability, pid_t thread) {
   if ((sandbox::EffectiveCapabilities() & bit) == 0) return false;
   const absl::StatusOr<Caller> caller = Caller::Read(thread);
   return !caller.ok() || (caller->capabilities & bit) == 0;
+}
+
+bool HasThread(pid_t process, pid_t thread) {
+  return syscall(SYS_tgkill, process, thread, 0) == 0 || errno == EPERM;
 }
 
 bool IsGone(pid_t thread) { return kill(thread, 0) != 0 && errno == ESRCH; }

@@ -1,12 +1,12 @@
 #include "broker/cm_channel.h"
 
 #include <fcntl.h>
-#include <poll.h>
 
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
+#include "broker/poll_now.h"
 #include "broker/threads.h"
 #include "verbs/address.h"
 
@@ -32,8 +32,7 @@ uint64_t AddressOf(const void* pointer) { return reinterpret_cast<uintptr_t>(poi
 
 // O_NONBLOCK is shared with the program's fd, so it is not the broker's to set.
 Result GetEvent(int fd, verbs::Bytes message) {
-  pollfd state{.fd = fd, .events = POLLIN, .revents = 0};
-  if (poll(&state, 1, 0) != 1) return -EAGAIN;
+  if (PollNow(fd, POLLIN) == 0) return -EAGAIN;
   const Interrupter interrupter;  // another thread may take the event first
   const Result result = Write(fd, message);
   return result == -EINTR ? -EAGAIN : result;

@@ -63,8 +63,7 @@ void RequireDestination(Vetting& vetting, verbs::Bytes sockaddr) {
   const std::optional<Endpoint> peer = verbs::ParseSockaddr(sockaddr);
   if (!peer) return;
   RequirePeer(vetting, {.rule = Rule::kPeers, .address = peer->gid}, [&] {
-    // An IP address is a port's own if it can be bound there. On InfiniBand and iWARP no GID says
-    // so.
+    // An address is a port's own if it can be bound there. On InfiniBand and iWARP no GID says so.
     Addresses bound{};
     return peer->IsAny() || (CmChannel::TryBind(sockaddr, bound) == 0 && bound.port_num != 0 &&
                              DeviceOf(vetting, bound).granted);
@@ -76,7 +75,7 @@ void RequireLocalEnd(Vetting& vetting, const Addresses& id) {
   vetting.RequireDevice(device);
   const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
   if (source && !source->IsAny()) vetting.Require({.rule = Rule::kSources, .address = source->gid});
-  if (vetting.Cares(Rule::kPkeys) && sysfs::Port(device, id.port_num).IsInfiniBand()) {
+  if (vetting.Cares(Rule::kPkeys) && sysfs::Port(device, id.port_num).MayBeInfiniBand()) {
     vetting.Require({.rule = Rule::kPkeys, .value = be16toh(id.pkey)});
   }
 }

@@ -1,7 +1,6 @@
 #include "broker/config.h"
 
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/statvfs.h>
 
 #include <algorithm>
@@ -9,10 +8,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "policy/ceiling.h"
 #include "policy/names.h"
-#include "policy/reader.h"
 #include "protocol/call.h"
 #include "protocol/window.h"
 #include "sandbox/capabilities.h"
@@ -21,10 +17,6 @@
 
 namespace rdmashim::broker {
 namespace {
-
-uint64_t Fingerprint(const std::string& text) {
-  return protocol::PolicyFingerprint(text.data(), text.size());
-}
 
 // Only root could write there, so no other sandbox pays for these rules.
 std::vector<std::string> ReadOnlyFolders(const GpuGrant& gpus) {
@@ -41,6 +33,7 @@ std::vector<std::string> ReadOnlyFolders(const GpuGrant& gpus) {
 absl::Status BuildView(Config& config, const Options& options) {
   sysfs::Selection selection = SelectionOf(config.policy, config.grant, config.gpus);
   selection.is_one_rank = options.is_one_rank;
+  config.hidden_functions = selection.hidden_functions;
   const sysfs::BuiltView view(selection);
   absl::StatusOr<SharedMemory> memory = SharedMemory::Create("rdmashim-view", view.bytes().size(),
                                                              SharedMemory::Writers::kBrokerAlone);
@@ -58,7 +51,8 @@ absl::Status BuildFence(Config& config) {
   if (!devices.ok()) return devices.status();
   config.guarded = sandbox::NodePatterns(*devices, sysfs::CmNodeNumber());
 
-  std::ranges::copy(config.gpus.Guarded(config.policy), std::back_inserter(config.guarded));
+  std::ranges::copy(config.gpus.Guarded(config.policy, *devices),
+                    std::back_inserter(config.guarded));
 
   if (config.nodes) return absl::OkStatus();
 
@@ -86,26 +80,6 @@ std::optional<std::vector<dev_t>> NodeNumbers(const Options& options) {
   return numbers;
 }
 
-absl::StatusOr<PolicyFile> ReadPolicy(const std::string& path) {
-  const absl::StatusOr<std::string> text = path.empty() ? "" : policy::ReadPolicyText(path);
-  if (!text.ok()) return text.status();
-  absl::StatusOr<policy::Policy> policy = policy::ParsePolicy(*text, path);
-  if (!policy.ok()) return policy.status();
-  policy->rules.reserved_begin = protocol::kWindowBase;
-  policy->rules.reserved_end = protocol::kWindowEnd;
-  // The broker leaves the program's folder.
-  std::error_code error;
-  if (!policy->audit_file.empty() && policy->audit_file != policy::kSyslog) {
-    policy->audit_file = std::filesystem::absolute(policy->audit_file, error);
-  }
-  if (error)
-    return absl::ErrnoToStatus(error.value(), "cannot place audit.file; give an absolute path");
-  return PolicyFile{*std::move(policy),
-                    path,
-                    absl::StrFormat("%016x", Fingerprint(*text)),
-                    {Fingerprint(path), Fingerprint(*text)}};
-}
-
 }  // namespace
 
 absl::Status CheckHost() {
@@ -128,31 +102,6 @@ absl::Status CheckHost() {
         "run `sysctl vm.mmap_min_addr=65536`");
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path, bool learning) {
-  // One that is there and cannot be read, such as a dangling link, stops everything.
-  struct stat status {};
-  const bool has_ceiling = lstat(policy::kCeilingPath, &status) == 0 || errno != ENOENT;
-  absl::StatusOr<PolicyFile> file =
-      ReadPolicy(path.empty() && has_ceiling && !learning ? policy::kCeilingPath : path);
-  if (!file.ok()) return file;
-  if (learning) {
-    policy::Rules& rules = file->policy.rules;
-    rules.qp_types = UINT32_MAX;
-    rules.devx = rules.flow_steering = file->policy.gpu.names_dmabuf = true;
-  }
-  if (path.empty() && !learning) {
-    // What the default policy leaves out must be asked for, also where the ceiling has it.
-    policy::Rules& rules = file->policy.rules;
-    rules.qp_types &= ~policy::kRawPacket;
-    rules.devx = rules.flow_steering = false;
-  }
-  if (!has_ceiling || file->path == policy::kCeilingPath) return file;
-  absl::StatusOr<PolicyFile> ceiling = ReadPolicy(policy::kCeilingPath);
-  if (!ceiling.ok()) return ceiling;
-  policy::Narrow(file->policy, std::move(ceiling->policy));
-  return file;
 }
 
 Grant GrantOf(const policy::Policy& policy, const Options& options, const std::string& root) {
@@ -196,12 +145,12 @@ sysfs::Selection SelectionOf(const policy::Policy& policy, const Grant& grant, c
 }
 
 absl::StatusOr<Config> Configure(PolicyFile file, const Options& options) {
-  if (const absl::Status status = CheckHost(); !status.ok()) return status;
+  if (absl::Status status = CheckHost(); !status.ok()) return status;
   Grant grant = GrantOf(file.policy, options);
   SettleDmabuf(file.policy, grant);
 
   GpuGrant gpus(file.policy, options.gpus, sysfs::ListGpus(), "/sys", NodeNumbers(options));
-  if (const absl::Status status = gpus.CheckDriver(file.policy); !status.ok()) return status;
+  if (absl::Status status = gpus.CheckDriver(file.policy); !status.ok()) return status;
   Config config = {.policy = std::move(file.policy),
                    .policy_path = std::move(file.path),
                    .policy_hash = std::move(file.hash),
@@ -210,8 +159,8 @@ absl::StatusOr<Config> Configure(PolicyFile file, const Options& options) {
                    .grant = std::move(grant),
                    .gpus = std::move(gpus),
                    .nodes = options.nodes};
-  if (const absl::Status status = BuildFence(config); !status.ok()) return status;
-  if (const absl::Status status = BuildView(config, options); !status.ok()) return status;
+  if (absl::Status status = BuildFence(config); !status.ok()) return status;
+  if (absl::Status status = BuildView(config, options); !status.ok()) return status;
   return config;
 }
 
@@ -222,9 +171,8 @@ sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
   if (config.gpus.reachable()) {
     options.gpu_requests = dmabuf::TrappedRequests(
         config.sees_all() ? 0 : config.policy.gpu.capabilities, config.gpus.driver());
-    // The export has changed its size before.
     if (!IsKnownDriver(config.gpus.driver_version())) {
-      options.gpu_requests.insert(options.gpu_requests.end(), {{0xd3, 0xff}, {0xd9, 0xff}});
+      std::ranges::copy(dmabuf::kTrappedAtAnySize, std::back_inserter(options.gpu_requests));
     }
   }
   return options;

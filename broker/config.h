@@ -1,4 +1,4 @@
-// Start-up: reads the policy, checks the host, and compiles what will confine the program.
+// Start-up: checks the host, and compiles what will confine the program.
 #pragma once
 
 #include <optional>
@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "broker/gpu_grant.h"
 #include "broker/grant.h"
+#include "broker/policy_file.h"
 #include "broker/shared_memory.h"
 #include "policy/policy.h"
 #include "protocol/handshake.h"
@@ -27,13 +28,6 @@ struct Options {
   std::optional<std::vector<sandbox::HostNode>> nodes{};
   bool is_one_rank = false;  // a launcher started the sandbox as one rank of a job
   std::string learn{};       // if set, allow everything, and add what was learnt to this file
-};
-
-struct PolicyFile {
-  policy::Policy policy;
-  std::string path;
-  std::string hash;                    // of the text
-  std::vector<uint64_t> fingerprints;  // of the path and of the text
 };
 
 // All that start-up settles.
@@ -57,13 +51,12 @@ struct Config {
   std::optional<sandbox::Fence> fence{};
   std::optional<std::vector<sandbox::HostNode>> nodes{};  // as in Options
   std::optional<SharedMemory> view{};                     // a sysfs::View
+  std::vector<std::string> hidden_functions{};            // the PCI functions that it leaves out
   std::vector<std::string> warnings{};
 };
 
 // Errors name the cause and the remedy.
 absl::Status CheckHost();
-// Under the site's ceiling, if there is one. With no path, the ceiling or else the default policy.
-absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path, bool learning = false);
 absl::StatusOr<Config> Configure(PolicyFile file, const Options& options);
 
 Grant GrantOf(const policy::Policy& policy, const Options& options = {},

@@ -7,7 +7,6 @@
 #include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <sys/wait.h>
 
 #include <filesystem>
@@ -163,19 +162,12 @@ std::string ExecFile(const std::string& folder, pid_t runtime) {
   return absl::StrCat(folder, "/exec-", runtime, ".json");
 }
 
-UniqueFd ContainerSocket(const std::string& folder, bool listening) {
-  UniqueFd link(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
-  sockaddr_un address = {AF_UNIX, {}};
-  (folder + "/socket").copy(address.sun_path, sizeof address.sun_path - 1);
-  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
-  const bool ready = listening
-                         ? bind(link.get(), generic, sizeof address) == 0 &&
-                               chmod(address.sun_path, 0600) == 0 && listen(link.get(), 64) == 0
-                         : connect(link.get(), generic, sizeof address) == 0;
-  return ready ? std::move(link) : UniqueFd();
+UniqueFd ContainerSocket(const std::string& folder, SocketEnd end) {
+  return UnixSocket(SOCK_SEQPACKET, folder + "/socket", end);
 }
 
 void RunContainerDaemon(Container container) {
+  RaiseLimits();
   Interrupter::SetUpSignals();
 
   container.server = TakeOverStandardFds(std::move(container.server));

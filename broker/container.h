@@ -15,11 +15,12 @@
 
 #include "broker/audit_log.h"
 #include "broker/config.h"
+#include "broker/unix_socket.h"
 
 namespace rdmashim::broker {
 
 struct ContainerRequest {
-  enum class Kind : uint32_t { kNone, kJoin, kBegin };
+  enum class Kind : uint32_t { kNone, kJoin, kBegin };  // NOLINT(*-enum-size): no padding
   Kind kind;
   pid_t container = 0;  // for kBegin: its first process
 };
@@ -40,7 +41,7 @@ struct Container {
 // The edited copy of the process file of the `exec` that this process started.
 std::string ExecFile(const std::string& folder, pid_t runtime);
 
-UniqueFd ContainerSocket(const std::string& folder, bool listening);
+UniqueFd ContainerSocket(const std::string& folder, SocketEnd end);
 
 [[noreturn]] void RunContainerDaemon(Container container);
 

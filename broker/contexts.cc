@@ -1,8 +1,8 @@
 #include "broker/contexts.h"
 
-#include <poll.h>
-
 #include <algorithm>
+
+#include "broker/poll_now.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -79,8 +79,7 @@ bool Contexts::FindContext(File& file) {
 
 void Contexts::Reap() {
   contexts_.remove_if([this](const Context& context) {
-    pollfd state{.fd = context.channel.get(), .events = 0, .revents = 0};
-    if (poll(&state, 1, 0) != 1 || (state.revents & POLLERR) == 0) return false;
+    if ((PollNow(context.channel.get(), 0) & POLLERR) == 0) return false;
     if (context.refund) context.refund();
     for (File& file : files_) {
       if (file.context == &context) file.context = nullptr;

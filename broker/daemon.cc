@@ -64,6 +64,7 @@ UniqueFd Handshake(int channel, Config& config) {
 }  // namespace
 
 void RunDaemon(UniqueFd channel, Options options) {
+  RaiseLimits();
   Interrupter::SetUpSignals();
   channel = TakeOverStandardFds(std::move(channel));
   // Before detaching: the policy's path may be relative, or name one of the program's fds.

@@ -17,6 +17,14 @@ VerbsFile::~VerbsFile() { ledger_.Unwatch(fd_); }
 void CmFile::ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Ticket call) {
   const std::lock_guard lock(mutex_);
   if (!listener->IsPending(call.id)) return;  // it must not displace the call that superseded it
+  if (handed_over_) return listener->Reply(call.id, 0);
+  // A thread that was cancelled or interrupted says nothing.
+  if (waiting_.size() > tidy_at_) {
+    absl::erase_if(waiting_, [](const auto& item) {
+      return !item.second.first->IsPending(item.second.second);
+    });
+    tidy_at_ = 2 * waiting_.size() + 64;
+  }
   if (watch_ == 0) {
     watch_ = loop_.Once(fd(), EPOLLIN, [weak = weak_from_this()] {
       if (const std::shared_ptr<CmFile> file = weak.lock()) file->WakeAll();
@@ -29,11 +37,19 @@ void CmFile::ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, 
   waiting_[call.thread] = {listener, call.id};
 }
 
+void CmFile::HandOver() {
+  {
+    const std::lock_guard lock(mutex_);
+    handed_over_ = true;
+  }
+  WakeAll();
+}
+
 void CmFile::WakeAll() {
   const std::lock_guard lock(mutex_);
   for (const auto& [thread, call] : waiting_) call.first->Reply(call.second, 0);
   waiting_.clear();
-  watch_ = 0;
+  loop_.Cancel(std::exchange(watch_, 0));
 }
 
 }  // namespace rdmashim::broker

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "broker/caller.h"
+#include "broker/loans.h"
 #include "broker/log.h"
 #include "broker/serve_cm.h"
 #include "broker/serve_files.h"
@@ -35,8 +35,8 @@ void Hello(const Call& call) {
 }
 
 void Attach(const Call& call) {
-  const absl::StatusOr<Caller> caller = Caller::Read(call.ticket.thread);
-  if (!call.listener->IsPending(call.ticket.id)) return;
+  const absl::StatusOr<Caller> caller = call.ReadCaller();
+  if (absl::IsAborted(caller.status())) return;
   const absl::StatusOr<std::shared_ptr<Session>> session =
       caller.ok() ? call.sandbox.sessions.Start(caller->process) : caller.status();
   if (!session.ok()) {
@@ -63,35 +63,47 @@ void GiveWindow(const Call& call) {
   call.listener->ReplyWithFd(call.ticket.id, call.session->window().fd(), true);
 }
 
+enum class Needs : uint8_t { kNothing, kSession };
+enum class WhenStuck : uint8_t { kRefuse, kServe };
+
 // An op either answers for itself, and may safely be repeated, or has effects and runs once.
 struct Handler {
   Op op;
-  bool needs_session;
+  Needs needs;
   void (*repeatable)(const Call&);
   Result (*once)(const Call&);
+  WhenStuck when_stuck = WhenStuck::kRefuse;  // see Workers
 };
 
 constexpr auto kHandlers = std::to_array<Handler>({
-    {Op::kHello, false, Hello, nullptr},
-    {Op::kLookupNode, false, LookupNode, nullptr},
-    {Op::kView, false, GiveView, nullptr},
-    {Op::kFlush, false, Flush, nullptr},
-    {Op::kOpenFile, false, OpenFile, nullptr},
-    {Op::kAttach, false, Attach, nullptr},
-    {Op::kWindow, true, GiveWindow, nullptr},
-    {Op::kAwaitEvent, true, AwaitCmEvent, nullptr},
-    {Op::kOpenNode, true, nullptr, OpenNode},
-    {Op::kBorrow, true, nullptr, Borrow},
-    {Op::kAdopt, true, nullptr, Adopt},
-    {Op::kClose, true, nullptr, Close},
-    {Op::kVerbs, true, nullptr, RunVerbs},
-    {Op::kCm, true, nullptr, RunCm},
-    {Op::kSealed, true, SealVerbs, nullptr},
-    {Op::kDone, true, FinishSealed, nullptr},
-    {Op::kLendMemory, true, nullptr, AdoptMemory},
-    {Op::kExport, true, nullptr, ExportDmabuf},
+    {Op::kHello, Needs::kNothing, Hello, nullptr, WhenStuck::kServe},
+    {Op::kLookupNode, Needs::kNothing, LookupNode, nullptr, WhenStuck::kServe},
+    {Op::kView, Needs::kNothing, GiveView, nullptr, WhenStuck::kServe},
+    {Op::kFlush, Needs::kNothing, Flush, nullptr, WhenStuck::kServe},
+    {Op::kOpenFile, Needs::kNothing, OpenFile, nullptr},
+    {Op::kAttach, Needs::kNothing, Attach, nullptr},
+    {Op::kWindow, Needs::kSession, GiveWindow, nullptr},
+    {Op::kAwaitEvent, Needs::kSession, AwaitCmEvent, nullptr},
+    {Op::kOpenNode, Needs::kSession, nullptr, OpenNode},
+    {Op::kBorrow, Needs::kSession, nullptr, Borrow},
+    {Op::kAdopt, Needs::kSession, nullptr, Adopt},
+    {Op::kClose, Needs::kSession, nullptr, Close, WhenStuck::kServe},
+    {Op::kVerbs, Needs::kSession, nullptr, RunVerbs},
+    {Op::kCm, Needs::kSession, nullptr, RunCm},
+    {Op::kSealed, Needs::kSession, SealVerbs, nullptr},
+    {Op::kDone, Needs::kSession, FinishSealed, nullptr, WhenStuck::kServe},
+    {Op::kLendMemory, Needs::kSession, nullptr, AdoptMemory},
+    {Op::kExport, Needs::kSession, nullptr, ExportDmabuf},
 });
 static_assert(kHandlers.size() + 1 == static_cast<size_t>(Op::kCount), "all but Op::kGpu");
+
+Result RunOrFail(Result (*run)(const Call&), const Call& call) {
+  try {
+    return run(call);
+  } catch (const std::exception&) {
+    return -ENOMEM;  // out of memory or threads
+  }
+}
 
 // A signal makes the kernel abandon a notification and send it again. The sequence number tells
 // such a repeat from a new call. The repeat gets the first one's result, whenever that is ready.
@@ -109,14 +121,11 @@ void RunOnce(const Call& call, uint64_t sequence, Result (*run)(const Call&)) {
   if (sequence != slot.sequence || slot.result == -EINTR) {
     slot.sequence = sequence;
     slot.running = true;
-    Result result = -ENOMEM;
-    const absl::Cleanup finish = [&] {
-      lock.lock();
-      slot.running = false;
-      slot.result = result;
-    };
     lock.unlock();
-    result = run(call);
+    const Result result = RunOrFail(run, call);
+    lock.lock();
+    slot.running = false;
+    slot.result = result;
   }
   const uint64_t id = slot.reply_to;
   const Result result = slot.result;
@@ -126,12 +135,20 @@ void RunOnce(const Call& call, uint64_t sequence, Result (*run)(const Call&)) {
 
 void RefuseDirectCall(const Call& call) {
   Vetting vetting(call, "ioctl", {{"fd", call.fd}});
-  vetting.Reject(EACCES, "it was made directly; call libc's ioctl, with librdmashim.so preloaded");
-  call.Reply(vetting.Finish());
+  call.Reply(vetting.Finish(vetting.RejectAsDirect()));
+}
+
+Result RefuseAsStuck(const Call& call) {
+  if (call.session == nullptr) return -ENOMEM;  // finding out who it is could block too
+  call.mailbox().refused = true;
+  Vetting vetting(call, "request", nullptr);
+  return vetting.Finish(vetting.Reject(
+      ENOMEM, absl::StrCat(Workers::kMostCommands,
+                           " commands are stuck in the broker; end the processes that made them")));
 }
 
 void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
-              const seccomp_notif& notification) {
+              const seccomp_notif& notification, bool stuck) {
   const auto& [fd, request, operand, selector_word, session_id, sequence] = notification.data.args;
   const Selector selector = Selector::Unpack(selector_word);
   Call call = {.sandbox = sandbox,
@@ -155,6 +172,7 @@ void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
         selector.slot < protocol::kSlots) {
       call.session = sandbox.sessions.Find(session_id);
     }
+    if (stuck) return call.Reply(RefuseAsStuck(call));
     return VetGpuIoctl(call, static_cast<uint32_t>(request));
   }
   if (!Selector::IsOne(selector_word) || handler == kHandlers.end() ||
@@ -162,15 +180,18 @@ void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
     RefuseDirectCall(call);
     return;
   }
-  if (handler->needs_session) {
+  if (handler->needs == Needs::kSession) {
     call.session = sandbox.sessions.Find(session_id);
     if (call.session == nullptr) {
       call.Reply(-ESTALE);
       return;
     }
   }
+  const bool refuse = stuck && handler->when_stuck == WhenStuck::kRefuse;
   if (handler->once != nullptr) {
-    RunOnce(call, sequence, handler->once);
+    RunOnce(call, sequence, refuse ? RefuseAsStuck : handler->once);
+  } else if (refuse) {
+    call.Reply(RefuseAsStuck(call));
   } else {
     handler->repeatable(call);
   }
@@ -181,8 +202,9 @@ void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
 bool Serve(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
            std::function<void()> deserted) {
   const auto workers = std::make_shared<Workers>(
-      listener,
-      [&sandbox, listener](const seccomp_notif& call) { Dispatch(sandbox, listener, call); });
+      listener, [&sandbox, listener](const seccomp_notif& call, bool stuck) {
+        Dispatch(sandbox, listener, call, stuck);
+      });
   return sandbox.loop.Once(listener->fd(), 0,
                            [workers, deserted = std::move(deserted)] {
                              deserted();

@@ -20,11 +20,6 @@ using dmabuf::NodeKind;
 using policy::Need;
 using policy::Rule;
 
-// Read afresh, as nvidia-uvm is often loaded late.
-std::vector<dmabuf::Major> Majors() {
-  return dmabuf::NvidiaMajors(sandbox::ReadProcFile("/proc/devices").value_or(""));
-}
-
 unsigned BranchOf(const std::string& version) {
   return static_cast<unsigned>(strtoul(version.c_str(), nullptr, 10));
 }
@@ -104,10 +99,13 @@ absl::Status GpuGrant::CheckDriver(const policy::Policy& policy) const {
       unreadable ? "nvidia_driver" : driver_version_, "\"]"));
 }
 
-std::vector<protocol::NodePattern> GpuGrant::Guarded(const policy::Policy& policy) const {
+std::vector<protocol::NodePattern> GpuGrant::Guarded(const policy::Policy& policy,
+                                                     const std::string& devices) const {
   std::vector<protocol::NodePattern> patterns;
-  for (const dmabuf::Major& major : Majors()) {
-    const std::optional<GpuNode> node = Find(policy, makedev(major.number, 0));
+  const std::vector<dmabuf::Major> majors = dmabuf::NvidiaMajors(devices);
+  for (const dmabuf::Major& major : majors) {
+    const std::optional<GpuNode> node =
+        Judge(policy, dmabuf::FindNode(majors, makedev(major.number, 0)));
     if (!node || !node->passed_through() || (policy.enforce && !node->granted)) {
       patterns.push_back(sandbox::AllOfMajor(major.number));
     }
@@ -131,7 +129,15 @@ bool GpuGrant::GrantsCapability(unsigned minor) const {
 }
 
 std::optional<GpuNode> GpuGrant::Find(const policy::Policy& policy, dev_t number) const {
-  const std::optional<dmabuf::Node> found = dmabuf::FindNode(Majors(), number);
+  // The other majors are read afresh, as nvidia-uvm is often loaded late.
+  const std::string devices = major(number) == dmabuf::kNvidiaMajor
+                                  ? ""
+                                  : sandbox::ReadProcFile("/proc/devices").value_or("");
+  return Judge(policy, dmabuf::FindNode(dmabuf::NvidiaMajors(devices), number));
+}
+
+std::optional<GpuNode> GpuGrant::Judge(const policy::Policy& policy,
+                                       const std::optional<dmabuf::Node>& found) const {
   if (!found) return std::nullopt;
   GpuNode node = {*found, Any()};
   switch (node.kind) {

@@ -49,14 +49,17 @@ class GpuGrant {
   [[nodiscard]] unsigned driver() const;
   [[nodiscard]] absl::Status CheckDriver(const policy::Policy& policy) const;
 
-  // The nodes that no sandbox process may open itself.
-  [[nodiscard]] std::vector<protocol::NodePattern> Guarded(const policy::Policy& policy) const;
+  // The nodes that no sandbox process may open itself, given the text of /proc/devices.
+  [[nodiscard]] std::vector<protocol::NodePattern> Guarded(const policy::Policy& policy,
+                                                           const std::string& devices) const;
   [[nodiscard]] std::optional<GpuNode> Find(const policy::Policy& policy, dev_t number) const;
 
   void Narrow(const policy::Policy& policy, sysfs::Selection& selection) const;
 
  private:
   [[nodiscard]] bool Any() const;
+  [[nodiscard]] std::optional<GpuNode> Judge(const policy::Policy& policy,
+                                             const std::optional<dmabuf::Node>& found) const;
   [[nodiscard]] bool GrantsCapability(unsigned minor) const;
 
   std::string root_;

@@ -115,6 +115,10 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
   if (cost.object == Resource::kContext) contexts_.NoteGrant();
   if (pins) regions_.Add(*cost.region);
   if (cost.replaces) doubted_.set();
+  if (in_flight_.size() > tidy_grants_at_) {
+    ForgetGoneThreads();
+    tidy_grants_at_ = 2 * in_flight_.size() + 64;
+  }
   in_flight_.push_back({call, cost});
   return levels;
 }
@@ -180,6 +184,7 @@ uint64_t Ledger::InFlight(Resource resource) const {
 // goes. That refunds a close or a kill even while no recount is possible.
 std::function<void()> Ledger::TakeStock(const Uverbs& file) {
   std::array<uint64_t, kResources> held{};
+  held[Index(Resource::kContext)] = 1;
   for (const auto& [resource, object] : kObjects) {
     if (Counts(resource))
       held[Index(resource)] = file.List(object).value_or(std::vector<uint32_t>{}).size();
@@ -194,9 +199,13 @@ std::function<void()> Ledger::TakeStock(const Uverbs& file) {
   };
 }
 
+void Ledger::ForgetGoneThreads() {
+  std::erase_if(in_flight_, [](const Grant& grant) { return IsGone(grant.call.thread); });
+}
+
 void Ledger::Recount(Resource resource) {
   // Before the lists are read: a grant that is over by now has its object on one of them.
-  std::erase_if(in_flight_, [](const Grant& grant) { return IsGone(grant.call.thread); });
+  ForgetGoneThreads();
   contexts_.Reap();
   const bool regions = resource == Resource::kMr || resource == Resource::kPinnedBytes;
   if (regions &&

@@ -80,6 +80,7 @@ class Ledger {
   [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const;
   [[nodiscard]] uint64_t InFlight(verbs::Resource resource) const;
   std::function<void()> TakeStock(const Uverbs& file);
+  void ForgetGoneThreads();
   void Recount(verbs::Resource resource);
   bool RecountObjects(verbs::Resource resource);
   bool RecountRegions();
@@ -97,6 +98,7 @@ class Ledger {
   std::array<uint64_t, kResources> recounts_{};
   std::bitset<kResources> doubted_;
   std::vector<Grant> in_flight_;
+  size_t tidy_grants_at_ = 0;
 };
 
 }  // namespace rdmashim::broker

@@ -1,8 +1,9 @@
 #include "broker/listener.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/ioctl.h>
+
+#include "broker/poll_now.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -27,15 +28,9 @@ bool Listener::IsPending(uint64_t id) const {
   return TEMP_FAILURE_RETRY(ioctl(fd(), SECCOMP_IOCTL_NOTIF_ID_VALID, &id)) == 0;
 }
 
-bool Listener::HasWaiting() const {
-  pollfd state{.fd = fd(), .events = POLLIN, .revents = 0};
-  return poll(&state, 1, 0) == 1 && (state.revents & POLLIN) != 0;
-}
+bool Listener::HasWaiting() const { return (PollNow(fd(), POLLIN) & POLLIN) != 0; }
 
-bool Listener::IsDeserted() const {
-  pollfd state{.fd = fd(), .events = 0, .revents = 0};
-  return poll(&state, 1, 0) == 1 && (state.revents & POLLHUP) != 0;
-}
+bool Listener::IsDeserted() const { return (PollNow(fd(), 0) & POLLHUP) != 0; }
 
 void Listener::Reply(uint64_t id, Result result) const {
   seccomp_notif_resp response{.id = id,

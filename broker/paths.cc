@@ -50,9 +50,10 @@ void RequirePeer(Vetting& vetting, Need peer, const std::function<bool()>& is_se
 void RequirePath(Vetting& vetting, const Port& port, const verbs::Path& path,
                  const std::optional<Gid>& source) {
   // InfiniBand switches go by LID, and only a router goes by GID. Elsewhere a LID means nothing.
-  const bool infiniband = port.IsInfiniBand();
-  if (infiniband) RequireLid(vetting, path.dlid);
-  if (!infiniband || (source && !SameSubnet(*source, path.dgid))) RequireGid(vetting, path.dgid);
+  const bool by_lid = port.MayBeInfiniBand();
+  if (by_lid) RequireLid(vetting, path.dlid);
+  if (!by_lid || !port.IsInfiniBand() || (source && !SameSubnet(*source, path.dgid)))
+    RequireGid(vetting, path.dgid);
   if (source) {
     vetting.Require({.rule = Rule::kSources, .address = source});
     vetting.Require({.rule = Rule::kTrafficClasses, .value = path.traffic_class});
@@ -86,7 +87,8 @@ void RequirePaths(Vetting& vetting, const sysfs::RdmaDevice& device) {
 
   if (const std::optional<verbs::Bytes> group = request.Read(Role::kGroupGid)) {
     RequireGid(vetting, verbs::Load<Gid>(*group));
-    if (std::ranges::any_of(Port::AllOf(device), &Port::IsInfiniBand)) {
+    const std::vector<Port> ports = Port::AllOf(device);
+    if (ports.empty() || std::ranges::any_of(ports, &Port::MayBeInfiniBand)) {
       RequireLid(vetting, static_cast<uint16_t>(request.Number(Role::kGroupLid).value_or(0)));
     }
   }

@@ -1,6 +1,7 @@
 #include "broker/process.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -59,14 +60,30 @@ void LeaveMinder() {
   _exit(0);
 }
 
+void RaiseLimits() {
+  for (const auto resource :
+       {RLIMIT_NOFILE, RLIMIT_FSIZE, RLIMIT_AS, RLIMIT_DATA, RLIMIT_CPU, RLIMIT_STACK}) {
+    rlimit limit{};
+    getrlimit(resource, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(resource, &limit);
+  }
+  // Otherwise each thread gets what `ulimit -s` was.
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, size_t{1} << 20);
+  pthread_setattr_default_np(&attributes);
+}
+
+bool MayKeep(int fd) {
+  rlimit files{};
+  return getrlimit(RLIMIT_NOFILE, &files) == 0 && static_cast<rlim_t>(fd) < files.rlim_cur / 2;
+}
+
 absl::Status Harden(uint64_t dropped_capabilities) {
   if (!sandbox::DropCapabilities(dropped_capabilities) || prctl(PR_SET_DUMPABLE, 0) != 0) {
     return absl::ErrnoToStatus(errno, "the broker cannot give up privileges");
   }
-  rlimit files{};
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
   return absl::OkStatus();
 }
 

@@ -29,6 +29,7 @@ void Regions::Set(uint64_t length, Group& group, Group changed) {
 }
 
 uint64_t Regions::BytesWith(const Region& region) const {
+  if (groups_.size() >= kMostLengths && !groups_.contains(region.length)) return UINT64_MAX;
   return Saturate(bytes_ + Cost(region.length, {1, region.pinned, region.straddles}));
 }
 

@@ -26,7 +26,8 @@ class Regions {
   [[nodiscard]] uint64_t bytes() const { return Saturate(bytes_); }
   [[nodiscard]] size_t lengths() const { return groups_.size(); }
 
-  // What bytes() would be after Add.
+  // What bytes() would be after Add. A length beyond so many different ones is over any limit.
+  static constexpr size_t kMostLengths = size_t{1} << 18;
   [[nodiscard]] uint64_t BytesWith(const Region& region) const;
 
   void Add(const Region& region);

@@ -9,9 +9,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "broker/caller.h"
+#include "broker/loans.h"
+#include "broker/process.h"
 #include "broker/vetting.h"
 #include "sandbox/capabilities.h"
-#include "sandbox/fd_passing.h"
 #include "sandbox/nodes.h"
 
 namespace rdmashim::broker {
@@ -47,8 +48,8 @@ Result Absent(const Config& config, dev_t number) {
 // Runs `work`, which returns a Result, with the caller's rights to files.
 template <typename Work>
 Result AsCaller(const Call& call, Work work) {
-  const absl::StatusOr<Caller> caller = Caller::Read(call.ticket.thread);
-  if (!call.listener->IsPending(call.ticket.id)) return -EINTR;
+  const absl::StatusOr<Caller> caller = call.ReadCaller();
+  if (absl::IsAborted(caller.status())) return -EINTR;
   Result result = -EACCES;
   return caller.ok() && caller->Impersonate([&] { result = work(); }) ? result : -EACCES;
 }
@@ -60,6 +61,7 @@ Result Wrap(Vetting& vetting, UniqueFd fd, const Node& node, DeviceFile& file) {
     return vetting.Reject(EMFILE, absl::StrCat("a process may have ", Session::kMostFiles,
                                                " RDMA nodes open; close some"));
   }
+  if (!MayKeep(fd.get())) return vetting.Reject(ENFILE, kOutOfFds);
   protocol::FileInfo info = {static_cast<uint8_t>(fcntl(fd.get(), F_GETSIG)), protocol::kCmDriver};
   if (node.device) {
     const verbs::Vendor* vendor = Uverbs::FindVendor(fd.get());
@@ -85,8 +87,8 @@ int NextTag() {
 
 // In a container, a node has the owner and mode that the spec gives it.
 Result CheckSpecMode(const Call& call, int rights) {
-  const absl::StatusOr<Caller> caller = Caller::Read(call.ticket.thread);
-  if (!call.listener->IsPending(call.ticket.id)) return -EINTR;
+  const absl::StatusOr<Caller> caller = call.ReadCaller();
+  if (absl::IsAborted(caller.status())) return -EINTR;
   if (!caller.ok()) return -EACCES;
   const auto node =
       std::ranges::find(*call.sandbox.config.nodes, call.operand, &sandbox::HostNode::number);
@@ -110,14 +112,15 @@ Result OpenForCaller(Vetting& vetting, const std::string& path, int access, Uniq
   const Result permitted =
       call.sandbox.config.nodes ? CheckSpecMode(call, rights) : AsCaller(call, check_host_mode);
   if (permitted != 0) return permitted;
-  fd = UniqueFd(open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.fd & O_NONBLOCK)));
+  fd = UniqueFd(
+      open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.open_flags() & O_NONBLOCK)));
   if (!fd) return -errno;
   if (NodeNumber(fd.get()) == call.operand) return 0;
   return vetting.Reject(ENOENT, "it is not the node that the kernel names; remake it");
 }
 
 Result GiveToCaller(const Call& call, int fd) {
-  return call.listener->AddFd(call.ticket.id, fd, (call.fd & O_CLOEXEC) != 0);
+  return call.listener->AddFd(call.ticket.id, fd, (call.open_flags() & O_CLOEXEC) != 0);
 }
 
 Result Open(Vetting& vetting, const Node& node) {
@@ -150,7 +153,7 @@ Result OpenGpu(const Call& call, const GpuNode& node) {
     return -ENOENT;
   }
   UniqueFd fd;
-  const int access = (call.fd & O_ACCMODE) == O_RDONLY ? O_RDONLY : O_RDWR;
+  const int access = (call.open_flags() & O_ACCMODE) == O_RDONLY ? O_RDONLY : O_RDWR;
   const Result error = OpenForCaller(vetting, node.path, access, fd);
   call.mailbox().file = {};
   static std::atomic<bool> checked = false;
@@ -168,17 +171,6 @@ std::optional<dev_t> NodeNumber(int fd) {
   struct stat status {};
   if (fstat(fd, &status) != 0 || !S_ISCHR(status.st_mode)) return std::nullopt;
   return status.st_rdev;
-}
-
-UniqueFd TakeLoanSocket(const Call& call) {
-  return std::move(call.session->slot(call.slot).borrowing);
-}
-
-UniqueFd ReceiveLoan(const UniqueFd& socket) {
-  char byte = 0;
-  UniqueFd fd;
-  return sandbox::ReceiveWithFd(socket.get(), &byte, 1, fd, MSG_DONTWAIT) ? std::move(fd)
-                                                                          : UniqueFd();
 }
 
 Result NodeState(const Config& config, dev_t number) {
@@ -207,14 +199,6 @@ Result OpenNode(const Call& call) {
   const bool hidden = IsHidden(config, *node);
   if (node->device) vetting.RequireDevice(*node->device, !hidden, ENOENT);
   return vetting.Finish(hidden ? -ENOENT : Open(vetting, *node));
-}
-
-Result Borrow(const Call& call) {
-  std::array<int, 2> pair{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0) return -errno;
-  call.session->slot(call.slot).borrowing = UniqueFd(pair[0]);
-  const UniqueFd theirs(pair[1]);
-  return call.listener->AddFd(call.ticket.id, theirs.get(), true);
 }
 
 Result Adopt(const Call& call) {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "broker/loans.h"
 #include "broker/serve_files.h"
 #include "broker/vetting.h"
 #include "dmabuf/escapes.h"
@@ -23,8 +24,6 @@ using policy::Rule;
 
 constexpr const char* kNotInTables =
     "the tables lack it for this driver; if a stock program needs it, report this line";
-constexpr const char* kDirect =
-    "it was made directly; call libc's ioctl, with librdmashim.so preloaded";
 
 void RequireCapability(Vetting& vetting, uint32_t capabilities, int error) {
   if (capabilities == dmabuf::kNever) {
@@ -34,15 +33,25 @@ void RequireCapability(Vetting& vetting, uint32_t capabilities, int error) {
   }
 }
 
+void RequireRow(Vetting& vetting, const dmabuf::Row* row, int error) {
+  if (row == nullptr) {
+    vetting.Reject(error, kNotInTables);
+  } else {
+    RequireCapability(vetting, row->capabilities, error);
+  }
+}
+
 Result VetUvm(const Call& call, uint32_t request) {
   const dmabuf::Row* row = dmabuf::FindUvmRequest(request, call.sandbox.config.gpus.driver());
   Vetting vetting(call, row == nullptr ? "UVM" : row->name, {{"request", request}});
-  if (row == nullptr) {
-    vetting.Reject(ENOSYS, kNotInTables);
-  } else {
-    RequireCapability(vetting, row->capabilities, ENOSYS);
-  }
+  RequireRow(vetting, row, ENOSYS);
   return vetting.Finish();
+}
+
+// Only under an unknown driver does the filter trap an escape that has no row.
+Result RefuseUnknownSize(const Call& call, const Escape& like, uint32_t request) {
+  Vetting vetting(call, like.name, {{"size", _IOC_SIZE(request)}});
+  return vetting.Finish(vetting.Reject(EINVAL, kNotInTables));
 }
 
 // Returns 0, or why it could not.
@@ -55,10 +64,19 @@ Result ReadWord(const Call& call, uint64_t address, uint32_t& word) {
     // Yama, or the container's profile, keeps the broker out. The process may still let it in.
     return errno == EPERM || errno == ENOSYS ? -protocol::kWantsMemory : -EFAULT;
   }
-  if (syscall(SYS_tgkill, call.session->process(), call.ticket.thread, 0) != 0) return -EACCES;
+  if (!HasThread(call.session->process(), call.ticket.thread)) return -EACCES;
   const bool whole =
       pread(memory->get(), &word, sizeof word, static_cast<off_t>(address)) == sizeof word;
   return whole ? 0 : -EFAULT;
+}
+
+Json InnerArguments(Inner inner, uint32_t number, const dmabuf::Row* row) {
+  const char* const key = inner == Inner::kClass     ? "class"
+                          : inner == Inner::kControl ? "cmd"
+                                                     : "function";
+  Json arguments = {{key, absl::StrFormat("%#x", number)}};
+  if (row != nullptr) arguments["name"] = row->name;
+  return arguments;
 }
 
 Result VetInner(const Call& call, const Escape& escape) {
@@ -68,21 +86,14 @@ Result VetInner(const Call& call, const Escape& escape) {
   }
   const dmabuf::Row* row =
       dmabuf::FindInner(escape.inner, number, call.sandbox.config.gpus.driver());
-  const char* const key = escape.inner == Inner::kClass     ? "class"
-                          : escape.inner == Inner::kControl ? "cmd"
-                                                            : "function";
-  Json arguments = {{key, absl::StrFormat("%#x", number)}};
-  if (row != nullptr) arguments["name"] = row->name;
-  Vetting vetting(call, escape.name, std::move(arguments));
+  Vetting vetting(call, escape.name, nullptr);
   vetting.Distinguish(number);
   RequireCapability(vetting, escape.capabilities, EINVAL);
-  if (vetting.refused()) return vetting.Finish();
-  if (row == nullptr) {
-    vetting.Reject(EOPNOTSUPP, kNotInTables);
-  } else {
-    RequireCapability(vetting, row->capabilities, EOPNOTSUPP);
-  }
-  return vetting.Finish() == 0 ? 0 : -protocol::kRefusedInStatus;
+  const bool whole_escape = vetting.refused();
+  if (!whole_escape) RequireRow(vetting, row, EOPNOTSUPP);
+  if (vetting.recorded()) vetting.SetArguments(InnerArguments(escape.inner, number, row));
+  const Result refusal = vetting.Finish();
+  return refusal == 0 || whole_escape ? refusal : -protocol::kRefusedInStatus;
 }
 
 bool IsNvidiaFd(const Call& call) {
@@ -100,9 +111,7 @@ Result VetEscape(const Call& call, const Escape& escape) {
   Vetting vetting(call, escape.name, {{"fd", call.fd}});
   RequireCapability(vetting, escape.capabilities, EINVAL);
   if (escape.inner == Inner::kExport) vetting.Require({.rule = Rule::kDmabuf, .error = EINVAL});
-  if (escape.inner == Inner::kExport || (inspected && IsNvidiaFd(call))) {
-    vetting.Reject(EACCES, kDirect);
-  }
+  if (escape.inner == Inner::kExport || (inspected && IsNvidiaFd(call))) vetting.RejectAsDirect();
   return vetting.Finish();
 }
 
@@ -172,12 +181,11 @@ Result Export(Vetting& vetting, const Escape& escape, const ExportFiles& files,
 
 void VetGpuIoctl(const Call& call, uint32_t request) {
   const Escape* escape = dmabuf::FindEscape(request);
-  const Result refusal = escape != nullptr ? VetEscape(call, *escape) : VetUvm(call, request);
-  if (refusal == 0) {
-    call.listener->Continue(call.ticket.id);
-  } else {
-    call.Reply(refusal);
-  }
+  const Escape* like = dmabuf::FindEscapeOfOtherSize(request);
+  const Result refusal = escape != nullptr ? VetEscape(call, *escape)
+                         : like != nullptr ? RefuseUnknownSize(call, *like, request)
+                                           : VetUvm(call, request);
+  call.ContinueUnless(refusal);
 }
 
 Result AdoptMemory(const Call& call) {

@@ -27,12 +27,13 @@ bool Charge(Vetting& vetting, Ticket ticket) {
   if (!sandbox.ledger.Counts(cost) || verbs::IsDmabufProbe(vetting.request())) return false;
   // A process may have just died, with its objects not yet let go.
   if (sandbox.config.sees_all()) sandbox.sessions.EndExited();
+  const uint64_t ended = sandbox.sessions.ended();
   std::vector<policy::Need> levels = sandbox.ledger.Charge(cost, ticket);
   const policy::Policy& policy = sandbox.config.policy;
   if (policy.enforce &&
       !std::ranges::all_of(levels, [&](const auto& need) { return policy.Allows(need); })) {
     sandbox.sessions.EndExited();
-    levels = sandbox.ledger.Charge(cost, ticket);
+    if (sandbox.sessions.ended() != ended) levels = sandbox.ledger.Charge(cost, ticket);
   }
   for (const policy::Need& need : levels) vetting.Require(need);
   return !vetting.refused();
@@ -124,11 +125,7 @@ void SealVerbs(const Call& call) {
   file.reset();  // before the answer, or the context could outlive the close that follows
   call.mailbox().refused = refusal != 0;
   lock.unlock();
-  if (refusal == 0) {
-    call.listener->Continue(call.ticket.id);
-  } else {
-    call.Reply(refusal);
-  }
+  call.ContinueUnless(refusal);
 }
 
 void FinishSealed(const Call& call) {

@@ -1,7 +1,6 @@
 #include "broker/serve_view.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 
@@ -10,6 +9,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "broker/caller.h"
+#include "broker/poll_now.h"
 #include "broker/serve_files.h"
 #include "broker/threads.h"
 #include "broker/vetting.h"
@@ -26,11 +26,9 @@ constexpr int kMostSockets = 256;
 
 // The broker makes every rdma_cm id, so those bear its name.
 bool OwnsThread(Sandbox& sandbox, pid_t thread) {
-  const auto has = [thread](pid_t process) {
-    return syscall(SYS_tgkill, process, thread, 0) == 0 || errno == EPERM;
-  };
-  return has(getpid()) || std::ranges::any_of(sandbox.sessions.All(), [&](const auto& session) {
-           return has(session->process());
+  return HasThread(getpid(), thread) ||
+         std::ranges::any_of(sandbox.sessions.All(), [&](const auto& session) {
+           return HasThread(session->process(), thread);
          });
 }
 
@@ -57,16 +55,18 @@ sysfs::NetlinkView ViewFor(const Call& call) {
               }};
 }
 
-void Serve(const Call& call, int socket, uint32_t port) {
+void ServeNetlink(const Call& call, int socket, uint32_t port) {
   const sysfs::NetlinkView view = ViewFor(call);
   std::string datagram(8192, '\0');
   while (true) {
     const ssize_t size = recv(socket, datagram.data(), datagram.size(), 0);
-    pollfd state = {.fd = socket, .events = POLLRDHUP, .revents = 0};
-    if (size < 0 || (size == 0 && poll(&state, 1, 0) != 0)) return;
-    for (const std::string& reply :
-         view.Serve({datagram.data(), static_cast<size_t>(size)}, port)) {
-      if (send(socket, reply.data(), reply.size(), MSG_NOSIGNAL) < 0) return;
+    if (size < 0 || (size == 0 && PollNow(socket, POLLRDHUP) != 0)) return;
+    // One at a time: a datagram can hold hundreds of requests for a dump.
+    for (const sysfs::Message& request :
+         sysfs::Message::Parse({datagram.data(), static_cast<size_t>(size)})) {
+      for (const std::string& reply : view.Serve(request, port)) {
+        if (send(socket, reply.data(), reply.size(), MSG_NOSIGNAL) < 0) return;
+      }
     }
   }
 }
@@ -112,10 +112,11 @@ void OpenNetlink(const Call& call, int type) {
   if ((type & SOCK_NONBLOCK) != 0) fcntl(theirs.get(), F_SETFL, O_NONBLOCK);
 
   static std::atomic<int> sockets = 0;
-  if (++sockets > kMostSockets || !StartDetached([call, ours, port] {
-        const absl::Cleanup leave = [] { --sockets; };
-        Serve(call, ours->get(), static_cast<uint32_t>(port));
-      })) {
+  const auto serve = [call, ours, port] {
+    const absl::Cleanup leave = [] { --sockets; };
+    ServeNetlink(call, ours->get(), static_cast<uint32_t>(port));
+  };
+  if (++sockets > kMostSockets || !StartDetached(serve)) {
     --sockets;
     return call.Reply(-ENOBUFS);
   }

@@ -1,6 +1,7 @@
 #include "broker/session.h"
 
 #include "absl/status/status.h"
+#include "broker/process.h"
 
 namespace rdmashim::broker {
 
@@ -12,6 +13,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Create(pid_t process) {
   if (!mailbox.ok()) return mailbox.status();
   absl::StatusOr<Window> window = Window::Create();
   if (!window.ok()) return window.status();
+  if (!MayKeep(window->fd())) return absl::ResourceExhaustedError(kOutOfFds);
   return std::make_shared<Session>(process, std::move(pidfd), *std::move(mailbox),
                                    *std::move(window));
 }
@@ -63,6 +65,7 @@ void Session::SetMemory(UniqueFd memory) {
 void Session::Put(int fd, DeviceFile file) {
   const std::lock_guard lock(mutex_);
   std::swap(files_[fd], file);
+  if (file.cm) file.cm->HandOver();
 }
 
 void Session::Drop(int fd) {

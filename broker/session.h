@@ -1,4 +1,4 @@
-// What the broker keeps for one process that uses RDMA, from its first open to its exit or exec.
+// What the broker keeps for one process, from its first use of a device to its exit or exec.
 #pragma once
 
 #include <array>

@@ -1,6 +1,5 @@
 #include "broker/sessions.h"
 
-#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/random.h>
 
@@ -9,22 +8,15 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "broker/poll_now.h"
 #include "broker/threads.h"
 
 namespace rdmashim::broker {
-namespace {
-
-bool HasExited(const Session& session) {
-  pollfd state{.fd = session.pidfd(), .events = POLLIN, .revents = 0};
-  return poll(&state, 1, 0) == 1;
-}
-
-}  // namespace
 
 template <typename Predicate>
 void Sessions::EndIf(Predicate predicate) {
-  const std::shared_lock ending(ending_);
   std::vector<Entry> ended;
+  std::shared_lock ending(ending_, std::defer_lock);
   {
     const std::lock_guard lock(mutex_);
     absl::erase_if(entries_, [&](const auto& item) {
@@ -32,11 +24,18 @@ void Sessions::EndIf(Predicate predicate) {
       ended.push_back(item.second);
       return true;
     });
+    if (ended.empty()) return;
+    ending.lock();
+    closing_ += ended.size();
   }
   for (const Entry& entry : ended) {
     loop_.Cancel(entry.watch);
     entry.session->DropAll();
+    ++ended_;
   }
+  // The rest may hold whatever fds the process lent, and take any time to close.
+  ending.unlock();
+  for (; !ended.empty(); --closing_) ended.pop_back();
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Sessions::Start(pid_t process) {
@@ -48,7 +47,7 @@ absl::StatusOr<std::shared_ptr<Session>> Sessions::Start(pid_t process) {
   (*session)->mailbox().session = id;
 
   const std::lock_guard lock(mutex_);
-  if (entries_.size() >= kMost) {
+  if (entries_.size() + closing_ >= kMost) {
     return absl::ResourceExhaustedError(
         absl::StrCat("a sandbox may have ", kMost, " processes that use devices; split the job"));
   }
@@ -84,7 +83,9 @@ void Sessions::EndProcess(pid_t process) {
 }
 
 void Sessions::EndExited() {
-  EndIf([](uint64_t /*id*/, const Session& session) { return HasExited(session); });
+  EndIf([](uint64_t /*id*/, const Session& session) {
+    return PollNow(session.pidfd(), POLLIN) != 0;
+  });
   const std::lock_guard others_finished(ending_);
 }
 

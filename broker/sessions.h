@@ -1,6 +1,7 @@
 // The sandbox's sessions. Each ends with its process, so that the broker keeps nothing alive.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <shared_mutex>
@@ -33,6 +34,8 @@ class Sessions {
 
   // Returns once the files of every process that has exited by now are closed.
   void EndExited();
+  // How many have ended so far.
+  [[nodiscard]] uint64_t ended() const { return ended_; }
 
  private:
   struct Entry {
@@ -47,6 +50,8 @@ class Sessions {
   std::shared_mutex ending_;  // shared while sessions are being closed
   std::mutex mutex_;
   absl::flat_hash_map<uint64_t, Entry> entries_;
+  std::atomic<size_t> closing_ = 0;  // they have no entry, but still have a thread
+  std::atomic<uint64_t> ended_ = 0;
 };
 
 }  // namespace rdmashim::broker

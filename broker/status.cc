@@ -2,8 +2,8 @@
 
 #include <sys/epoll.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 
+#include "absl/cleanup/cleanup.h"
 #include "broker/call.h"
 #include "broker/threads.h"
 #include "sandbox/fd_passing.h"
@@ -46,6 +46,7 @@ Json Describe(Sandbox& sandbox, pid_t first_process) {
 
 void Answer(Sandbox& sandbox, int server, pid_t first_process) {
   const UniqueFd client(accept4(server, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!client) usleep(100'000);  // out of fds, and the client still waits
   const uid_t peer = sandbox::PeerOf(client.get()).uid;
   if (peer != 0 && peer != geteuid()) return;
   // It fits the socket's buffer, so a client that does not read holds nothing up.
@@ -57,8 +58,8 @@ void Answer(Sandbox& sandbox, int server, pid_t first_process) {
 void AwaitClient(Sandbox& sandbox, const std::shared_ptr<UniqueFd>& server, pid_t first_process) {
   std::ignore = sandbox.loop.Once(server->get(), EPOLLIN, [&sandbox, server, first_process] {
     const auto answer = [&sandbox, server, first_process] {
+      const absl::Cleanup again = [&] { AwaitClient(sandbox, server, first_process); };
       Answer(sandbox, server->get(), first_process);
-      AwaitClient(sandbox, server, first_process);
     };
     if (!StartDetached(answer)) answer();
   });
@@ -66,19 +67,12 @@ void AwaitClient(Sandbox& sandbox, const std::shared_ptr<UniqueFd>& server, pid_
 
 }  // namespace
 
-UniqueFd StatusSocket(std::string_view name, bool listening) {
-  UniqueFd link(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  sockaddr_un address = {AF_UNIX, {}};
-  const size_t length = name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
-  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
-  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-  const bool ready = listening ? bind(link.get(), generic, size) == 0 && listen(link.get(), 16) == 0
-                               : connect(link.get(), generic, size) == 0;
-  return ready ? std::move(link) : UniqueFd();
+UniqueFd StatusSocket(std::string_view name, SocketEnd end) {
+  return UnixSocket(SOCK_STREAM | SOCK_NONBLOCK, '\0' + std::string(name), end);
 }
 
 UniqueFd ListenForStatus(const std::string& sandbox_id) {
-  return StatusSocket(std::string(kStatusSocketPrefix) + sandbox_id, true);
+  return StatusSocket(std::string(kStatusSocketPrefix) + sandbox_id, SocketEnd::kListening);
 }
 
 void ServeStatus(Sandbox& sandbox, UniqueFd server, pid_t first_process) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "broker/unix_socket.h"
 #include "sandbox/unique_fd.h"
 
 namespace rdmashim::broker {
@@ -18,7 +19,6 @@ struct Sandbox;
 UniqueFd ListenForStatus(const std::string& sandbox_id);
 void ServeStatus(Sandbox& sandbox, UniqueFd server, pid_t first_process);
 
-// A stream socket for the name, connected or else listening.
-UniqueFd StatusSocket(std::string_view name, bool listening);
+UniqueFd StatusSocket(std::string_view name, SocketEnd end);
 
 }  // namespace rdmashim::broker

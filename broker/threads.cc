@@ -26,11 +26,11 @@ bool StartDetached(std::function<void()> work) {
     std::thread([work = std::move(work)] {
       try {
         work();
-      } catch (const std::bad_alloc&) {  // this thread's failure, not the sandbox's
+      } catch (const std::bad_alloc&) {  // NOLINT(*-empty-catch): it ends this thread alone
       }
     }).detach();
     return true;
-  } catch (const std::system_error&) {
+  } catch (const std::exception&) {
     return false;
   }
 }
@@ -72,7 +72,7 @@ void Workers::Stop() {
 }
 
 bool Workers::AddThread() {
-  if (threads_ >= kMostThreads || !StartDetached([self = shared_from_this()] { self->Work(); })) {
+  if (threads_ > kMostCommands || !StartDetached([self = shared_from_this()] { self->Work(); })) {
     return false;
   }
   ++threads_;
@@ -92,17 +92,21 @@ void Workers::Work() {
       if (listener_->IsDeserted()) break;
       continue;
     }
+    const auto has_room = [this] { return threads_ - idle_ < kMostCommands; };
+    stuck_ = !command_ended_.wait_for(lock, stuck_ ? 0 * kPatience : kPatience, has_room);
+    const bool stuck = stuck_;
     --idle_;
     called_ = true;
     if (!std::exchange(watching_, true)) changed_.notify_one();
     lock.unlock();
     try {
-      handler_(*notification);
+      handler_(*notification, stuck);
     } catch (const std::exception&) {
       // Out of memory or threads. That is this call's failure, not the sandbox's.
       listener_->Reply(notification->id, -ENOMEM);
     }
     lock.lock();
+    command_ended_.notify_one();
     if (++idle_ > 1) break;
   }
   thread_ids_.erase(gettid());

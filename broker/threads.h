@@ -1,6 +1,7 @@
 // The broker's threads.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <memory>
@@ -23,10 +24,11 @@ Result OnLastingThread(const std::function<Result()>& work);
 // Spare threads exit, and an idle sandbox wakes none.
 class Workers : public std::enable_shared_from_this<Workers> {
  public:
-  // Past this many commands at once, further ones wait their turn.
-  static constexpr size_t kMostThreads = 512;
-
-  using Handler = std::function<void(const seccomp_notif&)>;
+  // Past this many commands at once, further ones wait their turn. But if none ends for so long,
+  // they are `stuck`, and until one does, the handler must not block.
+  static constexpr size_t kMostCommands = 512;
+  static constexpr std::chrono::seconds kPatience{2};
+  using Handler = std::function<void(const seccomp_notif&, bool stuck)>;
 
   Workers(std::shared_ptr<const Listener> listener, Handler handler)
       : listener_(std::move(listener)), handler_(std::move(handler)) {}
@@ -45,11 +47,13 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   std::mutex mutex_;
   std::condition_variable changed_;
+  std::condition_variable command_ended_;
   std::set<pid_t> thread_ids_;
   size_t threads_ = 0;
   size_t idle_ = 0;
   bool called_ = false;  // since the watcher last looked
   bool watching_ = false;
+  bool stuck_ = false;
   bool stopped_ = false;
 };
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "policy/wording.h"
 #include "verbs/describe.h"
 
@@ -13,6 +11,21 @@ namespace rdmashim::broker {
 using policy::Need;
 using policy::Rule;
 using verbs::Role;
+
+namespace {
+
+Json ArgumentsOf(const verbs::Request& request) {
+  Json arguments = Json::object();
+  verbs::ForEachShown(request, [&](const verbs::Param& param, verbs::Bytes value) {
+    verbs::Text text;
+    verbs::DescribeValue(text, param, value);
+    const bool number = param.format == verbs::Format::kDecimal;
+    arguments[param.name.c_str()] = number ? Json(verbs::Load<int64_t>(value)) : Json(text.view());
+  });
+  return arguments;
+}
+
+}  // namespace
 
 Vetting::Vetting(const Call& call, std::string command, Json arguments)
     : call_(call), command_(std::move(command)), arguments_(std::move(arguments)) {}
@@ -91,27 +104,18 @@ Result Vetting::Reject(int error, std::string reason) {
   return refusal();
 }
 
+Result Vetting::RejectAsDirect() {
+  return Reject(EACCES, "it was made directly; call libc's ioctl, with librdmashim.so preloaded");
+}
+
 Event Vetting::MakeEvent(const Identity& who) const {
   Event event = {.who = who, .command = command_};
-  if (arguments_.is_object()) event.arguments = arguments_;
   if (decoded_) {
     event.command = request_.command->name.view();
-    request_.ForEachParam([&](const verbs::Param& param) {
-      const std::optional<verbs::Bytes> value = request_.Read(param);
-      if (param.name.view().empty() || !value) return;
-      verbs::Text text;
-      verbs::DescribeValue(text, param, *value);
-      Json& argument = event.arguments[param.name.c_str()];
-      argument = param.format == verbs::Format::kDecimal ? Json(verbs::Load<int64_t>(*value))
-                                                         : Json(text.view());
-    });
+    event.arguments = ArgumentsOf(request_);
+  } else if (arguments_.is_object()) {
+    event.arguments = arguments_;
   }
-  std::vector<std::string> shown;
-  for (const auto& [name, value] : event.arguments.items()) {
-    shown.push_back(
-        absl::StrCat(name, "=", value.is_string() ? value.get<std::string>() : value.dump()));
-  }
-  event.description = absl::StrCat(event.command, "(", absl::StrJoin(shown, ", "), ")");
   if (device_ != nullptr) event.device = device_->name;
   event.needs = needs_;
   event.verdict = verdict_;
@@ -125,10 +129,14 @@ Event Vetting::MakeEvent(const Identity& who) const {
   return event;
 }
 
+bool Vetting::recorded() const {
+  return !silent_ && (verdict_ != Verdict::kAllowed || call_.sandbox.config.policy.audit_all);
+}
+
 Result Vetting::Finish(Result result) {
   const Config& config = call_.sandbox.config;
   if (config.learning && !refused()) call_.sandbox.auditor.Learn(needs_);
-  if (!silent_ && (verdict_ != Verdict::kAllowed || config.policy.audit_all)) {
+  if (recorded()) {
     const Identity who =
         call_.session ? call_.session->identity() : Identity::Of(call_.ticket.thread);
     Event event = MakeEvent(who);

@@ -46,6 +46,8 @@ class Vetting {
 
   // Refuses what breaks the protocol, whatever the policy. Returns -error.
   Result Reject(int error, std::string reason);
+  // For an ioctl that did not come through the shim.
+  Result RejectAsDirect();
 
   // In audit mode, only what no policy could allow is refused.
   [[nodiscard]] bool refused() const { return verdict_ == Verdict::kRefused; }
@@ -54,7 +56,10 @@ class Vetting {
   // Keeps its record apart from those of the same command with another number.
   void Distinguish(uint64_t number) { variant_ = number; }
 
-  // The caller has been told of this already.
+  // Whether Finish will make a record, so that its arguments are worth working out.
+  [[nodiscard]] bool recorded() const;
+  void SetArguments(Json arguments) { arguments_ = std::move(arguments); }
+  // No record is made: the caller has been told already, or will ask again.
   void Silence() { silent_ = true; }
 
  private:

@@ -73,8 +73,7 @@ absl::Status AddInertNodes(const std::string& folder, const std::vector<HostNode
 }
 
 std::vector<std::string> HiddenFolders(const broker::Config& config) {
-  std::vector<std::string> folders =
-      broker::SelectionOf(config.policy, config.grant, config.gpus).hidden_functions;
+  std::vector<std::string> folders = config.hidden_functions;
   for (const broker::GrantedDevice& device : config.grant.initial()) {
     if (config.hides_devices() && !device.granted)
       folders.push_back(sysfs::Canonical(device.folder));
@@ -93,8 +92,7 @@ absl::Status WriteBundle(const std::string& folder, const broker::Config& config
   fs::permissions(shim, fs::perms(0555));
   spec.RemoveDevices({sandbox::HostNodes(), config.guarded});
   // /run is often noexec, which a user namespace cannot undo. A mount keeps its file too, if an
-  // upgrade
-  // replaces it and does not write into it.
+  // upgrade replaces it and does not write into it.
   spec.AddMount(spec.HasUserNamespace() ? files->library : shim, sandbox::kShimInContainer);
   spec.Preload();
   spec.HideInSys(HiddenFolders(config));
@@ -142,7 +140,7 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<HostNod
     fs::remove_all(*folder, ignored);
   };
   absl::Status status = WriteBundle(*folder, *config, nodes, spec);
-  UniqueFd server = broker::ContainerSocket(*folder, true);
+  UniqueFd server = broker::ContainerSocket(*folder, broker::SocketEnd::kListening);
   if (status.ok() && !server) status = absl::ErrnoToStatus(errno, "cannot listen in " + *folder);
   if (status.ok()) {
     // A runtime runs poststop hooks in the bundle, at `delete`.
@@ -150,7 +148,8 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<HostNod
                           std::move(lock), std::move(server), *policy, options, *offer,
                           spec.Capabilities()});
   }
-  if (status.ok()) status = JoinContainer(broker::ContainerSocket(*folder, false));
+  if (status.ok())
+    status = JoinContainer(broker::ContainerSocket(*folder, broker::SocketEnd::kConnected));
   if (!status.ok()) return status;
   std::move(remove).Cancel();
   line.Remove({"bundle", "b", "config"});

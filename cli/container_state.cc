@@ -39,7 +39,7 @@ absl::StatusOr<std::string> MakeStateFolder(const std::string& id, const std::st
   if (!lock || fchmod(lock.get(), 0711) != 0 || flock(lock.get(), LOCK_EX) != 0) {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot make a folder in ", kStateRoot));
   }
-  if (const absl::Status status = WriteJson(folder + "/root", root); !status.ok()) return status;
+  if (absl::Status status = WriteJson(folder + "/root", root); !status.ok()) return status;
   return folder;
 }
 
@@ -65,7 +65,8 @@ void RemoveStateFolder(const std::string& folder) {
   for (int waits = 0; lock && waits < 500 && flock(lock.get(), LOCK_EX | LOCK_NB) != 0; ++waits) {
     usleep(10'000);
   }
-  const pid_t broker = sandbox::PeerOf(broker::ContainerSocket(folder, false).get()).pid;
+  const pid_t broker =
+      sandbox::PeerOf(broker::ContainerSocket(folder, broker::SocketEnd::kConnected).get()).pid;
   if (broker > 0) kill(broker, SIGKILL);
   std::error_code ignored;
   std::filesystem::remove_all(folder, ignored);

@@ -1,6 +1,5 @@
 #include "cli/exec.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "broker/log.h"
+#include "broker/process.h"
 #include "cli/failure.h"
 #include "sandbox/nodes.h"
 #include "sandbox/unique_fd.h"
@@ -43,7 +43,7 @@ int RunWithOutput(const std::vector<std::string>& command, int output) {
   if (child == 0) {
     if (output >= 0) {
       dup2(output, STDOUT_FILENO);
-      dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO);
+      broker::PointAtNull(STDERR_FILENO);
     }
     _exit(Exec(command));
   }

@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -10,6 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "broker/auditor.h"
 #include "broker/config.h"
 #include "cli/exec.h"
 #include "cli/failure.h"
@@ -23,8 +25,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Returns the command's status once it, all that it left running, and the broker have ended.
-int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& command) {
+// Returns the command's status once it, all that it left running, and the broker have ended. If it
+// cannot be started, that is said, and a byte is written to `failure`.
+int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& command,
+                int failure) {
   // The terminal's signals reach the command by themselves, and what it did until then is worth
   // keeping.
   sigset_t handled;
@@ -36,10 +40,12 @@ int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& 
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 
   pid_t child = fork();
-  if (child < 0) return Fail(absl::ErrnoToStatus(errno, "fork"));
-  if (child == 0) {
+  if (child <= 0) {
     sigprocmask(SIG_SETMASK, &before, nullptr);
-    _exit(Run(options, command));
+    const int status = child < 0 ? Fail(absl::ErrnoToStatus(errno, "fork")) : Run(options, command);
+    std::ignore = write(failure, "", 1);
+    if (child < 0) return status;
+    _exit(status);
   }
   int result = protocol::kFailureStatus;
   while (true) {
@@ -58,12 +64,25 @@ int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& 
   }
 }
 
+// The start of the file. It is a policy by itself, under which the command runs.
+absl::StatusOr<std::string> Heading(const std::vector<std::string>& accept,
+                                    const std::vector<std::string>& command) {
+  const std::string line = accept.empty() ? "" : "accept = " + broker::Dump(accept) + "\n";
+  if (absl::Status status = policy::ParsePolicy(line, "--accept").status(); !status.ok())
+    return status;
+  return absl::StrCat("# The tightest policy that allows one run of:\n#   ",
+                      Printable(absl::StrJoin(command, " ")), "\n", line);
+}
+
 }  // namespace
 
-int Learn(const std::string& output, const std::vector<std::string>& command) {
+int Learn(const std::string& output, const std::vector<std::string>& accept,
+          const std::vector<std::string>& command) {
   if (sandbox::IsConfined())
     return Fail("already in a sandbox, whose policy would hide needs; learn outside it");
 
+  const absl::StatusOr<std::string> heading = Heading(accept, command);
+  if (!heading.ok()) return Fail(heading.status());
   // Beside the output, so that an older policy there is replaced whole or not at all.
   std::string draft = fs::absolute(output).native() + ".XXXXXX";
   const UniqueFd file(mkostemp(draft.data(), O_CLOEXEC));
@@ -76,13 +95,13 @@ int Learn(const std::string& output, const std::vector<std::string>& command) {
   const mode_t mask = umask(0);
   umask(mask);
   fchmod(file.get(), 0666 & ~mask);
-  const std::string heading = absl::StrCat("# The tightest policy that allows one run of:\n#   ",
-                                           Printable(absl::StrJoin(command, " ")), "\n");
-  std::ignore = write(file.get(), heading.data(), heading.size());
+  std::ignore = write(file.get(), heading->data(), heading->size());
 
   unsetenv("RDMASHIM_POLICY");
-  const int status = RunToTheEnd({.policy = "", .devices = {}, .learn = draft}, command);
-  if (status >= protocol::kFailureStatus && status <= 127) return status;  // it did not run
+  const UniqueFd failure(memfd_create("failure", MFD_CLOEXEC));
+  const int status =
+      RunToTheEnd({.policy = accept.empty() ? "" : draft, .learn = draft}, command, failure.get());
+  if (lseek(failure.get(), 0, SEEK_END) > 0) return status;
 
   // The last key that the broker writes.
   const absl::StatusOr<policy::Policy> learnt =

@@ -8,6 +8,7 @@
 #include "cli/reports.h"
 #include "cli/run.h"
 #include "policy/values.h"
+#include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -77,6 +78,10 @@ int Main(int argc, char** argv) {
   CLI::App& learn =
       *app.add_subcommand("learn", "Run a command, and write the tightest policy for that run");
   AddFile(learn, "-o,--output", file, "Where to write the policy")->required();
+  std::vector<std::string> accept;
+  learn.add_option("--accept", accept, "Do without this guarantee, as the policy's accept does")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
   AddCommand(learn, command);
 
   CLI::App& status =
@@ -109,9 +114,11 @@ int Main(int argc, char** argv) {
   }
   if (daemon) broker::RunDaemon(UniqueFd(channel), options);
   if (check) return Check(file, against, output);
-  if (learn) return Learn(file, command);
+  if (learn) return Learn(file, accept, command);
   if (status) return Status(output);
   if (doctor) return Doctor(output);
+  // A sandbox has applied its own policy already, and the file may since have moved.
+  if (topo && topo.count("--policy") == 0 && sandbox::IsConfined()) options.policy.clear();
   if (topo) return Topo(options, sysfs_root, output);
   return Run(options, command);
 }

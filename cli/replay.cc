@@ -116,7 +116,7 @@ class Replay {
 
 absl::StatusOr<Json> ReplayLog(const Policy& policy, const std::string& path) {
   Replay replay(policy);
-  if (const absl::Status status = replay.Read(path); !status.ok()) return status;
+  if (absl::Status status = replay.Read(path); !status.ok()) return status;
   return replay.Report();
 }
 

@@ -34,7 +34,7 @@ bool Enter(const std::string& self, const broker::Options& options, verbs::Text&
   }
   std::vector<const char*> arguments;
   if (!options.policy.empty()) arguments = {"--policy", options.policy.c_str()};
-  if (!options.learn.empty()) arguments = {"--learn", options.learn.c_str()};
+  if (!options.learn.empty()) arguments.insert(arguments.end(), {"--learn", options.learn.c_str()});
   for (const std::string& device : options.devices) {
     arguments.insert(arguments.end(), {"--device", device.c_str()});
   }

@@ -13,6 +13,7 @@ namespace rdmashim::cli {
 int Run(const broker::Options& options, const std::vector<std::string>& command);
 
 // `rdmashim learn`. Returns the command's exit status.
-int Learn(const std::string& output, const std::vector<std::string>& command);
+int Learn(const std::string& output, const std::vector<std::string>& accept,
+          const std::vector<std::string>& command);
 
 }  // namespace rdmashim::cli

@@ -40,7 +40,7 @@ int FailFor(const RuntimeLine& line, const absl::Status& status) {
 int Hook(const std::string& folder) {
   const broker::ContainerRequest request = {broker::ContainerRequest::Kind::kBegin,
                                             json::parse(std::cin).at("pid").get<pid_t>()};
-  const UniqueFd link = broker::ContainerSocket(folder, false);
+  const UniqueFd link = broker::ContainerSocket(folder, broker::SocketEnd::kConnected);
   broker::ContainerReply reply{};
   UniqueFd none;
   if (!sandbox::SendWithFd(link.get(), &request, sizeof request, -1) ||
@@ -79,7 +79,7 @@ void BecomeBuildOf(pid_t broker, const Words& words) {
 }
 
 absl::Status PrepareExec(RuntimeLine& line, const std::string& folder, const Words& words) {
-  const UniqueFd link = broker::ContainerSocket(folder, false);
+  const UniqueFd link = broker::ContainerSocket(folder, broker::SocketEnd::kConnected);
   if (link) BecomeBuildOf(sandbox::PeerOf(link.get()).pid, words);
   const absl::StatusOr<OciSpec> spec =
       OciSpec::Parse(sandbox::ReadProcFile(folder + "/config.json").value_or("{}"), folder);

@@ -63,6 +63,8 @@ uint64_t Number(const Json& object, const char* key) { return object.at(key).get
 std::string Paragraph(const Json& sandbox) {
   std::vector<std::string> devices;
   for (const Json& device : sandbox.at("devices")) devices.push_back(Printable(device));
+  for (const Json& gpu : sandbox.value("gpus", Json::array()))
+    devices.push_back(absl::StrCat("GPU", gpu.get<unsigned>()));
   const std::string file = Text(sandbox, "policy_file");
   std::string text = absl::StrFormat(
       "sandbox %s  user %d  pid %d %s\n  policy   %s (%s, %s)\n  devices  %s\n  processes using "
@@ -94,7 +96,7 @@ std::string Paragraph(const Json& sandbox) {
 
 // Nothing if it has just ended, or is another user's.
 std::optional<Json> Ask(const std::string& name) {
-  const UniqueFd link = broker::StatusSocket(name, false);
+  const UniqueFd link = broker::StatusSocket(name, broker::SocketEnd::kConnected);
   const ucred peer = sandbox::PeerOf(link.get());
   if (!link || (geteuid() != 0 && peer.uid != geteuid())) return std::nullopt;
   const std::optional<std::string> answer = ReadAll(link.get());

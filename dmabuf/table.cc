@@ -44,6 +44,15 @@ const Row* FindUvmRequest(uint32_t request, unsigned driver) {
   return Find(kUvmRequests, request, driver);
 }
 
+const Escape* FindEscapeOfOtherSize(uint32_t request) {
+  const uint32_t number = request & 0xff;
+  if (request == number ||
+      std::ranges::count(kTrappedAtAnySize, number, &RequestPattern::value) == 0) {
+    return nullptr;
+  }
+  return std::ranges::find(kEscapes, number, &Escape::number);
+}
+
 std::vector<RequestPattern> TrappedRequests(uint32_t capabilities, unsigned driver) {
   std::vector<RequestPattern> patterns;
   for (const Escape& escape : kEscapes) {

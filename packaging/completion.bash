@@ -15,7 +15,7 @@ _rdmashim() {
         1:*) words='run check learn status topo doctor --help --version' ;;
         *:run) words='--policy --device --gpu --help --' ;;
         *:check) [[ $word != -* ]] || words='--against --json --help' ;;
-        *:learn) words='--output --help --' ;;
+        *:learn) words='--output --accept --help --' ;;
         *:status) words='--json --prometheus --help' ;;
         *:topo) words='--policy --device --gpu --sysfs-root --json --help' ;;
         *:doctor) words='--json --help' ;;

@@ -9,7 +9,7 @@ shift words
 case $words[1] in
   run) _arguments -S $grant '*::command:_normal' ;;
   check) _arguments '--against:log:_files' --json ':policy:_files' ;;
-  learn) _arguments -S {-o,--output}':policy:_files' '*::command:_normal' ;;
+  learn) _arguments -S {-o,--output}':policy:_files' '*--accept:guarantee:' '*::command:_normal' ;;
   status) _arguments --json --prometheus ;;
   topo) _arguments $grant '--sysfs-root:capture:_directories' --json ;;
   doctor) _arguments --json ;;

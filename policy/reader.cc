@@ -242,7 +242,7 @@ std::vector<Setting> Settings() {
          return ReadOne(e, [&](const std::string& text) {
            absl::Status status =
                ReadName(e.node.is_string() ? text : "", "a path, or \"syslog\"", p.audit_file);
-           if (absl::EqualsIgnoreCase(p.audit_file, kSyslog.data())) p.audit_file = kSyslog;
+           if (absl::EqualsIgnoreCase(p.audit_file, std::string(kSyslog))) p.audit_file = kSyslog;
            return status;
          });
        }},
@@ -361,7 +361,7 @@ absl::StatusOr<std::string> ReadPolicyText(const std::string& path) {
 }
 
 absl::StatusOr<Policy> ParsePolicy(std::string_view text, const std::string& path) {
-  if (const absl::Status status = CheckText(text, path); !status.ok()) return status;
+  if (absl::Status status = CheckText(text, path); !status.ok()) return status;
   const toml::parse_result parsed = toml::parse(text, std::string_view(path));
   if (!parsed) return ErrorAt(parsed.error().source(), std::string(parsed.error().description()));
   Policy policy;

@@ -60,7 +60,7 @@ absl::StatusOr<uint64_t> ParseNumber(absl::string_view text, uint64_t most) {
 }
 
 absl::StatusOr<uint64_t> ParseSize(absl::string_view text) {
-  const absl::Status bad = InvalidArgumentError(
+  absl::Status bad = InvalidArgumentError(
       "a size such as \"64GiB\", \"64 GB\" or \"1.5g\", or a whole number of bytes");
   const std::string plain = Plain(text);
   const size_t unit_at = std::min(plain.find_first_not_of("0123456789."), plain.size());
@@ -134,7 +134,7 @@ absl::StatusOr<std::string> ParseGpu(const std::string& text) {
   if (const absl::StatusOr<uint64_t> index = ParseNumber(text, UINT16_MAX); index.ok()) {
     return absl::StrCat(*index);
   }
-  const std::string plain = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  std::string plain = Plain(text);
   constexpr size_t kUuidSize = 40;
   const bool uuid = plain.size() == kUuidSize && plain.starts_with("gpu-") &&
                     plain.find_first_not_of("0123456789abcdef-", 3) == std::string::npos;

@@ -103,6 +103,7 @@ std::string ValueOf(const Need& need) {
 
 std::optional<Need> ParseNeed(const std::string& key, const std::string& value) {
   std::vector<Need> candidates;
+  candidates.reserve(kRuleInfo.size());
   for (size_t rule = 0; rule < kRuleInfo.size(); ++rule) {
     candidates.push_back({.rule = static_cast<Rule>(rule)});
   }

@@ -17,6 +17,11 @@
 namespace rdmashim::sysfs {
 namespace {
 
+// Names that differ in a number, such as PCI addresses, in that number's order.
+bool ShorterFirst(const std::string& one, const std::string& other) {
+  return one.size() != other.size() ? one.size() < other.size() : one < other;
+}
+
 std::string FunctionAt(const std::string& root, const std::string& address) {
   return Canonical(absl::StrCat(root, "/bus/pci/devices/", address));
 }
@@ -33,8 +38,7 @@ std::vector<std::string> Scan(const std::string& root, std::string_view class_pr
 }
 
 std::vector<Gpu> Number(const std::string& root, std::vector<std::string> addresses) {
-  // A longer domain is a higher one.
-  std::ranges::stable_sort(addresses, {}, &std::string::size);
+  std::ranges::sort(addresses, ShorterFirst);
   std::vector<Gpu> gpus;
   gpus.reserve(addresses.size());
   for (const std::string& address : addresses) {
@@ -47,7 +51,7 @@ std::vector<Gpu> GpusOfNodes(const std::string& dev) {
   std::vector<Gpu> gpus;
   if (access((dev + "/nvidiactl").c_str(), F_OK) != 0) return gpus;
   std::vector<std::string> names = ListFolder(dev);
-  std::ranges::stable_sort(names, {}, &std::string::size);
+  std::ranges::sort(names, ShorterFirst);
   for (absl::string_view name : names) {
     if (unsigned minor = 0;
         absl::ConsumePrefix(&name, "nvidia") && absl::SimpleAtoi(name, &minor)) {

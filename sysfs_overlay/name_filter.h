@@ -17,7 +17,6 @@ class NameFilter {
  public:
   // Stand for every device number ("231:192") and for every PCI address.
   static constexpr std::string_view kDeviceNumber = "0:0";
-  static constexpr std::string_view kPciAddress = "0000:00:00.0";
 
   constexpr void Add(std::string_view name) {
     if (name.empty() || Matches(name)) return;

@@ -203,24 +203,22 @@ Answer Judge(const NetlinkView& view, const Message& request) {
 
 }  // namespace
 
-std::vector<std::string> NetlinkView::Serve(std::string_view datagram, uint32_t port) const {
+std::vector<std::string> NetlinkView::Serve(const Message& request, uint32_t port) const {
   std::vector<std::string> replies;
-  for (const Message& request : Message::Parse(datagram)) {
-    const nlmsghdr& asked = request.header;
-    const auto reply = [&](uint16_t type, uint16_t flags, const std::string& body) {
-      replies.push_back(Message{{0, type, flags, asked.nlmsg_seq, port}, body}.Bytes());
-    };
-    const bool control =
-        asked.nlmsg_type < NLMSG_MIN_TYPE || (asked.nlmsg_flags & NLM_F_REQUEST) == 0;
-    const Answer answer = control ? Answer{} : Judge(*this, request);
-    for (const Message& message : answer.messages) {
-      reply(message.header.nlmsg_type, message.header.nlmsg_flags, message.body);
-    }
-    if (answer.dump) {
-      reply(NLMSG_DONE, NLM_F_MULTI, BytesOf(-answer.error));
-    } else if (answer.error != 0 || (asked.nlmsg_flags & NLM_F_ACK) != 0) {
-      reply(NLMSG_ERROR, NLM_F_CAPPED, BytesOf(nlmsgerr{-answer.error, asked}));
-    }
+  const nlmsghdr& asked = request.header;
+  const auto reply = [&](uint16_t type, uint16_t flags, const std::string& body) {
+    replies.push_back(Message{{0, type, flags, asked.nlmsg_seq, port}, body}.Bytes());
+  };
+  const bool control =
+      asked.nlmsg_type < NLMSG_MIN_TYPE || (asked.nlmsg_flags & NLM_F_REQUEST) == 0;
+  const Answer answer = control ? Answer{} : Judge(*this, request);
+  for (const Message& message : answer.messages) {
+    reply(message.header.nlmsg_type, message.header.nlmsg_flags, message.body);
+  }
+  if (answer.dump) {
+    reply(NLMSG_DONE, NLM_F_MULTI, BytesOf(-answer.error));
+  } else if (answer.error != 0 || (asked.nlmsg_flags & NLM_F_ACK) != 0) {
+    reply(NLMSG_ERROR, NLM_F_CAPPED, BytesOf(nlmsgerr{-answer.error, asked}));
   }
   return replies;
 }

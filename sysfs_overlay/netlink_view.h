@@ -11,8 +11,8 @@
 namespace rdmashim::sysfs {
 
 struct NetlinkView {
-  // The datagrams that answer one, for a socket with this port id.
-  [[nodiscard]] std::vector<std::string> Serve(std::string_view datagram, uint32_t port) const;
+  // The datagrams that answer it, for a socket with this port id.
+  [[nodiscard]] std::vector<std::string> Serve(const Message& request, uint32_t port) const;
 
   std::function<bool(const std::string& name)> shows_device;
   std::function<bool()> shows_cm;

@@ -26,6 +26,11 @@ std::vector<Port> Port::AllOf(const RdmaDevice& device) {
 
 bool Port::IsInfiniBand() const { return ReadAttribute(folder_ + "link_layer") == "InfiniBand"; }
 
+bool Port::MayBeInfiniBand() const {
+  const std::string link = ReadAttribute(folder_ + "link_layer");
+  return link.empty() || link == "InfiniBand";
+}
+
 std::optional<Port::Gid> Port::GidAt(unsigned index) const {
   Gid gid{};
   const std::string text = ReadAttribute(absl::StrCat(folder_, "gids/", index));

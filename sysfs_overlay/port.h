@@ -18,8 +18,9 @@ class Port {
   Port(const RdmaDevice& device, unsigned number);
   static std::vector<Port> AllOf(const RdmaDevice& device);
 
-  // If not, packets go by GID.
+  // If not, packets go by GID. They differ if it cannot be read, as after a rename.
   [[nodiscard]] bool IsInfiniBand() const;
+  [[nodiscard]] bool MayBeInfiniBand() const;
 
   [[nodiscard]] std::optional<Gid> GidAt(unsigned index) const;
   [[nodiscard]] std::optional<uint16_t> PkeyAt(unsigned index) const;

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "sysfs_overlay/files.h"
+
 namespace rdmashim::sysfs {
 namespace {
 
@@ -16,10 +18,8 @@ constexpr size_t kNone = std::string_view::npos;
 // Whether `path` is, or lies below, one in the list.
 bool IsWithinAny(std::string_view path, std::string_view list) {
   while (!list.empty()) {
-    const std::string_view folder = list.data();
-    if (path.starts_with(folder) && (path.size() == folder.size() || path[folder.size()] == '/')) {
-      return true;
-    }
+    const std::string_view folder = {list.begin(), std::ranges::find(list, '\0')};
+    if (IsWithin(path, folder)) return true;
     list.remove_prefix(folder.size() + 1);
   }
   return false;
@@ -32,7 +32,7 @@ std::string_view DeviceFolder(std::string_view path, std::string_view top) {
     if (end == kNone) break;
     const std::string_view name(&path[at + 1], end - at - 1);
     if (std::ranges::find(kRdmaClasses, name) != kRdmaClasses.end()) {
-      return {path.data(), std::min(path.find('/', end + 1), path.size())};
+      return {path.begin(), std::min(path.find('/', end + 1), path.size())};
     }
     at = end;
   }

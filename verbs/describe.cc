@@ -118,11 +118,9 @@ void DescribeValue(Text& text, const Param& param, Bytes value) {
 void Describe(Text& text, const Request& request) {
   text.Add("%s(", request.command->name.c_str());
   const char* separator = "";
-  request.ForEachParam([&](const Param& param) {
-    const std::optional<Bytes> value = request.Read(param);
-    if (param.name.view().empty() || !value) return;
+  ForEachShown(request, [&](const Param& param, Bytes value) {
     text.Add("%s%s=", separator, param.name.c_str());
-    DescribeValue(text, param, *value);
+    DescribeValue(text, param, value);
     separator = ", ";
   });
   text.Add(")");

@@ -6,6 +6,15 @@
 
 namespace rdmashim::verbs {
 
+// Visits the parameters that have a name and a value.
+template <typename Visitor>
+void ForEachShown(const Request& request, Visitor visit) {
+  request.ForEachParam([&](const Param& param) {
+    const std::optional<Bytes> value = request.Read(param);
+    if (value && !param.name.view().empty()) visit(param, *value);
+  });
+}
+
 // Adds, say, "reg_mr(pd_handle=0, start=0x7f00, length=4096, access_flags=local_write)".
 void Describe(Text& text, const Request& request);
 

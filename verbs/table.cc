@@ -59,7 +59,7 @@ static_assert(std::ranges::all_of(vendor::kExtensions,
               "a vendor extends only commands that exist and run in the caller");
 
 template <typename Table, typename Predicate>
-const typename Table::value_type* FindIf(const Table& table, Predicate predicate) {
+const auto* FindIf(const Table& table, Predicate predicate) {
   const auto* found = std::ranges::find_if(table, predicate);
   return found == table.end() ? nullptr : found;
 }

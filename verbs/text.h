@@ -12,7 +12,6 @@ namespace rdmashim::verbs {
 // What does not fit is cut off.
 class Text {
  public:
-  // NOLINTNEXTLINE(cert-dcl50-cpp): the compiler checks the format
   [[gnu::format(printf, 2, 3)]] Text& Add(const char* format, ...) {
     va_list args;
     va_start(args, format);

@@ -129,8 +129,10 @@ void Netlink(std::string_view input) {
             messages.resize(std::min<size_t>(messages.size(), 3));
             return sysfs::Answer{messages, 0, dump};
           }};
-  for (const std::string& reply : view.Serve(input.substr(0, 512), 1))
-    Check(sysfs::Message::Parse(reply).size() == 1);
+  for (const sysfs::Message& request : sysfs::Message::Parse(input.substr(0, 512))) {
+    for (const std::string& reply : view.Serve(request, 1))
+      Check(sysfs::Message::Parse(reply).size() == 1);
+  }
 }
 
 void Paths(std::string_view input) {
@@ -174,8 +176,8 @@ void Oci(std::string_view input) try {
   spec->HideInSys({"/sys/x"});
   spec->AddHook({"/hook"});
   spec->Preload();
-} catch (
-    const nlohmann::json::exception&) {  // NOLINT(bugprone-empty-catch): the wrapper reports these
+} catch (const nlohmann::json::exception&) {
+  return;  // the wrapper reports these
 }
 
 }  // namespace

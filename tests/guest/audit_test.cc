@@ -316,8 +316,8 @@ TEST_P(Audit, StatusShowsLiveSandboxesToTheirUserAndRoot) {
   // The broker itself refuses another user, whatever the client.
   InChild([&] {
     ASSERT_EQ(setuid(kNobody), 0);
-    const UniqueFd link =
-        broker::StatusSocket("rdmashim/" + sandboxes[0]["sandbox"].get<std::string>(), false);
+    const UniqueFd link = broker::StatusSocket(
+        "rdmashim/" + sandboxes[0]["sandbox"].get<std::string>(), broker::SocketEnd::kConnected);
     char byte = 0;
     ssize_t size = 0;
     Eventually([&] { return (size = read(link.get(), &byte, 1)) >= 0; });

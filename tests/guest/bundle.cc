@@ -49,7 +49,7 @@ Bundle::Bundle(std::string runtime, const Words& nodes, const std::string& scrip
   }
 }
 
-Bundle::~Bundle() {
+Bundle::~Bundle() {  // NOLINT(*-exception-escape): that would rightly end the test
   if (fs::exists(state.path() + "/" + id)) Execute(Command({"delete", "--force", id}));
 }
 

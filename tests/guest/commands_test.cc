@@ -216,7 +216,7 @@ TEST_P(Commands, GarbageInTheMailboxDoesNotHurtTheBroker) {
       rogue.MapSlot(0);
       const int verbs_fd = rogue.OpenContext(kNode0);
       const int cm_fd = rogue.Open(kCmNode);
-      std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): repeatable on purpose
+      std::mt19937 random(1);
       const auto small = [&] {
         return static_cast<uint16_t>(random() % 8 == 0 ? random() : random() % 20);
       };

@@ -145,13 +145,16 @@ void StartTimer(int flags, long microseconds, int signal = SIGALRM) {
   event.sigev_signo = signal;
   timer_t timer{};
   const itimerspec repeating = {{0, microseconds * 1000}, {0, microseconds * 1000}};
-  ASSERT_EQ(timer_create(CLOCK_MONOTONIC, &event, &timer) | timer_settime(timer, 0, &repeating, nullptr), 0);
+  ASSERT_EQ(
+      timer_create(CLOCK_MONOTONIC, &event, &timer) | timer_settime(timer, 0, &repeating, nullptr),
+      0);
 }
 
 // A create that ran twice would leave an object over, and a destroy that ran twice would fail.
 TEST_P(Concurrency, SignalsNeitherFailNorRepeatCommands) {
   // The shim does not hold SIGHUP back.
-  for (const std::pair<int, int>& timer : {std::pair(0, SIGALRM), {SA_RESTART, SIGALRM}, {0, SIGHUP}}) {
+  for (const std::pair<int, int>& timer :
+       {std::pair(0, SIGALRM), {SA_RESTART, SIGALRM}, {0, SIGHUP}}) {
     Confined("rdma.limits.pds = 2", [&] {
       rdma_event_channel* channel = rdma_create_event_channel();
       ibv_context* context = OpenDevice();
@@ -222,6 +225,31 @@ TEST_P(Concurrency, ARepeatedCallGetsTheFirstResultAndANewOneRuns) {
     --rogue.sequence;
     EXPECT_EQ(rogue.InBroker(fd, destroy.ioctl), 0);
     EXPECT_EQ(rogue.InBroker(fd, destroy.ioctl), -ENOENT);
+  });
+}
+
+TEST_P(Concurrency, ThreadsThatFirstUseAnInheritedChannelTogetherAreAllWoken) {
+  NativeAndConfined("", [](bool /*confined*/) {
+    for (int round = 0; round < 10; ++round) {
+      InChild([] {
+        constexpr int kThreads = 4;
+        rdma_event_channel* channel = rdma_create_event_channel();
+        std::vector<rdma_cm_id*> ids;
+        while (ids.size() < kThreads) ids.push_back(CreateId(channel));
+        channel->fd = dup(channel->fd);
+        std::latch all_ready(kThreads);
+        std::vector<std::jthread> waiters;
+        while (waiters.size() < kThreads) {
+          waiters.emplace_back([&] {
+            all_ready.arrive_and_wait();
+            EXPECT_EQ(NextEvent(channel), RDMA_CM_EVENT_ADDR_RESOLVED);
+          });
+        }
+        std::this_thread::sleep_for(100ms);
+        for (rdma_cm_id* id : ids)
+          rdma_resolve_addr(id, nullptr, SocketAddress(kAddress0, 7004).get(), 5000);
+      });
+    }
   });
 }
 

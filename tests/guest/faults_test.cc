@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <filesystem>
@@ -63,7 +64,7 @@ TEST_P(Faults, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
   const Launch quiet = {
       .policy = kPolicy, .env = {"RDMASHIM_LOG=error", "RDMASHIM_EARLY_CHECK=0"}, .timeout = 800s};
   Inside(quiet, [] {
-    std::minstd_rand random(1);  // NOLINT(cert-*): repeatable on purpose
+    std::minstd_rand random(1);
     const pid_t broker = OwnBroker();
     auto& rounds = *static_cast<std::atomic<int>*>(
         mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
@@ -145,7 +146,7 @@ constexpr const char* kAddress2 = "203.0.113.1";
 void WatchTheHostChange() {
   Loopback link(false, false, "rxe2", kAddress2);
   fcntl(link.context->async_fd, F_SETFL, O_NONBLOCK);
-  std::cout << link.RoundTrip("begun") << std::endl;
+  std::cout << link.RoundTrip("begun") << "\n";
   for (const char* step : {"address", "down", "removed"}) {
     ASSERT_TRUE(Eventually(
         [&] { return access((std::string(getenv("STEPS")) + "/" + step).c_str(), F_OK) == 0; }));
@@ -161,10 +162,10 @@ void WatchTheHostChange() {
     // rxe unmaps nothing, so the post gets as far as its doorbell.
     link.PostSend(step);
     usleep(200'000);
-    std::cout << ", post " << link.PostSend(step) << std::endl;
+    std::cout << ", post " << link.PostSend(step) << "\n";
   }
   std::cout << "destroyed " << ibv_destroy_qp(link.sender) << " closed "
-            << ibv_close_device(link.context) << std::endl;
+            << ibv_close_device(link.context) << "\n";
 }
 
 TEST_P(Faults, ADeviceThatChangesAndGoesLooksAsItDoesNatively) {
@@ -205,7 +206,7 @@ TEST_P(Faults, AProcessThatFloodsAndScribblesHarmsOnlyItself) {
       rogue.MapSlot(0);
       const int fd = rogue.OpenContext(kNode0);
       std::thread([&] {
-        std::minstd_rand random(2);  // NOLINT(cert-*): repeatable on purpose
+        std::minstd_rand random(2);
         for (auto* bytes = reinterpret_cast<volatile uint8_t*>(rogue.mailbox);;) {
           bytes[random() % (offsetof(protocol::Mailbox, slots) + 1200)] = random();
           reinterpret_cast<volatile uint8_t*>(rogue.tail())[random() % 4096] = random();
@@ -232,6 +233,67 @@ TEST_P(Faults, AProcessHasAtMostSoManyNodesOpen) {
     InChild([] { EXPECT_EQ(Loopback().RoundTrip("fine"), "fine"); });
   });
   EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("may have 1024 RDMA nodes open")));
+}
+
+TEST_P(Faults, AProcessThatHoardsFdsLeavesTheOthersWorking) {
+  const Launch few = {.policy = "", .before_exec = [] {
+                        const rlimit files = {200, 200};
+                        setrlimit(RLIMIT_NOFILE, &files);
+                      }};
+  const Outcome outcome = Inside(few, [] {
+    Loopback link;
+    std::array<int, 2> full{};
+    ASSERT_EQ(pipe(full.data()), 0);
+    const pid_t hoarder = fork();
+    if (hoarder == 0) {
+      while (open(kCmNode, O_RDWR) >= 0) {
+      }
+      const int error = errno;
+      _exit(write(full[1], &error, sizeof error) < 0 ? 1 : pause());
+    }
+    int error = 0;
+    ASSERT_EQ(read(full[0], &error, sizeof error), sizeof error);
+    EXPECT_EQ(error, ENFILE);
+    EXPECT_EQ(ErrorOf(ibv_alloc_pd(link.context)), 0);
+    EXPECT_EQ(link.RoundTrip("fine"), "fine");
+    InChild([] { EXPECT_EQ(ErrorOf(open(kCmNode, O_RDWR)), ENOMEM); });
+    kill(hoarder, SIGKILL);
+    EXPECT_TRUE(Eventually([] { return open(kCmNode, O_RDWR) >= 0; }));
+  });
+  EXPECT_THAT(outcome.Messages(),
+              testing::AllOf(testing::SizeIs(2), testing::Each(HasSubstr("ulimit -Hn"))));
+}
+
+// The broker opens a new file in / for the program, and a lease holds each such open up.
+TEST_P(Faults, WithEveryThreadStuckACommandIsRefusedQuickly) {
+  const HostChange lease("sysctl -q fs.lease-break-time=600",
+                         "sysctl -q fs.lease-break-time=45; rm -f /leased");
+  const Outcome outcome = Confined("", [] {
+    ibv_context* context = OpenDevice();
+    const pid_t broker = OwnBroker();
+    std::ignore = signal(SIGIO, SIG_IGN);
+    const int leased = open("/leased", O_RDWR | O_CREAT, 0600);
+    ASSERT_EQ(fcntl(leased, F_SETLEASE, F_WRLCK), 0);
+    std::atomic<int> opened = 0;
+    std::vector<std::jthread> threads;
+    while (threads.size() < 512) {
+      threads.emplace_back([&] { opened += close(open("/leased", O_RDONLY)) == 0 ? 1 : 0; });
+    }
+    // Each has one more, with its caller's rights.
+    ASSERT_TRUE(Eventually([&] { return StatusField("Threads", std::to_string(broker)) > 1026; }));
+
+    EXPECT_EQ(ErrorOf(ibv_alloc_pd(context)), ENOMEM);
+    const auto refused = steady_clock::now();
+    for (int i = 0; i < 5; ++i) EXPECT_EQ(ErrorOf(ibv_alloc_pd(context)), ENOMEM);
+    EXPECT_LT(steady_clock::now() - refused, 2s);
+    EXPECT_LT(StatusField("Threads", std::to_string(broker)), 1032);
+
+    fcntl(leased, F_SETLEASE, F_UNLCK);
+    threads.clear();
+    EXPECT_EQ(opened, 512);
+    EXPECT_EQ(Loopback().RoundTrip("well again"), "well again");
+  });
+  EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("512 commands are stuck")));
 }
 
 TEST_P(Faults, ASoakLeavesTheBrokerAsItWasAndThenIdle) {

@@ -118,6 +118,8 @@ TEST_P(GpuNodesRoot, NodeRepairNeverReachesTheRealNodes) {
           std::string("ModifyDeviceFiles: ") + (confined ? "0" : "1") + "\nDeviceFileMode: 438\n");
       struct stat status {};
       EXPECT_EQ(chmod("/dev/nvidia-uvm", 0600) + chown("/dev/nvidia-uvm", 1, 1) +
+                    fchmodat(AT_FDCWD, "/dev/nvidia-uvm", 0640, 0) +
+                    fchownat(AT_FDCWD, "/dev/nvidia-uvm", 2, 2, 0) +
                     stat("/dev/nvidia-uvm", &status),
                 0);
       EXPECT_EQ(status.st_mode == (S_IFCHR | 0666) && status.st_uid == 0, confined);
@@ -205,6 +207,19 @@ TEST_P(GpuNodesRoot, AnUnknownDriverStopsTheProgramUnlessAccepted) {
        {"accept = '610.43.02'", "accept = 610", "accept = 'nvidia_driver'", "gpu.devices = []"}) {
     EXPECT_EQ(Execute({.argv = {"echo", "ran"}, .policy = policy}).out, "ran\n") << policy;
   }
+}
+
+TEST_P(GpuNodesRoot, AnUnknownDriversExportOfANewSizeNeverReachesIt) {
+  const StandIns hardware("610.43.02");
+  const Outcome outcome = NativeAndConfined("accept = 610", [](bool confined) {
+    // The stand-in has no such sizes, and would say EINVAL itself. The filter goes by number alone.
+    for (const uint32_t request : {EscapeRequest(0xd9, 2616), EscapeRequest(0xd3, 24)}) {
+      EXPECT_EQ(ErrorOf(Raw(open("/dev/null", O_RDWR), request, nullptr)),
+                confined ? EINVAL : ENOTTY);
+    }
+  });
+  EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("EXPORT_TO_DMABUF_FD(size=2616)"),
+                                              HasSubstr("IOCTL_XFER_CMD(size=24)")));
 }
 
 TEST_P(GpuNodesRoot, TheCommandsKnowOfGpus) {

@@ -90,7 +90,7 @@ TEST_P(RootInvisible, AThousandSpawnedChildrenCostTheParentNothing) {
       pid_t child = 0;
       if (i % 2 == 0) {
         ASSERT_EQ(posix_spawn(&child, program, nullptr, nullptr, argv, environ), 0);
-      } else if ((child = vfork()) == 0) {  // NOLINT(*-vfork, *-assignment-in-if-condition)
+      } else if ((child = vfork()) == 0) {  // NOLINT(*-unsafe-functions, *-in-if-condition)
         closefrom(3);
         _exit(execv(program, argv));
       }

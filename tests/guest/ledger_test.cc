@@ -106,6 +106,23 @@ TEST_P(Ledger, QuotaComesBackAfterManyFilesThatNeverHadAContext) {
   });
 }
 
+// The failed grant stays charged, as it might have led to a context on a file that was given up.
+TEST_P(Ledger, ClosedContextsAreRefundedWhenNoRecountIsPossible) {
+  Confined("rdma.limits.contexts = 2", [] {
+    for (int i = 0; i < 300; ++i) close(open(kNode0, O_RDWR));
+    for (int round = 0; round < 4; ++round) {
+      ibv_context* context = OpenDevice();
+      ASSERT_NE(context, nullptr) << round;
+      if (round == 0) {
+        Invoked<ib_uverbs_get_context, ib_uverbs_get_context_resp, IB_USER_VERBS_CMD_GET_CONTEXT>
+            again;
+        EXPECT_EQ(ErrorOf(ioctl(context->cmd_fd, RDMA_VERBS_IOCTL, &again.ioctl)), EINVAL);
+      }
+      ibv_close_device(context);
+    }
+  });
+}
+
 TEST_P(Ledger, QuotaComesBackWhileAClosedContextLingers) {
   Confined("rdma.limits = {pds = 4, pinned_memory = '4KiB'}", [] {
     ibv_context* lingering = OpenDevice();

@@ -173,6 +173,24 @@ TEST_P(RootPaths, OnInfiniBandPeersGoByLid) {
   });
 }
 
+// On InfiniBand it would go by a LID that no rule had seen.
+TEST_P(RootPaths, APortWhoseLinkLayerCannotBeReadNeedsBothLidAndGid) {
+  const HostChange port("mount --bind /dev/null /sys/class/infiniband/rxe0/ports/1/link_layer",
+                        "umount /sys/class/infiniband/rxe0/ports/1/link_layer");
+  for (const std::string peers : {"'192.0.2.1'", "'lid:1'", "['192.0.2.1', 'lid:1']"}) {
+    Confined("rdma.qp_types = 'ud'\nrdma.peers = " + peers, [&] {
+      ibv_pd* pd = ibv_alloc_pd(OpenDevice());
+      Invoked<ib_uverbs_create_ah, ib_uverbs_create_ah_resp, IB_USER_VERBS_CMD_CREATE_AH> request;
+      request.command.pd_handle = pd->handle;
+      request.command.attr.port_num = request.command.attr.dlid = request.command.attr.is_global =
+          1;
+      inet_pton(AF_INET6, "::ffff:192.0.2.1", request.command.attr.grh.dgid);
+      EXPECT_EQ(ErrorOf(ioctl(pd->context->cmd_fd, RDMA_VERBS_IOCTL, &request.ioctl)) == EACCES,
+                !peers.starts_with("["));
+    });
+  }
+}
+
 TEST_P(Paths, OtherSourcesReadAsEmptySlotsAndCannotBeUsed) {
   NativeAndConfined("rdma.sources = '192.0.2.0/24'", [](bool confined) {
     Loopback pair;

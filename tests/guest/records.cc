@@ -36,7 +36,7 @@ Json OwnStatus() {
     }
     std::abort();
   }();
-  const UniqueFd link = broker::StatusSocket(name, false);
+  const UniqueFd link = broker::StatusSocket(name, broker::SocketEnd::kConnected);
   fcntl(link.get(), F_SETFL, 0);
   std::string text;
   std::array<char, 4096> chunk{};

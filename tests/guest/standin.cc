@@ -52,7 +52,7 @@ uint32_t GpuClient::Control(uint32_t cmd, void* params, uint32_t size) const {
 
 uint32_t GpuClient::Alloc(uint32_t object_class, uint32_t object, uint64_t size) const {
   std::array<uint32_t, 12> words = {client, gpu_minor, object, object_class};
-  const uint64_t* params = &size;
+  const auto params = reinterpret_cast<uintptr_t>(&size);
   std::memcpy(&words[4], &params, sizeof params);
   EXPECT_EQ(ioctl(control, dmabuf::EscapeRequest(0x2b, sizeof words), words.data()), 0) << errno;
   return words[10];

@@ -43,6 +43,13 @@ TEST(Regions, ACensusOnlyLowersTheBoundAndOnlyIfItMakesSense) {
   EXPECT_EQ(regions.bytes(), 3 * kPage);
 }
 
+TEST(Regions, RemembersOnlySoManyLengths) {
+  Regions regions;
+  for (uint64_t length = 1; length <= Regions::kMostLengths; ++length) regions.Add({length});
+  EXPECT_EQ(regions.BytesWith({1}), 0);
+  EXPECT_EQ(regions.BytesWith({Regions::kMostLengths + 1}), UINT64_MAX);
+}
+
 TEST(Ledger, AnOnDemandRegionIsFreeUntilItIsGivenAPinnedRange) {
   policy::Policy policy;
   policy.limits[static_cast<size_t>(verbs::Resource::kPinnedBytes)] = kPage;

@@ -1,0 +1,85 @@
+// Programs that use no device behave on this machine as they do without the shim.
+#include <gmock/gmock.h>
+
+#include "tests/support/launch.h"
+
+namespace rdmashim::test {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr const char* kAnyHost = "accept = ['hidden_nodes', 'nvidia_driver']";
+
+// $SHIM is the library, or nothing.
+void ExpectSameAsNative(const std::string& script, const std::string& expected) {
+  std::vector<Outcome> outcomes;
+  for (const std::string& shim : {std::string(), Built("librdmashim.so")}) {
+    outcomes.push_back(Execute({.argv = {"bash", "-ec", script},
+                                .mode = Mode::kNative,
+                                .policy = kAnyHost,
+                                .env = {"SHIM=" + shim, "QUIRKS=" + Built("quirks")}}));
+    EXPECT_EQ(outcomes.back().status, 0) << shim << ": " << outcomes.back();
+  }
+  EXPECT_THAT(outcomes[0].out, HasSubstr(expected));
+  EXPECT_EQ(outcomes[1].out + outcomes[1].err, outcomes[0].out + outcomes[0].err);
+}
+
+TEST(Preload, ASubreaperNeverMeetsTheBroker) {
+  ExpectSameAsNative(R"("$QUIRKS" subreaper)", "reaped 1, and reaps 1");
+}
+
+TEST(Preload, AProgramMayFilterItsHelpersIoctls) {
+  ExpectSameAsNative(R"(LD_PRELOAD=$SHIM "$QUIRKS" filter)", "ran");
+}
+
+TEST(Preload, AnOldProgramGetsTheOldGlob) {
+  ExpectSameAsNative(R"(LD_PRELOAD=$SHIM "$QUIRKS" glob)", "0 0 0");
+}
+
+TEST(Preload, AQueryLeavesAWildPathToTheKernel) {
+  ExpectSameAsNative(R"(LD_PRELOAD=$SHIM "$QUIRKS" wild)", "14 14 ");
+}
+
+TEST(Preload, TheProgramsSoftLimitsAreNotTheBrokers) {
+  for (const std::string limit : {"-f 0", "-v 20000", "-d 10000", "-s 128"}) {
+    ExpectSameAsNative("(ulimit -S " + limit + "; LD_PRELOAD=$SHIM /bin/echo ran) | cat", "ran");
+  }
+}
+
+TEST(Preload, ASanitizerThatClangLinksInIsNotCalledTooEarly) {
+  for (const std::string sanitizer : {"thread", "address", "memory"}) {
+    // With fixed addresses, as these do not start on a kernel that randomises many bits.
+    ExpectSameAsNative(
+        "echo 'int puts(const char*); int main() { puts(\"ran\"); }' | clang-16 -xc - -fsanitize=" +
+            sanitizer + "; setarch -R env LD_PRELOAD=$SHIM ./a.out",
+        "ran");
+  }
+}
+
+Outcome Script(const std::string& script) {
+  return Execute({.argv = {"sh", "-c", script},
+                  .mode = Mode::kNative,
+                  .policy = kAnyHost,
+                  .env = {"R=" + Built("rdmashim")}});
+}
+
+TEST(Preload, LearnTellsACommandThatFailedFromOneThatDidNotStart) {
+  const std::string learn = R"("$R" learn --accept hidden_nodes --accept nvidia_driver -o p.toml )";
+  const Outcome ran =
+      Script(learn + R"(-- sh -c 'exit 127'; echo $?; grep accept p.toml; "$R" check p.toml)");
+  EXPECT_THAT(ran.out,
+              HasSubstr("127\naccept = [\"hidden_nodes\",\"nvidia_driver\"]\nThe policy is valid"));
+  EXPECT_EQ(Script(learn + "-- ./absent; echo $? p.toml*").out, "127 p.toml*\n");
+  const Outcome typo = Script(learn + "--accept everything -- echo ran");
+  EXPECT_EQ(typo.status, 125);
+  EXPECT_THAT(typo.err, HasSubstr("hidden_nodes"));
+  EXPECT_EQ(typo.out, "");
+}
+
+TEST(Preload, TopoInASandboxNeedsNoPolicyFile) {
+  const Outcome outcome = Script(R"("$R" run --policy policy.toml -- sh -c 'cd /; "$R" topo')");
+  EXPECT_EQ(outcome.status, 0) << outcome;
+}
+
+}  // namespace
+}  // namespace rdmashim::test
