@@ -12,12 +12,14 @@ namespace {
 // All that start-up does for it, with this many NICs and GPUs granted.
 void BuildView(benchmark::State& state) {
   std::string top = std::filesystem::temp_directory_path() / "rdmashim-bench-XXXXXX";
-  test::SysfsTree tree(mkdtemp(top.data()));
+  if (mkdtemp(top.data()) == nullptr) return state.SkipWithError("cannot write in /tmp");
+  test::SysfsTree tree(top);
   tree.AddTrainingHost();
   std::vector<std::string> nics;
   std::vector<std::string> gpus;
-  for (int64_t i = 0; i < state.range(); ++i)
-    nics.push_back("mlx5_" + gpus.emplace_back(std::to_string(i)));
+  while (std::ssize(nics) < state.range()) {
+    nics.push_back("mlx5_" + gpus.emplace_back(std::to_string(nics.size())));
+  }
   const policy::Policy policy;
   for ([[maybe_unused]] auto iteration : state) {
     const broker::Grant grant = broker::GrantOf(policy, {.devices = nics}, tree.sys());

@@ -1,5 +1,4 @@
-// An ordinary C++ program that opens files and a device at awkward moments, and says what came of
-// it.
+// An ordinary C++ program that opens files and a device at awkward moments, and says how it went.
 #include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <unistd.h>
@@ -43,6 +42,6 @@ int main() {
     throw std::runtime_error(absl::StrCat("opened ", before_main, " and ", int{in_handler},
                                           ", registered ", registered));
   } catch (const std::exception& error) {
-    std::cout << error.what() << std::endl;
+    std::cout << error.what() << "\n" << std::flush;
   }
 }
