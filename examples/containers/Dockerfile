@@ -1,7 +1,7 @@
 # rdmashim as an image's entrypoint. This file has not been built; the tests run the same
 # entrypoint under podman's default profile.
 #
-#   (cd build && cpack) && cp build/rdmashim_*.deb . && docker build -t perftest .
+#   (cd build && cpack) && docker build -f examples/containers/Dockerfile -t perftest build
 #   docker run --device=/dev/infiniband --ulimit memlock=-1 --network=host perftest
 FROM debian:12-slim
 COPY rdmashim_*.deb /tmp/
