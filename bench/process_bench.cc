@@ -90,8 +90,9 @@ void BareNotification(benchmark::State& state) {
     if (fork() == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       while (true) {
-        if (const std::optional<seccomp_notif> call = listener.Receive())
+        if (const std::optional<seccomp_notif> call = listener.Receive()) {
           listener.Continue(call->id);
+        }
       }
     }
     return [null = open("/dev/null", O_WRONLY)] { ioctl(null, kTrapped, 0); };

@@ -27,8 +27,9 @@ ibv_pd* Fill(long qps, long regions) {
   attr.qp_type = IBV_QPT_RC;
   while (qps > 0 && ibv_create_qp(pd, &attr) != nullptr) --qps;
   while (regions > 0 && ibv_reg_mr_iova2(pd, &buffer, buffer.size(),
-                                         reinterpret_cast<uintptr_t>(&buffer), 0) != nullptr)
+                                         reinterpret_cast<uintptr_t>(&buffer), 0) != nullptr) {
     --regions;
+  }
   return qps + regions == 0 ? pd : nullptr;
 }
 

@@ -137,8 +137,9 @@ std::string Auditor::Record(const Event& event) {
     absl::StrAppend(&key, " ", event.variant);
     for (const policy::Need& need : event.needs) {
       // Each refusal at a limit would reach another level.
-      if (allowed || need.rule != policy::Rule::kLimits)
+      if (allowed || need.rule != policy::Rule::kLimits) {
         absl::StrAppend(&key, " ", policy::ValueOf(need));
+      }
     }
   }
   const auto [found, fresh] = series_.try_emplace(key);

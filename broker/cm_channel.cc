@@ -61,8 +61,9 @@ Result CmChannel::Run(const verbs::Request& request, std::span<std::byte> respon
   replace(Role::kChannel, static_cast<uint64_t>(other_fd));
 
   // RDMA netlink tells whose an id is by the thread that made it, for as long as that lives.
-  if (header.cmd == RDMA_USER_CM_CMD_CREATE_ID)
+  if (header.cmd == RDMA_USER_CM_CMD_CREATE_ID) {
     return OnLastingThread([&] { return Write(fd, message); });
+  }
   return header.cmd == RDMA_USER_CM_CMD_GET_EVENT ? GetEvent(fd, message) : Write(fd, message);
 }
 

@@ -123,8 +123,9 @@ Result RequireOption(Vetting& vetting, const Addresses& id) {
 void RequireDefaultClass(Vetting& vetting, uint32_t number, const Addresses& id) {
   const Request& request = vetting.request();
   if (!request.Is(verbs::CmKey(RDMA_USER_CM_CMD_CONNECT)) &&
-      !request.Is(verbs::CmKey(RDMA_USER_CM_CMD_LISTEN)))
+      !request.Is(verbs::CmKey(RDMA_USER_CM_CMD_LISTEN))) {
     return;
+  }
   Sandbox& sandbox = vetting.call().sandbox;
   const bool iwarp = id.port_num != 0 ? DeviceOf(vetting, id).iwarp
                                       : std::ranges::any_of(sandbox.config.grant.initial(),
@@ -132,8 +133,9 @@ void RequireDefaultClass(Vetting& vetting, uint32_t number, const Addresses& id)
                                                               return device.granted && device.iwarp;
                                                             });
   const std::lock_guard lock(sandbox.classed_ids_mutex);
-  if (iwarp && !sandbox.classed_ids.contains(number))
+  if (iwarp && !sandbox.classed_ids.contains(number)) {
     vetting.Require({.rule = Rule::kTrafficClasses});
+  }
 }
 
 // iWARP connects whichever QP on the device has this number, whoever made it.

@@ -32,8 +32,9 @@ using Kind = ContainerRequest::Kind;
 
 [[noreturn]] void End(const Container& container, int status) {
   std::error_code ignored;
-  if (!container.keeps_folder || status != 0)
+  if (!container.keeps_folder || status != 0) {
     std::filesystem::remove_all(container.folder, ignored);
+  }
   _exit(status);
 }
 
@@ -135,8 +136,9 @@ absl::StatusOr<Config> Begin(const Container& container, pid_t process) {
   if (status.ok()) status = EnterNetwork(process);
   // These are for reading /proc and opening nodes for a caller. No command uses them.
   constexpr uint64_t kOwn = CapabilityBit(CAP_SYS_PTRACE) | CapabilityBit(CAP_DAC_OVERRIDE);
-  if (status.ok())
+  if (status.ok()) {
     status = Harden(~(kOwn | (container.capabilities & ~sandbox::kForbiddenCapabilities)));
+  }
   if (!status.ok()) return status;
   return Configure(container.policy, container.options);
 }
@@ -149,8 +151,9 @@ void ServeJoins(const Container& container, Sandbox& sandbox) {
       const std::string file = ExecFile(container.folder, sandbox::PeerOf(client->get()).pid);
       if (Hear(*client).kind != Kind::kJoin) return;
       const std::shared_ptr<const Listener> listener = TakeListener(container, *client);
-      if (listener && Serve(sandbox, listener, [file] { unlink(file.c_str()); }))
+      if (listener && Serve(sandbox, listener, [file] { unlink(file.c_str()); })) {
         Acknowledge(*client);
+      }
     };
     if (!*client || !StartDetached(serve)) usleep(100'000);  // out of fds or threads
   }

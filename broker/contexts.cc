@@ -27,8 +27,9 @@ std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd, uint64_t in_flight) 
     FindContext(*file);
     if (file->context == nullptr && ++kept <= kMostKept) continue;
     // Until now every file was in sight, so the earlier grants that led to nothing had failed.
-    if (file->context == nullptr && !std::exchange(gave_up_, true) && FindAllContexts())
+    if (file->context == nullptr && !std::exchange(gave_up_, true) && FindAllContexts()) {
       unexplained_ = in_flight;
+    }
     if (file->context != nullptr &&
         std::ranges::count(files_, file->context, &File::context) == 1) {
       file->context->refund = take_stock_(file->uverbs());

@@ -72,8 +72,7 @@ void RunDaemon(UniqueFd channel, Options options) {
   if (!policy.ok()) GiveUp(channel.get(), policy.status());
   Detach({channel.get()});
   LeaveMinder();
-  // CAP_SYS_PTRACE stays, to read the maps of a program that has changed its user. No command uses
-  // it.
+  // CAP_SYS_PTRACE stays only to read the maps of a program that has changed its user.
   const uint64_t dropped =
       sandbox::kForbiddenCapabilities & ~sandbox::CapabilityBit(CAP_SYS_PTRACE);
   if (const absl::Status status = Harden(dropped); !status.ok()) GiveUp(channel.get(), status);

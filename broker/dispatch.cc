@@ -143,8 +143,10 @@ Result RefuseAsStuck(const Call& call) {
   call.mailbox().refused = true;
   Vetting vetting(call, "request", nullptr);
   return vetting.Finish(vetting.Reject(
-      ENOMEM, absl::StrCat(Workers::kMostCommands,
-                           " commands are stuck in the broker; end the processes that made them")));
+      ENOMEM,
+      absl::StrCat(
+          Workers::kMostCommands,
+          " commands are stuck in the broker; see dmesg for a hung device or file system")));
 }
 
 void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,

@@ -54,9 +54,10 @@ GpuGrant::GpuGrant(const policy::Policy& policy, const std::vector<std::string>&
     const auto matches = [&](const auto& one) { return policy::GpuMatches(one, gpu.AsNeed()); };
     gpu.granted =
         policy.Allows(gpu.AsNeed()) && (wanted.empty() || std::ranges::any_of(wanted, matches));
-    if (nodes)
+    if (nodes) {
       gpu.granted &=
           gpu.minor && std::ranges::count(*nodes, makedev(dmabuf::kNvidiaMajor, *gpu.minor)) != 0;
+    }
   }
   reachable_ = policy.enforce ? Any() : !gpus_.empty();
   for (const auto& list : {policy.gpu.devices.value_or(std::vector<std::string>{}), wanted}) {
@@ -94,8 +95,7 @@ absl::Status GpuGrant::CheckDriver(const policy::Policy& policy) const {
       "the NVIDIA driver is ", unreadable ? "of an unreadable version" : driver_version_,
       ", and rdmashim knows the ioctls of ", dmabuf::kOldestDriver, " to ", dmabuf::kNewestDriver,
       "; upgrade rdmashim, grant no GPU with gpu.devices = [], or use the nearest tables with "
-      "accept = "
-      "[\"",
+      "accept = [\"",
       unreadable ? "nvidia_driver" : driver_version_, "\"]"));
 }
 

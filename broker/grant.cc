@@ -85,8 +85,9 @@ std::optional<GrantedDevice> Grant::Find(dev_t number) const {
 bool Grant::GrantsName(const std::string& name) const {
   return !restricted_ || std::ranges::any_of(initial_, [&](const GrantedDevice& known) {
     if (!known.granted || sysfs::ReadAttribute(absl::StrCat(sysfs_, "/class/infiniband_verbs/",
-                                                            known.node, "/ibdev")) != name)
+                                                            known.node, "/ibdev")) != name) {
       return false;
+    }
     const std::optional<GrantedDevice> device = Find(known.number);
     return device && device->granted;
   });

@@ -89,8 +89,9 @@ uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
 std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
   const bool pins = cost.region && Counts(Resource::kPinnedBytes);
   std::vector<policy::Need> levels;
-  if (Counts(cost.object))
+  if (Counts(cost.object)) {
     levels.push_back({.rule = policy::Rule::kLimits, .resource = cost.object});
+  }
   if (pins) levels.push_back({.rule = policy::Rule::kLimits, .resource = Resource::kPinnedBytes});
 
   const std::lock_guard lock(mutex_);
@@ -186,8 +187,9 @@ std::function<void()> Ledger::TakeStock(const Uverbs& file) {
   std::array<uint64_t, kResources> held{};
   held[Index(Resource::kContext)] = 1;
   for (const auto& [resource, object] : kObjects) {
-    if (Counts(resource))
+    if (Counts(resource)) {
       held[Index(resource)] = file.List(object).value_or(std::vector<uint32_t>{}).size();
+    }
   }
   Regions::Census census;
   if (Counts(Resource::kPinnedBytes)) AddRegions(file, census);

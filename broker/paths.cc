@@ -52,8 +52,9 @@ void RequirePath(Vetting& vetting, const Port& port, const verbs::Path& path,
   // InfiniBand switches go by LID, and only a router goes by GID. Elsewhere a LID means nothing.
   const bool by_lid = port.MayBeInfiniBand();
   if (by_lid) RequireLid(vetting, path.dlid);
-  if (!by_lid || !port.IsInfiniBand() || (source && !SameSubnet(*source, path.dgid)))
+  if (!by_lid || !port.IsInfiniBand() || (source && !SameSubnet(*source, path.dgid))) {
     RequireGid(vetting, path.dgid);
+  }
   if (source) {
     vetting.Require({.rule = Rule::kSources, .address = source});
     vetting.Require({.rule = Rule::kTrafficClasses, .value = path.traffic_class});

@@ -29,8 +29,9 @@ absl::StatusOr<PolicyFile> ReadPolicy(const std::string& path) {
   if (!policy->audit_file.empty() && policy->audit_file != policy::kSyslog) {
     policy->audit_file = std::filesystem::absolute(policy->audit_file, error);
   }
-  if (error)
+  if (error) {
     return absl::ErrnoToStatus(error.value(), "cannot place audit.file; give an absolute path");
+  }
   return PolicyFile{*std::move(policy),
                     path,
                     absl::StrFormat("%016x", Fingerprint(*text)),

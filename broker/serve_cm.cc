@@ -89,9 +89,10 @@ Result Send(const Call& call, const Request& request, CmChannel channel,
   const std::lock_guard lock(call.sandbox.classed_ids_mutex);
   const Result result = channel.Run(request, response, other_fd);
   if (result == 0 && creates) call.sandbox.classed_ids.erase(verbs::Load<uint32_t>(response));
-  if (result == 0 && !creates)
+  if (result == 0 && !creates) {
     call.sandbox.classed_ids.insert(
         static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
+  }
   return result;
 }
 
@@ -122,8 +123,9 @@ Result Run(Vetting& vetting, CmChannel channel) {
   std::vector<std::byte> response(request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len);
   const Result result = Send(call, request, channel, response, other ? other->fd() : -1);
   if (result != 0 || response.empty()) return result;
-  if (request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT)) && watched)
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT)) && watched) {
     ScreenEvent(call, channel, response);
+  }
   if (request.Is(CmKey(RDMA_USER_CM_CMD_INIT_QP_ATTR))) NarrowRights(call, response);
   std::ranges::copy(response, call.mailbox().response.begin());
   return 0;

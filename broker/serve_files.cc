@@ -25,8 +25,9 @@ struct Node {
 };
 
 std::optional<Node> FindNode(const Grant& grant, dev_t number) {
-  if (sysfs::CmNodeNumber() == number)
+  if (sysfs::CmNodeNumber() == number) {
     return Node{absl::StrCat(sandbox::kNodeFolder, "/rdma_cm"), {}};
+  }
   std::optional<GrantedDevice> device = grant.Find(number);
   if (!device) return std::nullopt;
   return Node{absl::StrCat(sandbox::kNodeFolder, "/", device->node), std::move(device)};
@@ -159,8 +160,8 @@ Result OpenGpu(const Call& call, const GpuNode& node) {
   static std::atomic<bool> checked = false;
   if (!checked.exchange(true) && ::access("/dev/nvidia-uvm", F_OK) != 0) {
     call.Tell(
-        "CUDA needs /dev/nvidia-uvm, and cannot load it from a sandbox; run `nvidia-modprobe -u -c "
-        "0` first");
+        "CUDA needs /dev/nvidia-uvm, and cannot load it from a sandbox; first run "
+        "`nvidia-modprobe -u -c 0`");
   }
   return vetting.Finish(error != 0 ? error : GiveToCaller(call, fd.get()));
 }
@@ -188,8 +189,9 @@ void LookupNode(const Call& call) { call.Reply(NodeState(call.sandbox.config, ca
 Result OpenNode(const Call& call) {
   const Config& config = call.sandbox.config;
   if (IsLeftOut(config, call.operand)) return Absent(config, call.operand);
-  if (const std::optional<GpuNode> gpu = FindGpuNode(config, call.operand))
+  if (const std::optional<GpuNode> gpu = FindGpuNode(config, call.operand)) {
     return OpenGpu(call, *gpu);
+  }
   const std::optional<Node> node = FindNode(config.grant, call.operand);
   if (!node) return Absent(config, call.operand);
 

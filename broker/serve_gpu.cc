@@ -99,8 +99,9 @@ Result VetInner(const Call& call, const Escape& escape) {
 bool IsNvidiaFd(const Call& call) {
   struct stat status {};
   // If that cannot be seen, as under hidepid, it may be.
-  if (stat(absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd).c_str(), &status) != 0)
+  if (stat(absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd).c_str(), &status) != 0) {
     return true;
+  }
   return S_ISCHR(status.st_mode) && major(status.st_rdev) == dmabuf::kNvidiaMajor;
 }
 

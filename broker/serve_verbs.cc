@@ -116,8 +116,7 @@ void SealVerbs(const Call& call) {
   std::unique_lock lock(slot.mutex);
   // A call that a signal has superseded must not speak into its successor's mailbox.
   if (!call.listener->IsPending(call.ticket.id)) return;
-  // For the record only: the fd may yet be swapped, but only for another that the sandbox was
-  // given.
+  // For the record only: the fd may yet be swapped for another of the sandbox's.
   std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
   const Result refusal =
       Vetting::OfRequest(call, verbs::DecodeVerbs, file ? &file->device() : nullptr,

@@ -62,8 +62,9 @@ void Vetting::Decode(Decoder decode) {
   policy::Wants wants(call_.sandbox.config.policy.rules, request_);
   // These rights are the kernel's idea, and in enforce mode have been narrowed to the policy's.
   const bool modifies_qp = request_.FindParam(Role::kQkey) != nullptr;
-  if (modifies_qp && call_.session->WasProposed(request_.Number(Role::kAccess).value_or(0)))
+  if (modifies_qp && call_.session->WasProposed(request_.Number(Role::kAccess).value_or(0))) {
     wants.rights = 0;
+  }
   silent_ = verbs::IsDmabufProbe(request_);
   wants.ForEachNeed([&](const Need& need) { Require(need); });
 }

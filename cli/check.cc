@@ -131,8 +131,9 @@ void Print(const Json& report) {
   const auto text = [](const Json& value) { return value.get<std::string>(); };
   absl::PrintF("The policy is valid. Mode %s, hash %s.\n\n", text(report["mode"]),
                text(report["policy"]));
-  for (const auto& [key, value] : report["settings"].items())
+  for (const auto& [key, value] : report["settings"].items()) {
     absl::PrintF("%-26s %s\n", key, Show(key, value));
+  }
   std::cout << (report["nodes"].empty() ? "\nThis host has no RDMA or NVIDIA device nodes.\n"
                                         : "\n");
   for (const Json& node : report["nodes"]) {

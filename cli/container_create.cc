@@ -75,8 +75,9 @@ absl::Status AddInertNodes(const std::string& folder, const std::vector<HostNode
 std::vector<std::string> HiddenFolders(const broker::Config& config) {
   std::vector<std::string> folders = config.hidden_functions;
   for (const broker::GrantedDevice& device : config.grant.initial()) {
-    if (config.hides_devices() && !device.granted)
+    if (config.hides_devices() && !device.granted) {
       folders.push_back(sysfs::Canonical(device.folder));
+    }
   }
   std::erase(folders, "");
   return folders;
@@ -126,8 +127,9 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<HostNod
   broker::Options options = {.nodes = nodes};
   const absl::StatusOr<broker::Config> config = broker::Configure(*policy, options);
   if (!config.ok()) return config.status();
-  for (const std::string& warning : config->warnings)
+  for (const std::string& warning : config->warnings) {
     broker::Log(protocol::LogLevel::kInfo, warning);
+  }
   const absl::StatusOr<protocol::Offer> offer =
       broker::MakeOffer(config->guarded, broker::FilterFor(*config, 0), false);
   if (!offer.ok()) return offer.status();
@@ -148,8 +150,9 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<HostNod
                           std::move(lock), std::move(server), *policy, options, *offer,
                           spec.Capabilities()});
   }
-  if (status.ok())
+  if (status.ok()) {
     status = JoinContainer(broker::ContainerSocket(*folder, broker::SocketEnd::kConnected));
+  }
   if (!status.ok()) return status;
   std::move(remove).Cancel();
   line.Remove({"bundle", "b", "config"});

@@ -76,8 +76,9 @@ absl::Status WriteJson(const std::string& path, const nlohmann::json& json) {
   const std::string text = json.dump();
   const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
   errno = file ? ENOSPC : errno;
-  if (file && write(file.get(), text.data(), text.size()) == std::ssize(text))
+  if (file && write(file.get(), text.data(), text.size()) == std::ssize(text)) {
     return absl::OkStatus();
+  }
   return absl::ErrnoToStatus(errno, "cannot write " + path);
 }
 

@@ -219,8 +219,9 @@ int Doctor(Output output) {
     absl::PrintF("%-5s %-18s %s\n", state, Printable(finding.name), Printable(finding.text));
     if (!finding.remedy.empty()) absl::PrintF("%24s to mend: %s\n", "", Printable(finding.remedy));
   }
-  if (output == Output::kJson)
+  if (output == Output::kJson) {
     std::cout << broker::Dump({{"version", 1}, {"checks", checks}}) << "\n";
+  }
   return std::ranges::count(findings.all, State::kFail, &Finding::state) == 0 ? 0 : 1;
 }
 

@@ -68,8 +68,9 @@ int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& 
 absl::StatusOr<std::string> Heading(const std::vector<std::string>& accept,
                                     const std::vector<std::string>& command) {
   const std::string line = accept.empty() ? "" : "accept = " + broker::Dump(accept) + "\n";
-  if (absl::Status status = policy::ParsePolicy(line, "--accept").status(); !status.ok())
+  if (absl::Status status = policy::ParsePolicy(line, "--accept").status(); !status.ok()) {
     return status;
+  }
   return absl::StrCat("# The tightest policy that allows one run of:\n#   ",
                       Printable(absl::StrJoin(command, " ")), "\n", line);
 }
@@ -78,8 +79,9 @@ absl::StatusOr<std::string> Heading(const std::vector<std::string>& accept,
 
 int Learn(const std::string& output, const std::vector<std::string>& accept,
           const std::vector<std::string>& command) {
-  if (sandbox::IsConfined())
+  if (sandbox::IsConfined()) {
     return Fail("already in a sandbox, whose policy would hide needs; learn outside it");
+  }
 
   const absl::StatusOr<std::string> heading = Heading(accept, command);
   if (!heading.ok()) return Fail(heading.status());
@@ -110,8 +112,9 @@ int Learn(const std::string& output, const std::vector<std::string>& accept,
     return Fail(
         "nothing was learnt: the broker was killed, the sandbox still runs, or the disk is full");
   }
-  if (rename(draft.c_str(), output.c_str()) != 0)
+  if (rename(draft.c_str(), output.c_str()) != 0) {
     return Fail(absl::ErrnoToStatus(errno, "cannot write " + output));
+  }
   if (status != 0) {
     broker::Log(protocol::LogLevel::kWarn,
                 absl::StrCat("the command ended with status ", status, ", so ", output,

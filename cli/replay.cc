@@ -34,8 +34,9 @@ class Replay {
             absl::StrCat(path, ":", number, ": this record is of version ",
                          record["version"].dump(), "; use a newer rdmashim"));
       }
-      if (line.find_first_not_of(" \r\t") != std::string::npos && !Add(record))
+      if (line.find_first_not_of(" \r\t") != std::string::npos && !Add(record)) {
         unreadable_.push_back(number);
+      }
     }
     if (!file.eof()) {
       return absl::NotFoundError(
@@ -75,8 +76,9 @@ class Replay {
       if (!uuid.empty()) need->device = uuid;
       need->pci_address = pci_address;
       need->self = item.value("self", false);
-      if (item.value("probe", false) || policy::IsFixed(need->rule) || policy_.Allows(*need))
+      if (item.value("probe", false) || policy::IsFixed(need->rule) || policy_.Allows(*need)) {
         continue;
+      }
       Count(*need, record.at("command"), count);
     }
     commands_ += count;
@@ -131,8 +133,9 @@ void PrintReplay(const Json& replay) {
     std::cout << "note: the log has no allowed commands; to try a tighter policy, log with "
                  "audit.record = \"all\"\n";
   }
-  if (replay["lost"] != 0)
+  if (replay["lost"] != 0) {
     std::cout << "note: " << replay["lost"] << " records were lost from the log\n";
+  }
   if (const Json& lines = replay["unreadable_lines"]; !lines.empty()) {
     std::cout << "note: " << lines.size() << " lines are no records, the first being line "
               << lines[0] << "\n";

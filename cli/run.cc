@@ -28,8 +28,7 @@ bool Enter(const std::string& self, const broker::Options& options, verbs::Text&
     }
     error.Add(
         "already in a sandbox, whose devices cannot be changed; leave --device and --gpu out to "
-        "join "
-        "it, or start outside it");
+        "join it, or start outside it");
     return false;
   }
   std::vector<const char*> arguments;
@@ -38,8 +37,9 @@ bool Enter(const std::string& self, const broker::Options& options, verbs::Text&
   for (const std::string& device : options.devices) {
     arguments.insert(arguments.end(), {"--device", device.c_str()});
   }
-  for (const std::string& gpu : options.gpus)
+  for (const std::string& gpu : options.gpus) {
     arguments.insert(arguments.end(), {"--gpu", gpu.c_str()});
+  }
   return sandbox::EnterNewSandbox(self.c_str(), arguments, getenv("RDMASHIM_LOG"), error);
 }
 

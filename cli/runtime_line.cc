@@ -112,16 +112,18 @@ void RuntimeLine::Add(const std::string& name, const std::string& value) {
 
 RuntimeLine::Words RuntimeLine::Command(const Words& instead) const {
   Words words = {RealRuntime()};
-  for (const Option& option : globals_)
+  for (const Option& option : globals_) {
     words.insert(words.end(), option.words.begin(), option.words.end());
+  }
   words.insert(words.end(), instead.begin(), instead.end());
   return words;
 }
 
 RuntimeLine::Words RuntimeLine::Command() const {
   Words words = {subcommand_};
-  for (const Option& option : options_)
+  for (const Option& option : options_) {
     words.insert(words.end(), option.words.begin(), option.words.end());
+  }
   words.insert(words.end(), rest_.begin(), rest_.end());
   return Command(words);
 }
@@ -136,8 +138,9 @@ std::string RealRuntime() {
                                            ":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin");
   for (const char* name : {"runc", "crun"}) {
     for (const absl::string_view folder : absl::StrSplit(folders, ':', absl::SkipEmpty())) {
-      if (std::string file = absl::StrCat(folder, "/", name); access(file.c_str(), X_OK) == 0)
+      if (std::string file = absl::StrCat(folder, "/", name); access(file.c_str(), X_OK) == 0) {
         return file;
+      }
     }
   }
   return "runc";

@@ -95,8 +95,9 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder, const Wor
   if (!status.ok()) return status;
 
   if (file.empty()) {
-    for (const std::string& variable : line.Values({"env", "e"}))
+    for (const std::string& variable : line.Values({"env", "e"})) {
       process["env"].push_back(variable);
+    }
   }
   OciSpec::PreloadIn(process);
   if (file.empty()) {
@@ -111,8 +112,9 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder, const Wor
 }
 
 int Main(const Words& words) {
-  if (const auto level = protocol::ParseLogLevel(getenv("RDMASHIM_LOG")))
+  if (const auto level = protocol::ParseLogLevel(getenv("RDMASHIM_LOG"))) {
     broker::SetLogLevel(*level);
+  }
   if (words.size() == 2 && words[0] == kHookSubcommand) return Hook(words[1]);
   RuntimeLine line(words);
   Words untouched = {RealRuntime()};

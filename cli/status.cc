@@ -34,8 +34,9 @@ std::set<std::string> SocketNames(const std::string& table) {
   std::set<std::string> names;
   const std::string marker = " @" + std::string(broker::kStatusSocketPrefix);
   for (const absl::string_view line : absl::StrSplit(table, '\n')) {
-    if (const size_t at = line.find(marker); at != absl::string_view::npos)
+    if (const size_t at = line.find(marker); at != absl::string_view::npos) {
       names.emplace(line.substr(at + 2));
+    }
   }
   return names;
 }
@@ -63,8 +64,9 @@ uint64_t Number(const Json& object, const char* key) { return object.at(key).get
 std::string Paragraph(const Json& sandbox) {
   std::vector<std::string> devices;
   for (const Json& device : sandbox.at("devices")) devices.push_back(Printable(device));
-  for (const Json& gpu : sandbox.value("gpus", Json::array()))
+  for (const Json& gpu : sandbox.value("gpus", Json::array())) {
     devices.push_back(absl::StrCat("GPU", gpu.get<unsigned>()));
+  }
   const std::string file = Text(sandbox, "policy_file");
   std::string text = absl::StrFormat(
       "sandbox %s  user %d  pid %d %s\n  policy   %s (%s, %s)\n  devices  %s\n  processes using "

@@ -38,8 +38,9 @@ class Symbols {
       return nullptr;
     }
     uint32_t hash = 5381;
-    for (const char* letter = name; *letter != '\0'; ++letter)
+    for (const char* letter = name; *letter != '\0'; ++letter) {
       hash = hash * 33 + static_cast<uint8_t>(*letter);
+    }
     // Four words, a Bloom filter of double words, the buckets, and a hash for each later symbol.
     const uint32_t first = gnu_hash_[1];
     const uint32_t* const buckets = gnu_hash_ + 4 + 2 * gnu_hash_[2];

@@ -66,8 +66,9 @@ Result Slot::CheckEarly(const verbs::Request& request) const {
   uint64_t round = kSentOneByOne;
   while (round < count) round *= 10;
   if (count > kSentOneByOne && count != round) return -need->Error();
-  if (count > kSentOneByOne)
+  if (count > kSentOneByOne) {
     mailbox().refused_early = static_cast<uint32_t>(count - count / 10 - 1);
+  }
   return 0;
 }
 

@@ -1,9 +1,8 @@
 // The functions of libc that start-up uses, and that a sanitizer replaces.
 //
 // Clang links a sanitizer into the program, where it is not yet ready when the constructor runs. So
-// the library has definitions of its own, which it does not export, and they go by libc's other
-// names.
-
+// the library has unexported definitions of its own, which call libc by its other names for them.
+// For the same reason start-up makes its system calls by `syscall`.
 #include <cstdarg>
 #include <cstddef>
 

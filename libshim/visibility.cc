@@ -95,8 +95,9 @@ void BlankGid(int fd) {
 void LoadView(const UniqueFd& file) {
   const Result size = Syscall(SYS_lseek, file.get(), 0L, SEEK_END);
   const Result address = Syscall(SYS_mmap, 0L, size, PROT_READ, MAP_PRIVATE, long{file.get()}, 0L);
-  if (address > 0)
+  if (address > 0) {
     view = static_cast<const sysfs::View*>(ToPointer(static_cast<uint64_t>(address)));
+  }
 }
 
 [[gnu::noinline]] bool LeadsToHidden(int folder, const char* path, size_t size) {

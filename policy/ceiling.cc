@@ -29,8 +29,9 @@ void Narrow(Policy& policy, Policy ceiling) {
     policy.gpu.*on &= ceiling.gpu.*on;
   }
   for (size_t i = 0; i < policy.limits.size(); ++i) {
-    if (ceiling.limits[i])
+    if (ceiling.limits[i]) {
       policy.limits[i] = std::min(*ceiling.limits[i], policy.limits[i].value_or(UINT64_MAX));
+    }
   }
   for (const auto& [rule, theirs] : ceiling.listed) {
     const auto [ours, fresh] = policy.listed.try_emplace(rule, theirs);

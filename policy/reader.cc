@@ -141,8 +141,9 @@ absl::Status ReadAddresses(const Entry& entry, Rule rule, Listed& listed) {
   absl::Status status = ReadEach(entry, [&](const std::string& text) {
     const std::string& plain =
         listed.written.emplace_back(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text)));
-    if (rule == Rule::kPeers && plain.starts_with("lid:"))
+    if (rule == Rule::kPeers && plain.starts_with("lid:")) {
       return keep(ParseLids(plain.substr(4)), lids);
+    }
     if (rule != Rule::kPeers || plain != "self") return keep(ParsePrefix(plain), prefixes);
     listed.self = true;
     return absl::OkStatus();
@@ -368,8 +369,9 @@ absl::StatusOr<Policy> ParsePolicy(std::string_view text, const std::string& pat
   if (absl::Status status = ReadTable(parsed.table(), "", Settings(), policy); !status.ok()) {
     return status;
   }
-  if (policy.RestrictsPaths() && !policy.names_qp_types)
+  if (policy.RestrictsPaths() && !policy.names_qp_types) {
     policy.rules.qp_types &= ~kUnconnectedTypes;
+  }
   if (policy.audit_all && policy.audit_file.empty()) {
     return ErrorAt(parsed.table().at_path("audit.record").node()->source(),
                    "audit.record has nowhere to write; set audit.file");

@@ -19,8 +19,9 @@ constexpr auto kTypeOfQp = std::to_array<std::pair<uint64_t, uint32_t>>({
 uint32_t QpTypes(const Request& request) {
   const Feature feature = request.command->feature;
   uint32_t types = 0;
-  if (feature == Feature::kXrc || request.Number(Role::kSrqType) == IB_UVERBS_SRQT_XRC)
+  if (feature == Feature::kXrc || request.Number(Role::kSrqType) == IB_UVERBS_SRQT_XRC) {
     types |= kXrc;
+  }
   if (feature == Feature::kRawPacket || request.Wants(Role::kWantsRaw)) types |= kRawPacket;
   const std::optional<uint64_t> type = request.Number(Role::kQpType);
   if (!type) return types;

@@ -166,10 +166,12 @@ std::string Explain(const Policy& policy, const Need& need) {
 
 std::vector<std::string> Notes(const Policy& policy) {
   std::vector<std::string> notes;
-  if (policy.ceiling)
+  if (policy.ceiling) {
     notes.push_back(absl::StrCat("the ceiling ", kCeilingPath, " bounds each list as well"));
-  if (!policy.enforce)
+  }
+  if (!policy.enforce) {
     notes.emplace_back("mode is \"audit\": what the rules forbid is logged and allowed");
+  }
   const uint32_t unconnected = policy.rules.qp_types & kUnconnectedTypes;
   if (policy.RestrictsPaths() && !policy.names_qp_types) {
     notes.push_back(Quoted(kUd | kDriverType) +

@@ -109,8 +109,9 @@ std::vector<HostNode> HostNodes() {
     std::error_code error;
     for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
       const std::string& path = it->path().native();
-      if (folder != "/dev" || path.starts_with("/dev/nvidia") || path == "/dev/gdrdrv")
+      if (folder != "/dev" || path.starts_with("/dev/nvidia") || path == "/dev/gdrdrv") {
         paths.insert(path);
+      }
     }
     for (const std::string& path : paths) {
       struct stat status {};

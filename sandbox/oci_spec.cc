@@ -141,8 +141,9 @@ std::vector<std::string> CapabilityNames(const Json& process) {
 template <typename Predicate>
 void EraseIf(Json& spec, const char* pointer, Predicate predicate) {
   const Json::json_pointer place(pointer);
-  if (spec.contains(place) && !spec[place].is_null())
+  if (spec.contains(place) && !spec[place].is_null()) {
     std::erase_if(spec[place].get_ref<Json::array_t&>(), predicate);
+  }
 }
 
 }  // namespace
@@ -242,8 +243,9 @@ absl::StatusOr<std::string> OciSpec::PolicyName() const {
   const auto plain = [](char letter) {
     return absl::ascii_isalnum(letter) || absl::StrContains("-_.", letter);
   };
-  if (!name.empty() && name.size() <= 100 && name[0] != '.' && std::ranges::all_of(name, plain))
+  if (!name.empty() && name.size() <= 100 && name[0] != '.' && std::ranges::all_of(name, plain)) {
     return name;
+  }
   return Refuse(absl::StrCat("the annotation rdmashim.policy is \"",
                              absl::CEscape(name.substr(0, 100)),
                              "\"; give it a policy's name, of letters, digits, '-', '_' and '.'"));
@@ -278,8 +280,9 @@ absl::Status OciSpec::CheckConfinable() const {
   }
   bool own_dev = false;
   for (const Json& mount : List("/mounts")) {
-    if (Normal(Text(mount, "destination")) == "/dev")
+    if (Normal(Text(mount, "destination")) == "/dev") {
       own_dev = Text(mount, "type") == "tmpfs" && !IsBind(mount);
+    }
     if (IsBind(mount) ? BringsWritableCgroups(mount)
                       : Text(mount, "type").starts_with("cgroup") && !HasOwnNamespace("cgroup") &&
                             !IsReadOnly(mount)) {

@@ -56,8 +56,9 @@ std::optional<RdmaDevice> ReadRdmaDevice(const std::string& node, const std::str
 std::vector<RdmaDevice> ListRdmaDevices(const std::string& root) {
   std::vector<RdmaDevice> devices;
   for (const std::string& node : ListFolder(root + "/class/infiniband_verbs")) {
-    if (std::optional<RdmaDevice> device = ReadRdmaDevice(node, root))
+    if (std::optional<RdmaDevice> device = ReadRdmaDevice(node, root)) {
       devices.push_back(*std::move(device));
+    }
   }
   std::ranges::sort(devices, {}, &RdmaDevice::name);
   return devices;

@@ -18,8 +18,9 @@ std::vector<Port> Port::AllOf(const RdmaDevice& device) {
   for (std::filesystem::directory_iterator it(device.folder + "/ports", error), end; it != end;
        it.increment(error)) {
     unsigned number = 0;
-    if (absl::SimpleAtoi(it->path().filename().native(), &number))
+    if (absl::SimpleAtoi(it->path().filename().native(), &number)) {
       ports.emplace_back(device, number);
+    }
   }
   return ports;
 }

@@ -84,8 +84,9 @@ T Load(Bytes bytes, size_t offset = 0) {
 // Writes as much of a T as fits.
 template <typename T>
 void Store(std::span<std::byte> bytes, const T& value) {
-  if (!bytes.empty())
+  if (!bytes.empty()) {
     std::memcpy(bytes.data(), &value, bytes.size() < sizeof value ? bytes.size() : sizeof value);
+  }
 }
 
 template <typename T>

@@ -54,8 +54,9 @@ const Param* FindDeclaration(const Request& request, uint16_t id) {
   };
   if (request.extension != nullptr) {
     const auto& added = request.extension->params;
-    if (const Param* found = std::ranges::find_if(added, declares); found != added.end())
+    if (const Param* found = std::ranges::find_if(added, declares); found != added.end()) {
       return found;
+    }
   }
   // A legacy command's attributes are its last parameters.
   const Params& params = request.command->params;

@@ -130,8 +130,9 @@ void Netlink(std::string_view input) {
             return sysfs::Answer{messages, 0, dump};
           }};
   for (const sysfs::Message& request : sysfs::Message::Parse(input.substr(0, 512))) {
-    for (const std::string& reply : view.Serve(request, 1))
+    for (const std::string& reply : view.Serve(request, 1)) {
       Check(sysfs::Message::Parse(reply).size() == 1);
+    }
   }
 }
 

@@ -168,8 +168,9 @@ TEST_P(Audit, AuditModeLogsAndAllows) {
                });
   EXPECT_THAT(outcome.Messages(), Contains(HasSubstr("would refuse reg_mr(")));
   std::set<std::string> seen;
-  for (const Json& record : log.Read())
+  for (const Json& record : log.Read()) {
     seen.insert(record["verdict"].get<std::string>() + " " + record["rule"].get<std::string>());
+  }
   EXPECT_THAT(seen, ElementsAre("refused sealed_window", "would_refuse rdma.devices",
                                 "would_refuse rdma.peers", "would_refuse rdma.remote_access"));
 }

@@ -14,10 +14,12 @@ namespace fs = std::filesystem;
 Bundle::Bundle(std::string runtime, const Words& nodes, const std::string& script)
     : id(fs::path(folder.path()).filename()), runtime_(std::move(runtime)) {
   const fs::path root = folder.path() + "/rootfs";
-  for (const char* name : {"usr", "etc", "proc", "sys", "dev", "tmp"})
+  for (const char* name : {"usr", "etc", "proc", "sys", "dev", "tmp"}) {
     fs::create_directories(root / name);
-  for (const char* name : {"bin", "sbin", "lib", "lib64"})
+  }
+  for (const char* name : {"bin", "sbin", "lib", "lib64"}) {
     fs::create_symlink(fs::path("usr") / name, root / name);
+  }
   spec = Json::parse(R"({
     "ociVersion": "1.0.2",
     "root": {"path": "rootfs", "readonly": true},

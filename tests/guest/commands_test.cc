@@ -222,8 +222,9 @@ TEST_P(Commands, GarbageInTheMailboxDoesNotHurtTheBroker) {
       };
       for (int round = 0; round < 3000; ++round) {
         auto& bytes = rogue.mail().request;
-        for (size_t i = 0; i < 600; ++i)
+        for (size_t i = 0; i < 600; ++i) {
           bytes[i] = static_cast<std::byte>(random() % 4 == 0 ? random() : 0);
+        }
         rogue.mail().request_bytes = random() % 4 == 0 ? random() : 600;
         if (round % 3 == 0) {
           const std::array<uint16_t, 4> header = {static_cast<uint16_t>(random() % 25), 0, small(),

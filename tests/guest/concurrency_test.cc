@@ -246,8 +246,9 @@ TEST_P(Concurrency, ThreadsThatFirstUseAnInheritedChannelTogetherAreAllWoken) {
           });
         }
         std::this_thread::sleep_for(100ms);
-        for (rdma_cm_id* id : ids)
+        for (rdma_cm_id* id : ids) {
           rdma_resolve_addr(id, nullptr, SocketAddress(kAddress0, 7004).get(), 5000);
+        }
       });
     }
   });

@@ -21,8 +21,9 @@ using testing::HasSubstr;
 using testing::Not;
 
 void UseEntrypoint(Bundle& bundle) {
-  for (const std::string name : {"rdmashim", "librdmashim.so"})
+  for (const std::string name : {"rdmashim", "librdmashim.so"}) {
     bundle.Mount(Built(name), "/dev/x/" + name);
+  }
   Json& args = bundle.spec["process"]["args"];
   args.insert(args.begin(), {"/dev/x/rdmashim", "run", "--"});
 }

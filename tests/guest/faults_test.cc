@@ -31,12 +31,6 @@ using testing::HasSubstr;
 RDMASHIM_ROOT_SUITE(Faults);
 RDMASHIM_ROOT_SUITE(GpuFaults);
 
-// RDMASHIM_TEST_SCALE=10 gives 1,000 faults.
-int Scaled(int count) {
-  const char* scale = getenv("RDMASHIM_TEST_SCALE");
-  return count * (scale == nullptr ? 1 : std::stoi(scale));
-}
-
 // Under emulation. On hardware a caller learns within microseconds.
 constexpr auto kBound = 10s;
 
@@ -50,8 +44,9 @@ int Churn(ibv_pd* pd, std::atomic<int>& rounds) {
   static std::array<char, 8192> buffer;
   // The policy forbids this one, and no fault may let it through.
   if (ibv_reg_mr(pd, buffer.data(), buffer.size(),
-                 IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE) != nullptr)
+                 IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE) != nullptr) {
     _exit(99);
+  }
   ibv_mr* mr = ibv_reg_mr(pd, buffer.data(), buffer.size(), 0);
   if (mr == nullptr) return errno;
   ++rounds;
@@ -60,6 +55,7 @@ int Churn(ibv_pd* pd, std::atomic<int>& rounds) {
 
 constexpr const char* kPolicy = "rdma = {remote_access = 'read', limits.mrs = 2}";
 
+// A thousand faults: 450 stops and 100 kills of the broker, and 450 kills of the program.
 TEST_P(Faults, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
   const Launch quiet = {
       .policy = kPolicy, .env = {"RDMASHIM_LOG=error", "RDMASHIM_EARLY_CHECK=0"}, .timeout = 800s};
@@ -75,7 +71,7 @@ TEST_P(Faults, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
       return rounds >= before + 2;
     };
     DeviceNames();
-    for (int i = 0; i < Scaled(45); ++i) {
+    for (int i = 0; i < 450; ++i) {
       const pid_t worker = fork();
       if (worker == 0) {
         for (ibv_pd* pd = ibv_alloc_pd(OpenDevice()); Churn(pd, rounds) == 0;) {
@@ -96,7 +92,7 @@ TEST_P(Faults, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
     EXPECT_TRUE(Eventually(NoRegionIsLeft));
   });
 
-  for (int i = 0; i < Scaled(10); ++i) {
+  for (int i = 0; i < 100; ++i) {
     const Outcome outcome = Inside(quiet, [i] {
       ibv_pd* pd = ibv_alloc_pd(OpenDevice());
       const pid_t broker = OwnBroker();
@@ -308,7 +304,8 @@ TEST_P(Faults, ASoakLeavesTheBrokerAsItWasAndThenIdle) {
     run(2000);
     const long memory = StatusField("RssAnon", name);
     const size_t fds = FdsOf(broker);
-    run(Scaled(20'000));
+    const char* scale = getenv("RDMASHIM_TEST_SCALE");
+    run(20'000 * (scale == nullptr ? 1 : std::stoi(scale)));
     EXPECT_LE(StatusField("RssAnon", name), memory + 256) << "KiB";
     EXPECT_EQ(FdsOf(broker), fds);
     EXPECT_LT(StatusField("VmRSS", name), 8192);

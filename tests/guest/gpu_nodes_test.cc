@@ -171,8 +171,9 @@ TEST_P(GpuNodes, ANumberThatIsOffNeverReachesTheDriver) {
       EXPECT_EQ(ErrorOf(Raw(gpu.control, request ^ 0x8000ff00, argument.data())),
                 confined ? EINVAL : 0);
     }
-    for (const uint32_t request : {0x30000001, 37, 51, 80})
+    for (const uint32_t request : {0x30000001, 37, 51, 80}) {
       EXPECT_EQ(Raw(uvm, request, argument.data()), 0);
+    }
     for (const uint32_t request : {3, 56, 79, 200}) {
       EXPECT_EQ(ErrorOf(Raw(uvm, request, argument.data())), confined ? ENOSYS : 0) << request;
     }

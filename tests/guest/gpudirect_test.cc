@@ -121,8 +121,9 @@ TEST_P(GpuDirect, TheDataPathMakesNoSystemCallAndWakesNoBroker) {
       ForbidSyscalls();
       while (done < 500 &&
              link.Transfer(IBV_WR_RDMA_WRITE, mr, reinterpret_cast<uintptr_t>(target.data()), 64) ==
-                 IBV_WC_SUCCESS)
+                 IBV_WC_SUCCESS) {
         ++done;
+      }
       syscall(SYS_exit, 0);
     }).join();
     EXPECT_EQ(done, 500);
@@ -262,8 +263,9 @@ TEST_P(GpuDirect, RegistrationObeysRightsAndLimitsAndIsLogged) {
         EXPECT_NE(add(IBV_ACCESS_REMOTE_READ), nullptr);
       });
   std::set<std::string> seen;
-  for (const Json& record : log.Read())
+  for (const Json& record : log.Read()) {
     seen.insert(record.value("command", "") + " " + record.value("rule", "allowed"));
+  }
   EXPECT_THAT(seen, testing::IsSupersetOf({"EXPORT_TO_DMABUF_FD allowed", "REG_DMABUF_MR allowed",
                                            "REG_DMABUF_MR rdma.remote_access",
                                            "REG_DMABUF_MR rdma.limits.pinned_memory"}));
@@ -285,8 +287,9 @@ TEST_P(GpuDirect, TheBrokerKeepsNoGpuMemoryAlive) {
       GpuClient doomed;
       doomed.Memory(1, kSize);
       ibv_pd* pd = ibv_alloc_pd(OpenDevice(kStandInNic));
-      if (ibv_reg_dmabuf_mr(pd, 0, kSize, kIova, doomed.ExportWhole(1, kSize), 0) != nullptr)
+      if (ibv_reg_dmabuf_mr(pd, 0, kSize, kIova, doomed.ExportWhole(1, kSize), 0) != nullptr) {
         raise(SIGKILL);
+      }
       _exit(1);
     }
     int status = 0;

@@ -115,9 +115,10 @@ TEST_P(Invisible, ThreadsRegisterWhileAnotherForksReadersOfSys) {
     }
     for (int i = 0; i < 40; ++i) {
       const pid_t child = fork();
-      if (child == 0)
+      if (child == 0) {
         _exit(open("/sys/class/infiniband/rxe0/node_type", O_RDONLY) < 0 ||
               open(kNode0, O_RDWR) < 0);
+      }
       EXPECT_EQ(StatusOf(child), 0);
     }
   });

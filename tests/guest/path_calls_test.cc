@@ -244,8 +244,9 @@ TEST_P(PathCalls, AHiddenDevicesPathsAreAbsentToEveryCall) {
     for (std::string path : PathsOf("0")) {
       if (path.find("counters/") != std::string::npos) continue;
       for (const char* name : {"rxe0", "uverbs0", ":192"}) {
-        if (const size_t at = path.find(name); at != std::string::npos)
+        if (const size_t at = path.find(name); at != std::string::npos) {
           ++path[at + strlen(name) - 1];
+        }
       }
       for (const auto& [call, result] : CallAll(kWrapped, path)) {
         EXPECT_EQ(result, absl::StrCat("errno ", ENOENT)) << call << " " << path;

@@ -276,8 +276,9 @@ class Remote {
 
 TEST_P(Quota, TheLedgerAgreesWithTheKernelAfterEveryRandomStep) {
   std::string policy = "[rdma.limits]\n";
-  for (size_t kind = 0; kind < kKinds; ++kind)
+  for (size_t kind = 0; kind < kKinds; ++kind) {
     policy += kNames[kind] + (" = " + std::to_string(kLimits[kind])) + "\n";
+  }
   Inside({.policy = policy, .env = {"RDMASHIM_LOG=error"}}, [] {
     DeviceNames();  // loads the providers once, for all the workers
     const char* given = getenv("RDMASHIM_TEST_SEED");

@@ -160,8 +160,9 @@ int Connect(rdma_cm_id* id, SocketAddress address, const std::string& private_da
   if (rdma_resolve_addr(id, nullptr, address.get(), 5000) != 0) return errno;
   if (const int event = NextEvent(id->channel); event != RDMA_CM_EVENT_ADDR_RESOLVED) return -event;
   if (rdma_resolve_route(id, 5000) != 0) return errno;
-  if (const int event = NextEvent(id->channel); event != RDMA_CM_EVENT_ROUTE_RESOLVED)
+  if (const int event = NextEvent(id->channel); event != RDMA_CM_EVENT_ROUTE_RESOLVED) {
     return -event;
+  }
   rdma_conn_param parameters{};
   parameters.private_data = private_data.c_str();
   parameters.private_data_len = static_cast<uint8_t>(private_data.size() + 1);

@@ -1,9 +1,13 @@
 // crowd COMMANDS: has each of many threads in several processes send that many commands to the
 // broker, through the shim's client. They end at /dev/null, so no device is needed.
+// crowd 0: says how many processes the broker serves at once.
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <cstdio>
 #include <thread>
 #include <vector>
 
@@ -28,11 +32,30 @@ void Send(long commands) {
   }
 }
 
+// They end when this process does.
+int CountSessions() {
+  std::array<int, 2> answers{};
+  if (pipe(answers.data()) != 0) return 1;
+  int served = 0;
+  for (shim::Result result = 0; result == 0 && served < 3000; served += result == 0 ? 1 : 0) {
+    if (fork() == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      shim::Process* process = nullptr;
+      result = shim::Process::Attach(process);
+      _exit(write(answers[1], &result, sizeof result) < 0 ? 1 : pause());
+    }
+    if (read(answers[0], &result, sizeof result) != sizeof result) return 1;
+  }
+  printf("%d\n", served);
+  return 0;
+}
+
 }  // namespace
 }  // namespace rdmashim
 
 int main(int argc, char** argv) {
   const long commands = argc == 2 ? strtol(argv[1], nullptr, 10) : 0;
+  if (commands == 0) return rdmashim::CountSessions();
   for (int process = 0; process < 5; ++process) {
     if (fork() != 0) continue;
     std::vector<std::jthread> threads;

@@ -1,5 +1,6 @@
 // A real broker and filter on this machine, with no device.
 #include <gmock/gmock.h>
+#include <sys/resource.h>
 
 #include "sysfs_overlay/files.h"
 #include "tests/support/launch.h"
@@ -20,6 +21,17 @@ Launch Crowd(const std::string& script) {
 TEST(Broker, GivesEachOfManyThreadsItsOwnVerdict) {
   const Outcome outcome = Execute(Crowd("$0 100; $0 100"));
   EXPECT_EQ(outcome.status, 0) << outcome;
+}
+
+TEST(Broker, ServesOnlySoManyProcessesAndThenThoseThatReplaceThem) {
+  const Outcome outcome = Execute(Crowd("$0 0; until $0 1; do sleep 0.1; done"));
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  const bool has_fds = files.rlim_max >= 16384;
+  EXPECT_THAT(outcome.err,
+              testing::HasSubstr(has_fds ? "may have 2048 processes" : "cannot serve"));
+  EXPECT_TRUE(!has_fds || outcome.out == "2048\n") << outcome;
 }
 
 TEST(Broker, DoesNotGrowOverAMillionCommands) {

@@ -40,8 +40,9 @@ TEST(BuiltFiles, TheShimExportsOnlyFunctionsOfLibc) {
   std::erase(exported, "__asan_default_options");
   std::erase_if(exported, [](const std::string& name) { return name.starts_with("GLIBC_"); });
   EXPECT_THAT(exported, testing::Contains("ioctl"));
-  for (const std::string& name : exported)
+  for (const std::string& name : exported) {
     EXPECT_NE(std::ranges::find(libc, name), libc.end()) << name;
+  }
 }
 
 TEST(BuiltFiles, TheShimNeedsNothingNewerThanGlibc228) {

@@ -192,8 +192,9 @@ TEST(Reader, RefusesAbsurdNesting) {
 
 TEST(Reader, TenThousandPrefixesAreOrdinary) {
   std::string text = "rdma.peers = [";
-  for (int i = 0; i < 10000; ++i)
+  for (int i = 0; i < 10000; ++i) {
     absl::StrAppend(&text, "'10.", i / 128, ".", i % 128 * 2, ".0/24', ");
+  }
   const Policy policy = Parse(text + "'10.3.0.0/16', '10.3.4.0/25']");
   EXPECT_TRUE(Allows(policy, "peers", "10.78.30.1") && Allows(policy, "peers", "10.3.5.1"));
   EXPECT_FALSE(Allows(policy, "peers", "10.78.31.1"));
@@ -230,8 +231,9 @@ TEST(Docs, TheReferenceHasEveryKey) {
     EXPECT_THAT(page,
                 HasSubstr(absl::StrCat("| `", kRuleInfo[rule].key.c_str() + sizeof "rdma", "` |")));
   }
-  for (const Word& limit : kLimits)
+  for (const Word& limit : kLimits) {
     EXPECT_THAT(page, HasSubstr(absl::StrCat("`", limit.name.c_str(), "`")));
+  }
 }
 
 TEST(Docs, EveryReadyPolicyIsValidAndSaysWhatItWasTestedWith) {

@@ -32,8 +32,9 @@ TEST(NameFilter, MatchesNamesByShape) {
 TEST(NameFilter, StillMatchesWhenItIsFull) {
   sysfs::NameFilter filter;
   std::vector<std::string> names;
-  for (std::string name = "nic"; names.size() < 400; name += 'x')
+  for (std::string name = "nic"; names.size() < 400; name += 'x') {
     filter.Add(names.emplace_back(name));
+  }
   filter.Add(names.emplace_back("other"));
   for (const std::string& name : names) EXPECT_TRUE(filter.Matches(name)) << name;
 }
