@@ -46,7 +46,10 @@ Json Describe(Sandbox& sandbox, pid_t first_process) {
 
 void Answer(Sandbox& sandbox, int server, pid_t first_process) {
   const UniqueFd client(accept4(server, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  if (!client) usleep(100'000);  // out of fds, and the client still waits
+  if (!client) {
+    usleep(100'000);  // out of fds, and the client still waits
+    return;
+  }
   const uid_t peer = sandbox::PeerOf(client.get()).uid;
   if (peer != 0 && peer != geteuid()) return;
   // It fits the socket's buffer, so a client that does not read holds nothing up.

@@ -44,10 +44,81 @@ void AddCommand(CLI::App& app, std::vector<std::string>& command) {
   app.positionals_at_end();
 }
 
-CLI::Option* AddOutput(CLI::App& app, const char* name, Output& output, Output chosen,
-                       const char* help) {
+CLI::Option* AddJson(CLI::App& app, Output& output) {
   return app.add_flag_callback(
-      name, [&output, chosen] { output = chosen; }, help);
+      "--json", [&output] { output = Output::kJson; }, "Print JSON");
+}
+
+// What the subcommands take, between them.
+struct Arguments {
+  broker::Options options;
+  std::vector<std::string> command;
+  std::vector<std::string> accept;
+  std::string file;
+  std::string against;
+  std::string sysfs_root;
+  Output output = Output::kText;
+  int channel = -1;
+};
+
+void AddSubcommands(CLI::App& app, Arguments& given) {
+  CLI::App& run = *app.add_subcommand("run", "Confine and run a command");
+  AddSandboxOptions(run, given.options);
+  AddCommand(run, given.command);
+
+  CLI::App& check = *app.add_subcommand("check", "Validate a policy, and show what it grants here");
+  AddFile(check, "policy", given.file, "The policy file")->required();
+  AddFile(check, "--against", given.against, "Show what it would have refused of this audit log");
+  AddJson(check, given.output);
+
+  CLI::App& learn =
+      *app.add_subcommand("learn", "Run a command, and write the tightest policy for that run");
+  AddFile(learn, "-o,--output", given.file, "Where to write the policy")->required();
+  learn
+      .add_option("--accept", given.accept,
+                  "Do without this guarantee, as the policy's accept does")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  AddCommand(learn, given.command);
+
+  CLI::App& status =
+      *app.add_subcommand("status", "Show live sandboxes, their use and their refusals");
+  CLI::Option* const json = AddJson(status, given.output);
+  status
+      .add_flag_callback(
+          "--prometheus", [&given] { given.output = Output::kPrometheus; },
+          "Print Prometheus metrics")
+      ->excludes(json);
+
+  CLI::App& topo =
+      *app.add_subcommand("topo", "Draw the NUMA, PCI, GPU and NIC tree as a sandbox sees it");
+  AddSandboxOptions(topo, given.options);
+  AddFile(topo, "--sysfs-root", given.sysfs_root, "Read this capture instead of /sys")
+      ->type_name("DIR");
+  AddJson(topo, given.output);
+
+  AddJson(*app.add_subcommand("doctor", "Check this host, and say how to mend it"), given.output);
+
+  // What the shim and `run` start. It is no part of the interface.
+  CLI::App& daemon = *app.add_subcommand("broker")->group("");
+  AddSandboxOptions(daemon, given.options);
+  daemon.add_option("--learn", given.options.learn);
+  daemon.add_option("channel", given.channel)->required();
+}
+
+int Perform(const CLI::App& subcommand, Arguments& given) {
+  const std::string& name = subcommand.get_name();
+  if (name == "broker") broker::RunDaemon(UniqueFd(given.channel), given.options);
+  if (name == "check") return Check(given.file, given.against, given.output);
+  if (name == "learn") return Learn(given.file, given.accept, given.command);
+  if (name == "status") return Status(given.output);
+  if (name == "doctor") return Doctor(given.output);
+  if (name == "topo") {
+    // A sandbox has applied its own policy already, and the file may since have moved.
+    if (subcommand.count("--policy") == 0 && sandbox::IsConfined()) given.options.policy.clear();
+    return Topo(given.options, given.sysfs_root, given.output);
+  }
+  return Run(given.options, given.command);
 }
 
 int Main(int argc, char** argv) {
@@ -59,68 +130,15 @@ int Main(int argc, char** argv) {
                "rdmashim");
   app.set_version_flag("--version", "rdmashim " RDMASHIM_VERSION);
   app.require_subcommand(1);
-  broker::Options options;
-  if (const char* policy = getenv("RDMASHIM_POLICY")) options.policy = policy;
-
-  CLI::App& run = *app.add_subcommand("run", "Confine and run a command");
-  AddSandboxOptions(run, options);
-  std::vector<std::string> command;
-  AddCommand(run, command);
-
-  CLI::App& check = *app.add_subcommand("check", "Validate a policy, and show what it grants here");
-  std::string file;
-  std::string against;
-  Output output = Output::kText;
-  AddFile(check, "policy", file, "The policy file")->required();
-  AddFile(check, "--against", against, "Show what it would have refused of this audit log");
-  AddOutput(check, "--json", output, Output::kJson, "Print JSON");
-
-  CLI::App& learn =
-      *app.add_subcommand("learn", "Run a command, and write the tightest policy for that run");
-  AddFile(learn, "-o,--output", file, "Where to write the policy")->required();
-  std::vector<std::string> accept;
-  learn.add_option("--accept", accept, "Do without this guarantee, as the policy's accept does")
-      ->type_name("NAME")
-      ->allow_extra_args(false);
-  AddCommand(learn, command);
-
-  CLI::App& status =
-      *app.add_subcommand("status", "Show live sandboxes, their use and their refusals");
-  AddOutput(status, "--json", output, Output::kJson, "Print JSON")
-      ->excludes(AddOutput(status, "--prometheus", output, Output::kPrometheus,
-                           "Print Prometheus metrics"));
-
-  CLI::App& topo =
-      *app.add_subcommand("topo", "Draw the NUMA, PCI, GPU and NIC tree as a sandbox sees it");
-  AddSandboxOptions(topo, options);
-  std::string sysfs_root;
-  AddFile(topo, "--sysfs-root", sysfs_root, "Read this capture instead of /sys")->type_name("DIR");
-  AddOutput(topo, "--json", output, Output::kJson, "Print JSON");
-
-  CLI::App& doctor = *app.add_subcommand("doctor", "Check this host, and say how to mend it");
-  AddOutput(doctor, "--json", output, Output::kJson, "Print JSON");
-
-  // What the shim and `run` start. It is no part of the interface.
-  CLI::App& daemon = *app.add_subcommand("broker")->group("");
-  AddSandboxOptions(daemon, options);
-  daemon.add_option("--learn", options.learn);
-  int channel = -1;
-  daemon.add_option("channel", channel)->required();
-
+  Arguments given;
+  if (const char* policy = getenv("RDMASHIM_POLICY")) given.options.policy = policy;
+  AddSubcommands(app, given);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : protocol::kFailureStatus;
   }
-  if (daemon) broker::RunDaemon(UniqueFd(channel), options);
-  if (check) return Check(file, against, output);
-  if (learn) return Learn(file, accept, command);
-  if (status) return Status(output);
-  if (doctor) return Doctor(output);
-  // A sandbox has applied its own policy already, and the file may since have moved.
-  if (topo && topo.count("--policy") == 0 && sandbox::IsConfined()) options.policy.clear();
-  if (topo) return Topo(options, sysfs_root, output);
-  return Run(options, command);
+  return Perform(*app.get_subcommands().front(), given);
 }
 
 }  // namespace

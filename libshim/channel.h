@@ -11,9 +11,9 @@ namespace rdmashim::shim {
 
 // Makes a trapped system call that natively no signal interrupts.
 //
-// A signal makes the kernel abandon the notification, and with SA_RESTART send it again unseen, so a
-// timer that is quicker than the broker would starve the call. The signals that end a program stay
-// open, for the case that the broker never answers.
+// A signal makes the kernel abandon the notification, and with SA_RESTART send it again unseen, so
+// a timer that is quicker than the broker would starve the call. The signals that end a program
+// stay open, for the case that the broker never answers.
 template <typename Attempt>
 Result Uninterrupted(Attempt attempt) {
   using sandbox::SignalBit;

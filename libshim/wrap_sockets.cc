@@ -6,11 +6,10 @@
 #include <cerrno>
 #include <cstring>
 
+#include "libshim/channel.h"
 #include "libshim/next.h"
 #include "libshim/result.h"
 #include "protocol/netlink_socket.h"
-#include "libshim/channel.h"
-
 
 namespace rdmashim::shim {
 namespace {

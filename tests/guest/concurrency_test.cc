@@ -187,7 +187,10 @@ TEST_P(Concurrency, ATimerCannotStarveACommandOfASlowBroker) {
               [] { return ErrorOf(open(kNode0, O_RDWR)); },
               [] { return ErrorOf(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)); }})) {
       kill(broker, SIGSTOP);
-      if (fork() == 0) _exit(sleep(1) + kill(broker, SIGCONT));
+      if (fork() == 0) {
+        sleep(1);
+        _exit(kill(broker, SIGCONT));
+      }
       ticks = 0;
       EXPECT_EQ(command(), 0);
       EXPECT_LT(ticks, 20) << "of 50";
