@@ -57,10 +57,11 @@ inline bool FoundSomething(int error) {
 // `path_error` is one more errno that shows that the kernel has read the path.
 template <typename Result>
 Result UnlessHidden(Result result, int folder, const char* path, int path_error = 0) {
-  if ((result < 0 && !FoundSomething(errno) && errno != path_error) || !IsHidden(folder, path)) {
-    [[likely]] { return result; }
-    errno = ENOENT;
+  const bool path_was_read = result >= 0 || FoundSomething(errno) || errno == path_error;
+  if (!path_was_read || !IsHidden(folder, path)) [[likely]] {
+    return result;
   }
+  errno = ENOENT;
   return -1;
 }
 
