@@ -29,6 +29,8 @@ CLOCKS = {"wall": "wall clock", "count": "counted instructions"}
 GUEST_CPUS = {"wall": "-accel tcg,thread=multi -smp 2",
               "count": "-accel tcg -smp 1 -icount shift=2,sleep=off"}
 PATIENCE_SECONDS = 300
+# After its transfer perftest times the CPU's clock, and gives up if it is preempted meanwhile.
+LOST_CLOCK = "Correlation coefficient r^2"
 PORTS = itertools.cycle(range(18600 + os.getpid() % 20 * 500, 19100 + os.getpid() % 20 * 500))
 
 
@@ -77,7 +79,7 @@ def wait_for_server(server: subprocess.Popen[str], args: argparse.Namespace) -> 
     time.sleep(0.5 if args.peer else 0.05)
 
 
-def measure(case: Case, side: str, args: argparse.Namespace) -> float:
+def measure(case: Case, side: str, args: argparse.Namespace, tries: int = 3) -> float:
     prefix = [args.rdmashim, "run", "--"] if side == "confined" else []
     words = ["stdbuf", "-oL", *prefix, *case.command(args.device.startswith(("rxe", "siw"))),
              "-d", args.device, "-p", str(next(PORTS)), *args.flags]
@@ -91,8 +93,12 @@ def measure(case: Case, side: str, args: argparse.Namespace) -> float:
                 time.sleep(pause)
                 client = subprocess.run([*words, args.address], capture_output=True, text=True,
                                         timeout=PATIENCE_SECONDS, check=False)
-                if client.returncode == 0 or server.poll() is not None:
+                lost_clock = LOST_CLOCK in client.stderr
+                if client.returncode == 0 or lost_clock or server.poll() is not None:
                     break
+            if lost_clock and tries > 1:
+                server.kill()
+                return measure(case, side, args, tries - 1)
             if client.returncode != 0:
                 raise BenchError(f"`{shlex.join(words)}` failed:\n{client.stdout}{client.stderr}")
             server.communicate(timeout=PATIENCE_SECONDS)

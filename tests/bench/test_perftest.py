@@ -1,16 +1,20 @@
 """The perftest benchmark: its parser, its statistics and its gate."""
 
+import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
 sys.path.insert(0, str(BENCH))
 
+import perftest  # noqa: E402
 from perftest_output import OutputError, parse  # noqa: E402
 from ratios import ratio  # noqa: E402
 
@@ -50,6 +54,26 @@ class Parts(unittest.TestCase):
                      bandwidth_table("MB/sec", "2 5 0.00 -nan -nan")):
             with self.assertRaises(OutputError):
                 parse(text)
+
+    def test_a_run_that_loses_its_clock_is_repeated_twice_at_most(self):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.enterContext(mock.patch.dict(os.environ, PATH=f"{folder}:{os.environ['PATH']}"))
+        (folder / "table").write_text(bandwidth_table("MB/sec", "2 5 0.00 0.01 0.006123"))
+        (folder / "ib_write_bw").write_text(f"""#!/bin/sh
+            case $* in *192.0.2.9) ;; *) echo Waiting for client; exec sleep 1 ;; esac
+            cd {folder}; for loss in loss-*; do rm $loss 2>&- || exec cat table; break; done
+            echo 'Correlation coefficient r^2: 0.767057 < 0.9' >&2; exit 1""")
+        (folder / "ib_write_bw").chmod(0o755)
+        args = argparse.Namespace(device="rxe0", flags=[], peer=None, address="192.0.2.9")
+
+        def measure_after(losses):
+            for number in range(losses):
+                (folder / f"loss-{number}").touch()
+            return perftest.measure(perftest.Case("write", "rate", 2), "native", args)
+
+        self.assertAlmostEqual(measure_after(2), 6123)
+        with self.assertRaisesRegex(perftest.BenchError, "Correlation"):
+            measure_after(3)
 
     def test_an_interval_is_students(self):
         found = ratio([2, 4, 8], [1, 1, 1])

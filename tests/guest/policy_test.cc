@@ -105,11 +105,10 @@ TEST_P(Policy, AStockProgramIsRefusedWithOneLine) {
     const uint16_t port = FreshPort();
     const Words words = {test, "-d", "rxe0", "-x", "1",
                          "-F", "-n", "10",   "-p", std::to_string(port)};
-    Child server({.argv = words, .mode = Mode::kNative});
-    EXPECT_TRUE(Eventually([&] { return IsListening(port); }));
-    return Execute({.argv = Join(words, {kAddress0}),
-                    .user = GetParam(),
-                    .policy = "rdma.remote_access = " + rights});
+    const Launch client = {.argv = Join(words, {kAddress0}),
+                           .user = GetParam(),
+                           .policy = "rdma.remote_access = " + rights};
+    return RunPair({.argv = words, .mode = Mode::kNative}, client, port).client;
   };
   EXPECT_EQ(run("ib_write_bw", "['write']").status, 0);
   const Outcome refused = run("ib_write_bw", "['read']");

@@ -9,6 +9,14 @@
 #include "absl/strings/str_format.h"
 
 namespace rdmashim::test {
+namespace {
+
+// After its transfer perftest times the CPU's clock, and gives up if it is preempted meanwhile.
+bool LostItsClock(const Outcome& outcome) {
+  return absl::StrContains(outcome.err, "Correlation coefficient r^2");
+}
+
+}  // namespace
 
 Words Join(Words first, const Words& second) {
   first.insert(first.end(), second.begin(), second.end());
@@ -25,11 +33,15 @@ bool IsListening(uint16_t port) {
 }
 
 Pair RunPair(const Launch& server, const Launch& client, uint16_t port) {
-  Child serving(server);
-  EXPECT_TRUE(Eventually([&] { return IsListening(port); }));
-  const Outcome asked = Execute(client);
-  if (asked.status != 0) kill(serving.pid(), SIGKILL);
-  return {serving.Wait(), asked};
+  for (int tries = 1;; ++tries) {
+    Child serving(server);
+    EXPECT_TRUE(Eventually([&] { return IsListening(port); }));
+    const Outcome asked = Execute(client);
+    // SIGKILL would leave a runtime's container in the way of the next try.
+    if (asked.status != 0) kill(serving.pid(), LostItsClock(asked) ? SIGTERM : SIGKILL);
+    Pair pair = {serving.Wait(), asked};
+    if (tries == 3 || (!LostItsClock(pair.client) && !LostItsClock(pair.server))) return pair;
+  }
 }
 
 uint16_t FreshPort() {

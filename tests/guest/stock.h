@@ -22,7 +22,7 @@ struct Pair {
 };
 
 // Starts the server, waits until it listens on `port`, and runs the client. If the client fails,
-// the server is ended.
+// the server is ended. A perftest that could not time the CPU's clock is run again.
 Pair RunPair(const Launch& server, const Launch& client, uint16_t port);
 
 // A port that no earlier test has left in TIME_WAIT.
