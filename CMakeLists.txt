@@ -44,7 +44,8 @@ set(freestanding -fno-exceptions -fno-rtti -fno-threadsafe-statics -fasynchronou
                  -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS)
 add_library(rdmashim_core STATIC
   policy/rules.cc
-  sandbox/capabilities.cc sandbox/enter.cc sandbox/fd_passing.cc sandbox/spawn.cc
+  sandbox/capabilities.cc sandbox/enter.cc sandbox/fd_passing.cc sandbox/keeper.cc
+  sandbox/spawn.cc
   sysfs_overlay/view.cc
   verbs/address.cc verbs/describe.cc verbs/layout.cc verbs/legacy.cc verbs/request.cc
   verbs/table.cc)

@@ -10,12 +10,16 @@
 #include <array>
 #include <cerrno>
 
+#include "sandbox/keeper.h"
 #include "sandbox/signals.h"
+#include "sandbox/unique_fd.h"
 
 namespace rdmashim::sandbox {
 namespace {
 
-// Both children borrow the caller's memory while it waits, and make system calls only.
+constexpr int kBorrowMemory = CLONE_VM | CLONE_VFORK;  // while the parent waits
+
+// The children make system calls only.
 struct Job {
   using Stack = std::array<char, 16384>;
 
@@ -23,12 +27,13 @@ struct Job {
   const char* const* argv;
   const char* const* envp;
   int inherited_fd;
-  int error;
-  alignas(16) std::array<Stack, 2> stacks;
+  int report = -1;
+  int error = 0;
+  alignas(16) std::array<Stack, 2> stacks{};
 
   // With no exit signal.
-  int Clone(int (*function)(void*), size_t stack) {
-    return clone(function, stacks[stack].end(), CLONE_VM | CLONE_VFORK, this);
+  int Clone(int (*function)(void*), size_t stack, int flags) {
+    return clone(function, stacks[stack].end(), flags, this);
   }
 };
 
@@ -40,30 +45,63 @@ int Exec(void* argument) {
   return 1;
 }
 
-int SpawnAndExit(void* argument) {
+int Spawn(void* argument) {
   Job& job = *static_cast<Job*>(argument);
-  if (job.Clone(Exec, 1) < 0) job.error = errno;
+  if (job.Clone(Exec, 1, kBorrowMemory) < 0) job.error = errno;
   return 0;
+}
+
+// Returns the errno, or 0, as does SpawnBelowKeeper.
+int SpawnAndDisown(Job& job) {
+  // A subreaper would adopt the orphan, and then wait for it.
+  int reaps = 0;
+  syscall(SYS_prctl, PR_GET_CHILD_SUBREAPER, &reaps);
+  if (reaps != 0) syscall(SYS_prctl, PR_SET_CHILD_SUBREAPER, 0L);
+  const int child = job.Clone(Spawn, 0, kBorrowMemory);
+  if (child < 0) job.error = errno;
+  if (child > 0) syscall(SYS_wait4, child, nullptr, __WCLONE, nullptr);
+  if (reaps != 0) syscall(SYS_prctl, PR_SET_CHILD_SUBREAPER, 1L);
+  return job.error;
+}
+
+int SpawnAndKeep(void* argument) {
+  Job& job = *static_cast<Job*>(argument);
+  Spawn(&job);
+  if (job.error == 0) {
+    KeepChildren(job.report);
+  } else {
+    syscall(SYS_write, job.report, &job.error, sizeof job.error);
+  }
+  return 0;
+}
+
+int SpawnBelowKeeper(Job& job) {
+  std::array<int, 2> ends{};
+  if (syscall(SYS_pipe2, ends.data(), O_CLOEXEC) != 0) return errno;
+  const UniqueFd answer(ends[0]);
+  {
+    const UniqueFd report(ends[1]);
+    job.report = report.get();
+    if (job.Clone(SpawnAndKeep, 0, 0) < 0) return errno;
+  }
+  // The end of the pipe says that the keeper is harmless or gone.
+  int error = 0;
+  syscall(SYS_read, answer.get(), &error, sizeof error);
+  return error;
 }
 
 }  // namespace
 
 bool SpawnOrphan(const char* program, const char* const* argv, const char* const* envp,
                  int inherited_fd) {
-  Job job{program, argv, envp, inherited_fd, 0, {}};
+  Job job{.program = program, .argv = argv, .envp = envp, .inherited_fd = inherited_fd};
+  int error = 0;
   {
     const BlockedSignals blocked;
-    // A subreaper would adopt the orphan, and then wait for it.
-    int reaps = 0;
-    syscall(SYS_prctl, PR_GET_CHILD_SUBREAPER, &reaps);
-    if (reaps != 0) syscall(SYS_prctl, PR_SET_CHILD_SUBREAPER, 0L);
-    const int child = job.Clone(SpawnAndExit, 0);
-    if (child < 0) job.error = errno;
-    if (child > 0) syscall(SYS_wait4, child, nullptr, __WCLONE, nullptr);
-    if (reaps != 0) syscall(SYS_prctl, PR_SET_CHILD_SUBREAPER, 1L);
+    error = syscall(SYS_getpid) == 1 ? SpawnBelowKeeper(job) : SpawnAndDisown(job);
   }
-  errno = job.error;
-  return job.error == 0;
+  errno = error;
+  return error == 0;
 }
 
 }  // namespace rdmashim::sandbox

@@ -209,6 +209,15 @@ TEST_P(Invisible, ShellsOutliveAndWaitAsTheyDo) {
   ExpectSameOutput(GetParam(), "LD_PRELOAD=$SHIM perl -e 'print wait'", "-1");
 }
 
+TEST_P(RootInvisible, PidOneNeverMeetsTheBroker) {
+  // PID 1 takes no signal that it has no handler for.
+  ExpectSameOutput(
+      GetParam(),
+      "unshare -fp --mount-proc env LD_PRELOAD=$SHIM perl -e '$SIG{ALRM} = sub { exit 1 }; "
+      "alarm 20; system(\"ibv_devinfo\"); exit(wait != -1)'",
+      "PORT_ACTIVE");
+}
+
 TEST_P(Invisible, CtrlCReachesTheProgramAndSparesTheBroker) {
   ExpectSameOutput(
       GetParam(),
