@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <linux/netlink.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -126,6 +127,8 @@ TEST_P(Invisible, ThreadsRegisterWhileAnotherForksReadersOfSys) {
 
 TEST_P(Invisible, TimersAndStopsLeaveTheLedgerExact) {
   NativeAndConfined("rdma.limits = {pds = 1, mrs = 1, pinned_memory = 4096}", [](bool confined) {
+    auto& steps = *static_cast<std::atomic<int>*>(
+        mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
     const pid_t worker = fork();
     if (worker == 0) {
       struct sigaction action {};
@@ -134,11 +137,11 @@ TEST_P(Invisible, TimersAndStopsLeaveTheLedgerExact) {
       const itimerval fast = {{0, 1000}, {0, 1000}};
       setitimer(ITIMER_REAL, &fast, nullptr);
       ibv_context* context = OpenDevice();
-      for (int i = 0; i < 200; ++i) {
+      for (int i = 0; i < 200; ++i, ++steps) {
         if (close(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)) != 0) _exit(EINTR);
       }
       alignas(64) std::array<char, 64> buffer{};
-      for (int i = 0; i < 150; ++i) {
+      for (int i = 0; i < 150; ++i, ++steps) {
         ibv_pd* pd = ibv_alloc_pd(context);
         ibv_mr* mr = pd == nullptr ? nullptr : ibv_reg_mr(pd, buffer.data(), buffer.size(), 0);
         if (mr == nullptr || ibv_dereg_mr(mr) != 0 || ibv_dealloc_pd(pd) != 0) _exit(errno);
@@ -146,11 +149,15 @@ TEST_P(Invisible, TimersAndStopsLeaveTheLedgerExact) {
       _exit(0);
     }
     int status = 0;
-    while (waitpid(worker, &status, WNOHANG) == 0) {
-      for (const int signal : {SIGSTOP, SIGCONT}) {
-        kill(worker, signal);
-        usleep(3000);
-      }
+    // A stop sends a command back to its start, and an emulated broker may need over 3 ms for one.
+    // So the gap between stops widens for as long as the worker gets nowhere.
+    for (unsigned gap = 3000; waitpid(worker, &status, WNOHANG) == 0;) {
+      const int before = steps;
+      kill(worker, SIGSTOP);
+      usleep(3000);
+      kill(worker, SIGCONT);
+      usleep(gap);
+      gap = steps == before ? gap + 200 : 3000;
     }
     EXPECT_EQ(status, 0);
     if (!confined) return;
