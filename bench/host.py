@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ratios import ratio
 
-ROUNDS = 5
+ROUNDS = 20
 BUILD = Path(sys.argv[1]).resolve()
 CONFINED = [str(BUILD / "rdmashim"), "run", "--"]
 
@@ -64,7 +64,7 @@ def compare_program(name: str, command: list[str]) -> None:
     if subprocess.run(command, capture_output=True, check=False).returncode != 0:
         print(f"| {name} | cannot run here | | |")
         return
-    pairs = [(seconds(CONFINED + command), seconds(command)) for _ in range(3 * ROUNDS)]
+    pairs = [(seconds(CONFINED + command), seconds(command)) for _ in range(2 * ROUNDS)]
     row(name, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
