@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "cli/terminal.h"
 #include "policy/wording.h"
+#include "sandbox/json_integer.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -63,10 +64,10 @@ class Replay {
   // Returns whether it is a record.
   bool Add(const Json& record) try {
     if (record.contains("lost")) {
-      lost_ += record["lost"].get<uint64_t>();
+      lost_ += sandbox::IntegerIn<uint64_t>(record["lost"], "lost");
       return true;
     }
-    const auto count = record.at("count").get<uint64_t>();
+    const auto count = sandbox::IntegerIn<uint64_t>(record.at("count"), "count");
     for (const Json& item : record.at("needs")) {
       const std::string value = item.at("value");
       const std::string pci_address = item.value("pci_address", "");

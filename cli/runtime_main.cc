@@ -13,6 +13,7 @@
 #include "cli/exec.h"
 #include "cli/failure.h"
 #include "sandbox/fd_passing.h"
+#include "sandbox/json_integer.h"
 #include "sandbox/nodes.h"
 #include "sandbox/oci_spec.h"
 
@@ -38,8 +39,9 @@ int FailFor(const RuntimeLine& line, const absl::Status& status) {
 // The runtime runs this once the container's namespaces and cgroup exist, and before any of it
 // runs.
 int Hook(const std::string& folder) {
-  const broker::ContainerRequest request = {broker::ContainerRequest::Kind::kBegin,
-                                            json::parse(std::cin).at("pid").get<pid_t>()};
+  const broker::ContainerRequest request = {
+      broker::ContainerRequest::Kind::kBegin,
+      sandbox::IntegerIn<pid_t>(json::parse(std::cin).at("pid"), "pid")};
   const UniqueFd link = broker::ContainerSocket(folder, broker::SocketEnd::kConnected);
   broker::ContainerReply reply{};
   UniqueFd none;

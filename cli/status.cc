@@ -18,6 +18,7 @@
 #include "cli/terminal.h"
 #include "policy/values.h"
 #include "sandbox/fd_passing.h"
+#include "sandbox/json_integer.h"
 #include "sandbox/nodes.h"
 
 namespace rdmashim::cli {
@@ -58,20 +59,23 @@ std::optional<std::string> ReadAll(int fd) {
 }
 
 std::string Text(const Json& object, const char* key) { return Printable(object.at(key)); }
-uint64_t Number(const Json& object, const char* key) { return object.at(key).get<uint64_t>(); }
+template <typename T = uint64_t>
+T Number(const Json& object, const char* key) {
+  return sandbox::IntegerIn<T>(object.at(key), key);
+}
 
 // Throws if the answer is malformed.
 std::string Paragraph(const Json& sandbox) {
   std::vector<std::string> devices;
   for (const Json& device : sandbox.at("devices")) devices.push_back(Printable(device));
   for (const Json& gpu : sandbox.value("gpus", Json::array())) {
-    devices.push_back(absl::StrCat("GPU", gpu.get<unsigned>()));
+    devices.push_back(absl::StrCat("GPU", sandbox::IntegerIn<unsigned>(gpu, "gpus")));
   }
   const std::string file = Text(sandbox, "policy_file");
   std::string text = absl::StrFormat(
       "sandbox %s  user %d  pid %d %s\n  policy   %s (%s, %s)\n  devices  %s\n  processes using "
       "RDMA: %d\n",
-      Text(sandbox, "sandbox"), Number(sandbox, "uid"), Number(sandbox, "pid"),
+      Text(sandbox, "sandbox"), Number(sandbox, "uid"), Number<pid_t>(sandbox, "pid"),
       Text(sandbox, "program"), file.empty() ? "default" : file, Text(sandbox, "mode"),
       Text(sandbox, "policy"), devices.empty() ? "none" : absl::StrJoin(devices, ", "),
       Number(sandbox, "rdma_processes"));
@@ -84,11 +88,12 @@ std::string Paragraph(const Json& sandbox) {
   }
   for (const auto& [rule, count] : sandbox.at("refusals").items()) {
     absl::StrAppendFormat(&text, "  refusals under %s: %d\n", Printable(rule),
-                          count.get<uint64_t>());
+                          sandbox::IntegerIn<uint64_t>(count, "refusals"));
   }
   for (const Json& record : sandbox.at("recent_refusals")) {
     absl::StrAppendFormat(&text, "  %s pid %d %s: %s\n", Text(record, "time"),
-                          Number(record, "pid"), Text(record, "command"), Text(record, "reason"));
+                          Number<pid_t>(record, "pid"), Text(record, "command"),
+                          Text(record, "reason"));
   }
   if (const uint64_t lost = Number(sandbox, "audit_records_lost"); lost != 0) {
     absl::StrAppendFormat(&text, "  audit records lost: %d\n", lost);

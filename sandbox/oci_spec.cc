@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "sandbox/capabilities.h"
+#include "sandbox/json_integer.h"
 
 namespace rdmashim::sandbox {
 namespace {
@@ -28,8 +29,12 @@ absl::Status Refuse(const std::string& why) {
 // Go writes an absent value as null.
 template <typename T>
 T Field(const Json& object, const char* key, T absent) {
-  return object.contains(key) && !object.at(key).is_null() ? object.at(key).get<T>()
-                                                           : std::move(absent);
+  if (!object.contains(key) || object.at(key).is_null()) return absent;
+  if constexpr (std::integral<T> && !std::same_as<T, bool>) {
+    return IntegerIn<T>(object.at(key), key);
+  } else {
+    return object.at(key).get<T>();
+  }
 }
 std::string Text(const Json& object, const char* key) {
   return Field<std::string>(object, key, "");
@@ -99,12 +104,13 @@ bool BringsWritableCgroups(const Json& mount) {
          (HasOption(mount, "rbind") && source == cgroups && fs::exists(cgroups + "devices", error));
 }
 
-// A device cgroup rule. An absent or negative number means any.
+// A device cgroup rule. An absent or negative number means any. The kernel compares 32 bits, so a
+// wider number could mean one device here and another there.
 struct Rule {
   explicit Rule(const Json& rule)
       : allow(Field(rule, "allow", false)),
-        major_number(Field<int64_t>(rule, "major", -1)),
-        minor_number(Field<int64_t>(rule, "minor", -1)) {
+        major_number(Field<int32_t>(rule, "major", -1)),
+        minor_number(Field<int32_t>(rule, "minor", -1)) {
     const std::string access = Text(rule, "access");
     opens = Text(rule, "type") != "b" &&
             (access.empty() || access.find_first_of("rw") != std::string::npos);

@@ -65,7 +65,7 @@ SEEDS = {
     "policy": [path.read_bytes() for path in sorted(ROOT.glob("examples/policies/*.toml"))] +
               [b"accept = ['610']\n[gpu]\ndevices = [0, '1a:00.0']\nimex_channels = 1\n",
                "\ufefe".encode()],
-    "oci": [json.dumps(SPEC).encode()],
+    "oci": [json.dumps(SPEC).replace("192", minor).encode() for minor in ("192", "1e100")],
 }
 
 
