@@ -260,7 +260,8 @@ TEST_P(Faults, AProcessThatHoardsFdsLeavesTheOthersWorking) {
               testing::AllOf(testing::SizeIs(2), testing::Each(HasSubstr("ulimit -Hn"))));
 }
 
-// The broker opens a new file in / for the program, and a lease holds each such open up.
+// The broker opens a new file in / for the program, and a lease holds each such open up. They are
+// opens for writing: one for reading wakes at every tick, and 512 of those swamp an emulated CPU.
 TEST_P(Faults, WithEveryThreadStuckACommandIsRefusedQuickly) {
   const HostChange lease("sysctl -q fs.lease-break-time=600",
                          "sysctl -q fs.lease-break-time=45; rm -f /leased");
@@ -273,10 +274,10 @@ TEST_P(Faults, WithEveryThreadStuckACommandIsRefusedQuickly) {
     std::atomic<int> opened = 0;
     std::vector<std::jthread> threads;
     while (threads.size() < 512) {
-      threads.emplace_back([&] { opened += close(open("/leased", O_RDONLY)) == 0 ? 1 : 0; });
+      threads.emplace_back([&] { opened += close(open("/leased", O_WRONLY)) == 0 ? 1 : 0; });
     }
     // Each has one more, with its caller's rights.
-    ASSERT_TRUE(Eventually([&] { return StatusField("Threads", std::to_string(broker)) > 1026; }));
+    EXPECT_TRUE(Eventually([&] { return StatusField("Threads", std::to_string(broker)) > 1026; }));
 
     EXPECT_EQ(ErrorOf(ibv_alloc_pd(context)), ENOMEM);
     const auto refused = steady_clock::now();
