@@ -55,6 +55,13 @@ Result AsCaller(const Call& call, Work work) {
   return caller.ok() && caller->Impersonate([&] { result = work(); }) ? result : -EACCES;
 }
 
+// A process may have just died, with its fds not yet let go. `fd` then moves into their place.
+void MakeRoom(const Call& call, UniqueFd& fd) {
+  if (MayKeep(fd.get())) return;
+  call.sandbox.sessions.EndExited();
+  if (UniqueFd lowest(fcntl(fd.get(), F_DUPFD_CLOEXEC, 0)); lowest) fd = std::move(lowest);
+}
+
 // Makes the record for an open node, and describes it to the shim. Returns 0, or the refusal.
 Result Wrap(Vetting& vetting, UniqueFd fd, const Node& node, DeviceFile& file) {
   const Call& call = vetting.call();
@@ -129,6 +136,7 @@ Result Open(Vetting& vetting, const Node& node) {
   UniqueFd fd;
   if (const Result error = OpenForCaller(vetting, node.path, O_RDWR, fd); error != 0) return error;
   if (fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return -errno;
+  MakeRoom(call, fd);
   const int ours = fd.get();
   DeviceFile file;
   if (const Result refusal = Wrap(vetting, std::move(fd), node, file); refusal != 0) return refusal;
@@ -216,6 +224,7 @@ Result Adopt(const Call& call) {
     return vetting.Finish(
         vetting.Reject(EACCES, "it was opened outside this sandbox; open the device here"));
   }
+  MakeRoom(call, fd);
   DeviceFile file;
   if (Wrap(vetting, std::move(fd), *node, file) == 0) call.session->Put(call.fd, std::move(file));
   return vetting.Finish();

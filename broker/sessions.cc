@@ -40,6 +40,13 @@ void Sessions::EndIf(Predicate predicate) {
 
 absl::StatusOr<std::shared_ptr<Session>> Sessions::Start(pid_t process) {
   EndProcess(process);
+  absl::StatusOr<std::shared_ptr<Session>> session = Add(process);
+  if (!absl::IsResourceExhausted(session.status())) return session;
+  EndExited();  // the room may be held by a process that has just died
+  return Add(process);
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Sessions::Add(pid_t process) {
   absl::StatusOr<std::shared_ptr<Session>> session = Session::Create(process);
   if (!session.ok()) return session;
   uint64_t id = 0;

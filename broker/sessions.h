@@ -43,6 +43,8 @@ class Sessions {
     EventLoop::Token watch;
   };
 
+  absl::StatusOr<std::shared_ptr<Session>> Add(pid_t process);
+
   template <typename Predicate>
   void EndIf(Predicate predicate);
 

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <gmock/gmock.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -13,6 +14,7 @@
 #include <set>
 #include <thread>
 
+#include "sandbox/unique_fd.h"
 #include "sysfs_overlay/files.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
@@ -231,33 +233,74 @@ TEST_P(Faults, AProcessHasAtMostSoManyNodesOpen) {
   EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("may have 1024 RDMA nodes open")));
 }
 
-TEST_P(Faults, AProcessThatHoardsFdsLeavesTheOthersWorking) {
-  const Launch few = {.policy = "", .before_exec = [] {
-                        const rlimit files = {200, 200};
-                        setrlimit(RLIMIT_NOFILE, &files);
-                      }};
-  const Outcome outcome = Inside(few, [] {
-    Loopback link;
-    std::array<int, 2> full{};
-    ASSERT_EQ(pipe(full.data()), 0);
-    const pid_t hoarder = fork();
-    if (hoarder == 0) {
-      while (open(kCmNode, O_RDWR) >= 0) {
-      }
-      const int error = errno;
-      _exit(write(full[1], &error, sizeof error) < 0 ? 1 : pause());
+void LimitFds() {
+  const rlimit files = {200, 200};
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
+// Returns a process that has opened nodes until the broker had no fd left for it.
+pid_t StartHoarder() {
+  std::array<int, 2> full{};
+  EXPECT_EQ(pipe(full.data()), 0);
+  const pid_t hoarder = fork();
+  if (hoarder == 0) {
+    while (open(kCmNode, O_RDWR) >= 0) {
     }
-    int error = 0;
-    ASSERT_EQ(read(full[0], &error, sizeof error), sizeof error);
-    EXPECT_EQ(error, ENFILE);
+    const int error = errno;
+    _exit(write(full[1], &error, sizeof error) < 0 ? 1 : pause());
+  }
+  close(full[1]);
+  int error = 0;
+  EXPECT_EQ(read(full[0], &error, sizeof error), sizeof error);
+  EXPECT_EQ(error, ENFILE);
+  close(full[0]);
+  return hoarder;
+}
+
+TEST_P(Faults, AProcessThatHoardsFdsLeavesTheOthersWorking) {
+  const Outcome outcome = Inside({.policy = "", .before_exec = LimitFds}, [] {
+    Loopback link;
+    const pid_t hoarder = StartHoarder();
     EXPECT_EQ(ErrorOf(ibv_alloc_pd(link.context)), 0);
     EXPECT_EQ(link.RoundTrip("fine"), "fine");
     InChild([] { EXPECT_EQ(ErrorOf(open(kCmNode, O_RDWR)), ENOMEM); });
     kill(hoarder, SIGKILL);
-    EXPECT_TRUE(Eventually([] { return open(kCmNode, O_RDWR) >= 0; }));
+    ASSERT_EQ(waitpid(hoarder, nullptr, 0), hoarder);
+    EXPECT_EQ(ErrorOf(open(kCmNode, O_RDWR)), 0);
   });
   EXPECT_THAT(outcome.Messages(),
               testing::AllOf(testing::SizeIs(2), testing::Each(HasSubstr("ulimit -Hn"))));
+}
+
+// The broker's first thread is the one that learns of a death. Here it runs only when no other can,
+// so the next open gets there before it.
+TEST_P(Faults, TheFdsOfADeadProcessAreFreeAtOnce) {
+  const auto on_one_core = [] {
+    LimitFds();
+    cpu_set_t first{};
+    CPU_SET(0, &first);
+    sched_setaffinity(0, sizeof first, &first);
+  };
+  Inside({.policy = "", .env = {"RDMASHIM_LOG=error"}, .before_exec = on_one_core}, [] {
+    const sched_param none{};
+    ASSERT_EQ(sched_setscheduler(OwnBroker(), SCHED_IDLE, &none), 0);
+    const auto outlive_hoarder = [](pid_t hoarder) {
+      const UniqueFd death(syscall(SYS_pidfd_open, hoarder, 0));
+      pollfd dead = {death.get(), POLLIN, 0};
+      kill(hoarder, SIGKILL);
+      ASSERT_EQ(poll(&dead, 1, -1), 1);
+      const int fd = open(kCmNode, O_RDWR);
+      EXPECT_EQ(ErrorOf(fd), 0);
+      close(fd);
+    };
+    ASSERT_EQ(close(open(kCmNode, O_RDWR)), 0);
+    for (int i = 0; i < 3; ++i) {
+      outlive_hoarder(StartHoarder());
+      const pid_t hoarder = StartHoarder();
+      SCOPED_TRACE("in a process that has no session yet");
+      InChild([&] { outlive_hoarder(hoarder); });
+    }
+  });
 }
 
 // The broker opens a new file in / for the program, and a lease holds each such open up. They are
