@@ -121,7 +121,15 @@ Result Run(Vetting& vetting, CmChannel channel) {
   call.session->ringer().Flush();
   // Private until it has been screened.
   std::vector<std::byte> response(request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len);
-  const Result result = Send(call, request, channel, response, other ? other->fd() : -1);
+  const auto send = [&] {
+    return Send(call, request, channel, response, other ? other->fd() : -1);
+  };
+  Result result = send();
+  // The port may be held for a process that has just died. A failed bind leaves the id as it was.
+  if (result == -EADDRINUSE && request.Read(Role::kSource)) {
+    call.sandbox.sessions.EndExited();
+    result = send();
+  }
   if (result != 0 || response.empty()) return result;
   if (request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT)) && watched) {
     ScreenEvent(call, channel, response);

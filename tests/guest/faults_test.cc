@@ -272,35 +272,67 @@ TEST_P(Faults, AProcessThatHoardsFdsLeavesTheOthersWorking) {
               testing::AllOf(testing::SizeIs(2), testing::Each(HasSubstr("ulimit -Hn"))));
 }
 
-// The broker's first thread is the one that learns of a death. Here it runs only when no other can,
-// so the next open gets there before it.
+// The broker's first thread is the one that learns of a death. On one core, and after
+// IdleTheBroker, it runs only when no other can, so the next command gets there before it.
+void UseOneCore() {
+  cpu_set_t first{};
+  CPU_SET(0, &first);
+  sched_setaffinity(0, sizeof first, &first);
+}
+
+void IdleTheBroker() {
+  const sched_param none{};
+  ASSERT_EQ(sched_setscheduler(OwnBroker(), SCHED_IDLE, &none), 0);
+}
+
+void KillAndAwait(pid_t process) {
+  const UniqueFd death(syscall(SYS_pidfd_open, process, 0));
+  pollfd dead = {death.get(), POLLIN, 0};
+  kill(process, SIGKILL);
+  ASSERT_EQ(poll(&dead, 1, -1), 1);
+}
+
 TEST_P(Faults, TheFdsOfADeadProcessAreFreeAtOnce) {
-  const auto on_one_core = [] {
+  const auto prepare = [] {
     LimitFds();
-    cpu_set_t first{};
-    CPU_SET(0, &first);
-    sched_setaffinity(0, sizeof first, &first);
+    UseOneCore();
   };
-  Inside({.policy = "", .env = {"RDMASHIM_LOG=error"}, .before_exec = on_one_core}, [] {
-    const sched_param none{};
-    ASSERT_EQ(sched_setscheduler(OwnBroker(), SCHED_IDLE, &none), 0);
-    const auto outlive_hoarder = [](pid_t hoarder) {
-      const UniqueFd death(syscall(SYS_pidfd_open, hoarder, 0));
-      pollfd dead = {death.get(), POLLIN, 0};
-      kill(hoarder, SIGKILL);
-      ASSERT_EQ(poll(&dead, 1, -1), 1);
-      const int fd = open(kCmNode, O_RDWR);
-      EXPECT_EQ(ErrorOf(fd), 0);
-      close(fd);
+  Inside({.policy = "", .env = {"RDMASHIM_LOG=error"}, .before_exec = prepare}, [] {
+    IdleTheBroker();
+    const auto open_after = [](pid_t hoarder) {
+      KillAndAwait(hoarder);
+      const UniqueFd node(open(kCmNode, O_RDWR));
+      EXPECT_EQ(ErrorOf(node.get()), 0);
     };
     ASSERT_EQ(close(open(kCmNode, O_RDWR)), 0);
     for (int i = 0; i < 3; ++i) {
-      outlive_hoarder(StartHoarder());
+      open_after(StartHoarder());
       const pid_t hoarder = StartHoarder();
       SCOPED_TRACE("in a process that has no session yet");
-      InChild([&] { outlive_hoarder(hoarder); });
+      InChild([&] { open_after(hoarder); });
     }
   });
+}
+
+TEST_P(Faults, ThePortOfADeadProcessIsFreeAtOnce) {
+  const auto restart_servers = [](bool confined) {
+    if (confined) IdleTheBroker();
+    rdma_event_channel* channel = rdma_create_event_channel();
+    for (uint16_t port = 7100; port < 7110; ++port) {
+      const auto bind = [port](rdma_cm_id* id) {
+        return ErrorOf(rdma_bind_addr(id, SocketAddress(kAddress0, port).get()));
+      };
+      const pid_t server = fork();
+      if (server == 0) _exit(bind(CreateId(rdma_create_event_channel())) != 0 ? 1 : raise(SIGSTOP));
+      waitpid(server, nullptr, WUNTRACED);
+      rdma_cm_id* successor = CreateId(channel);
+      EXPECT_EQ(bind(successor), EADDRINUSE);
+      KillAndAwait(server);
+      EXPECT_EQ(bind(successor), 0);
+      rdma_destroy_id(successor);
+    }
+  };
+  NativeAndConfined("", restart_servers, {.before_exec = UseOneCore});
 }
 
 // The broker opens a new file in / for the program, and a lease holds each such open up. They are
