@@ -6,6 +6,7 @@
 #include <sys/prctl.h>
 #include <sys/shm.h>
 
+#include <algorithm>
 #include <atomic>
 #include <thread>
 
@@ -29,14 +30,22 @@ constexpr const char* kReadOnlyPolicy = "rdma.remote_access = ['read']";
 // Remote write without local write is something that the kernel refuses, with EINVAL. So that errno
 // shows that the forbidden flag reached it.
 struct Race {
-  static constexpr int kRounds = 10000;
+  static constexpr int kLeastRounds = 10000;
 
-  Race(uint32_t& flags, const std::function<int()>& attempt) {
+  // On a busy host the two threads seldom run at once, so it goes on until each of the `awaited`
+  // errnos has been seen, for a minute at most.
+  Race(uint32_t& flags, const std::function<int()>& attempt,
+       const std::vector<int>& awaited = {0, EACCES}) {
     std::atomic<bool> stop = false;
     std::thread flipper([&] {
       while (!stop) std::atomic_ref(flags).fetch_xor(IBV_ACCESS_REMOTE_WRITE);
     });
-    for (int round = 0; round < kRounds; ++round) ++results[attempt()];
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+    const auto undecided = [&] {
+      return std::ranges::any_of(awaited, [&](int error) { return results[error] == 0; }) &&
+             std::chrono::steady_clock::now() < deadline;
+    };
+    for (; rounds < kLeastRounds || undecided(); ++rounds) ++results[attempt()];
     stop = true;
     flipper.join();
     std::cout << "allowed " << results[0] << ", refused " << results[EACCES]
@@ -44,11 +53,12 @@ struct Race {
   }
 
   void ExpectNoneReachedTheKernel() {
-    EXPECT_EQ(results[0] + results[EACCES], kRounds);
+    EXPECT_EQ(results[0] + results[EACCES], rounds);
     EXPECT_GT(results[0], 0) << "the flag never flipped";
     EXPECT_GT(results[EACCES], 0) << "the flag never flipped";
   }
 
+  int rounds = 0;
   std::map<int, int> results;  // by errno
 };
 
@@ -67,15 +77,15 @@ TEST_P(Window, AThreadRewritingTheRequestNeverWins) {
         RegMr request;
         Prepare(request, ibv_alloc_pd(context)->handle);
         uint32_t& flags = request.command.access_flags;
-        Race race(flags, [&] {
+        const auto attempt = [&] {
           // Natively this is the guard: check the request, and then let the call go on.
           if (!confined && std::atomic_ref(flags).load() != 0) return EACCES;
           return ErrorOf(ioctl(context->cmd_fd, RDMA_VERBS_IOCTL, &request.ioctl));
-        });
+        };
         if (confined) {
-          race.ExpectNoneReachedTheKernel();
+          Race(flags, attempt).ExpectNoneReachedTheKernel();
         } else {
-          EXPECT_GT(race.results[EINVAL], 0);
+          EXPECT_GT(Race(flags, attempt, {EINVAL}).results[EINVAL], 0);
         }
       },
       {.env = {"RDMASHIM_EARLY_CHECK=0", "RDMASHIM_LOG=error"}});
