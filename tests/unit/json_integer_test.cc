@@ -1,6 +1,7 @@
 // Numbers in other people's JSON are read exactly, or refused.
 #include "sandbox/json_integer.h"
 
+#include <fcntl.h>
 #include <gmock/gmock.h>
 #include <sys/sysmacros.h>
 
@@ -63,6 +64,23 @@ TEST(JsonInteger, ACgroupRuleWhoseNumberDoesNotFitIsRefused) {
   EXPECT_TRUE(grants("231"));
   EXPECT_TRUE(grants("-1"));
   for (const char* number : kMisfits) EXPECT_THROW(grants(number), json::exception) << number;
+}
+
+TEST(JsonInteger, AHookWhosePidDoesNotFitFails) {
+  const Scratch folder;
+  const auto hook = [&](const std::string& number) {
+    const std::string state = folder.Write("state", R"({"pid": )" + number + "}");
+    return Execute({.argv = {Built("rdmashim-runtime"), "rdmashim-hook", folder.path()},
+                    .mode = Mode::kNative,
+                    .before_exec = [&] { dup2(open(state.c_str(), O_RDONLY), STDIN_FILENO); }});
+  };
+  // One that fits gets as far as the broker, and there is none.
+  EXPECT_THAT(hook("1").Messages(), ElementsAre(HasSubstr("broker has died")));
+  for (const char* number : kMisfits) {
+    const Outcome outcome = hook(number);
+    EXPECT_EQ(outcome.status, 125) << number;
+    EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("pid must be a whole number")));
+  }
 }
 
 TEST(JsonInteger, AnAuditRecordWithACountThatDoesNotFitIsUnreadable) {
