@@ -12,6 +12,7 @@
 #include "broker/keyed_mutex.h"
 #include "broker/ledger.h"
 #include "broker/listener.h"
+#include "broker/netlink_sockets.h"
 #include "broker/sessions.h"
 
 namespace rdmashim::broker {
@@ -30,6 +31,7 @@ struct Sandbox {
   EventLoop loop;
   Ledger ledger;
   Sessions sessions;
+  NetlinkSockets netlink_sockets;
   KeyedMutex cm_ids;
 
   // The rdma_cm ids that have been given a type of service. The kernel cannot be asked.

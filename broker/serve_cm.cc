@@ -125,8 +125,10 @@ Result Run(Vetting& vetting, CmChannel channel) {
     return Send(call, request, channel, response, other ? other->fd() : -1);
   };
   Result result = send();
-  // The port may be held for a process that has just died. A failed bind leaves the id as it was.
-  if (result == -EADDRINUSE && request.Read(Role::kSource)) {
+  // The port may be held for a process that has just died. A bind or a listen that failed leaves
+  // the id fit to try again.
+  if (result == -EADDRINUSE &&
+      (request.Read(Role::kSource) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN)))) {
     call.sandbox.sessions.EndExited();
     result = send();
   }

@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <atomic>
 
 #include "absl/cleanup/cleanup.h"
 #include "broker/caller.h"
@@ -20,9 +19,6 @@ namespace rdmashim::broker {
 namespace {
 
 using protocol::NetlinkName;
-
-// Each has a thread, so that a client which does not read its answers stalls only itself.
-constexpr int kMostSockets = 256;
 
 // The broker makes every rdma_cm id, so those bear its name.
 bool OwnsThread(Sandbox& sandbox, pid_t thread) {
@@ -111,13 +107,13 @@ void OpenNetlink(const Call& call, int type) {
   if (port < 0) return call.Reply(port);
   if ((type & SOCK_NONBLOCK) != 0) fcntl(theirs.get(), F_SETFL, O_NONBLOCK);
 
-  static std::atomic<int> sockets = 0;
-  const auto serve = [call, ours, port] {
-    const absl::Cleanup leave = [] { --sockets; };
+  NetlinkSockets& sockets = call.sandbox.netlink_sockets;
+  const auto serve = [call, ours, port, &sockets] {
+    const absl::Cleanup leave = [&] { sockets.Remove(ours->get()); };
     ServeNetlink(call, ours->get(), static_cast<uint32_t>(port));
   };
-  if (++sockets > kMostSockets || !StartDetached(serve)) {
-    --sockets;
+  if (!sockets.Add(ours->get()) || !StartDetached(serve)) {
+    sockets.Remove(ours->get());
     return call.Reply(-ENOBUFS);
   }
   call.listener->ReplyWithFd(call.ticket.id, theirs.get(), (type & SOCK_CLOEXEC) != 0);

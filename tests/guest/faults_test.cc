@@ -1,6 +1,7 @@
 // Things that die, go away or misbehave.
 #include <fcntl.h>
 #include <gmock/gmock.h>
+#include <linux/netlink.h>
 #include <poll.h>
 #include <sched.h>
 #include <sys/ioctl.h>
@@ -12,6 +13,7 @@
 #include <map>
 #include <random>
 #include <set>
+#include <span>
 #include <thread>
 
 #include "sandbox/unique_fd.h"
@@ -272,18 +274,20 @@ TEST_P(Faults, AProcessThatHoardsFdsLeavesTheOthersWorking) {
               testing::AllOf(testing::SizeIs(2), testing::Each(HasSubstr("ulimit -Hn"))));
 }
 
-// The broker's first thread is the one that learns of a death. On one core, and after
-// IdleTheBroker, it runs only when no other can, so the next command gets there before it.
+// On one core, an idled thread runs only when no other can, so the next command gets there first.
 void UseOneCore() {
   cpu_set_t first{};
   CPU_SET(0, &first);
   sched_setaffinity(0, sizeof first, &first);
 }
 
-void IdleTheBroker() {
+int Idle(pid_t thread) {
   const sched_param none{};
-  ASSERT_EQ(sched_setscheduler(OwnBroker(), SCHED_IDLE, &none), 0);
+  return ErrorOf(sched_setscheduler(thread, SCHED_IDLE, &none));
 }
+
+// Its first thread is the one that learns of a death.
+void IdleTheBroker() { ASSERT_EQ(Idle(OwnBroker()), 0); }
 
 void KillAndAwait(pid_t process) {
   const UniqueFd death(syscall(SYS_pidfd_open, process, 0));
@@ -318,21 +322,53 @@ TEST_P(Faults, ThePortOfADeadProcessIsFreeAtOnce) {
   const auto restart_servers = [](bool confined) {
     if (confined) IdleTheBroker();
     rdma_event_channel* channel = rdma_create_event_channel();
-    for (uint16_t port = 7100; port < 7110; ++port) {
-      const auto bind = [port](rdma_cm_id* id) {
+    for (uint16_t port = 7100; port < 7120; ++port) {
+      // Ids that allow reuse can all bind, and conflict when one listens.
+      int reuse = port % 2;
+      SCOPED_TRACE(reuse != 0 ? "listen" : "bind");
+      const auto bind = [&](rdma_cm_id* id) {
+        rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &reuse, sizeof reuse);
         return ErrorOf(rdma_bind_addr(id, SocketAddress(kAddress0, port).get()));
       };
       const pid_t server = fork();
       if (server == 0) _exit(bind(CreateId(rdma_create_event_channel())) != 0 ? 1 : raise(SIGSTOP));
       waitpid(server, nullptr, WUNTRACED);
       rdma_cm_id* successor = CreateId(channel);
-      EXPECT_EQ(bind(successor), EADDRINUSE);
+      if (reuse != 0) {
+        ASSERT_EQ(bind(successor), 0);
+      }
+      const auto take_port = [&] {
+        return reuse != 0 ? ErrorOf(rdma_listen(successor, 1)) : bind(successor);
+      };
+      EXPECT_EQ(take_port(), EADDRINUSE);
       KillAndAwait(server);
-      EXPECT_EQ(bind(successor), 0);
+      EXPECT_EQ(take_port(), 0);
       rdma_destroy_id(successor);
     }
   };
   NativeAndConfined("", restart_servers, {.before_exec = UseOneCore});
+}
+
+TEST_P(Faults, TheRoomOfAClosedNetlinkSocketIsFreeAtOnce) {
+  Inside({.policy = "", .before_exec = UseOneCore}, [] {
+    const std::string tasks = "/proc/" + std::to_string(OwnBroker()) + "/task";
+    const std::vector<std::string> older = sysfs::ListFolder(tasks);
+    const auto open_link = [] { return UniqueFd(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)); };
+    std::vector<UniqueFd> links;
+    while (links.emplace_back(open_link())) {
+    }
+    ASSERT_EQ(errno, ENOBUFS);
+    // A socket's own thread is the one that learns of its close.
+    for (const std::string& thread : sysfs::ListFolder(tasks)) {
+      if (std::ranges::count(older, thread) == 0) Idle(std::stoi(thread));
+    }
+    for (UniqueFd& link : std::span(links).first(20)) {
+      link = {};
+      link = open_link();
+      EXPECT_EQ(ErrorOf(link.get()), 0);
+    }
+    EXPECT_FALSE(open_link());
+  });
 }
 
 // The broker opens a new file in / for the program, and a lease holds each such open up. They are

@@ -172,8 +172,7 @@ TEST_P(RootNetlink, SocketsAreLimitedAndComeBack) {
     EXPECT_EQ(errno, ENOBUFS);
     EXPECT_EQ(links.size(), 257);
     links.clear();
-    EXPECT_TRUE(Eventually(
-        [] { return static_cast<bool>(UniqueFd(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA))); }));
+    EXPECT_TRUE(UniqueFd(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)));
   });
 }
 
