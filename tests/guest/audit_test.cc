@@ -328,7 +328,7 @@ TEST_P(Audit, StatusShowsLiveSandboxesToTheirUserAndRoot) {
 }
 
 // Any user can make such a socket.
-TEST_P(Audit, StatusLeavesOutAnAnswerThatNoBrokerWouldGive) {
+TEST_P(RootAudit, StatusLeavesOutAnAnswerThatNoBrokerWouldGive) {
   const UniqueFd server = broker::ListenForStatus("made-up");
   const auto status_given = [&](const std::string& answer) {
     Child status({.argv = {Built("rdmashim"), "status", "--prometheus"}, .mode = Mode::kNative});
