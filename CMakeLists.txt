@@ -44,8 +44,8 @@ set(freestanding -fno-exceptions -fno-rtti -fno-threadsafe-statics -fasynchronou
                  -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS)
 add_library(rdmashim_core STATIC
   policy/rules.cc
-  sandbox/capabilities.cc sandbox/enter.cc sandbox/fd_passing.cc sandbox/keeper.cc
-  sandbox/spawn.cc
+  base/capabilities.cc sandbox/enter.cc base/fd_passing.cc base/subreaper.cc
+  base/spawn.cc
   sysfs_overlay/view.cc
   verbs/address.cc verbs/describe.cc verbs/layout.cc verbs/legacy.cc verbs/request.cc
   verbs/table.cc)
@@ -69,27 +69,29 @@ target_link_options(shim PRIVATE -Wl,--as-needed -Wl,--no-undefined -Wl,-z,initf
 set_target_properties(shim PROPERTIES OUTPUT_NAME rdmashim
                       LINK_DEPENDS ${PROJECT_SOURCE_DIR}/libshim/exports.map)
 
-file(GLOB broker_sources CONFIGURE_DEPENDS broker/*.cc dmabuf/*.cc sysfs_overlay/*.cc)
-list(FILTER broker_sources EXCLUDE REGEX /sysfs_overlay/view.cc$)
+file(GLOB broker_sources CONFIGURE_DEPENDS base/*.cc nvidia/*.cc host/*.cc
+     sysfs_overlay/*.cc grant/*.cc audit/*.cc broker/*.cc broker/*/*.cc)
+list(FILTER broker_sources EXCLUDE REGEX
+     "/(view|capabilities|fd_passing|subreaper|spawn|exec|init|installation|replay).cc$")
 add_library(rdmashim_broker STATIC ${broker_sources}
   policy/ceiling.cc policy/learner.cc policy/policy.cc policy/reader.cc policy/values.cc
-  policy/wording.cc
-  sandbox/filter.cc sandbox/landlock.cc sandbox/nodes.cc sandbox/oci_spec.cc)
+  policy/wording.cc policy/policy_file.cc oci/daemon.cc
+  sandbox/filter.cc sandbox/landlock.cc oci/spec.cc)
 target_link_libraries(rdmashim_broker PUBLIC rdmashim_core static_abseil static_seccomp
                       nlohmann_json::nlohmann_json PRIVATE header_toml)
 
-add_library(rdmashim_cli STATIC cli/exec.cc cli/installation.cc cli/runtime_line.cc)
+add_library(rdmashim_cli STATIC base/exec.cc host/installation.cc oci/runtime_line.cc)
 target_compile_definitions(rdmashim_cli PRIVATE RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
 target_link_libraries(rdmashim_cli PUBLIC rdmashim_broker)
 
 # Both commands are wholly static: they run in any image, and LD_PRELOAD does not reach them.
 add_executable(rdmashim
-  cli/check.cc cli/doctor.cc cli/init.cc cli/learn.cc cli/main.cc cli/replay.cc cli/run.cc
+  cli/check.cc cli/doctor.cc base/init.cc cli/learn.cc cli/main.cc audit/replay.cc cli/run.cc
   cli/status.cc cli/topo.cc)
 target_compile_definitions(rdmashim PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(rdmashim PRIVATE rdmashim_cli CLI11::CLI11 ${static_link})
 
-add_executable(rdmashim-runtime cli/container_create.cc cli/container_state.cc cli/runtime_main.cc)
+add_executable(rdmashim-runtime oci/create.cc oci/state.cc oci/main.cc)
 target_link_libraries(rdmashim-runtime PRIVATE rdmashim_cli ${static_link})
 
 # glibc crashes at the start of a static PIE that has one, as it would with Abseil outside /usr.

@@ -12,10 +12,10 @@
 #include <chrono>
 #include <csignal>
 
-#include "broker/listener.h"
+#include "broker/core/listener.h"
 #include "libshim/verbs_client.h"
 #include "sandbox/enter.h"
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 #include "verbs/builder.h"
 
 namespace rdmashim {

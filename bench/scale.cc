@@ -9,7 +9,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 
 namespace {
 

@@ -11,9 +11,9 @@
 #include "policy/names.h"
 #include "protocol/call.h"
 #include "protocol/window.h"
-#include "sandbox/capabilities.h"
+#include "base/capabilities.h"
 #include "sandbox/filter.h"
-#include "sandbox/nodes.h"
+#include "host/nodes.h"
 
 namespace rdmashim::broker {
 namespace {

@@ -7,15 +7,15 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "broker/gpu_grant.h"
-#include "broker/grant.h"
-#include "broker/policy_file.h"
-#include "broker/shared_memory.h"
+#include "grant/gpu_grant.h"
+#include "grant/rdma_grant.h"
+#include "policy/policy_file.h"
+#include "base/shared_memory.h"
 #include "policy/policy.h"
 #include "protocol/handshake.h"
 #include "sandbox/filter.h"
 #include "sandbox/landlock.h"
-#include "sandbox/nodes.h"
+#include "host/nodes.h"
 #include "sysfs_overlay/view_builder.h"
 
 namespace rdmashim::broker {

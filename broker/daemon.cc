@@ -7,15 +7,15 @@
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
-#include "broker/caller.h"
+#include "base/credentials.h"
 #include "broker/dispatch.h"
-#include "broker/log.h"
-#include "broker/process.h"
+#include "base/log.h"
+#include "base/daemonize.h"
 #include "broker/status.h"
-#include "broker/threads.h"
+#include "broker/core/workers.h"
 #include "protocol/call.h"
-#include "sandbox/capabilities.h"
-#include "sandbox/fd_passing.h"
+#include "base/capabilities.h"
+#include "base/fd_passing.h"
 
 namespace rdmashim::broker {
 namespace {

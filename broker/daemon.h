@@ -2,7 +2,7 @@
 #pragma once
 
 #include "broker/config.h"
-#include "sandbox/unique_fd.h"
+#include "base/unique_fd.h"
 
 namespace rdmashim::broker {
 

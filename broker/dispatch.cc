@@ -4,16 +4,16 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "broker/caller.h"
-#include "broker/loans.h"
-#include "broker/log.h"
-#include "broker/serve_cm.h"
-#include "broker/serve_files.h"
-#include "broker/serve_gpu.h"
-#include "broker/serve_verbs.h"
-#include "broker/serve_view.h"
-#include "broker/threads.h"
-#include "broker/vetting.h"
+#include "base/credentials.h"
+#include "broker/core/passed_fds.h"
+#include "base/log.h"
+#include "broker/serve/cm.h"
+#include "broker/serve/nodes.h"
+#include "broker/serve/gpu.h"
+#include "broker/serve/verbs.h"
+#include "broker/serve/netlink.h"
+#include "broker/core/workers.h"
+#include "broker/stages/vetting.h"
 #include "protocol/call.h"
 
 #include <sys/syscall.h>

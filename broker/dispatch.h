@@ -2,7 +2,7 @@
 
 #include <linux/seccomp.h>
 
-#include "broker/call.h"
+#include "broker/core/call.h"
 
 #include <functional>
 

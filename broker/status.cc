@@ -4,9 +4,9 @@
 #include <sys/socket.h>
 
 #include "absl/cleanup/cleanup.h"
-#include "broker/call.h"
-#include "broker/threads.h"
-#include "sandbox/fd_passing.h"
+#include "broker/core/call.h"
+#include "broker/core/workers.h"
+#include "base/fd_passing.h"
 
 namespace rdmashim::broker {
 namespace {

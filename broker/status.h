@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "broker/unix_socket.h"
-#include "sandbox/unique_fd.h"
+#include "base/unix_socket.h"
+#include "base/unique_fd.h"
 
 namespace rdmashim::broker {
 

@@ -7,17 +7,17 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "broker/auditor.h"
+#include "audit/auditor.h"
 #include "broker/config.h"
-#include "broker/uverbs.h"
-#include "cli/failure.h"
-#include "cli/replay.h"
+#include "broker/ledger/uverbs.h"
+#include "base/failure.h"
+#include "audit/replay.h"
 #include "cli/reports.h"
 #include "policy/values.h"
 #include "policy/wording.h"
 #include "sandbox/enter.h"
-#include "sandbox/nodes.h"
-#include "sysfs_overlay/port.h"
+#include "host/nodes.h"
+#include "host/port.h"
 
 namespace rdmashim::cli {
 namespace {

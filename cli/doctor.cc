@@ -11,16 +11,16 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "broker/auditor.h"
-#include "broker/uverbs.h"
-#include "cli/installation.h"
+#include "audit/auditor.h"
+#include "broker/ledger/uverbs.h"
+#include "host/installation.h"
 #include "cli/reports.h"
-#include "cli/terminal.h"
-#include "dmabuf/rows.h"
+#include "base/printable.h"
+#include "nvidia/rows.h"
 #include "policy/ceiling.h"
 #include "sandbox/enter.h"
-#include "sandbox/nodes.h"
-#include "sysfs_overlay/netlink.h"
+#include "host/nodes.h"
+#include "host/netlink.h"
 
 namespace rdmashim::cli {
 namespace {

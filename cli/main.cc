@@ -3,8 +3,8 @@
 #include <cstdlib>
 
 #include "broker/daemon.h"
-#include "broker/log.h"
-#include "cli/failure.h"
+#include "base/log.h"
+#include "base/failure.h"
 #include "cli/reports.h"
 #include "cli/run.h"
 #include "policy/values.h"

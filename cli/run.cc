@@ -4,10 +4,10 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "cli/exec.h"
-#include "cli/failure.h"
-#include "cli/init.h"
-#include "cli/installation.h"
+#include "base/exec.h"
+#include "base/failure.h"
+#include "base/init.h"
+#include "host/installation.h"
 #include "sandbox/enter.h"
 
 namespace rdmashim::cli {

@@ -12,14 +12,14 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "broker/auditor.h"
-#include "cli/failure.h"
+#include "audit/auditor.h"
+#include "base/failure.h"
 #include "cli/reports.h"
-#include "cli/terminal.h"
+#include "base/printable.h"
 #include "policy/values.h"
-#include "sandbox/fd_passing.h"
-#include "sandbox/json_integer.h"
-#include "sandbox/nodes.h"
+#include "base/fd_passing.h"
+#include "base/json_integer.h"
+#include "host/nodes.h"
 
 namespace rdmashim::cli {
 namespace {

@@ -8,12 +8,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "broker/auditor.h"
-#include "cli/failure.h"
+#include "audit/auditor.h"
+#include "base/failure.h"
 #include "cli/reports.h"
-#include "cli/terminal.h"
+#include "base/printable.h"
 #include "sandbox/enter.h"
-#include "sysfs_overlay/pci.h"
+#include "host/pci.h"
 
 namespace rdmashim::cli {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "libshim/result.h"
 #include "protocol/call.h"
-#include "sandbox/signals.h"
+#include "base/signals.h"
 
 namespace rdmashim::shim {
 

@@ -8,7 +8,7 @@
 
 #include "libshim/process.h"
 #include "protocol/call.h"
-#include "sandbox/unique_fd.h"
+#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 

@@ -7,14 +7,14 @@
 #include <atomic>
 #include <cstring>
 
-#include "dmabuf/escapes.h"
+#include "nvidia/escapes.h"
 #include "libshim/device_fds.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/slot.h"
 #include "libshim/user_memory.h"
-#include "sandbox/proc_folder.h"
-#include "sandbox/signals.h"
+#include "base/proc_folder.h"
+#include "base/signals.h"
 
 namespace rdmashim::shim {
 namespace {

@@ -1,7 +1,7 @@
 // The NVIDIA escapes that the broker must look into.
 #pragma once
 
-#include "dmabuf/rows.h"
+#include "nvidia/rows.h"
 #include "libshim/result.h"
 
 namespace rdmashim::shim {

@@ -10,8 +10,8 @@
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/user_memory.h"
-#include "sandbox/signals.h"
-#include "sandbox/unique_fd.h"
+#include "base/signals.h"
+#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 namespace {

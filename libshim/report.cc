@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "libshim/settings.h"
-#include "sandbox/capabilities.h"
+#include "base/capabilities.h"
 #include "verbs/describe.h"
 
 namespace rdmashim::shim {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "libshim/result.h"
-#include "protocol/log_level.h"
+#include "base/log_level.h"
 #include "verbs/request.h"
 
 namespace rdmashim::shim {

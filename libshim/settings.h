@@ -1,7 +1,7 @@
 // What the constructor learnt from the environment. Constant afterwards.
 #pragma once
 
-#include "protocol/log_level.h"
+#include "base/log_level.h"
 
 namespace rdmashim::shim {
 

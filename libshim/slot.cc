@@ -9,7 +9,7 @@
 #include "libshim/report.h"
 #include "libshim/user_memory.h"
 #include "policy/rules.h"
-#include "sandbox/fd_passing.h"
+#include "base/fd_passing.h"
 #include "verbs/layout.h"
 
 namespace rdmashim::shim {

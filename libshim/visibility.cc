@@ -18,7 +18,7 @@
 #include "libshim/device_fds.h"
 #include "libshim/result.h"
 #include "libshim/user_memory.h"
-#include "sandbox/unique_fd.h"
+#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 namespace {

@@ -8,7 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "sandbox/unique_fd.h"
+#include "base/unique_fd.h"
 #include "sysfs_overlay/view.h"
 
 namespace rdmashim::shim {

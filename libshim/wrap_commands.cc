@@ -1,7 +1,7 @@
 // ioctl and write: the two ways to command a device.
 #include <cstdarg>
 
-#include "dmabuf/escapes.h"
+#include "nvidia/escapes.h"
 #include "libshim/cm_client.h"
 #include "libshim/gpu_client.h"
 #include "libshim/next.h"

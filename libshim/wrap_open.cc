@@ -14,7 +14,7 @@
 #include "libshim/gpu_client.h"
 #include "libshim/next.h"
 #include "libshim/visibility.h"
-#include "sandbox/unique_fd.h"
+#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 namespace {

@@ -15,7 +15,7 @@
 #include "libshim/next.h"
 #include "libshim/result.h"
 #include "libshim/visibility.h"
-#include "sandbox/unique_fd.h"
+#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "dmabuf/rows.h"
+#include "nvidia/rows.h"
 #include "verbs/schema.h"
 
 namespace rdmashim::policy {

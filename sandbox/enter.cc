@@ -11,10 +11,10 @@
 #include <cstring>
 
 #include "protocol/call.h"
-#include "sandbox/capabilities.h"
-#include "sandbox/fd_passing.h"
-#include "sandbox/proc_folder.h"
-#include "sandbox/spawn.h"
+#include "base/capabilities.h"
+#include "base/fd_passing.h"
+#include "base/proc_folder.h"
+#include "base/spawn.h"
 
 namespace rdmashim::sandbox {
 namespace {

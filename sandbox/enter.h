@@ -6,7 +6,7 @@
 #include <span>
 
 #include "protocol/handshake.h"
-#include "sandbox/unique_fd.h"
+#include "base/unique_fd.h"
 #include "verbs/text.h"
 
 namespace rdmashim::sandbox {

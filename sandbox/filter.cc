@@ -15,7 +15,7 @@
 #include "absl/status/status.h"
 #include "protocol/call.h"
 #include "protocol/window.h"
-#include "sandbox/unique_fd.h"
+#include "base/unique_fd.h"
 #include "verbs/abi.h"
 
 namespace rdmashim::sandbox {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "dmabuf/table.h"
+#include "nvidia/table.h"
 
 namespace rdmashim::sandbox {
 

@@ -8,7 +8,7 @@
 #include <filesystem>
 
 #include "absl/status/status.h"
-#include "sandbox/nodes.h"
+#include "host/nodes.h"
 
 namespace rdmashim::sandbox {
 namespace {

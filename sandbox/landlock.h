@@ -14,7 +14,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "protocol/handshake.h"
-#include "sandbox/unique_fd.h"
+#include "base/unique_fd.h"
 
 namespace rdmashim::sandbox {
 

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "sysfs_overlay/netlink.h"
+#include "host/netlink.h"
 
 namespace rdmashim::sysfs {
 

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 
 namespace rdmashim::sysfs {
 namespace {

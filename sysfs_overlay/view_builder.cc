@@ -10,8 +10,8 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "sysfs_overlay/files.h"
-#include "sysfs_overlay/pci.h"
+#include "base/files.h"
+#include "host/pci.h"
 
 namespace rdmashim::sysfs {
 namespace {

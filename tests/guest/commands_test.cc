@@ -10,7 +10,7 @@
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"
-#include "tests/guest/rogue.h"
+#include "tests/guest/raw_client.h"
 #include "verbs/table.h"
 
 namespace rdmashim::test {

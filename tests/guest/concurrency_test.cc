@@ -16,7 +16,7 @@
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"
-#include "tests/guest/rogue.h"
+#include "tests/guest/raw_client.h"
 
 namespace rdmashim::test {
 namespace {

@@ -14,9 +14,9 @@
 #include <thread>
 
 #include "broker/config.h"
-#include "sandbox/capabilities.h"
+#include "base/capabilities.h"
 #include "sandbox/enter.h"
-#include "sandbox/nodes.h"
+#include "host/nodes.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"

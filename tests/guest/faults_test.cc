@@ -16,11 +16,11 @@
 #include <span>
 #include <thread>
 
-#include "sandbox/unique_fd.h"
-#include "sysfs_overlay/files.h"
+#include "base/unique_fd.h"
+#include "base/files.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
-#include "tests/guest/rogue.h"
+#include "tests/guest/raw_client.h"
 #include "tests/guest/standin.h"
 
 namespace rdmashim::test {

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 #include "tests/guest/rdma.h"
 
 namespace rdmashim::test {

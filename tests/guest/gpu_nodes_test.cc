@@ -7,7 +7,7 @@
 
 #include <filesystem>
 
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 #include "tests/guest/records.h"
 #include "tests/guest/standin.h"
 

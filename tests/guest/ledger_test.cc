@@ -9,11 +9,11 @@
 #include <latch>
 #include <thread>
 
-#include "sandbox/fd_passing.h"
+#include "base/fd_passing.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"
-#include "tests/guest/rogue.h"
+#include "tests/guest/raw_client.h"
 
 namespace rdmashim::test {
 namespace {

@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "sandbox/fd_passing.h"
+#include "base/fd_passing.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 

@@ -4,7 +4,7 @@
 #include <linux/io_uring.h>
 #include <sys/socket.h>
 
-#include "sysfs_overlay/netlink.h"
+#include "host/netlink.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/stock.h"

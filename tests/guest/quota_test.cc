@@ -10,7 +10,7 @@
 #include <random>
 #include <thread>
 
-#include "broker/uverbs.h"
+#include "broker/ledger/uverbs.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"

@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "dmabuf/abi.h"
+#include "nvidia/abi.h"
 #include "tests/guest/fixture.h"
 
 namespace rdmashim::test {

@@ -9,7 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 #include "tests/guest/fixture.h"
 #include "tests/support/sysfs_tree.h"
 

@@ -9,7 +9,7 @@
 #include <filesystem>
 
 #include "sandbox/enter.h"
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/stock.h"

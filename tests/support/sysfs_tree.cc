@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 
 namespace rdmashim::test {
 namespace {

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 #include <sys/resource.h>
 
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {

@@ -5,8 +5,8 @@
 
 #include <filesystem>
 
-#include "broker/grant.h"
-#include "sandbox/nodes.h"
+#include "grant/rdma_grant.h"
+#include "host/nodes.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim {

@@ -1,11 +1,11 @@
 // Numbers in other people's JSON are read exactly, or refused.
-#include "sandbox/json_integer.h"
+#include "base/json_integer.h"
 
 #include <fcntl.h>
 #include <gmock/gmock.h>
 #include <sys/sysmacros.h>
 
-#include "sandbox/oci_spec.h"
+#include "oci/spec.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {

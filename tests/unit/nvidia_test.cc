@@ -2,9 +2,9 @@
 #include <gmock/gmock.h>
 
 #include "broker/config.h"
-#include "dmabuf/escapes.h"
-#include "dmabuf/nodes.h"
-#include "dmabuf/table.h"
+#include "nvidia/escapes.h"
+#include "nvidia/nodes.h"
+#include "nvidia/table.h"
 #include "policy/reader.h"
 #include "tests/unit/wire.h"
 

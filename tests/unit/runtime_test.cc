@@ -2,10 +2,10 @@
 #include <gmock/gmock.h>
 #include <sys/sysmacros.h>
 
-#include "cli/runtime_line.h"
+#include "oci/runtime_line.h"
 #include "policy/ceiling.h"
 #include "policy/reader.h"
-#include "sandbox/oci_spec.h"
+#include "oci/spec.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {

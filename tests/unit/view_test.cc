@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "sysfs_overlay/files.h"
+#include "base/files.h"
 #include "sysfs_overlay/view_builder.h"
 #include "tests/support/launch.h"
 #include "tests/support/sysfs_tree.h"

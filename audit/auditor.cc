@@ -1,0 +1,200 @@
+#include "audit/auditor.h"
+
+#include <sys/random.h>
+#include <sys/utsname.h>
+
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "policy/wording.h"
+
+namespace rdmashim::broker {
+namespace {
+
+constexpr size_t kMostSeries = 1024;      // held in memory
+constexpr size_t kMostRecent = 10;        // kept for `status`
+constexpr uint64_t kMostKindsShown = 10;  // on stderr, for one process and rule
+constexpr uint64_t kMostKindsLogged = 1000;
+
+constexpr std::array<const char*, 3> kVerdicts = {"allowed", "refused", "would_refuse"};
+
+std::string HostName() {
+  utsname names{};
+  uname(&names);
+  return names.nodename;
+}
+
+// Whether 10, 100, 1000... lies in (before, after].
+bool PassesPowerOfTen(uint64_t before, uint64_t after) {
+  return absl::StrCat(before).size() < absl::StrCat(after).size();
+}
+
+// The command with its arguments.
+std::string Describe(const Event& event) {
+  std::vector<std::string> shown;
+  for (const auto& [name, value] : event.arguments.items()) {
+    shown.push_back(
+        absl::StrCat(name, "=", value.is_string() ? value.get<std::string>() : value.dump()));
+  }
+  return absl::StrCat(event.command, "(", absl::StrJoin(shown, ", "), ")");
+}
+
+Json NeedToJson(const policy::Need& need) {
+  Json json = {{"key", policy::KeyOf(need)}, {"value", policy::ValueOf(need)}};
+  if (!need.pci_address.empty()) json["pci_address"] = need.pci_address;
+  if (need.rule == policy::Rule::kGpuDevices && !need.device.empty()) json["uuid"] = need.device;
+  if (need.self) json["self"] = true;
+  if (need.probe) json["probe"] = true;
+  return json;
+}
+
+}  // namespace
+
+std::string NewSandboxId() {
+  uint64_t id = static_cast<uint64_t>(getpid());
+  std::ignore = getrandom(&id, 6, 0);
+  return absl::StrFormat("%012x", id);
+}
+
+std::string Dump(const Json& json) {
+  return json.dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
+Auditor::Auditor(std::string sandbox_id, std::string policy_hash, std::optional<AuditLog> log,
+                 bool record_all)
+    : sandbox_id_(std::move(sandbox_id)),
+      host_(HostName()),
+      policy_hash_(std::move(policy_hash)),
+      record_all_(record_all),
+      log_(std::move(log)) {}
+
+Json Auditor::Header() const {
+  return {{"version", kFormatVersion},
+          {"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", absl::Now(), absl::UTCTimeZone())},
+          {"host", host_},
+          {"sandbox", sandbox_id_},
+          {"policy", policy_hash_}};
+}
+
+Json Auditor::MakeRecord(const Event& event) const {
+  Json record = Header();
+  record["pid"] = event.who.process;
+  record["program"] = event.who.program;
+  if (event.who.rank) record["rank"] = *event.who.rank;
+  if (!event.device.empty()) record["device"] = event.device;
+  record["command"] = event.command;
+  record["arguments"] = event.arguments;
+  record["verdict"] = kVerdicts[static_cast<size_t>(event.verdict)];
+  if (event.verdict != Verdict::kAllowed) {
+    record["rule"] = policy::KeyOf(event.cause);
+    record["errno"] = event.cause.Error();
+    record["reason"] = event.reason;
+  }
+  Json& needs = record["needs"] = Json::array();
+  for (const policy::Need& need : event.needs) needs.push_back(NeedToJson(need));
+  record["count"] = event.count;
+  return record;
+}
+
+void Auditor::Write(Series& series) {
+  const uint64_t count = series.count - std::exchange(series.written, series.count);
+  if (!log_ || count == 0) return;
+  if (lost_ > lost_and_logged_) {
+    Json gap = Header();
+    gap["lost"] = lost_ - lost_and_logged_;
+    if (log_->Write(Dump(gap)) == 0) lost_and_logged_ = lost_;
+  }
+  series.record["time"] = Header()["time"];
+  series.record["count"] = count;
+  const int error = log_->Write(Dump(series.record));
+  if (error == 0) return;
+  if (lost_ == lost_and_logged_) {
+    loss_notice_ =
+        absl::StrCat("cannot write the audit log ", log_->destination(), ": ", strerror(error),
+                     "; the job goes on, and records are lost until there is room");
+  }
+  lost_ += count;
+}
+
+std::string Auditor::Record(const Event& event) {
+  const bool allowed = event.verdict == Verdict::kAllowed;
+  if (allowed && !record_all_) return "";
+  const std::lock_guard lock(mutex_);
+  if (series_.size() >= kMostSeries) FlushLocked();
+
+  // Refusals are alike if they have one cause, whatever their handles and buffers.
+  const std::string rule = allowed ? "" : policy::KeyOf(event.cause);
+  const std::string group = absl::StrCat(event.who.process, " ", rule);
+  std::string key =
+      absl::StrCat(group, " ", event.device, " ", allowed ? Describe(event) : event.command);
+  Tally unused;
+  Tally& tally = allowed ? unused : tallies_[group];
+  if (tally.kinds < kMostKindsLogged) {
+    absl::StrAppend(&key, " ", event.variant);
+    for (const policy::Need& need : event.needs) {
+      // Each refusal at a limit would reach another level.
+      if (allowed || need.rule != policy::Rule::kLimits) {
+        absl::StrAppend(&key, " ", policy::ValueOf(need));
+      }
+    }
+  }
+  const auto [found, fresh] = series_.try_emplace(key);
+  Series& series = found->second;
+  if (fresh) series.record = MakeRecord(event);
+  series.count += event.count;
+  if (fresh || PassesPowerOfTen(series.count - event.count, series.count)) Write(series);
+
+  std::string message;
+  if (!allowed) {
+    refusals_[rule] += event.count;
+    tally.count += event.count;
+    if (fresh) {
+      recent_.push_back(series.record);
+      if (recent_.size() > kMostRecent) recent_.pop_front();
+    }
+    const bool shown = fresh && ++tally.kinds <= kMostKindsShown;
+    if (shown || PassesPowerOfTen(tally.count - event.count, tally.count)) {
+      message = absl::StrCat(event.verdict == Verdict::kRefused ? "refused " : "would refuse ",
+                             Describe(event), ": ", event.reason);
+      if (!shown) absl::StrAppend(&message, " (", tally.count, " such refusals so far)");
+    }
+  }
+  if (!loss_notice_.empty()) {
+    absl::StrAppend(&message,
+                    message.empty() ? "" : "\nrdmashim: ", std::exchange(loss_notice_, ""));
+  }
+  return message;
+}
+
+void Auditor::FlushLocked() {
+  for (auto& [key, series] : series_) Write(series);
+  series_.clear();
+  // A job that starts processes without end must not grow the broker.
+  if (tallies_.size() >= kMostSeries) tallies_.clear();
+}
+
+void Auditor::Flush() {
+  const std::lock_guard lock(mutex_);
+  FlushLocked();
+}
+
+void Auditor::Learn(std::span<const policy::Need> needs) {
+  const std::lock_guard lock(mutex_);
+  for (const policy::Need& need : needs) learner_.Add(need);
+}
+
+std::string Auditor::Learnt() {
+  const std::lock_guard lock(mutex_);
+  return learner_.Write();
+}
+
+Json Auditor::Summary() {
+  const std::lock_guard lock(mutex_);
+  return {{"refusals", refusals_}, {"recent_refusals", recent_}, {"audit_records_lost", lost_}};
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,106 @@
+// Keeps the record of verdicts: the audit log, the lines for stderr, and the figures for `status`.
+// docs/audit.md has the format.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "audit/log.h"
+#include "base/credentials.h"
+#include "policy/learner.h"
+#include "policy/need.h"
+
+namespace rdmashim::broker {
+
+using Json = nlohmann::ordered_json;
+
+// One line, whatever bytes the strings in it hold.
+std::string Dump(const Json& json);
+
+std::string NewSandboxId();
+
+enum class Verdict : uint8_t { kAllowed, kRefused, kWouldRefuse };
+
+struct Event {
+  const Identity& who;
+  std::string command;
+  Json arguments = Json::object();
+  std::string device{};
+  std::span<const policy::Need> needs{};
+  Verdict verdict = Verdict::kAllowed;
+  uint64_t count = 1;
+  uint64_t variant = 0;  // tells apart events that have the same command and needs
+
+  // Unless it was allowed.
+  policy::Need cause{};
+  std::string reason{};
+};
+
+// Thread-safe.
+class Auditor {
+ public:
+  static constexpr int kFormatVersion = 1;
+
+  Auditor(std::string sandbox_id, std::string policy_hash, std::optional<AuditLog> log,
+          bool record_all);
+
+  [[nodiscard]] const std::string& sandbox_id() const { return sandbox_id_; }
+
+  // Returns what to tell the caller, which is mostly nothing.
+  std::string Record(const Event& event);
+
+  void Learn(std::span<const policy::Need> needs);
+  std::string Learnt();
+
+  // Writes the counts of repeats that are not in the log yet.
+  void Flush();
+
+  // The counts of refusals by rule, the latest ones, and how many records were lost.
+  Json Summary();
+
+ private:
+  // Events that are alike.
+  struct Series {  // NOLINT(bugprone-exception-escape): moving a Json does not throw
+    Json record;
+    uint64_t count = 0;
+    uint64_t written = 0;
+  };
+  // A process's refusals under one rule.
+  struct Tally {
+    uint64_t count = 0;
+    uint64_t kinds = 0;
+  };
+
+  // These need the mutex.
+  [[nodiscard]] Json Header() const;
+  [[nodiscard]] Json MakeRecord(const Event& event) const;
+  void Write(Series& series);
+  void FlushLocked();
+
+  const std::string sandbox_id_;
+  const std::string host_;
+  const std::string policy_hash_;
+  const bool record_all_;
+
+  std::mutex mutex_;
+  std::optional<AuditLog> log_;
+  absl::flat_hash_map<std::string, Series> series_;
+  absl::flat_hash_map<std::string, Tally> tallies_;
+  std::map<std::string, uint64_t> refusals_;
+  std::deque<Json> recent_;
+  uint64_t lost_ = 0;
+  uint64_t lost_and_logged_ = 0;
+  std::string loss_notice_;
+  policy::Learner learner_;
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,146 @@
+#include "audit/replay.h"
+
+#include <cstring>
+#include <fstream>
+#include <iostream>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/printable.h"
+#include "policy/wording.h"
+#include "base/json_integer.h"
+
+namespace rdmashim::cli {
+namespace {
+
+using broker::Json;
+using policy::Policy;
+using policy::Rule;
+
+class Replay {
+ public:
+  explicit Replay(const Policy& policy) : policy_(policy) {}
+
+  absl::Status Read(const std::string& path) {
+    std::ifstream file(path);
+    std::string line;
+    for (size_t number = 1; std::getline(file, line); ++number) {
+      // Syslog puts its own words before the record.
+      const Json record =
+          Json::parse(line.substr(std::min(line.find('{'), line.size())), nullptr, false);
+      if (record.is_object() && record.contains("version") &&
+          record["version"] != broker::Auditor::kFormatVersion) {
+        return absl::InvalidArgumentError(
+            absl::StrCat(path, ":", number, ": this record is of version ",
+                         record["version"].dump(), "; use a newer rdmashim"));
+      }
+      if (line.find_first_not_of(" \r\t") != std::string::npos && !Add(record)) {
+        unreadable_.push_back(number);
+      }
+    }
+    if (!file.eof()) {
+      return absl::NotFoundError(
+          absl::StrCat("cannot read the audit log ", path, ": ", strerror(errno)));
+    }
+    if (commands_ == 0 && !unreadable_.empty()) {
+      return absl::InvalidArgumentError(
+          path + " holds no audit record; name a file that audit.file wrote");
+    }
+    return absl::OkStatus();
+  }
+
+  [[nodiscard]] Json Report() const {
+    Json refusals = Json::array();
+    for (const auto& [key, refusal] : refusals_) refusals.push_back(refusal);
+    return {{"commands", commands_},
+            {"has_allowed_commands", has_allowed_},
+            {"lost", lost_},
+            {"unreadable_lines", unreadable_},
+            {"would_refuse", refusals}};
+  }
+
+ private:
+  // Returns whether it is a record.
+  bool Add(const Json& record) try {
+    if (record.contains("lost")) {
+      lost_ += sandbox::IntegerIn<uint64_t>(record["lost"], "lost");
+      return true;
+    }
+    const auto count = sandbox::IntegerIn<uint64_t>(record.at("count"), "count");
+    for (const Json& item : record.at("needs")) {
+      const std::string value = item.at("value");
+      const std::string pci_address = item.value("pci_address", "");
+      std::optional<policy::Need> need = policy::ParseNeed(item.at("key"), value);
+      if (!need) return false;
+      const std::string uuid = item.value("uuid", "");
+      if (!uuid.empty()) need->device = uuid;
+      need->pci_address = pci_address;
+      need->self = item.value("self", false);
+      if (item.value("probe", false) || policy::IsFixed(need->rule) || policy_.Allows(*need)) {
+        continue;
+      }
+      Count(*need, record.at("command"), count);
+    }
+    commands_ += count;
+    has_allowed_ |= record.at("verdict") == "allowed";
+    return true;
+  } catch (const Json::exception&) {
+    return false;
+  }
+
+  void Count(const policy::Need& need, const std::string& command, uint64_t count) {
+    // Of the levels beyond a limit, the highest says how far to raise it.
+    const bool level = need.rule == Rule::kLimits;
+    const std::string key =
+        absl::StrCat(policy::KeyOf(need), " ", level ? "" : policy::ValueOf(need), " ", command);
+    Json& refusal = refusals_[key];
+    const uint64_t before = refusal.is_null() ? 0 : refusal["count"].get<uint64_t>();
+    if (before == 0 || (level && need.value > highest_[key])) {
+      highest_[key] = need.value;
+      refusal = {{"command", command},
+                 {"rule", policy::KeyOf(need)},
+                 {"value", policy::ValueOf(need)},
+                 {"reason", policy::Explain(policy_, need)}};
+    }
+    refusal["count"] = before + count;
+  }
+
+  const Policy& policy_;
+  uint64_t commands_ = 0;
+  uint64_t lost_ = 0;
+  bool has_allowed_ = false;
+  std::vector<size_t> unreadable_;
+  std::map<std::string, Json> refusals_;
+  std::map<std::string, uint64_t> highest_;
+};
+
+}  // namespace
+
+absl::StatusOr<Json> ReplayLog(const Policy& policy, const std::string& path) {
+  Replay replay(policy);
+  if (absl::Status status = replay.Read(path); !status.ok()) return status;
+  return replay.Report();
+}
+
+void PrintReplay(const Json& replay) {
+  std::cout << "\nOf " << replay["commands"] << " logged commands it would refuse"
+            << (replay["would_refuse"].empty() ? " none.\n" : ":\n");
+  for (const Json& refusal : replay["would_refuse"]) {
+    absl::PrintF("  %6d  %s: %s\n", refusal["count"].get<uint64_t>(), Printable(refusal["command"]),
+                 Printable(refusal["reason"]));
+  }
+  if (!replay["has_allowed_commands"]) {
+    std::cout << "note: the log has no allowed commands; to try a tighter policy, log with "
+                 "audit.record = \"all\"\n";
+  }
+  if (replay["lost"] != 0) {
+    std::cout << "note: " << replay["lost"] << " records were lost from the log\n";
+  }
+  if (const Json& lines = replay["unreadable_lines"]; !lines.empty()) {
+    std::cout << "note: " << lines.size() << " lines are no records, the first being line "
+              << lines[0] << "\n";
+  }
+}
+
+}  // namespace rdmashim::cli

@@ -1,0 +1,124 @@
+#include "base/credentials.h"
+
+#include <sys/fsuid.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <future>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "base/capabilities.h"
+#include "host/nodes.h"
+
+namespace rdmashim::broker {
+namespace {
+
+bool SharesUserNamespace(pid_t thread) {
+  struct stat ours {};
+  struct stat theirs {};
+  if (stat("/proc/self/ns/user", &ours) != 0) return errno == ENOENT;  // built without them
+  return stat(absl::StrCat("/proc/", thread, "/ns/user").c_str(), &theirs) == 0 &&
+         ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino;
+}
+
+std::vector<gid_t> OwnGroups() {
+  std::vector<gid_t> groups(static_cast<size_t>(getgroups(0, nullptr)));
+  groups.resize(static_cast<size_t>(getgroups(static_cast<int>(groups.size()), groups.data())));
+  return groups;
+}
+
+}  // namespace
+
+absl::StatusOr<Caller> Caller::Read(pid_t thread) {
+  const std::string path = absl::StrCat("/proc/", thread, "/status");
+  const absl::StatusOr<std::string> text = sandbox::ReadProcFile(path);
+  if (!text.ok()) return text.status();
+
+  // The program chooses its name, but the kernel escapes any newline in it.
+  absl::flat_hash_map<absl::string_view, std::vector<absl::string_view>> fields;
+  for (const absl::string_view line : absl::StrSplit(*text, '\n')) {
+    const std::pair<absl::string_view, absl::string_view> parts =
+        absl::StrSplit(line, absl::MaxSplits(':', 1));
+    fields[parts.first] = absl::StrSplit(parts.second, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+  }
+  const auto last = [&](absl::string_view key) {
+    return fields[key].empty() ? absl::string_view() : fields[key].back();
+  };
+
+  Caller caller;
+  bool parsed = absl::SimpleAtoi(last("Tgid"), &caller.process) &&
+                absl::SimpleAtoi(last("Uid"), &caller.fsuid) &&
+                absl::SimpleAtoi(last("Gid"), &caller.fsgid) &&
+                absl::SimpleHexAtoi(last("CapEff"), &caller.capabilities);
+  for (const absl::string_view group : fields["Groups"]) {
+    parsed &= absl::SimpleAtoi(group, &caller.groups.emplace_back());
+  }
+  if (!parsed) return absl::InternalError("cannot parse " + path);
+  if (caller.capabilities != 0 && !SharesUserNamespace(thread)) caller.capabilities = 0;
+  return caller;
+}
+
+bool Caller::Impersonate(const std::function<void()>& work) const {
+  bool ran = false;
+  // A thread of its own, because rdma_cm serves only the very credentials that opened its file, and
+  // a thread that changes them never gets those back.
+  std::async(std::launch::async, [&] {
+    // By system call: glibc's setgroups changes every thread.
+    if (groups != OwnGroups() && syscall(SYS_setgroups, groups.size(), groups.data()) != 0) return;
+    setfsgid(fsgid);
+    setfsuid(fsuid);
+    prctl(PR_SET_DUMPABLE, 0);  // those two reset it to fs.suid_dumpable
+    if (static_cast<gid_t>(setfsgid(static_cast<gid_t>(-1))) != fsgid ||
+        static_cast<uid_t>(setfsuid(static_cast<uid_t>(-1))) != fsuid ||
+        !sandbox::DropCapabilities(~capabilities)) {
+      return;
+    }
+    work();
+    ran = true;
+  }).get();
+  return ran;
+}
+
+Identity Identity::Of(pid_t process) {
+  const auto read = [&](const char* name) {
+    constexpr size_t kMostBytes = size_t{1}
+                                  << 20;  // a process can claim any range as its environment
+    return sandbox::ReadProcFile(absl::StrCat("/proc/", process, "/", name), kMostBytes)
+        .value_or("");
+  };
+  Identity identity = {process, std::string(absl::StripSuffix(read("comm"), "\n")), std::nullopt};
+  const std::string environment = read("environ");
+  // The innermost launcher's first: torchrun runs under mpirun, and that under Slurm.
+  for (const char* name :
+       {"RANK=", "OMPI_COMM_WORLD_RANK=", "PMIX_RANK=", "PMI_RANK=", "SLURM_PROCID="}) {
+    for (absl::string_view entry : absl::StrSplit(environment, absl::ByChar('\0'))) {
+      if (uint32_t rank = 0;
+          !identity.rank && absl::ConsumePrefix(&entry, name) && absl::SimpleAtoi(entry, &rank)) {
+        identity.rank = rank;
+      }
+    }
+  }
+  return identity;
+}
+
+bool WouldLend(int capability, pid_t thread) {
+  const uint64_t bit = sandbox::CapabilityBit(capability);
+  if ((sandbox::EffectiveCapabilities() & bit) == 0) return false;
+  const absl::StatusOr<Caller> caller = Caller::Read(thread);
+  return !caller.ok() || (caller->capabilities & bit) == 0;
+}
+
+bool HasThread(pid_t process, pid_t thread) {
+  return syscall(SYS_tgkill, process, thread, 0) == 0 || errno == EPERM;
+}
+
+bool IsGone(pid_t thread) { return kill(thread, 0) != 0 && errno == ESRCH; }
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,90 @@
+#include "base/daemonize.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <vector>
+
+#include "base/capabilities.h"
+#include "base/proc_folder.h"
+
+namespace rdmashim::broker {
+
+void PointAtNull(int fd) {
+  UniqueFd null(open("/dev/null", O_RDWR));
+  if (null.get() == fd) {
+    null.release();
+  } else {
+    dup2(null.get(), fd);
+  }
+}
+
+UniqueFd TakeOverStandardFds(UniqueFd channel) {
+  if (channel.get() <= STDERR_FILENO) {
+    channel = UniqueFd(fcntl(channel.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+  }
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(fd, F_GETFD) < 0) PointAtNull(fd);
+  }
+  return channel;
+}
+
+void Detach(std::initializer_list<int> kept) {
+  std::vector<int> inherited;
+  sandbox::ForEachNumber("/proc/self/fd", [&](int fd) { inherited.push_back(fd); });
+  for (const int fd : inherited) {
+    if (fd > STDERR_FILENO && std::ranges::count(kept, fd) == 0) close(fd);
+  }
+  PointAtNull(STDIN_FILENO);
+  PointAtNull(STDOUT_FILENO);
+  setsid();
+  std::ignore = chdir("/");
+}
+
+void LeaveMinder() {
+  std::ignore = signal(SIGCHLD, SIG_DFL);
+  const pid_t broker = fork();
+  if (broker <= 0) return;  // it can do without
+  syscall(SYS_close_range, 0, ~0U, 0);
+  prctl(PR_SET_NAME, "rdmashim-minder");
+  prctl(PR_SET_DUMPABLE, 0);
+  int status = 0;
+  while (TEMP_FAILURE_RETRY(waitpid(broker, &status, WUNTRACED)) == broker && WIFSTOPPED(status)) {
+    kill(broker, SIGCONT);
+  }
+  _exit(0);
+}
+
+void RaiseLimits() {
+  for (const auto resource :
+       {RLIMIT_NOFILE, RLIMIT_FSIZE, RLIMIT_AS, RLIMIT_DATA, RLIMIT_CPU, RLIMIT_STACK}) {
+    rlimit limit{};
+    getrlimit(resource, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(resource, &limit);
+  }
+  // Otherwise each thread gets what `ulimit -s` was.
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, size_t{1} << 20);
+  pthread_setattr_default_np(&attributes);
+}
+
+bool MayKeep(int fd) {
+  rlimit files{};
+  return getrlimit(RLIMIT_NOFILE, &files) == 0 && static_cast<rlim_t>(fd) < files.rlim_cur / 2;
+}
+
+absl::Status Harden(uint64_t dropped_capabilities) {
+  if (!sandbox::DropCapabilities(dropped_capabilities) || prctl(PR_SET_DUMPABLE, 0) != 0) {
+    return absl::ErrnoToStatus(errno, "the broker cannot give up privileges");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,38 @@
+// What every broker does to its own process.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "absl/status/status.h"
+#include "base/unique_fd.h"
+
+namespace rdmashim::broker {
+
+void PointAtNull(int fd);
+
+// A program may have been started with stdin, stdout or stderr closed. The broker's own files must
+// not land there.
+UniqueFd TakeOverStandardFds(UniqueFd channel);
+
+// Lets go of all that came from the program but stderr, so that its pipes end when it does, its
+// folder can be unmounted, and its terminal's signals stay its own.
+void Detach(std::initializer_list<int> kept);
+
+// Forks, and returns in the child. The parent stays only to resume it if it is stopped, as every
+// caller would wait for it meanwhile.
+void LeaveMinder();
+
+// The broker inherits the program's resource limits, and takes what the program could have.
+void RaiseLimits();
+
+// Whether a new fd with this number may be kept for the program. Half of the table stays free, so
+// that what is open already keeps working.
+bool MayKeep(int fd);
+inline constexpr const char* kOutOfFds =
+    "the sandbox has used up the broker's fds; close some devices, or raise `ulimit -Hn`";
+
+// Before any thread starts: threads must share the very credentials that open the nodes.
+absl::Status Harden(uint64_t dropped_capabilities);
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,65 @@
+#include "base/exec.h"
+
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+#include "base/log.h"
+#include "base/daemonize.h"
+#include "base/failure.h"
+#include "host/nodes.h"
+#include "base/unique_fd.h"
+
+namespace rdmashim::cli {
+
+int Exec(const std::vector<std::string>& command) {
+  std::vector<char*> argv;
+  argv.reserve(command.size() + 1);
+  for (const std::string& word : command) argv.push_back(const_cast<char*>(word.c_str()));
+  argv.push_back(nullptr);
+  execvp(argv[0], argv.data());
+  const int error = errno;
+  broker::Log(protocol::LogLevel::kError,
+              absl::StrCat("cannot run ", command[0], ": ", strerror(error)));
+  constexpr int kNotExecutable = 126;
+  constexpr int kNotFound = 127;
+  return error == ENOENT ? kNotFound : kNotExecutable;
+}
+
+int ShellStatus(int status) {
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+namespace {
+
+int RunWithOutput(const std::vector<std::string>& command, int output) {
+  std::ignore = signal(SIGCHLD, SIG_DFL);
+  const pid_t child = fork();
+  if (child == 0) {
+    if (output >= 0) {
+      dup2(output, STDOUT_FILENO);
+      broker::PointAtNull(STDERR_FILENO);
+    }
+    _exit(Exec(command));
+  }
+  int status = 0;
+  if (child < 0 || waitpid(child, &status, 0) < 0) return Fail(absl::ErrnoToStatus(errno, "fork"));
+  return ShellStatus(status);
+}
+
+}  // namespace
+
+int RunAndWait(const std::vector<std::string>& command) { return RunWithOutput(command, -1); }
+
+std::string OutputOf(const std::vector<std::string>& command) {
+  const UniqueFd output(memfd_create("output", MFD_CLOEXEC));
+  if (!output || RunWithOutput(command, output.get()) != 0) return "";
+  return sandbox::ReadProcFile(absl::StrCat("/proc/self/fd/", output.get())).value_or("");
+}
+
+}  // namespace rdmashim::cli

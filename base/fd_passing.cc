@@ -1,0 +1,54 @@
+#include "base/fd_passing.h"
+
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+
+namespace rdmashim::sandbox {
+namespace {
+
+struct Message {
+  Message(void* data, size_t size) : vector{data, size} {
+    header.msg_iov = &vector;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    // Not CMSG_SPACE, whose padding would let a second fd in.
+    header.msg_controllen = CMSG_LEN(sizeof(int));
+  }
+
+  iovec vector;
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{};
+};
+
+}  // namespace
+
+bool SendWithFd(int socket, const void* data, size_t size, int fd) {
+  Message message(const_cast<void*>(data), size);
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(sizeof fd);
+  std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+  if (fd < 0) message.header.msg_controllen = 0;
+  return TEMP_FAILURE_RETRY(syscall(SYS_sendmsg, socket, &message.header, MSG_NOSIGNAL)) ==
+         static_cast<long>(size);
+}
+
+bool ReceiveWithFd(int socket, void* data, size_t size, UniqueFd& fd, int flags) {
+  Message message(data, size);
+  const long received =
+      TEMP_FAILURE_RETRY(syscall(SYS_recvmsg, socket, &message.header, flags | MSG_CMSG_CLOEXEC));
+  if (received < 0) return false;
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  if (rights != nullptr && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS &&
+      rights->cmsg_len == CMSG_LEN(sizeof(int))) {
+    int number = -1;
+    std::memcpy(&number, CMSG_DATA(rights), sizeof number);
+    fd = UniqueFd(number);
+  }
+  return received == static_cast<long>(size) && (message.header.msg_flags & MSG_TRUNC) == 0;
+}
+
+}  // namespace rdmashim::sandbox

@@ -1,0 +1,56 @@
+#include "base/files.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <memory>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+
+namespace rdmashim::sysfs {
+namespace {
+
+std::vector<std::string> List(const std::string& path, bool folders_only) {
+  std::vector<std::string> names;
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.c_str()), closedir);
+  while (const dirent* entry = folder ? readdir(folder.get()) : nullptr) {
+    const std::string_view name = entry->d_name;
+    if (name != "." && name != ".." && (!folders_only || entry->d_type == DT_DIR)) {
+      names.emplace_back(name);
+    }
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+}  // namespace
+
+std::string ReadAttribute(const std::string& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) return "";
+  const absl::Cleanup closer = [file] { close(file); };
+  std::array<char, 4096> text;
+  const ssize_t size = std::max<ssize_t>(read(file, text.data(), text.size()), 0);
+  return {text.data(), std::find(text.data(), text.data() + size, '\n')};
+}
+
+std::vector<std::string> ListFolder(const std::string& path) { return List(path, false); }
+std::vector<std::string> ListSubfolders(const std::string& path) { return List(path, true); }
+
+// The kernel resolves a path in one call, where realpath makes one for each name.
+std::string Canonical(const std::string& path) {
+  const int file = open(path.c_str(), O_PATH | O_CLOEXEC);
+  if (file < 0) return "";
+  const absl::Cleanup closer = [file] { close(file); };
+  std::array<char, PATH_MAX> text;
+  const ssize_t size =
+      readlink(absl::StrCat("/proc/self/fd/", file).c_str(), text.data(), text.size());
+  return {text.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))};
+}
+
+}  // namespace rdmashim::sysfs

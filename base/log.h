@@ -1,0 +1,15 @@
+// The broker's own stderr. A message about a call from the shim goes to that caller instead.
+#pragma once
+
+#include <string_view>
+
+#include "base/log_level.h"
+
+namespace rdmashim::broker {
+
+void SetLogLevel(protocol::LogLevel level);
+
+// Writes "rdmashim: ", the message and a newline in one piece.
+void Log(protocol::LogLevel level, std::string_view message);
+
+}  // namespace rdmashim::broker

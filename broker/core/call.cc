@@ -1,0 +1,28 @@
+#include "broker/core/call.h"
+
+#include "base/log.h"
+
+namespace rdmashim::broker {
+
+void Call::ContinueUnless(Result refusal) const {
+  if (refusal != 0) return Reply(refusal);
+  listener->Continue(ticket.id);
+}
+
+absl::StatusOr<Caller> Call::ReadCaller() const {
+  absl::StatusOr<Caller> caller = Caller::Read(ticket.thread);
+  if (!listener->IsPending(ticket.id)) return absl::AbortedError("the call was abandoned");
+  return caller;
+}
+
+void Call::Tell(std::string_view message) const {
+  if (message.empty()) return;
+  if (session == nullptr) {
+    Log(protocol::LogLevel::kWarn, message);
+    return;
+  }
+  auto& line = mailbox().message;
+  line[message.copy(line.data(), line.size() - 1)] = '\0';
+}
+
+}  // namespace rdmashim::broker

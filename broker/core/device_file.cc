@@ -1,0 +1,55 @@
+#include "broker/core/device_file.h"
+
+#include <sys/epoll.h>
+
+namespace rdmashim::broker {
+
+VerbsFile::VerbsFile(UniqueFd fd, GrantedDevice device, const verbs::Vendor& vendor, Ledger& ledger)
+    : fd_(std::make_shared<const UniqueFd>(std::move(fd))),
+      device_(std::move(device)),
+      vendor_(vendor),
+      ledger_(ledger) {
+  ledger_.Watch(fd_, vendor_.driver);
+}
+
+VerbsFile::~VerbsFile() { ledger_.Unwatch(fd_); }
+
+void CmFile::ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Ticket call) {
+  const std::lock_guard lock(mutex_);
+  if (!listener->IsPending(call.id)) return;  // it must not displace the call that superseded it
+  if (handed_over_) return listener->Reply(call.id, 0);
+  // A thread that was cancelled or interrupted says nothing.
+  if (waiting_.size() > tidy_at_) {
+    absl::erase_if(waiting_, [](const auto& item) {
+      return !item.second.first->IsPending(item.second.second);
+    });
+    tidy_at_ = 2 * waiting_.size() + 64;
+  }
+  if (watch_ == 0) {
+    watch_ = loop_.Once(fd(), EPOLLIN, [weak = weak_from_this()] {
+      if (const std::shared_ptr<CmFile> file = weak.lock()) file->WakeAll();
+    });
+  }
+  if (watch_ == 0) {
+    listener->Reply(call.id, -ENOMEM);
+    return;
+  }
+  waiting_[call.thread] = {listener, call.id};
+}
+
+void CmFile::HandOver() {
+  {
+    const std::lock_guard lock(mutex_);
+    handed_over_ = true;
+  }
+  WakeAll();
+}
+
+void CmFile::WakeAll() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [thread, call] : waiting_) call.first->Reply(call.second, 0);
+  waiting_.clear();
+  loop_.Cancel(std::exchange(watch_, 0));
+}
+
+}  // namespace rdmashim::broker

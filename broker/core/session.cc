@@ -1,0 +1,84 @@
+#include "broker/core/session.h"
+
+#include "absl/status/status.h"
+#include "base/daemonize.h"
+
+namespace rdmashim::broker {
+
+absl::StatusOr<std::shared_ptr<Session>> Session::Create(pid_t process) {
+  UniqueFd pidfd(syscall(SYS_pidfd_open, process, 0));
+  if (!pidfd) return absl::ErrnoToStatus(errno, "pidfd_open");
+  absl::StatusOr<SharedMemory> mailbox = SharedMemory::Create(
+      "rdmashim-mailbox", sizeof(protocol::Mailbox), SharedMemory::Writers::kAnyone);
+  if (!mailbox.ok()) return mailbox.status();
+  absl::StatusOr<Window> window = Window::Create();
+  if (!window.ok()) return window.status();
+  if (!MayKeep(window->fd())) return absl::ResourceExhaustedError(kOutOfFds);
+  return std::make_shared<Session>(process, std::move(pidfd), *std::move(mailbox),
+                                   *std::move(window));
+}
+
+Session::Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window)
+    : identity_(Identity::Of(process)),
+      pidfd_(std::move(pidfd)),
+      mailbox_(std::move(mailbox)),
+      window_(std::move(window)),
+      ringer_(this->mailbox().doorbells, [this](int fd, uint32_t qp_handle) {
+        const std::shared_ptr<VerbsFile> file = Find(fd).verbs;
+        // There is nobody to tell of a failure. The shim sends a QP's first post the slow way.
+        if (file && file->vendor().shared_doorbell) std::ignore = file->uverbs().Ring(qp_handle);
+      }) {}
+
+DeviceFile Session::Find(int fd) {
+  const std::lock_guard lock(mutex_);
+  const auto found = files_.find(fd);
+  return found == files_.end() ? DeviceFile{} : found->second;
+}
+
+bool Session::IsFull() {
+  const std::lock_guard lock(mutex_);
+  return files_.size() >= kMostFiles;
+}
+
+void Session::Propose(uint32_t access) {
+  const std::lock_guard lock(mutex_);
+  proposals_.insert(access);
+}
+
+bool Session::WasProposed(uint64_t access) {
+  const std::lock_guard lock(mutex_);
+  return proposals_.contains(access);
+}
+
+SharedFd Session::memory() {
+  const std::lock_guard lock(mutex_);
+  return memory_;
+}
+
+void Session::SetMemory(UniqueFd memory) {
+  const std::lock_guard lock(mutex_);
+  memory_ = std::make_shared<const UniqueFd>(std::move(memory));
+}
+
+// In these three the old files are closed after the lock, as tearing a context down takes time.
+
+void Session::Put(int fd, DeviceFile file) {
+  const std::lock_guard lock(mutex_);
+  std::swap(files_[fd], file);
+  if (file.cm) file.cm->HandOver();
+}
+
+void Session::Drop(int fd) {
+  decltype(files_)::node_type dropped;
+  const std::lock_guard lock(mutex_);
+  dropped = files_.extract(fd);
+}
+
+void Session::DropAll() {
+  ringer_.Flush();
+  decltype(files_) dropped;
+  const std::lock_guard lock(mutex_);
+  dropped.swap(files_);
+}
+
+}  // namespace rdmashim::broker

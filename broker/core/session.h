@@ -1,0 +1,85 @@
+// What the broker keeps for one process, from its first use of a device to its exit or exec.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/statusor.h"
+#include "base/credentials.h"
+#include "broker/core/device_file.h"
+#include "broker/core/doorbell_thread.h"
+#include "base/shared_memory.h"
+#include "broker/core/window.h"
+#include "protocol/mailbox.h"
+
+namespace rdmashim::broker {
+
+// The trusted half of a slot.
+struct SlotState {
+  std::mutex mutex;
+
+  // The last call that the broker ran. A signal can repeat it, and then gets the same result.
+  uint64_t sequence = 0;
+  bool running = false;
+  uint64_t reply_to = 0;
+  Result result = 0;
+
+  // The thread whose system call may still be reading the sealed part, or 0.
+  pid_t reader = 0;
+
+  UniqueFd borrowing;  // the broker's end of Op::kBorrow's socket
+};
+
+// Thread-safe.
+class Session {
+ public:
+  static absl::StatusOr<std::shared_ptr<Session>> Create(pid_t process);
+  Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window);
+
+  [[nodiscard]] pid_t process() const { return identity_.process; }
+  [[nodiscard]] const Identity& identity() const { return identity_; }
+  [[nodiscard]] int pidfd() const { return pidfd_.get(); }
+  [[nodiscard]] int mailbox_fd() const { return mailbox_.fd(); }
+  [[nodiscard]] protocol::Mailbox& mailbox() const {
+    return *reinterpret_cast<protocol::Mailbox*>(mailbox_.bytes().data());
+  }
+  [[nodiscard]] const Window& window() const { return window_; }
+  SlotState& slot(size_t index) { return slots_[index]; }
+  Ringer& ringer() { return ringer_; }
+
+  // Files are kept under the program's fd numbers, as the shim reports them. A lie there can only
+  // send a command to another of the same process's files, where it is judged as such.
+  DeviceFile Find(int fd);
+  static constexpr size_t kMostFiles = 1024;
+  bool IsFull();
+  void Put(int fd, DeviceFile file);
+  void Drop(int fd);
+  void DropAll();
+
+  // The QP access flags that rdma_cm has proposed to this process.
+  void Propose(uint32_t access);
+  bool WasProposed(uint64_t access);
+
+  // The process's /proc/PID/mem, if it has had to lend it.
+  SharedFd memory();
+  void SetMemory(UniqueFd memory);
+
+ private:
+  const Identity identity_;
+  const UniqueFd pidfd_;
+  const SharedMemory mailbox_;
+  const Window window_;
+  std::array<SlotState, protocol::kSlots> slots_;
+
+  std::mutex mutex_;
+  absl::flat_hash_map<int, DeviceFile> files_;
+  absl::flat_hash_set<uint64_t> proposals_;
+  SharedFd memory_;
+
+  Ringer ringer_;  // last, as its thread uses the rest
+};
+
+}  // namespace rdmashim::broker

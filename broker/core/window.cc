@@ -1,0 +1,108 @@
+#include "broker/core/window.h"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include <array>
+
+#include "absl/status/status.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "protocol/window.h"
+
+namespace rdmashim::broker {
+namespace {
+
+constexpr const char* kName = "rdmashim-window";
+
+// As maps shows it. The name counts: a System V segment appears on the same device as a memfd, with
+// an inode number that its maker can steer.
+constexpr absl::string_view kShownName = "/memfd:rdmashim-window (deleted)";
+
+// Generous for one sealed line and one tail line.
+constexpr size_t kMapsBytesPerSlot = 192;
+
+// PROCMAP_QUERY, of Linux 6.11.
+struct MapQuery {
+  uint64_t size = sizeof(MapQuery);
+  uint64_t query_flags = 0;
+  uint64_t query_addr = 0;
+  uint64_t vma_start = 0, vma_end = 0, vma_flags = 0, vma_page_size = 0, vma_offset = 0, inode = 0;
+  uint32_t dev_major = 0, dev_minor = 0, vma_name_size = 0, build_id_size = 0;
+  uint64_t vma_name_addr = 0, build_id_addr = 0;
+};
+constexpr uint64_t kReadableAndShared = 0x1 | 0x8;
+
+absl::Status NotMapped() {
+  return absl::PermissionDeniedError(
+      "the sealed window is not mapped in the caller; leave the lowest 2 MiB of addresses to "
+      "librdmashim.so");
+}
+
+}  // namespace
+
+absl::StatusOr<Window> Window::Create() {
+  absl::StatusOr<SharedMemory> memory = SharedMemory::Create(
+      kName, protocol::kSlots * protocol::kSealedBytes, SharedMemory::Writers::kBrokerAlone);
+  if (!memory.ok()) return memory.status();
+  struct stat status {};
+  if (fstat(memory->fd(), &status) != 0) return absl::ErrnoToStatus(errno, "fstat");
+  return Window(*std::move(memory), status.st_dev, status.st_ino);
+}
+
+std::span<std::byte> Window::Sealed(size_t slot) const {
+  return memory_.bytes().subspan(slot * protocol::kSealedBytes, protocol::kSealedBytes);
+}
+
+absl::Status Window::CheckMapped(pid_t thread, size_t slot) const {
+  const UniqueFd maps(open(absl::StrCat("/proc/", thread, "/maps").c_str(), O_RDONLY | O_CLOEXEC));
+  if (!maps) {
+    return absl::PermissionDeniedError(
+        absl::StrCat("the broker cannot read the caller's /proc/", thread, "/maps (",
+                     strerror(errno), "); the program must stay dumpable, and its file readable"));
+  }
+  std::array<char, 64> name{};
+  MapQuery query = {.query_addr = protocol::SealedAddress(slot),
+                    .vma_name_size = name.size(),
+                    .vma_name_addr = reinterpret_cast<uintptr_t>(name.data())};
+  if (ioctl(maps.get(), _IOWR('f', 17, MapQuery), &query) == 0) {
+    const bool ours = query.vma_start == protocol::SealedAddress(slot) &&
+                      query.vma_end == protocol::TailAddress(slot) &&
+                      query.vma_flags == kReadableAndShared &&
+                      query.vma_offset == slot * protocol::kSealedBytes &&
+                      makedev(query.dev_major, query.dev_minor) == device_ &&
+                      query.inode == inode_ && name.data() == kShownName;
+    return ours ? absl::OkStatus() : NotMapped();
+  }
+
+  // The kernel formats only as many lines as are read, and the window's come first.
+  std::array<char, protocol::kSlots * kMapsBytesPerSlot> buffer;
+  const size_t wanted = (slot + 1) * kMapsBytesPerSlot;
+  size_t size = 0;
+  while (size < wanted) {
+    const ssize_t got = read(maps.get(), &buffer[size], wanted - size);
+    if (got <= 0) break;
+    size += static_cast<size_t>(got);
+  }
+
+  const std::string expected =
+      absl::StrFormat("%08x-%08x r--s %08x %02x:%02x %u ", protocol::SealedAddress(slot),
+                      protocol::TailAddress(slot), slot * protocol::kSealedBytes, major(device_),
+                      minor(device_), inode_);
+  // A file's name cannot fake a line, as the kernel escapes any newline in it.
+  for (absl::string_view line : absl::StrSplit(absl::string_view(buffer.data(), size), '\n')) {
+    if (absl::ConsumePrefix(&line, expected) &&
+        absl::StripLeadingAsciiWhitespace(line) == kShownName) {
+      return absl::OkStatus();
+    }
+  }
+  return NotMapped();
+}
+
+}  // namespace rdmashim::broker

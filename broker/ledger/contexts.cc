@@ -1,0 +1,92 @@
+#include "broker/ledger/contexts.h"
+
+#include <algorithm>
+
+#include "base/poll_now.h"
+
+namespace rdmashim::broker {
+namespace {
+
+// How many closed files without a context are held on to.
+constexpr size_t kMostKept = 256;
+
+}  // namespace
+
+void Contexts::Watch(const SharedFd& fd, uint32_t driver) {
+  FindContext(files_.emplace_back(File{fd, driver}));
+}
+
+std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd, uint64_t in_flight) {
+  Reap();
+  std::vector<SharedFd> released;
+  size_t kept = 0;
+  // Newest first, so that the oldest are the ones given up.
+  for (auto file = files_.end(); file != files_.begin();) {
+    if ((--file)->fd == fd) file->wanted = false;
+    if (file->wanted) continue;
+    FindContext(*file);
+    if (file->context == nullptr && ++kept <= kMostKept) continue;
+    // Until now every file was in sight, so the earlier grants that led to nothing had failed.
+    if (file->context == nullptr && !std::exchange(gave_up_, true) && FindAllContexts()) {
+      unexplained_ = in_flight;
+    }
+    if (file->context != nullptr &&
+        std::ranges::count(files_, file->context, &File::context) == 1) {
+      file->context->refund = take_stock_(file->uverbs());
+    }
+    released.push_back(std::move(file->fd));
+    file = files_.erase(file);
+  }
+  return released;
+}
+
+std::optional<uint64_t> Contexts::Count() {
+  if (!FindAllContexts() || (gave_up_ && unexplained_ > 0)) return std::nullopt;
+  return contexts_.size();
+}
+
+std::optional<std::vector<Uverbs>> Contexts::Files() {
+  if (!Count()) return std::nullopt;
+  std::vector<Uverbs> files;
+  for (const Context& context : contexts_) {
+    const auto file = std::ranges::find(files_, &context, &File::context);
+    if (file == files_.end()) return std::nullopt;
+    files.push_back(file->uverbs());
+  }
+  return files;
+}
+
+bool Contexts::FindAllContexts() {
+  return std::ranges::all_of(files_, [this](File& file) { return FindContext(file); });
+}
+
+// Returns false if it cannot tell. Otherwise a null context means that the file holds no objects.
+bool Contexts::FindContext(File& file) {
+  if (file.context != nullptr) return true;
+  const auto known = std::ranges::find_if(
+      contexts_, [&](const Context& context) { return file.uverbs().Owns(context.channel.get()); });
+  if (known != contexts_.end()) {
+    file.context = &*known;
+    known->refund = nullptr;  // its objects can be destroyed one by one again
+    return true;
+  }
+  if (UniqueFd channel = file.uverbs().NewChannel()) {
+    file.context = &contexts_.emplace_back(Context{std::move(channel)});
+    if (unexplained_ > 0) --unexplained_;
+    return true;
+  }
+  return errno == EINVAL || errno == EIO;  // no context yet, or no device any more
+}
+
+void Contexts::Reap() {
+  contexts_.remove_if([this](const Context& context) {
+    if ((PollNow(context.channel.get(), 0) & POLLERR) == 0) return false;
+    if (context.refund) context.refund();
+    for (File& file : files_) {
+      if (file.context == &context) file.context = nullptr;
+    }
+    return true;
+  });
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,254 @@
+#include "broker/ledger/ledger.h"
+
+#include <algorithm>
+
+#include "base/credentials.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using verbs::Resource;
+using verbs::Role;
+
+// The kernel's object type for each resource that it lists.
+constexpr auto kObjects = std::to_array<std::pair<Resource, uint16_t>>({
+    {Resource::kPd, UVERBS_OBJECT_PD},
+    {Resource::kMr, UVERBS_OBJECT_MR},
+    {Resource::kCq, UVERBS_OBJECT_CQ},
+    {Resource::kQp, UVERBS_OBJECT_QP},
+    {Resource::kSrq, UVERBS_OBJECT_SRQ},
+    {Resource::kAh, UVERBS_OBJECT_AH},
+});
+
+uint16_t ObjectOf(Resource resource) {
+  return std::ranges::find(kObjects, resource, &std::pair<Resource, uint16_t>::first)->second;
+}
+
+// Returns whether these are all of the context's regions.
+bool AddRegions(const Uverbs& file, Regions::Census& census) {
+  const std::optional<std::vector<uint32_t>> handles = file.List(UVERBS_OBJECT_MR);
+  if (!handles) return false;
+  for (const uint32_t handle : *handles) {
+    uint64_t length = 0;
+    const Result result = file.RegionLength(handle, length);
+    if (result == 0) ++census[length];
+    if (result != 0 && result != -ENOENT) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Cost::Cost(const verbs::Request& request)
+    : object(request.command->creates),
+      replaces(request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_REREG_MR))) {
+  if (object != Resource::kMr && !replaces) return;
+  const bool on_demand = (request.Number(Role::kAccess).value_or(0) & verbs::kAccessOnDemand) != 0;
+  std::optional<uint64_t> start = request.Number(Role::kStart);
+  if (!start && request.Read(Role::kDmabufFd)) start = 0;
+  // Without a new range, no driver turns an on-demand or dma-buf region into a pinned one.
+  if (const std::optional<uint64_t> length = request.Number(Role::kLength)) {
+    region = start && !on_demand ? Region::Pinned(*start, *length) : Region{*length};
+  }
+}
+
+Ledger::Ledger(const policy::Policy& policy, bool count_all)
+    : policy_(policy),
+      count_all_(count_all),
+      contexts_([this](const Uverbs& file) { return TakeStock(file); }) {
+  for (const policy::Word& limit : policy::kLimits) {
+    counted_[limit.value] = count_all || policy.limits[limit.value].has_value();
+  }
+  if (counted_.any()) counted_.set(Index(Resource::kContext));  // see Contexts::NoteGrant
+}
+
+bool Ledger::Counts(const Cost& cost) const {
+  return Counts(cost.object) || (cost.replaces && Counts(Resource::kMr)) ||
+         ((cost.region || cost.replaces) && Counts(Resource::kPinnedBytes));
+}
+
+void Ledger::Watch(const SharedFd& fd, uint32_t driver) {
+  if (counted_.none()) return;
+  const std::lock_guard lock(mutex_);
+  contexts_.Watch(fd, driver);
+}
+
+void Ledger::Unwatch(const SharedFd& fd) {
+  if (counted_.none()) return;
+  std::vector<SharedFd> released;  // closed after the lock: tearing a context down takes time
+  const std::lock_guard lock(mutex_);
+  released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
+  doubted_.set();
+}
+
+uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
+  return resource == Resource::kPinnedBytes ? regions_.BytesWith(*cost.region)
+                                            : objects_[Index(resource)] + 1;
+}
+
+std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
+  const bool pins = cost.region && Counts(Resource::kPinnedBytes);
+  std::vector<policy::Need> levels;
+  if (Counts(cost.object)) {
+    levels.push_back({.rule = policy::Rule::kLimits, .resource = cost.object});
+  }
+  if (pins) levels.push_back({.rule = policy::Rule::kLimits, .resource = Resource::kPinnedBytes});
+
+  const std::lock_guard lock(mutex_);
+  // Failed registrations leave entries behind, and those that pin nothing never meet the limit.
+  if (pins && regions_.lengths() > tidy_regions_at_) {
+    Recount(Resource::kPinnedBytes);
+    tidy_regions_at_ = 2 * regions_.lengths() + 1024;
+  }
+  bool allowed = true;
+  for (policy::Need& need : levels) {
+    need.value = LevelWith(cost, need.resource);
+    const bool over = !policy_.Allows(need);
+    if ((over && policy_.enforce) || ((over || count_all_) && doubted_[Index(need.resource)])) {
+      Recount(need.resource);
+      need.value = LevelWith(cost, need.resource);
+    }
+    allowed &= policy_.Allows(need);
+  }
+  if (!allowed && policy_.enforce) return levels;
+
+  if (Counts(cost.object)) ++objects_[Index(cost.object)];
+  if (cost.object == Resource::kContext) contexts_.NoteGrant();
+  if (pins) regions_.Add(*cost.region);
+  if (cost.replaces) doubted_.set();
+  if (in_flight_.size() > tidy_grants_at_) {
+    ForgetGoneThreads();
+    tidy_grants_at_ = 2 * in_flight_.size() + 64;
+  }
+  in_flight_.push_back({call, cost});
+  return levels;
+}
+
+void Ledger::Observe(Ticket call) {
+  if (counted_.none()) return;
+  const std::lock_guard lock(mutex_);
+  // By id, because a worker may come late to a notification that a signal has since superseded.
+  std::erase_if(in_flight_, [&](const Grant& grant) {
+    return grant.call.thread == call.thread && static_cast<int64_t>(call.id - grant.call.id) > 0;
+  });
+}
+
+void Ledger::End(Ticket call) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(in_flight_, [&](const Grant& grant) {
+    return grant.call.thread == call.thread && grant.call.id == call.id;
+  });
+}
+
+void Ledger::Doubt() {
+  const std::lock_guard lock(mutex_);
+  doubted_.set();
+}
+
+Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
+                      const std::function<Result()>& destroy) {
+  const bool unpins = resource == Resource::kMr && Counts(Resource::kPinnedBytes);
+  if (!Counts(resource) && !unpins) return destroy();
+
+  // Held so that the handle still means the region whose length was read.
+  std::optional<KeyedMutex::Lock> same_region;
+  if (unpins) same_region.emplace(region_handles_, handle);
+  std::unique_lock lock(mutex_);
+  const auto recounts = recounts_;
+  lock.unlock();
+  uint64_t length = 0;
+  const bool measured = unpins && file.RegionLength(handle, length) == 0;
+  if (const Result result = destroy(); result != 0) return result;
+
+  // A recount in between may have missed the object already. If not, the next one will.
+  lock.lock();
+  const auto current = [&](Resource one) { return recounts[Index(one)] == recounts_[Index(one)]; };
+  uint64_t& objects = objects_[Index(resource)];
+  if (current(resource) && objects > 0) --objects;
+  if (current(Resource::kPinnedBytes) && measured) regions_.Remove(length);
+  if (recounts != recounts_) doubted_.set();
+  return 0;
+}
+
+uint64_t Ledger::Used(Resource resource) {
+  const std::lock_guard lock(mutex_);
+  Recount(resource);
+  return resource == Resource::kPinnedBytes ? regions_.bytes() : objects_[Index(resource)];
+}
+
+uint64_t Ledger::InFlight(Resource resource) const {
+  return static_cast<uint64_t>(std::ranges::count_if(
+      in_flight_, [&](const Grant& grant) { return grant.cost.object == resource; }));
+}
+
+// The program cannot destroy objects without the broker, so the context has at least these when it
+// goes. That refunds a close or a kill even while no recount is possible.
+std::function<void()> Ledger::TakeStock(const Uverbs& file) {
+  std::array<uint64_t, kResources> held{};
+  held[Index(Resource::kContext)] = 1;
+  for (const auto& [resource, object] : kObjects) {
+    if (Counts(resource)) {
+      held[Index(resource)] = file.List(object).value_or(std::vector<uint32_t>{}).size();
+    }
+  }
+  Regions::Census census;
+  if (Counts(Resource::kPinnedBytes)) AddRegions(file, census);
+  return [this, held, census] {
+    for (size_t i = 0; i < kResources; ++i) objects_[i] -= std::min(objects_[i], held[i]);
+    for (const auto& [length, count] : census) {
+      for (uint64_t i = 0; i < count; ++i) regions_.Remove(length);
+    }
+  };
+}
+
+void Ledger::ForgetGoneThreads() {
+  std::erase_if(in_flight_, [](const Grant& grant) { return IsGone(grant.call.thread); });
+}
+
+void Ledger::Recount(Resource resource) {
+  // Before the lists are read: a grant that is over by now has its object on one of them.
+  ForgetGoneThreads();
+  contexts_.Reap();
+  const bool regions = resource == Resource::kMr || resource == Resource::kPinnedBytes;
+  if (regions &&
+      std::ranges::any_of(in_flight_, [](const Grant& grant) { return grant.cost.replaces; })) {
+    return;
+  }
+  if (resource == Resource::kPinnedBytes ? RecountRegions() : RecountObjects(resource)) {
+    ++recounts_[Index(resource)];
+    doubted_[Index(resource)] = !in_flight_.empty();
+  }
+}
+
+bool Ledger::RecountObjects(Resource resource) {
+  uint64_t total = InFlight(resource);
+  if (resource == Resource::kContext) {
+    const std::optional<uint64_t> contexts = contexts_.Count();
+    if (!contexts) return false;
+    total += *contexts;
+  } else {
+    const std::optional<std::vector<Uverbs>> files = contexts_.Files();
+    if (!files) return false;
+    for (const Uverbs& file : *files) {
+      const std::optional<std::vector<uint32_t>> handles = file.List(ObjectOf(resource));
+      if (!handles) return false;
+      total += handles->size();
+    }
+  }
+  objects_[Index(resource)] = std::min(objects_[Index(resource)], total);
+  return true;
+}
+
+bool Ledger::RecountRegions() {
+  const std::optional<std::vector<Uverbs>> files = contexts_.Files();
+  if (!files) return false;
+  Regions::Census census;
+  for (const Grant& grant : in_flight_) {
+    if (grant.cost.region && grant.cost.region->length != 0) ++census[grant.cost.region->length];
+  }
+  return std::ranges::all_of(*files,
+                             [&](const Uverbs& file) { return AddRegions(file, census); }) &&
+         regions_.Settle(census);
+}
+
+}  // namespace rdmashim::broker

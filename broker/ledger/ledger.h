@@ -1,0 +1,104 @@
+// Counts the sandbox's objects against its limits.
+//
+// The broker sees neither the result of a command that runs in the caller, nor which fd it finally
+// ran on. So the ledger keeps an upper bound. It rises with each grant, and falls only on the
+// kernel's word: a destroy that the broker ran, a context that has gone, or a recount of every
+// context's list.
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <bitset>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <vector>
+
+#include "broker/ledger/contexts.h"
+#include "base/keyed_mutex.h"
+#include "broker/ledger/regions.h"
+#include "policy/policy.h"
+
+namespace rdmashim::broker {
+
+// A system call of the program's: its thread, and its notification's id. Ids rise.
+struct Ticket {
+  pid_t thread;
+  uint64_t id;
+};
+
+// What a request may add.
+struct Cost {
+  explicit Cost(const verbs::Request& request);
+
+  verbs::Resource object;
+  std::optional<Region> region;
+  bool replaces = false;  // it remakes an existing region, which is off the lists meanwhile
+};
+
+// Thread-safe.
+class Ledger {
+ public:
+  // With `count_all`, also what has no limit is counted.
+  Ledger(const policy::Policy& policy, bool count_all);
+
+  [[nodiscard]] bool Counts(verbs::Resource resource) const { return counted_[Index(resource)]; }
+  [[nodiscard]] bool Counts(const Cost& cost) const;
+
+  void Watch(const SharedFd& fd, uint32_t driver);
+  void Unwatch(const SharedFd& fd);
+
+  // Returns the level that each counted resource would reach, as needs. Charges unless the policy
+  // refuses one of them. The grant stays in flight until its thread calls again, or End.
+  std::vector<policy::Need> Charge(const Cost& cost, Ticket call);
+
+  // The thread has made this call, so its earlier ones are over.
+  void Observe(Ticket call);
+  void End(Ticket call);
+
+  // The bound may have become too high. This is only a reason to recount, so anyone's word will do.
+  void Doubt();
+
+  // Runs a destroy, and refunds it if it succeeds.
+  Result Refund(verbs::Resource resource, Uverbs file, uint64_t handle,
+                const std::function<Result()>& destroy);
+
+  // Recounts first.
+  uint64_t Used(verbs::Resource resource);
+
+ private:
+  static constexpr size_t kResources = static_cast<size_t>(verbs::Resource::kCount);
+  static size_t Index(verbs::Resource resource) { return static_cast<size_t>(resource); }
+
+  struct Grant {
+    Ticket call;
+    Cost cost;
+  };
+
+  // These need the mutex.
+  [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const;
+  [[nodiscard]] uint64_t InFlight(verbs::Resource resource) const;
+  std::function<void()> TakeStock(const Uverbs& file);
+  void ForgetGoneThreads();
+  void Recount(verbs::Resource resource);
+  bool RecountObjects(verbs::Resource resource);
+  bool RecountRegions();
+
+  const policy::Policy& policy_;
+  const bool count_all_;
+  std::bitset<kResources> counted_;
+  KeyedMutex region_handles_;
+
+  std::mutex mutex_;
+  Contexts contexts_;
+  std::array<uint64_t, kResources> objects_{};
+  Regions regions_;
+  size_t tidy_regions_at_ = 0;
+  std::array<uint64_t, kResources> recounts_{};
+  std::bitset<kResources> doubted_;
+  std::vector<Grant> in_flight_;
+  size_t tidy_grants_at_ = 0;
+};
+
+}  // namespace rdmashim::broker

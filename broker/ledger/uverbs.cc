@@ -1,0 +1,114 @@
+#include "broker/ledger/uverbs.h"
+
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "verbs/builder.h"
+#include "verbs/layout.h"
+#include "verbs/table.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using verbs::Builder;
+
+Result Send(int fd, void* request) {
+  return ioctl(fd, RDMA_VERBS_IOCTL, request) == 0 ? 0 : -errno;
+}
+
+}  // namespace
+
+const verbs::Vendor* Uverbs::FindVendor(int fd) {
+  for (const verbs::Vendor& vendor : verbs::AllVendors()) {
+    // The kernel checks the driver id (EINVAL) before it looks for the method.
+    Builder nothing(vendor.driver, verbs::kVendor - 1, verbs::kVendor - 1);
+    if (Send(fd, &nothing) == -EPROTONOSUPPORT) return &vendor;
+  }
+  return nullptr;
+}
+
+Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs,
+                   uint32_t& written) const {
+  // The same layout as in the window, in the broker's private memory.
+  const size_t head_bytes = verbs::HeadBytes(request);
+  std::vector<std::byte> buffer(head_bytes + request.attributes.size() * sizeof(ib_uverbs_attr));
+  std::byte* const boundary = buffer.data() + head_bytes;
+  verbs::WriteHead(request, std::span(buffer).first(head_bytes),
+                   reinterpret_cast<uintptr_t>(boundary));
+
+  auto* const tail = reinterpret_cast<ib_uverbs_attr*>(boundary);
+  size_t count = 0;
+  std::byte* output = outputs.data();
+  for (const verbs::Attribute& attribute : request.attributes) {
+    if (!verbs::IsOutput(attribute.kind)) continue;
+    ib_uverbs_attr& attr = tail[count++] = attribute.wire;
+    attr.flags &= UVERBS_ATTR_F_MANDATORY;
+    attr.data = reinterpret_cast<uintptr_t>(output);
+    output += verbs::AlignPayload(attr.len);
+  }
+
+  const Result result = Send(fd, boundary - verbs::HeaderToBoundary(request));
+  written = 0;
+  for (size_t i = 0; i < count; ++i) {
+    if ((tail[i].flags & UVERBS_ATTR_F_VALID_OUTPUT) != 0) written |= 1U << i;
+  }
+  return result;
+}
+
+// In the written form, which costs the kernel least.
+Result Uverbs::Ring(uint32_t qp_handle) const {
+  ib_uverbs_post_send_resp response{};
+  constexpr size_t kSize = sizeof(ib_uverbs_cmd_hdr) + sizeof(ib_uverbs_post_send);
+  ib_uverbs_post_send command{};
+  command.response = reinterpret_cast<uintptr_t>(&response);
+  command.qp_handle = qp_handle;
+  command.wqe_size = sizeof(ib_uverbs_send_wr);
+  const ib_uverbs_cmd_hdr header = {IB_USER_VERBS_CMD_POST_SEND, kSize / 4, sizeof response / 4};
+  std::array<std::byte, kSize> bytes;
+  std::memcpy(bytes.data(), &header, sizeof header);
+  std::memcpy(&bytes[sizeof header], &command, sizeof command);
+  return write(fd, bytes.data(), bytes.size()) < 0 ? -errno : 0;
+}
+
+std::optional<std::vector<uint32_t>> Uverbs::List(uint16_t object) const {
+  // All that an attribute can hold. The total stops there too.
+  std::array<uint32_t, UINT16_MAX / sizeof(uint32_t)> handles;
+  uint32_t total = 0;
+  const Result result = Send(fd, &Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INFO_HANDLES)
+                                      .Constant(UVERBS_ATTR_INFO_OBJECT_ID, object)
+                                      .Out(UVERBS_ATTR_INFO_TOTAL_HANDLES, total)
+                                      .Out(UVERBS_ATTR_INFO_HANDLES_LIST, handles));
+  if (result == -ENOMSG) return std::vector<uint32_t>{};  // the device has no such objects at all
+  if (result < 0 || total >= handles.size()) return std::nullopt;
+  return std::vector(handles.begin(), handles.begin() + total);
+}
+
+Result Uverbs::RegionLength(uint64_t handle, uint64_t& length) const {
+  uint32_t key = 0;
+  return Send(fd, &Builder(driver, UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR)
+                       .Handle(UVERBS_ATTR_QUERY_MR_HANDLE, handle)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LKEY, key)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_RKEY, key)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LENGTH, length));
+}
+
+UniqueFd Uverbs::NewChannel() const {
+  const ib_uverbs_create_comp_channel command{};
+  ib_uverbs_create_comp_channel_resp response{};
+  const Result result = Send(fd, &Builder::Legacy(driver, IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL)
+                                      .In(UVERBS_ATTR_CORE_IN, verbs::BytesOf(command))
+                                      .Out(UVERBS_ATTR_CORE_OUT, response));
+  return UniqueFd(result < 0 ? result : response.fd);
+}
+
+bool Uverbs::Owns(int channel) const {
+  // The kernel looks the channel up (EBADF) before it misses the mandatory attributes (EINVAL).
+  return Send(fd, &Builder(driver, UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE)
+                       .Handle(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL,
+                               static_cast<uint64_t>(channel))) == -EINVAL;
+}
+
+}  // namespace rdmashim::broker

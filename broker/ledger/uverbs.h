@@ -1,0 +1,46 @@
+// The uverbs commands that the broker sends on its own account.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "broker/core/listener.h"
+#include "base/unique_fd.h"
+#include "verbs/request.h"
+
+namespace rdmashim::broker {
+
+// An open uverbs file.
+struct Uverbs {
+  int fd;
+  uint32_t driver;
+
+  // Which of the known vendors' drivers stands behind `fd`.
+  static const verbs::Vendor* FindVendor(int fd);
+
+  // Runs a program's request on the broker's copy of it. Its outputs go to `outputs`, packed as
+  // verbs::OutputBytes says and zeroed beforehand, and `written` gets a bit for each that the
+  // kernel filled.
+  Result Run(const verbs::Request& request, std::span<std::byte> outputs, uint32_t& written) const;
+
+  // Rings a QP's send doorbell.
+  [[nodiscard]] Result Ring(uint32_t qp_handle) const;
+
+  // The handles of the context's objects of one type; nothing if the kernel's list may be cut
+  // short.
+  [[nodiscard]] std::optional<std::vector<uint32_t>> List(uint16_t object) const;
+
+  Result RegionLength(uint64_t handle, uint64_t& length) const;
+
+  // A new completion channel. It polls as POLLERR once the context has gone, and does not keep the
+  // context alive. Fails with EINVAL if the file has no context yet.
+  [[nodiscard]] UniqueFd NewChannel() const;
+
+  // Whether a completion channel was made on this very file. This stands in for kcmp, which
+  // container profiles forbid.
+  [[nodiscard]] bool Owns(int channel) const;
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,265 @@
+#include "broker/serve/nodes.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "base/credentials.h"
+#include "broker/core/passed_fds.h"
+#include "base/daemonize.h"
+#include "broker/stages/vetting.h"
+#include "base/capabilities.h"
+#include "host/nodes.h"
+
+namespace rdmashim::broker {
+namespace {
+
+// A node that the broker can mediate.
+struct Node {
+  std::string path;
+  std::optional<GrantedDevice> device;  // none: rdma_cm
+};
+
+std::optional<Node> FindNode(const Grant& grant, dev_t number) {
+  if (sysfs::CmNodeNumber() == number) {
+    return Node{absl::StrCat(sandbox::kNodeFolder, "/rdma_cm"), {}};
+  }
+  std::optional<GrantedDevice> device = grant.Find(number);
+  if (!device) return std::nullopt;
+  return Node{absl::StrCat(sandbox::kNodeFolder, "/", device->node), std::move(device)};
+}
+
+bool IsHidden(const Config& config, const Node& node) {
+  return config.policy.enforce && !(node.device ? node.device->granted : !config.grant.empty());
+}
+
+// A container has only the nodes in its spec, in audit mode too.
+bool IsLeftOut(const Config& config, dev_t number) {
+  return config.nodes && std::ranges::count(*config.nodes, number, &sandbox::HostNode::number) == 0;
+}
+
+Result Absent(const Config& config, dev_t number) {
+  return sandbox::IsAmong(config.guarded, number) ? -ENOENT : -ENODEV;
+}
+
+// Runs `work`, which returns a Result, with the caller's rights to files.
+template <typename Work>
+Result AsCaller(const Call& call, Work work) {
+  const absl::StatusOr<Caller> caller = call.ReadCaller();
+  if (absl::IsAborted(caller.status())) return -EINTR;
+  Result result = -EACCES;
+  return caller.ok() && caller->Impersonate([&] { result = work(); }) ? result : -EACCES;
+}
+
+// A process may have just died, with its fds not yet let go. `fd` then moves into their place.
+void MakeRoom(const Call& call, UniqueFd& fd) {
+  if (MayKeep(fd.get())) return;
+  call.sandbox.sessions.EndExited();
+  if (UniqueFd lowest(fcntl(fd.get(), F_DUPFD_CLOEXEC, 0)); lowest) fd = std::move(lowest);
+}
+
+// Makes the record for an open node, and describes it to the shim. Returns 0, or the refusal.
+Result Wrap(Vetting& vetting, UniqueFd fd, const Node& node, DeviceFile& file) {
+  const Call& call = vetting.call();
+  if (call.session->IsFull()) {
+    return vetting.Reject(EMFILE, absl::StrCat("a process may have ", Session::kMostFiles,
+                                               " RDMA nodes open; close some"));
+  }
+  if (!MayKeep(fd.get())) return vetting.Reject(ENFILE, kOutOfFds);
+  protocol::FileInfo info = {static_cast<uint8_t>(fcntl(fd.get(), F_GETSIG)), protocol::kCmDriver};
+  if (node.device) {
+    const verbs::Vendor* vendor = Uverbs::FindVendor(fd.get());
+    if (vendor == nullptr) {
+      return vetting.Reject(EOPNOTSUPP,
+                            "the tables have no row for its driver; leave it out of rdma.devices");
+    }
+    info.driver = vendor->driver;
+    file.verbs =
+        std::make_shared<VerbsFile>(std::move(fd), *node.device, *vendor, call.sandbox.ledger);
+  } else {
+    file.cm = std::make_shared<CmFile>(std::move(fd), call.sandbox.loop);
+  }
+  call.mailbox().file = info;
+  return 0;
+}
+
+int NextTag() {
+  constexpr unsigned kTags = 64;
+  static std::atomic<unsigned> opened = 0;
+  return static_cast<int>(opened++ % kTags + 1);
+}
+
+// In a container, a node has the owner and mode that the spec gives it.
+Result CheckSpecMode(const Call& call, int rights) {
+  const absl::StatusOr<Caller> caller = call.ReadCaller();
+  if (absl::IsAborted(caller.status())) return -EINTR;
+  if (!caller.ok()) return -EACCES;
+  const auto node =
+      std::ranges::find(*call.sandbox.config.nodes, call.operand, &sandbox::HostNode::number);
+  const bool in_group =
+      caller->fsgid == node->group || std::ranges::count(caller->groups, node->group) != 0;
+  const auto held = static_cast<int>(node->mode >> (caller->fsuid == node->user ? 6
+                                                    : in_group                  ? 3
+                                                                                : 0));
+  const bool overrides = (caller->capabilities & sandbox::CapabilityBit(CAP_DAC_OVERRIDE)) != 0;
+  return overrides || (held & rights) == rights ? 0 : -EACCES;
+}
+
+// With the broker's own credentials, which is what makes the program's writes to an RDMA node fail.
+// Returns 0, or why not.
+Result OpenForCaller(Vetting& vetting, const std::string& path, int access, UniqueFd& fd) {
+  const Call& call = vetting.call();
+  const int rights = access == O_RDONLY ? R_OK : R_OK | W_OK;
+  const auto check_host_mode = [&]() -> Result {
+    return syscall(SYS_faccessat2, AT_FDCWD, path.c_str(), rights, AT_EACCESS) == 0 ? 0 : -errno;
+  };
+  const Result permitted =
+      call.sandbox.config.nodes ? CheckSpecMode(call, rights) : AsCaller(call, check_host_mode);
+  if (permitted != 0) return permitted;
+  fd = UniqueFd(
+      open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.open_flags() & O_NONBLOCK)));
+  if (!fd) return -errno;
+  if (NodeNumber(fd.get()) == call.operand) return 0;
+  return vetting.Reject(ENOENT, "it is not the node that the kernel names; remake it");
+}
+
+Result GiveToCaller(const Call& call, int fd) {
+  return call.listener->AddFd(call.ticket.id, fd, (call.open_flags() & O_CLOEXEC) != 0);
+}
+
+Result Open(Vetting& vetting, const Node& node) {
+  const Call& call = vetting.call();
+  UniqueFd fd;
+  if (const Result error = OpenForCaller(vetting, node.path, O_RDWR, fd); error != 0) return error;
+  if (fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return -errno;
+  MakeRoom(call, fd);
+  const int ours = fd.get();
+  DeviceFile file;
+  if (const Result refusal = Wrap(vetting, std::move(fd), node, file); refusal != 0) return refusal;
+  const Result theirs = GiveToCaller(call, ours);
+  if (theirs >= 0) call.session->Put(static_cast<int>(theirs), std::move(file));
+  return theirs;
+}
+
+// Null for a node that is passed through, or that no policy grants.
+std::optional<GpuNode> FindGpuNode(const Config& config, dev_t number) {
+  if (!config.gpus.reachable()) return std::nullopt;
+  std::optional<GpuNode> node = config.gpus.Find(config.policy, number);
+  return node && !node->passed_through() ? node : std::nullopt;
+}
+
+// Each open is a fresh one, as the driver keeps a mapping's state in the file. The broker keeps no
+// duplicate, which would keep the program's GPU memory allocated.
+Result OpenGpu(const Call& call, const GpuNode& node) {
+  Vetting vetting(call, "open", {{"path", node.path}});
+  if (node.need) vetting.Require(*node.need, node.granted);
+  if (call.sandbox.config.policy.enforce && !node.granted) {
+    vetting.Finish();
+    return -ENOENT;
+  }
+  UniqueFd fd;
+  const int access = (call.open_flags() & O_ACCMODE) == O_RDONLY ? O_RDONLY : O_RDWR;
+  const Result error = OpenForCaller(vetting, node.path, access, fd);
+  call.mailbox().file = {};
+  static std::atomic<bool> checked = false;
+  if (!checked.exchange(true) && ::access("/dev/nvidia-uvm", F_OK) != 0) {
+    call.Tell(
+        "CUDA needs /dev/nvidia-uvm, and cannot load it from a sandbox; first run "
+        "`nvidia-modprobe -u -c 0`");
+  }
+  return vetting.Finish(error != 0 ? error : GiveToCaller(call, fd.get()));
+}
+
+}  // namespace
+
+std::optional<dev_t> NodeNumber(int fd) {
+  struct stat status {};
+  if (fstat(fd, &status) != 0 || !S_ISCHR(status.st_mode)) return std::nullopt;
+  return status.st_rdev;
+}
+
+Result NodeState(const Config& config, dev_t number) {
+  if (IsLeftOut(config, number)) return Absent(config, number);
+  if (const std::optional<GpuNode> gpu = FindGpuNode(config, number)) {
+    return config.policy.enforce && !gpu->granted ? -ENOENT : 0;
+  }
+  const std::optional<Node> node = FindNode(config.grant, number);
+  if (!node) return Absent(config, number);
+  return IsHidden(config, *node) ? -ENOENT : 0;
+}
+
+void LookupNode(const Call& call) { call.Reply(NodeState(call.sandbox.config, call.operand)); }
+
+Result OpenNode(const Call& call) {
+  const Config& config = call.sandbox.config;
+  if (IsLeftOut(config, call.operand)) return Absent(config, call.operand);
+  if (const std::optional<GpuNode> gpu = FindGpuNode(config, call.operand)) {
+    return OpenGpu(call, *gpu);
+  }
+  const std::optional<Node> node = FindNode(config.grant, call.operand);
+  if (!node) return Absent(config, call.operand);
+
+  Vetting vetting(call, "open", {{"path", node->path}});
+  // Libraries open what they can see just to look. They do not see a hidden node, and so opening
+  // one is no such probe.
+  const bool hidden = IsHidden(config, *node);
+  if (node->device) vetting.RequireDevice(*node->device, !hidden, ENOENT);
+  return vetting.Finish(hidden ? -ENOENT : Open(vetting, *node));
+}
+
+Result Adopt(const Call& call) {
+  UniqueFd fd = ReceiveLoan(TakeLoanSocket(call));
+  if (!fd) return -EBADF;
+  const std::optional<dev_t> number = NodeNumber(fd.get());
+  const std::optional<Node> node =
+      number ? FindNode(call.sandbox.config.grant, *number) : std::nullopt;
+  if (!node || IsHidden(call.sandbox.config, *node)) return -ENOTTY;
+  Vetting vetting(call, "adopt", {{"fd", call.fd}});
+  // The kernel checks who opened the file (EACCES) before it finds the write too short (EINVAL).
+  if (write(fd.get(), "", 1) >= 0 || errno != EINVAL) {
+    return vetting.Finish(
+        vetting.Reject(EACCES, "it was opened outside this sandbox; open the device here"));
+  }
+  MakeRoom(call, fd);
+  DeviceFile file;
+  if (Wrap(vetting, std::move(fd), *node, file) == 0) call.session->Put(call.fd, std::move(file));
+  return vetting.Finish();
+}
+
+Result Close(const Call& call) {
+  call.session->ringer().Flush();
+  call.session->Drop(call.fd);
+  return 0;
+}
+
+void OpenFile(const Call& call) {
+  constexpr int kPassed =
+      O_ACCMODE | O_APPEND | O_TRUNC | O_NONBLOCK | O_SYNC | O_DIRECT | O_NOATIME;
+  const auto flags = static_cast<int>(call.operand);
+  const std::optional<sandbox::Fence>& fence = call.sandbox.config.fence;
+
+  // Only the name is taken from the program's fd. It is looked up afresh, under the rules.
+  std::error_code error;
+  const std::string path = std::filesystem::read_symlink(
+      absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd), error);
+  if (!fence) return call.Reply(-EACCES);
+  UniqueFd file;
+  const Result result = AsCaller(call, [&]() -> Result {
+    const UniqueFd found = !error ? fence->FindLateFile(path) : UniqueFd();
+    if (!found) return -EACCES;
+    file = UniqueFd(
+        open(absl::StrCat("/proc/self/fd/", found.get()).c_str(), (flags & kPassed) | O_CLOEXEC));
+    return file ? 0 : -errno;
+  });
+  if (result != 0) {
+    call.Reply(result);
+  } else {
+    call.listener->ReplyWithFd(call.ticket.id, file.get(), (flags & O_CLOEXEC) != 0);
+  }
+}
+
+}  // namespace rdmashim::broker

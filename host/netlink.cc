@@ -1,0 +1,133 @@
+#include "host/netlink.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <ranges>
+
+#include "absl/cleanup/cleanup.h"
+
+namespace rdmashim::sysfs {
+namespace {
+
+// Zeros where the bytes run out.
+template <typename T>
+T Load(std::string_view bytes) {
+  T value{};
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
+  return value;
+}
+
+void Skip(std::string_view& bytes, size_t size) {
+  bytes.remove_prefix(std::min<size_t>(NLMSG_ALIGN(size), bytes.size()));
+}
+
+}  // namespace
+
+Attributes Attributes::Parse(std::string_view bytes) {
+  Attributes parsed;
+  while (true) {
+    const auto header = Load<nlattr>(bytes);
+    if (header.nla_len < sizeof header || header.nla_len > bytes.size()) return parsed;
+    parsed.items.push_back({header.nla_type, std::string(bytes.substr(
+                                                 sizeof header, header.nla_len - sizeof header))});
+    Skip(bytes, header.nla_len);
+  }
+}
+
+std::string Attributes::Bytes() const {
+  std::string bytes;
+  for (const Item& item : items) {
+    bytes += BytesOf(nlattr{static_cast<uint16_t>(sizeof(nlattr) + item.value.size()), item.type});
+    bytes += item.value;
+    bytes.resize(NLA_ALIGN(bytes.size()));
+  }
+  return bytes;
+}
+
+const std::string* Attributes::Find(uint16_t id) const {
+  const auto found = std::find_if(items.rbegin(), items.rend(),
+                                  [id](const Item& item) { return item.id() == id; });
+  return found == items.rend() ? nullptr : &found->value;
+}
+
+std::optional<uint32_t> Attributes::Number(uint16_t id) const {
+  const std::string* value = Find(id);
+  if (value == nullptr || value->size() < sizeof(uint32_t)) return std::nullopt;
+  return Load<uint32_t>(*value);
+}
+
+std::string Attributes::Text(uint16_t id) const {
+  const std::string* value = Find(id);
+  return value == nullptr ? "" : value->substr(0, value->find('\0'));
+}
+
+Attributes& Attributes::Add(uint16_t id, uint32_t number) {
+  items.push_back({id, BytesOf(number)});
+  return *this;
+}
+
+std::vector<Message> Message::Parse(std::string_view datagram) {
+  std::vector<Message> messages;
+  while (true) {
+    const auto header = Load<nlmsghdr>(datagram);
+    if (header.nlmsg_len < sizeof header || header.nlmsg_len > datagram.size()) return messages;
+    messages.push_back(
+        {header, std::string(datagram.substr(sizeof header, header.nlmsg_len - sizeof header))});
+    Skip(datagram, header.nlmsg_len);
+  }
+}
+
+std::string Message::Bytes() const {
+  nlmsghdr sized = header;
+  sized.nlmsg_len = static_cast<uint32_t>(sizeof sized + body.size());
+  return BytesOf(sized) + body;
+}
+
+Answer AskKernel(unsigned command, bool dump, const Attributes& attributes) {
+  const int link = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_RDMA);
+  if (link < 0) return {{}, errno};
+  const absl::Cleanup closer = [link] { close(link); };
+
+  const auto flags = static_cast<uint16_t>(NLM_F_REQUEST | NLM_F_ACK | (dump ? NLM_F_DUMP : 0));
+  const std::string question =
+      Message{{0, NldevType(command), flags, 0, 0}, attributes.Bytes()}.Bytes();
+  if (send(link, question.data(), question.size(), 0) < 0) return {{}, errno};
+
+  Answer answer;
+  // The kernel sizes its messages to the reader's buffer, and this is the least that clients have.
+  std::string datagram(static_cast<size_t>(std::min(getpagesize(), 8192)), '\0');
+  while (true) {
+    sockaddr_nl sender{};
+    socklen_t sender_size = sizeof sender;
+    // It answers within the send, and goes on with a dump within each read.
+    const ssize_t size = recvfrom(link, datagram.data(), datagram.size(), MSG_DONTWAIT,
+                                  reinterpret_cast<sockaddr*>(&sender), &sender_size);
+    if (size < 0) return {{}, errno};
+    if (sender.nl_pid != 0) continue;
+    for (Message& message : Message::Parse({datagram.data(), static_cast<size_t>(size)})) {
+      const uint16_t type = message.header.nlmsg_type;
+      if (type == NLMSG_DONE || type == NLMSG_ERROR) {
+        answer.dump = type == NLMSG_DONE;
+        answer.error = -Load<int>(message.body);
+        return answer;
+      }
+      answer.messages.push_back(std::move(message));
+    }
+  }
+}
+
+std::optional<pid_t> QpCreator(uint32_t device_index, uint32_t port, uint32_t qp_number) {
+  const Answer answer = AskKernel(RDMA_NLDEV_CMD_RES_QP_GET, false,
+                                  Attributes()
+                                      .Add(RDMA_NLDEV_ATTR_DEV_INDEX, device_index)
+                                      .Add(RDMA_NLDEV_ATTR_PORT_INDEX, port)
+                                      .Add(RDMA_NLDEV_ATTR_RES_LQPN, qp_number));
+  if (answer.messages.empty()) return std::nullopt;
+  return Attributes::Parse(answer.messages[0].body).Number(RDMA_NLDEV_ATTR_RES_PID);
+}
+
+}  // namespace rdmashim::sysfs

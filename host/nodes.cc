@@ -1,0 +1,137 @@
+#include "host/nodes.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "absl/status/status.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "base/unique_fd.h"
+
+namespace rdmashim::sandbox {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Mount {
+  std::string device;
+  fs::path root;  // within its file system
+  fs::path point;
+  std::string type;
+};
+
+std::vector<Mount> ParseMounts(const std::string& mountinfo) {
+  std::vector<Mount> mounts;
+  for (const absl::string_view line : absl::StrSplit(mountinfo, '\n')) {
+    const std::vector<std::string> fields = absl::StrSplit(line, ' ');
+    const auto dash = std::ranges::find(fields, "-");
+    if (dash - fields.begin() < 6 || fields.end() - dash < 2) continue;
+    std::string root;
+    std::string point;
+    absl::CUnescape(fields[3], &root);  // the kernel writes white space as octal escapes
+    absl::CUnescape(fields[4], &point);
+    mounts.push_back({fields[2], root, point, dash[1]});
+  }
+  return mounts;
+}
+
+// If `path` is `from` or lies below it, the same place below `to`.
+std::optional<fs::path> Rebase(const fs::path& path, const fs::path& from, const fs::path& to) {
+  const fs::path rest = path.lexically_relative(from);
+  if (rest.empty() || *rest.begin() == "..") return std::nullopt;
+  return rest == "." ? to : to / rest;
+}
+
+}  // namespace
+
+std::vector<std::string> NodePaths(const std::string& mountinfo) {
+  const std::vector<Mount> mounts = ParseMounts(mountinfo);
+
+  // The node folders, as a file system and a path within it.
+  std::set<std::pair<std::string, fs::path>> folders;
+  std::set<std::string> paths(kNodeFolders.begin(), kNodeFolders.end());
+  for (const Mount& mount : mounts) {
+    const bool host_dev = mount.type == "devtmpfs";
+    for (const std::string folder : kNodeFolders) {
+      if (host_dev) folders.emplace(mount.device, *Rebase(folder, "/dev", "/"));
+      // The root file system's own /dev lies under a mount, and is empty.
+      if (mount.point == "/") continue;
+      if (const auto inside = Rebase(folder, mount.point, mount.root)) {
+        folders.emplace(mount.device, *inside);
+      }
+    }
+    // A node that is mounted by itself is told by its number, once its folder is split.
+    const std::string root = mount.root;
+    if (host_dev && (root.starts_with("/nvidia") || root == "/gdrdrv")) {
+      paths.insert(mount.point.parent_path() / "*");
+    }
+  }
+  for (const Mount& mount : mounts) {
+    for (const auto& [device, folder] : folders) {
+      if (mount.device != device) continue;
+      if (const auto path = Rebase(folder, mount.root, mount.point)) paths.insert(*path);
+      if (Rebase(mount.root, folder, "/")) paths.insert(mount.point);
+    }
+  }
+  return {paths.begin(), paths.end()};
+}
+
+std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
+                                                std::optional<dev_t> cm_node) {
+  // The first few dozen nodes have this major; the modules allocate others for the rest.
+  constexpr unsigned kInfinibandMajor = 231;
+  std::set<unsigned> majors = {kInfinibandMajor};
+  for (const absl::string_view line : absl::StrSplit(devices, '\n')) {
+    const std::pair<std::string, std::string> fields = absl::StrSplit(line, ' ', absl::SkipEmpty());
+    unsigned number = 0;
+    if (absl::StartsWith(fields.second, "infiniband") && absl::SimpleAtoi(fields.first, &number)) {
+      majors.insert(number);
+    }
+  }
+  std::vector<protocol::NodePattern> patterns;
+  patterns.reserve(majors.size() + 1);
+  for (const unsigned number : majors) patterns.push_back(AllOfMajor(number));
+  if (cm_node) patterns.push_back({*cm_node, UINT64_MAX});
+  return patterns;
+}
+
+std::vector<HostNode> HostNodes() {
+  std::vector<HostNode> nodes;
+  for (const std::string folder : {kNodeFolders[0], "/dev", kNodeFolders[1], kNodeFolders[2]}) {
+    std::set<std::string> paths;
+    std::error_code error;
+    for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
+      const std::string& path = it->path().native();
+      if (folder != "/dev" || path.starts_with("/dev/nvidia") || path == "/dev/gdrdrv") {
+        paths.insert(path);
+      }
+    }
+    for (const std::string& path : paths) {
+      struct stat status {};
+      if (lstat(path.c_str(), &status) != 0 || !S_ISCHR(status.st_mode)) continue;
+      nodes.push_back({path, status.st_rdev, status.st_mode & 0666, status.st_uid, status.st_gid});
+    }
+  }
+  return nodes;
+}
+
+absl::StatusOr<std::string> ReadProcFile(const std::string& path, size_t most) {
+  const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string text;
+  std::array<char, 4096> chunk{};
+  ssize_t size = -1;
+  while (file && text.size() < most && (size = read(file.get(), chunk.data(), chunk.size())) > 0) {
+    text.append(chunk.data(), static_cast<size_t>(size));
+  }
+  if (size < 0) return absl::ErrnoToStatus(errno, "cannot read " + path);
+  return text;
+}
+
+}  // namespace rdmashim::sandbox

@@ -1,0 +1,69 @@
+#include "host/port.h"
+
+#include <arpa/inet.h>
+
+#include <filesystem>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+
+namespace rdmashim::sysfs {
+
+Port::Port(const RdmaDevice& device, unsigned number)
+    : folder_(absl::StrCat(device.folder, "/ports/", number, "/")) {}
+
+std::vector<Port> Port::AllOf(const RdmaDevice& device) {
+  std::vector<Port> ports;
+  std::error_code error;
+  for (std::filesystem::directory_iterator it(device.folder + "/ports", error), end; it != end;
+       it.increment(error)) {
+    unsigned number = 0;
+    if (absl::SimpleAtoi(it->path().filename().native(), &number)) {
+      ports.emplace_back(device, number);
+    }
+  }
+  return ports;
+}
+
+bool Port::IsInfiniBand() const { return ReadAttribute(folder_ + "link_layer") == "InfiniBand"; }
+
+bool Port::MayBeInfiniBand() const {
+  const std::string link = ReadAttribute(folder_ + "link_layer");
+  return link.empty() || link == "InfiniBand";
+}
+
+std::optional<Port::Gid> Port::GidAt(unsigned index) const {
+  Gid gid{};
+  const std::string text = ReadAttribute(absl::StrCat(folder_, "gids/", index));
+  if (inet_pton(AF_INET6, text.c_str(), gid.data()) != 1 || gid == Gid{}) return std::nullopt;
+  return gid;
+}
+
+std::optional<uint32_t> Port::ReadHex(const std::string& name) const {
+  uint32_t value = 0;
+  if (!absl::SimpleHexAtoi(ReadAttribute(folder_ + name), &value)) return std::nullopt;
+  return value;
+}
+
+std::optional<uint16_t> Port::PkeyAt(unsigned index) const {
+  return ReadHex(absl::StrCat("pkeys/", index));
+}
+
+bool Port::HasGid(const Gid& gid) const {
+  // A table has up to a thousand slots, and the kernel fills the lowest free one.
+  constexpr unsigned kLongestGap = 64;
+  for (unsigned index = 0, gap = 0; gap < kLongestGap; ++index) {
+    const std::optional<Gid> found = GidAt(index);
+    if (found == gid) return true;
+    gap = found ? 0 : gap + 1;
+  }
+  return false;
+}
+
+bool Port::HasLid(uint16_t lid) const {
+  const uint32_t base = ReadHex("lid").value_or(0);
+  const uint32_t low_bits = ReadHex("lid_mask_count").value_or(0) % 8;
+  return base != 0 && base >> low_bits == uint32_t{lid} >> low_bits;
+}
+
+}  // namespace rdmashim::sysfs

@@ -1,0 +1,36 @@
+// The live state of an RDMA device's ports. What cannot be read is absent.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "host/rdma_devices.h"
+
+namespace rdmashim::sysfs {
+
+class Port {
+ public:
+  using Gid = std::array<uint8_t, 16>;
+
+  Port(const RdmaDevice& device, unsigned number);
+  static std::vector<Port> AllOf(const RdmaDevice& device);
+
+  // If not, packets go by GID. They differ if it cannot be read, as after a rename.
+  [[nodiscard]] bool IsInfiniBand() const;
+  [[nodiscard]] bool MayBeInfiniBand() const;
+
+  [[nodiscard]] std::optional<Gid> GidAt(unsigned index) const;
+  [[nodiscard]] std::optional<uint16_t> PkeyAt(unsigned index) const;
+  [[nodiscard]] bool HasGid(const Gid& gid) const;
+  [[nodiscard]] bool HasLid(uint16_t lid) const;
+
+ private:
+  [[nodiscard]] std::optional<uint32_t> ReadHex(const std::string& name) const;
+
+  std::string folder_;
+};
+
+}  // namespace rdmashim::sysfs

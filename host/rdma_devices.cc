@@ -1,0 +1,71 @@
+#include "host/rdma_devices.h"
+
+#include <sys/sysmacros.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "host/pci.h"
+
+namespace rdmashim::sysfs {
+namespace {
+
+std::optional<dev_t> ReadDeviceNumber(const std::string& path) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(ReadAttribute(path), ':');
+  unsigned major_number = 0;
+  unsigned minor_number = 0;
+  if (!absl::SimpleAtoi(parts.first, &major_number) ||
+      !absl::SimpleAtoi(parts.second, &minor_number)) {
+    return std::nullopt;
+  }
+  return makedev(major_number, minor_number);
+}
+
+uint64_t ReadGuid(const std::string& path) {
+  std::string digits = ReadAttribute(path);
+  std::erase(digits, ':');
+  uint64_t guid = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), guid, 16);
+  return guid;
+}
+
+}  // namespace
+
+std::optional<RdmaDevice> ReadRdmaDevice(const std::string& node, const std::string& root) {
+  const std::string folder = absl::StrCat(root, "/class/infiniband_verbs/", node);
+  const std::string name = ReadAttribute(folder + "/ibdev");
+  const std::optional<dev_t> number = ReadDeviceNumber(folder + "/dev");
+  if (name.empty() || !number) return std::nullopt;
+  const std::string device = absl::StrCat(root, "/class/infiniband/", name);
+  // In exclusive mode the device may be in another network namespace, while its node is in all.
+  std::string function = PciFunctionOf(Canonical(folder));
+  if (function.empty()) function = PciFunctionOf(Canonical(device + "/device"));
+  return RdmaDevice{.name = name,
+                    .node = node,
+                    .number = *number,
+                    .guid = ReadGuid(device + "/node_guid"),
+                    .pci_address = BaseName(function),
+                    .function = function,
+                    .folder = device,
+                    .iwarp = ReadAttribute(device + "/node_type").ends_with("RNIC")};
+}
+
+std::vector<RdmaDevice> ListRdmaDevices(const std::string& root) {
+  std::vector<RdmaDevice> devices;
+  for (const std::string& node : ListFolder(root + "/class/infiniband_verbs")) {
+    if (std::optional<RdmaDevice> device = ReadRdmaDevice(node, root)) {
+      devices.push_back(*std::move(device));
+    }
+  }
+  std::ranges::sort(devices, {}, &RdmaDevice::name);
+  return devices;
+}
+
+std::optional<dev_t> CmNodeNumber(const std::string& root) {
+  return ReadDeviceNumber(root + "/class/misc/rdma_cm/dev");
+}
+
+}  // namespace rdmashim::sysfs

@@ -1,0 +1,34 @@
+// What the host's /sys says of its RDMA devices.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+
+namespace rdmashim::sysfs {
+
+struct RdmaDevice {
+  std::string name;  // mlx5_0
+  std::string node;  // uverbs0
+  dev_t number = 0;
+  uint64_t guid = 0;        // in host order
+  std::string pci_address;  // empty for a software device
+  std::string function;     // its canonical folder; likewise
+  std::string folder;       // in /sys/class/infiniband
+  bool iwarp = false;
+};
+
+std::optional<RdmaDevice> ReadRdmaDevice(const std::string& node, const std::string& root);
+
+// Sorted by name. A device that vanishes meanwhile is left out.
+std::vector<RdmaDevice> ListRdmaDevices(const std::string& root = "/sys");
+
+// The number of /dev/infiniband/rdma_cm, if its module is loaded.
+std::optional<dev_t> CmNodeNumber(const std::string& root = "/sys");
+
+}  // namespace rdmashim::sysfs

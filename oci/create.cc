@@ -1,0 +1,201 @@
+#include "oci/create.h"
+
+#include <fcntl.h>
+#include <linux/openat2.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <sys/xattr.h>
+
+#include <filesystem>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "oci/daemon.h"
+#include "base/log.h"
+#include "broker/serve/nodes.h"
+#include "oci/state.h"
+#include "host/installation.h"
+#include "base/capabilities.h"
+#include "oci/spec.h"
+
+namespace rdmashim::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using sandbox::HostNode;
+using sandbox::OciSpec;
+
+sandbox::Host ReadHost() {
+  const std::string devices = sandbox::ReadProcFile("/proc/devices").value_or("");
+  sandbox::Host host = {sandbox::HostNodes(),
+                        sandbox::NodePatterns(devices, sysfs::CmNodeNumber())};
+  for (const dmabuf::Major& major : dmabuf::NvidiaMajors(devices)) {
+    host.guarded.push_back(sandbox::AllOfMajor(major.number));
+  }
+  return host;
+}
+
+// musl would stop every program at the shim. No link in the image leads out of it.
+absl::Status CheckImage(const std::string& root) {
+  const UniqueFd folder(open(root.c_str(), O_PATH | O_CLOEXEC));
+  const auto has = [&](const char* path) {
+    open_how how = {.flags = O_PATH | O_CLOEXEC, .mode = 0, .resolve = RESOLVE_IN_ROOT};
+    return static_cast<bool>(UniqueFd(syscall(SYS_openat2, folder.get(), path, &how, sizeof how)));
+  };
+  if (!has("etc/ld.so.cache") &&
+      (has("lib/ld-musl-x86_64.so.1") || has("lib/ld-musl-aarch64.so.1"))) {
+    return absl::FailedPreconditionError(
+        "cannot confine this container: its image uses musl; use one with glibc 2.28 or later");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<broker::PolicyFile> PolicyOf(const OciSpec& spec) {
+  const absl::StatusOr<std::string> name = spec.PolicyName();
+  if (!name.ok()) return name.status();
+  return broker::LoadPolicy(
+      name->empty() ? "" : absl::StrCat("/etc/rdmashim/policies/", *name, ".toml"));
+}
+
+// Libraries find their devices by stat. These are the real numbers in a mount where none opens.
+absl::Status AddInertNodes(const std::string& folder, const std::vector<HostNode>& nodes,
+                           OciSpec& spec) {
+  for (const HostNode& node : nodes) {
+    const std::string file = absl::StrCat(folder, "/node-", node.number);
+    if (mknod(file.c_str(), S_IFCHR, node.number) != 0 ||
+        chown(file.c_str(), node.user, node.group) != 0 || chmod(file.c_str(), node.mode) != 0) {
+      return absl::ErrnoToStatus(errno, "cannot make " + file);
+    }
+    spec.AddMount(file, node.path);
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> HiddenFolders(const broker::Config& config) {
+  std::vector<std::string> folders = config.hidden_functions;
+  for (const broker::GrantedDevice& device : config.grant.initial()) {
+    if (config.hides_devices() && !device.granted) {
+      folders.push_back(sysfs::Canonical(device.folder));
+    }
+  }
+  std::erase(folders, "");
+  return folders;
+}
+
+// The engine's bundle is left as it is. The shim is copied, so that an upgrade does not touch it.
+absl::Status WriteBundle(const std::string& folder, const broker::Config& config,
+                         std::vector<HostNode> nodes, OciSpec& spec) {
+  const absl::StatusOr<Installation> files = FindInstallation();
+  if (!files.ok()) return files.status();
+  const std::string shim = folder + "/librdmashim.so";
+  fs::copy_file(files->library, shim);
+  fs::permissions(shim, fs::perms(0555));
+  spec.RemoveDevices({sandbox::HostNodes(), config.guarded});
+  // /run is often noexec, which a user namespace cannot undo. A mount keeps its file too, if an
+  // upgrade replaces it and does not write into it.
+  spec.AddMount(spec.HasUserNamespace() ? files->library : shim, sandbox::kShimInContainer);
+  spec.Preload();
+  spec.HideInSys(HiddenFolders(config));
+  spec.AddHook({files->command, kHookSubcommand, folder});
+  std::erase_if(nodes,
+                [&](const HostNode& node) { return broker::NodeState(config, node.number) != 0; });
+  if (absl::Status status = AddInertNodes(folder, nodes, spec); !status.ok()) return status;
+  if (const std::string label = spec.MountLabel(); !label.empty()) {
+    for (const fs::path& file : fs::directory_iterator(folder)) {
+      lsetxattr(file.c_str(), "security.selinux", label.c_str(), label.size() + 1, 0);
+    }
+  }
+  return WriteJson(folder + "/config.json", spec.json());
+}
+
+// As no child of this process, which becomes the runtime.
+absl::Status StartBroker(broker::Container container) {
+  const pid_t child = fork();
+  if (child == 0) {
+    if (fork() == 0) broker::RunContainerDaemon(std::move(container));
+    _exit(0);
+  }
+  if (child < 0) return absl::ErrnoToStatus(errno, "cannot start the broker");
+  waitpid(child, nullptr, 0);
+  return absl::OkStatus();
+}
+
+absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<HostNode>& nodes) {
+  const absl::StatusOr<broker::PolicyFile> policy = PolicyOf(spec);
+  if (!policy.ok()) return policy.status();
+  broker::Options options = {.nodes = nodes};
+  const absl::StatusOr<broker::Config> config = broker::Configure(*policy, options);
+  if (!config.ok()) return config.status();
+  for (const std::string& warning : config->warnings) {
+    broker::Log(protocol::LogLevel::kInfo, warning);
+  }
+  const absl::StatusOr<protocol::Offer> offer =
+      broker::MakeOffer(config->guarded, broker::FilterFor(*config, 0), false);
+  if (!offer.ok()) return offer.status();
+
+  UniqueFd lock;
+  const absl::StatusOr<std::string> folder = MakeStateFolder(line.id(), line.Last({"root"}), lock);
+  if (!folder.ok()) return folder.status();
+  absl::Cleanup remove = [&] {
+    std::error_code ignored;
+    fs::remove_all(*folder, ignored);
+  };
+  absl::Status status = WriteBundle(*folder, *config, nodes, spec);
+  UniqueFd server = broker::ContainerSocket(*folder, broker::SocketEnd::kListening);
+  if (status.ok() && !server) status = absl::ErrnoToStatus(errno, "cannot listen in " + *folder);
+  if (status.ok()) {
+    // A runtime runs poststop hooks in the bundle, at `delete`.
+    status = StartBroker({*folder, spec.HasPoststopHooks() && line.subcommand() == "create",
+                          std::move(lock), std::move(server), *policy, options, *offer,
+                          spec.Capabilities()});
+  }
+  if (status.ok()) {
+    status = JoinContainer(broker::ContainerSocket(*folder, broker::SocketEnd::kConnected));
+  }
+  if (!status.ok()) return status;
+  std::move(remove).Cancel();
+  line.Remove({"bundle", "b", "config"});
+  line.Add("bundle", *folder);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<bool> PrepareContainer(RuntimeLine& line) {
+  const fs::path bundle = fs::absolute(line.Last({"bundle", "b"}, "."));
+  const std::string path = bundle / line.Last({"config"}, "config.json");
+  const absl::StatusOr<std::string> text = sandbox::ReadProcFile(path);
+  if (!text.ok()) return text.status();
+  try {
+    absl::StatusOr<OciSpec> spec = OciSpec::Parse(*text, bundle);
+    if (!spec.ok()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("cannot read ", path, ": ", spec.status().message()));
+    }
+    const sandbox::Host host = ReadHost();
+    if (!spec->HasDevices(host)) return false;
+    const absl::StatusOr<std::vector<HostNode>> nodes = spec->Devices(host);
+    absl::Status status = nodes.status();
+    status.Update(spec->CheckConfinable());
+    if (line.subcommand() == "restore" || !line.Values({"f"}).empty()) {
+      status.Update(
+          absl::FailedPreconditionError("cannot confine a container that is restored or named by "
+                                        "-f; use create or run, and --config"));
+    }
+    if (geteuid() != 0 ||
+        (sandbox::EffectiveCapabilities() & sandbox::CapabilityBit(CAP_SYS_ADMIN)) == 0) {
+      status.Update(absl::FailedPreconditionError(
+          "cannot confine a rootless container, which has no device cgroup; run the engine as "
+          "root, or make `rdmashim run --` the entrypoint"));
+    }
+    if (status.ok()) status = CheckImage(spec->json().at("root").at("path"));
+    if (status.ok()) status = Confine(line, *spec, *nodes);
+    if (!status.ok()) return status;
+    return true;
+  } catch (const nlohmann::json::exception& error) {
+    return absl::InvalidArgumentError(absl::StrCat("cannot read ", path, ": ", error.what()));
+  }
+}
+
+}  // namespace rdmashim::cli

@@ -1,0 +1,223 @@
+#include "oci/daemon.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sched.h>
+#include <sys/epoll.h>
+#include <sys/mount.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "broker/dispatch.h"
+#include "base/log.h"
+#include "base/daemonize.h"
+#include "broker/status.h"
+#include "broker/core/workers.h"
+#include "base/capabilities.h"
+#include "base/fd_passing.h"
+#include "host/nodes.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using sandbox::CapabilityBit;
+using Kind = ContainerRequest::Kind;
+
+[[noreturn]] void End(const Container& container, int status) {
+  std::error_code ignored;
+  if (!container.keeps_folder || status != 0) {
+    std::filesystem::remove_all(container.folder, ignored);
+  }
+  _exit(status);
+}
+
+UniqueFd Accept(const Container& container) {
+  UniqueFd client(accept4(container.server.get(), nullptr, nullptr, SOCK_CLOEXEC));
+  const timeval patience = {30, 0};
+  setsockopt(client.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  return client;
+}
+
+ContainerRequest Hear(const UniqueFd& client) {
+  ContainerRequest request{};
+  UniqueFd none;
+  const bool heard = sandbox::PeerOf(client.get()).uid == 0 &&
+                     sandbox::ReceiveWithFd(client.get(), &request, sizeof request, none);
+  return heard ? request : ContainerRequest{};
+}
+
+std::shared_ptr<const Listener> TakeListener(const Container& container, const UniqueFd& client) {
+  char byte = 0;
+  UniqueFd listener;
+  if (!sandbox::SendWithFd(client.get(), &container.offer, sizeof container.offer, -1) ||
+      !sandbox::ReceiveWithFd(client.get(), &byte, 1, listener) || !listener) {
+    return nullptr;
+  }
+  return std::make_shared<const Listener>(std::move(listener));
+}
+
+void Acknowledge(const UniqueFd& client) { sandbox::SendWithFd(client.get(), "", 1, -1); }
+
+// Until the hook calls, only the runtime and the host's hooks run, and they may do as they would.
+// No node is handed out.
+UniqueFd AwaitHook(const Container& container, const Listener& listener,
+                   ContainerRequest& request) {
+  while (true) {
+    std::array<pollfd, 2> waits = {
+        {{listener.fd(), POLLIN, 0}, {container.server.get(), POLLIN, 0}}};
+    poll(waits.data(), waits.size(), -1);
+    if ((waits[0].revents & POLLHUP) != 0) End(container, protocol::kFailureStatus);
+    if (waits[0].revents != 0) {
+      if (const std::optional<seccomp_notif> call = listener.Receive()) listener.Continue(call->id);
+      continue;
+    }
+    UniqueFd hook = Accept(container);
+    request = Hear(hook);
+    if (request.kind == Kind::kBegin) return hook;
+  }
+}
+
+std::string DeviceCgroupOf(pid_t process) {
+  std::string folder;
+  std::ifstream lines(absl::StrCat("/proc/", process, "/cgroup"));
+  for (std::string line; std::getline(lines, line);) {
+    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (fields.size() != 3) continue;
+    if (absl::StrContains(fields[1], "devices")) return "/sys/fs/cgroup/" + fields[1] + fields[2];
+    if (fields[1].empty()) folder = "/sys/fs/cgroup" + fields[2];
+  }
+  return folder;
+}
+
+// The cgroup is all that stops a node being made, or reopened through /proc/self/fd. A runtime may
+// ignore the spec's rules, and a hook may add to them, so a process goes there and tries.
+absl::Status CheckDeviceCgroup(pid_t process, std::span<const protocol::NodePattern> guarded) {
+  const pid_t child = fork();
+  if (child == 0) {
+    if (!(std::ofstream(DeviceCgroupOf(process) + "/cgroup.procs") << "0").flush()) _exit(1);
+    for (const sandbox::HostNode& node : sandbox::HostNodes()) {
+      if (!sandbox::IsAmong(guarded, node.number)) continue;
+      for (const int right : {R_OK, W_OK}) {
+        if (access(node.path.c_str(), right) == 0 || errno != EPERM) _exit(1);
+      }
+    }
+    _exit(0);
+  }
+  int status = 1;
+  if (child > 0 && waitpid(child, &status, 0) == child && status == 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "the container's device cgroup does not keep it from the nodes; turn cgroups on, and have no "
+      "hook add devices");
+}
+
+// rdma_cm works in the caller's network namespace, and /sys shows that of whoever mounted it.
+absl::Status EnterNetwork(pid_t process) {
+  const UniqueFd network(
+      open(absl::StrCat("/proc/", process, "/ns/net").c_str(), O_RDONLY | O_CLOEXEC));
+  if (setns(network.get(), CLONE_NEWNET) != 0 || unshare(CLONE_NEWNS) != 0 ||
+      mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr) != 0 ||
+      umount2("/sys", MNT_DETACH) != 0 ||
+      mount("sysfs", "/sys", "sysfs", MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC, nullptr) != 0) {
+    return absl::ErrnoToStatus(errno, "the broker cannot enter the container's network namespace");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Config> Begin(const Container& container, pid_t process) {
+  absl::Status status = CheckDeviceCgroup(
+      process, std::span(container.offer.guarded).first(container.offer.patterns));
+  if (status.ok()) status = EnterNetwork(process);
+  // These are for reading /proc and opening nodes for a caller. No command uses them.
+  constexpr uint64_t kOwn = CapabilityBit(CAP_SYS_PTRACE) | CapabilityBit(CAP_DAC_OVERRIDE);
+  if (status.ok()) {
+    status = Harden(~(kOwn | (container.capabilities & ~sandbox::kForbiddenCapabilities)));
+  }
+  if (!status.ok()) return status;
+  return Configure(container.policy, container.options);
+}
+
+// Each `exec` brings a listener of its own for the same sandbox.
+void ServeJoins(const Container& container, Sandbox& sandbox) {
+  while (true) {
+    const auto client = std::make_shared<UniqueFd>(Accept(container));
+    const auto serve = [&container, &sandbox, client] {
+      const std::string file = ExecFile(container.folder, sandbox::PeerOf(client->get()).pid);
+      if (Hear(*client).kind != Kind::kJoin) return;
+      const std::shared_ptr<const Listener> listener = TakeListener(container, *client);
+      if (listener && Serve(sandbox, listener, [file] { unlink(file.c_str()); })) {
+        Acknowledge(*client);
+      }
+    };
+    if (!*client || !StartDetached(serve)) usleep(100'000);  // out of fds or threads
+  }
+}
+
+}  // namespace
+
+std::string ExecFile(const std::string& folder, pid_t runtime) {
+  return absl::StrCat(folder, "/exec-", runtime, ".json");
+}
+
+UniqueFd ContainerSocket(const std::string& folder, SocketEnd end) {
+  return UnixSocket(SOCK_SEQPACKET, folder + "/socket", end);
+}
+
+void RunContainerDaemon(Container container) {
+  RaiseLimits();
+  Interrupter::SetUpSignals();
+
+  container.server = TakeOverStandardFds(std::move(container.server));
+  Detach({container.server.get(), container.lock.get()});
+  LeaveMinder();
+  // Again, so that a client learns this process's id from the socket.
+  listen(container.server.get(), 64);
+
+  pollfd first = {container.server.get(), POLLIN, 0};
+  ContainerRequest request{};
+  UniqueFd client = poll(&first, 1, 30'000) == 1 ? Accept(container) : UniqueFd();
+  const std::shared_ptr<const Listener> listener =
+      Hear(client).kind == Kind::kJoin ? TakeListener(container, client) : nullptr;
+  if (!listener) End(container, protocol::kFailureStatus);
+  Acknowledge(client);
+
+  client = AwaitHook(container, *listener, request);
+  // Both belong to the host's namespaces.
+  const std::string id = NewSandboxId();
+  UniqueFd status_server = ListenForStatus(id);
+  absl::StatusOr<std::optional<AuditLog>> log = OpenAuditLog(container.policy.policy);
+  absl::StatusOr<Config> config = log.ok() ? Begin(container, request.container) : log.status();
+  ContainerReply reply{};
+  if (!config.ok()) {
+    Log(protocol::LogLevel::kError, std::string(config.status().message()));
+    config.status().message().copy(reply.data(), reply.size() - 1);
+    sandbox::SendWithFd(client.get(), &reply, sizeof reply, -1);
+    // The runtime still needs its bundle, to take the container down.
+    pollfd deserted = {listener->fd(), 0, 0};
+    PointAtNull(STDERR_FILENO);
+    poll(&deserted, 1, 30'000);
+    End(container, protocol::kFailureStatus);
+  }
+
+  Sandbox sandbox(id, *std::move(config), *std::move(log));
+  ServeStatus(sandbox, std::move(status_server), request.container);
+  const auto end = [&] {
+    sandbox.auditor.Flush();
+    End(container, 0);
+  };
+  if (!Serve(sandbox, listener, end) || !StartDetached([&] { ServeJoins(container, sandbox); })) {
+    End(container, protocol::kFailureStatus);
+  }
+  PointAtNull(STDERR_FILENO);  // the engine reads the runtime's output to its end
+  sandbox::SendWithFd(client.get(), &reply, sizeof reply, -1);
+  client = UniqueFd();
+  while (true) sandbox.loop.Step();
+}
+
+}  // namespace rdmashim::broker

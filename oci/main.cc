@@ -1,0 +1,153 @@
+// rdmashim-runtime, the wrapper around runc or crun. docs/containers.md says what it does.
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <fstream>
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "oci/daemon.h"
+#include "oci/create.h"
+#include "oci/state.h"
+#include "base/exec.h"
+#include "base/failure.h"
+#include "base/fd_passing.h"
+#include "base/json_integer.h"
+#include "host/nodes.h"
+#include "oci/spec.h"
+
+namespace rdmashim::cli {
+namespace {
+
+using nlohmann::json;
+using sandbox::OciSpec;
+using Words = RuntimeLine::Words;
+
+// Engines show what a runtime has logged, and not always its stderr.
+int FailFor(const RuntimeLine& line, const absl::Status& status) {
+  if (const std::string log = line.Last({"log"}); !log.empty()) {
+    const json entry = {{"level", "error"},
+                        {"msg", absl::StrCat("rdmashim: ", status.message())},
+                        {"time", absl::FormatTime(absl::Now(), absl::UTCTimeZone())}};
+    std::ofstream(log, std::ios::app)
+        << entry.dump(-1, ' ', true, json::error_handler_t::replace) << "\n";
+  }
+  return Fail(status);
+}
+
+// The runtime runs this once the container's namespaces and cgroup exist, and before any of it
+// runs.
+int Hook(const std::string& folder) {
+  const broker::ContainerRequest request = {
+      broker::ContainerRequest::Kind::kBegin,
+      sandbox::IntegerIn<pid_t>(json::parse(std::cin).at("pid"), "pid")};
+  const UniqueFd link = broker::ContainerSocket(folder, broker::SocketEnd::kConnected);
+  broker::ContainerReply reply{};
+  UniqueFd none;
+  if (!sandbox::SendWithFd(link.get(), &request, sizeof request, -1) ||
+      !sandbox::ReceiveWithFd(link.get(), &reply, sizeof reply, none)) {
+    return Fail("the container's broker has died");
+  }
+  return reply[0] == '\0' ? 0 : Fail(std::string_view(reply.data()));
+}
+
+// The container's state folder; empty if it is none of ours. The runtime's own record decides, and
+// an annotation, which a tenant could forge, plays no part.
+absl::StatusOr<std::string> FolderOf(const RuntimeLine& line) {
+  const Words candidates = StateFolders(line.id());
+  if (candidates.empty()) return "";
+  const json state = json::parse(OutputOf(line.Command({"state", line.id()})), nullptr, false);
+  if (!state.is_object()) {
+    return absl::NotFoundError("the runtime does not know this container; check its id and --root");
+  }
+  const std::string bundle = state.value("bundle", "");
+  const auto found = std::ranges::find(candidates, bundle, sysfs::Canonical);
+  return found == candidates.end() ? "" : *found;
+}
+
+// After an upgrade, the build that started the container serves it to the end.
+void BecomeBuildOf(pid_t broker, const Words& words) {
+  const std::string theirs = absl::StrCat("/proc/", broker, "/exe");
+  struct stat old {};
+  struct stat own {};
+  if (stat(theirs.c_str(), &old) != 0 || stat("/proc/self/exe", &own) != 0 ||
+      (old.st_dev == own.st_dev && old.st_ino == own.st_ino)) {
+    return;
+  }
+  Words command = {theirs};
+  command.insert(command.end(), words.begin(), words.end());
+  _exit(Exec(command));
+}
+
+absl::Status PrepareExec(RuntimeLine& line, const std::string& folder, const Words& words) {
+  const UniqueFd link = broker::ContainerSocket(folder, broker::SocketEnd::kConnected);
+  if (link) BecomeBuildOf(sandbox::PeerOf(link.get()).pid, words);
+  const absl::StatusOr<OciSpec> spec =
+      OciSpec::Parse(sandbox::ReadProcFile(folder + "/config.json").value_or("{}"), folder);
+  if (!spec.ok()) return spec.status();
+  const std::string file = line.Last({"process", "p"});
+  const absl::StatusOr<std::string> text = file.empty() ? "" : sandbox::ReadProcFile(file);
+  if (!text.ok()) return text.status();
+  json process =
+      file.empty() ? json{{"env", spec->json().at("process").at("env")}} : json::parse(*text);
+  absl::Status status = spec->CheckProcess(process);
+  status.Update(spec->CheckProcess({{"capabilities", {{"added", line.Values({"cap", "c"})}}}}));
+  if (status.ok()) status = JoinContainer(link);
+  if (!status.ok()) return status;
+
+  if (file.empty()) {
+    for (const std::string& variable : line.Values({"env", "e"})) {
+      process["env"].push_back(variable);
+    }
+  }
+  OciSpec::PreloadIn(process);
+  if (file.empty()) {
+    for (const std::string variable : process["env"]) {
+      if (variable.starts_with("LD_PRELOAD=")) line.Add("env", variable);
+    }
+    return absl::OkStatus();
+  }
+  line.Remove({"process", "p"});
+  line.Add("process", broker::ExecFile(folder, getpid()));
+  return WriteJson(broker::ExecFile(folder, getpid()), process);
+}
+
+int Main(const Words& words) {
+  if (const auto level = protocol::ParseLogLevel(getenv("RDMASHIM_LOG"))) {
+    broker::SetLogLevel(*level);
+  }
+  if (words.size() == 2 && words[0] == kHookSubcommand) return Hook(words[1]);
+  RuntimeLine line(words);
+  Words untouched = {RealRuntime()};
+  untouched.insert(untouched.end(), words.begin(), words.end());
+  const std::string& subcommand = line.subcommand();
+  if (line.id().empty()) return Exec(untouched);
+
+  if (subcommand == "create" || subcommand == "run" || subcommand == "restore") {
+    const absl::StatusOr<bool> ours = PrepareContainer(line);
+    return ours.ok() ? Exec(*ours ? line.Command() : untouched) : FailFor(line, ours.status());
+  }
+  if (subcommand != "exec" && subcommand != "delete") return Exec(untouched);
+  const absl::StatusOr<std::string> folder = FolderOf(line);
+  if (subcommand == "delete" && !folder.value_or("").empty()) {
+    const int status = RunAndWait(untouched);
+    if (status == 0) RemoveStateFolder(*folder);
+    return status;
+  }
+  if (subcommand == "delete" && !folder.ok()) RemoveStaleFolders(line.id(), line.Last({"root"}));
+  if (subcommand == "delete" || folder.value_or("-").empty()) return Exec(untouched);
+  const absl::Status status = folder.ok() ? PrepareExec(line, *folder, words) : folder.status();
+  return status.ok() ? Exec(line.Command()) : FailFor(line, status);
+}
+
+}  // namespace
+}  // namespace rdmashim::cli
+
+int main(int argc, char** argv) {
+  try {
+    return rdmashim::cli::Main({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    return rdmashim::cli::Fail(std::string_view(error.what()));
+  }
+}

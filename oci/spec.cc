@@ -1,0 +1,376 @@
+#include "oci/spec.h"
+
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "base/capabilities.h"
+#include "base/json_integer.h"
+
+namespace rdmashim::sandbox {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = OciSpec::Json;
+
+constexpr const char* kDevices = "/linux/devices";
+constexpr const char* kRules = "/linux/resources/devices";
+
+absl::Status Refuse(const std::string& why) {
+  return absl::FailedPreconditionError("cannot confine this container: " + why);
+}
+
+// Go writes an absent value as null.
+template <typename T>
+T Field(const Json& object, const char* key, T absent) {
+  if (!object.contains(key) || object.at(key).is_null()) return absent;
+  if constexpr (std::integral<T> && !std::same_as<T, bool>) {
+    return IntegerIn<T>(object.at(key), key);
+  } else {
+    return object.at(key).get<T>();
+  }
+}
+std::string Text(const Json& object, const char* key) {
+  return Field<std::string>(object, key, "");
+}
+
+bool HasOption(const Json& mount, const std::string& option) {
+  return std::ranges::count(Field<std::vector<std::string>>(mount, "options", {}), option) != 0;
+}
+
+bool IsReadOnly(const Json& mount) {
+  return (HasOption(mount, "ro") || HasOption(mount, "rro")) && !HasOption(mount, "rw");
+}
+
+bool IsBind(const Json& mount) {
+  return Text(mount, "type") == "bind" || HasOption(mount, "bind") || HasOption(mount, "rbind");
+}
+
+std::string Normal(const std::string& path) {
+  const std::string normal = ("/" / fs::path(path) / "").lexically_normal();
+  return normal.substr(0, std::max<size_t>(normal.size() - 1, 1));
+}
+
+bool IsNodeName(const std::string& path) {
+  return Normal(path).starts_with("/dev/infiniband/") || Normal(path).starts_with("/dev/nvidia");
+}
+
+// The number of a character device's entry.
+std::optional<dev_t> NumberOf(const Json& device) {
+  if (Text(device, "type") != "c" && Text(device, "type") != "u") return std::nullopt;
+  return makedev(Field<unsigned>(device, "major", 0), Field<unsigned>(device, "minor", 0));
+}
+
+bool IsGuardedEntry(const Host& host, const Json& device) {
+  const std::optional<dev_t> number = NumberOf(device);
+  return number && IsAmong(host.guarded, *number);
+}
+
+// The guarded nodes that a mount brings by themselves or in their folder.
+std::vector<HostNode> NodesOf(const Host& host, const Json& mount) {
+  std::vector<HostNode> nodes;
+  struct stat source {};
+  if (!IsBind(mount) || stat(Text(mount, "source").c_str(), &source) != 0) return nodes;
+  std::error_code error;
+  const fs::path folder = fs::canonical(Text(mount, "source"), error);
+  for (const HostNode& node : host.nodes) {
+    const bool brought = S_ISCHR(source.st_mode)
+                             ? source.st_rdev == node.number
+                             : folder != "/dev" && folder == fs::path(node.path).parent_path();
+    if (brought && IsAmong(host.guarded, node.number)) nodes.push_back(node);
+  }
+  return nodes;
+}
+
+// What `docker run --gpus` asks for.
+bool AddsGpus(const Json& hook) {
+  return absl::StrContains(Text(hook, "path"), "nvidia-container");
+}
+
+// A recursive bind brings the mounts below its source, and "ro" does not reach those.
+bool BringsWritableCgroups(const Json& mount) {
+  std::error_code error;
+  const std::string source = fs::canonical(Text(mount, "source"), error) / "";
+  const std::string cgroups = "/sys/fs/cgroup/";
+  if (error || HasOption(mount, "rro")) return false;
+  return (HasOption(mount, "rbind") && cgroups.starts_with(source) && source != cgroups) ||
+         (source.starts_with(cgroups) && !IsReadOnly(mount)) ||
+         (HasOption(mount, "rbind") && source == cgroups && fs::exists(cgroups + "devices", error));
+}
+
+// A device cgroup rule. An absent or negative number means any. The kernel compares 32 bits, so a
+// wider number could mean one device here and another there.
+struct Rule {
+  explicit Rule(const Json& rule)
+      : allow(Field(rule, "allow", false)),
+        major_number(Field<int32_t>(rule, "major", -1)),
+        minor_number(Field<int32_t>(rule, "minor", -1)) {
+    const std::string access = Text(rule, "access");
+    opens = Text(rule, "type") != "b" &&
+            (access.empty() || access.find_first_of("rw") != std::string::npos);
+  }
+
+  [[nodiscard]] bool Covers(dev_t number) const {
+    return opens && (major_number < 0 || major_number == major(number)) &&
+           (minor_number < 0 || minor_number == minor(number));
+  }
+
+  // Whether it allows guarded nodes by their major number.
+  [[nodiscard]] bool Grants(const Host& host) const {
+    return allow && opens && major_number >= 0 &&
+           std::ranges::any_of(host.guarded, [&](const protocol::NodePattern& pattern) {
+             return major_number == major(pattern.value) &&
+                    (minor_number < 0 || pattern.Matches(makedev(major_number, minor_number)));
+           });
+  }
+
+  bool allow;
+  bool opens = false;
+  int64_t major_number;
+  int64_t minor_number;
+};
+
+std::vector<std::string> CapabilityNames(const Json& process) {
+  std::vector<std::string> names;
+  for (const Json& set : Field(process, "capabilities", Json::object())) {
+    for (const Json& name : set) names.push_back(absl::AsciiStrToUpper(name.get<std::string>()));
+  }
+  return names;
+}
+
+template <typename Predicate>
+void EraseIf(Json& spec, const char* pointer, Predicate predicate) {
+  const Json::json_pointer place(pointer);
+  if (spec.contains(place) && !spec[place].is_null()) {
+    std::erase_if(spec[place].get_ref<Json::array_t&>(), predicate);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<OciSpec> OciSpec::Parse(const std::string& text, const std::string& bundle) {
+  // Copying and printing a value recurse, though parsing does not.
+  constexpr int kDeepest = 100;
+  bool too_deep = false;
+  const auto shallow = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    return !(too_deep |= depth > kDeepest);
+  };
+  Json json = Json::parse(text, shallow);
+  if (too_deep || !json.is_object()) return absl::InvalidArgumentError("it is no OCI spec");
+  const auto place = [&](Json& path) {
+    path = (fs::path(bundle) / path.get<std::string>()).native();
+  };
+  if (json.contains("root") && json["root"].contains("path")) place(json["root"]["path"]);
+  if (json.contains("mounts")) {
+    for (Json& mount : json["mounts"]) {
+      if (IsBind(mount) && mount.contains("source")) place(mount["source"]);
+    }
+  }
+  return OciSpec(std::move(json));
+}
+
+Json OciSpec::List(const char* pointer) const {
+  const Json::json_pointer place(pointer);
+  return json_.contains(place) && !json_.at(place).is_null() ? json_.at(place).get<Json::array_t>()
+                                                             : Json::array_t();
+}
+
+bool OciSpec::HasOwnNamespace(const char* type) const {
+  return std::ranges::any_of(List("/linux/namespaces"), [&](const Json& one) {
+    return Text(one, "type") == type && Text(one, "path").empty();
+  });
+}
+
+// The last rule that covers it decides.
+bool OciSpec::CgroupAllows(dev_t number) const {
+  bool allowed = false;
+  for (const Json& entry : List(kRules)) {
+    if (const Rule rule(entry); rule.Covers(number)) allowed = rule.allow;
+  }
+  return allowed;
+}
+
+bool OciSpec::HasDevices(const Host& host) const {
+  const auto any = [this](const char* pointer, const auto& test) {
+    return std::ranges::any_of(List(pointer), test);
+  };
+  return any(kDevices,
+             [&](const Json& one) {
+               return IsNodeName(Text(one, "path")) || IsGuardedEntry(host, one);
+             }) ||
+         any("/mounts", [&](const Json& one) { return !NodesOf(host, one).empty(); }) ||
+         any("/hooks/prestart", AddsGpus) ||
+         std::ranges::any_of(host.nodes, [&](const HostNode& node) {
+           return IsAmong(host.guarded, node.number) && CgroupAllows(node.number);
+         });
+}
+
+absl::StatusOr<std::vector<HostNode>> OciSpec::Devices(const Host& host) const {
+  std::vector<HostNode> nodes;
+  const auto add = [&](const HostNode& node) {
+    if (std::ranges::count(nodes, node.number, &HostNode::number) == 0) nodes.push_back(node);
+  };
+  for (const Json& device : List(kDevices)) {
+    const std::string path = Normal(Text(device, "path"));
+    if (!IsNodeName(path) && !IsGuardedEntry(host, device)) continue;
+    const dev_t number = NumberOf(device).value_or(0);
+    const auto found = IsNodeName(path) ? std::ranges::find(host.nodes, path, &HostNode::path)
+                                        : std::ranges::find(host.nodes, number, &HostNode::number);
+    if (found == host.nodes.end() || found->number != number) {
+      return Refuse(
+          absl::StrCat("the spec gives ", absl::CEscape(path), " the numbers ", major(number), ":",
+                       minor(number), ", and the host ",
+                       found == host.nodes.end()
+                           ? "has no such node"
+                           : absl::StrCat("has ", major(found->number), ":", minor(found->number)),
+                       "; make the spec again from this host's devices"));
+    }
+    add({found->path, number, Field(device, "fileMode", found->mode) & 0666,
+         Field(device, "uid", found->user), Field(device, "gid", found->group)});
+  }
+  // Without a rule, a mounted node would not have opened either.
+  for (const HostNode& node : host.nodes) {
+    if (CgroupAllows(node.number)) add(node);
+  }
+  std::erase_if(nodes, [&](const HostNode& node) { return !IsAmong(host.guarded, node.number); });
+  return nodes;
+}
+
+absl::StatusOr<std::string> OciSpec::PolicyName() const {
+  const Json annotations = Field(json_, "annotations", Json::object());
+  if (!annotations.contains("rdmashim.policy")) return "";
+  std::string name = Text(annotations, "rdmashim.policy");
+  const auto plain = [](char letter) {
+    return absl::ascii_isalnum(letter) || absl::StrContains("-_.", letter);
+  };
+  if (!name.empty() && name.size() <= 100 && name[0] != '.' && std::ranges::all_of(name, plain)) {
+    return name;
+  }
+  return Refuse(absl::StrCat("the annotation rdmashim.policy is \"",
+                             absl::CEscape(name.substr(0, 100)),
+                             "\"; give it a policy's name, of letters, digits, '-', '_' and '.'"));
+}
+
+absl::Status OciSpec::CheckProcess(const Json& process) const {
+  for (const std::string& name : CapabilityNames(process)) {
+    if (name.ends_with("SYS_ADMIN") || name.ends_with("SYS_RAWIO") ||
+        name.ends_with("SYS_MODULE") || name == "ALL" ||
+        (name.ends_with("SYS_PTRACE") && !HasOwnNamespace("pid"))) {
+      return Refuse(absl::StrCat("with ", absl::CEscape(name),
+                                 " it could reach the devices by itself; ",
+                                 "drop that capability, and do not run it privileged"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OciSpec::CheckConfinable() const {
+  if (absl::Status status = CheckProcess(json_.at("process")); !status.ok()) return status;
+  const Json rules = List(kRules);
+  const auto for_all = [](bool allow) {
+    return [allow](const Json& entry) {
+      const Rule rule(entry);
+      return rule.allow == allow && rule.opens && rule.major_number < 0;
+    };
+  };
+  if (std::ranges::any_of(rules, for_all(true)) || std::ranges::none_of(rules, for_all(false))) {
+    return Refuse(
+        "its device cgroup allows every device, so nothing stops a node being reopened; "
+        "begin linux.resources.devices with a rule that denies all");
+  }
+  bool own_dev = false;
+  for (const Json& mount : List("/mounts")) {
+    if (Normal(Text(mount, "destination")) == "/dev") {
+      own_dev = Text(mount, "type") == "tmpfs" && !IsBind(mount);
+    }
+    if (IsBind(mount) ? BringsWritableCgroups(mount)
+                      : Text(mount, "type").starts_with("cgroup") && !HasOwnNamespace("cgroup") &&
+                            !IsReadOnly(mount)) {
+      return Refuse(
+          "it could leave its device cgroup; mount the host's cgroups read-only, and / or /sys "
+          "with rro");
+    }
+  }
+  if (!own_dev || !HasOwnNamespace("mount")) {
+    return Refuse("it has no /dev of its own; give it a mount namespace and a tmpfs there");
+  }
+  if (std::ranges::any_of(List("/hooks/prestart"), AddsGpus)) {
+    return Refuse(
+        "NVIDIA's hook would add GPUs that are not in the spec; give them by CDI, as "
+        "in --device nvidia.com/gpu=0");
+  }
+  if (!Text(Field(json_.at("linux"), "seccomp", Json::object()), "listenerPath").empty()) {
+    return Refuse("its seccomp profile has a listener, and there can be only one; remove it");
+  }
+  return absl::OkStatus();
+}
+
+// Those that bear on what the broker does for it.
+uint64_t OciSpec::Capabilities() const {
+  constexpr auto kKnown = std::to_array<std::pair<const char*, int>>({
+
+      {"CAP_NET_BIND_SERVICE", CAP_NET_BIND_SERVICE},
+      {"CAP_NET_RAW", CAP_NET_RAW},
+  });
+  const std::vector<std::string> names = CapabilityNames(json_.at("process"));
+  uint64_t bits = 0;
+  for (const auto& [name, number] : kKnown) {
+    if (std::ranges::count(names, name) != 0) bits |= CapabilityBit(number);
+  }
+  return bits;
+}
+
+bool OciSpec::HasUserNamespace() const {
+  return std::ranges::any_of(List("/linux/namespaces"),
+                             [](const Json& one) { return Text(one, "type") == "user"; });
+}
+
+std::string OciSpec::MountLabel() const { return Text(json_.at("linux"), "mountLabel"); }
+
+bool OciSpec::HasPoststopHooks() const { return !List("/hooks/poststop").empty(); }
+
+void OciSpec::RemoveDevices(const Host& host) {
+  EraseIf(json_, kDevices, [&](const Json& one) { return IsGuardedEntry(host, one); });
+  EraseIf(json_, "/mounts", [&](const Json& one) { return !NodesOf(host, one).empty(); });
+  EraseIf(json_, kRules, [&](const Json& one) { return Rule(one).Grants(host); });
+}
+
+void OciSpec::AddMount(const std::string& source, const std::string& destination) {
+  json_["mounts"].push_back({{"destination", destination},
+                             {"type", "bind"},
+                             {"source", source},
+                             {"options", {"bind", "ro", "nosuid", "nodev", "exec"}}});
+}
+
+void OciSpec::HideInSys(const std::vector<std::string>& folders) {
+  for (Json& mount : json_["mounts"]) {
+    if (Text(mount, "type") == "sysfs" && !IsReadOnly(mount)) mount["options"].push_back("ro");
+  }
+  for (const std::string& folder : folders) json_["linux"]["maskedPaths"].push_back(folder);
+}
+
+// Last, so that it sees what the others have done.
+void OciSpec::AddHook(const std::vector<std::string>& command) {
+  json_["hooks"]["createRuntime"].push_back({{"path", command[0]}, {"args", command}});
+}
+
+// After any other library, as some insist on being first.
+void OciSpec::PreloadIn(Json& process) {
+  constexpr std::string_view kName = "LD_PRELOAD=";
+  bool found = false;
+  for (Json& entry : process["env"]) {
+    auto& text = entry.get_ref<std::string&>();
+    if (!text.starts_with(kName)) continue;
+    found = true;
+    if (!absl::StrContains(text, kShimInContainer)) absl::StrAppend(&text, ":", kShimInContainer);
+  }
+  if (!found) process["env"].push_back(std::string(kName) + kShimInContainer);
+}
+
+}  // namespace rdmashim::sandbox

@@ -1,0 +1,69 @@
+// Reading and editing a container's OCI spec. A tenant may have chosen any string in it, so none is
+// opened, run or written to; a mount's source, which the engine vouches for, is only looked at.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "host/nodes.h"
+
+namespace rdmashim::sandbox {
+
+// Where a container finds the shim. /dev is the runtime's own tmpfs, so the image is not touched.
+inline constexpr const char* kShimInContainer = "/dev/rdmashim/librdmashim.so";
+
+struct Host {
+  std::vector<HostNode> nodes;
+  std::vector<protocol::NodePattern> guarded;
+};
+
+// Every method may throw nlohmann::json::exception if the spec has the wrong shape.
+class OciSpec {
+ public:
+  using Json = nlohmann::json;
+
+  // `bundle` is what its relative paths start from.
+  static absl::StatusOr<OciSpec> Parse(const std::string& text, const std::string& bundle);
+
+  // Whether it has, or could make, any of the guarded nodes. If not, it is none of ours.
+  [[nodiscard]] bool HasDevices(const Host& host) const;
+
+  // The host's nodes that it is given, with the owners and modes that it would see.
+  [[nodiscard]] absl::StatusOr<std::vector<HostNode>> Devices(const Host& host) const;
+
+  // The name in the rdmashim.policy annotation, or empty.
+  [[nodiscard]] absl::StatusOr<std::string> PolicyName() const;
+
+  [[nodiscard]] absl::Status CheckConfinable() const;
+  [[nodiscard]] uint64_t Capabilities() const;
+  [[nodiscard]] bool HasPoststopHooks() const;
+  [[nodiscard]] bool HasUserNamespace() const;
+  [[nodiscard]] std::string MountLabel() const;  // for SELinux
+
+  void RemoveDevices(const Host& host);
+  // Read-only. A device node in such a mount stats as itself and cannot be opened.
+  void AddMount(const std::string& source, const std::string& destination);
+  void HideInSys(const std::vector<std::string>& folders);
+  void AddHook(const std::vector<std::string>& command);
+  void Preload() { PreloadIn(json_["process"]); }
+
+  [[nodiscard]] const Json& json() const { return json_; }
+
+  // For the process of an `exec` too.
+  static void PreloadIn(Json& process);
+  [[nodiscard]] absl::Status CheckProcess(const Json& process) const;
+
+ private:
+  explicit OciSpec(Json json) : json_(std::move(json)) {}
+
+  [[nodiscard]] Json List(const char* pointer) const;
+  [[nodiscard]] bool HasOwnNamespace(const char* type) const;
+  [[nodiscard]] bool CgroupAllows(dev_t number) const;
+
+  Json json_;
+};
+
+}  // namespace rdmashim::sandbox
