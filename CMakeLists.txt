@@ -16,6 +16,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 option(BUILD_TESTING "Build the tests and benchmarks" ON)
 set(RDMASHIM_SANITIZE "" CACHE STRING "What to give -fsanitize=; for the tests only")
+option(RDMASHIM_UNITY "Compile each folder as one unit" ON)
 option(RDMASHIM_WERROR "Treat warnings as errors" OFF)
 
 add_compile_options(-Wall -Wextra $<$<BOOL:${RDMASHIM_WERROR}>:-Werror> -ffunction-sections
@@ -39,17 +40,11 @@ include(cmake/dependencies.cmake)
 file(RELATIVE_PATH lib_to_bin ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 
-# What the shim shares with the broker. It allocates nothing and needs no C++ runtime.
-set(freestanding -fno-exceptions -fno-rtti -fno-threadsafe-statics -fasynchronous-unwind-tables
-                 -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS)
-add_library(rdmashim_core STATIC
-  policy/rules.cc
-  base/capabilities.cc sandbox/enter.cc base/fd_passing.cc base/subreaper.cc
-  base/spawn.cc
-  sysfs_overlay/view.cc
-  verbs/address.cc verbs/describe.cc verbs/layout.cc verbs/legacy.cc verbs/request.cc
-  verbs/table.cc)
-target_compile_options(rdmashim_core PRIVATE ${freestanding})
+include(cmake/add_folder.cmake)
+include(cmake/folders.cmake)
+target_compile_definitions(rdmashim_host PRIVATE RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
+target_link_libraries(rdmashim_policy PRIVATE header_toml)
+target_link_libraries(rdmashim_sandbox PUBLIC static_seccomp)
 
 # The benchmarks and fuzzers call the client's code without being wrapped by it.
 file(GLOB wrapper_sources CONFIGURE_DEPENDS libshim/wrap_*.cc libshim/next.cc libshim/start.cc
@@ -57,11 +52,11 @@ file(GLOB wrapper_sources CONFIGURE_DEPENDS libshim/wrap_*.cc libshim/next.cc li
 file(GLOB client_sources CONFIGURE_DEPENDS libshim/*.cc)
 list(REMOVE_ITEM client_sources ${wrapper_sources})
 add_library(shim_client STATIC ${client_sources})
-target_compile_options(shim_client PRIVATE ${freestanding} -fno-delete-null-pointer-checks)
-target_link_libraries(shim_client PUBLIC rdmashim_core)
+target_compile_options(shim_client PRIVATE ${no_cxx_runtime} -fno-delete-null-pointer-checks)
+target_link_libraries(shim_client PUBLIC rdmashim_policy rdmashim_sandbox rdmashim_sysfs_overlay)
 
 add_library(shim SHARED ${wrapper_sources})
-target_compile_options(shim PRIVATE ${freestanding} -fno-delete-null-pointer-checks)
+target_compile_options(shim PRIVATE ${no_cxx_runtime} -fno-delete-null-pointer-checks)
 target_compile_definitions(shim PRIVATE RDMASHIM_LIB_TO_BIN="${lib_to_bin}/")
 target_link_libraries(shim PRIVATE shim_client)
 target_link_options(shim PRIVATE -Wl,--as-needed -Wl,--no-undefined -Wl,-z,initfirst -Wl,-z,nodelete
@@ -69,30 +64,13 @@ target_link_options(shim PRIVATE -Wl,--as-needed -Wl,--no-undefined -Wl,-z,initf
 set_target_properties(shim PROPERTIES OUTPUT_NAME rdmashim
                       LINK_DEPENDS ${PROJECT_SOURCE_DIR}/libshim/exports.map)
 
-file(GLOB broker_sources CONFIGURE_DEPENDS base/*.cc nvidia/*.cc host/*.cc
-     sysfs_overlay/*.cc grant/*.cc audit/*.cc broker/*.cc broker/*/*.cc)
-list(FILTER broker_sources EXCLUDE REGEX
-     "/(view|capabilities|fd_passing|subreaper|spawn|exec|init|installation|replay).cc$")
-add_library(rdmashim_broker STATIC ${broker_sources}
-  policy/ceiling.cc policy/learner.cc policy/policy.cc policy/reader.cc policy/values.cc
-  policy/wording.cc policy/policy_file.cc oci/daemon.cc
-  sandbox/filter.cc sandbox/landlock.cc oci/spec.cc)
-target_link_libraries(rdmashim_broker PUBLIC rdmashim_core static_abseil static_seccomp
-                      nlohmann_json::nlohmann_json PRIVATE header_toml)
-
-add_library(rdmashim_cli STATIC base/exec.cc host/installation.cc oci/runtime_line.cc)
-target_compile_definitions(rdmashim_cli PRIVATE RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
-target_link_libraries(rdmashim_cli PUBLIC rdmashim_broker)
-
 # Both commands are wholly static: they run in any image, and LD_PRELOAD does not reach them.
-add_executable(rdmashim
-  cli/check.cc cli/doctor.cc base/init.cc cli/learn.cc cli/main.cc audit/replay.cc cli/run.cc
-  cli/status.cc cli/topo.cc)
+add_executable(rdmashim cli/main.cc)
 target_compile_definitions(rdmashim PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(rdmashim PRIVATE rdmashim_cli CLI11::CLI11 ${static_link})
 
-add_executable(rdmashim-runtime oci/create.cc oci/state.cc oci/main.cc)
-target_link_libraries(rdmashim-runtime PRIVATE rdmashim_cli ${static_link})
+add_executable(rdmashim-runtime oci/main.cc)
+target_link_libraries(rdmashim-runtime PRIVATE rdmashim_oci ${static_link})
 
 # glibc crashes at the start of a static PIE that has one, as it would with Abseil outside /usr.
 set_target_properties(rdmashim rdmashim-runtime PROPERTIES SKIP_BUILD_RPATH ON)

@@ -12,7 +12,7 @@
 #include "absl/time/time.h"
 #include "policy/wording.h"
 
-namespace rdmashim::broker {
+namespace rdmashim::audit {
 namespace {
 
 constexpr size_t kMostSeries = 1024;      // held in memory
@@ -58,10 +58,6 @@ std::string NewSandboxId() {
   uint64_t id = static_cast<uint64_t>(getpid());
   std::ignore = getrandom(&id, 6, 0);
   return absl::StrFormat("%012x", id);
-}
-
-std::string Dump(const Json& json) {
-  return json.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
 Auditor::Auditor(std::string sandbox_id, std::string policy_hash, std::optional<AuditLog> log,
@@ -197,4 +193,4 @@ Json Auditor::Summary() {
   return {{"refusals", refusals_}, {"recent_refusals", recent_}, {"audit_records_lost", lost_}};
 }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::audit

@@ -8,23 +8,18 @@
 #include <deque>
 #include <map>
 #include <mutex>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <span>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
+#include "audit/identity.h"
 #include "audit/log.h"
-#include "base/credentials.h"
+#include "base/json.h"
 #include "policy/learner.h"
 #include "policy/need.h"
 
-namespace rdmashim::broker {
-
-using Json = nlohmann::ordered_json;
-
-// One line, whatever bytes the strings in it hold.
-std::string Dump(const Json& json);
+namespace rdmashim::audit {
 
 std::string NewSandboxId();
 
@@ -103,4 +98,4 @@ class Auditor {
   policy::Learner learner_;
 };
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::audit

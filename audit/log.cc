@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "policy/policy.h"
 
-namespace rdmashim::broker {
+namespace rdmashim::audit {
 namespace {
 
 // Not through syslog(3), which blocks and does not say when a message is lost. It is addressed anew
@@ -61,4 +61,4 @@ absl::StatusOr<std::optional<AuditLog>> OpenAuditLog(const policy::Policy& polic
   return std::optional(*std::move(log));
 }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::audit

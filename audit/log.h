@@ -6,10 +6,10 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "policy/policy.h"
 #include "base/unique_fd.h"
+#include "policy/policy.h"
 
-namespace rdmashim::broker {
+namespace rdmashim::audit {
 
 // Not thread-safe. Never waits for a reader.
 class AuditLog {
@@ -34,4 +34,4 @@ class AuditLog {
 // None if the policy names no file.
 absl::StatusOr<std::optional<AuditLog>> OpenAuditLog(const policy::Policy& policy);
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::audit

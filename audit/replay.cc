@@ -2,19 +2,15 @@
 
 #include <cstring>
 #include <fstream>
-#include <iostream>
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "base/printable.h"
-#include "policy/wording.h"
 #include "base/json_integer.h"
+#include "policy/wording.h"
 
-namespace rdmashim::cli {
+namespace rdmashim::audit {
 namespace {
 
-using broker::Json;
 using policy::Policy;
 using policy::Rule;
 
@@ -30,7 +26,7 @@ class Replay {
       const Json record =
           Json::parse(line.substr(std::min(line.find('{'), line.size())), nullptr, false);
       if (record.is_object() && record.contains("version") &&
-          record["version"] != broker::Auditor::kFormatVersion) {
+          record["version"] != Auditor::kFormatVersion) {
         return absl::InvalidArgumentError(
             absl::StrCat(path, ":", number, ": this record is of version ",
                          record["version"].dump(), "; use a newer rdmashim"));
@@ -64,10 +60,10 @@ class Replay {
   // Returns whether it is a record.
   bool Add(const Json& record) try {
     if (record.contains("lost")) {
-      lost_ += sandbox::IntegerIn<uint64_t>(record["lost"], "lost");
+      lost_ += IntegerIn<uint64_t>(record["lost"], "lost");
       return true;
     }
-    const auto count = sandbox::IntegerIn<uint64_t>(record.at("count"), "count");
+    const auto count = IntegerIn<uint64_t>(record.at("count"), "count");
     for (const Json& item : record.at("needs")) {
       const std::string value = item.at("value");
       const std::string pci_address = item.value("pci_address", "");
@@ -123,24 +119,4 @@ absl::StatusOr<Json> ReplayLog(const Policy& policy, const std::string& path) {
   return replay.Report();
 }
 
-void PrintReplay(const Json& replay) {
-  std::cout << "\nOf " << replay["commands"] << " logged commands it would refuse"
-            << (replay["would_refuse"].empty() ? " none.\n" : ":\n");
-  for (const Json& refusal : replay["would_refuse"]) {
-    absl::PrintF("  %6d  %s: %s\n", refusal["count"].get<uint64_t>(), Printable(refusal["command"]),
-                 Printable(refusal["reason"]));
-  }
-  if (!replay["has_allowed_commands"]) {
-    std::cout << "note: the log has no allowed commands; to try a tighter policy, log with "
-                 "audit.record = \"all\"\n";
-  }
-  if (replay["lost"] != 0) {
-    std::cout << "note: " << replay["lost"] << " records were lost from the log\n";
-  }
-  if (const Json& lines = replay["unreadable_lines"]; !lines.empty()) {
-    std::cout << "note: " << lines.size() << " lines are no records, the first being line "
-              << lines[0] << "\n";
-  }
-}
-
-}  // namespace rdmashim::cli
+}  // namespace rdmashim::audit

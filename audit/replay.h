@@ -7,9 +7,8 @@
 #include "audit/auditor.h"
 #include "policy/policy.h"
 
-namespace rdmashim::cli {
+namespace rdmashim::audit {
 
-absl::StatusOr<broker::Json> ReplayLog(const policy::Policy& policy, const std::string& path);
-void PrintReplay(const broker::Json& replay);
+absl::StatusOr<Json> ReplayLog(const policy::Policy& policy, const std::string& path);
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim::audit

@@ -6,7 +6,7 @@
 
 #include <array>
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 namespace {
 
 struct Sets {
@@ -43,4 +43,4 @@ bool DropCapabilities(uint64_t capabilities) {
   return sets.Set();  // the ambient set follows
 }
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 
 constexpr uint64_t CapabilityBit(int capability) { return uint64_t{1} << capability; }
 
@@ -19,4 +19,4 @@ uint64_t EffectiveCapabilities();
 // Takes them out of every set of this thread. With no_new_privs, exec does not bring them back.
 bool DropCapabilities(uint64_t capabilities);
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

@@ -13,11 +13,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "base/capabilities.h"
-#include "host/nodes.h"
+#include "base/files.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 namespace {
 
 bool SharesUserNamespace(pid_t thread) {
@@ -36,9 +35,9 @@ std::vector<gid_t> OwnGroups() {
 
 }  // namespace
 
-absl::StatusOr<Caller> Caller::Read(pid_t thread) {
+absl::StatusOr<Credentials> Credentials::Read(pid_t thread) {
   const std::string path = absl::StrCat("/proc/", thread, "/status");
-  const absl::StatusOr<std::string> text = sandbox::ReadProcFile(path);
+  const absl::StatusOr<std::string> text = ReadWholeFile(path);
   if (!text.ok()) return text.status();
 
   // The program chooses its name, but the kernel escapes any newline in it.
@@ -52,7 +51,7 @@ absl::StatusOr<Caller> Caller::Read(pid_t thread) {
     return fields[key].empty() ? absl::string_view() : fields[key].back();
   };
 
-  Caller caller;
+  Credentials caller;
   bool parsed = absl::SimpleAtoi(last("Tgid"), &caller.process) &&
                 absl::SimpleAtoi(last("Uid"), &caller.fsuid) &&
                 absl::SimpleAtoi(last("Gid"), &caller.fsgid) &&
@@ -65,7 +64,7 @@ absl::StatusOr<Caller> Caller::Read(pid_t thread) {
   return caller;
 }
 
-bool Caller::Impersonate(const std::function<void()>& work) const {
+bool Credentials::Impersonate(const std::function<void()>& work) const {
   bool ran = false;
   // A thread of its own, because rdma_cm serves only the very credentials that opened its file, and
   // a thread that changes them never gets those back.
@@ -77,7 +76,7 @@ bool Caller::Impersonate(const std::function<void()>& work) const {
     prctl(PR_SET_DUMPABLE, 0);  // those two reset it to fs.suid_dumpable
     if (static_cast<gid_t>(setfsgid(static_cast<gid_t>(-1))) != fsgid ||
         static_cast<uid_t>(setfsuid(static_cast<uid_t>(-1))) != fsuid ||
-        !sandbox::DropCapabilities(~capabilities)) {
+        !DropCapabilities(~capabilities)) {
       return;
     }
     work();
@@ -86,32 +85,10 @@ bool Caller::Impersonate(const std::function<void()>& work) const {
   return ran;
 }
 
-Identity Identity::Of(pid_t process) {
-  const auto read = [&](const char* name) {
-    constexpr size_t kMostBytes = size_t{1}
-                                  << 20;  // a process can claim any range as its environment
-    return sandbox::ReadProcFile(absl::StrCat("/proc/", process, "/", name), kMostBytes)
-        .value_or("");
-  };
-  Identity identity = {process, std::string(absl::StripSuffix(read("comm"), "\n")), std::nullopt};
-  const std::string environment = read("environ");
-  // The innermost launcher's first: torchrun runs under mpirun, and that under Slurm.
-  for (const char* name :
-       {"RANK=", "OMPI_COMM_WORLD_RANK=", "PMIX_RANK=", "PMI_RANK=", "SLURM_PROCID="}) {
-    for (absl::string_view entry : absl::StrSplit(environment, absl::ByChar('\0'))) {
-      if (uint32_t rank = 0;
-          !identity.rank && absl::ConsumePrefix(&entry, name) && absl::SimpleAtoi(entry, &rank)) {
-        identity.rank = rank;
-      }
-    }
-  }
-  return identity;
-}
-
 bool WouldLend(int capability, pid_t thread) {
-  const uint64_t bit = sandbox::CapabilityBit(capability);
-  if ((sandbox::EffectiveCapabilities() & bit) == 0) return false;
-  const absl::StatusOr<Caller> caller = Caller::Read(thread);
+  const uint64_t bit = CapabilityBit(capability);
+  if ((EffectiveCapabilities() & bit) == 0) return false;
+  const absl::StatusOr<Credentials> caller = Credentials::Read(thread);
   return !caller.ok() || (caller->capabilities & bit) == 0;
 }
 
@@ -121,4 +98,4 @@ bool HasThread(pid_t process, pid_t thread) {
 
 bool IsGone(pid_t thread) { return kill(thread, 0) != 0 && errno == ESRCH; }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

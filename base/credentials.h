@@ -1,22 +1,20 @@
-// Who made a call. A process may have given up rights since the sandbox began, and the broker must
-// not lend them back.
+// Another thread's credentials. A process may have given up rights since the sandbox began, and the
+// broker must not use its own on that process's behalf.
 #pragma once
 
 #include <sys/types.h>
 
 #include <cstdint>
 #include <functional>
-#include <optional>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 // Read from /proc, so true of the caller only if its notification is still pending afterwards.
-struct Caller {
-  static absl::StatusOr<Caller> Read(pid_t thread);
+struct Credentials {
+  static absl::StatusOr<Credentials> Read(pid_t thread);
 
   // Runs `work` on a scratch thread that has the caller's rights to files. Returns whether it ran.
   [[nodiscard]] bool Impersonate(const std::function<void()>& work) const;
@@ -28,15 +26,6 @@ struct Caller {
   uint64_t capabilities = 0;  // effective; none if it has a user namespace of its own
 };
 
-// How a process is named in the records. All but the number is the program's own word.
-struct Identity {
-  static Identity Of(pid_t process);
-
-  pid_t process = 0;
-  std::string program;
-  std::optional<uint32_t> rank;  // from its launcher's environment variable
-};
-
 // Whether the broker has a capability that `thread` lacks.
 bool WouldLend(int capability, pid_t thread);
 
@@ -44,4 +33,4 @@ bool HasThread(pid_t process, pid_t thread);
 // Whether the thread has gone. A zombie has not.
 bool IsGone(pid_t thread);
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

@@ -13,7 +13,7 @@
 #include "base/capabilities.h"
 #include "base/proc_folder.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 void PointAtNull(int fd) {
   UniqueFd null(open("/dev/null", O_RDWR));
@@ -36,7 +36,7 @@ UniqueFd TakeOverStandardFds(UniqueFd channel) {
 
 void Detach(std::initializer_list<int> kept) {
   std::vector<int> inherited;
-  sandbox::ForEachNumber("/proc/self/fd", [&](int fd) { inherited.push_back(fd); });
+  ForEachNumber("/proc/self/fd", [&](int fd) { inherited.push_back(fd); });
   for (const int fd : inherited) {
     if (fd > STDERR_FILENO && std::ranges::count(kept, fd) == 0) close(fd);
   }
@@ -75,16 +75,11 @@ void RaiseLimits() {
   pthread_setattr_default_np(&attributes);
 }
 
-bool MayKeep(int fd) {
-  rlimit files{};
-  return getrlimit(RLIMIT_NOFILE, &files) == 0 && static_cast<rlim_t>(fd) < files.rlim_cur / 2;
-}
-
 absl::Status Harden(uint64_t dropped_capabilities) {
-  if (!sandbox::DropCapabilities(dropped_capabilities) || prctl(PR_SET_DUMPABLE, 0) != 0) {
+  if (!DropCapabilities(dropped_capabilities) || prctl(PR_SET_DUMPABLE, 0) != 0) {
     return absl::ErrnoToStatus(errno, "the broker cannot give up privileges");
   }
   return absl::OkStatus();
 }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

@@ -7,7 +7,7 @@
 #include "absl/status/status.h"
 #include "base/unique_fd.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 void PointAtNull(int fd);
 
@@ -26,13 +26,7 @@ void LeaveMinder();
 // The broker inherits the program's resource limits, and takes what the program could have.
 void RaiseLimits();
 
-// Whether a new fd with this number may be kept for the program. Half of the table stays free, so
-// that what is open already keeps working.
-bool MayKeep(int fd);
-inline constexpr const char* kOutOfFds =
-    "the sandbox has used up the broker's fds; close some devices, or raise `ulimit -Hn`";
-
 // Before any thread starts: threads must share the very credentials that open the nodes.
 absl::Status Harden(uint64_t dropped_capabilities);
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

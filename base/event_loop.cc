@@ -2,7 +2,7 @@
 
 #include <sys/epoll.h>
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 EventLoop::EventLoop() : epoll_(epoll_create1(EPOLL_CLOEXEC)) {}
 
@@ -30,4 +30,4 @@ void EventLoop::Step() {
   if (const std::function<void()> callback = Take(event.data.u64)) callback();
 }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

@@ -8,7 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "base/unique_fd.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 // Thread-safe.
 class EventLoop {
@@ -40,4 +40,4 @@ class EventLoop {
   absl::flat_hash_map<Token, Watch> watches_;
 };
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

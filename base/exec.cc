@@ -9,13 +9,13 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "base/log.h"
 #include "base/daemonize.h"
 #include "base/failure.h"
-#include "host/nodes.h"
+#include "base/files.h"
+#include "base/log.h"
 #include "base/unique_fd.h"
 
-namespace rdmashim::cli {
+namespace rdmashim {
 
 int Exec(const std::vector<std::string>& command) {
   std::vector<char*> argv;
@@ -24,8 +24,7 @@ int Exec(const std::vector<std::string>& command) {
   argv.push_back(nullptr);
   execvp(argv[0], argv.data());
   const int error = errno;
-  broker::Log(protocol::LogLevel::kError,
-              absl::StrCat("cannot run ", command[0], ": ", strerror(error)));
+  Log(LogLevel::kError, absl::StrCat("cannot run ", command[0], ": ", strerror(error)));
   constexpr int kNotExecutable = 126;
   constexpr int kNotFound = 127;
   return error == ENOENT ? kNotFound : kNotExecutable;
@@ -43,7 +42,7 @@ int RunWithOutput(const std::vector<std::string>& command, int output) {
   if (child == 0) {
     if (output >= 0) {
       dup2(output, STDOUT_FILENO);
-      broker::PointAtNull(STDERR_FILENO);
+      PointAtNull(STDERR_FILENO);
     }
     _exit(Exec(command));
   }
@@ -59,7 +58,7 @@ int RunAndWait(const std::vector<std::string>& command) { return RunWithOutput(c
 std::string OutputOf(const std::vector<std::string>& command) {
   const UniqueFd output(memfd_create("output", MFD_CLOEXEC));
   if (!output || RunWithOutput(command, output.get()) != 0) return "";
-  return sandbox::ReadProcFile(absl::StrCat("/proc/self/fd/", output.get())).value_or("");
+  return ReadWholeFile(absl::StrCat("/proc/self/fd/", output.get())).value_or("");
 }
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim

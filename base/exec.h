@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-namespace rdmashim::cli {
+namespace rdmashim {
 
 // Becomes the command, found on PATH. If it cannot, says why and returns 126 or 127, as a shell
 // does.
@@ -16,4 +16,4 @@ std::string OutputOf(const std::vector<std::string>& command);
 // A wait status, as a shell gives it.
 int ShellStatus(int status);
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstring>
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 namespace {
 
 struct Message {
@@ -51,4 +51,4 @@ bool ReceiveWithFd(int socket, void* data, size_t size, UniqueFd& fd, int flags)
   return received == static_cast<long>(size) && (message.header.msg_flags & MSG_TRUNC) == 0;
 }
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

@@ -8,7 +8,7 @@
 
 #include <sys/socket.h>
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 
 // `fd` may be -1. Returns whether all was sent.
 bool SendWithFd(int socket, const void* data, size_t size, int fd);
@@ -24,4 +24,4 @@ inline ucred PeerOf(int socket) {
   return peer;
 }
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

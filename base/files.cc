@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,10 +10,10 @@
 #include <climits>
 #include <memory>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "base/unique_fd.h"
 
-namespace rdmashim::sysfs {
+namespace rdmashim {
 namespace {
 
 std::vector<std::string> List(const std::string& path, bool folders_only) {
@@ -31,26 +32,44 @@ std::vector<std::string> List(const std::string& path, bool folders_only) {
 }  // namespace
 
 std::string ReadAttribute(const std::string& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (file < 0) return "";
-  const absl::Cleanup closer = [file] { close(file); };
+  const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file) return "";
   std::array<char, 4096> text;
-  const ssize_t size = std::max<ssize_t>(read(file, text.data(), text.size()), 0);
+  const ssize_t size = std::max<ssize_t>(read(file.get(), text.data(), text.size()), 0);
   return {text.data(), std::find(text.data(), text.data() + size, '\n')};
 }
+
+bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 std::vector<std::string> ListFolder(const std::string& path) { return List(path, false); }
 std::vector<std::string> ListSubfolders(const std::string& path) { return List(path, true); }
 
 // The kernel resolves a path in one call, where realpath makes one for each name.
 std::string Canonical(const std::string& path) {
-  const int file = open(path.c_str(), O_PATH | O_CLOEXEC);
-  if (file < 0) return "";
-  const absl::Cleanup closer = [file] { close(file); };
+  const UniqueFd file(open(path.c_str(), O_PATH | O_CLOEXEC));
+  if (!file) return "";
   std::array<char, PATH_MAX> text;
   const ssize_t size =
-      readlink(absl::StrCat("/proc/self/fd/", file).c_str(), text.data(), text.size());
+      readlink(absl::StrCat("/proc/self/fd/", file.get()).c_str(), text.data(), text.size());
   return {text.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))};
 }
 
-}  // namespace rdmashim::sysfs
+absl::StatusOr<std::string> ReadWholeFile(const std::string& path, size_t most) {
+  const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string text;
+  std::array<char, 4096> chunk{};
+  ssize_t size = -1;
+  while (file && text.size() < most && (size = read(file.get(), chunk.data(), chunk.size())) > 0) {
+    text.append(chunk.data(), static_cast<size_t>(size));
+  }
+  if (size < 0) return absl::ErrnoToStatus(errno, "cannot read " + path);
+  return text;
+}
+
+std::optional<dev_t> NodeNumber(int fd) {
+  struct stat status {};
+  if (fstat(fd, &status) != 0 || !S_ISCHR(status.st_mode)) return std::nullopt;
+  return status.st_rdev;
+}
+
+}  // namespace rdmashim

@@ -1,15 +1,22 @@
-// Reading /sys and /proc, where anything may vanish at any moment. Nothing here throws or fails:
-// what cannot be read is empty.
+// Reading files and folders, mostly of /sys and /proc, where anything may vanish at any moment.
+// Nothing here throws, and what cannot be read is empty unless a status says otherwise.
 #pragma once
 
+#include <sys/types.h>
+
+#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
-namespace rdmashim::sysfs {
+#include "absl/status/statusor.h"
+#include "base/path.h"
+
+namespace rdmashim {
 
 // An attribute's first line.
 std::string ReadAttribute(const std::string& path);
+
+bool Exists(const std::string& path);
 
 // Sorted names.
 std::vector<std::string> ListFolder(const std::string& path);
@@ -18,14 +25,10 @@ std::vector<std::string> ListSubfolders(const std::string& path);
 
 std::string Canonical(const std::string& path);
 
-inline std::string BaseName(const std::string& path) { return path.substr(path.rfind('/') + 1); }
-inline std::string ParentOf(const std::string& path) {
-  const size_t slash = path.rfind('/');
-  return slash == std::string::npos ? "" : path.substr(0, slash);
-}
+// Stops soon after `most` bytes.
+absl::StatusOr<std::string> ReadWholeFile(const std::string& path, size_t most = SIZE_MAX);
 
-inline bool IsWithin(std::string_view path, std::string_view folder) {
-  return path.starts_with(folder) && (path.size() == folder.size() || path[folder.size()] == '/');
-}
+// The device number of `fd`, if it is a character device.
+std::optional<dev_t> NodeNumber(int fd);
 
-}  // namespace rdmashim::sysfs
+}  // namespace rdmashim

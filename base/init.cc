@@ -8,7 +8,7 @@
 #include "base/exec.h"
 #include "base/failure.h"
 
-namespace rdmashim::cli {
+namespace rdmashim {
 
 int Supervise(const std::vector<std::string>& command) {
   sigset_t all;
@@ -38,4 +38,4 @@ int Supervise(const std::vector<std::string>& command) {
   }
 }
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim

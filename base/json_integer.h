@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 
 // Caught with the library's own complaints about a value's type.
 struct BadInteger : nlohmann::json::exception {
@@ -30,4 +30,4 @@ T IntegerIn(const Json& value, const char* name) {
                                 std::numeric_limits<T>::max()));
 }
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

@@ -6,7 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 // A mutex for every key.
 class KeyedMutex {
@@ -36,4 +36,4 @@ class KeyedMutex {
   absl::flat_hash_set<uint64_t> held_;
 };
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

@@ -5,11 +5,11 @@
 
 #include "base/log_level.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
-void SetLogLevel(protocol::LogLevel level);
+void SetLogLevel(LogLevel level);
 
 // Writes "rdmashim: ", the message and a newline in one piece.
-void Log(protocol::LogLevel level, std::string_view message);
+void Log(LogLevel level, std::string_view message);
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-namespace rdmashim::protocol {
+namespace rdmashim {
 
 enum class LogLevel : uint8_t { kError, kWarn, kInfo, kTrace };
 
@@ -23,4 +23,4 @@ constexpr std::optional<LogLevel> ParseLogLevel(const char* text) {
   return std::nullopt;
 }
 
-}  // namespace rdmashim::protocol
+}  // namespace rdmashim

@@ -2,7 +2,7 @@
 
 #include <poll.h>
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 // Which of `events` the fd has at present, and any POLLERR or POLLHUP.
 inline int PollNow(int fd, short events) {
@@ -10,4 +10,4 @@ inline int PollNow(int fd, short events) {
   return poll(&state, 1, 0) == 1 ? state.revents : 0;
 }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

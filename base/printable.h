@@ -5,11 +5,11 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
 
-namespace rdmashim::cli {
+namespace rdmashim {
 
 // Text that a confined program chose, made safe to show on a terminal or in a comment.
 inline std::string Printable(const std::string& text) {
   return absl::StrReplaceAll(absl::CEscape(text), {{"\\\"", "\""}, {"\\'", "'"}});
 }
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim

@@ -9,7 +9,7 @@
 
 #include "base/unique_fd.h"
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 
 // Visits the numbered entries of a /proc folder. Allocates nothing.
 template <typename Visitor>
@@ -29,4 +29,4 @@ bool ForEachNumber(const char* path, Visitor visit) {
   return size == 0;
 }
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

@@ -5,7 +5,7 @@
 
 #include "absl/status/status.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 absl::StatusOr<SharedMemory> SharedMemory::Create(const char* name, size_t size, Writers writers) {
   UniqueFd fd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
@@ -27,4 +27,4 @@ absl::StatusOr<SharedMemory> SharedMemory::Create(const char* name, size_t size,
 
 void SharedMemory::Unmap::operator()(std::byte* address) const { munmap(address, size); }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

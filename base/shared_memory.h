@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "base/unique_fd.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 // A memfd that the broker has mapped for writing. Its size is sealed, so that the program cannot
 // make the broker fault.
@@ -35,4 +35,4 @@ class SharedMemory {
   std::unique_ptr<std::byte, Unmap> mapping_;
 };
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

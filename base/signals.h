@@ -6,7 +6,7 @@
 #include <csignal>
 #include <cstdint>
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 
 constexpr uint64_t SignalBit(int signal) { return uint64_t{1} << (signal - 1); }
 
@@ -24,4 +24,4 @@ class BlockedSignals {
   uint64_t saved_ = 0;
 };
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

@@ -10,11 +10,11 @@
 #include <array>
 #include <cerrno>
 
-#include "base/subreaper.h"
 #include "base/signals.h"
+#include "base/subreaper.h"
 #include "base/unique_fd.h"
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 namespace {
 
 constexpr int kBorrowMemory = CLONE_VM | CLONE_VFORK;  // while the parent waits
@@ -104,4 +104,4 @@ bool SpawnOrphan(const char* program, const char* const* argv, const char* const
   return error == 0;
 }
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

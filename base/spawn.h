@@ -1,6 +1,6 @@
 #pragma once
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 
 // Runs a program as no child of the caller, so that neither wait() nor SIGCHLD ever shows it. It
 // keeps `inherited_fd` across the exec, and starts with every signal blocked. Allocates nothing.
@@ -8,4 +8,4 @@ namespace rdmashim::sandbox {
 bool SpawnOrphan(const char* program, const char* const* argv, const char* const* envp,
                  int inherited_fd);
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

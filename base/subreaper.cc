@@ -11,7 +11,7 @@
 
 #include "base/proc_folder.h"
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 namespace {
 
 #ifdef __x86_64__
@@ -64,4 +64,4 @@ void KeepChildren(int ready) {
   }
 }
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

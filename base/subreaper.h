@@ -4,10 +4,10 @@
 // broker's parent is a copy of PID 1 that has no exit signal and never executes.
 #pragma once
 
-namespace rdmashim::sandbox {
+namespace rdmashim {
 
 // Reaps this process's children, and closes `ready` once it can do nothing else. Returns when none
 // is left, or at once if it cannot be so restricted; the caller must then exit. Allocates nothing.
 void KeepChildren(int ready);
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim

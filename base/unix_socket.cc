@@ -6,7 +6,7 @@
 
 #include <cstddef>
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 UniqueFd UnixSocket(int type, std::string_view name, SocketEnd end) {
   UniqueFd link(socket(AF_UNIX, type | SOCK_CLOEXEC, 0));
@@ -23,4 +23,4 @@ UniqueFd UnixSocket(int type, std::string_view name, SocketEnd end) {
   return listens ? std::move(link) : UniqueFd();
 }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

@@ -5,7 +5,7 @@
 
 #include "base/unique_fd.h"
 
-namespace rdmashim::broker {
+namespace rdmashim {
 
 enum class SocketEnd : uint8_t { kListening, kConnected };
 
@@ -13,4 +13,4 @@ enum class SocketEnd : uint8_t { kListening, kConnected };
 // Empty if it fails, with errno set.
 UniqueFd UnixSocket(int type, std::string_view name, SocketEnd end);
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim

@@ -12,10 +12,10 @@
 #include <chrono>
 #include <csignal>
 
+#include "base/files.h"
 #include "broker/core/listener.h"
 #include "libshim/verbs_client.h"
 #include "sandbox/enter.h"
-#include "base/files.h"
 #include "verbs/builder.h"
 
 namespace rdmashim {
@@ -134,8 +134,7 @@ void Spawn(benchmark::State& state) { SpawnTrue(state, environ); }
 BENCHMARK(Spawn)->UseRealTime();
 
 void StartSandbox(benchmark::State& state) {
-  std::string preload =
-      "LD_PRELOAD=" + sysfs::ParentOf(sysfs::Canonical("/proc/self/exe")) + "/librdmashim.so";
+  std::string preload = "LD_PRELOAD=" + ParentOf(Canonical("/proc/self/exe")) + "/librdmashim.so";
   const std::array<char*, 2> environment = {preload.data(), nullptr};
   SpawnTrue(state, environment.data());
 }

@@ -36,8 +36,8 @@ ibv_pd* Fill(long qps, long regions) {
 // The largest of this user's, which is ours unless another sandbox is busier.
 long BrokerKibibytes() {
   long most = 0;
-  for (const std::string& process : rdmashim::sysfs::ListFolder("/proc")) {
-    if (rdmashim::sysfs::ReadAttribute("/proc/" + process + "/comm") != "rdmashim") continue;
+  for (const std::string& process : rdmashim::ListFolder("/proc")) {
+    if (rdmashim::ReadAttribute("/proc/" + process + "/comm") != "rdmashim") continue;
     long pages = 0;
     std::ifstream("/proc/" + process + "/statm") >> pages >> pages;
     most = std::max(most, pages * getpagesize() / 1024);

@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "broker/config.h"
+#include "grant/grant.h"
 #include "tests/support/sysfs_tree.h"
 
 namespace rdmashim {
@@ -22,10 +22,8 @@ void BuildView(benchmark::State& state) {
   }
   const policy::Policy policy;
   for ([[maybe_unused]] auto iteration : state) {
-    const broker::Grant grant = broker::GrantOf(policy, {.devices = nics}, tree.sys());
-    const broker::GpuGrant gpu_grant(policy, gpus, sysfs::ListGpus(tree.sys()), tree.sys());
-    benchmark::DoNotOptimize(
-        sysfs::BuiltView(broker::SelectionOf(policy, grant, gpu_grant, tree.sys())));
+    const grant::Grant grant(policy, {nics, gpus}, host::ListGpus(tree.sys()), tree.sys());
+    benchmark::DoNotOptimize(sysfs::BuiltView(grant.Selection(policy)));
   }
   std::filesystem::remove_all(top);
 }

@@ -7,20 +7,20 @@
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
-#include "base/credentials.h"
-#include "broker/dispatch.h"
-#include "base/log.h"
-#include "base/daemonize.h"
-#include "broker/status.h"
-#include "broker/core/workers.h"
-#include "protocol/call.h"
+#include "audit/status_socket.h"
 #include "base/capabilities.h"
+#include "base/credentials.h"
+#include "base/daemonize.h"
+#include "base/exit_status.h"
 #include "base/fd_passing.h"
+#include "base/log.h"
+#include "base/threads.h"
+#include "broker/dispatch.h"
+#include "broker/status.h"
+#include "protocol/call.h"
 
 namespace rdmashim::broker {
 namespace {
-
-using protocol::LogLevel;
 
 // Whoever reads the first process's stderr to its end must not have to wait for the broker.
 void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
@@ -33,8 +33,8 @@ void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
   Log(LogLevel::kError, std::string(status.message()));
   protocol::Offer none{};
   none.version = protocol::kVersion;
-  sandbox::SendWithFd(channel, &none, sizeof none, -1);
-  _exit(protocol::kFailureStatus);
+  SendWithFd(channel, &none, sizeof none, -1);
+  _exit(kFailureStatus);
 }
 
 // Exiting frees all else.
@@ -42,21 +42,21 @@ void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
   sandbox.auditor.Flush();
   if (!sandbox.config.learning) _exit(0);
   std::ofstream file(options.learn, std::ios::app);
-  _exit((file << sandbox.auditor.Learnt()).flush() ? 0 : protocol::kFailureStatus);
+  _exit((file << sandbox.auditor.Learnt()).flush() ? 0 : kFailureStatus);
 }
 
 // Returns the listener.
 UniqueFd Handshake(int channel, Config& config) {
   const int abi = config.fence ? sandbox::LandlockAbi() : 0;
   const absl::StatusOr<protocol::Offer> offer =
-      MakeOffer(config.guarded, FilterFor(config, abi), abi != 0);
+      sandbox::MakeOffer(config.guarded, FilterFor(config, abi), abi != 0);
   if (!offer.ok()) GiveUp(channel, offer.status());
   const UniqueFd ruleset = config.fence ? config.fence->TakeRuleset() : UniqueFd();
   char byte = 0;
   UniqueFd listener;
-  if (!sandbox::SendWithFd(channel, &*offer, sizeof *offer, ruleset.get()) ||
-      !sandbox::ReceiveWithFd(channel, &byte, 1, listener) || !listener) {
-    _exit(protocol::kFailureStatus);  // the other side has said why
+  if (!SendWithFd(channel, &*offer, sizeof *offer, ruleset.get()) ||
+      !ReceiveWithFd(channel, &byte, 1, listener) || !listener) {
+    _exit(kFailureStatus);  // the other side has said why
   }
   return listener;
 }
@@ -65,19 +65,19 @@ UniqueFd Handshake(int channel, Config& config) {
 
 void RunDaemon(UniqueFd channel, Options options) {
   RaiseLimits();
-  Interrupter::SetUpSignals();
+  BlockAllSignals();
   channel = TakeOverStandardFds(std::move(channel));
   // Before detaching: the policy's path may be relative, or name one of the program's fds.
-  absl::StatusOr<PolicyFile> policy = LoadPolicy(options.policy, !options.learn.empty());
+  absl::StatusOr<policy::PolicyFile> policy =
+      policy::LoadPolicy(options.policy, !options.learn.empty());
   if (!policy.ok()) GiveUp(channel.get(), policy.status());
   Detach({channel.get()});
   LeaveMinder();
   // CAP_SYS_PTRACE stays only to read the maps of a program that has changed its user.
-  const uint64_t dropped =
-      sandbox::kForbiddenCapabilities & ~sandbox::CapabilityBit(CAP_SYS_PTRACE);
+  const uint64_t dropped = kForbiddenCapabilities & ~CapabilityBit(CAP_SYS_PTRACE);
   if (const absl::Status status = Harden(dropped); !status.ok()) GiveUp(channel.get(), status);
-  const pid_t program = sandbox::PeerOf(channel.get()).pid;
-  options.is_one_rank = Identity::Of(program).rank.has_value();
+  const pid_t program = PeerOf(channel.get()).pid;
+  options.is_one_rank = audit::Identity::Of(program).rank.has_value();
   absl::StatusOr<Config> config = Configure(*std::move(policy), options);
   if (!config.ok()) GiveUp(channel.get(), config.status());
   for (const std::string& warning : config->warnings) Log(LogLevel::kWarn, warning);
@@ -85,18 +85,18 @@ void RunDaemon(UniqueFd channel, Options options) {
       absl::StrCat("broker ", getpid(), " serves ",
                    options.policy.empty() ? "the default policy" : options.policy));
 
-  absl::StatusOr<std::optional<AuditLog>> log = OpenAuditLog(config->policy);
+  absl::StatusOr<std::optional<audit::AuditLog>> log = audit::OpenAuditLog(config->policy);
   if (!log.ok()) GiveUp(channel.get(), log.status());
   const auto listener = std::make_shared<const Listener>(Handshake(channel.get(), *config));
 
-  Sandbox sandbox(NewSandboxId(), *std::move(config), *std::move(log));
+  Sandbox sandbox(audit::NewSandboxId(), *std::move(config), *std::move(log));
 
   UniqueFd first_process;
   ReleaseStderrWith(program, sandbox.loop, first_process);
-  ServeStatus(sandbox, ListenForStatus(sandbox.auditor.sandbox_id()), program);
+  ServeStatus(sandbox, audit::ListenForStatus(sandbox.auditor.sandbox_id()), program);
   if (!Serve(sandbox, listener, [&] { End(sandbox, options); }) ||
-      !sandbox::SendWithFd(channel.get(), "", 1, -1)) {
-    _exit(protocol::kFailureStatus);
+      !SendWithFd(channel.get(), "", 1, -1)) {
+    _exit(kFailureStatus);
   }
   channel = UniqueFd();
   while (true) sandbox.loop.Step();

@@ -1,8 +1,8 @@
 // The broker process, from the handshake to the end of its sandbox.
 #pragma once
 
-#include "broker/config.h"
 #include "base/unique_fd.h"
+#include "broker/configure.h"
 
 namespace rdmashim::broker {
 

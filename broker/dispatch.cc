@@ -5,14 +5,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/credentials.h"
-#include "broker/core/passed_fds.h"
 #include "base/log.h"
-#include "broker/serve/cm.h"
-#include "broker/serve/nodes.h"
-#include "broker/serve/gpu.h"
-#include "broker/serve/verbs.h"
-#include "broker/serve/netlink.h"
+#include "broker/core/passed_fds.h"
 #include "broker/core/workers.h"
+#include "broker/serve/cm.h"
+#include "broker/serve/gpu.h"
+#include "broker/serve/netlink.h"
+#include "broker/serve/nodes.h"
+#include "broker/serve/verbs.h"
 #include "broker/stages/vetting.h"
 #include "protocol/call.h"
 
@@ -21,7 +21,6 @@
 namespace rdmashim::broker {
 namespace {
 
-using protocol::LogLevel;
 using protocol::Op;
 using protocol::Selector;
 
@@ -35,7 +34,7 @@ void Hello(const Call& call) {
 }
 
 void Attach(const Call& call) {
-  const absl::StatusOr<Caller> caller = call.ReadCaller();
+  const absl::StatusOr<Credentials> caller = call.ReadCredentials();
   if (absl::IsAborted(caller.status())) return;
   const absl::StatusOr<std::shared_ptr<Session>> session =
       caller.ok() ? call.sandbox.sessions.Start(caller->process) : caller.status();

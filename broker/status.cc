@@ -4,9 +4,9 @@
 #include <sys/socket.h>
 
 #include "absl/cleanup/cleanup.h"
-#include "broker/core/call.h"
-#include "broker/core/workers.h"
 #include "base/fd_passing.h"
+#include "base/threads.h"
+#include "broker/core/call.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -17,7 +17,7 @@ Json Describe(Sandbox& sandbox, pid_t first_process) {
   Json status = {{"version", 1},
                  {"sandbox", sandbox.auditor.sandbox_id()},
                  {"pid", first_process},
-                 {"program", Identity::Of(first_process).program},
+                 {"program", audit::Identity::Of(first_process).program},
                  {"policy_file", config.policy_path},
                  {"policy", config.policy_hash},
                  {"mode", config.learning         ? "learn"
@@ -26,11 +26,11 @@ Json Describe(Sandbox& sandbox, pid_t first_process) {
                  {"devices", Json::array()},
                  {"rdma_processes", sandbox.sessions.All().size()},
                  {"limits", Json::object()}};
-  for (const GrantedDevice& device : config.grant.Present()) {
+  for (const grant::GrantedDevice& device : config.grant.rdma.Present()) {
     if (device.granted) status["devices"].push_back(device.name);
   }
   status["gpus"] = Json::array();
-  for (const GrantedGpu& gpu : config.gpus.gpus()) {
+  for (const grant::GrantedGpu& gpu : config.grant.gpus.gpus()) {
     if (gpu.granted) status["gpus"].push_back(gpu.index);
   }
   for (const policy::Word& word : policy::kLimits) {
@@ -50,7 +50,7 @@ void Answer(Sandbox& sandbox, int server, pid_t first_process) {
     usleep(100'000);  // out of fds, and the client still waits
     return;
   }
-  const uid_t peer = sandbox::PeerOf(client.get()).uid;
+  const uid_t peer = PeerOf(client.get()).uid;
   if (peer != 0 && peer != geteuid()) return;
   // It fits the socket's buffer, so a client that does not read holds nothing up.
   const std::string text = Dump(Describe(sandbox, first_process));
@@ -69,14 +69,6 @@ void AwaitClient(Sandbox& sandbox, const std::shared_ptr<UniqueFd>& server, pid_
 }
 
 }  // namespace
-
-UniqueFd StatusSocket(std::string_view name, SocketEnd end) {
-  return UnixSocket(SOCK_STREAM | SOCK_NONBLOCK, '\0' + std::string(name), end);
-}
-
-UniqueFd ListenForStatus(const std::string& sandbox_id) {
-  return StatusSocket(std::string(kStatusSocketPrefix) + sandbox_id, SocketEnd::kListening);
-}
 
 void ServeStatus(Sandbox& sandbox, UniqueFd server, pid_t first_process) {
   if (server) AwaitClient(sandbox, std::make_shared<UniqueFd>(std::move(server)), first_process);

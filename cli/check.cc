@@ -7,22 +7,22 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "audit/auditor.h"
-#include "broker/config.h"
-#include "broker/ledger/uverbs.h"
-#include "base/failure.h"
 #include "audit/replay.h"
+#include "base/failure.h"
+#include "base/json.h"
+#include "base/printable.h"
+#include "broker/configure.h"
+#include "broker/ledger/uverbs.h"
 #include "cli/reports.h"
+#include "host/nodes.h"
+#include "host/port.h"
 #include "policy/values.h"
 #include "policy/wording.h"
 #include "sandbox/enter.h"
-#include "host/nodes.h"
-#include "host/port.h"
 
 namespace rdmashim::cli {
 namespace {
 
-using broker::Json;
 using policy::Policy;
 using policy::Rule;
 
@@ -56,7 +56,7 @@ bool HasUnknownDriver(const std::string& path) {
   return node && !sandbox::IsConfined() && broker::Uverbs::FindVendor(node.get()) == nullptr;
 }
 
-Json Nodes(const Policy& policy, const broker::Grant& grant) {
+Json Nodes(const Policy& policy, const grant::RdmaGrant& grant) {
   Json nodes = Json::array();
   const auto add = [&](const std::string& path, const char* state, const std::string& what) {
     nodes.push_back({{"path", path}, {"state", state}, {"what", what}});
@@ -64,11 +64,11 @@ Json Nodes(const Policy& policy, const broker::Grant& grant) {
   const auto state = [&](bool granted) {
     return granted || !policy.enforce ? "mediated" : "hidden";
   };
-  for (const sandbox::HostNode& node : sandbox::HostNodes()) {
+  for (const host::HostNode& node : host::HostNodes()) {
     const std::filesystem::path path = node.path;
-    if (path.parent_path() != sandbox::kNodeFolder) continue;
+    if (path.parent_path() != host::kNodeFolder) continue;
     const auto device =
-        std::ranges::find(grant.initial(), path.filename().native(), &sysfs::RdmaDevice::node);
+        std::ranges::find(grant.initial(), path.filename().native(), &host::RdmaDevice::node);
     if (path.filename() == "rdma_cm") {
       add(path, state(!grant.empty()), "connection manager");
     } else if (device == grant.initial().end()) {
@@ -82,10 +82,10 @@ Json Nodes(const Policy& policy, const broker::Grant& grant) {
   return nodes;
 }
 
-void AddGpuNodes(const Policy& policy, const broker::GpuGrant& gpus, Json& nodes) {
-  for (const sandbox::HostNode& found : sandbox::HostNodes()) {
-    if (found.path.starts_with(sandbox::kNodeFolder)) continue;
-    const std::optional<broker::GpuNode> node = gpus.Find(policy, found.number);
+void AddGpuNodes(const Policy& policy, const grant::GpuGrant& gpus, Json& nodes) {
+  for (const host::HostNode& found : host::HostNodes()) {
+    if (found.path.starts_with(host::kNodeFolder)) continue;
+    const std::optional<grant::GpuNode> node = gpus.Find(policy, found.number);
     const bool shown = node && gpus.reachable() && (node->granted || !policy.enforce);
     const std::string what =
         !node        ? "no policy grants it"
@@ -99,13 +99,13 @@ void AddGpuNodes(const Policy& policy, const broker::GpuGrant& gpus, Json& nodes
   }
 }
 
-std::vector<std::string> AllNotes(const Policy& policy, const broker::Grant& grant) {
+std::vector<std::string> AllNotes(const Policy& policy, const grant::RdmaGrant& grant) {
   std::vector<std::string> notes = policy::Notes(policy);
   notes.insert(notes.end(), grant.warnings().begin(), grant.warnings().end());
   if (!policy.Has(Rule::kPeers) || !policy.listed.at(Rule::kPeers).numbers.empty()) return notes;
-  for (const broker::GrantedDevice& device : grant.initial()) {
+  for (const grant::GrantedDevice& device : grant.initial()) {
     if (device.granted &&
-        std::ranges::any_of(sysfs::Port::AllOf(device), &sysfs::Port::IsInfiniBand)) {
+        std::ranges::any_of(host::Port::AllOf(device), &host::Port::IsInfiniBand)) {
       notes.push_back(
           device.name +
           " is InfiniBand, where peers go by LID, and rdma.peers has no \"lid:\" entry");
@@ -125,6 +125,26 @@ std::string Show(const std::string& key, const Json& value) {
     items.resize(kMostShown + 1);
   }
   return items.empty() ? "none" : absl::StrJoin(items, ", ");
+}
+
+void PrintReplay(const Json& replay) {
+  std::cout << "\nOf " << replay["commands"] << " logged commands it would refuse"
+            << (replay["would_refuse"].empty() ? " none.\n" : ":\n");
+  for (const Json& refusal : replay["would_refuse"]) {
+    absl::PrintF("  %6d  %s: %s\n", refusal["count"].get<uint64_t>(), Printable(refusal["command"]),
+                 Printable(refusal["reason"]));
+  }
+  if (!replay["has_allowed_commands"]) {
+    std::cout << "note: the log has no allowed commands; to try a tighter policy, log with "
+                 "audit.record = \"all\"\n";
+  }
+  if (replay["lost"] != 0) {
+    std::cout << "note: " << replay["lost"] << " records were lost from the log\n";
+  }
+  if (const Json& lines = replay["unreadable_lines"]; !lines.empty()) {
+    std::cout << "note: " << lines.size() << " lines are no records, the first being line "
+              << lines[0] << "\n";
+  }
 }
 
 void Print(const Json& report) {
@@ -147,12 +167,13 @@ void Print(const Json& report) {
 }  // namespace
 
 int Check(const std::string& policy_path, const std::string& against, Output output) {
-  absl::StatusOr<broker::PolicyFile> file = broker::LoadPolicy(policy_path);
+  absl::StatusOr<policy::PolicyFile> file = policy::LoadPolicy(policy_path);
   if (!file.ok()) return Fail(file.status());
   Policy& policy = file->policy;
-  const broker::Grant grant = broker::GrantOf(policy);
-  broker::SettleDmabuf(policy, grant);
-  const broker::GpuGrant gpus(policy, {}, sysfs::ListGpus());
+  const grant::Grant whole(policy, {}, host::ListGpus());
+  const grant::RdmaGrant& grant = whole.rdma;
+  const grant::GpuGrant& gpus = whole.gpus;
+  grant::SettleDmabuf(policy, grant);
   Json report = {{"version", 1},
                  {"policy", file->hash},
                  {"mode", policy.enforce ? "enforce" : "audit"},
@@ -165,12 +186,12 @@ int Check(const std::string& policy_path, const std::string& against, Output out
     report["notes"].push_back(std::string(driver.message()));
   }
   if (!against.empty()) {
-    const absl::StatusOr<Json> replay = ReplayLog(policy, against);
+    const absl::StatusOr<Json> replay = audit::ReplayLog(policy, against);
     if (!replay.ok()) return Fail(replay.status());
     report["against"] = *replay;
   }
   if (output == Output::kJson) {
-    std::cout << broker::Dump(report) << "\n";
+    std::cout << Dump(report) << "\n";
   } else {
     Print(report);
   }

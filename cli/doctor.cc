@@ -2,7 +2,6 @@
 #include <fcntl.h>
 #include <linux/seccomp.h>
 #include <sys/resource.h>
-#include <sys/utsname.h>
 
 #include <algorithm>
 #include <iostream>
@@ -11,16 +10,22 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "audit/auditor.h"
-#include "broker/ledger/uverbs.h"
-#include "host/installation.h"
-#include "cli/reports.h"
+#include "base/json.h"
 #include "base/printable.h"
+#include "broker/ledger/uverbs.h"
+#include "cli/reports.h"
+#include "host/gpus.h"
+#include "host/installation.h"
+#include "host/netlink.h"
+#include "host/nodes.h"
+#include "host/rdma_devices.h"
+#include "host/software.h"
 #include "nvidia/rows.h"
 #include "policy/ceiling.h"
+#include "policy/policy_file.h"
 #include "sandbox/enter.h"
-#include "host/nodes.h"
-#include "host/netlink.h"
+#include "sandbox/landlock.h"
+#include "sandbox/requirements.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -51,19 +56,8 @@ class Findings {
   std::vector<Finding> all;
 };
 
-bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
-
-bool KernelIsAtLeast(unsigned major_version, unsigned minor_version) {
-  utsname names{};
-  uname(&names);
-  char* dot = nullptr;
-  const unsigned long first = strtoul(names.release, &dot, 10);
-  return std::pair(first, strtoul(dot + 1, nullptr, 10)) >=
-         std::pair<unsigned long, unsigned long>(major_version, minor_version);
-}
-
 void CheckKernel(Findings& findings) {
-  const absl::Status host = broker::CheckHost();
+  const absl::Status host = sandbox::CheckHost();
   const std::string message(host.message());
   findings.Add(host.ok(), "it has all that rdmashim needs",
                {"kernel", State::kFail, message.substr(0, message.find(';')),
@@ -73,7 +67,7 @@ void CheckKernel(Findings& findings) {
                "commands can be sent to a broker",
                {"seccomp", State::kFail, "there are no seccomp notifications here",
                 "run on Linux itself, with seccomp allowed"});
-  findings.Add(KernelIsAtLeast(6, 6), "the broker is woken on the caller's core",
+  findings.Add(host::KernelIsAtLeast(6, 6), "the broker is woken on the caller's core",
                {"fast_wake_up", State::kWarn, "each control command takes some microseconds more",
                 "boot Linux 6.6 or later"});
 
@@ -95,12 +89,12 @@ void CheckKernel(Findings& findings) {
 }
 
 void CheckSetUp(Findings& findings) {
-  const absl::StatusOr<Installation> files = FindInstallation();
+  const absl::StatusOr<host::Installation> files = host::FindInstallation();
   findings.Add(files.ok(), files.ok() ? files->library : "",
                {"library", State::kFail, "librdmashim.so is not where this command expects it",
                 "reinstall rdmashim"});
   if (Exists(policy::kCeilingPath)) {
-    const absl::Status ceiling = broker::LoadPolicy("").status();
+    const absl::Status ceiling = policy::LoadPolicy("").status();
     findings.Add(ceiling.ok(), StrCat(policy::kCeilingPath, " bounds every policy"),
                  {"ceiling", State::kFail, std::string(ceiling.message()),
                   StrCat("edit ", policy::kCeilingPath)});
@@ -113,15 +107,9 @@ void CheckSetUp(Findings& findings) {
                 "ulimit -l unlimited, or docker run --ulimit memlock=-1"});
 }
 
-bool HasProvider(const std::string& driver) {
-  return std::ranges::any_of(
-      std::array{"/etc", "/usr/etc", "/usr/local/etc"},
-      [&](const char* top) { return Exists(StrCat(top, "/libibverbs.d/", driver, ".driver")); });
-}
-
-void CheckDevice(const sysfs::RdmaDevice& device, Findings& findings) {
+void CheckDevice(const host::RdmaDevice& device, Findings& findings) {
   const std::string name = "device " + device.name;
-  const std::string path = StrCat(sandbox::kNodeFolder, "/", device.node);
+  const std::string path = StrCat(host::kNodeFolder, "/", device.node);
   const UniqueFd node(open(path.c_str(), O_RDWR | O_CLOEXEC));
   if (!node) {
     findings.all.push_back({name, State::kWarn, StrCat("cannot open ", path, ": ", strerror(errno)),
@@ -136,34 +124,33 @@ void CheckDevice(const sysfs::RdmaDevice& device, Findings& findings) {
     findings.all.push_back({name, State::kWarn,
                             "rdmashim does not know its driver, and will not open it",
                             "add the vendor, as CONTRIBUTING.md shows"});
-  } else if (!HasProvider(driver)) {
+  } else if (!host::HasProvider(driver)) {
     findings.all.push_back({name, State::kWarn,
                             StrCat("libibverbs has no ", driver, " provider here"),
                             "apt install ibverbs-providers"});
   } else {
-    findings.Add(
-        absl::StrContains(sysfs::ReadAttribute(device.folder + "/ports/1/state"), "ACTIVE"),
-        driver + ", with its provider; the port is active",
-        {name, State::kWarn, "port 1 is not active",
-         "check the link with: rdma link show " + device.name + "/1"});
+    findings.Add(absl::StrContains(ReadAttribute(device.folder + "/ports/1/state"), "ACTIVE"),
+                 driver + ", with its provider; the port is active",
+                 {name, State::kWarn, "port 1 is not active",
+                  "check the link with: rdma link show " + device.name + "/1"});
   }
 }
 
 void CheckRdma(Findings& findings) {
-  const std::vector<sysfs::RdmaDevice> devices = sysfs::ListRdmaDevices();
+  const std::vector<host::RdmaDevice> devices = host::ListRdmaDevices();
   if (devices.empty()) {
     findings.all.push_back(
         {"devices", State::kWarn, "there is no RDMA device",
          "modprobe ib_uverbs; or for a software one: rdma link add rxe0 type rxe netdev eth0"});
     return;
   }
-  for (const sysfs::RdmaDevice& device : devices) CheckDevice(device, findings);
+  for (const host::RdmaDevice& device : devices) CheckDevice(device, findings);
   findings.Add(
-      sysfs::CmNodeNumber().has_value(), "the connection manager is loaded",
+      host::CmNodeNumber().has_value(), "the connection manager is loaded",
       {"rdma_cm", State::kWarn, "the connection manager is not loaded", "modprobe rdma_ucm"});
-  const sysfs::Answer system = sysfs::AskKernel(RDMA_NLDEV_CMD_SYS_GET, false, {});
+  const host::Answer system = host::AskKernel(RDMA_NLDEV_CMD_SYS_GET, false, {});
   if (system.messages.empty()) return;
-  const sysfs::Attributes settings = sysfs::Attributes::Parse(system.messages[0].body);
+  const host::Attributes settings = host::Attributes::Parse(system.messages[0].body);
   findings.Holds("netns_mode",
                  settings.Text(RDMA_NLDEV_SYS_ATTR_NETNS_MODE).empty()
                      ? "exclusive: move a container's device in with `rdma dev set NAME netns NS`"
@@ -171,23 +158,23 @@ void CheckRdma(Findings& findings) {
 }
 
 void CheckNvidia(Findings& findings) {
-  if (sysfs::ListGpus().empty()) {
+  if (host::ListGpus().empty()) {
     findings.Add(
-        sysfs::ScanGpus().empty(), "there is no NVIDIA GPU",
+        host::ScanGpus().empty(), "there is no NVIDIA GPU",
         {"nvidia_driver", State::kWarn, "there is a GPU, but no driver has it", "modprobe nvidia"});
     return;
   }
-  const std::string version = sysfs::NvidiaDriverVersion();
-  findings.Add(broker::IsKnownDriver(version), version + " is in the tables",
+  const std::string version = host::NvidiaDriverVersion();
+  findings.Add(host::IsKnownDriver(version), version + " is in the tables",
                {"nvidia_driver", State::kFail,
-                StrCat("\"", version, "\" is not among ", dmabuf::kOldestDriver, " to ",
-                       dmabuf::kNewestDriver),
+                StrCat("\"", version, "\" is not among ", nvidia::kOldestDriver, " to ",
+                       nvidia::kNewestDriver),
                 "upgrade rdmashim, or put accept = [\"nvidia_driver\"] in the policy"});
   findings.Add(Exists("/dev/nvidia-uvm"), "it is loaded",
                {"nvidia_uvm", State::kWarn, "CUDA needs it, and cannot load it from a sandbox",
                 "nvidia-modprobe -u -c 0"});
   const bool open_module =
-      absl::StrContains(sysfs::ReadAttribute("/proc/driver/nvidia/version"), "Open Kernel");
+      absl::StrContains(ReadAttribute("/proc/driver/nvidia/version"), "Open Kernel");
   findings.Add(open_module, "the open kernel module is loaded",
                {"open_module", State::kWarn, "the closed kernel module is loaded",
                 "apt install nvidia-open"});
@@ -207,7 +194,7 @@ void CheckNvidia(Findings& findings) {
 int Doctor(Output output) {
   Findings findings;
   for (const auto check : {CheckKernel, CheckSetUp, CheckRdma, CheckNvidia}) check(findings);
-  broker::Json checks = broker::Json::array();
+  Json checks = Json::array();
   for (Finding& finding : findings.all) {
     finding.remedy.erase(0, finding.remedy.find_first_not_of(' '));
     const char* const state = kStates[static_cast<size_t>(finding.state)];
@@ -220,7 +207,7 @@ int Doctor(Output output) {
     if (!finding.remedy.empty()) absl::PrintF("%24s to mend: %s\n", "", Printable(finding.remedy));
   }
   if (output == Output::kJson) {
-    std::cout << broker::Dump({{"version", 1}, {"checks", checks}}) << "\n";
+    std::cout << Dump({{"version", 1}, {"checks", checks}}) << "\n";
   }
   return std::ranges::count(findings.all, State::kFail, &Finding::state) == 0 ? 0 : 1;
 }

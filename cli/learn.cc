@@ -11,12 +11,12 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "audit/auditor.h"
-#include "broker/config.h"
 #include "base/exec.h"
 #include "base/failure.h"
-#include "cli/run.h"
+#include "base/json.h"
 #include "base/printable.h"
+#include "broker/configure.h"
+#include "cli/run.h"
 #include "policy/reader.h"
 #include "sandbox/enter.h"
 
@@ -47,7 +47,7 @@ int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& 
     if (child < 0) return status;
     _exit(status);
   }
-  int result = protocol::kFailureStatus;
+  int result = kFailureStatus;
   while (true) {
     int status = 0;
     const pid_t ended = waitpid(-1, &status, WNOHANG | __WALL);
@@ -67,7 +67,7 @@ int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& 
 // The start of the file. It is a policy by itself, under which the command runs.
 absl::StatusOr<std::string> Heading(const std::vector<std::string>& accept,
                                     const std::vector<std::string>& command) {
-  const std::string line = accept.empty() ? "" : "accept = " + broker::Dump(accept) + "\n";
+  const std::string line = accept.empty() ? "" : "accept = " + Dump(accept) + "\n";
   if (absl::Status status = policy::ParsePolicy(line, "--accept").status(); !status.ok()) {
     return status;
   }
@@ -116,9 +116,8 @@ int Learn(const std::string& output, const std::vector<std::string>& accept,
     return Fail(absl::ErrnoToStatus(errno, "cannot write " + output));
   }
   if (status != 0) {
-    broker::Log(protocol::LogLevel::kWarn,
-                absl::StrCat("the command ended with status ", status, ", so ", output,
-                             " may allow less than a whole run needs"));
+    Log(LogLevel::kWarn, absl::StrCat("the command ended with status ", status, ", so ", output,
+                                      " may allow less than a whole run needs"));
   }
   return status;
 }

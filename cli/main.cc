@@ -2,9 +2,9 @@
 #include <CLI/CLI.hpp>
 #include <cstdlib>
 
-#include "broker/daemon.h"
-#include "base/log.h"
 #include "base/failure.h"
+#include "base/log.h"
+#include "broker/daemon.h"
 #include "cli/reports.h"
 #include "cli/run.h"
 #include "policy/values.h"
@@ -28,11 +28,11 @@ CLI::Option* AddFile(CLI::App& app, const char* name, std::string& path, const c
 
 void AddSandboxOptions(CLI::App& app, broker::Options& options) {
   AddFile(app, "--policy", options.policy, "The policy file; by default $RDMASHIM_POLICY, if set");
-  app.add_option("--device", options.devices,
+  app.add_option("--device", options.narrowing.devices,
                  "Grant only this device, if the policy does; a name, glob or PCI address")
       ->type_name("NAME")
       ->allow_extra_args(false);
-  app.add_option("--gpu", options.gpus,
+  app.add_option("--gpu", options.narrowing.gpus,
                  "Grant only this GPU, if the policy does; an index, UUID or PCI address")
       ->type_name("ID")
       ->allow_extra_args(false)
@@ -122,9 +122,9 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
 }
 
 int Main(int argc, char** argv) {
-  const std::optional<protocol::LogLevel> level = protocol::ParseLogLevel(getenv("RDMASHIM_LOG"));
-  if (!level) return Fail(protocol::kBadLogLevel);
-  broker::SetLogLevel(*level);
+  const std::optional<LogLevel> level = ParseLogLevel(getenv("RDMASHIM_LOG"));
+  if (!level) return Fail(kBadLogLevel);
+  SetLogLevel(*level);
 
   CLI::App app("RDMA for unmodified programs, under a policy that they cannot get round.",
                "rdmashim");
@@ -136,7 +136,7 @@ int Main(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : protocol::kFailureStatus;
+    return app.exit(error) == 0 ? 0 : kFailureStatus;
   }
   return Perform(*app.get_subcommands().front(), given);
 }
@@ -148,6 +148,6 @@ int main(int argc, char** argv) {
   try {
     return rdmashim::cli::Main(argc, argv);
   } catch (const std::exception& error) {
-    return rdmashim::cli::Fail(std::string_view(error.what()));
+    return rdmashim::Fail(std::string_view(error.what()));
   }
 }

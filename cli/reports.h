@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "broker/config.h"
+#include "broker/configure.h"
 
 namespace rdmashim::cli {
 

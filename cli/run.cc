@@ -8,20 +8,15 @@
 #include "base/failure.h"
 #include "base/init.h"
 #include "host/installation.h"
+#include "host/software.h"
 #include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
 
-// Each engine leaves one of these.
-bool IsInContainer() {
-  return access("/.dockerenv", F_OK) == 0 || access("/run/.containerenv", F_OK) == 0 ||
-         getenv("KUBERNETES_SERVICE_HOST") != nullptr;
-}
-
 bool Enter(const std::string& self, const broker::Options& options, verbs::Text& error) {
   if (sandbox::IsConfined()) {
-    if (options.devices.empty() && options.gpus.empty()) {
+    if (options.narrowing.devices.empty() && options.narrowing.gpus.empty()) {
       UniqueFd view;
       return sandbox::JoinSandbox(options.policy.empty() ? nullptr : options.policy.c_str(), view,
                                   error);
@@ -34,10 +29,10 @@ bool Enter(const std::string& self, const broker::Options& options, verbs::Text&
   std::vector<const char*> arguments;
   if (!options.policy.empty()) arguments = {"--policy", options.policy.c_str()};
   if (!options.learn.empty()) arguments.insert(arguments.end(), {"--learn", options.learn.c_str()});
-  for (const std::string& device : options.devices) {
+  for (const std::string& device : options.narrowing.devices) {
     arguments.insert(arguments.end(), {"--device", device.c_str()});
   }
-  for (const std::string& gpu : options.gpus) {
+  for (const std::string& gpu : options.narrowing.gpus) {
     arguments.insert(arguments.end(), {"--gpu", gpu.c_str()});
   }
   return sandbox::EnterNewSandbox(self.c_str(), arguments, getenv("RDMASHIM_LOG"), error);
@@ -46,7 +41,7 @@ bool Enter(const std::string& self, const broker::Options& options, verbs::Text&
 }  // namespace
 
 int Run(const broker::Options& options, const std::vector<std::string>& command) {
-  const absl::StatusOr<Installation> files = FindInstallation();
+  const absl::StatusOr<host::Installation> files = host::FindInstallation();
   if (!files.ok()) return Fail(files.status());
   const std::string& library = files->library;
   if (library.find_first_of(": ") != std::string::npos) {
@@ -54,10 +49,10 @@ int Run(const broker::Options& options, const std::vector<std::string>& command)
                              "; move it to a path with no space or colon"));
   }
   const bool first_process = getpid() == 1;
-  if ((first_process || getppid() == 1) && IsInContainer() && !sandbox::IsConfined()) {
-    broker::Log(protocol::LogLevel::kWarn,
-                "what `docker exec` or `kubectl exec` starts in this container is outside the "
-                "sandbox; to confine that too, use rdmashim-runtime");
+  if ((first_process || getppid() == 1) && host::IsInContainer() && !sandbox::IsConfined()) {
+    Log(LogLevel::kWarn,
+        "what `docker exec` or `kubectl exec` starts in this container is outside the "
+        "sandbox; to confine that too, use rdmashim-runtime");
   }
   verbs::Text error;
   if (!Enter(files->command, options, error)) return Fail(error.view());

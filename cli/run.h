@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "broker/config.h"
+#include "broker/configure.h"
 
 namespace rdmashim::cli {
 

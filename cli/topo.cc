@@ -8,18 +8,17 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "audit/auditor.h"
 #include "base/failure.h"
-#include "cli/reports.h"
+#include "base/json.h"
 #include "base/printable.h"
-#include "sandbox/enter.h"
+#include "cli/reports.h"
 #include "host/pci.h"
+#include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
 
-using broker::Json;
-using sysfs::Distance;
+using host::Distance;
 
 struct Leaf {
   std::string name;
@@ -45,9 +44,9 @@ std::vector<std::byte> EnclosingView() {
 
 Topology Survey(const policy::Policy& policy, const broker::Options& options,
                 const std::string& root) {
-  const broker::Grant grant = broker::GrantOf(policy, options, root);
-  const broker::GpuGrant gpus(policy, options.gpus, sysfs::ScanGpus(root), root);
-  const sysfs::BuiltView view(broker::SelectionOf(policy, grant, gpus, root));
+  const grant::Grant grant(policy, options.narrowing, host::ScanGpus(root), root);
+  const grant::GpuGrant& gpus = grant.gpus;
+  const sysfs::BuiltView view(grant.Selection(policy));
   const std::vector<std::byte> enclosing = EnclosingView();
   const auto hidden = [&](const std::string& path) {
     return view.get().Hides(path) ||
@@ -55,31 +54,31 @@ Topology Survey(const policy::Policy& policy, const broker::Options& options,
   };
 
   Topology topology;
-  for (const auto* list : {&grant.warnings(), &gpus.warnings(), &view.warnings()}) {
+  for (const auto* list : {&grant.rdma.warnings(), &gpus.warnings(), &view.warnings()}) {
     topology.warnings.insert(topology.warnings.end(), list->begin(), list->end());
   }
-  for (const broker::GrantedGpu& gpu : gpus.gpus()) {
+  for (const grant::GrantedGpu& gpu : gpus.gpus()) {
     if ((policy.enforce && !gpu.granted) || hidden(gpu.function)) continue;
     topology.gpus.push_back({absl::StrCat("GPU", gpu.index), gpu.function,
                              absl::StrCat(gpu.model, gpu.uuid.empty() ? "" : " ", gpu.uuid)});
   }
-  for (const std::string& name : sysfs::ListFolder(root + "/class/infiniband")) {
+  for (const std::string& name : ListFolder(root + "/class/infiniband")) {
     const std::string link = absl::StrCat(root, "/class/infiniband/", name);
-    const std::string folder = sysfs::Canonical(link);
+    const std::string folder = Canonical(link);
     if (hidden(link) || hidden(folder)) continue;
     if (folder.empty()) {
       topology.warnings.push_back(link + " leads nowhere, and is left out");
       continue;
     }
     topology.nics.push_back(
-        {name, sysfs::PciFunctionOf(folder), sysfs::ReadAttribute(folder + "/ports/1/link_layer")});
+        {name, host::PciFunctionOf(folder), ReadAttribute(folder + "/ports/1/link_layer")});
   }
   return topology;
 }
 
 std::optional<Distance> Between(const Leaf& gpu, const Leaf& nic) {
   if (gpu.function.empty() || nic.function.empty()) return std::nullopt;
-  return sysfs::DistanceBetween(gpu.function, nic.function);
+  return host::DistanceBetween(gpu.function, nic.function);
 }
 
 // By default NCCL uses GPUDirect RDMA only through switches.
@@ -110,11 +109,11 @@ void Plant(Branch& top, const Leaf& leaf) {
     top.children["Not on PCI"].children[label];
     return;
   }
-  const int node = sysfs::NumaNodeOf(leaf.function);
+  const int node = host::NumaNodeOf(leaf.function);
   Branch* at = &top.children[node < 0 ? "NUMA node unknown" : absl::StrCat("NUMA node ", node)];
-  at = &at->children[sysfs::BaseName(sysfs::HostBridgeOf(leaf.function))];
-  for (const std::string& step : sysfs::PciChain(leaf.function)) {
-    at = &at->children[sysfs::BaseName(step)];
+  at = &at->children[BaseName(host::HostBridgeOf(leaf.function))];
+  for (const std::string& step : host::PciChain(leaf.function)) {
+    at = &at->children[BaseName(step)];
   }
   absl::StrAppend(&at->label, "  ", label);
 }
@@ -172,10 +171,10 @@ void Print(const Topology& topology) {
 Json ToJson(const Topology& topology) {
   const auto describe = [](const Leaf& leaf) {
     Json json = {{"name", leaf.name}, {"pci_path", Json::array()}, {"numa_node", nullptr}};
-    for (const std::string& step : sysfs::PciChain(leaf.function)) {
-      json["pci_path"].push_back(sysfs::BaseName(step));
+    for (const std::string& step : host::PciChain(leaf.function)) {
+      json["pci_path"].push_back(BaseName(step));
     }
-    const int node = leaf.function.empty() ? -1 : sysfs::NumaNodeOf(leaf.function);
+    const int node = leaf.function.empty() ? -1 : host::NumaNodeOf(leaf.function);
     if (node >= 0) json["numa_node"] = node;
     return json;
   };
@@ -200,19 +199,19 @@ Json ToJson(const Topology& topology) {
 
 int Topo(const broker::Options& options, const std::string& capture, Output output) {
   // A capture is mostly unpacked as a folder that holds "sys" and "proc".
-  std::string root = capture.empty() ? "/sys" : sysfs::Canonical(capture + "/sys");
-  if (root.empty()) root = sysfs::Canonical(capture);
+  std::string root = capture.empty() ? "/sys" : Canonical(capture + "/sys");
+  if (root.empty()) root = Canonical(capture);
   std::error_code error;
   if (!root.ends_with("/sys") || !std::filesystem::is_directory(root + "/devices", error)) {
     return Fail(absl::StrCat(capture.empty() ? root : capture,
                              " is no readable copy of /sys; name a folder that holds sys/devices"));
   }
-  const absl::StatusOr<broker::PolicyFile> file = broker::LoadPolicy(options.policy);
+  const absl::StatusOr<policy::PolicyFile> file = policy::LoadPolicy(options.policy);
   if (!file.ok()) return Fail(file.status());
   Topology topology = Survey(file->policy, options, root);
   WarnOfFarGpus(topology);
   if (output == Output::kJson) {
-    std::cout << broker::Dump(ToJson(topology)) << "\n";
+    std::cout << Dump(ToJson(topology)) << "\n";
   } else {
     Print(topology);
   }

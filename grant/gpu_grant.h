@@ -6,24 +6,22 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "nvidia/nodes.h"
-#include "policy/policy.h"
-#include "protocol/handshake.h"
 #include "host/gpus.h"
+#include "policy/policy.h"
 #include "sysfs_overlay/view_builder.h"
 
-namespace rdmashim::broker {
+namespace rdmashim::grant {
 
-struct GrantedGpu : sysfs::Gpu {
+struct GrantedGpu : host::Gpu {
   // Points into this.
   [[nodiscard]] policy::Need AsNeed() const;
 
   bool granted = false;
 };
 
-struct GpuNode : dmabuf::Node {
+struct GpuNode : nvidia::Node {
   [[nodiscard]] bool passed_through() const {
-    return kind == dmabuf::NodeKind::kStorage || kind == dmabuf::NodeKind::kGdrcopy;
+    return kind == nvidia::NodeKind::kStorage || kind == nvidia::NodeKind::kGdrcopy;
   }
 
   bool granted = false;
@@ -35,7 +33,7 @@ class GpuGrant {
   // `wanted` narrows the policy's list, unless it is empty, and so do the numbers in `nodes`. GPUs
   // are matched now, and one that appears later is not granted.
   GpuGrant(const policy::Policy& policy, const std::vector<std::string>& wanted,
-           std::vector<sysfs::Gpu> gpus, const std::string& root = "/sys",
+           std::vector<host::Gpu> gpus, const std::string& root = "/sys",
            const std::optional<std::vector<dev_t>>& nodes = std::nullopt);
 
   [[nodiscard]] const std::vector<GrantedGpu>& gpus() const { return gpus_; }
@@ -46,12 +44,12 @@ class GpuGrant {
 
   [[nodiscard]] const std::string& driver_version() const { return driver_version_; }
   // The branch whose rows apply.
-  [[nodiscard]] unsigned driver() const;
+  [[nodiscard]] unsigned driver() const { return host::NearestKnownBranch(driver_version_); }
   [[nodiscard]] absl::Status CheckDriver(const policy::Policy& policy) const;
 
-  // The nodes that no sandbox process may open itself, given the text of /proc/devices.
-  [[nodiscard]] std::vector<protocol::NodePattern> Guarded(const policy::Policy& policy,
-                                                           const std::string& devices) const;
+  // The majors that no sandbox process may open itself, given the text of /proc/devices.
+  [[nodiscard]] std::vector<unsigned> GuardedMajors(const policy::Policy& policy,
+                                                    const std::string& devices) const;
   [[nodiscard]] std::optional<GpuNode> Find(const policy::Policy& policy, dev_t number) const;
 
   void Narrow(const policy::Policy& policy, sysfs::Selection& selection) const;
@@ -59,7 +57,7 @@ class GpuGrant {
  private:
   [[nodiscard]] bool Any() const;
   [[nodiscard]] std::optional<GpuNode> Judge(const policy::Policy& policy,
-                                             const std::optional<dmabuf::Node>& found) const;
+                                             const std::optional<nvidia::Node>& found) const;
   [[nodiscard]] bool GrantsCapability(unsigned minor) const;
 
   std::string root_;
@@ -69,7 +67,4 @@ class GpuGrant {
   std::string driver_version_;
 };
 
-// Whether the tables have been checked against this version.
-bool IsKnownDriver(const std::string& version);
-
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::grant

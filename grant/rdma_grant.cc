@@ -8,10 +8,10 @@
 #include "absl/strings/str_join.h"
 #include "policy/policy.h"
 
-namespace rdmashim::broker {
+namespace rdmashim::grant {
 namespace {
 
-using sysfs::RdmaDevice;
+using host::RdmaDevice;
 
 bool Matches(const std::string& pattern, const RdmaDevice& device) {
   return policy::DeviceMatches(pattern, device.name, device.pci_address);
@@ -34,10 +34,10 @@ std::optional<GrantedDevice> LeastGranted(const std::vector<GrantedDevice>& devi
 
 }  // namespace
 
-Grant::Grant(const std::vector<Patterns>& lists, std::string sysfs,
-             const std::optional<std::vector<dev_t>>& nodes)
+RdmaGrant::RdmaGrant(const std::vector<Patterns>& lists, std::string sysfs,
+                     const std::optional<std::vector<dev_t>>& nodes)
     : sysfs_(std::move(sysfs)), restricted_(!lists.empty() || nodes) {
-  for (const RdmaDevice& device : sysfs::ListRdmaDevices(sysfs_)) {
+  for (const RdmaDevice& device : host::ListRdmaDevices(sysfs_)) {
     const bool listed = !nodes || std::ranges::count(*nodes, device.number) != 0;
     initial_.push_back({device, listed && std::ranges::all_of(lists, [&](const Patterns& patterns) {
                                   return std::ranges::any_of(patterns, [&](const auto& one) {
@@ -57,7 +57,7 @@ Grant::Grant(const std::vector<Patterns>& lists, std::string sysfs,
 
 // A number is reused when its device is removed, so it must still be the same device. One that was
 // in another network namespace had no GUID to read.
-GrantedDevice Grant::Judge(const RdmaDevice& device) const {
+GrantedDevice RdmaGrant::Judge(const RdmaDevice& device) const {
   const auto same = [&](const GrantedDevice& known) {
     return known.granted && (known.guid == device.guid || known.guid == 0) &&
            known.pci_address == device.pci_address && known.number == device.number;
@@ -65,27 +65,27 @@ GrantedDevice Grant::Judge(const RdmaDevice& device) const {
   return {device, !restricted_ || std::ranges::any_of(initial_, same)};
 }
 
-std::vector<GrantedDevice> Grant::Present() const {
+std::vector<GrantedDevice> RdmaGrant::Present() const {
   std::vector<GrantedDevice> present;
-  for (const RdmaDevice& device : sysfs::ListRdmaDevices(sysfs_)) present.push_back(Judge(device));
+  for (const RdmaDevice& device : host::ListRdmaDevices(sysfs_)) present.push_back(Judge(device));
   return present;
 }
 
 // A host may have hundreds of devices, and libraries look each one up.
-std::optional<GrantedDevice> Grant::Find(dev_t number) const {
+std::optional<GrantedDevice> RdmaGrant::Find(dev_t number) const {
   const auto known = std::ranges::find(initial_, number, &RdmaDevice::number);
   const auto again =
-      known == initial_.end() ? std::nullopt : sysfs::ReadRdmaDevice(known->node, sysfs_);
+      known == initial_.end() ? std::nullopt : host::ReadRdmaDevice(known->node, sysfs_);
   if (again && again->number == number) return Judge(*again);
   const std::vector<GrantedDevice> present = Present();
   const auto device = std::ranges::find(present, number, &RdmaDevice::number);
   return device == present.end() ? std::nullopt : std::optional(*device);
 }
 
-bool Grant::GrantsName(const std::string& name) const {
+bool RdmaGrant::GrantsName(const std::string& name) const {
   return !restricted_ || std::ranges::any_of(initial_, [&](const GrantedDevice& known) {
-    if (!known.granted || sysfs::ReadAttribute(absl::StrCat(sysfs_, "/class/infiniband_verbs/",
-                                                            known.node, "/ibdev")) != name) {
+    if (!known.granted || ReadAttribute(absl::StrCat(sysfs_, "/class/infiniband_verbs/", known.node,
+                                                     "/ibdev")) != name) {
       return false;
     }
     const std::optional<GrantedDevice> device = Find(known.number);
@@ -93,7 +93,7 @@ bool Grant::GrantsName(const std::string& name) const {
   });
 }
 
-GrantedDevice Grant::FindByGuid(uint64_t guid) const {
+GrantedDevice RdmaGrant::FindByGuid(uint64_t guid) const {
   std::optional<GrantedDevice> device = LeastGranted(initial_, guid);
   if (!device) device = LeastGranted(Present(), guid);
   if (device) return *device;
@@ -102,4 +102,4 @@ GrantedDevice Grant::FindByGuid(uint64_t guid) const {
   return unlisted;
 }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::grant

@@ -10,13 +10,13 @@
 
 #include "host/rdma_devices.h"
 
-namespace rdmashim::broker {
+namespace rdmashim::grant {
 
-struct GrantedDevice : sysfs::RdmaDevice {
+struct GrantedDevice : host::RdmaDevice {
   bool granted = false;
 };
 
-class Grant {
+class RdmaGrant {
  public:
   using Patterns = std::vector<std::string>;
 
@@ -24,8 +24,8 @@ class Grant {
   // matched now, so renaming a device later gains nothing. With no list at all, every device is
   // granted, also those that appear later.
   // `nodes` is one more list, of node numbers.
-  explicit Grant(const std::vector<Patterns>& lists, std::string sysfs = "/sys",
-                 const std::optional<std::vector<dev_t>>& nodes = std::nullopt);
+  explicit RdmaGrant(const std::vector<Patterns>& lists, std::string sysfs = "/sys",
+                     const std::optional<std::vector<dev_t>>& nodes = std::nullopt);
 
   // One message for each pattern that matches no device.
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
@@ -47,11 +47,11 @@ class Grant {
   [[nodiscard]] GrantedDevice FindByGuid(uint64_t guid) const;
 
  private:
-  [[nodiscard]] GrantedDevice Judge(const sysfs::RdmaDevice& device) const;
+  [[nodiscard]] GrantedDevice Judge(const host::RdmaDevice& device) const;
   std::string sysfs_;
   bool restricted_;
   std::vector<GrantedDevice> initial_;
   std::vector<std::string> warnings_;
 };
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::grant

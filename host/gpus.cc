@@ -14,7 +14,7 @@
 #include "base/files.h"
 #include "host/pci.h"
 
-namespace rdmashim::sysfs {
+namespace rdmashim::host {
 namespace {
 
 // Names that differ in a number, such as PCI addresses, in that number's order.
@@ -61,6 +61,10 @@ std::vector<Gpu> GpusOfNodes(const std::string& dev) {
   return gpus;
 }
 
+unsigned BranchOf(const std::string& version) {
+  return static_cast<unsigned>(strtoul(version.c_str(), nullptr, 10));
+}
+
 }  // namespace
 
 std::vector<Gpu> ListGpus(const std::string& root) {
@@ -102,6 +106,32 @@ std::string NvidiaDriverVersion(const std::string& root) {
   return "";
 }
 
+bool IsKnownDriver(const std::string& version) {
+  return BranchOf(version) >= nvidia::kOldestDriver && BranchOf(version) <= nvidia::kNewestDriver;
+}
+
+unsigned NearestKnownBranch(const std::string& version) {
+  const unsigned branch = BranchOf(version);
+  return branch == 0 ? nvidia::kNewestDriver
+                     : std::clamp(branch, nvidia::kOldestDriver, nvidia::kNewestDriver);
+}
+
+std::optional<nvidia::Node> FindNvidiaNode(dev_t number) {
+  // The other majors are read afresh, as nvidia-uvm is often loaded late.
+  const std::string devices =
+      major(number) == nvidia::kNvidiaMajor ? "" : ReadWholeFile("/proc/devices").value_or("");
+  return nvidia::FindNode(nvidia::NvidiaMajors(devices), number);
+}
+
+std::string MigCapabilityName(unsigned minor) {
+  std::ifstream minors("/proc/driver/nvidia-caps/mig-minors");
+  std::string name;
+  for (unsigned number = 0; minors >> name >> number;) {
+    if (number == minor) return name;
+  }
+  return "";
+}
+
 std::vector<std::string> ScanNvSwitches(const std::string& root) {
   std::vector<std::string> switches = Scan(root, "0x0680");
   for (std::string& entry : switches) entry = FunctionAt(root, entry);
@@ -109,4 +139,4 @@ std::vector<std::string> ScanNvSwitches(const std::string& root) {
   return switches;
 }
 
-}  // namespace rdmashim::sysfs
+}  // namespace rdmashim::host

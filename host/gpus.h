@@ -5,9 +5,17 @@
 #include <string>
 #include <vector>
 
-namespace rdmashim::sysfs {
+#include "base/path.h"
+#include "nvidia/abi.h"
+#include "nvidia/nodes.h"
+#include "nvidia/rows.h"
+
+namespace rdmashim::host {
 
 struct Gpu {
+  // Needs `minor`.
+  [[nodiscard]] dev_t node_number() const { return makedev(nvidia::kNvidiaMajor, *minor); }
+
   unsigned index = 0;  // in the order of the PCI addresses, as nvidia-smi counts on the host
   std::string pci_address;
   std::string function;  // its canonical folder; empty if /sys lacks it
@@ -28,7 +36,19 @@ std::vector<Gpu> ScanGpus(const std::string& root = "/sys");
 // Such as "580.142". Empty if no driver says.
 std::string NvidiaDriverVersion(const std::string& root = "/sys");
 
+// Whether the tables have been checked against this version.
+bool IsKnownDriver(const std::string& version);
+
+// The branch of the tables that is nearest to this version.
+unsigned NearestKnownBranch(const std::string& version);
+
+std::optional<nvidia::Node> FindNvidiaNode(dev_t number);
+
+// What /dev/nvidia-caps/nvidia-capN stands for, such as "gpu0/gi1/access". Empty if it is not
+// MIG's.
+std::string MigCapabilityName(unsigned minor);
+
 // Canonical folders. This scans every PCI function.
 std::vector<std::string> ScanNvSwitches(const std::string& root = "/sys");
 
-}  // namespace rdmashim::sysfs
+}  // namespace rdmashim::host

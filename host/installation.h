@@ -4,7 +4,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace rdmashim::cli {
+namespace rdmashim::host {
 
 struct Installation {
   std::string command;  // the one that is running
@@ -14,4 +14,4 @@ struct Installation {
 // The library stands beside the commands in a build tree, and at a fixed distance once installed.
 absl::StatusOr<Installation> FindInstallation();
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim::host

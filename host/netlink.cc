@@ -10,7 +10,7 @@
 
 #include "absl/cleanup/cleanup.h"
 
-namespace rdmashim::sysfs {
+namespace rdmashim::host {
 namespace {
 
 // Zeros where the bytes run out.
@@ -130,4 +130,4 @@ std::optional<pid_t> QpCreator(uint32_t device_index, uint32_t port, uint32_t qp
   return Attributes::Parse(answer.messages[0].body).Number(RDMA_NLDEV_ATTR_RES_PID);
 }
 
-}  // namespace rdmashim::sysfs
+}  // namespace rdmashim::host

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-namespace rdmashim::sysfs {
+namespace rdmashim::host {
 
 // The body of a message, or of a nested attribute.
 class Attributes {
@@ -68,4 +68,4 @@ Answer AskKernel(unsigned command, bool dump, const Attributes& attributes);
 // namespace.
 std::optional<pid_t> QpCreator(uint32_t device_index, uint32_t port, uint32_t qp_number);
 
-}  // namespace rdmashim::sysfs
+}  // namespace rdmashim::host

@@ -1,6 +1,5 @@
 #include "host/nodes.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
@@ -8,14 +7,10 @@
 #include <filesystem>
 #include <set>
 
-#include "absl/status/status.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "base/unique_fd.h"
 
-namespace rdmashim::sandbox {
+namespace rdmashim::host {
 namespace {
 
 namespace fs = std::filesystem;
@@ -83,25 +78,6 @@ std::vector<std::string> NodePaths(const std::string& mountinfo) {
   return {paths.begin(), paths.end()};
 }
 
-std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
-                                                std::optional<dev_t> cm_node) {
-  // The first few dozen nodes have this major; the modules allocate others for the rest.
-  constexpr unsigned kInfinibandMajor = 231;
-  std::set<unsigned> majors = {kInfinibandMajor};
-  for (const absl::string_view line : absl::StrSplit(devices, '\n')) {
-    const std::pair<std::string, std::string> fields = absl::StrSplit(line, ' ', absl::SkipEmpty());
-    unsigned number = 0;
-    if (absl::StartsWith(fields.second, "infiniband") && absl::SimpleAtoi(fields.first, &number)) {
-      majors.insert(number);
-    }
-  }
-  std::vector<protocol::NodePattern> patterns;
-  patterns.reserve(majors.size() + 1);
-  for (const unsigned number : majors) patterns.push_back(AllOfMajor(number));
-  if (cm_node) patterns.push_back({*cm_node, UINT64_MAX});
-  return patterns;
-}
-
 std::vector<HostNode> HostNodes() {
   std::vector<HostNode> nodes;
   for (const std::string folder : {kNodeFolders[0], "/dev", kNodeFolders[1], kNodeFolders[2]}) {
@@ -122,16 +98,4 @@ std::vector<HostNode> HostNodes() {
   return nodes;
 }
 
-absl::StatusOr<std::string> ReadProcFile(const std::string& path, size_t most) {
-  const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string text;
-  std::array<char, 4096> chunk{};
-  ssize_t size = -1;
-  while (file && text.size() < most && (size = read(file.get(), chunk.data(), chunk.size())) > 0) {
-    text.append(chunk.data(), static_cast<size_t>(size));
-  }
-  if (size < 0) return absl::ErrnoToStatus(errno, "cannot read " + path);
-  return text;
-}
-
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim::host

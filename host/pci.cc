@@ -6,7 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "base/files.h"
 
-namespace rdmashim::sysfs {
+namespace rdmashim::host {
 
 bool IsPciAddress(std::string_view name) {
   const size_t size = name.size();
@@ -61,4 +61,4 @@ Distance DistanceBetween(const std::string& function, const std::string& other) 
   return one_switch ? Distance::kPix : Distance::kPxb;
 }
 
-}  // namespace rdmashim::sysfs
+}  // namespace rdmashim::host

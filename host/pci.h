@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace rdmashim::sysfs {
+namespace rdmashim::host {
 
 // Such as 0000:1a:00.0. A domain may have more digits.
 bool IsPciAddress(std::string_view name);
@@ -34,4 +34,4 @@ const DistanceInfo& InfoOf(Distance distance);
 
 Distance DistanceBetween(const std::string& function, const std::string& other);
 
-}  // namespace rdmashim::sysfs
+}  // namespace rdmashim::host

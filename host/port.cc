@@ -7,7 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
-namespace rdmashim::sysfs {
+namespace rdmashim::host {
 
 Port::Port(const RdmaDevice& device, unsigned number)
     : folder_(absl::StrCat(device.folder, "/ports/", number, "/")) {}
@@ -66,4 +66,4 @@ bool Port::HasLid(uint16_t lid) const {
   return base != 0 && base >> low_bits == uint32_t{lid} >> low_bits;
 }
 
-}  // namespace rdmashim::sysfs
+}  // namespace rdmashim::host

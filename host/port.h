@@ -9,7 +9,7 @@
 
 #include "host/rdma_devices.h"
 
-namespace rdmashim::sysfs {
+namespace rdmashim::host {
 
 class Port {
  public:
@@ -33,4 +33,4 @@ class Port {
   std::string folder_;
 };
 
-}  // namespace rdmashim::sysfs
+}  // namespace rdmashim::host

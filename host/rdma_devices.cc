@@ -4,13 +4,14 @@
 
 #include <algorithm>
 #include <charconv>
+#include <set>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "host/pci.h"
 
-namespace rdmashim::sysfs {
+namespace rdmashim::host {
 namespace {
 
 std::optional<dev_t> ReadDeviceNumber(const std::string& path) {
@@ -68,4 +69,15 @@ std::optional<dev_t> CmNodeNumber(const std::string& root) {
   return ReadDeviceNumber(root + "/class/misc/rdma_cm/dev");
 }
 
-}  // namespace rdmashim::sysfs
+std::vector<std::string> RdmaFolders(const std::string& root) {
+  std::set<std::string> folders;
+  for (const std::string& name : ListFolder(root + "/class/infiniband")) {
+    const std::string path = Canonical(absl::StrCat(root, "/class/infiniband/", name));
+    const std::string function = PciFunctionOf(path);
+    folders.insert(function.empty() ? ParentOf(path) : function);
+  }
+  folders.erase("");
+  return {folders.begin(), folders.end()};
+}
+
+}  // namespace rdmashim::host

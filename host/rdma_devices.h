@@ -10,7 +10,7 @@
 
 #include "base/files.h"
 
-namespace rdmashim::sysfs {
+namespace rdmashim::host {
 
 struct RdmaDevice {
   std::string name;  // mlx5_0
@@ -31,4 +31,7 @@ std::vector<RdmaDevice> ListRdmaDevices(const std::string& root = "/sys");
 // The number of /dev/infiniband/rdma_cm, if its module is loaded.
 std::optional<dev_t> CmNodeNumber(const std::string& root = "/sys");
 
-}  // namespace rdmashim::sysfs
+// The folders in /sys of every RDMA device, or of its PCI function if it has one.
+std::vector<std::string> RdmaFolders(const std::string& root = "/sys");
+
+}  // namespace rdmashim::host

@@ -14,7 +14,7 @@ using protocol::Op;
 
 Result GiveUp(const char* message) {
   static constinit std::atomic<bool> said = false;
-  if (!said.exchange(true)) Report(protocol::LogLevel::kError, message);
+  if (!said.exchange(true)) Report(LogLevel::kError, message);
   return -EIO;
 }
 

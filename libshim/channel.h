@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "base/signals.h"
 #include "libshim/result.h"
 #include "protocol/call.h"
-#include "base/signals.h"
 
 namespace rdmashim::shim {
 
@@ -16,13 +16,12 @@ namespace rdmashim::shim {
 // stay open, for the case that the broker never answers.
 template <typename Attempt>
 Result Uninterrupted(Attempt attempt) {
-  using sandbox::SignalBit;
   constexpr uint64_t kOpen = SignalBit(SIGHUP) | SignalBit(SIGINT) | SignalBit(SIGQUIT) |
                              SignalBit(SIGTERM) | SignalBit(SIGSYS);
-  const sandbox::BlockedSignals blocked(~kOpen);
+  const BlockedSignals blocked(~kOpen);
   Result result = attempt();
   if (result != -EINTR) return result;
-  const sandbox::BlockedSignals all;
+  const BlockedSignals all;
   while (result == -EINTR) result = attempt();
   return result;
 }

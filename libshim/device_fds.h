@@ -6,9 +6,9 @@
 
 #include <sys/types.h>
 
+#include "base/unique_fd.h"
 #include "libshim/process.h"
 #include "protocol/call.h"
-#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 

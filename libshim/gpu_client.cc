@@ -7,26 +7,27 @@
 #include <atomic>
 #include <cstring>
 
-#include "nvidia/escapes.h"
+#include "base/proc_folder.h"
+#include "base/signals.h"
+#include "dmabuf/abi.h"
 #include "libshim/device_fds.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/slot.h"
 #include "libshim/user_memory.h"
-#include "base/proc_folder.h"
-#include "base/signals.h"
+#include "nvidia/escapes.h"
 
 namespace rdmashim::shim {
 namespace {
 
-using dmabuf::Escape;
+using nvidia::Escape;
 using protocol::Op;
 
 // -1 if it is no NVIDIA node.
 int NvidiaMinor(int fd) {
   struct stat status {};
   const bool nvidia = Syscall(SYS_fstat, fd, &status) == 0 && S_ISCHR(status.st_mode) &&
-                      major(status.st_rdev) == dmabuf::kNvidiaMajor;
+                      major(status.st_rdev) == nvidia::kNvidiaMajor;
   return nvidia ? static_cast<int>(minor(status.st_rdev)) : -1;
 }
 
@@ -42,29 +43,29 @@ Result SendInspected(Slot& slot, int fd, uint32_t request, void* argument) {
 }
 
 // So that CUDA reports no dma-buf support, and libraries choose another route from the start.
-void HideDmabufSupport(const dmabuf::Control& control) {
-  if (control.cmd != dmabuf::kGpuGetInfo || control.status != 0 || control.paramsSize == 0) return;
+void HideDmabufSupport(const nvidia::Control& control) {
+  if (control.cmd != nvidia::kGpuGetInfo || control.status != 0 || control.paramsSize == 0) return;
   auto* const count = static_cast<uint32_t*>(ToPointer(control.params));
-  const size_t room = (control.paramsSize - sizeof *count) / sizeof(dmabuf::GpuInfo);
-  for (dmabuf::GpuInfo& info :
-       std::span(reinterpret_cast<dmabuf::GpuInfo*>(count + 1), std::min<size_t>(*count, room))) {
-    if ((info.index & 0xffffff) == dmabuf::kDmabufCapability) info.data = 0;
+  const size_t room = (control.paramsSize - sizeof *count) / sizeof(nvidia::GpuInfo);
+  for (nvidia::GpuInfo& info :
+       std::span(reinterpret_cast<nvidia::GpuInfo*>(count + 1), std::min<size_t>(*count, room))) {
+    if ((info.index & 0xffffff) == nvidia::kDmabufCapability) info.data = 0;
   }
 }
 
 // The nvidiactl fd that `client` was made on, or -1.
 int FindOwner(Slot& slot, uint32_t client) {
   const auto owns = [&](int fd) {
-    return NvidiaMinor(fd) == dmabuf::kControlMinor &&
-           dmabuf::OwnsClient(client, [&](dmabuf::Control& question) {
-             return SendInspected(slot, fd, dmabuf::kControlRequest, &question);
+    return NvidiaMinor(fd) == nvidia::kControlMinor &&
+           dmabuf::OwnsClient(client, [&](nvidia::Control& question) {
+             return SendInspected(slot, fd, nvidia::kControlRequest, &question);
            });
   };
   static constinit std::atomic<int> last = -1;
   int owner = last;
   if (owns(owner)) return owner;
   owner = -1;
-  sandbox::ForEachNumber("/proc/thread-self/fd", [&](int fd) {
+  ForEachNumber("/proc/thread-self/fd", [&](int fd) {
     if (owner < 0 && owns(fd)) owner = fd;
   });
   return last = owner;
@@ -78,7 +79,7 @@ Result Export(Slot& slot, int fd, const Escape& escape, void* argument) {
   const int target = Syscall(SYS_fcntl, head.fd, F_GETFD) < 0 ? -1 : head.fd;
 
   // The broker asks again if the call was interrupted, which now only a stop can do.
-  const sandbox::BlockedSignals blocked;
+  const BlockedSignals blocked;
   Result result = -protocol::kUnknownFile;
   for (int attempt = 0; attempt < 8 && result == -protocol::kUnknownFile; ++attempt) {
     std::memcpy(slot.mailbox().request.data(), argument, escape.size);
@@ -96,18 +97,18 @@ void Trace(int fd, const Escape& escape, const std::byte* argument, Result resul
   verbs::Text text;
   text.Add("[%ld] fd %d %s(%#x) = %ld, status %#x", Syscall(SYS_gettid), fd, escape.name,
            word(escape.inner_offset), result, word(escape.status_offset));
-  Report(protocol::LogLevel::kTrace, text.view());
+  Report(LogLevel::kTrace, text.view());
 }
 
 }  // namespace
 
 const Escape* FindInspectedEscape(int fd, uint32_t request) {
-  const Escape* escape = dmabuf::FindEscape(request);
+  const Escape* escape = nvidia::FindEscape(request);
   if (escape == nullptr) return nullptr;
   const int saved = errno;
   const int minor = NvidiaMinor(fd);
   errno = saved;
-  return minor >= 0 && minor != dmabuf::kModesetMinor ? escape : nullptr;
+  return minor >= 0 && minor != nvidia::kModesetMinor ? escape : nullptr;
 }
 
 Result GpuIoctl(int fd, uint32_t request, const Escape& escape, void* argument) {
@@ -115,17 +116,17 @@ Result GpuIoctl(int fd, uint32_t request, const Escape& escape, void* argument) 
   if (const Result result = Process::Attach(process); result < 0) return result;
   Slot slot(*process);
   auto* const bytes = static_cast<std::byte*>(argument);
-  Result result = escape.inner == dmabuf::Inner::kExport
+  Result result = escape.inner == nvidia::Inner::kExport
                       ? Export(slot, fd, escape, argument)
                       : SendInspected(slot, fd, request, argument);
   if (result == -protocol::kRefusedInStatus) {
     if (!IsUsable(argument, escape.size, Use::kWrite)) return -EFAULT;
     verbs::Store({bytes + escape.status_offset, sizeof(uint32_t)},
-                 dmabuf::RefusalStatus(escape.inner));
+                 nvidia::RefusalStatus(escape.inner));
     result = 0;
-  } else if (result == 0 && escape.inner == dmabuf::Inner::kControl &&
+  } else if (result == 0 && escape.inner == nvidia::Inner::kControl &&
              process->mailbox.load()->hides_dmabuf) {
-    HideDmabufSupport(verbs::Load<dmabuf::Control>({bytes, escape.size}));
+    HideDmabufSupport(verbs::Load<nvidia::Control>({bytes, escape.size}));
   }
   if (settings.tracing()) Trace(fd, escape, bytes, result);
   return result;

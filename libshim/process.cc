@@ -6,12 +6,12 @@
 
 #include <cstring>
 
+#include "base/signals.h"
+#include "base/unique_fd.h"
 #include "libshim/channel.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/user_memory.h"
-#include "base/signals.h"
-#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -32,7 +32,7 @@ class SetUpLock {
   }
 
  private:
-  sandbox::BlockedSignals blocked_;
+  BlockedSignals blocked_;
   std::atomic<uint32_t>& word_;
 };
 
@@ -112,7 +112,7 @@ Result Process::MapWindow() {
   const UniqueFd memfd(received);
   if (MapSlots(memfd.get()) < 0) {
     Report(
-        protocol::LogLevel::kError,
+        LogLevel::kError,
         "cannot map the sealed window; the program must leave the lowest 2 MiB of addresses free");
     return -ENOMEM;
   }

@@ -8,13 +8,11 @@
 #include <atomic>
 #include <cstring>
 
-#include "libshim/settings.h"
 #include "base/capabilities.h"
+#include "libshim/settings.h"
 #include "verbs/describe.h"
 
 namespace rdmashim::shim {
-
-using protocol::LogLevel;
 
 void Report(LogLevel level, std::string_view message) {
   if (level > settings.level) return;
@@ -41,8 +39,7 @@ void ExplainMemlock(const verbs::Request& request) {
   rlimit limit{};
   if (!request.Read(verbs::Role::kStart) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
       limit.rlim_cur == RLIM_INFINITY ||
-      (sandbox::EffectiveCapabilities() & sandbox::CapabilityBit(CAP_IPC_LOCK)) != 0 ||
-      said.exchange(true)) {
+      (EffectiveCapabilities() & CapabilityBit(CAP_IPC_LOCK)) != 0 || said.exchange(true)) {
     return;
   }
   verbs::Text text;

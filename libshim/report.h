@@ -3,14 +3,14 @@
 
 #include <string_view>
 
-#include "libshim/result.h"
 #include "base/log_level.h"
+#include "libshim/result.h"
 #include "verbs/request.h"
 
 namespace rdmashim::shim {
 
 // Writes "rdmashim: ", the message and a newline in one piece.
-void Report(protocol::LogLevel level, std::string_view message);
+void Report(LogLevel level, std::string_view message);
 
 // Reports a write that is no command, the first time only, and returns its result.
 Result ReportBadWrite(const verbs::DecodeError& error);

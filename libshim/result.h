@@ -5,10 +5,9 @@
 #include <cerrno>
 #include <cstdint>
 
-namespace rdmashim::shim {
+#include "base/result.h"
 
-// What a system call returns: a value, or minus an errno.
-using Result = long;
+namespace rdmashim::shim {
 
 // Never a cancellation point, and never one of the shim's own wrappers.
 template <typename... Args>

@@ -6,10 +6,10 @@
 namespace rdmashim::shim {
 
 struct Settings {
-  protocol::LogLevel level = protocol::LogLevel::kWarn;
+  LogLevel level = LogLevel::kWarn;
   bool early_check = true;
 
-  [[nodiscard]] bool tracing() const { return level == protocol::LogLevel::kTrace; }
+  [[nodiscard]] bool tracing() const { return level == LogLevel::kTrace; }
 };
 
 inline constinit Settings settings;

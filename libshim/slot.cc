@@ -5,11 +5,11 @@
 
 #include <cstring>
 
+#include "base/fd_passing.h"
 #include "libshim/channel.h"
 #include "libshim/report.h"
 #include "libshim/user_memory.h"
 #include "policy/rules.h"
-#include "base/fd_passing.h"
 #include "verbs/layout.h"
 
 namespace rdmashim::shim {
@@ -85,7 +85,7 @@ Result Slot::Lend(std::initializer_list<int> fds) {
   const UniqueFd socket(borrowed);
   const char byte = 0;
   for (const int fd : fds) {
-    if (!sandbox::SendWithFd(socket.get(), &byte, 1, fd)) return -errno;
+    if (!SendWithFd(socket.get(), &byte, 1, fd)) return -errno;
   }
   return 0;
 }
@@ -102,7 +102,7 @@ Result Slot::Send(Op op, int fd, uint64_t operand, uint32_t request) {
                              .request = request}
                             .Send();
   if (message[0] != '\0') {
-    Report(protocol::LogLevel::kWarn, {message.data(), strnlen(message.data(), message.size())});
+    Report(LogLevel::kWarn, {message.data(), strnlen(message.data(), message.size())});
   }
   return result;
 }

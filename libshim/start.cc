@@ -13,6 +13,7 @@
 
 #include "libshim/next.h"
 
+#include "base/exit_status.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/visibility.h"
@@ -34,8 +35,8 @@ const char* Variable(char** environment, std::string_view name) {
 }
 
 [[noreturn]] void Stop(std::string_view message) {
-  if (!message.empty()) Report(protocol::LogLevel::kError, message);
-  _exit(protocol::kFailureStatus);
+  if (!message.empty()) Report(LogLevel::kError, message);
+  _exit(kFailureStatus);
 }
 
 using Path = std::array<char, PATH_MAX + 64>;
@@ -68,8 +69,8 @@ void FindCommand(Path& path) {
   const int saved = errno;
 
   const char* log_level = Variable(environment, "RDMASHIM_LOG");
-  const std::optional<protocol::LogLevel> level = protocol::ParseLogLevel(log_level);
-  if (!level) Stop(protocol::kBadLogLevel);
+  const std::optional<LogLevel> level = ParseLogLevel(log_level);
+  if (!level) Stop(kBadLogLevel);
   settings.level = *level;
   const char* early_check = Variable(environment, "RDMASHIM_EARLY_CHECK");
   settings.early_check = early_check == nullptr || strcmp(early_check, "0") != 0;

@@ -14,11 +14,11 @@
 #include <cstring>
 #include <tuple>
 
+#include "base/unique_fd.h"
 #include "libshim/channel.h"
 #include "libshim/device_fds.h"
 #include "libshim/result.h"
 #include "libshim/user_memory.h"
-#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 namespace {

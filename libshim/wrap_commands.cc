@@ -1,11 +1,11 @@
 // ioctl and write: the two ways to command a device.
 #include <cstdarg>
 
-#include "nvidia/escapes.h"
 #include "libshim/cm_client.h"
 #include "libshim/gpu_client.h"
 #include "libshim/next.h"
 #include "libshim/verbs_client.h"
+#include "nvidia/escapes.h"
 #include "verbs/abi.h"
 
 namespace rdmashim::shim {
@@ -26,8 +26,8 @@ RDMASHIM_WRAP(int, ioctl, (int fd, unsigned long request, ...)) {
   void* argument = va_arg(args, void*);
   va_end(args);
   const auto number = static_cast<uint32_t>(request);
-  if (dmabuf::kMayHaveInner[number & 0xff]) [[unlikely]] {
-    if (const dmabuf::Escape* escape = FindInspectedEscape(fd, number)) {
+  if (nvidia::kMayHaveInner[number & 0xff]) [[unlikely]] {
+    if (const nvidia::Escape* escape = FindInspectedEscape(fd, number)) {
       return static_cast<int>(ToLibc([&] { return GpuIoctl(fd, number, *escape, argument); }));
     }
   }

@@ -9,12 +9,12 @@
 #include <string_view>
 #include <utility>
 
+#include "base/unique_fd.h"
 #include "libshim/channel.h"
 #include "libshim/device_fds.h"
 #include "libshim/gpu_client.h"
 #include "libshim/next.h"
 #include "libshim/visibility.h"
-#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 namespace {

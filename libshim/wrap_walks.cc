@@ -12,10 +12,10 @@
 #include <cstring>
 #include <utility>
 
+#include "base/unique_fd.h"
 #include "libshim/next.h"
 #include "libshim/result.h"
 #include "libshim/visibility.h"
-#include "base/unique_fd.h"
 
 namespace rdmashim::shim {
 namespace {

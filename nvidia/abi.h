@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 
 inline constexpr unsigned kNvidiaMajor = 195;
 inline constexpr unsigned kModesetMinor = 254;
@@ -44,36 +44,4 @@ struct GpuInfo {
 };
 inline constexpr uint32_t kDmabufCapability = 0x3d;
 
-// How both layouts of nv_ioctl_export_to_dma_buf_fd_t begin.
-struct ExportHead {
-  int32_t fd;  // -1 makes a dma-buf; another fills more of one
-  uint32_t hClient;
-  uint32_t totalObjects;
-  uint32_t numObjects;
-  uint32_t index;
-  uint64_t totalSize;
-};
-
-// The driver does not bound totalObjects, which sizes an allocation. This is 512 GiB in the
-// smallest pieces that CUDA maps.
-inline constexpr uint32_t kMostExportedObjects = 1U << 18;
-
-// Whether `client` was made on the nvidiactl file that `issue` sends a control to. The driver
-// serves a client on no other file, and never answers this control from its cache.
-template <typename Issue>
-bool OwnsClient(uint32_t client, Issue issue) {
-  struct {
-    uint32_t hObject;
-    uint32_t index;
-    uint64_t result;
-  } question = {client, 2, 0};  // the object's class
-  Control control = {.hClient = client,
-                     .hObject = client,
-                     .cmd = 0xd02,  // NV0000_CTRL_CMD_CLIENT_GET_HANDLE_INFO
-                     .params = reinterpret_cast<uintptr_t>(&question),
-                     .paramsSize = sizeof question,
-                     .status = kInvalidClient};
-  return issue(control) == 0 && control.status == 0;
-}
-
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

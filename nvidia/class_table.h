@@ -8,7 +8,7 @@
 
 #include "nvidia/rows.h"
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 
 inline constexpr auto kClasses = std::to_array<Row>({
     {0x0000, "NV01_ROOT", kBasic},
@@ -113,4 +113,4 @@ inline constexpr auto kClasses = std::to_array<Row>({
     {0xd1fa, "NVD1FA_VIDEO_OFA", kVideo, 580},
 });
 
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

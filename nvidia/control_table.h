@@ -8,7 +8,7 @@
 
 #include "nvidia/rows.h"
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 
 inline constexpr auto kControls = std::to_array<Row>({
     {0x00000101, "NV0000_SYSTEM_GET_BUILD_VERSION", kBasic},
@@ -230,4 +230,4 @@ inline constexpr auto kControls = std::to_array<Row>({
     {0xcb33010c, "NV_CONF_COMPUTE_GPU_GET_KEY_ROTATION_STATE", kBasic, 550},
 });
 
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

@@ -6,7 +6,7 @@
 #include "nvidia/abi.h"
 #include "nvidia/ioctl_table.h"
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 
 // Another driver's ioctl may have the same number and size.
 constexpr const Escape* FindEscape(uint32_t request) {
@@ -28,4 +28,4 @@ constexpr uint32_t RefusalStatus(Inner inner) {
   return inner == Inner::kClass ? kInvalidClass : kNotSupported;
 }
 
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

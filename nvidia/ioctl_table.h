@@ -5,7 +5,7 @@
 
 #include "nvidia/rows.h"
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 
 // Every number and size that a known driver serves, but for CARD_INFO and ATTACH_GPUS_TO_FD, which
 // take lists and are always allowed. The driver itself refuses the rest.
@@ -111,4 +111,4 @@ inline constexpr auto kUvmRequests = std::to_array<Row>({
     {80, "UVM_DISCARD", kCompute, 580},
 });
 
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

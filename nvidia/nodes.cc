@@ -9,7 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "nvidia/abi.h"
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 namespace {
 
 struct NodeRow {
@@ -78,4 +78,4 @@ std::vector<std::string> NodeNames() {
   return names;
 }
 
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

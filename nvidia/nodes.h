@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 
 enum class NodeKind : uint8_t {
   kGpu,
@@ -41,4 +41,4 @@ std::optional<Node> FindNode(const std::vector<Major>& majors, dev_t number);
 // One name of each shape, in /dev or a folder there.
 std::vector<std::string> NodeNames();
 
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 
 // A row names those that need it. Any one of them is enough.
 inline constexpr uint32_t kCompute = 1U << 0;
@@ -45,4 +45,4 @@ struct Escape {
   uint16_t status_offset = 0;
 };
 
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

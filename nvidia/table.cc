@@ -8,7 +8,7 @@
 #include "nvidia/control_table.h"
 #include "nvidia/ioctl_table.h"
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 namespace {
 
 static_assert(std::ranges::is_sorted(kClasses, {}, &Row::number) &&
@@ -77,4 +77,4 @@ std::vector<RequestPattern> TrappedRequests(uint32_t capabilities, unsigned driv
   return patterns;
 }
 
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

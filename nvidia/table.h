@@ -7,7 +7,7 @@
 
 #include "nvidia/rows.h"
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 
 // Null if the tables lack it.
 const Row* FindInner(Inner inner, uint32_t number, unsigned driver);
@@ -30,4 +30,4 @@ inline constexpr auto kTrappedAtAnySize =
 // A row with the number of such a request; null for any other, and for UVM's.
 const Escape* FindEscapeOfOtherSize(uint32_t request);
 
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

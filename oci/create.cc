@@ -11,26 +11,22 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "oci/daemon.h"
-#include "base/log.h"
-#include "broker/serve/nodes.h"
-#include "oci/state.h"
-#include "host/installation.h"
 #include "base/capabilities.h"
+#include "base/log.h"
+#include "host/installation.h"
+#include "oci/daemon.h"
 #include "oci/spec.h"
+#include "oci/state.h"
 
-namespace rdmashim::cli {
+namespace rdmashim::oci {
 namespace {
 
 namespace fs = std::filesystem;
-using sandbox::HostNode;
-using sandbox::OciSpec;
 
-sandbox::Host ReadHost() {
-  const std::string devices = sandbox::ReadProcFile("/proc/devices").value_or("");
-  sandbox::Host host = {sandbox::HostNodes(),
-                        sandbox::NodePatterns(devices, sysfs::CmNodeNumber())};
-  for (const dmabuf::Major& major : dmabuf::NvidiaMajors(devices)) {
+Host ReadHost() {
+  const std::string devices = ReadWholeFile("/proc/devices").value_or("");
+  Host host = {host::HostNodes(), sandbox::NodePatterns(devices, host::CmNodeNumber())};
+  for (const nvidia::Major& major : nvidia::NvidiaMajors(devices)) {
     host.guarded.push_back(sandbox::AllOfMajor(major.number));
   }
   return host;
@@ -51,17 +47,17 @@ absl::Status CheckImage(const std::string& root) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<broker::PolicyFile> PolicyOf(const OciSpec& spec) {
+absl::StatusOr<policy::PolicyFile> PolicyOf(const OciSpec& spec) {
   const absl::StatusOr<std::string> name = spec.PolicyName();
   if (!name.ok()) return name.status();
-  return broker::LoadPolicy(
+  return policy::LoadPolicy(
       name->empty() ? "" : absl::StrCat("/etc/rdmashim/policies/", *name, ".toml"));
 }
 
 // Libraries find their devices by stat. These are the real numbers in a mount where none opens.
-absl::Status AddInertNodes(const std::string& folder, const std::vector<HostNode>& nodes,
+absl::Status AddInertNodes(const std::string& folder, const std::vector<host::HostNode>& nodes,
                            OciSpec& spec) {
-  for (const HostNode& node : nodes) {
+  for (const host::HostNode& node : nodes) {
     const std::string file = absl::StrCat(folder, "/node-", node.number);
     if (mknod(file.c_str(), S_IFCHR, node.number) != 0 ||
         chown(file.c_str(), node.user, node.group) != 0 || chmod(file.c_str(), node.mode) != 0) {
@@ -74,9 +70,9 @@ absl::Status AddInertNodes(const std::string& folder, const std::vector<HostNode
 
 std::vector<std::string> HiddenFolders(const broker::Config& config) {
   std::vector<std::string> folders = config.hidden_functions;
-  for (const broker::GrantedDevice& device : config.grant.initial()) {
+  for (const grant::GrantedDevice& device : config.grant.rdma.initial()) {
     if (config.hides_devices() && !device.granted) {
-      folders.push_back(sysfs::Canonical(device.folder));
+      folders.push_back(Canonical(device.folder));
     }
   }
   std::erase(folders, "");
@@ -85,21 +81,21 @@ std::vector<std::string> HiddenFolders(const broker::Config& config) {
 
 // The engine's bundle is left as it is. The shim is copied, so that an upgrade does not touch it.
 absl::Status WriteBundle(const std::string& folder, const broker::Config& config,
-                         std::vector<HostNode> nodes, OciSpec& spec) {
-  const absl::StatusOr<Installation> files = FindInstallation();
+                         std::vector<host::HostNode> nodes, OciSpec& spec) {
+  const absl::StatusOr<host::Installation> files = host::FindInstallation();
   if (!files.ok()) return files.status();
   const std::string shim = folder + "/librdmashim.so";
   fs::copy_file(files->library, shim);
   fs::permissions(shim, fs::perms(0555));
-  spec.RemoveDevices({sandbox::HostNodes(), config.guarded});
+  spec.RemoveDevices({host::HostNodes(), config.guarded});
   // /run is often noexec, which a user namespace cannot undo. A mount keeps its file too, if an
   // upgrade replaces it and does not write into it.
-  spec.AddMount(spec.HasUserNamespace() ? files->library : shim, sandbox::kShimInContainer);
+  spec.AddMount(spec.HasUserNamespace() ? files->library : shim, kShimInContainer);
   spec.Preload();
   spec.HideInSys(HiddenFolders(config));
   spec.AddHook({files->command, kHookSubcommand, folder});
   std::erase_if(nodes,
-                [&](const HostNode& node) { return broker::NodeState(config, node.number) != 0; });
+                [&](const host::HostNode& node) { return config.LookUpNode(node.number) != 0; });
   if (absl::Status status = AddInertNodes(folder, nodes, spec); !status.ok()) return status;
   if (const std::string label = spec.MountLabel(); !label.empty()) {
     for (const fs::path& file : fs::directory_iterator(folder)) {
@@ -110,10 +106,10 @@ absl::Status WriteBundle(const std::string& folder, const broker::Config& config
 }
 
 // As no child of this process, which becomes the runtime.
-absl::Status StartBroker(broker::Container container) {
+absl::Status StartBroker(Container container) {
   const pid_t child = fork();
   if (child == 0) {
-    if (fork() == 0) broker::RunContainerDaemon(std::move(container));
+    if (fork() == 0) RunContainerDaemon(std::move(container));
     _exit(0);
   }
   if (child < 0) return absl::ErrnoToStatus(errno, "cannot start the broker");
@@ -121,17 +117,17 @@ absl::Status StartBroker(broker::Container container) {
   return absl::OkStatus();
 }
 
-absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<HostNode>& nodes) {
-  const absl::StatusOr<broker::PolicyFile> policy = PolicyOf(spec);
+absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<host::HostNode>& nodes) {
+  const absl::StatusOr<policy::PolicyFile> policy = PolicyOf(spec);
   if (!policy.ok()) return policy.status();
-  broker::Options options = {.nodes = nodes};
+  broker::Options options = {.narrowing = {.nodes = nodes}};
   const absl::StatusOr<broker::Config> config = broker::Configure(*policy, options);
   if (!config.ok()) return config.status();
   for (const std::string& warning : config->warnings) {
-    broker::Log(protocol::LogLevel::kInfo, warning);
+    Log(LogLevel::kInfo, warning);
   }
   const absl::StatusOr<protocol::Offer> offer =
-      broker::MakeOffer(config->guarded, broker::FilterFor(*config, 0), false);
+      sandbox::MakeOffer(config->guarded, broker::FilterFor(*config, 0), false);
   if (!offer.ok()) return offer.status();
 
   UniqueFd lock;
@@ -142,7 +138,7 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<HostNod
     fs::remove_all(*folder, ignored);
   };
   absl::Status status = WriteBundle(*folder, *config, nodes, spec);
-  UniqueFd server = broker::ContainerSocket(*folder, broker::SocketEnd::kListening);
+  UniqueFd server = ContainerSocket(*folder, SocketEnd::kListening);
   if (status.ok() && !server) status = absl::ErrnoToStatus(errno, "cannot listen in " + *folder);
   if (status.ok()) {
     // A runtime runs poststop hooks in the bundle, at `delete`.
@@ -151,7 +147,7 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<HostNod
                           spec.Capabilities()});
   }
   if (status.ok()) {
-    status = JoinContainer(broker::ContainerSocket(*folder, broker::SocketEnd::kConnected));
+    status = JoinContainer(ContainerSocket(*folder, SocketEnd::kConnected));
   }
   if (!status.ok()) return status;
   std::move(remove).Cancel();
@@ -165,7 +161,7 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<HostNod
 absl::StatusOr<bool> PrepareContainer(RuntimeLine& line) {
   const fs::path bundle = fs::absolute(line.Last({"bundle", "b"}, "."));
   const std::string path = bundle / line.Last({"config"}, "config.json");
-  const absl::StatusOr<std::string> text = sandbox::ReadProcFile(path);
+  const absl::StatusOr<std::string> text = ReadWholeFile(path);
   if (!text.ok()) return text.status();
   try {
     absl::StatusOr<OciSpec> spec = OciSpec::Parse(*text, bundle);
@@ -173,9 +169,9 @@ absl::StatusOr<bool> PrepareContainer(RuntimeLine& line) {
       return absl::InvalidArgumentError(
           absl::StrCat("cannot read ", path, ": ", spec.status().message()));
     }
-    const sandbox::Host host = ReadHost();
+    const Host host = ReadHost();
     if (!spec->HasDevices(host)) return false;
-    const absl::StatusOr<std::vector<HostNode>> nodes = spec->Devices(host);
+    const absl::StatusOr<std::vector<host::HostNode>> nodes = spec->Devices(host);
     absl::Status status = nodes.status();
     status.Update(spec->CheckConfinable());
     if (line.subcommand() == "restore" || !line.Values({"f"}).empty()) {
@@ -183,8 +179,7 @@ absl::StatusOr<bool> PrepareContainer(RuntimeLine& line) {
           absl::FailedPreconditionError("cannot confine a container that is restored or named by "
                                         "-f; use create or run, and --config"));
     }
-    if (geteuid() != 0 ||
-        (sandbox::EffectiveCapabilities() & sandbox::CapabilityBit(CAP_SYS_ADMIN)) == 0) {
+    if (geteuid() != 0 || (EffectiveCapabilities() & CapabilityBit(CAP_SYS_ADMIN)) == 0) {
       status.Update(absl::FailedPreconditionError(
           "cannot confine a rootless container, which has no device cgroup; run the engine as "
           "root, or make `rdmashim run --` the entrypoint"));
@@ -198,4 +193,4 @@ absl::StatusOr<bool> PrepareContainer(RuntimeLine& line) {
   }
 }
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim::oci

@@ -15,19 +15,20 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "broker/dispatch.h"
-#include "base/log.h"
-#include "base/daemonize.h"
-#include "broker/status.h"
-#include "broker/core/workers.h"
+#include "audit/status_socket.h"
 #include "base/capabilities.h"
+#include "base/daemonize.h"
+#include "base/exit_status.h"
 #include "base/fd_passing.h"
+#include "base/log.h"
+#include "base/threads.h"
+#include "broker/dispatch.h"
+#include "broker/status.h"
 #include "host/nodes.h"
 
-namespace rdmashim::broker {
+namespace rdmashim::oci {
 namespace {
 
-using sandbox::CapabilityBit;
 using Kind = ContainerRequest::Kind;
 
 [[noreturn]] void End(const Container& container, int status) {
@@ -48,32 +49,33 @@ UniqueFd Accept(const Container& container) {
 ContainerRequest Hear(const UniqueFd& client) {
   ContainerRequest request{};
   UniqueFd none;
-  const bool heard = sandbox::PeerOf(client.get()).uid == 0 &&
-                     sandbox::ReceiveWithFd(client.get(), &request, sizeof request, none);
+  const bool heard =
+      PeerOf(client.get()).uid == 0 && ReceiveWithFd(client.get(), &request, sizeof request, none);
   return heard ? request : ContainerRequest{};
 }
 
-std::shared_ptr<const Listener> TakeListener(const Container& container, const UniqueFd& client) {
+std::shared_ptr<const broker::Listener> TakeListener(const Container& container,
+                                                     const UniqueFd& client) {
   char byte = 0;
   UniqueFd listener;
-  if (!sandbox::SendWithFd(client.get(), &container.offer, sizeof container.offer, -1) ||
-      !sandbox::ReceiveWithFd(client.get(), &byte, 1, listener) || !listener) {
+  if (!SendWithFd(client.get(), &container.offer, sizeof container.offer, -1) ||
+      !ReceiveWithFd(client.get(), &byte, 1, listener) || !listener) {
     return nullptr;
   }
-  return std::make_shared<const Listener>(std::move(listener));
+  return std::make_shared<const broker::Listener>(std::move(listener));
 }
 
-void Acknowledge(const UniqueFd& client) { sandbox::SendWithFd(client.get(), "", 1, -1); }
+void Acknowledge(const UniqueFd& client) { SendWithFd(client.get(), "", 1, -1); }
 
 // Until the hook calls, only the runtime and the host's hooks run, and they may do as they would.
 // No node is handed out.
-UniqueFd AwaitHook(const Container& container, const Listener& listener,
+UniqueFd AwaitHook(const Container& container, const broker::Listener& listener,
                    ContainerRequest& request) {
   while (true) {
     std::array<pollfd, 2> waits = {
         {{listener.fd(), POLLIN, 0}, {container.server.get(), POLLIN, 0}}};
     poll(waits.data(), waits.size(), -1);
-    if ((waits[0].revents & POLLHUP) != 0) End(container, protocol::kFailureStatus);
+    if ((waits[0].revents & POLLHUP) != 0) End(container, kFailureStatus);
     if (waits[0].revents != 0) {
       if (const std::optional<seccomp_notif> call = listener.Receive()) listener.Continue(call->id);
       continue;
@@ -102,7 +104,7 @@ absl::Status CheckDeviceCgroup(pid_t process, std::span<const protocol::NodePatt
   const pid_t child = fork();
   if (child == 0) {
     if (!(std::ofstream(DeviceCgroupOf(process) + "/cgroup.procs") << "0").flush()) _exit(1);
-    for (const sandbox::HostNode& node : sandbox::HostNodes()) {
+    for (const host::HostNode& node : host::HostNodes()) {
       if (!sandbox::IsAmong(guarded, node.number)) continue;
       for (const int right : {R_OK, W_OK}) {
         if (access(node.path.c_str(), right) == 0 || errno != EPERM) _exit(1);
@@ -130,28 +132,28 @@ absl::Status EnterNetwork(pid_t process) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Config> Begin(const Container& container, pid_t process) {
+absl::StatusOr<broker::Config> Begin(const Container& container, pid_t process) {
   absl::Status status = CheckDeviceCgroup(
       process, std::span(container.offer.guarded).first(container.offer.patterns));
   if (status.ok()) status = EnterNetwork(process);
   // These are for reading /proc and opening nodes for a caller. No command uses them.
   constexpr uint64_t kOwn = CapabilityBit(CAP_SYS_PTRACE) | CapabilityBit(CAP_DAC_OVERRIDE);
   if (status.ok()) {
-    status = Harden(~(kOwn | (container.capabilities & ~sandbox::kForbiddenCapabilities)));
+    status = Harden(~(kOwn | (container.capabilities & ~kForbiddenCapabilities)));
   }
   if (!status.ok()) return status;
-  return Configure(container.policy, container.options);
+  return broker::Configure(container.policy, container.options);
 }
 
 // Each `exec` brings a listener of its own for the same sandbox.
-void ServeJoins(const Container& container, Sandbox& sandbox) {
+void ServeJoins(const Container& container, broker::Sandbox& sandbox) {
   while (true) {
     const auto client = std::make_shared<UniqueFd>(Accept(container));
     const auto serve = [&container, &sandbox, client] {
-      const std::string file = ExecFile(container.folder, sandbox::PeerOf(client->get()).pid);
+      const std::string file = ExecFile(container.folder, PeerOf(client->get()).pid);
       if (Hear(*client).kind != Kind::kJoin) return;
-      const std::shared_ptr<const Listener> listener = TakeListener(container, *client);
-      if (listener && Serve(sandbox, listener, [file] { unlink(file.c_str()); })) {
+      const std::shared_ptr<const broker::Listener> listener = TakeListener(container, *client);
+      if (listener && broker::Serve(sandbox, listener, [file] { unlink(file.c_str()); })) {
         Acknowledge(*client);
       }
     };
@@ -171,7 +173,7 @@ UniqueFd ContainerSocket(const std::string& folder, SocketEnd end) {
 
 void RunContainerDaemon(Container container) {
   RaiseLimits();
-  Interrupter::SetUpSignals();
+  BlockAllSignals();
 
   container.server = TakeOverStandardFds(std::move(container.server));
   Detach({container.server.get(), container.lock.get()});
@@ -182,42 +184,44 @@ void RunContainerDaemon(Container container) {
   pollfd first = {container.server.get(), POLLIN, 0};
   ContainerRequest request{};
   UniqueFd client = poll(&first, 1, 30'000) == 1 ? Accept(container) : UniqueFd();
-  const std::shared_ptr<const Listener> listener =
+  const std::shared_ptr<const broker::Listener> listener =
       Hear(client).kind == Kind::kJoin ? TakeListener(container, client) : nullptr;
-  if (!listener) End(container, protocol::kFailureStatus);
+  if (!listener) End(container, kFailureStatus);
   Acknowledge(client);
 
   client = AwaitHook(container, *listener, request);
   // Both belong to the host's namespaces.
-  const std::string id = NewSandboxId();
-  UniqueFd status_server = ListenForStatus(id);
-  absl::StatusOr<std::optional<AuditLog>> log = OpenAuditLog(container.policy.policy);
-  absl::StatusOr<Config> config = log.ok() ? Begin(container, request.container) : log.status();
+  const std::string id = audit::NewSandboxId();
+  UniqueFd status_server = audit::ListenForStatus(id);
+  absl::StatusOr<std::optional<audit::AuditLog>> log = audit::OpenAuditLog(container.policy.policy);
+  absl::StatusOr<broker::Config> config =
+      log.ok() ? Begin(container, request.container) : log.status();
   ContainerReply reply{};
   if (!config.ok()) {
-    Log(protocol::LogLevel::kError, std::string(config.status().message()));
+    Log(LogLevel::kError, std::string(config.status().message()));
     config.status().message().copy(reply.data(), reply.size() - 1);
-    sandbox::SendWithFd(client.get(), &reply, sizeof reply, -1);
+    SendWithFd(client.get(), &reply, sizeof reply, -1);
     // The runtime still needs its bundle, to take the container down.
     pollfd deserted = {listener->fd(), 0, 0};
     PointAtNull(STDERR_FILENO);
     poll(&deserted, 1, 30'000);
-    End(container, protocol::kFailureStatus);
+    End(container, kFailureStatus);
   }
 
-  Sandbox sandbox(id, *std::move(config), *std::move(log));
-  ServeStatus(sandbox, std::move(status_server), request.container);
+  broker::Sandbox sandbox(id, *std::move(config), *std::move(log));
+  broker::ServeStatus(sandbox, std::move(status_server), request.container);
   const auto end = [&] {
     sandbox.auditor.Flush();
     End(container, 0);
   };
-  if (!Serve(sandbox, listener, end) || !StartDetached([&] { ServeJoins(container, sandbox); })) {
-    End(container, protocol::kFailureStatus);
+  if (!broker::Serve(sandbox, listener, end) ||
+      !StartDetached([&] { ServeJoins(container, sandbox); })) {
+    End(container, kFailureStatus);
   }
   PointAtNull(STDERR_FILENO);  // the engine reads the runtime's output to its end
-  sandbox::SendWithFd(client.get(), &reply, sizeof reply, -1);
+  SendWithFd(client.get(), &reply, sizeof reply, -1);
   client = UniqueFd();
   while (true) sandbox.loop.Step();
 }
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::oci

@@ -14,10 +14,10 @@
 #include <string>
 
 #include "audit/log.h"
-#include "broker/config.h"
 #include "base/unix_socket.h"
+#include "broker/configure.h"
 
-namespace rdmashim::broker {
+namespace rdmashim::oci {
 
 struct ContainerRequest {
   enum class Kind : uint32_t { kNone, kJoin, kBegin };  // NOLINT(*-enum-size): no padding
@@ -32,8 +32,8 @@ struct Container {
   bool keeps_folder;
   UniqueFd lock;  // on the folder, for as long as the broker lives
   UniqueFd server;
-  PolicyFile policy;
-  Options options;
+  policy::PolicyFile policy;
+  broker::Options options;
   protocol::Offer offer;
   uint64_t capabilities;  // the container's bounding set
 };
@@ -45,4 +45,4 @@ UniqueFd ContainerSocket(const std::string& folder, SocketEnd end);
 
 [[noreturn]] void RunContainerDaemon(Container container);
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::oci

@@ -7,21 +7,20 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "oci/daemon.h"
-#include "oci/create.h"
-#include "oci/state.h"
 #include "base/exec.h"
 #include "base/failure.h"
 #include "base/fd_passing.h"
 #include "base/json_integer.h"
 #include "host/nodes.h"
+#include "oci/create.h"
+#include "oci/daemon.h"
 #include "oci/spec.h"
+#include "oci/state.h"
 
-namespace rdmashim::cli {
+namespace rdmashim::oci {
 namespace {
 
 using nlohmann::json;
-using sandbox::OciSpec;
 using Words = RuntimeLine::Words;
 
 // Engines show what a runtime has logged, and not always its stderr.
@@ -39,14 +38,13 @@ int FailFor(const RuntimeLine& line, const absl::Status& status) {
 // The runtime runs this once the container's namespaces and cgroup exist, and before any of it
 // runs.
 int Hook(const std::string& folder) {
-  const broker::ContainerRequest request = {
-      broker::ContainerRequest::Kind::kBegin,
-      sandbox::IntegerIn<pid_t>(json::parse(std::cin).at("pid"), "pid")};
-  const UniqueFd link = broker::ContainerSocket(folder, broker::SocketEnd::kConnected);
-  broker::ContainerReply reply{};
+  const ContainerRequest request = {ContainerRequest::Kind::kBegin,
+                                    IntegerIn<pid_t>(json::parse(std::cin).at("pid"), "pid")};
+  const UniqueFd link = ContainerSocket(folder, SocketEnd::kConnected);
+  ContainerReply reply{};
   UniqueFd none;
-  if (!sandbox::SendWithFd(link.get(), &request, sizeof request, -1) ||
-      !sandbox::ReceiveWithFd(link.get(), &reply, sizeof reply, none)) {
+  if (!SendWithFd(link.get(), &request, sizeof request, -1) ||
+      !ReceiveWithFd(link.get(), &reply, sizeof reply, none)) {
     return Fail("the container's broker has died");
   }
   return reply[0] == '\0' ? 0 : Fail(std::string_view(reply.data()));
@@ -62,7 +60,7 @@ absl::StatusOr<std::string> FolderOf(const RuntimeLine& line) {
     return absl::NotFoundError("the runtime does not know this container; check its id and --root");
   }
   const std::string bundle = state.value("bundle", "");
-  const auto found = std::ranges::find(candidates, bundle, sysfs::Canonical);
+  const auto found = std::ranges::find(candidates, bundle, Canonical);
   return found == candidates.end() ? "" : *found;
 }
 
@@ -81,13 +79,13 @@ void BecomeBuildOf(pid_t broker, const Words& words) {
 }
 
 absl::Status PrepareExec(RuntimeLine& line, const std::string& folder, const Words& words) {
-  const UniqueFd link = broker::ContainerSocket(folder, broker::SocketEnd::kConnected);
-  if (link) BecomeBuildOf(sandbox::PeerOf(link.get()).pid, words);
+  const UniqueFd link = ContainerSocket(folder, SocketEnd::kConnected);
+  if (link) BecomeBuildOf(PeerOf(link.get()).pid, words);
   const absl::StatusOr<OciSpec> spec =
-      OciSpec::Parse(sandbox::ReadProcFile(folder + "/config.json").value_or("{}"), folder);
+      OciSpec::Parse(ReadWholeFile(folder + "/config.json").value_or("{}"), folder);
   if (!spec.ok()) return spec.status();
   const std::string file = line.Last({"process", "p"});
-  const absl::StatusOr<std::string> text = file.empty() ? "" : sandbox::ReadProcFile(file);
+  const absl::StatusOr<std::string> text = file.empty() ? "" : ReadWholeFile(file);
   if (!text.ok()) return text.status();
   json process =
       file.empty() ? json{{"env", spec->json().at("process").at("env")}} : json::parse(*text);
@@ -109,13 +107,13 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder, const Wor
     return absl::OkStatus();
   }
   line.Remove({"process", "p"});
-  line.Add("process", broker::ExecFile(folder, getpid()));
-  return WriteJson(broker::ExecFile(folder, getpid()), process);
+  line.Add("process", ExecFile(folder, getpid()));
+  return WriteJson(ExecFile(folder, getpid()), process);
 }
 
 int Main(const Words& words) {
-  if (const auto level = protocol::ParseLogLevel(getenv("RDMASHIM_LOG"))) {
-    broker::SetLogLevel(*level);
+  if (const auto level = ParseLogLevel(getenv("RDMASHIM_LOG"))) {
+    SetLogLevel(*level);
   }
   if (words.size() == 2 && words[0] == kHookSubcommand) return Hook(words[1]);
   RuntimeLine line(words);
@@ -142,12 +140,12 @@ int Main(const Words& words) {
 }
 
 }  // namespace
-}  // namespace rdmashim::cli
+}  // namespace rdmashim::oci
 
 int main(int argc, char** argv) {
   try {
-    return rdmashim::cli::Main({argv + 1, argv + argc});
+    return rdmashim::oci::Main({argv + 1, argv + argc});
   } catch (const std::exception& error) {
-    return rdmashim::cli::Fail(std::string_view(error.what()));
+    return rdmashim::Fail(std::string_view(error.what()));
   }
 }

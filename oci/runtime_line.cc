@@ -9,7 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "base/files.h"
 
-namespace rdmashim::cli {
+namespace rdmashim::oci {
 namespace {
 
 // The options that take a value: the global ones, and those of create, run, restore and exec.
@@ -131,7 +131,7 @@ RuntimeLine::Words RuntimeLine::Command() const {
 std::string RealRuntime() {
   const char* named = getenv("RDMASHIM_RUNTIME");
   if (named != nullptr && *named != '\0') return named;
-  if (std::string line = sysfs::ReadAttribute("/etc/rdmashim/runtime"); !line.empty()) return line;
+  if (std::string line = ReadAttribute("/etc/rdmashim/runtime"); !line.empty()) return line;
   // An engine may have cleared the environment.
   const char* path = getenv("PATH");
   const std::string folders = absl::StrCat(path == nullptr ? "" : path,
@@ -146,4 +146,4 @@ std::string RealRuntime() {
   return "runc";
 }
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim::oci

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace rdmashim::cli {
+namespace rdmashim::oci {
 
 class RuntimeLine {
  public:
@@ -52,4 +52,4 @@ class RuntimeLine {
 // $RDMASHIM_RUNTIME, or else the first line of /etc/rdmashim/runtime, or else runc or crun.
 std::string RealRuntime();
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim::oci

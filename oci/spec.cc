@@ -13,7 +13,7 @@
 #include "base/capabilities.h"
 #include "base/json_integer.h"
 
-namespace rdmashim::sandbox {
+namespace rdmashim::oci {
 namespace {
 
 namespace fs = std::filesystem;
@@ -69,21 +69,21 @@ std::optional<dev_t> NumberOf(const Json& device) {
 
 bool IsGuardedEntry(const Host& host, const Json& device) {
   const std::optional<dev_t> number = NumberOf(device);
-  return number && IsAmong(host.guarded, *number);
+  return number && sandbox::IsAmong(host.guarded, *number);
 }
 
 // The guarded nodes that a mount brings by themselves or in their folder.
-std::vector<HostNode> NodesOf(const Host& host, const Json& mount) {
-  std::vector<HostNode> nodes;
+std::vector<host::HostNode> NodesOf(const Host& host, const Json& mount) {
+  std::vector<host::HostNode> nodes;
   struct stat source {};
   if (!IsBind(mount) || stat(Text(mount, "source").c_str(), &source) != 0) return nodes;
   std::error_code error;
   const fs::path folder = fs::canonical(Text(mount, "source"), error);
-  for (const HostNode& node : host.nodes) {
+  for (const host::HostNode& node : host.nodes) {
     const bool brought = S_ISCHR(source.st_mode)
                              ? source.st_rdev == node.number
                              : folder != "/dev" && folder == fs::path(node.path).parent_path();
-    if (brought && IsAmong(host.guarded, node.number)) nodes.push_back(node);
+    if (brought && sandbox::IsAmong(host.guarded, node.number)) nodes.push_back(node);
   }
   return nodes;
 }
@@ -206,22 +206,23 @@ bool OciSpec::HasDevices(const Host& host) const {
              }) ||
          any("/mounts", [&](const Json& one) { return !NodesOf(host, one).empty(); }) ||
          any("/hooks/prestart", AddsGpus) ||
-         std::ranges::any_of(host.nodes, [&](const HostNode& node) {
-           return IsAmong(host.guarded, node.number) && CgroupAllows(node.number);
+         std::ranges::any_of(host.nodes, [&](const host::HostNode& node) {
+           return sandbox::IsAmong(host.guarded, node.number) && CgroupAllows(node.number);
          });
 }
 
-absl::StatusOr<std::vector<HostNode>> OciSpec::Devices(const Host& host) const {
-  std::vector<HostNode> nodes;
-  const auto add = [&](const HostNode& node) {
-    if (std::ranges::count(nodes, node.number, &HostNode::number) == 0) nodes.push_back(node);
+absl::StatusOr<std::vector<host::HostNode>> OciSpec::Devices(const Host& host) const {
+  std::vector<host::HostNode> nodes;
+  const auto add = [&](const host::HostNode& node) {
+    if (std::ranges::count(nodes, node.number, &host::HostNode::number) == 0) nodes.push_back(node);
   };
   for (const Json& device : List(kDevices)) {
     const std::string path = Normal(Text(device, "path"));
     if (!IsNodeName(path) && !IsGuardedEntry(host, device)) continue;
     const dev_t number = NumberOf(device).value_or(0);
-    const auto found = IsNodeName(path) ? std::ranges::find(host.nodes, path, &HostNode::path)
-                                        : std::ranges::find(host.nodes, number, &HostNode::number);
+    const auto found = IsNodeName(path)
+                           ? std::ranges::find(host.nodes, path, &host::HostNode::path)
+                           : std::ranges::find(host.nodes, number, &host::HostNode::number);
     if (found == host.nodes.end() || found->number != number) {
       return Refuse(
           absl::StrCat("the spec gives ", absl::CEscape(path), " the numbers ", major(number), ":",
@@ -235,10 +236,12 @@ absl::StatusOr<std::vector<HostNode>> OciSpec::Devices(const Host& host) const {
          Field(device, "uid", found->user), Field(device, "gid", found->group)});
   }
   // Without a rule, a mounted node would not have opened either.
-  for (const HostNode& node : host.nodes) {
+  for (const host::HostNode& node : host.nodes) {
     if (CgroupAllows(node.number)) add(node);
   }
-  std::erase_if(nodes, [&](const HostNode& node) { return !IsAmong(host.guarded, node.number); });
+  std::erase_if(nodes, [&](const host::HostNode& node) {
+    return !sandbox::IsAmong(host.guarded, node.number);
+  });
   return nodes;
 }
 
@@ -373,4 +376,4 @@ void OciSpec::PreloadIn(Json& process) {
   if (!found) process["env"].push_back(std::string(kName) + kShimInContainer);
 }
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim::oci

@@ -9,14 +9,15 @@
 
 #include "absl/status/statusor.h"
 #include "host/nodes.h"
+#include "sandbox/guarded_nodes.h"
 
-namespace rdmashim::sandbox {
+namespace rdmashim::oci {
 
 // Where a container finds the shim. /dev is the runtime's own tmpfs, so the image is not touched.
 inline constexpr const char* kShimInContainer = "/dev/rdmashim/librdmashim.so";
 
 struct Host {
-  std::vector<HostNode> nodes;
+  std::vector<host::HostNode> nodes;
   std::vector<protocol::NodePattern> guarded;
 };
 
@@ -32,7 +33,7 @@ class OciSpec {
   [[nodiscard]] bool HasDevices(const Host& host) const;
 
   // The host's nodes that it is given, with the owners and modes that it would see.
-  [[nodiscard]] absl::StatusOr<std::vector<HostNode>> Devices(const Host& host) const;
+  [[nodiscard]] absl::StatusOr<std::vector<host::HostNode>> Devices(const Host& host) const;
 
   // The name in the rdmashim.policy annotation, or empty.
   [[nodiscard]] absl::StatusOr<std::string> PolicyName() const;
@@ -66,4 +67,4 @@ class OciSpec {
   Json json_;
 };
 
-}  // namespace rdmashim::sandbox
+}  // namespace rdmashim::oci

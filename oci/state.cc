@@ -9,18 +9,18 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "oci/daemon.h"
-#include "protocol/call.h"
-#include "sandbox/enter.h"
 #include "base/fd_passing.h"
+#include "base/fingerprint.h"
+#include "oci/daemon.h"
+#include "sandbox/enter.h"
 
-namespace rdmashim::cli {
+namespace rdmashim::oci {
 namespace {
 
 constexpr const char* kStateRoot = "/run/rdmashim";
 
 std::string PrefixOf(const std::string& id) {
-  return absl::StrFormat("%016x-", protocol::PolicyFingerprint(id.data(), id.size()));
+  return absl::StrFormat("%016x-", Fingerprint(id.data(), id.size()));
 }
 
 UniqueFd OpenFolder(const std::string& folder) {
@@ -45,7 +45,7 @@ absl::StatusOr<std::string> MakeStateFolder(const std::string& id, const std::st
 
 std::vector<std::string> StateFolders(const std::string& id) {
   std::vector<std::string> folders;
-  for (const std::string& name : sysfs::ListFolder(kStateRoot)) {
+  for (const std::string& name : ListFolder(kStateRoot)) {
     if (name.starts_with(PrefixOf(id))) folders.push_back(absl::StrCat(kStateRoot, "/", name));
   }
   return folders;
@@ -53,7 +53,7 @@ std::vector<std::string> StateFolders(const std::string& id) {
 
 void RemoveStaleFolders(const std::string& id, const std::string& root) {
   for (const std::string& folder : StateFolders(id)) {
-    if (sysfs::ReadAttribute(folder + "/root") == nlohmann::json(root).dump() &&
+    if (ReadAttribute(folder + "/root") == nlohmann::json(root).dump() &&
         flock(OpenFolder(folder).get(), LOCK_EX | LOCK_NB) == 0) {
       RemoveStateFolder(folder);
     }
@@ -65,8 +65,7 @@ void RemoveStateFolder(const std::string& folder) {
   for (int waits = 0; lock && waits < 500 && flock(lock.get(), LOCK_EX | LOCK_NB) != 0; ++waits) {
     usleep(10'000);
   }
-  const pid_t broker =
-      sandbox::PeerOf(broker::ContainerSocket(folder, broker::SocketEnd::kConnected).get()).pid;
+  const pid_t broker = PeerOf(ContainerSocket(folder, SocketEnd::kConnected).get()).pid;
   if (broker > 0) kill(broker, SIGKILL);
   std::error_code ignored;
   std::filesystem::remove_all(folder, ignored);
@@ -88,20 +87,20 @@ absl::Status JoinContainer(const UniqueFd& broker) {
   };
   const timeval patience = {30, 0};
   setsockopt(broker.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-  const broker::ContainerRequest request = {broker::ContainerRequest::Kind::kJoin};
+  const ContainerRequest request = {ContainerRequest::Kind::kJoin};
   protocol::Offer offer{};
   UniqueFd none;
-  if (!sandbox::SendWithFd(broker.get(), &request, sizeof request, -1) ||
-      !sandbox::ReceiveWithFd(broker.get(), &offer, sizeof offer, none)) {
+  if (!SendWithFd(broker.get(), &request, sizeof request, -1) ||
+      !ReceiveWithFd(broker.get(), &offer, sizeof offer, none)) {
     return dead();
   }
   verbs::Text error;
   const UniqueFd listener = sandbox::InstallFilter(offer, error);
   if (!listener) return absl::FailedPreconditionError(error.c_str());
   char byte = 0;
-  const bool served = sandbox::SendWithFd(broker.get(), &byte, 1, listener.get()) &&
-                      sandbox::ReceiveWithFd(broker.get(), &byte, 1, none);
+  const bool served = SendWithFd(broker.get(), &byte, 1, listener.get()) &&
+                      ReceiveWithFd(broker.get(), &byte, 1, none);
   return served ? absl::OkStatus() : dead();
 }
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim::oci

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "base/unique_fd.h"
 
-namespace rdmashim::cli {
+namespace rdmashim::oci {
 
 inline constexpr const char* kHookSubcommand = "rdmashim-hook";
 
@@ -32,4 +32,4 @@ absl::Status WriteJson(const std::string& path, const nlohmann::json& json);
 // Puts this process under the filter of the broker at the other end.
 absl::Status JoinContainer(const UniqueFd& broker);
 
-}  // namespace rdmashim::cli
+}  // namespace rdmashim::oci

@@ -39,11 +39,11 @@ inline constexpr auto kQpTypeWords = std::to_array<Word>({
 inline constexpr uint32_t kUnconnectedTypes = kUd | kDriverType | kRawPacket;
 
 inline constexpr auto kCapabilityWords = std::to_array<Word>({
-    {"compute", dmabuf::kCompute},
-    {"utility", dmabuf::kUtility},
-    {"graphics", dmabuf::kGraphics},
-    {"video", dmabuf::kVideo},
-    {"profiling", dmabuf::kProfiling},
+    {"compute", nvidia::kCompute},
+    {"utility", nvidia::kUtility},
+    {"graphics", nvidia::kGraphics},
+    {"video", nvidia::kVideo},
+    {"profiling", nvidia::kProfiling},
 });
 
 // Guarantees that `accept` can do without.

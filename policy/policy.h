@@ -28,7 +28,7 @@ struct Listed {
 
 struct GpuRules {
   std::optional<std::vector<std::string>> devices;  // indexes, UUIDs, PCI addresses; absent: all
-  uint32_t capabilities = dmabuf::kAny;
+  uint32_t capabilities = nvidia::kAny;
   bool names_dmabuf = false;  // if not, Rules::dmabuf is settled once the devices are known
   bool peermem = true;
   bool storage = true;

@@ -8,10 +8,10 @@
 #include "absl/status/statusor.h"
 #include "policy/policy.h"
 
-namespace rdmashim::broker {
+namespace rdmashim::policy {
 
 struct PolicyFile {
-  policy::Policy policy;
+  Policy policy;
   std::string path;
   std::string hash;                    // of the text
   std::vector<uint64_t> fingerprints;  // of the path and of the text
@@ -20,4 +20,4 @@ struct PolicyFile {
 // Under the site's ceiling, if there is one. With no path, the ceiling or else the default policy.
 absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path, bool learning = false);
 
-}  // namespace rdmashim::broker
+}  // namespace rdmashim::policy

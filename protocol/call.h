@@ -31,7 +31,7 @@ inline constexpr int kWantsMemory = 0xd61;      // the broker may not read the c
 
 enum class Op : uint8_t {
   // Without a session.
-  kHello,       // kView, for a new image; operand: PolicyFingerprint or 0. EXDEV: another policy
+  kHello,       // kView, for a new image; operand: Fingerprint or 0. EXDEV: another policy
   kLookupNode,  // operand: a device number. ENOENT: hidden. ENODEV: none of ours
   kView,        // returns the memfd of a sysfs::View
   kFlush,       // write the counts that the audit log still lacks
@@ -78,15 +78,5 @@ struct Selector {
             static_cast<uint8_t>(word >> 8)};
   }
 };
-
-// Tells one policy's path or text from another's. Feed it in pieces by passing the last result.
-// It guards against mistakes only: a nested sandbox is under the outer policy whatever it claims.
-constexpr uint64_t PolicyFingerprint(const char* bytes, uint64_t size,
-                                     uint64_t hash = 0xcbf29ce484222325) {
-  for (uint64_t i = 0; i < size; ++i) {
-    hash = (hash ^ static_cast<unsigned char>(bytes[i])) * 0x100000001b3;  // FNV-1a
-  }
-  return hash;
-}
 
 }  // namespace rdmashim::protocol

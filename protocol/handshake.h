@@ -12,9 +12,6 @@
 
 namespace rdmashim::protocol {
 
-// The exit status when rdmashim itself fails.
-inline constexpr int kFailureStatus = 125;
-
 // The device numbers n for which (n & mask) == value.
 struct NodePattern {
   uint64_t value;

@@ -10,11 +10,12 @@
 #include <algorithm>
 #include <cstring>
 
-#include "protocol/call.h"
 #include "base/capabilities.h"
 #include "base/fd_passing.h"
+#include "base/fingerprint.h"
 #include "base/proc_folder.h"
 #include "base/spawn.h"
+#include "protocol/call.h"
 
 namespace rdmashim::sandbox {
 namespace {
@@ -64,14 +65,14 @@ long Ask(protocol::Op op, uint64_t operand) {
 
 uint64_t FingerprintOfFile(const char* path) {
   const UniqueFd file = OpenReadOnly(path, O_NONBLOCK);
-  uint64_t hash = protocol::PolicyFingerprint(nullptr, 0);
+  uint64_t hash = Fingerprint(nullptr, 0);
   std::array<char, 4096> chunk;
   constexpr int kMostChunks = 257;  // beyond the largest policy
   long size = -1;
   for (int i = 0; file && i < kMostChunks; ++i) {
     size = syscall(SYS_read, file.get(), chunk.data(), chunk.size());
     if (size <= 0) break;
-    hash = protocol::PolicyFingerprint(chunk.data(), static_cast<uint64_t>(size), hash);
+    hash = Fingerprint(chunk.data(), static_cast<uint64_t>(size), hash);
   }
   return size == 0 ? hash : 1;
 }
@@ -198,7 +199,7 @@ bool JoinSandbox(const char* policy, UniqueFd& view, Text& error) {
   };
   // The same path joins even if the file has since been edited; another path must hold the same
   // text.
-  if (differs(policy == nullptr ? 0 : protocol::PolicyFingerprint(policy, strlen(policy))) &&
+  if (differs(policy == nullptr ? 0 : Fingerprint(policy, strlen(policy))) &&
       differs(FingerprintOfFile(policy))) {
     error.Add(
         "already in a sandbox, whose policy is not %s; name no policy to join it, or start "

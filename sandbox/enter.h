@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <span>
 
-#include "protocol/handshake.h"
 #include "base/unique_fd.h"
+#include "protocol/handshake.h"
 #include "verbs/text.h"
 
 namespace rdmashim::sandbox {

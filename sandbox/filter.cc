@@ -9,13 +9,14 @@
 #include <sys/shm.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <bit>
 #include <memory>
 
 #include "absl/status/status.h"
+#include "base/unique_fd.h"
 #include "protocol/call.h"
 #include "protocol/window.h"
-#include "base/unique_fd.h"
 #include "verbs/abi.h"
 
 namespace rdmashim::sandbox {
@@ -123,6 +124,24 @@ absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& opti
   }
   if (error != 0) return absl::ErrnoToStatus(-error, "compiling the seccomp filter");
   return Export(context.get());
+}
+
+absl::StatusOr<protocol::Offer> MakeOffer(std::span<const protocol::NodePattern> guarded,
+                                          const FilterOptions& options, bool landlock) {
+  const absl::StatusOr<std::vector<sock_filter>> filter = CompileFilter(options);
+  if (!filter.ok()) return filter.status();
+
+  protocol::Offer offer{};
+  if (filter->size() > offer.filter.size() || guarded.size() > offer.guarded.size()) {
+    return absl::InternalError("the filter or the list of nodes does not fit the handshake");
+  }
+  offer.version = protocol::kVersion;
+  offer.instructions = static_cast<uint16_t>(filter->size());
+  offer.patterns = static_cast<uint16_t>(guarded.size());
+  offer.landlock = landlock;
+  std::ranges::copy(*filter, offer.filter.begin());
+  std::ranges::copy(guarded, offer.guarded.begin());
+  return offer;
 }
 
 }  // namespace rdmashim::sandbox

@@ -4,10 +4,12 @@
 
 #include <linux/filter.h>
 
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "nvidia/table.h"
+#include "protocol/handshake.h"
 
 namespace rdmashim::sandbox {
 
@@ -20,9 +22,13 @@ struct FilterOptions {
   // A ring makes sockets out of the filter's sight.
   bool refuse_io_uring = true;
 
-  std::vector<dmabuf::RequestPattern> gpu_requests{};
+  std::vector<nvidia::RequestPattern> gpu_requests{};
 };
 
 absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options);
+
+// What the broker sends to a process that is to be confined: the filter, and the nodes to close.
+absl::StatusOr<protocol::Offer> MakeOffer(std::span<const protocol::NodePattern> guarded,
+                                          const FilterOptions& options, bool landlock);
 
 }  // namespace rdmashim::sandbox

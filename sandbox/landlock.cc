@@ -8,7 +8,7 @@
 #include <filesystem>
 
 #include "absl/status/status.h"
-#include "host/nodes.h"
+#include "sandbox/guarded_nodes.h"
 
 namespace rdmashim::sandbox {
 namespace {

@@ -13,8 +13,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
-#include "protocol/handshake.h"
 #include "base/unique_fd.h"
+#include "protocol/handshake.h"
 
 namespace rdmashim::sandbox {
 

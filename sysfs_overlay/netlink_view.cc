@@ -10,6 +10,11 @@
 namespace rdmashim::sysfs {
 namespace {
 
+using host::Answer;
+using host::Attributes;
+using host::BytesOf;
+using host::Message;
+
 enum class Kind : uint8_t {
   kPlain,      // about devices, ports or the system
   kChardev,    // names a node
@@ -189,8 +194,8 @@ class Exchange {
 
 Answer Judge(const NetlinkView& view, const Message& request) {
   const uint16_t type = request.header.nlmsg_type;
-  const auto* command =
-      std::ranges::find(kCommands, type, [](const Command& one) { return NldevType(one.number); });
+  const auto* command = std::ranges::find(
+      kCommands, type, [](const Command& one) { return host::NldevType(one.number); });
   if (command != kCommands.end() && command->kind != Kind::kPrivileged) {
     return Exchange(view).Run(*command, (request.header.nlmsg_flags & NLM_F_DUMP) != 0,
                               Attributes::Parse(request.body));

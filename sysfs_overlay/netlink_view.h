@@ -12,14 +12,14 @@ namespace rdmashim::sysfs {
 
 struct NetlinkView {
   // The datagrams that answer it, for a socket with this port id.
-  [[nodiscard]] std::vector<std::string> Serve(const Message& request, uint32_t port) const;
+  [[nodiscard]] std::vector<std::string> Serve(const host::Message& request, uint32_t port) const;
 
   std::function<bool(const std::string& name)> shows_device;
   std::function<bool()> shows_cm;
   std::function<bool(pid_t thread)> owns_thread;
   // Told of each request that is refused, unless it is a probe.
   std::function<void(const std::string& command, int error)> refused;
-  std::function<Answer(unsigned, bool, const Attributes&)> ask = AskKernel;
+  std::function<host::Answer(unsigned, bool, const host::Attributes&)> ask = host::AskKernel;
 };
 
 }  // namespace rdmashim::sysfs

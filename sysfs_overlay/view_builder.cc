@@ -88,7 +88,7 @@ class Builder {
   void Keep(const std::string& ibdev) {
     if (!kept_.insert(ibdev).second) return;
     kept_inodes_.push_back(InodeOf(ibdev));
-    const std::string function = PciFunctionOf(ibdev);
+    const std::string function = host::PciFunctionOf(ibdev);
     if (function.empty()) return;
     // NCCL files a second port or a VF under function 0, and by default under device 00 too.
     const std::string slot = function.substr(0, function.size() - 1);
@@ -103,7 +103,7 @@ class Builder {
   void HideNics() {
     std::set<std::string> functions;
     for (const std::string& path : dropped_) {
-      functions.insert(PciFunctionOf(path));
+      functions.insert(host::PciFunctionOf(path));
       // The kernel removes a class's folder with its last device.
       const std::string parent = ParentOf(path);
       if (std::ranges::none_of(kept_, [&](const auto& one) { return IsWithin(one, parent); })) {
@@ -204,16 +204,5 @@ class Builder {
 }  // namespace
 
 BuiltView::BuiltView(const Selection& selection) { bytes_ = Builder(selection, warnings_).Build(); }
-
-std::vector<std::string> RdmaFolders(const std::string& root) {
-  std::set<std::string> folders;
-  for (const std::string& name : ListFolder(root + "/class/infiniband")) {
-    const std::string path = Canonical(absl::StrCat(root, "/class/infiniband/", name));
-    const std::string function = PciFunctionOf(path);
-    folders.insert(function.empty() ? ParentOf(path) : function);
-  }
-  folders.erase("");
-  return {folders.begin(), folders.end()};
-}
 
 }  // namespace rdmashim::sysfs

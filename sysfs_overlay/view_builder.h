@@ -34,8 +34,4 @@ class BuiltView {
   std::vector<std::string> warnings_;
 };
 
-// The folders of every RDMA device and its PCI function, granted or not. No sandbox may write
-// there.
-std::vector<std::string> RdmaFolders(const std::string& root = "/sys");
-
 }  // namespace rdmashim::sysfs

@@ -9,8 +9,8 @@ void Call::ContinueUnless(Result refusal) const {
   listener->Continue(ticket.id);
 }
 
-absl::StatusOr<Caller> Call::ReadCaller() const {
-  absl::StatusOr<Caller> caller = Caller::Read(ticket.thread);
+absl::StatusOr<Credentials> Call::ReadCredentials() const {
+  absl::StatusOr<Credentials> caller = Credentials::Read(ticket.thread);
   if (!listener->IsPending(ticket.id)) return absl::AbortedError("the call was abandoned");
   return caller;
 }
@@ -18,7 +18,7 @@ absl::StatusOr<Caller> Call::ReadCaller() const {
 void Call::Tell(std::string_view message) const {
   if (message.empty()) return;
   if (session == nullptr) {
-    Log(protocol::LogLevel::kWarn, message);
+    Log(LogLevel::kWarn, message);
     return;
   }
   auto& line = mailbox().message;

@@ -7,18 +7,18 @@
 #include <string_view>
 
 #include "audit/auditor.h"
-#include "broker/config.h"
 #include "base/event_loop.h"
 #include "base/keyed_mutex.h"
-#include "broker/ledger/ledger.h"
+#include "broker/core/config.h"
 #include "broker/core/listener.h"
 #include "broker/core/netlink_sockets.h"
 #include "broker/core/sessions.h"
+#include "broker/ledger/ledger.h"
 
 namespace rdmashim::broker {
 
 struct Sandbox {
-  Sandbox(std::string id, Config settled, std::optional<AuditLog> log)
+  Sandbox(std::string id, Config settled, std::optional<audit::AuditLog> log)
       : config(std::move(settled)),
 
         auditor(std::move(id), config.policy_hash, std::move(log), config.policy.audit_all),
@@ -27,7 +27,7 @@ struct Sandbox {
 
   const Config config;
 
-  Auditor auditor;
+  audit::Auditor auditor;
   EventLoop loop;
   Ledger ledger;
   Sessions sessions;
@@ -55,7 +55,7 @@ struct Call {
   // Lets the kernel run the call if `refusal` is 0.
   void ContinueUnless(Result refusal) const;
   // kAborted if the call is over, so that what was read may be another thread's.
-  [[nodiscard]] absl::StatusOr<Caller> ReadCaller() const;
+  [[nodiscard]] absl::StatusOr<Credentials> ReadCredentials() const;
   // Leaves a line for the shim to show. Without a session it goes to the broker's own stderr.
   void Tell(std::string_view message) const;
 };

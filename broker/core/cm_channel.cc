@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/poll_now.h"
-#include "broker/core/workers.h"
+#include "base/threads.h"
 #include "verbs/address.h"
 
 namespace rdmashim::broker {

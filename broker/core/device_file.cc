@@ -4,7 +4,8 @@
 
 namespace rdmashim::broker {
 
-VerbsFile::VerbsFile(UniqueFd fd, GrantedDevice device, const verbs::Vendor& vendor, Ledger& ledger)
+VerbsFile::VerbsFile(UniqueFd fd, grant::GrantedDevice device, const verbs::Vendor& vendor,
+                     Ledger& ledger)
     : fd_(std::make_shared<const UniqueFd>(std::move(fd))),
       device_(std::move(device)),
       vendor_(vendor),

@@ -6,27 +6,27 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/event_loop.h"
-#include "grant/rdma_grant.h"
-#include "broker/ledger/ledger.h"
 #include "broker/core/listener.h"
+#include "broker/ledger/ledger.h"
+#include "grant/rdma_grant.h"
 #include "verbs/schema.h"
 
 namespace rdmashim::broker {
 
 class VerbsFile {
  public:
-  VerbsFile(UniqueFd fd, GrantedDevice device, const verbs::Vendor& vendor, Ledger& ledger);
+  VerbsFile(UniqueFd fd, grant::GrantedDevice device, const verbs::Vendor& vendor, Ledger& ledger);
   VerbsFile(const VerbsFile&) = delete;
   VerbsFile& operator=(const VerbsFile&) = delete;
   ~VerbsFile();
 
   [[nodiscard]] Uverbs uverbs() const { return {fd_->get(), vendor_.driver}; }
-  [[nodiscard]] const GrantedDevice& device() const { return device_; }
+  [[nodiscard]] const grant::GrantedDevice& device() const { return device_; }
   [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }
 
  private:
   const SharedFd fd_;
-  const GrantedDevice device_;
+  const grant::GrantedDevice device_;
   const verbs::Vendor& vendor_;
   Ledger& ledger_;
 };

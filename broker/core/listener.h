@@ -6,12 +6,10 @@
 #include <cstdint>
 #include <optional>
 
+#include "base/result.h"
 #include "base/unique_fd.h"
 
 namespace rdmashim::broker {
-
-// What a system call returns: a value, or minus an errno.
-using Result = int64_t;
 
 // A notification is abandoned when its thread dies or takes a signal. In the latter case the same
 // call comes again, under a new id. Answering an abandoned one does nothing.

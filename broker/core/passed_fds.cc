@@ -23,8 +23,7 @@ UniqueFd TakeLoanSocket(const Call& call) {
 UniqueFd ReceiveLoan(const UniqueFd& socket) {
   char byte = 0;
   UniqueFd fd;
-  return sandbox::ReceiveWithFd(socket.get(), &byte, 1, fd, MSG_DONTWAIT) ? std::move(fd)
-                                                                          : UniqueFd();
+  return ReceiveWithFd(socket.get(), &byte, 1, fd, MSG_DONTWAIT) ? std::move(fd) : UniqueFd();
 }
 
 }  // namespace rdmashim::broker

@@ -1,7 +1,7 @@
 #include "broker/core/session.h"
 
 #include "absl/status/status.h"
-#include "base/daemonize.h"
+#include "broker/core/fd_limit.h"
 
 namespace rdmashim::broker {
 
@@ -19,7 +19,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Create(pid_t process) {
 }
 
 Session::Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window)
-    : identity_(Identity::Of(process)),
+    : identity_(audit::Identity::Of(process)),
       pidfd_(std::move(pidfd)),
       mailbox_(std::move(mailbox)),
       window_(std::move(window)),

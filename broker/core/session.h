@@ -8,10 +8,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "audit/identity.h"
 #include "base/credentials.h"
+#include "base/shared_memory.h"
 #include "broker/core/device_file.h"
 #include "broker/core/doorbell_thread.h"
-#include "base/shared_memory.h"
 #include "broker/core/window.h"
 #include "protocol/mailbox.h"
 
@@ -40,7 +41,7 @@ class Session {
   Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window);
 
   [[nodiscard]] pid_t process() const { return identity_.process; }
-  [[nodiscard]] const Identity& identity() const { return identity_; }
+  [[nodiscard]] const audit::Identity& identity() const { return identity_; }
   [[nodiscard]] int pidfd() const { return pidfd_.get(); }
   [[nodiscard]] int mailbox_fd() const { return mailbox_.fd(); }
   [[nodiscard]] protocol::Mailbox& mailbox() const {
@@ -68,7 +69,7 @@ class Session {
   void SetMemory(UniqueFd memory);
 
  private:
-  const Identity identity_;
+  const audit::Identity identity_;
   const UniqueFd pidfd_;
   const SharedMemory mailbox_;
   const Window window_;

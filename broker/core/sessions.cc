@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "base/poll_now.h"
-#include "broker/core/workers.h"
+#include "base/threads.h"
 
 namespace rdmashim::broker {
 

@@ -1,64 +1,10 @@
 #include "broker/core/workers.h"
 
-#include <csignal>
-#include <ctime>
-#include <system_error>
-#include <thread>
+#include <utility>
+
+#include "base/threads.h"
 
 namespace rdmashim::broker {
-namespace {
-
-// Before Linux 6.11, only a signal ends the wait on a deserted listener.
-int StopSignal() { return SIGRTMIN; }
-constexpr int kInterruptSignal = SIGALRM;
-
-void Mask(int how, int signal) {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, signal);
-  pthread_sigmask(how, &signals, nullptr);
-}
-
-}  // namespace
-
-bool StartDetached(std::function<void()> work) {
-  try {
-    std::thread([work = std::move(work)] {
-      try {
-        work();
-      } catch (const std::bad_alloc&) {  // NOLINT(*-empty-catch): it ends this thread alone
-      }
-    }).detach();
-    return true;
-  } catch (const std::exception&) {
-    return false;
-  }
-}
-
-Result OnLastingThread(const std::function<Result()>& work) {
-  struct Desk {
-    std::mutex turn;  // one caller at a time
-    std::mutex mutex;
-    std::condition_variable changed;
-    const std::function<Result()>* work = nullptr;
-    Result result = 0;
-    bool staffed = false;
-  };
-  static Desk& desk = *new Desk;
-  const std::lock_guard turn(desk.turn);
-  std::unique_lock lock(desk.mutex);
-  desk.staffed = desk.staffed || StartDetached([] {
-                   for (std::unique_lock own(desk.mutex);; desk.changed.notify_all()) {
-                     desk.changed.wait(own, [] { return desk.work != nullptr; });
-                     desk.result = (*std::exchange(desk.work, nullptr))();
-                   }
-                 });
-  if (!desk.staffed) return -ENOMEM;
-  desk.work = &work;
-  desk.changed.notify_all();
-  desk.changed.wait(lock, [] { return desk.work == nullptr; });
-  return desk.result;
-}
 
 bool Workers::Start() {
   const std::lock_guard lock(mutex_);
@@ -81,7 +27,7 @@ bool Workers::AddThread() {
 }
 
 void Workers::Work() {
-  Mask(SIG_UNBLOCK, StopSignal());
+  UnblockWakeSignal();
   std::unique_lock lock(mutex_);
   thread_ids_.insert(gettid());
   while (!stopped_) {
@@ -125,39 +71,11 @@ void Workers::Watch() {
     if (idle_ == 0 && (!called_ || listener_->HasWaiting())) AddThread();
     watching_ = called_ || idle_ == 0;
   }
+  // Before Linux 6.11, a listener that has hung up does not wake a thread that waits on it.
   while (threads_ != 0) {
-    for (const pid_t thread : thread_ids_) syscall(SYS_tgkill, getpid(), thread, StopSignal());
+    for (const pid_t thread : thread_ids_) syscall(SYS_tgkill, getpid(), thread, WakeSignal());
     changed_.wait_for(lock, 10 * kPeriod);
   }
-}
-
-Interrupter::Interrupter() {
-  sigevent event{};
-  event.sigev_notify = SIGEV_THREAD_ID;
-  event.sigev_signo = kInterruptSignal;
-  event._sigev_un._tid = gettid();
-  if (syscall(SYS_timer_create, CLOCK_MONOTONIC, &event, &timer_) != 0) timer_ = -1;
-  constexpr timespec kPeriod = {0, 10'000'000};
-  const itimerspec repeating = {kPeriod, kPeriod};
-  syscall(SYS_timer_settime, timer_, 0, &repeating, nullptr);
-  Mask(SIG_UNBLOCK, kInterruptSignal);
-}
-
-Interrupter::~Interrupter() {
-  const int saved = errno;
-  syscall(SYS_timer_delete, timer_);
-  Mask(SIG_BLOCK, kInterruptSignal);
-  errno = saved;
-}
-
-void Interrupter::SetUpSignals() {
-  struct sigaction action {};
-  action.sa_handler = [](int /*signal*/) {};
-  sigaction(kInterruptSignal, &action, nullptr);
-  sigaction(StopSignal(), &action, nullptr);
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, nullptr);
 }
 
 }  // namespace rdmashim::broker

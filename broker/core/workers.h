@@ -1,4 +1,4 @@
-// The broker's threads.
+// The threads that serve calls.
 #pragma once
 
 #include <chrono>
@@ -11,12 +11,6 @@
 #include "broker/core/listener.h"
 
 namespace rdmashim::broker {
-
-// Returns false, and does not throw, if the system has no thread to give.
-bool StartDetached(std::function<void()> work);
-
-// Runs `work` on a thread that never exits, and waits for it. It must not block.
-Result OnLastingThread(const std::function<Result()>& work);
 
 // Serves one listener. The thread that receives a notification also handles it, and mostly there is
 // one, as the kernel wakes every thread that waits. While calls come, a watcher looks in every
@@ -55,22 +49,6 @@ class Workers : public std::enable_shared_from_this<Workers> {
   bool watching_ = false;
   bool stuck_ = false;
   bool stopped_ = false;
-};
-
-// While it lives, a blocking system call in this thread soon fails with EINTR.
-class Interrupter {
- public:
-  Interrupter();
-  Interrupter(const Interrupter&) = delete;
-  Interrupter& operator=(const Interrupter&) = delete;
-  ~Interrupter();
-
-  // Blocks every other signal, for good: the broker ends when its sandbox does, and a scheduler's
-  // SIGTERM to the whole job must not end it before the program has saved its state.
-  static void SetUpSignals();
-
- private:
-  int timer_ = -1;
 };
 
 }  // namespace rdmashim::broker

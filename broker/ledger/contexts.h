@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
-#include "broker/ledger/uverbs.h"
 #include "base/unique_fd.h"
+#include "broker/ledger/uverbs.h"
 
 namespace rdmashim::broker {
 

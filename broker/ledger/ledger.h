@@ -15,8 +15,8 @@
 #include <mutex>
 #include <vector>
 
-#include "broker/ledger/contexts.h"
 #include "base/keyed_mutex.h"
+#include "broker/ledger/contexts.h"
 #include "broker/ledger/regions.h"
 #include "policy/policy.h"
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "broker/core/listener.h"
+#include "base/result.h"
 #include "base/unique_fd.h"
 #include "verbs/request.h"
 

@@ -11,6 +11,7 @@
 #include "broker/core/passed_fds.h"
 #include "broker/serve/nodes.h"
 #include "broker/stages/vetting.h"
+#include "dmabuf/abi.h"
 #include "nvidia/escapes.h"
 #include "nvidia/table.h"
 #include "protocol/call.h"
@@ -18,22 +19,22 @@
 namespace rdmashim::broker {
 namespace {
 
-using dmabuf::Escape;
-using dmabuf::Inner;
+using nvidia::Escape;
+using nvidia::Inner;
 using policy::Rule;
 
 constexpr const char* kNotInTables =
     "the tables lack it for this driver; if a stock program needs it, report this line";
 
 void RequireCapability(Vetting& vetting, uint32_t capabilities, int error) {
-  if (capabilities == dmabuf::kNever) {
+  if (capabilities == nvidia::kNever) {
     vetting.Reject(error, "no policy allows it; run this outside the sandbox");
-  } else if (capabilities != dmabuf::kAny) {
+  } else if (capabilities != nvidia::kAny) {
     vetting.Require({.rule = Rule::kGpuCapabilities, .value = capabilities, .error = error});
   }
 }
 
-void RequireRow(Vetting& vetting, const dmabuf::Row* row, int error) {
+void RequireRow(Vetting& vetting, const nvidia::Row* row, int error) {
   if (row == nullptr) {
     vetting.Reject(error, kNotInTables);
   } else {
@@ -42,7 +43,7 @@ void RequireRow(Vetting& vetting, const dmabuf::Row* row, int error) {
 }
 
 Result VetUvm(const Call& call, uint32_t request) {
-  const dmabuf::Row* row = dmabuf::FindUvmRequest(request, call.sandbox.config.gpus.driver());
+  const nvidia::Row* row = nvidia::FindUvmRequest(request, call.sandbox.config.grant.gpus.driver());
   Vetting vetting(call, row == nullptr ? "UVM" : row->name, {{"request", request}});
   RequireRow(vetting, row, ENOSYS);
   return vetting.Finish();
@@ -70,7 +71,7 @@ Result ReadWord(const Call& call, uint64_t address, uint32_t& word) {
   return whole ? 0 : -EFAULT;
 }
 
-Json InnerArguments(Inner inner, uint32_t number, const dmabuf::Row* row) {
+Json InnerArguments(Inner inner, uint32_t number, const nvidia::Row* row) {
   const char* const key = inner == Inner::kClass     ? "class"
                           : inner == Inner::kControl ? "cmd"
                                                      : "function";
@@ -84,8 +85,8 @@ Result VetInner(const Call& call, const Escape& escape) {
   if (const Result read = ReadWord(call, call.operand + escape.inner_offset, number); read != 0) {
     return read;
   }
-  const dmabuf::Row* row =
-      dmabuf::FindInner(escape.inner, number, call.sandbox.config.gpus.driver());
+  const nvidia::Row* row =
+      nvidia::FindInner(escape.inner, number, call.sandbox.config.grant.gpus.driver());
   Vetting vetting(call, escape.name, nullptr);
   vetting.Distinguish(number);
   RequireCapability(vetting, escape.capabilities, EINVAL);
@@ -102,7 +103,7 @@ bool IsNvidiaFd(const Call& call) {
   if (stat(absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd).c_str(), &status) != 0) {
     return true;
   }
-  return S_ISCHR(status.st_mode) && major(status.st_rdev) == dmabuf::kNvidiaMajor;
+  return S_ISCHR(status.st_mode) && major(status.st_rdev) == nvidia::kNvidiaMajor;
 }
 
 // A verdict by number holds whatever the fd is, as another thread may swap that.
@@ -124,9 +125,9 @@ struct ExportFiles {
 };
 
 bool OwnsClient(const UniqueFd& control, uint32_t client) {
-  return NodeNumber(control.get()) == makedev(dmabuf::kNvidiaMajor, dmabuf::kControlMinor) &&
-         dmabuf::OwnsClient(client, [&](dmabuf::Control& question) {
-           return ioctl(control.get(), dmabuf::kControlRequest, &question);
+  return NodeNumber(control.get()) == makedev(nvidia::kNvidiaMajor, nvidia::kControlMinor) &&
+         dmabuf::OwnsClient(client, [&](nvidia::Control& question) {
+           return ioctl(control.get(), nvidia::kControlRequest, &question);
          });
 }
 
@@ -139,18 +140,18 @@ Result Export(Vetting& vetting, const Escape& escape, const ExportFiles& files,
     return Result{status};
   };
   vetting.Require({.rule = Rule::kDmabuf});
-  if (vetting.refused()) return dmabuf::kNotSupported;
+  if (vetting.refused()) return nvidia::kNotSupported;
   const Config& config = call.sandbox.config;
-  const std::optional<GpuNode> node =
-      config.gpus.Find(config.policy, NodeNumber(files.gpu.get()).value_or(0));
-  if (!node || node->kind != dmabuf::NodeKind::kGpu) return -EINVAL;
+  const std::optional<grant::GpuNode> node =
+      config.grant.gpus.Find(config.policy, NodeNumber(files.gpu.get()).value_or(0));
+  if (!node || node->kind != nvidia::NodeKind::kGpu) return -EINVAL;
   vetting.Require(*node->need, node->granted);
   if (vetting.refused()) return -EINVAL;
 
   auto head = verbs::Load<dmabuf::ExportHead>(argument);
   const int32_t theirs = head.fd;
   if (head.totalObjects > dmabuf::kMostExportedObjects) {
-    return refuse(dmabuf::kInvalidArgument,
+    return refuse(nvidia::kInvalidArgument,
                   absl::StrCat("a dma-buf may have ", dmabuf::kMostExportedObjects,
                                " objects at most; export the range in pieces"));
   }
@@ -158,11 +159,11 @@ Result Export(Vetting& vetting, const Escape& escape, const ExportFiles& files,
   constexpr const char* kForeign =
       "the client is not on an nvidiactl file of this process; export only the program's own "
       "memory";
-  if (!OwnsClient(files.control, head.hClient)) return refuse(dmabuf::kInvalidClient, kForeign);
-  if (theirs >= 0 && !files.dmabuf) return dmabuf::kOperatingSystemError;
+  if (!OwnsClient(files.control, head.hClient)) return refuse(nvidia::kInvalidClient, kForeign);
+  if (theirs >= 0 && !files.dmabuf) return nvidia::kOperatingSystemError;
 
   verbs::Store(argument, theirs >= 0 ? files.dmabuf.get() : theirs);
-  if (ioctl(files.gpu.get(), dmabuf::EscapeRequest(escape.number, escape.size), argument.data()) !=
+  if (ioctl(files.gpu.get(), nvidia::EscapeRequest(escape.number, escape.size), argument.data()) !=
       0) {
     return -errno;
   }
@@ -171,9 +172,9 @@ Result Export(Vetting& vetting, const Escape& escape, const ExportFiles& files,
   verbs::Store(argument, theirs);
   if (!made) return status;
   // It may have been freed meanwhile, and its handle have gone to someone else.
-  if (!OwnsClient(files.control, head.hClient)) return refuse(dmabuf::kInvalidClient, kForeign);
+  if (!OwnsClient(files.control, head.hClient)) return refuse(nvidia::kInvalidClient, kForeign);
   const Result fd = call.listener->AddFd(call.ticket.id, made.get(), true);
-  if (fd < 0) return fd == -EINTR ? -protocol::kUnknownFile : dmabuf::kOperatingSystemError;
+  if (fd < 0) return fd == -EINTR ? -protocol::kUnknownFile : nvidia::kOperatingSystemError;
   verbs::Store(argument, static_cast<int32_t>(fd));
   return 0;
 }
@@ -181,8 +182,8 @@ Result Export(Vetting& vetting, const Escape& escape, const ExportFiles& files,
 }  // namespace
 
 void VetGpuIoctl(const Call& call, uint32_t request) {
-  const Escape* escape = dmabuf::FindEscape(request);
-  const Escape* like = dmabuf::FindEscapeOfOtherSize(request);
+  const Escape* escape = nvidia::FindEscape(request);
+  const Escape* like = nvidia::FindEscapeOfOtherSize(request);
   const Result refusal = escape != nullptr ? VetEscape(call, *escape)
                          : like != nullptr ? RefuseUnknownSize(call, *like, request)
                                            : VetUvm(call, request);
@@ -207,7 +208,7 @@ Result AdoptMemory(const Call& call) {
 Result ExportDmabuf(const Call& call) {
   const UniqueFd socket = TakeLoanSocket(call);
   const ExportFiles files = {ReceiveLoan(socket), ReceiveLoan(socket), ReceiveLoan(socket)};
-  const Escape* escape = dmabuf::FindEscape(static_cast<uint32_t>(call.operand));
+  const Escape* escape = nvidia::FindEscape(static_cast<uint32_t>(call.operand));
   if (escape == nullptr || escape->inner != Inner::kExport) return -EINVAL;
   if (!files.gpu) return -protocol::kUnknownFile;
 

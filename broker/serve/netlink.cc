@@ -9,8 +9,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/credentials.h"
 #include "base/poll_now.h"
+#include "base/threads.h"
 #include "broker/serve/nodes.h"
-#include "broker/core/workers.h"
 #include "broker/stages/vetting.h"
 #include "protocol/netlink_socket.h"
 #include "sysfs_overlay/netlink_view.h"
@@ -32,13 +32,13 @@ sysfs::NetlinkView ViewFor(const Call& call) {
   const Config& config = call.sandbox.config;
   return {.shows_device =
               [&config](const std::string& name) {
-                return !config.hides_devices() || config.grant.GrantsName(name);
+                return !config.hides_devices() || config.grant.rdma.GrantsName(name);
               },
           .shows_cm =
               [&config] {
                 // Asking for it loads its module.
-                const std::optional<dev_t> number = sysfs::CmNodeNumber();
-                return number ? NodeState(config, *number) == 0 : !config.grant.empty();
+                const std::optional<dev_t> number = host::CmNodeNumber();
+                return number ? config.LookUpNode(*number) == 0 : !config.grant.rdma.empty();
               },
           .owns_thread = [&call](pid_t thread) { return OwnsThread(call.sandbox, thread); },
           .refused =
@@ -58,8 +58,8 @@ void ServeNetlink(const Call& call, int socket, uint32_t port) {
     const ssize_t size = recv(socket, datagram.data(), datagram.size(), 0);
     if (size < 0 || (size == 0 && PollNow(socket, POLLRDHUP) != 0)) return;
     // One at a time: a datagram can hold hundreds of requests for a dump.
-    for (const sysfs::Message& request :
-         sysfs::Message::Parse({datagram.data(), static_cast<size_t>(size)})) {
+    for (const host::Message& request :
+         host::Message::Parse({datagram.data(), static_cast<size_t>(size)})) {
       for (const std::string& reply : view.Serve(request, port)) {
         if (send(socket, reply.data(), reply.size(), MSG_NOSIGNAL) < 0) return;
       }

@@ -8,48 +8,26 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
-#include "base/credentials.h"
-#include "broker/core/passed_fds.h"
-#include "base/daemonize.h"
-#include "broker/stages/vetting.h"
 #include "base/capabilities.h"
+#include "base/credentials.h"
+#include "broker/core/fd_limit.h"
+#include "broker/core/passed_fds.h"
+#include "broker/stages/vetting.h"
 #include "host/nodes.h"
 
 namespace rdmashim::broker {
 namespace {
 
-// A node that the broker can mediate.
-struct Node {
-  std::string path;
-  std::optional<GrantedDevice> device;  // none: rdma_cm
-};
-
-std::optional<Node> FindNode(const Grant& grant, dev_t number) {
-  if (sysfs::CmNodeNumber() == number) {
-    return Node{absl::StrCat(sandbox::kNodeFolder, "/rdma_cm"), {}};
-  }
-  std::optional<GrantedDevice> device = grant.Find(number);
-  if (!device) return std::nullopt;
-  return Node{absl::StrCat(sandbox::kNodeFolder, "/", device->node), std::move(device)};
-}
+using Node = grant::RdmaNode;
 
 bool IsHidden(const Config& config, const Node& node) {
-  return config.policy.enforce && !(node.device ? node.device->granted : !config.grant.empty());
-}
-
-// A container has only the nodes in its spec, in audit mode too.
-bool IsLeftOut(const Config& config, dev_t number) {
-  return config.nodes && std::ranges::count(*config.nodes, number, &sandbox::HostNode::number) == 0;
-}
-
-Result Absent(const Config& config, dev_t number) {
-  return sandbox::IsAmong(config.guarded, number) ? -ENOENT : -ENODEV;
+  return config.policy.enforce && !node.granted;
 }
 
 // Runs `work`, which returns a Result, with the caller's rights to files.
 template <typename Work>
 Result AsCaller(const Call& call, Work work) {
-  const absl::StatusOr<Caller> caller = call.ReadCaller();
+  const absl::StatusOr<Credentials> caller = call.ReadCredentials();
   if (absl::IsAborted(caller.status())) return -EINTR;
   Result result = -EACCES;
   return caller.ok() && caller->Impersonate([&] { result = work(); }) ? result : -EACCES;
@@ -95,17 +73,17 @@ int NextTag() {
 
 // In a container, a node has the owner and mode that the spec gives it.
 Result CheckSpecMode(const Call& call, int rights) {
-  const absl::StatusOr<Caller> caller = call.ReadCaller();
+  const absl::StatusOr<Credentials> caller = call.ReadCredentials();
   if (absl::IsAborted(caller.status())) return -EINTR;
   if (!caller.ok()) return -EACCES;
   const auto node =
-      std::ranges::find(*call.sandbox.config.nodes, call.operand, &sandbox::HostNode::number);
+      std::ranges::find(*call.sandbox.config.grant.nodes, call.operand, &host::HostNode::number);
   const bool in_group =
       caller->fsgid == node->group || std::ranges::count(caller->groups, node->group) != 0;
   const auto held = static_cast<int>(node->mode >> (caller->fsuid == node->user ? 6
                                                     : in_group                  ? 3
                                                                                 : 0));
-  const bool overrides = (caller->capabilities & sandbox::CapabilityBit(CAP_DAC_OVERRIDE)) != 0;
+  const bool overrides = (caller->capabilities & CapabilityBit(CAP_DAC_OVERRIDE)) != 0;
   return overrides || (held & rights) == rights ? 0 : -EACCES;
 }
 
@@ -117,8 +95,8 @@ Result OpenForCaller(Vetting& vetting, const std::string& path, int access, Uniq
   const auto check_host_mode = [&]() -> Result {
     return syscall(SYS_faccessat2, AT_FDCWD, path.c_str(), rights, AT_EACCESS) == 0 ? 0 : -errno;
   };
-  const Result permitted =
-      call.sandbox.config.nodes ? CheckSpecMode(call, rights) : AsCaller(call, check_host_mode);
+  const Result permitted = call.sandbox.config.grant.nodes ? CheckSpecMode(call, rights)
+                                                           : AsCaller(call, check_host_mode);
   if (permitted != 0) return permitted;
   fd = UniqueFd(
       open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.open_flags() & O_NONBLOCK)));
@@ -145,16 +123,9 @@ Result Open(Vetting& vetting, const Node& node) {
   return theirs;
 }
 
-// Null for a node that is passed through, or that no policy grants.
-std::optional<GpuNode> FindGpuNode(const Config& config, dev_t number) {
-  if (!config.gpus.reachable()) return std::nullopt;
-  std::optional<GpuNode> node = config.gpus.Find(config.policy, number);
-  return node && !node->passed_through() ? node : std::nullopt;
-}
-
 // Each open is a fresh one, as the driver keeps a mapping's state in the file. The broker keeps no
 // duplicate, which would keep the program's GPU memory allocated.
-Result OpenGpu(const Call& call, const GpuNode& node) {
+Result OpenGpu(const Call& call, const grant::GpuNode& node) {
   Vetting vetting(call, "open", {{"path", node.path}});
   if (node.need) vetting.Require(*node.need, node.granted);
   if (call.sandbox.config.policy.enforce && !node.granted) {
@@ -176,32 +147,17 @@ Result OpenGpu(const Call& call, const GpuNode& node) {
 
 }  // namespace
 
-std::optional<dev_t> NodeNumber(int fd) {
-  struct stat status {};
-  if (fstat(fd, &status) != 0 || !S_ISCHR(status.st_mode)) return std::nullopt;
-  return status.st_rdev;
-}
-
-Result NodeState(const Config& config, dev_t number) {
-  if (IsLeftOut(config, number)) return Absent(config, number);
-  if (const std::optional<GpuNode> gpu = FindGpuNode(config, number)) {
-    return config.policy.enforce && !gpu->granted ? -ENOENT : 0;
-  }
-  const std::optional<Node> node = FindNode(config.grant, number);
-  if (!node) return Absent(config, number);
-  return IsHidden(config, *node) ? -ENOENT : 0;
-}
-
-void LookupNode(const Call& call) { call.Reply(NodeState(call.sandbox.config, call.operand)); }
+void LookupNode(const Call& call) { call.Reply(call.sandbox.config.LookUpNode(call.operand)); }
 
 Result OpenNode(const Call& call) {
   const Config& config = call.sandbox.config;
-  if (IsLeftOut(config, call.operand)) return Absent(config, call.operand);
-  if (const std::optional<GpuNode> gpu = FindGpuNode(config, call.operand)) {
+  if (config.grant.IsLeftOut(call.operand)) return config.UnknownNodeError(call.operand);
+  if (const std::optional<grant::GpuNode> gpu =
+          config.grant.FindGpuNode(config.policy, call.operand)) {
     return OpenGpu(call, *gpu);
   }
-  const std::optional<Node> node = FindNode(config.grant, call.operand);
-  if (!node) return Absent(config, call.operand);
+  const std::optional<Node> node = config.grant.FindRdmaNode(call.operand);
+  if (!node) return config.UnknownNodeError(call.operand);
 
   Vetting vetting(call, "open", {{"path", node->path}});
   // Libraries open what they can see just to look. They do not see a hidden node, and so opening
@@ -216,7 +172,7 @@ Result Adopt(const Call& call) {
   if (!fd) return -EBADF;
   const std::optional<dev_t> number = NodeNumber(fd.get());
   const std::optional<Node> node =
-      number ? FindNode(call.sandbox.config.grant, *number) : std::nullopt;
+      number ? call.sandbox.config.grant.FindRdmaNode(*number) : std::nullopt;
   if (!node || IsHidden(call.sandbox.config, *node)) return -ENOTTY;
   Vetting vetting(call, "adopt", {{"fd", call.fd}});
   // The kernel checks who opened the file (EACCES) before it finds the write too short (EINVAL).

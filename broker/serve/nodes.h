@@ -12,10 +12,4 @@ Result OpenNode(const Call& call);
 Result Adopt(const Call& call);
 Result Close(const Call& call);
 
-// 0 if the sandbox has this node; -ENOENT if it is hidden; -ENODEV if it is none of ours.
-Result NodeState(const Config& config, dev_t number);
-
-// If `fd` is a character device.
-std::optional<dev_t> NodeNumber(int fd);
-
 }  // namespace rdmashim::broker

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "broker/stages/answers.h"
 #include "base/credentials.h"
+#include "broker/stages/answers.h"
 #include "broker/stages/path_needs.h"
 #include "broker/stages/vetting.h"
 #include "protocol/call.h"

@@ -55,8 +55,8 @@ struct PathRecord {
 };
 static_assert(sizeof(PathRecord) == sizeof(ib_path_rec_data));
 
-GrantedDevice DeviceOf(const Vetting& vetting, const Addresses& id) {
-  return vetting.call().sandbox.config.grant.FindByGuid(be64toh(id.node_guid));
+grant::GrantedDevice DeviceOf(const Vetting& vetting, const Addresses& id) {
+  return vetting.call().sandbox.config.grant.rdma.FindByGuid(be64toh(id.node_guid));
 }
 
 void RequireDestination(Vetting& vetting, verbs::Bytes sockaddr) {
@@ -71,11 +71,11 @@ void RequireDestination(Vetting& vetting, verbs::Bytes sockaddr) {
 }
 
 void RequireLocalEnd(Vetting& vetting, const Addresses& id) {
-  const GrantedDevice device = DeviceOf(vetting, id);
+  const grant::GrantedDevice device = DeviceOf(vetting, id);
   vetting.RequireDevice(device);
   const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
   if (source && !source->IsAny()) vetting.Require({.rule = Rule::kSources, .address = source->gid});
-  if (vetting.Cares(Rule::kPkeys) && sysfs::Port(device, id.port_num).MayBeInfiniBand()) {
+  if (vetting.Cares(Rule::kPkeys) && host::Port(device, id.port_num).MayBeInfiniBand()) {
     vetting.Require({.rule = Rule::kPkeys, .value = be16toh(id.pkey)});
   }
 }
@@ -104,7 +104,7 @@ Result RequireOption(Vetting& vetting, const Addresses& id) {
   if (OptionOf(request).level != RDMA_OPTION_IB) return 0;
   // This replaces the route, whatever address was resolved.
   if (id.port_num == 0) return -EINVAL;
-  const sysfs::Port port(DeviceOf(vetting, id), id.port_num);
+  const host::Port port(DeviceOf(vetting, id), id.port_num);
   for (size_t at = 0; at < value.size(); at += sizeof(PathRecord)) {
     const auto record = verbs::Load<PathRecord>(value, at);
     const verbs::Path path = {
@@ -128,8 +128,8 @@ void RequireDefaultClass(Vetting& vetting, uint32_t number, const Addresses& id)
   }
   Sandbox& sandbox = vetting.call().sandbox;
   const bool iwarp = id.port_num != 0 ? DeviceOf(vetting, id).iwarp
-                                      : std::ranges::any_of(sandbox.config.grant.initial(),
-                                                            [](const GrantedDevice& device) {
+                                      : std::ranges::any_of(sandbox.config.grant.rdma.initial(),
+                                                            [](const grant::GrantedDevice& device) {
                                                               return device.granted && device.iwarp;
                                                             });
   const std::lock_guard lock(sandbox.classed_ids_mutex);
@@ -143,8 +143,8 @@ void RequireOwnQp(Vetting& vetting, const Addresses& id) {
   const std::optional<uint64_t> given = vetting.request().Number(Role::kQpNumber);
   if (!given || !DeviceOf(vetting, id).iwarp) return;
   const uint32_t number = *given & 0xffffff;
-  const absl::StatusOr<Caller> creator =
-      Caller::Read(sysfs::QpCreator(id.ibdev_index, id.port_num, number).value_or(0));
+  const absl::StatusOr<Credentials> creator =
+      Credentials::Read(host::QpCreator(id.ibdev_index, id.port_num, number).value_or(0));
   const auto sessions = vetting.call().sandbox.sessions.All();
   if (!creator.ok() || std::ranges::count(sessions, creator->process, &Session::process) == 0) {
     vetting.Require({.rule = Rule::kForeignQp, .value = number});
@@ -160,8 +160,8 @@ bool SetsTypeOfService(const Request& request) {
 }
 
 bool WatchesCm(const Config& config) {
-  return config.grant.restricted() || !config.policy.listed.empty() || config.sees_all() ||
-         std::ranges::any_of(config.grant.initial(), &sysfs::RdmaDevice::iwarp);
+  return config.grant.rdma.restricted() || !config.policy.listed.empty() || config.sees_all() ||
+         std::ranges::any_of(config.grant.rdma.initial(), &host::RdmaDevice::iwarp);
 }
 
 void RequireForId(Vetting& vetting, const Addresses& id) {

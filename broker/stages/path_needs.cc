@@ -5,16 +5,16 @@
 namespace rdmashim::broker {
 namespace {
 
+using host::Port;
 using policy::Need;
 using policy::Rule;
-using sysfs::Port;
 using verbs::Gid;
 using verbs::Role;
 
 template <typename Predicate>
 bool AnyGrantedPort(const Vetting& vetting, Predicate predicate) {
   return std::ranges::any_of(
-      vetting.call().sandbox.config.grant.initial(), [&](const GrantedDevice& device) {
+      vetting.call().sandbox.config.grant.rdma.initial(), [&](const grant::GrantedDevice& device) {
         return device.granted && std::ranges::any_of(Port::AllOf(device), predicate);
       });
 }
@@ -62,7 +62,7 @@ void RequirePath(Vetting& vetting, const Port& port, const verbs::Path& path,
   vetting.Require({.rule = Rule::kServiceLevels, .value = path.service_level});
 }
 
-void RequirePaths(Vetting& vetting, const sysfs::RdmaDevice& device) {
+void RequirePaths(Vetting& vetting, const host::RdmaDevice& device) {
   const Config& config = vetting.call().sandbox.config;
   if (config.policy.listed.empty() && !config.sees_all()) return;
   const verbs::Request& request = vetting.request();

@@ -11,10 +11,10 @@
 namespace rdmashim::broker {
 
 // Every path, P_Key index and multicast group in a uverbs request.
-void RequirePaths(Vetting& vetting, const sysfs::RdmaDevice& device);
+void RequirePaths(Vetting& vetting, const host::RdmaDevice& device);
 
 // `source` is the local GID, if the path has one.
-void RequirePath(Vetting& vetting, const sysfs::Port& port, const verbs::Path& path,
+void RequirePath(Vetting& vetting, const host::Port& port, const verbs::Path& path,
                  const std::optional<verbs::Gid>& source);
 
 // `is_self` is asked only if the answer matters.

@@ -30,7 +30,7 @@ Json ArgumentsOf(const verbs::Request& request) {
 Vetting::Vetting(const Call& call, std::string command, Json arguments)
     : call_(call), command_(std::move(command)), arguments_(std::move(arguments)) {}
 
-Result Vetting::OfRequest(const Call& call, Decoder decode, const GrantedDevice* device,
+Result Vetting::OfRequest(const Call& call, Decoder decode, const grant::GrantedDevice* device,
                           const std::function<Result(Vetting&)>& serve) {
   Vetting vetting(call, "request", nullptr);
   vetting.Decode(decode);
@@ -75,11 +75,11 @@ bool Vetting::Cares(Rule rule) const {
 
 void Vetting::Require(const Need& need) { Require(need, call_.sandbox.config.policy.Allows(need)); }
 
-void Vetting::RequireDevice(const GrantedDevice& device, bool probe, int error) {
+void Vetting::RequireDevice(const grant::GrantedDevice& device, bool probe, int error) {
   RequireKept(copies_.emplace_front(device), probe, error);
 }
 
-void Vetting::RequireKept(const GrantedDevice& device, bool probe, int error) {
+void Vetting::RequireKept(const grant::GrantedDevice& device, bool probe, int error) {
   device_ = &device;
   Require({.rule = Rule::kDevices,
            .device = device.name,
@@ -93,8 +93,8 @@ void Vetting::Require(const Need& need, bool allowed) {
   needs_.push_back(need);
   if (allowed || refused()) return;
   const bool enforced = call_.sandbox.config.policy.enforce || policy::IsFixed(need.rule);
-  if (!enforced && (need.probe || verdict_ != Verdict::kAllowed)) return;
-  verdict_ = enforced ? Verdict::kRefused : Verdict::kWouldRefuse;
+  if (!enforced && (need.probe || verdict_ != audit::Verdict::kAllowed)) return;
+  verdict_ = enforced ? audit::Verdict::kRefused : audit::Verdict::kWouldRefuse;
   cause_ = need;
   silent_ |= need.probe;
 }
@@ -109,8 +109,8 @@ Result Vetting::RejectAsDirect() {
   return Reject(EACCES, "it was made directly; call libc's ioctl, with librdmashim.so preloaded");
 }
 
-Event Vetting::MakeEvent(const Identity& who) const {
-  Event event = {.who = who, .command = command_};
+audit::Event Vetting::MakeEvent(const audit::Identity& who) const {
+  audit::Event event = {.who = who, .command = command_};
   if (decoded_) {
     event.command = request_.command->name.view();
     event.arguments = ArgumentsOf(request_);
@@ -121,7 +121,7 @@ Event Vetting::MakeEvent(const Identity& who) const {
   event.needs = needs_;
   event.verdict = verdict_;
   event.variant = variant_;
-  if (verdict_ != Verdict::kAllowed) {
+  if (verdict_ != audit::Verdict::kAllowed) {
     event.cause = cause_;
     event.reason = cause_.rule == Rule::kProtocol
                        ? reason_
@@ -131,16 +131,17 @@ Event Vetting::MakeEvent(const Identity& who) const {
 }
 
 bool Vetting::recorded() const {
-  return !silent_ && (verdict_ != Verdict::kAllowed || call_.sandbox.config.policy.audit_all);
+  return !silent_ &&
+         (verdict_ != audit::Verdict::kAllowed || call_.sandbox.config.policy.audit_all);
 }
 
 Result Vetting::Finish(Result result) {
   const Config& config = call_.sandbox.config;
   if (config.learning && !refused()) call_.sandbox.auditor.Learn(needs_);
   if (recorded()) {
-    const Identity who =
-        call_.session ? call_.session->identity() : Identity::Of(call_.ticket.thread);
-    Event event = MakeEvent(who);
+    const audit::Identity who =
+        call_.session ? call_.session->identity() : audit::Identity::Of(call_.ticket.thread);
+    audit::Event event = MakeEvent(who);
     // The shim's word, which counts only where there is no audit log.
     if (refused() && call_.session && config.early_check()) {
       event.count += std::atomic_ref(call_.mailbox().refused_early).exchange(0);

@@ -20,7 +20,7 @@ class Vetting {
 
   // Copies the slot's request, decodes it, and applies the rules that need only its bytes. If they
   // allow it, returns what `serve` does. `device` is where the request is said to go, if known.
-  static Result OfRequest(const Call& call, Decoder decode, const GrantedDevice* device,
+  static Result OfRequest(const Call& call, Decoder decode, const grant::GrantedDevice* device,
                           const std::function<Result(Vetting&)>& serve);
 
   // For what is no request, such as an open or an incoming connection.
@@ -42,7 +42,7 @@ class Vetting {
   // For what the grant decides, and not the policy alone.
   void Require(const policy::Need& need, bool allowed);
   // `probe`: the command only looks at the device.
-  void RequireDevice(const GrantedDevice& device, bool probe = false, int error = 0);
+  void RequireDevice(const grant::GrantedDevice& device, bool probe = false, int error = 0);
 
   // Refuses what breaks the protocol, whatever the policy. Returns -error.
   Result Reject(int error, std::string reason);
@@ -50,7 +50,7 @@ class Vetting {
   Result RejectAsDirect();
 
   // In audit mode, only what no policy could allow is refused.
-  [[nodiscard]] bool refused() const { return verdict_ == Verdict::kRefused; }
+  [[nodiscard]] bool refused() const { return verdict_ == audit::Verdict::kRefused; }
   [[nodiscard]] Result refusal() const { return refused() ? -cause_.Error() : 0; }
 
   // Keeps its record apart from those of the same command with another number.
@@ -64,9 +64,9 @@ class Vetting {
 
  private:
   // For a device that outlives this.
-  void RequireKept(const GrantedDevice& device, bool probe, int error = 0);
+  void RequireKept(const grant::GrantedDevice& device, bool probe, int error = 0);
   void Decode(Decoder decode);
-  [[nodiscard]] Event MakeEvent(const Identity& who) const;
+  [[nodiscard]] audit::Event MakeEvent(const audit::Identity& who) const;
 
   const Call& call_;
   std::string command_;
@@ -74,11 +74,11 @@ class Vetting {
   std::vector<std::byte> bytes_;
   verbs::Request request_;
   bool decoded_ = false;
-  const GrantedDevice* device_ = nullptr;
-  std::forward_list<GrantedDevice> copies_;  // the needs point into these
+  const grant::GrantedDevice* device_ = nullptr;
+  std::forward_list<grant::GrantedDevice> copies_;  // the needs point into these
 
   absl::InlinedVector<policy::Need, 8> needs_;
-  Verdict verdict_ = Verdict::kAllowed;
+  audit::Verdict verdict_ = audit::Verdict::kAllowed;
   policy::Need cause_;
   std::string reason_;
   bool silent_ = false;

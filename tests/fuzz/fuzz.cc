@@ -8,16 +8,17 @@
 #include <map>
 
 #include "absl/strings/match.h"
+#include "base/fd_passing.h"
 #include "base/log.h"
+#include "broker/configure.h"
 #include "broker/serve/gpu.h"
 #include "broker/stages/vetting.h"
-#include "nvidia/escapes.h"
 #include "libshim/visibility.h"
+#include "nvidia/escapes.h"
+#include "oci/spec.h"
 #include "policy/ceiling.h"
 #include "policy/reader.h"
 #include "policy/wording.h"
-#include "base/fd_passing.h"
-#include "oci/spec.h"
 #include "sysfs_overlay/netlink_view.h"
 #include "verbs/describe.h"
 #include "verbs/layout.h"
@@ -60,16 +61,16 @@ void Cm(std::string_view input) {
 // A call in a real sandbox that records everything. No listener is behind it.
 broker::Call MakeCall(uint64_t operand) {
   static broker::Sandbox& sandbox = *[] {
-    broker::SetLogLevel(protocol::LogLevel::kError);
-    broker::PolicyFile file = broker::LoadPolicy("").value();
+    SetLogLevel(LogLevel::kError);
+    policy::PolicyFile file = policy::LoadPolicy("").value();
     file.policy = policy::ParsePolicy(
                       "accept = 'nvidia_driver'\naudit = {file = '/dev/null', record = 'all'}\n"
                       "gpu.capabilities = 'compute'\nrdma.remote_access = 'read'",
                       "")
                       .value();
-    const broker::Options options = {.nodes = std::vector<sandbox::HostNode>()};
+    const broker::Options options = {.narrowing = {.nodes = std::vector<host::HostNode>()}};
     return new broker::Sandbox("fuzz", broker::Configure(file, options).value(),
-                               broker::OpenAuditLog(file.policy).value());
+                               audit::OpenAuditLog(file.policy).value());
   }();
   static const auto listener = std::make_shared<const broker::Listener>(UniqueFd());
   static const std::shared_ptr<broker::Session> session = sandbox.sessions.Start(getpid()).value();
@@ -92,7 +93,7 @@ void Mailbox(std::string_view input) {
       Check((vetting.request().Number(verbs::Role::kAccess).value_or(0) &
              verbs::kAccessRemoteWrite) == 0 ||
             verbs::IsDmabufProbe(vetting.request()));
-      return broker::Result{0};
+      return Result{0};
     });
   }
 }
@@ -109,10 +110,10 @@ void Nvidia(std::string_view input) {
   socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data());
   call.session->slot(0).borrowing = UniqueFd(ends[0]);
   const UniqueFd theirs(ends[1]);
-  sandbox::SendWithFd(theirs.get(), "", 1, theirs.get());
-  const broker::Result result = broker::ExportDmabuf(call);
+  SendWithFd(theirs.get(), "", 1, theirs.get());
+  const Result result = broker::ExportDmabuf(call);
   Check(result < 0 || verbs::Load<uint32_t>(call.mailbox().response,
-                                            dmabuf::FindEscape(request)->status_offset) != 0);
+                                            nvidia::FindEscape(request)->status_offset) != 0);
 }
 
 // The input is both the request and, as far as it parses, the kernel's answer.
@@ -123,15 +124,15 @@ void Netlink(std::string_view input) {
       .owns_thread = [](pid_t thread) { return thread % 2 == 0; },
       .refused = [](const std::string& /*command*/, int /*error*/) {},
       .ask =
-          [&](unsigned command, bool dump, const sysfs::Attributes& /*question*/) {
+          [&](unsigned command, bool dump, const host::Attributes& /*question*/) {
             Check(command != RDMA_NLDEV_CMD_SET && command != RDMA_NLDEV_CMD_DELLINK);
-            std::vector<sysfs::Message> messages = sysfs::Message::Parse(input);
+            std::vector<host::Message> messages = host::Message::Parse(input);
             messages.resize(std::min<size_t>(messages.size(), 3));
-            return sysfs::Answer{messages, 0, dump};
+            return host::Answer{messages, 0, dump};
           }};
-  for (const sysfs::Message& request : sysfs::Message::Parse(input.substr(0, 512))) {
+  for (const host::Message& request : host::Message::Parse(input.substr(0, 512))) {
     for (const std::string& reply : view.Serve(request, 1)) {
-      Check(sysfs::Message::Parse(reply).size() == 1);
+      Check(host::Message::Parse(reply).size() == 1);
     }
   }
 }
@@ -164,9 +165,9 @@ void Policy(std::string_view input) {
 }
 
 void Oci(std::string_view input) try {
-  const sandbox::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
-                              {sandbox::AllOfMajor(231)}};
-  absl::StatusOr<sandbox::OciSpec> spec = sandbox::OciSpec::Parse(std::string(input), "/absent");
+  const oci::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
+                          {sandbox::AllOfMajor(231)}};
+  absl::StatusOr<oci::OciSpec> spec = oci::OciSpec::Parse(std::string(input), "/absent");
   if (!spec.ok() || !spec->HasDevices(host) || !spec->Devices(host).ok()) return;
   Check(spec->PolicyName().value_or("").find('/') == std::string::npos);
   if (!spec->CheckConfinable().ok()) return;

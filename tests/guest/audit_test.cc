@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <map>
 
-#include "broker/status.h"
+#include "audit/status_socket.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
@@ -318,8 +318,8 @@ TEST_P(Audit, StatusShowsLiveSandboxesToTheirUserAndRoot) {
   // The broker itself refuses another user, whatever the client.
   InChild([&] {
     ASSERT_EQ(setuid(kNobody), 0);
-    const UniqueFd link = broker::StatusSocket(
-        "rdmashim/" + sandboxes[0]["sandbox"].get<std::string>(), broker::SocketEnd::kConnected);
+    const UniqueFd link = audit::StatusSocket(
+        "rdmashim/" + sandboxes[0]["sandbox"].get<std::string>(), SocketEnd::kConnected);
     char byte = 0;
     ssize_t size = 0;
     Eventually([&] { return (size = read(link.get(), &byte, 1)) >= 0; });
@@ -329,7 +329,7 @@ TEST_P(Audit, StatusShowsLiveSandboxesToTheirUserAndRoot) {
 
 // Any user can make such a socket.
 TEST_P(RootAudit, StatusLeavesOutAnAnswerThatNoBrokerWouldGive) {
-  const UniqueFd server = broker::ListenForStatus("made-up");
+  const UniqueFd server = audit::ListenForStatus("made-up");
   const auto status_given = [&](const std::string& answer) {
     Child status({.argv = {Built("rdmashim"), "status", "--prometheus"}, .mode = Mode::kNative});
     UniqueFd link;

@@ -8,9 +8,9 @@
 #include <random>
 
 #include "tests/guest/fixture.h"
+#include "tests/guest/raw_client.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"
-#include "tests/guest/raw_client.h"
 #include "verbs/table.h"
 
 namespace rdmashim::test {

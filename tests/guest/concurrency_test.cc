@@ -14,9 +14,9 @@
 
 #include "protocol/window.h"
 #include "tests/guest/fixture.h"
+#include "tests/guest/raw_client.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"
-#include "tests/guest/raw_client.h"
 
 namespace rdmashim::test {
 namespace {

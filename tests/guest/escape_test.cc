@@ -13,10 +13,10 @@
 #include <csignal>
 #include <thread>
 
-#include "broker/config.h"
 #include "base/capabilities.h"
-#include "sandbox/enter.h"
+#include "broker/configure.h"
 #include "host/nodes.h"
+#include "sandbox/enter.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"
@@ -151,8 +151,8 @@ TEST_P(Escape, OpeningAHiddenNodeForIoctlAlone) {
 TEST_P(Escape, OpeningForIoctlAloneWhereLandlockIsTooOldToGovernIt) {
   for (const int filter_abi : {sandbox::kLandlockAbiWithIoctl, 1}) {
     Inside({.mode = Mode::kNative}, [&] {
-      absl::StatusOr<sandbox::Fence> fence = sandbox::Fence::Build(1, {sandbox::kNodeFolder}, {});
-      const absl::StatusOr<protocol::Offer> offer = broker::MakeOffer(
+      absl::StatusOr<sandbox::Fence> fence = sandbox::Fence::Build(1, {host::kNodeFolder}, {});
+      const absl::StatusOr<protocol::Offer> offer = sandbox::MakeOffer(
           {}, {.refuse_ioctl_only_opens = filter_abi == 1, .refuse_io_uring = false}, true);
       ASSERT_TRUE(fence.ok() && offer.ok());
       verbs::Text error;
@@ -196,9 +196,8 @@ TEST_P(RootEscape, CapabilitiesThatReachDevicesStayGoneAfterExec) {
     const Outcome outcome = Execute(
         {.argv = {"env", "-i", "grep", "CapPrm", "/proc/self/status"}, .mode = Mode::kNative});
     const uint64_t held = std::stoull(outcome.out.substr(outcome.out.find('\t')), nullptr, 16);
-    EXPECT_EQ(held & sandbox::kForbiddenCapabilities,
-              confined ? 0 : sandbox::kForbiddenCapabilities);
-    EXPECT_NE(held & sandbox::CapabilityBit(CAP_IPC_LOCK), 0);
+    EXPECT_EQ(held & kForbiddenCapabilities, confined ? 0 : kForbiddenCapabilities);
+    EXPECT_NE(held & CapabilityBit(CAP_IPC_LOCK), 0);
   });
 }
 

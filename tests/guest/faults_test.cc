@@ -16,11 +16,11 @@
 #include <span>
 #include <thread>
 
-#include "base/unique_fd.h"
 #include "base/files.h"
+#include "base/unique_fd.h"
+#include "tests/guest/raw_client.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
-#include "tests/guest/raw_client.h"
 #include "tests/guest/standin.h"
 
 namespace rdmashim::test {
@@ -39,7 +39,7 @@ RDMASHIM_ROOT_SUITE(GpuFaults);
 constexpr auto kBound = 10s;
 
 size_t FdsOf(pid_t process) {
-  return sysfs::ListFolder("/proc/" + std::to_string(process) + "/fd").size();
+  return ListFolder("/proc/" + std::to_string(process) + "/fd").size();
 }
 bool NoRegionIsLeft() { return Shell("rdma resource show mr").empty(); }
 
@@ -352,14 +352,14 @@ TEST_P(Faults, ThePortOfADeadProcessIsFreeAtOnce) {
 TEST_P(Faults, TheRoomOfAClosedNetlinkSocketIsFreeAtOnce) {
   Inside({.policy = "", .before_exec = UseOneCore}, [] {
     const std::string tasks = "/proc/" + std::to_string(OwnBroker()) + "/task";
-    const std::vector<std::string> older = sysfs::ListFolder(tasks);
+    const std::vector<std::string> older = ListFolder(tasks);
     const auto open_link = [] { return UniqueFd(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)); };
     std::vector<UniqueFd> links;
     while (links.emplace_back(open_link())) {
     }
     ASSERT_EQ(errno, ENOBUFS);
     // A socket's own thread is the one that learns of its close.
-    for (const std::string& thread : sysfs::ListFolder(tasks)) {
+    for (const std::string& thread : ListFolder(tasks)) {
       if (std::ranges::count(older, thread) == 0) Idle(std::stoi(thread));
     }
     for (UniqueFd& link : std::span(links).first(20)) {

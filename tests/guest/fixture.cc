@@ -70,7 +70,7 @@ pid_t OwnBroker() {
 long BrokerWakeUps() {
   const std::string tasks = std::to_string(OwnBroker()) + "/task/";
   long sum = 0;
-  for (const std::string& task : sysfs::ListFolder("/proc/" + tasks)) {
+  for (const std::string& task : ListFolder("/proc/" + tasks)) {
     sum += StatusField("voluntary_ctxt_switches", tasks + task);
   }
   return sum;

@@ -14,7 +14,7 @@
 namespace rdmashim::test {
 namespace {
 
-using dmabuf::EscapeRequest;
+using nvidia::EscapeRequest;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -31,8 +31,7 @@ long Raw(int fd, uint64_t request, void* argument) {
 // Whether it stats and opens. A node that does neither must not open by system call either.
 bool Has(const std::string& path) {
   struct stat status {};
-  const bool listed =
-      std::ranges::count(sysfs::ListFolder(sysfs::ParentOf(path)), sysfs::BaseName(path)) != 0;
+  const bool listed = std::ranges::count(ListFolder(ParentOf(path)), BaseName(path)) != 0;
   EXPECT_EQ(ErrorOf(stat(path.c_str(), &status)), listed ? 0 : ENOENT) << path;
   const UniqueFd file(open(path.c_str(), O_RDONLY));
   EXPECT_EQ(ErrorOf(file.get()), listed ? 0 : ENOENT) << path;
@@ -148,11 +147,11 @@ TEST_P(GpuNodes, ControlsAndClassesAreRefusedThroughStatus) {
           EXPECT_EQ(ioctl(gpu.control, EscapeRequest(number, size), words.data()), 0);
           EXPECT_EQ(words[status] != 0, confined) << number;
         }
-        dmabuf::Control control = {gpu.client, gpu.client, 0x20800122};
-        EXPECT_EQ(ErrorOf(Raw(gpu.control, dmabuf::kControlRequest, &control)),
+        nvidia::Control control = {gpu.client, gpu.client, 0x20800122};
+        EXPECT_EQ(ErrorOf(Raw(gpu.control, nvidia::kControlRequest, &control)),
                   confined ? EACCES : 0);
         EXPECT_EQ(GpuRequestsServed() - served, confined ? 0 : 7);
-        EXPECT_EQ(ErrorOf(ioctl(gpu.control, dmabuf::kControlRequest, nullptr)), EFAULT);
+        EXPECT_EQ(ErrorOf(ioctl(gpu.control, nvidia::kControlRequest, nullptr)), EFAULT);
       });
   ASSERT_EQ(outcome.Messages().size(), 7) << outcome;
   EXPECT_THAT(outcome.Messages()[0], AllOf(HasSubstr("NV2080_GPU_EXEC_REG_OPS"),
@@ -178,7 +177,7 @@ TEST_P(GpuNodes, ANumberThatIsOffNeverReachesTheDriver) {
       EXPECT_EQ(ErrorOf(Raw(uvm, request, argument.data())), confined ? ENOSYS : 0) << request;
     }
     // Another driver's ioctl of the same number and size is that driver's to refuse.
-    EXPECT_EQ(ErrorOf(ioctl(open("/dev/null", O_RDWR), dmabuf::kControlRequest, argument.data())),
+    EXPECT_EQ(ErrorOf(ioctl(open("/dev/null", O_RDWR), nvidia::kControlRequest, argument.data())),
               ENOTTY);
   });
 }

@@ -171,7 +171,7 @@ TEST_P(GpuDirect, WithDmabufOffNoRouteExports) {
                          EXPECT_EQ(ioctl(gpu.gpu, one.request(), one.words.data()), 0);
                        })
                     .first,
-                confined ? dmabuf::kNotSupported : 0);
+                confined ? nvidia::kNotSupported : 0);
       for (const uint64_t flipped : {0UL, 0xff00UL, 0xc0000000UL, 1UL << 40}) {
         EXPECT_EQ(
             expect("raw", [&](Export& one) { raw(one.request() ^ flipped, one.words.data()); })
@@ -182,7 +182,7 @@ TEST_P(GpuDirect, WithDmabufOffNoRouteExports) {
         expect("XFER", [&](Export& one) {
           std::array<uint64_t, 2> wrapper = {0xd9 | one.size << 32,
                                              reinterpret_cast<uintptr_t>(one.words.data())};
-          raw(dmabuf::EscapeRequest(0xd3, sizeof wrapper) ^ flipped, wrapper.data());
+          raw(nvidia::EscapeRequest(0xd3, sizeof wrapper) ^ flipped, wrapper.data());
         });
       }
     });
@@ -198,8 +198,8 @@ TEST_P(GpuDirect, WithDmabufOffTheProbesSaySoInSilence) {
         log.Keys() + "rdma.limits.mrs = 0\ngpu.dmabuf = " + (on ? "true" : "false");
     const Outcome outcome = NativeAndConfined(policy, [&](bool confined) {
       const bool supported = on || !confined;
-      std::array<uint32_t, 141> info = {1, dmabuf::kDmabufCapability};
-      EXPECT_EQ(GpuClient().Control(dmabuf::kGpuGetInfo, info.data(), sizeof info), 0);
+      std::array<uint32_t, 141> info = {1, nvidia::kDmabufCapability};
+      EXPECT_EQ(GpuClient().Control(nvidia::kGpuGetInfo, info.data(), sizeof info), 0);
       EXPECT_EQ(info[2], supported ? 1 : 0);
       ibv_pd* pd = ibv_alloc_pd(OpenDevice(kStandInNic));
       EXPECT_EQ(ErrorOf(ibv_reg_dmabuf_mr(pd, 0, 0, 0, -1, 0)), supported ? EBADF : EOPNOTSUPP);
@@ -231,12 +231,12 @@ TEST_P(GpuDirect, AnotherSandboxsClientIsRefused) {
       theft.head() = {fd,   static_cast<uint32_t>(std::stoul(getenv("OTHER_CLIENT"))), 2, 1, 1,
                       kSize};
       EXPECT_EQ(ioctl(gpu.gpu, theft.request(), theft.words.data()), 0);
-      EXPECT_EQ(theft.status(), confined ? dmabuf::kInvalidClient : 0);
+      EXPECT_EQ(theft.status(), confined ? nvidia::kInvalidClient : 0);
     }
     Export huge = gpu.Request(1, kSize);
     huge.head().totalObjects = dmabuf::kMostExportedObjects + 1;
     EXPECT_EQ(ioctl(gpu.gpu, huge.request(), huge.words.data()), 0);
-    EXPECT_EQ(huge.status(), confined ? dmabuf::kInvalidArgument : 0);
+    EXPECT_EQ(huge.status(), confined ? nvidia::kInvalidArgument : 0);
   });
   EXPECT_THAT(outcome.err, HasSubstr("export only the program's own memory"));
   for (const int fd : {other->control, other->gpu}) close(fd);

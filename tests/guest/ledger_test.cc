@@ -11,9 +11,9 @@
 
 #include "base/fd_passing.h"
 #include "tests/guest/fixture.h"
+#include "tests/guest/raw_client.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"
-#include "tests/guest/raw_client.h"
 
 namespace rdmashim::test {
 namespace {
@@ -221,13 +221,13 @@ TEST_P(Ledger, AFileFromOutsideTheSandboxIsNotAdopted) {
       socketpair(AF_UNIX, SOCK_DGRAM, 0, pair.data());
       const int fd = OpenDevice()->cmd_fd;
       fcntl(fd, F_SETSIG, 1);
-      sandbox::SendWithFd(pair[0], &byte, 1, fd);
+      SendWithFd(pair[0], &byte, 1, fd);
       dup2(pair[1], kSocket);
       setenv("LD_PRELOAD", Built("librdmashim.so").c_str(), 1);
       ExecSelf("AFTER_EXEC");
     }
     UniqueFd foreign;
-    ASSERT_TRUE(sandbox::ReceiveWithFd(kSocket, &byte, 1, foreign));
+    ASSERT_TRUE(ReceiveWithFd(kSocket, &byte, 1, foreign));
     const AllocPd request;
     EXPECT_EQ(ErrorOf(ioctl(foreign.get(), RDMA_VERBS_IOCTL, &request.ioctl)), EACCES);
   });

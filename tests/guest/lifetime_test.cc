@@ -151,8 +151,8 @@ TEST_P(Lifetime, AContextOutlivesTheFdThatOpenedIt) {
       socketpair(AF_UNIX, SOCK_DGRAM, 0, pair.data());
       char byte = 0;
       UniqueFd received;
-      sandbox::SendWithFd(pair[0], &byte, 1, context->cmd_fd);
-      sandbox::ReceiveWithFd(pair[1], &byte, 1, received);
+      SendWithFd(pair[0], &byte, 1, context->cmd_fd);
+      ReceiveWithFd(pair[1], &byte, 1, received);
       move_to(received.release());
     });
   }

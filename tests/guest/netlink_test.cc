@@ -12,8 +12,8 @@
 namespace rdmashim::test {
 namespace {
 
-using sysfs::Attributes;
-using sysfs::Message;
+using host::Attributes;
+using host::Message;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -30,7 +30,7 @@ std::string RawAsk(unsigned command, uint16_t flags, const Attributes& attribute
       syscall(SYS_socket, AF_NETLINK | 1L << 32, SOCK_RAW, NETLINK_RDMA | 1L << 32));
   const uint16_t all = flags | NLM_F_REQUEST | NLM_F_ACK;
   const std::string request =
-      Message{{0, sysfs::NldevType(command), all, 7, 0}, attributes.Bytes()}.Bytes();
+      Message{{0, host::NldevType(command), all, 7, 0}, attributes.Bytes()}.Bytes();
   EXPECT_GT(syscall(SYS_write, link.get(), request.data(), request.size()), 0);
   std::string text;
   for (std::array<char, 8192> buffer{};;) {
@@ -98,8 +98,7 @@ TEST_P(Netlink, TheSocketLooksLikeOne) {
     EXPECT_EQ(bind(link, generic, size), 0);
     EXPECT_EQ(connect(link, generic, size), 0);
     EXPECT_EQ(setsockopt(link, SOL_NETLINK, NETLINK_CAP_ACK, &on, sizeof on), 0);
-    nlmsghdr header = {sizeof header, sysfs::NldevType(RDMA_NLDEV_CMD_SYS_GET), NLM_F_REQUEST, 1,
-                       0};
+    nlmsghdr header = {sizeof header, host::NldevType(RDMA_NLDEV_CMD_SYS_GET), NLM_F_REQUEST, 1, 0};
     EXPECT_EQ(sendto(link, &header, sizeof header, 0, generic, size), sizeof header);
     EXPECT_GT(recvfrom(link, &header, sizeof header, MSG_TRUNC, generic, &size), sizeof header);
     EXPECT_TRUE(address.nl_family == AF_NETLINK && address.nl_pid == 0 && address.nl_groups == 0);

@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "absl/strings/str_split.h"
-#include "broker/status.h"
+#include "audit/status_socket.h"
 
 namespace rdmashim::test {
 
@@ -31,12 +31,12 @@ Json OwnStatus() {
   static const std::string name = [] {
     for (const Json& sandbox : Json(Json::parse(Rdmashim({"status", "--json"}).out)["sandboxes"])) {
       if (sandbox["policy_file"] == getenv("RDMASHIM_POLICY")) {
-        return std::string(broker::kStatusSocketPrefix) + sandbox["sandbox"].get<std::string>();
+        return std::string(audit::kStatusSocketPrefix) + sandbox["sandbox"].get<std::string>();
       }
     }
     std::abort();
   }();
-  const UniqueFd link = broker::StatusSocket(name, broker::SocketEnd::kConnected);
+  const UniqueFd link = audit::StatusSocket(name, SocketEnd::kConnected);
   fcntl(link.get(), F_SETFL, 0);
   std::string text;
   std::array<char, 4096> chunk{};

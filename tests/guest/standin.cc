@@ -40,13 +40,13 @@ GpuClient::GpuClient(const char* gpu_path)
       gpu(open(gpu_path, O_RDWR)),
       gpu_minor(gpu_path[11] - '0') {
   std::array<uint32_t, 8> words = {0, 0, 0, 0x41};
-  EXPECT_EQ(ioctl(control, dmabuf::EscapeRequest(0x2b, sizeof words), words.data()), 0) << errno;
+  EXPECT_EQ(ioctl(control, nvidia::EscapeRequest(0x2b, sizeof words), words.data()), 0) << errno;
   client = words[2];
 }
 
 uint32_t GpuClient::Control(uint32_t cmd, void* params, uint32_t size) const {
-  dmabuf::Control call = {client, client, cmd, 0, reinterpret_cast<uintptr_t>(params), size, 0};
-  EXPECT_EQ(ioctl(control, dmabuf::kControlRequest, &call), 0) << errno;
+  nvidia::Control call = {client, client, cmd, 0, reinterpret_cast<uintptr_t>(params), size, 0};
+  EXPECT_EQ(ioctl(control, nvidia::kControlRequest, &call), 0) << errno;
   return call.status;
 }
 
@@ -54,7 +54,7 @@ uint32_t GpuClient::Alloc(uint32_t object_class, uint32_t object, uint64_t size)
   std::array<uint32_t, 12> words = {client, gpu_minor, object, object_class};
   const auto params = reinterpret_cast<uintptr_t>(&size);
   std::memcpy(&words[4], &params, sizeof params);
-  EXPECT_EQ(ioctl(control, dmabuf::EscapeRequest(0x2b, sizeof words), words.data()), 0) << errno;
+  EXPECT_EQ(ioctl(control, nvidia::EscapeRequest(0x2b, sizeof words), words.data()), 0) << errno;
   return words[10];
 }
 
@@ -63,7 +63,7 @@ std::span<char> GpuClient::Memory(uint32_t object, size_t size) {
   const int fd = mapped.emplace_back(open(gpu_minor == 1 ? kGpu0 : kGpu1, O_RDWR)).get();
   std::array<uint32_t, 14> words = {client, 0, object};
   words[12] = static_cast<uint32_t>(fd);
-  EXPECT_EQ(ioctl(control, dmabuf::EscapeRequest(0x4e, sizeof words), words.data()), 0);
+  EXPECT_EQ(ioctl(control, nvidia::EscapeRequest(0x4e, sizeof words), words.data()), 0);
   EXPECT_EQ(words[10], 0);
   return {static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)), size};
 }

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "dmabuf/abi.h"
 #include "nvidia/abi.h"
 #include "tests/guest/fixture.h"
 
@@ -36,7 +37,7 @@ struct Export {
 
   void Add(uint32_t handle, uint64_t offset, uint64_t length);
   [[nodiscard]] uint32_t request() const {
-    return dmabuf::EscapeRequest(0xd9, static_cast<uint32_t>(size));
+    return nvidia::EscapeRequest(0xd9, static_cast<uint32_t>(size));
   }
   [[nodiscard]] uint32_t status() const { return words[size / 4 - 2]; }
   dmabuf::ExportHead& head() { return *reinterpret_cast<dmabuf::ExportHead*>(words.data()); }

@@ -17,8 +17,6 @@ namespace rdmashim::test {
 namespace {
 
 namespace fs = std::filesystem;
-using sysfs::BaseName;
-using sysfs::ListFolder;
 using testing::Contains;
 using testing::HasSubstr;
 using testing::IsEmpty;
@@ -34,7 +32,7 @@ std::vector<std::string> Ancestry(const std::string& address) {
   std::vector<std::string> chain;
   const std::string bus = address.substr(0, address.rfind(':'));
   for (std::string at = RealPath(absl::StrCat("/sys/class/pci_bus/", bus, "/../../", address));
-       RealPath(at + "/subsystem").ends_with("/pci"); at = sysfs::ParentOf(at)) {
+       RealPath(at + "/subsystem").ends_with("/pci"); at = ParentOf(at)) {
     chain.push_back(BaseName(at));
   }
   return chain;
@@ -45,7 +43,7 @@ std::string Distance(const std::vector<std::string>& gpu, const std::vector<std:
   if (gpu.empty() || nic.empty()) return "lost";
   const auto [ours, theirs] = std::mismatch(gpu.rbegin(), gpu.rend(), nic.rbegin(), nic.rend());
   const auto numa = [](const std::string& address) {
-    return sysfs::ReadAttribute("/sys/bus/pci/devices/" + address + "/numa_node");
+    return ReadAttribute("/sys/bus/pci/devices/" + address + "/numa_node");
   };
   return absl::StrCat(gpu.rend() - ours, "+", nic.rend() - theirs, " ", numa(gpu[0]), "/",
                       numa(nic[0]));
@@ -84,7 +82,7 @@ void Survey() {
         std::cout << (fs::exists(path, absent) ? "link " : "dangles ") << path << " "
                   << fs::read_symlink(path).native() << "\n";
       } else if (path.ends_with("guid") || path.ends_with("address") || path.ends_with("ibdev")) {
-        std::cout << "file " << path << " " << sysfs::ReadAttribute(path) << "\n";
+        std::cout << "file " << path << " " << ReadAttribute(path) << "\n";
       }
     }
   }
@@ -206,8 +204,8 @@ TEST_P(Topology, CapturedDeepBridgesAndLongDomains) {
       // Neither has RDMA folders, so the ConnectX functions get some, or those of the long domain.
       SysfsTree tree(top.path());
       for (const std::string& address : ListFolder(tree.sys() + "/bus/pci/devices")) {
-        const std::string function = sysfs::Canonical(tree.sys() + "/bus/pci/devices/" + address);
-        if (address.size() > 12 || sysfs::ReadAttribute(function + "/vendor") == "0x15b3") {
+        const std::string function = Canonical(tree.sys() + "/bus/pci/devices/" + address);
+        if (address.size() > 12 || ReadAttribute(function + "/vendor") == "0x15b3") {
           tree.AddRdma(function);
         }
       }

@@ -8,8 +8,8 @@
 
 #include <filesystem>
 
-#include "sandbox/enter.h"
 #include "base/files.h"
+#include "sandbox/enter.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/stock.h"
@@ -17,8 +17,6 @@
 namespace rdmashim::test {
 namespace {
 
-using sysfs::ListFolder;
-using sysfs::ReadAttribute;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -157,8 +155,8 @@ TEST_P(RootView, DevicesThatComeGoOrChangeTheirNamesLaterKeepTheirGrant) {
 TEST_P(View, AGidThatIsNotListedReadsAsAnEmptySlot) {
   NativeAndConfined("rdma.sources = 'fe80::/10'", [](bool confined) {
     const auto read_slot = [](const std::string& name) {
-      const UniqueFd folder(open((kPort + sysfs::ParentOf(name)).c_str(), O_RDONLY));
-      const UniqueFd file(openat(folder.get(), sysfs::BaseName(name).c_str(), O_RDONLY));
+      const UniqueFd folder(open((kPort + ParentOf(name)).c_str(), O_RDONLY));
+      const UniqueFd file(openat(folder.get(), BaseName(name).c_str(), O_RDONLY));
       std::array<char, 64> text{};
       const int error = ErrorOf(read(file.get(), text.data(), text.size()));
       return std::pair(std::string(text.data()), error);

@@ -11,9 +11,9 @@
 #include <thread>
 
 #include "tests/guest/fixture.h"
+#include "tests/guest/raw_client.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"
-#include "tests/guest/raw_client.h"
 
 namespace rdmashim::test {
 namespace {

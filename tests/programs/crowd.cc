@@ -37,7 +37,7 @@ int CountSessions() {
   std::array<int, 2> answers{};
   if (pipe(answers.data()) != 0) return 1;
   int served = 0;
-  for (shim::Result result = 0; result == 0 && served < 3000; served += result == 0 ? 1 : 0) {
+  for (Result result = 0; result == 0 && served < 3000; served += result == 0 ? 1 : 0) {
     if (fork() == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       shim::Process* process = nullptr;

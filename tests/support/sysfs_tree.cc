@@ -15,7 +15,6 @@ namespace {
 namespace fs = std::filesystem;
 using absl::StrCat;
 using absl::StrFormat;
-using sysfs::BaseName;
 
 void Put(const fs::path& file, const std::string& line) {
   fs::create_directories(file.parent_path());
@@ -49,7 +48,7 @@ std::string SysfsTree::AddHostBridge(const std::string& bus) {
 void SysfsTree::AddBus(const std::string& function) {
   const std::string address = BaseName(function);
   const std::string bus = address.substr(0, address.rfind(':'));
-  Link(sys() + "/class/pci_bus/" + bus, StrCat(sysfs::ParentOf(function), "/pci_bus/", bus));
+  Link(sys() + "/class/pci_bus/" + bus, StrCat(ParentOf(function), "/pci_bus/", bus));
 }
 
 std::string SysfsTree::AddFunction(const std::string& parent, const std::string& address, int numa,
@@ -120,12 +119,12 @@ void SysfsTree::AddRdma(const std::string& function) {
 }
 
 void SysfsTree::CompleteCapture() {
-  for (const std::string& address : sysfs::ListFolder(sys() + "/bus/pci/devices")) {
-    const std::string function = sysfs::Canonical(sys() + "/bus/pci/devices/" + address);
+  for (const std::string& address : ListFolder(sys() + "/bus/pci/devices")) {
+    const std::string function = Canonical(sys() + "/bus/pci/devices/" + address);
     if (function.empty()) continue;
     AddBus(function);
     Link(function + "/subsystem", sys() + "/bus/pci");
-    for (const std::string& node : sysfs::ListFolder(function + "/infiniband_verbs")) {
+    for (const std::string& node : ListFolder(function + "/infiniband_verbs")) {
       Link(sys() + "/class/infiniband_verbs/" + node, StrCat(function, "/infiniband_verbs/", node));
     }
   }
@@ -154,7 +153,7 @@ void SysfsTree::AddTrainingHost() {
   int index = 0;
   for (const char* end : {"00.2", "01.3"}) {
     const std::string address = BaseName(first_nic).substr(0, 8) + end;
-    const std::string function = AddNic(sysfs::ParentOf(first_nic), address, 0);
+    const std::string function = AddNic(ParentOf(first_nic), address, 0);
     Link(function + "/physfn", first_nic);
     Link(StrCat(first_nic, "/virtfn", index++), function);
   }

@@ -47,7 +47,7 @@ TEST(Broker, DoesNotGrowOverAMillionCommands) {
     const std::string broker = "/proc/" + std::to_string(FindBroker(child.policy_path()));
     const std::string status = ReadFile(broker + "/status");
     sizes.emplace_back(std::stol(status.substr(status.find("RssAnon:") + 8)),
-                       sysfs::ListFolder(broker + "/fd").size());
+                       ListFolder(broker + "/fd").size());
     std::ignore = steps.Write(step, "");
   }
   EXPECT_EQ(child.Wait().status, 0);

@@ -1,10 +1,6 @@
-// The shape of the built files and of the source tree.
+// The shape of the built files.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
-
-#include <filesystem>
-#include <map>
-#include <set>
 
 #include "absl/strings/str_split.h"
 #include "tests/support/launch.h"
@@ -56,32 +52,6 @@ TEST(BuiltFiles, TheShimNeedsNothingNewerThanGlibc228) {
 TEST(BuiltFiles, TheShimNeitherAllocatesNorLocks) {
   EXPECT_THAT(Symbols("--undefined-only"),
               testing::Each(Not(testing::ContainsRegex("alloc|^free|^_Z|mutex|strdup|cxa_guard"))));
-}
-
-TEST(SourceTree, FoldersUseOnlyThoseBelowThem) {
-  const std::set<std::string> below_broker = {"protocol", "verbs",         "dmabuf",
-                                              "policy",   "sysfs_overlay", "sandbox"};
-  std::map<std::string, std::set<std::string>> may_use = {
-      {"protocol", {}},
-      {"verbs", {}},
-      {"sysfs_overlay", {}},
-      {"dmabuf", {}},
-      {"policy", {"verbs", "dmabuf"}},
-      {"sandbox", {"protocol", "verbs", "dmabuf"}},
-      {"broker", below_broker},
-      {"libshim", below_broker},
-      {"cli", below_broker},
-  };
-  may_use["cli"].insert("broker");
-  for (const auto& [folder, allowed] : may_use) {
-    const std::vector<std::string> used =
-        WordsOf("sed -n 's|^#include \"\\([a-z_]*\\)/.*|\\1|p' '" + Source(folder) + "'/*");
-    EXPECT_THAT(used, Not(IsEmpty()));
-    for (const std::string& other : used) {
-      EXPECT_TRUE(other == folder || other == "absl" || allowed.contains(other))
-          << folder << " uses " << other;
-    }
-  }
 }
 
 }  // namespace

@@ -17,23 +17,23 @@ using testing::UnorderedElementsAre;
 
 TEST(NodePaths, FindsEveryMountOfTheHostsDev) {
   EXPECT_THAT(
-      sandbox::NodePaths("20 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
-                         "21 20 0:5 / /dev rw shared:2 - devtmpfs udev rw\n"
-                         "22 20 0:5 / /my\\040jail/dev rw - devtmpfs udev rw\n"
-                         "23 20 0:5 /infiniband/uverbs0 /one rw - devtmpfs udev rw\n"
-                         "24 20 0:5 /null /masked rw - devtmpfs udev rw\n"
-                         "25 20 8:1 / /alias rw - ext4 /dev/sda1 rw\n"
-                         "26 20 0:5 /nvidia3 /two/gpu rw - devtmpfs udev rw\n"),
+      host::NodePaths("20 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
+                      "21 20 0:5 / /dev rw shared:2 - devtmpfs udev rw\n"
+                      "22 20 0:5 / /my\\040jail/dev rw - devtmpfs udev rw\n"
+                      "23 20 0:5 /infiniband/uverbs0 /one rw - devtmpfs udev rw\n"
+                      "24 20 0:5 /null /masked rw - devtmpfs udev rw\n"
+                      "25 20 8:1 / /alias rw - ext4 /dev/sda1 rw\n"
+                      "26 20 0:5 /nvidia3 /two/gpu rw - devtmpfs udev rw\n"),
       UnorderedElementsAre("/dev/infiniband", "/my jail/dev/infiniband", "/one", "/two/*",
                            "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels",
                            "/my jail/dev/nvidia-caps", "/my jail/dev/nvidia-caps-imex-channels"));
 }
 
 TEST(NodePaths, FollowsAContainersOwnDev) {
-  EXPECT_THAT(sandbox::NodePaths("20 1 0:40 / / rw - overlay overlay rw\n"
-                                 "21 20 0:41 / /dev rw - tmpfs tmpfs rw\n"
-                                 "22 20 0:41 / /chroot/dev rw - tmpfs tmpfs rw\n"
-                                 "23 20 0:42 / /tmp rw - tmpfs tmpfs rw\n"),
+  EXPECT_THAT(host::NodePaths("20 1 0:40 / / rw - overlay overlay rw\n"
+                              "21 20 0:41 / /dev rw - tmpfs tmpfs rw\n"
+                              "22 20 0:41 / /chroot/dev rw - tmpfs tmpfs rw\n"
+                              "23 20 0:42 / /tmp rw - tmpfs tmpfs rw\n"),
               UnorderedElementsAre("/dev/infiniband", "/chroot/dev/infiniband", "/dev/nvidia-caps",
                                    "/dev/nvidia-caps-imex-channels", "/chroot/dev/nvidia-caps",
                                    "/chroot/dev/nvidia-caps-imex-channels"));
@@ -66,8 +66,8 @@ class GrantTest : public testing::Test {
     fs::create_symlink("../../bus/pci", function / "subsystem", exists);
   }
 
-  [[nodiscard]] broker::Grant GrantOf(const std::vector<std::string>& patterns) const {
-    return broker::Grant({patterns}, sys_.path());
+  [[nodiscard]] grant::RdmaGrant GrantOf(const std::vector<std::string>& patterns) const {
+    return grant::RdmaGrant({patterns}, sys_.path());
   }
 
   static bool Grants(const broker::Grant& grant, unsigned index) {
@@ -81,7 +81,7 @@ TEST_F(GrantTest, MatchesNamesGlobsAndPciAddresses) {
   AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
   AddDevice(1, "efa_0", "0000:0000:0000:0002", "0000:1b:00.0");
   for (const char* pattern : {"mlx5_0", "mlx*", "0000:1a:00.0", "1A:00.0"}) {
-    const broker::Grant grant = GrantOf({pattern});
+    const grant::RdmaGrant grant = GrantOf({pattern});
     EXPECT_TRUE(Grants(grant, 0) && grant.FindByGuid(1).granted) << pattern;
     EXPECT_FALSE(Grants(grant, 1) || grant.FindByGuid(2).granted) << pattern;
   }
@@ -90,7 +90,7 @@ TEST_F(GrantTest, MatchesNamesGlobsAndPciAddresses) {
 
 TEST_F(GrantTest, DoesNotPassToADeviceThatTakesOverANameOrANumber) {
   AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
-  const broker::Grant grant = GrantOf({"mlx5_0"});
+  const grant::RdmaGrant grant = GrantOf({"mlx5_0"});
   ASSERT_TRUE(Grants(grant, 0));
   AddDevice(0, "mlx5_0", "0000:0000:0000:0009", "0000:1a:00.0");
   EXPECT_FALSE(Grants(grant, 0));

@@ -17,7 +17,7 @@ using testing::HasSubstr;
 
 template <typename T>
 T Read(const char* text) {
-  return sandbox::IntegerIn<T>(json::parse(text), "n");
+  return IntegerIn<T>(json::parse(text), "n");
 }
 
 TEST(JsonInteger, TakesTheWholeRangeOfItsTypeAndNothingElse) {
@@ -53,12 +53,12 @@ TEST(JsonInteger, ANodeWhoseNumberDoesNotFitIsRefused) {
 }
 
 TEST(JsonInteger, ACgroupRuleWhoseNumberDoesNotFitIsRefused) {
-  const sandbox::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
-                              {sandbox::AllOfMajor(231)}};
+  const oci::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
+                          {sandbox::AllOfMajor(231)}};
   const auto grants = [&](const std::string& number) {
     const std::string text =
         R"({"linux": {"resources": {"devices": [{"allow": true, "major": )" + number + "}]}}}";
-    return sandbox::OciSpec::Parse(text, "/b").value().HasDevices(host);
+    return oci::OciSpec::Parse(text, "/b").value().HasDevices(host);
   };
   EXPECT_FALSE(grants("1"));
   EXPECT_TRUE(grants("231"));

@@ -1,14 +1,14 @@
 // The NVIDIA tables, and the [gpu] table of the policy.
 #include <gmock/gmock.h>
 
-#include "broker/config.h"
+#include "broker/configure.h"
 #include "nvidia/escapes.h"
 #include "nvidia/nodes.h"
 #include "nvidia/table.h"
 #include "policy/reader.h"
 #include "tests/unit/wire.h"
 
-namespace rdmashim::dmabuf {
+namespace rdmashim::nvidia {
 namespace {
 
 using testing::HasSubstr;
@@ -35,7 +35,7 @@ TEST(NvidiaTables, TheFilterTrapsExactlyWhatNeedsTheBroker) {
       EXPECT_FALSE(IsTrapped(patterns, 0xc0104629) || IsTrapped(patterns, 0x802c542a));
     }
     EXPECT_TRUE(
-        broker::MakeOffer({}, {true, true, TrappedRequests(capabilities, kOldestDriver)}, true)
+        sandbox::MakeOffer({}, {true, true, TrappedRequests(capabilities, kOldestDriver)}, true)
             .ok());
   }
 }
@@ -92,4 +92,4 @@ TEST(GpuPolicy, EveryFormOfRegistrationNeedsDmabufAndItsRights) {
 }
 
 }  // namespace
-}  // namespace rdmashim::dmabuf
+}  // namespace rdmashim::nvidia

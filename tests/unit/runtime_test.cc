@@ -3,15 +3,15 @@
 #include <sys/sysmacros.h>
 
 #include "oci/runtime_line.h"
+#include "oci/spec.h"
 #include "policy/ceiling.h"
 #include "policy/reader.h"
-#include "oci/spec.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {
 namespace {
 
-using cli::RuntimeLine;
+using oci::RuntimeLine;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -66,17 +66,17 @@ TEST(RuntimeLine, FindsTheBundleHoweverItIsSpelt) {
 }
 
 TEST(OciSpec, LosesItsNodesAndRulesAndNothingElse) {
-  const sandbox::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0},
-                               {"/dev/infiniband/uverbs1", makedev(231, 193), 0666, 0, 0}},
-                              {sandbox::AllOfMajor(231)}};
-  auto spec = sandbox::OciSpec::Parse(R"({"process": {"env": ["LD_PRELOAD=a.so"]}, "linux": {
+  const oci::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0},
+                           {"/dev/infiniband/uverbs1", makedev(231, 193), 0666, 0, 0}},
+                          {sandbox::AllOfMajor(231)}};
+  auto spec = oci::OciSpec::Parse(R"({"process": {"env": ["LD_PRELOAD=a.so"]}, "linux": {
       "devices": [{"path": "/renamed", "type": "c", "major": 231, "minor": 192, "fileMode": 8624}],
       "resources": {"devices": [{"allow": false}, {"allow": true, "type": "c", "access": "m"},
                                 {"allow": true, "type": "c", "major": 231, "access": "rw"},
                                 {"allow": true, "type": "c", "major": 1, "minor": 3}]}}})",
-                                      "/b");
+                                  "/b");
   ASSERT_TRUE(spec->HasDevices(host));
-  const std::vector<sandbox::HostNode> nodes = spec->Devices(host).value();
+  const std::vector<host::HostNode> nodes = spec->Devices(host).value();
   ASSERT_EQ(nodes.size(), 2);
   EXPECT_EQ(nodes[0].mode, 0660);
   spec->RemoveDevices(host);

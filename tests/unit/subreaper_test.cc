@@ -31,7 +31,7 @@ TEST(Keeper, HoldsNoFdAndCanOnlyReap) {
         _exit(static_cast<int>(read(lifeline[0], &byte, 1)));
       }
       // Another copy, which KeepChildren must find by itself.
-      if (kept && dup2(ready[1], 500) == 500) sandbox::KeepChildren(ready[1]);
+      if (kept && dup2(ready[1], 500) == 500) KeepChildren(ready[1]);
       close(ready[1]);
       _exit(wait(nullptr));
     }

@@ -44,7 +44,7 @@ class Host : public testing::Test {
   Host() { tree_.AddTrainingHost(); }
 
   [[nodiscard]] std::string At(const std::string& path) const {
-    return sysfs::Canonical(tree_.sys() + path);
+    return Canonical(tree_.sys() + path);
   }
 
   [[nodiscard]] Outcome Topo(std::vector<std::string> words) const {

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace rdmashim::audit {
+
+// How a process is named in the records. A program can fake all but the pid.
+struct Identity {
+  static Identity Of(pid_t process);
+
+  pid_t process = 0;
+  std::string program;
+  std::optional<uint32_t> rank;  // from its launcher's environment variable
+};
+
+}  // namespace rdmashim::audit

@@ -1,0 +1,105 @@
+#include "audit/status_report.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/json_integer.h"
+#include "base/printable.h"
+#include "policy/values.h"
+
+namespace rdmashim::audit {
+namespace {
+
+std::string Text(const Json& object, const char* key) { return Printable(object.at(key)); }
+template <typename T = uint64_t>
+T Number(const Json& object, const char* key) {
+  return IntegerIn<T>(object.at(key), key);
+}
+
+std::string Label(const char* name, const std::string& value) {
+  return absl::StrCat(
+      name, "=\"", absl::StrReplaceAll(Printable(value), {{"\\", "\\\\"}, {"\"", "\\\""}}), "\"");
+}
+
+}  // namespace
+
+std::string StatusText(const Json& sandbox) {
+  std::vector<std::string> devices;
+  for (const Json& device : sandbox.at("devices")) devices.push_back(Printable(device));
+  for (const Json& gpu : sandbox.value("gpus", Json::array())) {
+    devices.push_back(absl::StrCat("GPU", IntegerIn<unsigned>(gpu, "gpus")));
+  }
+  const std::string file = Text(sandbox, "policy_file");
+  std::string text = absl::StrFormat(
+      "sandbox %s  user %d  pid %d %s\n  policy   %s (%s, %s)\n  devices  %s\n  processes using "
+      "RDMA: %d\n",
+      Text(sandbox, "sandbox"), Number(sandbox, "uid"), Number<pid_t>(sandbox, "pid"),
+      Text(sandbox, "program"), file.empty() ? "default" : file, Text(sandbox, "mode"),
+      Text(sandbox, "policy"), devices.empty() ? "none" : absl::StrJoin(devices, ", "),
+      Number(sandbox, "rdma_processes"));
+  for (const auto& [name, use] : sandbox.at("limits").items()) {
+    const auto show = [&, size = name == "pinned_memory"](const char* key, const Json& of) {
+      return size ? policy::FormatSize(Number(of, key)) : absl::StrCat(Number(of, key));
+    };
+    absl::StrAppendFormat(&text, "  %-14s %s of %s\n", Printable(name), show("used", use),
+                          show("limit", use));
+  }
+  for (const auto& [rule, count] : sandbox.at("refusals").items()) {
+    absl::StrAppendFormat(&text, "  refusals under %s: %d\n", Printable(rule),
+                          IntegerIn<uint64_t>(count, "refusals"));
+  }
+  for (const Json& record : sandbox.at("recent_refusals")) {
+    absl::StrAppendFormat(&text, "  %s pid %d %s: %s\n", Text(record, "time"),
+                          Number<pid_t>(record, "pid"), Text(record, "command"),
+                          Text(record, "reason"));
+  }
+  if (const uint64_t lost = Number(sandbox, "audit_records_lost"); lost != 0) {
+    absl::StrAppendFormat(&text, "  audit records lost: %d\n", lost);
+  }
+  return text;
+}
+
+std::string StatusMetrics(const Json& sandboxes) {
+  struct Metric {
+    const char* name;
+    const char* type;
+    const char* help;
+    std::string samples{};
+
+    void Add(const std::string& labels, uint64_t value) {
+      absl::StrAppend(&samples, name, labels, " ", value, "\n");
+    }
+  };
+  std::array<Metric, 6> metrics = {{
+      {"rdmashim_sandboxes", "gauge", "Live sandboxes."},
+      {"rdmashim_processes", "gauge", "Processes of a sandbox that use RDMA."},
+      {"rdmashim_used", "gauge", "Use of a limited resource; pinned_memory is in bytes."},
+      {"rdmashim_limit", "gauge", "The limit on a resource."},
+      {"rdmashim_refusals_total", "counter",
+       "Commands refused, or in audit mode that would have been."},
+      {"rdmashim_audit_records_lost_total", "counter", "Audit records that could not be written."},
+  }};
+  auto& [live, processes, used, limit, refusals, lost] = metrics;
+  live.Add("", sandboxes.size());
+  for (const Json& sandbox : sandboxes) {
+    const std::string own = absl::StrCat("{", Label("sandbox", sandbox["sandbox"]), ",",
+                                         Label("uid", sandbox["uid"].dump()));
+    processes.Add(own + "}", sandbox["rdma_processes"]);
+    for (const auto& [name, use] : sandbox["limits"].items()) {
+      used.Add(absl::StrCat(own, ",", Label("resource", name), "}"), use["used"]);
+      limit.Add(absl::StrCat(own, ",", Label("resource", name), "}"), use["limit"]);
+    }
+    for (const auto& [rule, count] : sandbox["refusals"].items()) {
+      refusals.Add(absl::StrCat(own, ",", Label("rule", rule), "}"), count);
+    }
+    lost.Add(own + "}", sandbox["audit_records_lost"]);
+  }
+  std::string text;
+  for (const Metric& metric : metrics) {
+    absl::StrAppendFormat(&text, "# HELP %s %s\n# TYPE %s %s\n%s", metric.name, metric.help,
+                          metric.name, metric.type, metric.samples);
+  }
+  return text;
+}
+
+}  // namespace rdmashim::audit

@@ -1,0 +1,37 @@
+// Starting a daemon's threads, and waking them from system calls.
+#pragma once
+
+#include <csignal>
+#include <functional>
+
+#include "base/result.h"
+
+namespace rdmashim {
+
+// Returns false, and does not throw, if the system has no thread to give.
+bool StartDetached(std::function<void()> work);
+
+// Runs `work` on a thread that never exits, and waits for it. It must not block.
+Result OnLastingThread(const std::function<Result()>& work);
+
+// Blocks every signal for good, before any thread starts. The broker ends when its sandbox does: a
+// scheduler's SIGTERM to the whole job must not end it before the program has saved its state.
+void BlockAllSignals();
+
+// Sent to a thread that has called UnblockWakeSignal, it makes a system call fail with EINTR.
+inline int WakeSignal() { return SIGRTMIN; }
+void UnblockWakeSignal();
+
+// While it lives, a blocking system call in this thread soon fails with EINTR.
+class Interrupter {
+ public:
+  Interrupter();
+  Interrupter(const Interrupter&) = delete;
+  Interrupter& operator=(const Interrupter&) = delete;
+  ~Interrupter();
+
+ private:
+  int timer_ = -1;
+};
+
+}  // namespace rdmashim

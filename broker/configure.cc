@@ -1,0 +1,108 @@
+#include "broker/configure.h"
+
+#include <sys/statvfs.h>
+
+#include <algorithm>
+
+#include "base/capabilities.h"
+#include "host/nodes.h"
+#include "policy/names.h"
+#include "protocol/window.h"
+#include "sandbox/filter.h"
+#include "sandbox/requirements.h"
+
+namespace rdmashim::broker {
+namespace {
+
+// Only root could write there, so no other sandbox pays for these rules.
+std::vector<std::string> ReadOnlyFolders(const grant::GpuGrant& gpus) {
+  struct statvfs mount {};
+  const bool root = getuid() == 0 || geteuid() == 0 || EffectiveCapabilities() != 0;
+  if (!root || statvfs("/sys", &mount) != 0 || (mount.f_flag & ST_RDONLY) != 0) return {};
+  std::vector<std::string> folders = host::RdmaFolders();
+  for (const grant::GrantedGpu& gpu : gpus.gpus()) {
+    if (!gpu.function.empty()) folders.push_back(gpu.function);
+  }
+  return folders;
+}
+
+absl::Status BuildView(Config& config, const Options& options) {
+  sysfs::Selection selection = config.grant.Selection(config.policy);
+  selection.is_one_rank = options.is_one_rank;
+  config.hidden_functions = selection.hidden_functions;
+  const sysfs::BuiltView view(selection);
+  absl::StatusOr<SharedMemory> memory = SharedMemory::Create("rdmashim-view", view.bytes().size(),
+                                                             SharedMemory::Writers::kBrokerAlone);
+  if (!memory.ok()) return memory.status();
+  std::ranges::copy(view.bytes(), memory->bytes().begin());
+  config.view = *std::move(memory);
+  for (const auto* list :
+       {&config.grant.rdma.warnings(), &config.grant.gpus.warnings(), &view.warnings()}) {
+    config.warnings.insert(config.warnings.end(), list->begin(), list->end());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BuildFence(Config& config) {
+  const absl::StatusOr<std::string> devices = ReadWholeFile("/proc/devices");
+  if (!devices.ok()) return devices.status();
+  config.guarded = sandbox::NodePatterns(*devices, host::CmNodeNumber());
+
+  for (const unsigned number : config.grant.gpus.GuardedMajors(config.policy, *devices)) {
+    config.guarded.push_back(sandbox::AllOfMajor(number));
+  }
+  // A container's device cgroup keeps it from the nodes.
+  if (config.grant.nodes) return absl::OkStatus();
+
+  const int abi = sandbox::LandlockAbi();
+  if (abi == 0) {
+    if ((config.policy.accepted & policy::kHiddenNodes) != 0) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "Landlock is not available, so a program could open the device nodes itself; add landlock "
+        "to the kernel's lsm= list, or do without it with accept = [\"hidden_nodes\"] in the "
+        "policy");
+  }
+  const absl::StatusOr<std::string> mounts = ReadWholeFile("/proc/self/mountinfo");
+  if (!mounts.ok()) return mounts.status();
+  absl::StatusOr<sandbox::Fence> fence = sandbox::Fence::Build(
+      abi, host::NodePaths(*mounts), config.guarded, ReadOnlyFolders(config.grant.gpus));
+  if (!fence.ok()) return fence.status();
+  config.fence = *std::move(fence);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Config> Configure(policy::PolicyFile file, const Options& options) {
+  if (absl::Status status = sandbox::CheckHost(); !status.ok()) return status;
+  file.policy.rules.reserved_begin = protocol::kWindowBase;
+  file.policy.rules.reserved_end = protocol::kWindowEnd;
+  grant::Grant grant(file.policy, options.narrowing, host::ListGpus());
+  grant::SettleDmabuf(file.policy, grant.rdma);
+  if (absl::Status status = grant.gpus.CheckDriver(file.policy); !status.ok()) return status;
+  Config config = {.policy = std::move(file.policy),
+                   .policy_path = std::move(file.path),
+                   .policy_hash = std::move(file.hash),
+                   .fingerprints = std::move(file.fingerprints),
+                   .learning = !options.learn.empty(),
+                   .grant = std::move(grant)};
+  if (absl::Status status = BuildFence(config); !status.ok()) return status;
+  if (absl::Status status = BuildView(config, options); !status.ok()) return status;
+  return config;
+}
+
+sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
+  sandbox::FilterOptions options = {
+      .refuse_ioctl_only_opens = landlock_abi != 0 && landlock_abi < sandbox::kLandlockAbiWithIoctl,
+      .refuse_io_uring = (config.policy.accepted & policy::kNetlinkView) == 0};
+  if (config.grant.gpus.reachable()) {
+    options.gpu_requests = nvidia::TrappedRequests(
+        config.sees_all() ? 0 : config.policy.gpu.capabilities, config.grant.gpus.driver());
+    if (!host::IsKnownDriver(config.grant.gpus.driver_version())) {
+      std::ranges::copy(nvidia::kTrappedAtAnySize, std::back_inserter(options.gpu_requests));
+    }
+  }
+  return options;
+}
+
+}  // namespace rdmashim::broker

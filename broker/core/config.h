@@ -1,0 +1,49 @@
+// All that start-up settles. It does not change while the sandbox runs.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/result.h"
+#include "base/shared_memory.h"
+#include "grant/grant.h"
+#include "policy/policy.h"
+#include "protocol/handshake.h"
+#include "sandbox/guarded_nodes.h"
+#include "sandbox/landlock.h"
+
+namespace rdmashim::broker {
+
+struct Config {
+  // Whether needs are worked out even where no rule asks for them.
+  [[nodiscard]] bool sees_all() const { return learning || policy.audit_all; }
+  // Whether the shim may refuse repeats by itself, unrecorded.
+  [[nodiscard]] bool early_check() const { return policy.enforce && policy.audit_file.empty(); }
+  [[nodiscard]] bool hides_devices() const { return policy.enforce && grant.rdma.restricted(); }
+
+  // 0 if the sandbox has this node; -ENOENT if it is hidden; -ENODEV if it is none of ours.
+  [[nodiscard]] Result LookUpNode(dev_t number) const {
+    const grant::NodeState state = grant.StateOf(policy, number);
+    if (state == grant::NodeState::kShown) return 0;
+    return state == grant::NodeState::kHidden ? -ENOENT : UnknownNodeError(number);
+  }
+  [[nodiscard]] Result UnknownNodeError(dev_t number) const {
+    return sandbox::IsAmong(guarded, number) ? -ENOENT : -ENODEV;
+  }
+
+  policy::Policy policy;
+  std::string policy_path;
+  std::string policy_hash;
+  std::vector<uint64_t> fingerprints;  // by which a nested launch names the same policy
+  bool learning;
+  grant::Grant grant;
+  std::vector<protocol::NodePattern> guarded{};
+  std::optional<sandbox::Fence> fence{};
+  std::optional<SharedMemory> view{};           // a sysfs::View
+  std::vector<std::string> hidden_functions{};  // the PCI functions that the view leaves out
+  std::vector<std::string> warnings{};
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,67 @@
+// The grant: which of the host's devices and nodes are the sandbox's, under its policy.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "grant/gpu_grant.h"
+#include "grant/rdma_grant.h"
+#include "host/nodes.h"
+#include "policy/policy.h"
+#include "sysfs_overlay/view_builder.h"
+
+namespace rdmashim::grant {
+
+// What narrows the policy's own lists of devices. An empty list narrows nothing.
+struct Narrowing {
+  std::vector<std::string> devices{};  // --device
+  std::vector<std::string> gpus{};     // --gpu
+  // For a container: the nodes in its spec. It has no others, in audit mode either.
+  std::optional<std::vector<host::HostNode>> nodes{};
+};
+
+// A uverbs node, or rdma_cm.
+struct RdmaNode {
+  std::string path;
+  std::optional<GrantedDevice> device;  // none: rdma_cm
+  bool granted;
+};
+
+enum class NodeState : uint8_t {
+  kShown,
+  kHidden,
+  kUnknown,  // the broker would not open it under any policy
+};
+
+struct Grant {
+  // `root` is where /sys is, and `host_gpus` are the GPUs found there.
+  Grant(const policy::Policy& policy, const Narrowing& narrowing, std::vector<host::Gpu> host_gpus,
+        const std::string& root = "/sys");
+
+  // The nodes that the broker opens for a program, granted or not.
+  [[nodiscard]] std::optional<RdmaNode> FindRdmaNode(dev_t number) const;
+  [[nodiscard]] std::optional<GpuNode> FindGpuNode(const policy::Policy& policy,
+                                                   dev_t number) const;
+
+  // Whether this is a container whose spec lacks the node.
+  [[nodiscard]] bool IsLeftOut(dev_t number) const;
+
+  [[nodiscard]] NodeState StateOf(const policy::Policy& policy, dev_t number) const;
+
+  // What the sandbox sees of /sys.
+  [[nodiscard]] sysfs::Selection Selection(const policy::Policy& policy) const;
+
+  std::string sysfs_root;
+  std::optional<std::vector<host::HostNode>> nodes;  // as in Narrowing
+  RdmaGrant rdma;
+  GpuGrant gpus;
+};
+
+// Unless the policy names gpu.dmabuf, turns it on exactly when a NIC is granted.
+void SettleDmabuf(policy::Policy& policy, const RdmaGrant& rdma);
+
+}  // namespace rdmashim::grant
