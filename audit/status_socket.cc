@@ -17,7 +17,7 @@ namespace rdmashim::audit {
 namespace {
 
 // Any user can make such a socket, so what comes from it is bounded, and checked before it is used.
-constexpr auto kPatience = std::chrono::seconds(5);
+constexpr auto kTimeout = std::chrono::seconds(5);
 constexpr size_t kMostBytes = 1 << 17;
 constexpr int kMostDepth = 8;
 
@@ -33,7 +33,7 @@ std::set<std::string> SocketNames(const std::string& table) {
 }
 
 std::optional<std::string> ReadAll(int fd) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kTimeout;
   std::string text;
   std::array<char, 4096> chunk{};
   while (text.size() < kMostBytes) {

@@ -12,7 +12,8 @@
 
 namespace rdmashim {
 
-// Read from /proc, so true of the caller only if its notification is still pending afterwards.
+// Read from /proc by thread id, which may have gone to another thread meanwhile. So check
+// afterwards that the thread's notification is still pending.
 struct Credentials {
   static absl::StatusOr<Credentials> Read(pid_t thread);
 

@@ -46,10 +46,10 @@ void Detach(std::initializer_list<int> kept) {
   std::ignore = chdir("/");
 }
 
-void LeaveMinder() {
+void ForkUnderResumingParent() {
   std::ignore = signal(SIGCHLD, SIG_DFL);
   const pid_t broker = fork();
-  if (broker <= 0) return;  // it can do without
+  if (broker <= 0) return;  // if fork fails, the broker runs with no such parent
   syscall(SYS_close_range, 0, ~0U, 0);
   prctl(PR_SET_NAME, "rdmashim-minder");
   prctl(PR_SET_DUMPABLE, 0);

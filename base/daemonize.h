@@ -19,9 +19,9 @@ UniqueFd TakeOverStandardFds(UniqueFd channel);
 // folder can be unmounted, and its terminal's signals stay its own.
 void Detach(std::initializer_list<int> kept);
 
-// Forks, and returns in the child. The parent stays only to resume it if it is stopped, as every
-// caller would wait for it meanwhile.
-void LeaveMinder();
+// Forks, and returns in the child. The parent, which `ps` shows as rdmashim-minder, stays only to
+// send it SIGCONT when it is stopped. Otherwise one SIGSTOP would hang every command of the job.
+void ForkUnderResumingParent();
 
 // The broker inherits the program's resource limits, and takes what the program could have.
 void RaiseLimits();

@@ -17,7 +17,7 @@
 namespace rdmashim {
 namespace {
 
-constexpr int kBorrowMemory = CLONE_VM | CLONE_VFORK;  // while the parent waits
+constexpr int kVfork = CLONE_VM | CLONE_VFORK;  // while the parent waits
 
 // The children make system calls only.
 struct Job {
@@ -47,44 +47,44 @@ int Exec(void* argument) {
 
 int Spawn(void* argument) {
   Job& job = *static_cast<Job*>(argument);
-  if (job.Clone(Exec, 1, kBorrowMemory) < 0) job.error = errno;
+  if (job.Clone(Exec, 1, kVfork) < 0) job.error = errno;
   return 0;
 }
 
-// Returns the errno, or 0, as does SpawnBelowKeeper.
+// Returns the errno, or 0, as does SpawnBelowSubreaper.
 int SpawnAndDisown(Job& job) {
   // A subreaper would adopt the orphan, and then wait for it.
   int reaps = 0;
   syscall(SYS_prctl, PR_GET_CHILD_SUBREAPER, &reaps);
   if (reaps != 0) syscall(SYS_prctl, PR_SET_CHILD_SUBREAPER, 0L);
-  const int child = job.Clone(Spawn, 0, kBorrowMemory);
+  const int child = job.Clone(Spawn, 0, kVfork);
   if (child < 0) job.error = errno;
   if (child > 0) syscall(SYS_wait4, child, nullptr, __WCLONE, nullptr);
   if (reaps != 0) syscall(SYS_prctl, PR_SET_CHILD_SUBREAPER, 1L);
   return job.error;
 }
 
-int SpawnAndKeep(void* argument) {
+int SpawnAndReap(void* argument) {
   Job& job = *static_cast<Job*>(argument);
   Spawn(&job);
   if (job.error == 0) {
-    KeepChildren(job.report);
+    BecomeSubreaper(job.report);
   } else {
     syscall(SYS_write, job.report, &job.error, sizeof job.error);
   }
   return 0;
 }
 
-int SpawnBelowKeeper(Job& job) {
+int SpawnBelowSubreaper(Job& job) {
   std::array<int, 2> ends{};
   if (syscall(SYS_pipe2, ends.data(), O_CLOEXEC) != 0) return errno;
   const UniqueFd answer(ends[0]);
   {
     const UniqueFd report(ends[1]);
     job.report = report.get();
-    if (job.Clone(SpawnAndKeep, 0, 0) < 0) return errno;
+    if (job.Clone(SpawnAndReap, 0, 0) < 0) return errno;
   }
-  // The end of the pipe says that the keeper is harmless or gone.
+  // The end of the pipe says that the subreaper is harmless or gone.
   int error = 0;
   syscall(SYS_read, answer.get(), &error, sizeof error);
   return error;
@@ -98,7 +98,7 @@ bool SpawnOrphan(const char* program, const char* const* argv, const char* const
   int error = 0;
   {
     const BlockedSignals blocked;
-    error = syscall(SYS_getpid) == 1 ? SpawnBelowKeeper(job) : SpawnAndDisown(job);
+    error = syscall(SYS_getpid) == 1 ? SpawnBelowSubreaper(job) : SpawnAndDisown(job);
   }
   errno = error;
   return error == 0;

@@ -20,7 +20,8 @@ constexpr uint32_t kArch = AUDIT_ARCH_X86_64;
 constexpr uint32_t kArch = AUDIT_ARCH_AARCH64;
 #endif
 
-// The keeper is outside the sandbox, and runs code from files that the program may be able to edit.
+// This process is outside the sandbox, and runs code from files that the program may be able to
+// edit. Without the filter, such an edit would run unconfined.
 constexpr auto kOnlyReaping = std::to_array<sock_filter>({
     BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, arch)),
     BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, kArch, 0, 4),
@@ -57,7 +58,7 @@ bool GiveUpAllButReaping(int ready) {
 
 }  // namespace
 
-void KeepChildren(int ready) {
+void BecomeSubreaper(int ready) {
   if (!GiveUpAllButReaping(ready)) return;
   syscall(SYS_close, ready);
   while (syscall(SYS_wait4, -1, nullptr, __WALL, nullptr) > 0) {

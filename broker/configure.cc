@@ -43,7 +43,7 @@ absl::Status BuildView(Config& config, const Options& options) {
   return absl::OkStatus();
 }
 
-absl::Status BuildFence(Config& config) {
+absl::Status BuildRuleset(Config& config) {
   const absl::StatusOr<std::string> devices = ReadWholeFile("/proc/devices");
   if (!devices.ok()) return devices.status();
   config.guarded = sandbox::NodePatterns(*devices, host::CmNodeNumber());
@@ -64,10 +64,10 @@ absl::Status BuildFence(Config& config) {
   }
   const absl::StatusOr<std::string> mounts = ReadWholeFile("/proc/self/mountinfo");
   if (!mounts.ok()) return mounts.status();
-  absl::StatusOr<sandbox::Fence> fence = sandbox::Fence::Build(
+  absl::StatusOr<sandbox::LandlockRuleset> landlock = sandbox::LandlockRuleset::Build(
       abi, host::NodePaths(*mounts), config.guarded, ReadOnlyFolders(config.grant.gpus));
-  if (!fence.ok()) return fence.status();
-  config.fence = *std::move(fence);
+  if (!landlock.ok()) return landlock.status();
+  config.landlock = *std::move(landlock);
   return absl::OkStatus();
 }
 
@@ -86,7 +86,7 @@ absl::StatusOr<Config> Configure(policy::PolicyFile file, const Options& options
                    .fingerprints = std::move(file.fingerprints),
                    .learning = !options.learn.empty(),
                    .grant = std::move(grant)};
-  if (absl::Status status = BuildFence(config); !status.ok()) return status;
+  if (absl::Status status = BuildRuleset(config); !status.ok()) return status;
   if (absl::Status status = BuildView(config, options); !status.ok()) return status;
   return config;
 }

@@ -31,13 +31,12 @@ void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
 
 [[noreturn]] void GiveUp(int channel, const absl::Status& status) {
   Log(LogLevel::kError, std::string(status.message()));
-  protocol::Offer none{};
+  protocol::Confinement none{};
   none.version = protocol::kVersion;
   SendWithFd(channel, &none, sizeof none, -1);
   _exit(kFailureStatus);
 }
 
-// Exiting frees all else.
 [[noreturn]] void End(Sandbox& sandbox, const Options& options) {
   sandbox.auditor.Flush();
   if (!sandbox.config.learning) _exit(0);
@@ -47,16 +46,16 @@ void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
 
 // Returns the listener.
 UniqueFd Handshake(int channel, Config& config) {
-  const int abi = config.fence ? sandbox::LandlockAbi() : 0;
-  const absl::StatusOr<protocol::Offer> offer =
-      sandbox::MakeOffer(config.guarded, FilterFor(config, abi), abi != 0);
-  if (!offer.ok()) GiveUp(channel, offer.status());
-  const UniqueFd ruleset = config.fence ? config.fence->TakeRuleset() : UniqueFd();
+  const int abi = config.landlock ? sandbox::LandlockAbi() : 0;
+  const absl::StatusOr<protocol::Confinement> confinement =
+      sandbox::MakeConfinement(config.guarded, FilterFor(config, abi), abi != 0);
+  if (!confinement.ok()) GiveUp(channel, confinement.status());
+  const UniqueFd ruleset = config.landlock ? config.landlock->TakeFd() : UniqueFd();
   char byte = 0;
   UniqueFd listener;
-  if (!SendWithFd(channel, &*offer, sizeof *offer, ruleset.get()) ||
+  if (!SendWithFd(channel, &*confinement, sizeof *confinement, ruleset.get()) ||
       !ReceiveWithFd(channel, &byte, 1, listener) || !listener) {
-    _exit(kFailureStatus);  // the other side has said why
+    _exit(kFailureStatus);  // the process has printed the reason
   }
   return listener;
 }
@@ -72,7 +71,7 @@ void RunDaemon(UniqueFd channel, Options options) {
       policy::LoadPolicy(options.policy, !options.learn.empty());
   if (!policy.ok()) GiveUp(channel.get(), policy.status());
   Detach({channel.get()});
-  LeaveMinder();
+  ForkUnderResumingParent();
   // CAP_SYS_PTRACE stays only to read the maps of a program that has changed its user.
   const uint64_t dropped = kForbiddenCapabilities & ~CapabilityBit(CAP_SYS_PTRACE);
   if (const absl::Status status = Harden(dropped); !status.ok()) GiveUp(channel.get(), status);

@@ -25,8 +25,8 @@ using protocol::Op;
 using protocol::Selector;
 
 void Hello(const Call& call) {
-  // An exec has closed the process's device fds. Any that it kept are borrowed again when used.
-  call.sandbox.sessions.EndProcess(call.ticket.thread);
+  // An exec has closed the process's device fds. Any that it kept are passed again when used.
+  call.sandbox.sessions.EndProcess(call.notification.thread);
   const bool same =
       call.operand == 0 || std::ranges::count(call.sandbox.config.fingerprints, call.operand) != 0;
   if (!same) return call.Reply(-EXDEV);
@@ -39,8 +39,8 @@ void Attach(const Call& call) {
   const absl::StatusOr<std::shared_ptr<Session>> session =
       caller.ok() ? call.sandbox.sessions.Start(caller->process) : caller.status();
   if (!session.ok()) {
-    Log(LogLevel::kError,
-        absl::StrCat("cannot serve thread ", call.ticket.thread, ": ", session.status().message()));
+    Log(LogLevel::kError, absl::StrCat("cannot serve thread ", call.notification.thread, ": ",
+                                       session.status().message()));
     call.Reply(-ENOMEM);
     return;
   }
@@ -50,7 +50,7 @@ void Attach(const Call& call) {
   std::memcpy(mailbox.rules.data(), &rules, sizeof rules);
   mailbox.early_check = call.sandbox.config.early_check();
   mailbox.hides_dmabuf = call.sandbox.config.policy.enforce && !rules.dmabuf;
-  call.listener->ReplyWithFd(call.ticket.id, (*session)->mailbox_fd(), true);
+  call.listener->ReplyWithFd(call.notification.id, (*session)->mailbox_fd(), true);
 }
 
 void Flush(const Call& call) {
@@ -59,40 +59,40 @@ void Flush(const Call& call) {
 }
 
 void GiveWindow(const Call& call) {
-  call.listener->ReplyWithFd(call.ticket.id, call.session->window().fd(), true);
+  call.listener->ReplyWithFd(call.notification.id, call.session->window().fd(), true);
 }
 
-enum class Needs : uint8_t { kNothing, kSession };
+enum class SessionUse : uint8_t { kNone, kRequired };
 enum class WhenStuck : uint8_t { kRefuse, kServe };
 
 // An op either answers for itself, and may safely be repeated, or has effects and runs once.
 struct Handler {
   Op op;
-  Needs needs;
+  SessionUse session;
   void (*repeatable)(const Call&);
   Result (*once)(const Call&);
   WhenStuck when_stuck = WhenStuck::kRefuse;  // see Workers
 };
 
 constexpr auto kHandlers = std::to_array<Handler>({
-    {Op::kHello, Needs::kNothing, Hello, nullptr, WhenStuck::kServe},
-    {Op::kLookupNode, Needs::kNothing, LookupNode, nullptr, WhenStuck::kServe},
-    {Op::kView, Needs::kNothing, GiveView, nullptr, WhenStuck::kServe},
-    {Op::kFlush, Needs::kNothing, Flush, nullptr, WhenStuck::kServe},
-    {Op::kOpenFile, Needs::kNothing, OpenFile, nullptr},
-    {Op::kAttach, Needs::kNothing, Attach, nullptr},
-    {Op::kWindow, Needs::kSession, GiveWindow, nullptr},
-    {Op::kAwaitEvent, Needs::kSession, AwaitCmEvent, nullptr},
-    {Op::kOpenNode, Needs::kSession, nullptr, OpenNode},
-    {Op::kBorrow, Needs::kSession, nullptr, Borrow},
-    {Op::kAdopt, Needs::kSession, nullptr, Adopt},
-    {Op::kClose, Needs::kSession, nullptr, Close, WhenStuck::kServe},
-    {Op::kVerbs, Needs::kSession, nullptr, RunVerbs},
-    {Op::kCm, Needs::kSession, nullptr, RunCm},
-    {Op::kSealed, Needs::kSession, SealVerbs, nullptr},
-    {Op::kDone, Needs::kSession, FinishSealed, nullptr, WhenStuck::kServe},
-    {Op::kLendMemory, Needs::kSession, nullptr, AdoptMemory},
-    {Op::kExport, Needs::kSession, nullptr, ExportDmabuf},
+    {Op::kHello, SessionUse::kNone, Hello, nullptr, WhenStuck::kServe},
+    {Op::kLookupNode, SessionUse::kNone, LookupNode, nullptr, WhenStuck::kServe},
+    {Op::kView, SessionUse::kNone, GiveView, nullptr, WhenStuck::kServe},
+    {Op::kFlush, SessionUse::kNone, Flush, nullptr, WhenStuck::kServe},
+    {Op::kOpenFile, SessionUse::kNone, OpenFile, nullptr},
+    {Op::kAttach, SessionUse::kNone, Attach, nullptr},
+    {Op::kWindow, SessionUse::kRequired, GiveWindow, nullptr},
+    {Op::kAwaitEvent, SessionUse::kRequired, AwaitCmEvent, nullptr},
+    {Op::kOpenNode, SessionUse::kRequired, nullptr, OpenNode},
+    {Op::kOpenFdSocket, SessionUse::kRequired, nullptr, OpenFdSocket},
+    {Op::kAdopt, SessionUse::kRequired, nullptr, Adopt},
+    {Op::kClose, SessionUse::kRequired, nullptr, Close, WhenStuck::kServe},
+    {Op::kVerbs, SessionUse::kRequired, nullptr, RunVerbs},
+    {Op::kCm, SessionUse::kRequired, nullptr, RunCm},
+    {Op::kSealed, SessionUse::kRequired, SealVerbs, nullptr},
+    {Op::kDone, SessionUse::kRequired, FinishSealed, nullptr, WhenStuck::kServe},
+    {Op::kPassMemory, SessionUse::kRequired, nullptr, ReceiveMemory},
+    {Op::kExport, SessionUse::kRequired, nullptr, ExportDmabuf},
 });
 static_assert(kHandlers.size() + 1 == static_cast<size_t>(Op::kCount), "all but Op::kGpu");
 
@@ -109,12 +109,12 @@ Result RunOrFail(Result (*run)(const Call&), const Call& call) {
 void RunOnce(const Call& call, uint64_t sequence, Result (*run)(const Call&)) {
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
-  if (!call.listener->IsPending(call.ticket.id)) return;
+  if (!call.listener->IsPending(call.notification.id)) return;
   if (slot.running && sequence != slot.sequence) {
     call.Reply(-EBUSY);
     return;
   }
-  slot.reply_to = call.ticket.id;
+  slot.reply_to = call.notification.id;
   if (slot.running) return;
   // EINTR says that nothing was done.
   if (sequence != slot.sequence || slot.result == -EINTR) {
@@ -149,18 +149,18 @@ Result RefuseAsStuck(const Call& call) {
 }
 
 void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
-              const seccomp_notif& notification, bool stuck) {
-  const auto& [fd, request, operand, selector_word, session_id, sequence] = notification.data.args;
+              const seccomp_notif& received, bool stuck) {
+  const auto& [fd, request, operand, selector_word, session_id, sequence] = received.data.args;
   const Selector selector = Selector::Unpack(selector_word);
   Call call = {.sandbox = sandbox,
                .listener = listener,
-               .ticket = {static_cast<pid_t>(notification.pid), notification.id},
+               .notification = {static_cast<pid_t>(received.pid), received.id},
                .fd = static_cast<int>(fd),
                .operand = operand,
                .session = nullptr,
                .slot = selector.slot};
-  sandbox.ledger.Observe(call.ticket);
-  if (notification.data.nr == SYS_socket) return OpenNetlink(call, static_cast<int>(request));
+  sandbox.ledger.EndEarlierCalls(call.notification);
+  if (received.data.nr == SYS_socket) return OpenNetlink(call, static_cast<int>(request));
 
   const auto* handler = std::ranges::find(kHandlers, selector.op, &Handler::op);
   const bool verbs_ioctl = static_cast<uint32_t>(request) == RDMA_VERBS_IOCTL;
@@ -181,7 +181,7 @@ void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
     RefuseDirectCall(call);
     return;
   }
-  if (handler->needs == Needs::kSession) {
+  if (handler->session == SessionUse::kRequired) {
     call.session = sandbox.sessions.Find(session_id);
     if (call.session == nullptr) {
       call.Reply(-ESTALE);
@@ -201,14 +201,14 @@ void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
 }  // namespace
 
 bool Serve(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
-           std::function<void()> deserted) {
+           std::function<void()> hung_up) {
   const auto workers = std::make_shared<Workers>(
       listener, [&sandbox, listener](const seccomp_notif& call, bool stuck) {
         Dispatch(sandbox, listener, call, stuck);
       });
   return sandbox.loop.Once(listener->fd(), 0,
-                           [workers, deserted = std::move(deserted)] {
-                             deserted();
+                           [workers, hung_up = std::move(hung_up)] {
+                             hung_up();
                              workers->Stop();
                            }) != 0 &&
          workers->Start();

@@ -102,7 +102,7 @@ struct Branch {
   std::map<std::string, Branch> children;
 };
 
-void Plant(Branch& top, const Leaf& leaf) {
+void AddLeaf(Branch& top, const Leaf& leaf) {
   const std::string label =
       Printable(leaf.name + (leaf.detail.empty() ? "" : " (" + leaf.detail + ")"));
   if (leaf.function.empty()) {
@@ -154,8 +154,8 @@ void PrintDistances(const Topology& topology) {
 
 void Print(const Topology& topology) {
   Branch top;
-  for (const Leaf& gpu : topology.gpus) Plant(top, gpu);
-  for (const Leaf& nic : topology.nics) Plant(top, nic);
+  for (const Leaf& gpu : topology.gpus) AddLeaf(top, gpu);
+  for (const Leaf& nic : topology.nics) AddLeaf(top, nic);
   if (top.children.empty()) std::cout << "No GPU or RDMA device is granted here.\n";
   for (const auto& [name, child] : top.children) {
     std::cout << name << "\n";

@@ -46,7 +46,7 @@ Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait) {
   Request request;
   if (const Result result = Gather(device.fd, written, slot, request); result < 0) return result;
 
-  // Beforehand, so that no event is taken and then lost.
+  // Checked before the command runs, or an event would be taken off the queue and then lost.
   const std::optional<uint64_t> address = request.Number(Role::kResponse);
   void* const response = ToPointer(address.value_or(0));
   const size_t size = address ? request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len : 0;

@@ -21,14 +21,14 @@ void Remember(Process& process, int fd, protocol::FileInfo info) {
   }
 }
 
-Result Lend(DeviceFd& device) {
+Result PassToBroker(DeviceFd& device) {
   struct stat status {};
   if (Syscall(SYS_fstat, device.fd, &status) != 0 || !S_ISCHR(status.st_mode)) return -ENOTTY;
   if (device.fd >= Process::kMostFds) return -EMFILE;
   if (const Result result = Process::Attach(device.process); result < 0) return result;
 
   Slot slot(*device.process);
-  if (const Result result = slot.Lend({device.fd}); result < 0) return result;
+  if (const Result result = slot.PassFds({device.fd}); result < 0) return result;
   if (const Result result = slot.Send(Op::kAdopt, device.fd); result < 0) return result;
   device.info = slot.mailbox().file;
   Remember(*device.process, device.fd, device.info);
@@ -40,7 +40,8 @@ Result Lend(DeviceFd& device) {
 Result OpenNode(dev_t number, int flags) {
   Process* process = nullptr;
   if (const Result result = Process::Attach(process); result < 0) return result;
-  // Now, while a failure for want of fds is one that the program expects.
+  // Mapping the window takes an fd for a moment. Left until the first command, that could fail
+  // with EMFILE, which a program expects of open and not of an ioctl.
   if (const Result result = process->MapWindow(); result < 0) return result;
   Slot slot(*process);
   const Result fd = slot.Send(Op::kOpenNode, flags, number);
@@ -57,7 +58,7 @@ Result Resolve(int fd, DeviceFd& device) {
   if (tag > 0 && tag == device.info.tag) return 0;
   if (device.info.tag != 0) Forget(fd);  // it was closed behind the shim's back
   if (tag < 0) return tag;
-  return tag == 0 ? -ENOTTY : Lend(device);
+  return tag == 0 ? -ENOTTY : PassToBroker(device);
 }
 
 void Replace(int fd, const UniqueFd& file) {

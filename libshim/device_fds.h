@@ -1,7 +1,7 @@
 // Which of the program's fds are devices, and keeping the broker's duplicates in step with them.
 //
 // The table is only a cache. An fd that came by dup, fork, exec or a socket is not in it, and is
-// lent to the broker at its first use.
+// passed to the broker at its first use.
 #pragma once
 
 #include <sys/types.h>

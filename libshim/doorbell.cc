@@ -30,9 +30,9 @@ void ForgetQps(Process& process, int fd) {
 bool RingWithoutWaiting(Process& process, int fd, uint32_t qp_handle) {
   Doorbells& doorbells = process.mailbox.load()->doorbells;
   const uint64_t key = Doorbells::Key(fd, qp_handle);
-  const uint32_t ringer = doorbells.ringer;
-  if (ReadyEntry(process, fd, qp_handle) != key || ringer == 0 ||
-      (ringer & FUTEX_OWNER_DIED) != 0) {
+  const uint32_t thread = doorbells.thread;
+  if (ReadyEntry(process, fd, qp_handle) != key || thread == 0 ||
+      (thread & FUTEX_OWNER_DIED) != 0) {
     return false;
   }
   for (size_t probe = 0; probe < Doorbells::kCapacity; ++probe) {

@@ -35,10 +35,10 @@ int NvidiaMinor(int fd) {
 Result SendInspected(Slot& slot, int fd, uint32_t request, void* argument) {
   const auto address = reinterpret_cast<uintptr_t>(argument);
   Result result = slot.Send(Op::kGpu, fd, address, request);
-  if (result != -protocol::kWantsMemory) return result;
+  if (result != -protocol::kAsksForMemory) return result;
   const UniqueFd memory(Syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDONLY | O_CLOEXEC));
-  result = slot.Lend({memory.get()});
-  if (result == 0) result = slot.Send(Op::kLendMemory, -1);
+  result = slot.PassFds({memory.get()});
+  if (result == 0) result = slot.Send(Op::kPassMemory, -1);
   return result < 0 ? result : slot.Send(Op::kGpu, fd, address, request);
 }
 
@@ -83,7 +83,7 @@ Result Export(Slot& slot, int fd, const Escape& escape, void* argument) {
   Result result = -protocol::kUnknownFile;
   for (int attempt = 0; attempt < 8 && result == -protocol::kUnknownFile; ++attempt) {
     std::memcpy(slot.mailbox().request.data(), argument, escape.size);
-    result = slot.Lend({fd, owner, target});
+    result = slot.PassFds({fd, owner, target});
     if (result == 0) result = slot.Send(Op::kExport, fd, escape.request());
   }
   if (result == 0) std::memcpy(argument, slot.mailbox().response.data(), escape.size);
@@ -96,7 +96,7 @@ void Trace(int fd, const Escape& escape, const std::byte* argument, Result resul
   };
   verbs::Text text;
   text.Add("[%ld] fd %d %s(%#x) = %ld, status %#x", Syscall(SYS_gettid), fd, escape.name,
-           word(escape.inner_offset), result, word(escape.status_offset));
+           word(escape.subcommand_offset), result, word(escape.status_offset));
   Report(LogLevel::kTrace, text.view());
 }
 
@@ -116,15 +116,15 @@ Result GpuIoctl(int fd, uint32_t request, const Escape& escape, void* argument) 
   if (const Result result = Process::Attach(process); result < 0) return result;
   Slot slot(*process);
   auto* const bytes = static_cast<std::byte*>(argument);
-  Result result = escape.inner == nvidia::Inner::kExport
+  Result result = escape.subcommand == nvidia::Subcommand::kExport
                       ? Export(slot, fd, escape, argument)
                       : SendInspected(slot, fd, request, argument);
   if (result == -protocol::kRefusedInStatus) {
     if (!IsUsable(argument, escape.size, Use::kWrite)) return -EFAULT;
     verbs::Store({bytes + escape.status_offset, sizeof(uint32_t)},
-                 nvidia::RefusalStatus(escape.inner));
+                 nvidia::RefusalStatus(escape.subcommand));
     result = 0;
-  } else if (result == 0 && escape.inner == nvidia::Inner::kControl &&
+  } else if (result == 0 && escape.subcommand == nvidia::Subcommand::kControl &&
              process->mailbox.load()->hides_dmabuf) {
     HideDmabufSupport(verbs::Load<nvidia::Control>({bytes, escape.size}));
   }

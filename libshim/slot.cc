@@ -33,8 +33,8 @@ Slot::Slot(Process& process) : process_(process), thread_(static_cast<pid_t>(Sys
     const uint32_t busy = process_.busy_slots;
     if (TryTake(thread_) || TryTake(0)) break;
     // Bounded, as the same slots may be busy again by the time that this thread sleeps.
-    const timespec patience = {0, 10'000'000};
-    Syscall(SYS_futex, &process_.busy_slots, FUTEX_WAIT_PRIVATE, busy, &patience);
+    const timespec timeout = {0, 10'000'000};
+    Syscall(SYS_futex, &process_.busy_slots, FUTEX_WAIT_PRIVATE, busy, &timeout);
   }
   --process_.slot_waiters;
 }
@@ -79,10 +79,10 @@ Result Slot::SendUndecodable(Op op, int fd, const verbs::Request& request,
   return Send(op, fd);
 }
 
-Result Slot::Lend(std::initializer_list<int> fds) {
-  const Result borrowed = Send(Op::kBorrow, -1);
-  if (borrowed < 0) return borrowed;
-  const UniqueFd socket(borrowed);
+Result Slot::PassFds(std::initializer_list<int> fds) {
+  const Result opened = Send(Op::kOpenFdSocket, -1);
+  if (opened < 0) return opened;
+  const UniqueFd socket(opened);
   const char byte = 0;
   for (const int fd : fds) {
     if (!SendWithFd(socket.get(), &byte, 1, fd)) return -errno;

@@ -34,7 +34,7 @@ class Slot {
               uint32_t request = protocol::kCallRequest);
 
   // Passes fds to the broker for the next call. Any may be -1.
-  Result Lend(std::initializer_list<int> fds);
+  Result PassFds(std::initializer_list<int> fds);
 
   // Where the output attributes of a sealed request go.
   [[nodiscard]] ib_uverbs_attr* tail() const;

@@ -119,7 +119,7 @@ Result VerbsIoctl(const DeviceFd& device, void* argument) {
   if (result == 0) {
     auto* const attrs = static_cast<ib_uverbs_ioctl_hdr*>(argument)->attrs;
     const bool in_broker =
-        request.command->site == verbs::Site::kBroker || verbs::IsSharedDoorbell(request);
+        request.command->executor == verbs::Executor::kBroker || verbs::IsSharedDoorbell(request);
     result = (in_broker ? RunInBroker : RunInCaller)(device, slot, request, attrs);
   }
   Trace(device.fd, request, result);

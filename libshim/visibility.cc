@@ -81,7 +81,7 @@ void BlankGid(int fd) {
   const Gid gid = ReadGid(OpenSlot(port, "/gids/", index));
   if (gid == Gid{} || view->ShowsGid(gid)) return;
 
-  // The kernel's own empty slot has the kernel's own errors.
+  // Hands out an empty slot's real file, so that reading it fails as the kernel makes it fail.
   UniqueFd slot;
   while ((slot = OpenSlot(port, "/gids/", ++index)) && ReadGid(slot) != Gid{}) {
   }

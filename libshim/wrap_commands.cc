@@ -26,7 +26,7 @@ RDMASHIM_WRAP(int, ioctl, (int fd, unsigned long request, ...)) {
   void* argument = va_arg(args, void*);
   va_end(args);
   const auto number = static_cast<uint32_t>(request);
-  if (nvidia::kMayHaveInner[number & 0xff]) [[unlikely]] {
+  if (nvidia::kMayHaveSubcommand[number & 0xff]) [[unlikely]] {
     if (const nvidia::Escape* escape = FindInspectedEscape(fd, number)) {
       return static_cast<int>(ToLibc([&] { return GpuIoctl(fd, number, *escape, argument); }));
     }

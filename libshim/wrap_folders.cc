@@ -61,7 +61,7 @@ RDMASHIM_WRAP(ssize_t, getdents64, (int folder, void* buffer, size_t room)) {
     const ssize_t size = real_getdents64 ? real_getdents64(folder, buffer, room)
                                          : syscall(SYS_getdents64, folder, buffer, room);
     if (size <= 0) return size;
-    // Zero would mean the end.
+    // If every entry was hidden, read on: the caller would take 0 for the end of the folder.
     const size_t left = DropHidden(folder, static_cast<char*>(buffer), static_cast<size_t>(size));
     if (left != 0) return static_cast<ssize_t>(left);
   }

@@ -17,15 +17,16 @@ constexpr const Escape* FindEscape(uint32_t request) {
 }
 
 // By the low byte of a request: a quick test for the wrapper of every ioctl.
-inline constexpr std::array<bool, 256> kMayHaveInner = [] {
+inline constexpr std::array<bool, 256> kMayHaveSubcommand = [] {
   std::array<bool, 256> numbers{};
-  for (const Escape& escape : kEscapes) numbers[escape.number] = escape.inner != Inner::kNone;
+  for (const Escape& escape : kEscapes)
+    numbers[escape.number] = escape.subcommand != Subcommand::kNone;
   return numbers;
 }();
 
 // What the driver says of a class, a control or an export that it does not have.
-constexpr uint32_t RefusalStatus(Inner inner) {
-  return inner == Inner::kClass ? kInvalidClass : kNotSupported;
+constexpr uint32_t RefusalStatus(Subcommand subcommand) {
+  return subcommand == Subcommand::kClass ? kInvalidClass : kNotSupported;
 }
 
 }  // namespace rdmashim::nvidia

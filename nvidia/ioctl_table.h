@@ -10,22 +10,22 @@ namespace rdmashim::nvidia {
 // Every number and size that a known driver serves, but for CARD_INFO and ATTACH_GPUS_TO_FD, which
 // take lists and are always allowed. The driver itself refuses the rest.
 inline constexpr auto kEscapes = std::to_array<Escape>({
-    {0x27, 56, "RM_ALLOC_MEMORY", kAny, Inner::kClass, 12, 40},
-    {0x28, 20, "RM_ALLOC_OBJECT", kAny, Inner::kClass, 12, 16},
+    {0x27, 56, "RM_ALLOC_MEMORY", kAny, Subcommand::kClass, 12, 40},
+    {0x28, 20, "RM_ALLOC_OBJECT", kAny, Subcommand::kClass, 12, 16},
     {0x29, 16, "RM_FREE", kAny},
-    {0x2a, 32, "RM_CONTROL", kAny, Inner::kControl, 8, 28},
-    {0x2b, 32, "RM_ALLOC", kAny, Inner::kClass, 12, 28},
-    {0x2b, 48, "RM_ALLOC", kAny, Inner::kClass, 12, 40},
+    {0x2a, 32, "RM_CONTROL", kAny, Subcommand::kControl, 8, 28},
+    {0x2b, 32, "RM_ALLOC", kAny, Subcommand::kClass, 12, 28},
+    {0x2b, 48, "RM_ALLOC", kAny, Subcommand::kClass, 12, 40},
     {0x34, 28, "RM_DUP_OBJECT", kAny},
     {0x35, 24, "RM_SHARE", kAny},
     {0x39, 32, "RM_I2C_ACCESS", kNever},
     {0x41, 56, "RM_IDLE_CHANNELS", kGraphics},
-    {0x4a, 184, "RM_VID_HEAP_CONTROL", kAny, Inner::kHeapFunction, 8, 20},
+    {0x4a, 184, "RM_VID_HEAP_CONTROL", kAny, Subcommand::kHeapFunction, 8, 20},
     {0x4d, 72, "RM_ACCESS_REGISTRY", kNever},
     {0x4e, 56, "RM_MAP_MEMORY", kAny},
     {0x4f, 32, "RM_UNMAP_MEMORY", kAny},
     {0x52, 16, "RM_GET_EVENT_DATA", kAny},
-    {0x54, 56, "RM_ALLOC_CONTEXT_DMA2", kGraphics | kVideo, Inner::kClass, 12, 48},
+    {0x54, 56, "RM_ALLOC_CONTEXT_DMA2", kGraphics | kVideo, Subcommand::kClass, 12, 48},
     {0x57, 56, "RM_MAP_MEMORY_DMA", kGraphics | kVideo},
     {0x57, 64, "RM_MAP_MEMORY_DMA", kGraphics | kVideo},  // from 580
     {0x58, 40, "RM_UNMAP_MEMORY_DMA", kGraphics | kVideo},
@@ -43,8 +43,8 @@ inline constexpr auto kEscapes = std::to_array<Escape>({
     {0xd6, 8, "SYS_PARAMS", kAny},
     {0xd7, 560, "NUMA_INFO", kAny},
     {0xd8, 4, "SET_NUMA_STATUS", kAny},  // likewise; and TUNSETVNETHDRSZ looks the same
-    {0xd9, 2600, "EXPORT_TO_DMABUF_FD", kAny, Inner::kExport, 0, 2592},
-    {0xd9, 2608, "EXPORT_TO_DMABUF_FD", kAny, Inner::kExport, 0, 2600},  // from 570
+    {0xd9, 2600, "EXPORT_TO_DMABUF_FD", kAny, Subcommand::kExport, 0, 2592},
+    {0xd9, 2608, "EXPORT_TO_DMABUF_FD", kAny, Subcommand::kExport, 0, 2600},  // from 570
     {0xda, 8, "WAIT_OPEN_COMPLETE", kAny},
 });
 

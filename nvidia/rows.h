@@ -28,7 +28,7 @@ struct Row {
 };
 
 // What inside an escape's argument says what it will do.
-enum class Inner : uint8_t { kNone, kClass, kControl, kHeapFunction, kExport };
+enum class Subcommand : uint8_t { kNone, kClass, kControl, kHeapFunction, kExport };
 
 // An ioctl on nvidiactl or nvidiaN.
 struct Escape {
@@ -40,8 +40,8 @@ struct Escape {
   uint16_t size;
   const char* name;
   uint32_t capabilities;
-  Inner inner = Inner::kNone;
-  uint16_t inner_offset = 0;
+  Subcommand subcommand = Subcommand::kNone;
+  uint16_t subcommand_offset = 0;
   uint16_t status_offset = 0;
 };
 

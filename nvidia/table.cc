@@ -33,9 +33,9 @@ const Row* FindFirmwareControl(uint32_t number) {
 
 }  // namespace
 
-const Row* FindInner(Inner inner, uint32_t number, unsigned driver) {
-  if (inner == Inner::kClass) return Find(kClasses, number, driver);
-  if (inner == Inner::kHeapFunction) return Find(kHeapFunctions, number, driver);
+const Row* FindSubcommand(Subcommand subcommand, uint32_t number, unsigned driver) {
+  if (subcommand == Subcommand::kClass) return Find(kClasses, number, driver);
+  if (subcommand == Subcommand::kHeapFunction) return Find(kHeapFunctions, number, driver);
   const Row* row = Find(kControls, number, driver);
   return row != nullptr ? row : FindFirmwareControl(number);
 }
@@ -57,7 +57,7 @@ std::vector<RequestPattern> TrappedRequests(uint32_t capabilities, unsigned driv
   std::vector<RequestPattern> patterns;
   for (const Escape& escape : kEscapes) {
     const bool allowed = escape.capabilities == kAny || (escape.capabilities & capabilities) != 0;
-    if (!allowed || escape.inner != Inner::kNone) {
+    if (!allowed || escape.subcommand != Subcommand::kNone) {
       patterns.push_back({escape.request(), Escape::kMask});
     }
   }

@@ -10,7 +10,7 @@
 namespace rdmashim::nvidia {
 
 // Null if the tables lack it.
-const Row* FindInner(Inner inner, uint32_t number, unsigned driver);
+const Row* FindSubcommand(Subcommand subcommand, uint32_t number, unsigned driver);
 const Row* FindUvmRequest(uint32_t request, unsigned driver);
 
 // The ioctl requests r for which (r & mask) == value.

@@ -32,7 +32,8 @@ Host ReadHost() {
   return host;
 }
 
-// musl would stop every program at the shim. No link in the image leads out of it.
+// musl's loader cannot load the shim, so no program in such an image would start. RESOLVE_IN_ROOT
+// keeps the image's links from leading to the host's files.
 absl::Status CheckImage(const std::string& root) {
   const UniqueFd folder(open(root.c_str(), O_PATH | O_CLOEXEC));
   const auto has = [&](const char* path) {
@@ -105,7 +106,7 @@ absl::Status WriteBundle(const std::string& folder, const broker::Config& config
   return WriteJson(folder + "/config.json", spec.json());
 }
 
-// As no child of this process, which becomes the runtime.
+// Forks twice, as this process becomes the runtime, which must not find the broker as its child.
 absl::Status StartBroker(Container container) {
   const pid_t child = fork();
   if (child == 0) {
@@ -126,9 +127,9 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<host::H
   for (const std::string& warning : config->warnings) {
     Log(LogLevel::kInfo, warning);
   }
-  const absl::StatusOr<protocol::Offer> offer =
-      sandbox::MakeOffer(config->guarded, broker::FilterFor(*config, 0), false);
-  if (!offer.ok()) return offer.status();
+  const absl::StatusOr<protocol::Confinement> confinement =
+      sandbox::MakeConfinement(config->guarded, broker::FilterFor(*config, 0), false);
+  if (!confinement.ok()) return confinement.status();
 
   UniqueFd lock;
   const absl::StatusOr<std::string> folder = MakeStateFolder(line.id(), line.Last({"root"}), lock);
@@ -143,7 +144,7 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<host::H
   if (status.ok()) {
     // A runtime runs poststop hooks in the bundle, at `delete`.
     status = StartBroker({*folder, spec.HasPoststopHooks() && line.subcommand() == "create",
-                          std::move(lock), std::move(server), *policy, options, *offer,
+                          std::move(lock), std::move(server), *policy, options, *confinement,
                           spec.Capabilities()});
   }
   if (status.ok()) {

@@ -41,12 +41,12 @@ using Kind = ContainerRequest::Kind;
 
 UniqueFd Accept(const Container& container) {
   UniqueFd client(accept4(container.server.get(), nullptr, nullptr, SOCK_CLOEXEC));
-  const timeval patience = {30, 0};
-  setsockopt(client.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  const timeval timeout = {30, 0};
+  setsockopt(client.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
   return client;
 }
 
-ContainerRequest Hear(const UniqueFd& client) {
+ContainerRequest ReceiveRequest(const UniqueFd& client) {
   ContainerRequest request{};
   UniqueFd none;
   const bool heard =
@@ -58,7 +58,7 @@ std::shared_ptr<const broker::Listener> TakeListener(const Container& container,
                                                      const UniqueFd& client) {
   char byte = 0;
   UniqueFd listener;
-  if (!SendWithFd(client.get(), &container.offer, sizeof container.offer, -1) ||
+  if (!SendWithFd(client.get(), &container.confinement, sizeof container.confinement, -1) ||
       !ReceiveWithFd(client.get(), &byte, 1, listener) || !listener) {
     return nullptr;
   }
@@ -81,7 +81,7 @@ UniqueFd AwaitHook(const Container& container, const broker::Listener& listener,
       continue;
     }
     UniqueFd hook = Accept(container);
-    request = Hear(hook);
+    request = ReceiveRequest(hook);
     if (request.kind == Kind::kBegin) return hook;
   }
 }
@@ -134,7 +134,7 @@ absl::Status EnterNetwork(pid_t process) {
 
 absl::StatusOr<broker::Config> Begin(const Container& container, pid_t process) {
   absl::Status status = CheckDeviceCgroup(
-      process, std::span(container.offer.guarded).first(container.offer.patterns));
+      process, std::span(container.confinement.guarded).first(container.confinement.patterns));
   if (status.ok()) status = EnterNetwork(process);
   // These are for reading /proc and opening nodes for a caller. No command uses them.
   constexpr uint64_t kOwn = CapabilityBit(CAP_SYS_PTRACE) | CapabilityBit(CAP_DAC_OVERRIDE);
@@ -151,7 +151,7 @@ void ServeJoins(const Container& container, broker::Sandbox& sandbox) {
     const auto client = std::make_shared<UniqueFd>(Accept(container));
     const auto serve = [&container, &sandbox, client] {
       const std::string file = ExecFile(container.folder, PeerOf(client->get()).pid);
-      if (Hear(*client).kind != Kind::kJoin) return;
+      if (ReceiveRequest(*client).kind != Kind::kJoin) return;
       const std::shared_ptr<const broker::Listener> listener = TakeListener(container, *client);
       if (listener && broker::Serve(sandbox, listener, [file] { unlink(file.c_str()); })) {
         Acknowledge(*client);
@@ -177,7 +177,7 @@ void RunContainerDaemon(Container container) {
 
   container.server = TakeOverStandardFds(std::move(container.server));
   Detach({container.server.get(), container.lock.get()});
-  LeaveMinder();
+  ForkUnderResumingParent();
   // Again, so that a client learns this process's id from the socket.
   listen(container.server.get(), 64);
 
@@ -185,12 +185,12 @@ void RunContainerDaemon(Container container) {
   ContainerRequest request{};
   UniqueFd client = poll(&first, 1, 30'000) == 1 ? Accept(container) : UniqueFd();
   const std::shared_ptr<const broker::Listener> listener =
-      Hear(client).kind == Kind::kJoin ? TakeListener(container, client) : nullptr;
+      ReceiveRequest(client).kind == Kind::kJoin ? TakeListener(container, client) : nullptr;
   if (!listener) End(container, kFailureStatus);
   Acknowledge(client);
 
   client = AwaitHook(container, *listener, request);
-  // Both belong to the host's namespaces.
+  // Before Begin enters the container's namespaces, where the host could reach neither of these.
   const std::string id = audit::NewSandboxId();
   UniqueFd status_server = audit::ListenForStatus(id);
   absl::StatusOr<std::optional<audit::AuditLog>> log = audit::OpenAuditLog(container.policy.policy);
@@ -202,9 +202,9 @@ void RunContainerDaemon(Container container) {
     config.status().message().copy(reply.data(), reply.size() - 1);
     SendWithFd(client.get(), &reply, sizeof reply, -1);
     // The runtime still needs its bundle, to take the container down.
-    pollfd deserted = {listener->fd(), 0, 0};
+    pollfd hung_up = {listener->fd(), 0, 0};
     PointAtNull(STDERR_FILENO);
-    poll(&deserted, 1, 30'000);
+    poll(&hung_up, 1, 30'000);
     End(container, kFailureStatus);
   }
 

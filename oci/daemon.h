@@ -1,6 +1,6 @@
 // A container's broker. It runs on the host, and is reached over a socket that only root can open.
 //
-//   joining runtime -> kJoin;  <- an Offer;  -> the listener;  <- one byte
+//   joining runtime -> kJoin;  <- a Confinement;  -> the listener;  <- one byte
 //   the hook        -> kBegin; <- a Reply
 //
 // The runtime itself runs under the filter, so the container and each `exec` inherit it, and the
@@ -34,7 +34,7 @@ struct Container {
   UniqueFd server;
   policy::PolicyFile policy;
   broker::Options options;
-  protocol::Offer offer;
+  protocol::Confinement confinement;
   uint64_t capabilities;  // the container's bounding set
 };
 

@@ -314,7 +314,7 @@ absl::Status OciSpec::CheckConfinable() const {
   return absl::OkStatus();
 }
 
-// Those that bear on what the broker does for it.
+// Only those that the broker needs in order to bind a low port or set a Q_Key for the container.
 uint64_t OciSpec::Capabilities() const {
   constexpr auto kKnown = std::to_array<std::pair<const char*, int>>({
 

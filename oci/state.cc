@@ -29,7 +29,7 @@ UniqueFd OpenFolder(const std::string& folder) {
 
 }  // namespace
 
-// A container with a user namespace must be able to pass through both.
+// Both folders have mode 0711, or a container with a user namespace could not reach its mounts.
 absl::StatusOr<std::string> MakeStateFolder(const std::string& id, const std::string& root,
                                             UniqueFd& lock) {
   std::string folder = absl::StrCat(kStateRoot, "/", PrefixOf(id), "XXXXXX");
@@ -85,17 +85,17 @@ absl::Status JoinContainer(const UniqueFd& broker) {
   const auto dead = [] {
     return absl::UnavailableError("the container's broker does not answer; restart the container");
   };
-  const timeval patience = {30, 0};
-  setsockopt(broker.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  const timeval timeout = {30, 0};
+  setsockopt(broker.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
   const ContainerRequest request = {ContainerRequest::Kind::kJoin};
-  protocol::Offer offer{};
+  protocol::Confinement confinement{};
   UniqueFd none;
   if (!SendWithFd(broker.get(), &request, sizeof request, -1) ||
-      !ReceiveWithFd(broker.get(), &offer, sizeof offer, none)) {
+      !ReceiveWithFd(broker.get(), &confinement, sizeof confinement, none)) {
     return dead();
   }
   verbs::Text error;
-  const UniqueFd listener = sandbox::InstallFilter(offer, error);
+  const UniqueFd listener = sandbox::InstallFilter(confinement, error);
   if (!listener) return absl::FailedPreconditionError(error.c_str());
   char byte = 0;
   const bool served = SendWithFd(broker.get(), &byte, 1, listener.get()) &&

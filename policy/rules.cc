@@ -22,11 +22,12 @@ uint32_t QpTypes(const Request& request) {
   if (feature == Feature::kXrc || request.Number(Role::kSrqType) == IB_UVERBS_SRQT_XRC) {
     types |= kXrc;
   }
-  if (feature == Feature::kRawPacket || request.Wants(Role::kWantsRaw)) types |= kRawPacket;
+  if (feature == Feature::kRawPacket || request.HasBitsOf(Role::kUsesRaw)) types |= kRawPacket;
   const std::optional<uint64_t> type = request.Number(Role::kQpType);
   if (!type) return types;
   for (const auto& [number, bit] : kTypeOfQp) {
-    if (*type == number) return types | bit | (request.Wants(Role::kDriverQp) ? kDriverType : 0);
+    if (*type == number)
+      return types | bit | (request.HasBitsOf(Role::kDriverQp) ? kDriverType : 0);
   }
   // Raw packets, whose payload may have another layout; or a type that is not known to be tamer.
   return types | kRawPacket;
@@ -54,7 +55,7 @@ bool OverlapsReserved(const Rules& rules, const Request& request) {
 
 }  // namespace
 
-Wants::Wants(const Rules& rules, const Request& request)
+RequestedFeatures::RequestedFeatures(const Rules& rules, const Request& request)
     : qp_types(QpTypes(request)),
       rights(RightsOf(request.Number(Role::kAccess).value_or(0))),
       reserved(OverlapsReserved(rules, request)) {
@@ -63,7 +64,7 @@ Wants::Wants(const Rules& rules, const Request& request)
   const Feature feature = request.command->feature;
   flow_steering = feature == Feature::kFlowSteering;
   // libmlx5 asks for a DEVX context at every open, and does without when refused.
-  probe = request.Wants(Role::kWantsDevx);
+  probe = request.HasBitsOf(Role::kUsesDevx);
   devx = probe || feature == Feature::kDevx;
   dmabuf = request.Read(Role::kDmabufFd).has_value();
   if (verbs::IsDmabufProbe(request)) {
@@ -105,7 +106,7 @@ uint32_t Rules::ForbiddenAccess() const {
 
 std::optional<Need> FirstRefused(const Rules& rules, const Request& request) {
   std::optional<Need> refused;
-  Wants(rules, request).ForEachNeed([&](const Need& need) {
+  RequestedFeatures(rules, request).ForEachNeed([&](const Need& need) {
     if (!refused && !rules.Allows(need)) refused = need;
   });
   return refused;

@@ -34,8 +34,8 @@ struct Rules {
 static_assert(std::is_trivially_copyable_v<Rules>);
 
 // What a request's bytes ask for, as sets.
-struct Wants {
-  Wants(const Rules& rules, const verbs::Request& request);
+struct RequestedFeatures {
+  RequestedFeatures(const Rules& rules, const verbs::Request& request);
 
   template <typename Visitor>
   void ForEachNeed(Visitor visit) const {

@@ -24,10 +24,10 @@ inline constexpr uint64_t kProbeAddress = 0x3ffffd03;
 inline constexpr int kConfinedErrno = 0xd5d;
 
 // Results that no real call has: they lie above every errno.
-inline constexpr int kUnknownFile = 0xd5e;  // the broker lacks a file: lend it, and call again
+inline constexpr int kUnknownFile = 0xd5e;  // the broker lacks a file: pass it, and call again
 inline constexpr int kVersionMismatch = 0xd5f;
 inline constexpr int kRefusedInStatus = 0xd60;  // the shim is to say so as the NVIDIA driver would
-inline constexpr int kWantsMemory = 0xd61;      // the broker may not read the caller's memory
+inline constexpr int kAsksForMemory = 0xd61;    // the broker may not read the caller's memory
 
 enum class Op : uint8_t {
   // Without a session.
@@ -43,18 +43,19 @@ enum class Op : uint8_t {
   kAwaitEvent,  // returns once the rdma_cm `fd` is readable
 
   // With a session and a slot.
-  kOpenNode,  // fd: the open flags; operand: a device number; returns the program's fd
-  kBorrow,    // returns a socket, over which the shim sends a device fd...
-  kAdopt,     // ...that the broker then files under `fd`
-  kClose,     // the program closed `fd`
-  kVerbs,     // the broker runs the slot's uverbs request
-  kCm,        // the broker runs the slot's rdma_cm request
-  kSealed,    // the real RDMA_VERBS_IOCTL: the broker seals the slot's request and lets it go on
-  kDone,      // the kSealed call has returned; operand: whether it failed
+  kOpenNode,      // fd: the open flags; operand: a device number; returns the program's fd
+  kOpenFdSocket,  // returns a socket, over which the shim sends a device fd...
+  kAdopt,         // ...that the broker then files under `fd`
+  kClose,         // the program closed `fd`
+  kVerbs,         // the broker runs the slot's uverbs request
+  kCm,            // the broker runs the slot's rdma_cm request
+  kSealed,  // the real RDMA_VERBS_IOCTL: the broker seals the slot's request and lets it go on
+  kDone,    // the kSealed call has returned; operand: whether it failed
 
   kGpu,         // the real NVIDIA ioctl: the broker reads its argument and lets it go on
-  kLendMemory,  // after kBorrow, with /proc/self/mem
-  kExport,      // after kBorrow, with a GPU, nvidiactl and a dma-buf; operand: the escape's request
+  kPassMemory,  // after kOpenFdSocket, with /proc/self/mem
+  kExport,      // after kOpenFdSocket, with a GPU, nvidiactl and a dma-buf; operand: the escape's
+                // request
   kCount,
 };
 

@@ -1,6 +1,6 @@
 // How a sandbox begins, over a socket pair that is closed before the program runs.
 //
-//   broker  -> process   an Offer, with the Landlock ruleset's fd if there is one
+//   broker  -> process   a Confinement, with the Landlock ruleset's fd if there is one
 //   process -> broker    one byte, with the seccomp listener's fd
 //   broker  -> process   one byte, once it serves
 #pragma once
@@ -20,7 +20,7 @@ struct NodePattern {
   [[nodiscard]] constexpr bool Matches(uint64_t number) const { return (number & mask) == value; }
 };
 
-struct Offer {
+struct Confinement {
   uint16_t version;
   uint16_t instructions;  // 0: the broker has given up, and has said why
   uint16_t patterns;

@@ -51,8 +51,8 @@ struct Doorbells {
   static constexpr int Fd(uint64_t key) { return static_cast<int>((key >> 32) - 1); }
   static constexpr uint32_t QpHandle(uint64_t key) { return static_cast<uint32_t>(key); }
 
-  // A robust futex: the id of the thread that rings, until the kernel marks it dead.
-  std::atomic<uint32_t> ringer;
+  // A robust futex: the id of the broker's doorbell thread, until the kernel marks it dead.
+  std::atomic<uint32_t> thread;
   std::atomic<uint32_t> pending;                         // a futex: a bit for each full entry
   std::array<std::atomic<uint64_t>, kCapacity> entries;  // a Key, or 0
 };

@@ -20,7 +20,7 @@
 namespace rdmashim::sandbox {
 namespace {
 
-using protocol::Offer;
+using protocol::Confinement;
 using verbs::Text;
 
 // Not strerror, which may load a message catalogue.
@@ -44,7 +44,7 @@ bool IsRdmaNetlink(int socket) {
 }
 
 // The program opened these itself, before it was confined, so they would accept its writes.
-bool CloseInheritedNodes(const Offer& offer) {
+bool CloseInheritedNodes(const Confinement& confinement) {
   return ForEachNumber("/proc/self/fd", [&](int fd) {
     struct stat status {};
     if (syscall(SYS_fstat, fd, &status) != 0) return;
@@ -52,7 +52,8 @@ bool CloseInheritedNodes(const Offer& offer) {
     if (S_ISSOCK(status.st_mode)
             ? IsRdmaNetlink(fd)
             : S_ISCHR(status.st_mode) &&
-                  std::ranges::any_of(std::span(offer.guarded).first(offer.patterns), is_it)) {
+                  std::ranges::any_of(std::span(confinement.guarded).first(confinement.patterns),
+                                      is_it)) {
       syscall(SYS_close, fd);
     }
   });
@@ -114,12 +115,13 @@ bool StartBroker(const char* program, std::span<const char* const> arguments, co
 
 bool IsConfined() {
   const auto says_so = [](long result) { return result < 0 && errno == protocol::kConfinedErrno; };
-  // A later filter of the program's own may refuse the first. None that lets it load refuses both.
+  // A later filter of the program's own may answer the ioctl first, and a second sandbox would then
+  // be started inside this one. munmap is the fallback, as no program can load without it.
   return says_so(syscall(SYS_ioctl, -1, uint64_t{protocol::kProbeRequest}, 0L)) ||
          (errno != EBADF && says_so(syscall(SYS_munmap, protocol::kProbeAddress, 0L)));
 }
 
-UniqueFd Confine(const Offer& offer, int ruleset, Text& error) {
+UniqueFd Confine(const Confinement& confinement, int ruleset, Text& error) {
   // Landlock and capabilities apply to one thread only.
   int threads = 0;
   if (!ForEachNumber("/proc/self/task", [&](int /*tid*/) { ++threads; })) {
@@ -138,19 +140,20 @@ UniqueFd Confine(const Offer& offer, int ruleset, Text& error) {
     error.Add("cannot give up privileges: %s; allow prctl and capset", Reason());
     return {};
   }
-  if (offer.landlock && syscall(SYS_landlock_restrict_self, ruleset, 0) != 0) {
+  if (confinement.landlock && syscall(SYS_landlock_restrict_self, ruleset, 0) != 0) {
     error.Add("cannot apply the Landlock ruleset: %s; allow landlock_restrict_self", Reason());
     return {};
   }
-  return InstallFilter(offer, error);
+  return InstallFilter(confinement, error);
 }
 
-UniqueFd InstallFilter(const Offer& offer, Text& error) {
-  if (!CloseInheritedNodes(offer)) {
+UniqueFd InstallFilter(const Confinement& confinement, Text& error) {
+  if (!CloseInheritedNodes(confinement)) {
     error.Add("cannot read /proc/self: %s; mount /proc", Reason());
     return {};
   }
-  const sock_fprog program{offer.instructions, const_cast<sock_filter*>(offer.filter.data())};
+  const sock_fprog program{confinement.instructions,
+                           const_cast<sock_filter*>(confinement.filter.data())};
   // Before Linux 5.16, a filter otherwise turns on speculation barriers that slow the program.
   constexpr unsigned kFlags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_SPEC_ALLOW;
   UniqueFd listener(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, kFlags, &program));
@@ -167,16 +170,16 @@ bool EnterNewSandbox(const char* program, std::span<const char* const> arguments
   UniqueFd channel;
   if (!StartBroker(program, arguments, log_level, channel, error)) return false;
 
-  Offer offer{};
+  Confinement confinement{};
   UniqueFd ruleset;
-  if (!ReceiveWithFd(channel.get(), &offer, sizeof offer, ruleset) ||
-      offer.version != protocol::kVersion) {
+  if (!ReceiveWithFd(channel.get(), &confinement, sizeof confinement, ruleset) ||
+      confinement.version != protocol::kVersion) {
     error.Add("the broker %s died, or is of another version; reinstall rdmashim", program);
     return false;
   }
-  if (offer.instructions == 0) return false;
+  if (confinement.instructions == 0) return false;
 
-  const UniqueFd listener = Confine(offer, ruleset.get(), error);
+  const UniqueFd listener = Confine(confinement, ruleset.get(), error);
   if (!listener) return false;
   char byte = 0;
   UniqueFd none;

@@ -20,11 +20,11 @@ bool IsConfined();
 bool EnterNewSandbox(const char* program, std::span<const char* const> arguments,
                      const char* log_level, verbs::Text& error);
 
-// The second half of that: applies an offer to this process and returns the seccomp listener.
-UniqueFd Confine(const protocol::Offer& offer, int ruleset, verbs::Text& error);
+// The second half of that: applies what the broker sent to this process and returns the seccomp listener.
+UniqueFd Confine(const protocol::Confinement& confinement, int ruleset, verbs::Text& error);
 
 // Its last step alone, for an OCI runtime, which keeps its privileges.
-UniqueFd InstallFilter(const protocol::Offer& offer, verbs::Text& error);
+UniqueFd InstallFilter(const protocol::Confinement& confinement, verbs::Text& error);
 
 // For a PID 1 that is about to exit, and so to kill the broker.
 void FlushAuditLog();

@@ -126,22 +126,22 @@ absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& opti
   return Export(context.get());
 }
 
-absl::StatusOr<protocol::Offer> MakeOffer(std::span<const protocol::NodePattern> guarded,
-                                          const FilterOptions& options, bool landlock) {
+absl::StatusOr<protocol::Confinement> MakeConfinement(
+    std::span<const protocol::NodePattern> guarded, const FilterOptions& options, bool landlock) {
   const absl::StatusOr<std::vector<sock_filter>> filter = CompileFilter(options);
   if (!filter.ok()) return filter.status();
 
-  protocol::Offer offer{};
-  if (filter->size() > offer.filter.size() || guarded.size() > offer.guarded.size()) {
+  protocol::Confinement confinement{};
+  if (filter->size() > confinement.filter.size() || guarded.size() > confinement.guarded.size()) {
     return absl::InternalError("the filter or the list of nodes does not fit the handshake");
   }
-  offer.version = protocol::kVersion;
-  offer.instructions = static_cast<uint16_t>(filter->size());
-  offer.patterns = static_cast<uint16_t>(guarded.size());
-  offer.landlock = landlock;
-  std::ranges::copy(*filter, offer.filter.begin());
-  std::ranges::copy(guarded, offer.guarded.begin());
-  return offer;
+  confinement.version = protocol::kVersion;
+  confinement.instructions = static_cast<uint16_t>(filter->size());
+  confinement.patterns = static_cast<uint16_t>(guarded.size());
+  confinement.landlock = landlock;
+  std::ranges::copy(*filter, confinement.filter.begin());
+  std::ranges::copy(guarded, confinement.guarded.begin());
+  return confinement;
 }
 
 }  // namespace rdmashim::sandbox

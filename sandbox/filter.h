@@ -28,7 +28,7 @@ struct FilterOptions {
 absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options);
 
 // What the broker sends to a process that is to be confined: the filter, and the nodes to close.
-absl::StatusOr<protocol::Offer> MakeOffer(std::span<const protocol::NodePattern> guarded,
-                                          const FilterOptions& options, bool landlock);
+absl::StatusOr<protocol::Confinement> MakeConfinement(
+    std::span<const protocol::NodePattern> guarded, const FilterOptions& options, bool landlock);
 
 }  // namespace rdmashim::sandbox

@@ -41,49 +41,50 @@ int LandlockAbi() {
   return abi < 0 ? 0 : static_cast<int>(abi);
 }
 
-absl::StatusOr<Fence> Fence::Build(int abi, const std::vector<std::string>& hidden,
-                                   std::span<const protocol::NodePattern> guarded,
-                                   const std::vector<std::string>& read_only) {
-  Fence fence;
+absl::StatusOr<LandlockRuleset> LandlockRuleset::Build(
+    int abi, const std::vector<std::string>& hidden, std::span<const protocol::NodePattern> guarded,
+    const std::vector<std::string>& read_only) {
+  LandlockRuleset ruleset;
   for (const std::string& path : read_only) {
-    fence.read_only_.insert(path);
+    ruleset.read_only_.insert(path);
     for (fs::path above = path; above.has_relative_path();) {
       above = above.parent_path();
-      fence.above_read_only_.insert(above);
+      ruleset.above_read_only_.insert(above);
     }
   }
-  fence.file_rights_ = LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_WRITE_FILE |
-                       (abi >= kLandlockAbiWithIoctl ? kAccessIoctlDev : 0);
+  ruleset.file_rights_ = LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_WRITE_FILE |
+                         (abi >= kLandlockAbiWithIoctl ? kAccessIoctlDev : 0);
   const uint64_t refer = abi >= kAbiWithRefer ? kAccessRefer : 0;
   // MAKE_CHAR is handled and never allowed, so that a node can be neither made nor linked.
-  const uint64_t handled = fence.file_rights_ | refer | LANDLOCK_ACCESS_FS_MAKE_CHAR;
-  fence.ruleset_ = UniqueFd(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0));
-  if (!fence.ruleset_) return absl::ErrnoToStatus(errno, "landlock_create_ruleset");
+  const uint64_t handled = ruleset.file_rights_ | refer | LANDLOCK_ACCESS_FS_MAKE_CHAR;
+  ruleset.fd_ = UniqueFd(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0));
+  if (!ruleset.fd_) return absl::ErrnoToStatus(errno, "landlock_create_ruleset");
 
-  // A rule sticks to an inode, by whichever path it was reached. So these are told by inode too.
+  // A rule applies to an inode, whatever path leads to it. If these were compared by path, a bind
+  // mount of /dev elsewhere would get a rule, and that rule would open /dev too.
   struct stat status {};
   for (const std::string& path : hidden) {
-    if (stat(path.c_str(), &status) == 0) fence.hidden_.emplace(status.st_dev, status.st_ino);
+    if (stat(path.c_str(), &status) == 0) ruleset.hidden_.emplace(status.st_dev, status.st_ino);
     for (fs::path above = path; above.has_relative_path();) {
       above = above.parent_path();
       if (stat(above.c_str(), &status) != 0) continue;
-      fence.above_hidden_.emplace(status.st_dev, status.st_ino);
+      ruleset.above_hidden_.emplace(status.st_dev, status.st_ino);
     }
   }
 
   // Without REFER no file could move between folders. Landlock still refuses a move that would gain
   // a file a right, such as one out of a hidden folder.
   if (refer != 0) {
-    absl::Status allowed = fence.Allow(OpenPath("/", status).get(), refer, "/");
+    absl::Status allowed = ruleset.Allow(OpenPath("/", status).get(), refer, "/");
     if (!allowed.ok()) return allowed;
   }
-  if (absl::Status split = fence.Split("/", guarded); !split.ok()) return split;
-  return fence;
+  if (absl::Status split = ruleset.Split("/", guarded); !split.ok()) return split;
+  return ruleset;
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than the longest hidden path
-absl::Status Fence::Split(const std::string& folder,
-                          std::span<const protocol::NodePattern> guarded) {
+absl::Status LandlockRuleset::Split(const std::string& folder,
+                                    std::span<const protocol::NodePattern> guarded) {
   split_.push_back(folder);
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
@@ -108,8 +109,8 @@ absl::Status Fence::Split(const std::string& folder,
   return absl::OkStatus();
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): likewise
-absl::Status Fence::SplitWrites(const std::string& folder) {
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than the longest read-only path
+absl::Status LandlockRuleset::SplitWrites(const std::string& folder) {
   absl::Status result;
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
@@ -125,17 +126,17 @@ absl::Status Fence::SplitWrites(const std::string& folder) {
   return result;
 }
 
-absl::Status Fence::Allow(int fd, uint64_t rights, const std::string& path) {
+absl::Status LandlockRuleset::Allow(int fd, uint64_t rights, const std::string& path) {
   const landlock_path_beneath_attr rule{.allowed_access = rights, .parent_fd = fd};
   // EBADFD: a bind mount of something that Landlock does not govern, such as a namespace.
-  if (syscall(SYS_landlock_add_rule, ruleset_.get(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0) != 0 &&
+  if (syscall(SYS_landlock_add_rule, fd_.get(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0) != 0 &&
       errno != EBADFD) {
     return absl::ErrnoToStatus(errno, "landlock_add_rule for " + path);
   }
   return absl::OkStatus();
 }
 
-UniqueFd Fence::FindLateFile(const std::string& path) const {
+UniqueFd LandlockRuleset::FindNewFile(const std::string& path) const {
   fs::path entry = path;
   while (entry.has_relative_path() &&
          std::ranges::find(split_, entry.parent_path().native()) == split_.end()) {

@@ -24,20 +24,20 @@ int LandlockAbi();
 // The first version in which Landlock governs ioctl on devices.
 inline constexpr int kLandlockAbiWithIoctl = 5;
 
-class Fence {
+class LandlockRuleset {
  public:
   // Uses no right newer than `abi`. Besides the hidden paths, any guarded node that stands directly
   // in a split folder is left without a rule.
   // Nothing below the `read_only` folders can be written, nor any file directly above them.
-  static absl::StatusOr<Fence> Build(int abi, const std::vector<std::string>& hidden,
-                                     std::span<const protocol::NodePattern> guarded,
-                                     const std::vector<std::string>& read_only = {});
+  static absl::StatusOr<LandlockRuleset> Build(int abi, const std::vector<std::string>& hidden,
+                                               std::span<const protocol::NodePattern> guarded,
+                                               const std::vector<std::string>& read_only = {});
 
-  [[nodiscard]] UniqueFd TakeRuleset() { return std::move(ruleset_); }
+  [[nodiscard]] UniqueFd TakeFd() { return std::move(fd_); }
 
   // An O_PATH fd of `path`, if it is a regular file that is, or lies below, an entry that appeared
   // in a split folder after the ruleset was built. Follows no link and crosses no mount.
-  [[nodiscard]] UniqueFd FindLateFile(const std::string& path) const;
+  [[nodiscard]] UniqueFd FindNewFile(const std::string& path) const;
 
  private:
   using Inode = std::pair<dev_t, ino_t>;
@@ -47,7 +47,7 @@ class Fence {
   absl::Status SplitWrites(const std::string& folder);
   absl::Status Allow(int fd, uint64_t rights, const std::string& path);
 
-  UniqueFd ruleset_;
+  UniqueFd fd_;
   uint64_t file_rights_ = 0;
   Inodes hidden_;
   Inodes above_hidden_;

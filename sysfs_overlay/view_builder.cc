@@ -76,7 +76,8 @@ class Builder {
         Hide(folder + entry);
       } else if (granted) {
         if (!ibdevs) kept_.insert(path);
-        // By way of its node too, as the device may yet be moved into this network namespace.
+        // A device in another network namespace has only its node here. Its own folder is kept by
+        // name, or it would be hidden when it is moved into this namespace.
         Keep(ibdevs ? path : absl::StrCat(ParentOf(ParentOf(path)), "/infiniband/", device));
       } else {
         dropped_.insert(path);

@@ -19,7 +19,7 @@ constexpr Command Row(const char* name, uint32_t command, Params params) {
   if constexpr (requires(Cmd cmd) { cmd.id; }) params.push_back(M(Cmd, id).As(Role::kHandle));
   return {.name = name,
           .key = CmKey(command),
-          .site = Site::kBroker,
+          .executor = Executor::kBroker,
           .request_size = sizeof(Cmd),
           .params = params};
 }

@@ -119,7 +119,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
            sizeof(ib_uverbs_open_xrcd_resp),
            {M(ib_uverbs_open_xrcd, fd), M(ib_uverbs_open_xrcd, oflags).Shown(Format::kHex)})
         .WithPayload()
-        .Needs(Feature::kXrc),
+        .Uses(Feature::kXrc),
     Destroy("XRCD_DESTROY", UVERBS_OBJECT_XRCD, UVERBS_METHOD_XRCD_DESTROY),
     Legacy("close_xrcd", IB_USER_VERBS_CMD_CLOSE_XRCD, sizeof(ib_uverbs_close_xrcd), 0,
            {Target(M(ib_uverbs_close_xrcd, xrcd_handle))})
@@ -143,24 +143,24 @@ inline constexpr auto kCommands = std::to_array<Command>({
     // Its outputs are all mandatory, so the tail has no room to add the address or the fd.
     Method("REG_MR", UVERBS_OBJECT_MR, kMethodRegMr,
            {New(0), Handle(1, "pd_handle"), Handle(2, "dma_handle"), In(3), Start(In(4, "addr")),
-            Length(In(5, "length")).Spelled(8), Access(In(6, "access_flags")).Spelled(4),
+            Length(In(5, "length")).ZeroIfAbsent(8), Access(In(6, "access_flags")).ZeroIfAbsent(4),
             Fd(7, "fd").As(Role::kDmabufFd), In(8, "fd_offset"), Out(9), Out(10)})
         .Creates(Resource::kMr),
     Method("REG_DMABUF_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR,
            {New(UVERBS_ATTR_REG_DMABUF_MR_HANDLE),
             Handle(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, "pd_handle"),
             In(UVERBS_ATTR_REG_DMABUF_MR_OFFSET, "offset"),
-            Length(In(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, "length")).Spelled(8),
+            Length(In(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, "length")).ZeroIfAbsent(8),
             In(UVERBS_ATTR_REG_DMABUF_MR_IOVA),
-            In(UVERBS_ATTR_REG_DMABUF_MR_FD, "fd").As(Role::kDmabufFd).Spelled(4),
-            Access(In(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, "access_flags")).Spelled(4),
+            In(UVERBS_ATTR_REG_DMABUF_MR_FD, "fd").As(Role::kDmabufFd).ZeroIfAbsent(4),
+            Access(In(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, "access_flags")).ZeroIfAbsent(4),
             Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY), Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY)})
         .Creates(Resource::kMr),
     Method("DM_MR_REG", UVERBS_OBJECT_MR, UVERBS_METHOD_DM_MR_REG,
            {New(UVERBS_ATTR_REG_DM_MR_HANDLE), In(UVERBS_ATTR_REG_DM_MR_OFFSET, "offset"),
-            Length(In(UVERBS_ATTR_REG_DM_MR_LENGTH, "length")).Spelled(8),
+            Length(In(UVERBS_ATTR_REG_DM_MR_LENGTH, "length")).ZeroIfAbsent(8),
             Handle(UVERBS_ATTR_REG_DM_MR_PD_HANDLE, "pd_handle"),
-            Access(In(UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS, "access_flags")).Spelled(4),
+            Access(In(UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS, "access_flags")).ZeroIfAbsent(4),
             Handle(UVERBS_ATTR_REG_DM_MR_DM_HANDLE, "dm_handle"),
             Out(UVERBS_ATTR_REG_DM_MR_RESP_LKEY), Out(UVERBS_ATTR_REG_DM_MR_RESP_RKEY)})
         .Creates(Resource::kMr),
@@ -180,7 +180,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
            sizeof(ib_uverbs_alloc_mw_resp),
            {M(ib_uverbs_alloc_mw, pd_handle), M(ib_uverbs_alloc_mw, mw_type)})
         .WithPayload()
-        .Needs(Feature::kMemoryWindow),
+        .Uses(Feature::kMemoryWindow),
     Destroy("MW_DESTROY", UVERBS_OBJECT_MW, UVERBS_METHOD_MW_DESTROY),
     Legacy("dealloc_mw", IB_USER_VERBS_CMD_DEALLOC_MW, sizeof(ib_uverbs_dealloc_mw), 0,
            {Target(M(ib_uverbs_dealloc_mw, mw_handle))})
@@ -238,7 +238,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
     // Queue pairs. Attributes 15 to 17 name the queues' buffers, in kernels after 6.12.
     Method("QP_CREATE", UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE,
            {New(UVERBS_ATTR_CREATE_QP_HANDLE),
-            QpType(In(UVERBS_ATTR_CREATE_QP_TYPE, "qp_type")).Spelled(8),
+            QpType(In(UVERBS_ATTR_CREATE_QP_TYPE, "qp_type")).ZeroIfAbsent(8),
             Handle(UVERBS_ATTR_CREATE_QP_XRCD_HANDLE, "xrcd_handle"),
             Handle(UVERBS_ATTR_CREATE_QP_PD_HANDLE, "pd_handle"),
             Handle(UVERBS_ATTR_CREATE_QP_SRQ_HANDLE, "srq_handle"),
@@ -248,7 +248,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
             In(UVERBS_ATTR_CREATE_QP_USER_HANDLE),
             In(UVERBS_ATTR_CREATE_QP_CAP),
             In(UVERBS_ATTR_CREATE_QP_FLAGS, "flags").Shown(Format::kHex),
-            In(UVERBS_ATTR_CREATE_QP_SOURCE_QPN, "source_qpn").As(Role::kWantsRaw),
+            In(UVERBS_ATTR_CREATE_QP_SOURCE_QPN, "source_qpn").As(Role::kUsesRaw),
             Fd(UVERBS_ATTR_CREATE_QP_EVENT_FD),
             Out(UVERBS_ATTR_CREATE_QP_RESP_CAP),
             Out(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM),
@@ -264,7 +264,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
         .Creates(Resource::kQp),
     Extended("ex_create_qp", IB_USER_VERBS_EX_CMD_CREATE_QP,
              With(CreateQp<ib_uverbs_ex_create_qp>(), M(ib_uverbs_ex_create_qp, create_flags)
-                                                          .As(Role::kWantsRaw, Format::kHex)
+                                                          .As(Role::kUsesRaw, Format::kHex)
                                                           .Bits(kQpCreateSourceQpn)))
         .Creates(Resource::kQp),
     Legacy("open_qp", IB_USER_VERBS_CMD_OPEN_QP, sizeof(ib_uverbs_open_qp),
@@ -310,7 +310,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
     // Shared receive queues.
     Method("SRQ_CREATE", UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE,
            {New(UVERBS_ATTR_CREATE_SRQ_HANDLE),
-            In(UVERBS_ATTR_CREATE_SRQ_TYPE, "srq_type").As(Role::kSrqType).Spelled(8),
+            In(UVERBS_ATTR_CREATE_SRQ_TYPE, "srq_type").As(Role::kSrqType).ZeroIfAbsent(8),
             Handle(UVERBS_ATTR_CREATE_SRQ_PD_HANDLE, "pd_handle"),
             Handle(UVERBS_ATTR_CREATE_SRQ_XRCD_HANDLE, "xrcd_handle"),
             Handle(UVERBS_ATTR_CREATE_SRQ_CQ_HANDLE, "cq_handle"),
@@ -355,19 +355,19 @@ inline constexpr auto kCommands = std::to_array<Command>({
             In(UVERBS_ATTR_CREATE_WQ_MAX_SGE), In(UVERBS_ATTR_CREATE_WQ_FLAGS),
             Out(UVERBS_ATTR_CREATE_WQ_RESP_MAX_WR), Out(UVERBS_ATTR_CREATE_WQ_RESP_MAX_SGE),
             Out(UVERBS_ATTR_CREATE_WQ_RESP_WQ_NUM), kPayloadIn, kPayloadOut})
-        .Needs(Feature::kRawPacket),
+        .Uses(Feature::kRawPacket),
     Extended("ex_create_wq", IB_USER_VERBS_EX_CMD_CREATE_WQ,
              {M(ib_uverbs_ex_create_wq, pd_handle), M(ib_uverbs_ex_create_wq, max_wr)})
-        .Needs(Feature::kRawPacket),
+        .Uses(Feature::kRawPacket),
     Extended("ex_modify_wq", IB_USER_VERBS_EX_CMD_MODIFY_WQ, {M(ib_uverbs_ex_modify_wq, wq_handle)})
-        .Needs(Feature::kRawPacket),
+        .Uses(Feature::kRawPacket),
     DestroyAndReport("WQ_DESTROY", UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_DESTROY),
     Extended("ex_destroy_wq", IB_USER_VERBS_EX_CMD_DESTROY_WQ,
              {Target(M(ib_uverbs_ex_destroy_wq, wq_handle))})
         .Destroys(),
     Extended("ex_create_rwq_ind_tbl", IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL,
              {M(ib_uverbs_ex_create_rwq_ind_table, log_ind_tbl_size)})
-        .Needs(Feature::kRawPacket),
+        .Uses(Feature::kRawPacket),
     Destroy("RWQ_IND_TBL_DESTROY", UVERBS_OBJECT_RWQ_IND_TBL, UVERBS_METHOD_RWQ_IND_TBL_DESTROY),
     Extended("ex_destroy_rwq_ind_tbl", IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL,
              {Target(M(ib_uverbs_ex_destroy_rwq_ind_table, ind_tbl_handle))})
@@ -376,7 +376,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
     // Flow steering. Creation runs in the caller: mlx5 follows a pointer in the payload.
     Extended("ex_create_flow", IB_USER_VERBS_EX_CMD_CREATE_FLOW,
              {M(ib_uverbs_create_flow, qp_handle)})
-        .Needs(Feature::kFlowSteering),
+        .Uses(Feature::kFlowSteering),
     Destroy("FLOW_DESTROY", UVERBS_OBJECT_FLOW, UVERBS_METHOD_FLOW_DESTROY),
     Extended("ex_destroy_flow", IB_USER_VERBS_EX_CMD_DESTROY_FLOW,
              {Target(M(ib_uverbs_destroy_flow, flow_handle))})

@@ -98,9 +98,9 @@ DecodeError AddAttribute(Bytes buffer, uint16_t index, Request& request) {
   return {};
 }
 
-void SpellDefaults(Request& request) {
+void AddAbsentInputs(Request& request) {
   request.ForEachParam([&](const Param& param) {
-    if (!param.spelled || request.FindAttribute(param.attr) != nullptr) return;
+    if (!param.zero_if_absent || request.FindAttribute(param.attr) != nullptr) return;
     Attribute attribute;
     attribute.wire.attr_id = param.attr;
     attribute.wire.len = param.size;
@@ -113,7 +113,8 @@ DecodeError CheckLegacySizes(const Request& request) {
     const Attribute* attribute = request.FindAttribute(id);
     return attribute == nullptr ? 0 : attribute->wire.len;
   };
-  // This also keeps the core input in the sealed part. libibverbs opens a device with such a call.
+  // Without this check, a program could leave the input out and add it to the writable tail after
+  // the verdict. libibverbs itself probes a device with such an empty call.
   if (length(UVERBS_ATTR_CORE_IN) < request.command->request_size ||
       length(UVERBS_ATTR_CORE_OUT) < request.command->response_size) {
     return {ENOSPC};
@@ -168,7 +169,7 @@ std::optional<uint64_t> Request::Number(Role role) const {
 }
 // NOLINTEND(misc-no-recursion)
 
-bool Request::Wants(Role role) const {
+bool Request::HasBitsOf(Role role) const {
   bool wanted = false;
   ForEach(role, [&](const Param& param, Bytes value) {
     wanted |= (Load<uint64_t>(value) & (param.bits == 0 ? UINT64_MAX : param.bits)) != 0;
@@ -190,7 +191,7 @@ DecodeError DecodeVerbs(Bytes buffer, Request& request) {
   for (uint16_t i = 0; i < header.num_attrs; ++i) {
     if (const DecodeError error = AddAttribute(buffer, i, request)) return error;
   }
-  SpellDefaults(request);
+  AddAbsentInputs(request);
   return CheckLegacySizes(request);
 }
 
@@ -222,7 +223,8 @@ DecodeError DecodeCm(Bytes buffer, Request& request) {
 }
 
 bool IsSharedDoorbell(const Request& request) {
-  return request.Is(LegacyKey(IB_USER_VERBS_CMD_POST_SEND)) && !request.Wants(Role::kWorkCount) &&
+  return request.Is(LegacyKey(IB_USER_VERBS_CMD_POST_SEND)) &&
+         !request.HasBitsOf(Role::kWorkCount) &&
          FindVendor(request.header.driver_id)->shared_doorbell;
 }
 

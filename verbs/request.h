@@ -9,12 +9,12 @@
 namespace rdmashim::verbs {
 
 struct Attribute {
-  static constexpr uint16_t kSpelled = 0xffff;
+  static constexpr uint16_t kAdded = 0xffff;
 
   ib_uverbs_attr wire{};
   Kind kind = Kind::kIn;
-  uint16_t index = kSpelled;  // its place in the caller's request
-  Bytes payload;              // of an input too long to be inline
+  uint16_t index = kAdded;  // its place in the caller's request
+  Bytes payload;            // of an input too long to be inline
 
   // The value of an input, a handle or an fd.
   [[nodiscard]] Bytes bytes() const {
@@ -63,7 +63,7 @@ struct Request {
   }
 
   // Whether any parameter in this role has one of its bits set.
-  [[nodiscard]] bool Wants(Role role) const;
+  [[nodiscard]] bool HasBitsOf(Role role) const;
 
   [[nodiscard]] bool Is(Key key) const { return command->key == key; }
 };

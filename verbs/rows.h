@@ -16,7 +16,7 @@ constexpr Param Fd(uint16_t id, const char* name = "") { return Attr(Kind::kFd, 
 constexpr Param Out(uint16_t id) { return Attr(Kind::kOut, id, ""); }
 constexpr Param New(uint16_t id) { return Attr(Kind::kNew, id, ""); }
 
-inline constexpr Param kPayloadIn = In(UVERBS_ATTR_UHW_IN).Spelled(0);
+inline constexpr Param kPayloadIn = In(UVERBS_ATTR_UHW_IN).ZeroIfAbsent(0);
 inline constexpr Param kPayloadOut = Out(UVERBS_ATTR_UHW_OUT);
 
 constexpr Param Member(const char* name, size_t offset, size_t size,

@@ -80,8 +80,8 @@ enum class Role : uint8_t {
   kGroupLid,
   kQpNumber,   // rdma_cm: the QP to connect
   kWorkCount,  // work requests and scatter entries that a post carries
-  kWantsRaw,   // if not zero, the command needs Feature::kRawPacket
-  kWantsDevx,  // if not zero, the command needs Feature::kDevx
+  kUsesRaw,    // if not zero, the command needs Feature::kRawPacket
+  kUsesDevx,   // if not zero, the command needs Feature::kDevx
   kHarmless,   // if equal to Param::bits, the command does not need its row's feature
   kResponse,   // rdma_cm: the address of the response
   kSource,
@@ -112,7 +112,7 @@ struct Param {
   Kind kind = Kind::kIn;
   Role role = Role::kNone;
   Format format = Format::kDecimal;
-  bool spelled = false;
+  bool zero_if_absent = false;
   uint16_t offset = 0;
   uint16_t size = 0;
   uint32_t when = 0;
@@ -142,9 +142,9 @@ struct Param {
 
   // The program can add an absent attribute to the writable tail. So an input that the policy
   // reads, even a mandatory one, is always sealed: if absent, as `default_size` zero bytes.
-  [[nodiscard]] constexpr Param Spelled(uint16_t default_size) const {
+  [[nodiscard]] constexpr Param ZeroIfAbsent(uint16_t default_size) const {
     Param param = *this;
-    param.spelled = true;
+    param.zero_if_absent = true;
     param.size = default_size;
     return param;
   }
@@ -166,7 +166,7 @@ enum class Resource : uint8_t {
 
 enum class Feature : uint8_t { kNone, kRawPacket, kFlowSteering, kDevx, kMemoryWindow, kXrc };
 
-enum class Site : uint8_t {
+enum class Executor : uint8_t {
   kCaller,  // from the sealed window
   kBroker,
 };
@@ -195,7 +195,7 @@ using Params = List<Param, kMaxParams>;
 struct Command {
   Name<40> name;
   Key key;
-  Site site = Site::kCaller;
+  Executor executor = Executor::kCaller;
   Feature feature = Feature::kNone;
   Resource creates = Resource::kNone;
   Resource destroys = Resource::kNone;
@@ -211,12 +211,12 @@ struct Command {
 
   [[nodiscard]] constexpr Command InBroker() const {
     Command command = *this;
-    command.site = Site::kBroker;
+    command.executor = Executor::kBroker;
     return command;
   }
-  [[nodiscard]] constexpr Command Needs(Feature needed) const {
+  [[nodiscard]] constexpr Command Uses(Feature used) const {
     Command command = *this;
-    command.feature = needed;
+    command.feature = used;
     return command;
   }
   [[nodiscard]] constexpr Command Creates(Resource resource) const {

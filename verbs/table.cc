@@ -45,7 +45,7 @@ constexpr bool TakesOrMakesNoFd(const Command& command) {
 
 static_assert(std::ranges::all_of(kCommands,
                                   [](const Command& command) {
-                                    return command.site == Site::kCaller ||
+                                    return command.executor == Executor::kCaller ||
                                            TakesOrMakesNoFd(command);
                                   }),
               "the broker must not hand the kernel an fd number that the program chose");
@@ -54,7 +54,8 @@ static_assert(std::ranges::all_of(vendor::kExtensions,
                                   [](const Extension& extension) {
                                     const auto* row = std::ranges::find(
                                         kCommands, extension.command, &Command::key);
-                                    return row != kCommands.end() && row->site == Site::kCaller;
+                                    return row != kCommands.end() &&
+                                           row->executor == Executor::kCaller;
                                   }),
               "a vendor extends only commands that exist and run in the caller");
 

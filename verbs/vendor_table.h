@@ -50,10 +50,10 @@ constexpr Command Mlx5(const char* name, uint16_t object, uint16_t method, Param
   return Method(name, object, method, params, RDMA_DRIVER_MLX5);
 }
 constexpr Command Devx(const char* name, uint16_t object, uint16_t method, Params params) {
-  return Mlx5(name, object, method, params).Needs(Feature::kDevx);
+  return Mlx5(name, object, method, params).Uses(Feature::kDevx);
 }
 constexpr Command Steering(const char* name, uint16_t object, uint16_t method, Params params) {
-  return Mlx5(name, object, method, params).Needs(Feature::kFlowSteering);
+  return Mlx5(name, object, method, params).Uses(Feature::kFlowSteering);
 }
 constexpr Command Bnxt(const char* name, uint16_t object, uint16_t method, Params params) {
   return Method(name, object, method, params, RDMA_DRIVER_BNXT_RE);
@@ -91,10 +91,10 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Devx("MLX5_DEVX_OBJ_ASYNC_QUERY", kMlx5DevxObj, V(4),
          {Handle(V(0), "handle"), In(V(1)), Fd(V(2), "fd"), In(V(3)), In(V(4))}),
     Devx("MLX5_DEVX_UMEM_REG", kMlx5DevxUmem, V(0),
-         {New(V(0)), In(V(1), "addr").As(Role::kStart, Format::kHex).Spelled(8),
-          In(V(2), "len").As(Role::kLength).Spelled(8),
-          In(V(3), "access").As(Role::kAccess, Format::kAccess).Spelled(4), Out(V(4)), In(V(5)),
-          Fd(V(6), "dmabuf_fd").As(Role::kDmabufFd)}),
+         {New(V(0)), In(V(1), "addr").As(Role::kStart, Format::kHex).ZeroIfAbsent(8),
+          In(V(2), "len").As(Role::kLength).ZeroIfAbsent(8),
+          In(V(3), "access").As(Role::kAccess, Format::kAccess).ZeroIfAbsent(4), Out(V(4)),
+          In(V(5)), Fd(V(6), "dmabuf_fd").As(Role::kDmabufFd)}),
     Devx("MLX5_DEVX_UMEM_DEREG", kMlx5DevxUmem, V(1), kOneHandle),
     Devx("MLX5_DEVX_ASYNC_CMD_FD_ALLOC", kMlx5AsyncCmdFd, V(0), {New(V(0))}),
     Devx("MLX5_DEVX_ASYNC_EVENT_FD_ALLOC", kMlx5AsyncEventFd, V(0), {New(V(0)), In(V(1), "flags")}),
@@ -135,7 +135,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
 });
 
 inline constexpr Param kMlx5ContextFlags = RDMASHIM_PAYLOAD(mlx5_ib_alloc_ucontext_req_v2, flags)
-                                               .As(Role::kWantsDevx, Format::kHex)
+                                               .As(Role::kUsesDevx, Format::kHex)
                                                .Bits(MLX5_IB_ALLOC_UCTX_DEVX);
 
 // These override the core type, even RC.

@@ -6,16 +6,16 @@ namespace rdmashim::broker {
 
 void Call::ContinueUnless(Result refusal) const {
   if (refusal != 0) return Reply(refusal);
-  listener->Continue(ticket.id);
+  listener->Continue(notification.id);
 }
 
 absl::StatusOr<Credentials> Call::ReadCredentials() const {
-  absl::StatusOr<Credentials> caller = Credentials::Read(ticket.thread);
-  if (!listener->IsPending(ticket.id)) return absl::AbortedError("the call was abandoned");
+  absl::StatusOr<Credentials> caller = Credentials::Read(notification.thread);
+  if (!listener->IsPending(notification.id)) return absl::AbortedError("the call was abandoned");
   return caller;
 }
 
-void Call::Tell(std::string_view message) const {
+void Call::LeaveMessage(std::string_view message) const {
   if (message.empty()) return;
   if (session == nullptr) {
     Log(LogLevel::kWarn, message);

@@ -42,7 +42,7 @@ struct Sandbox {
 struct Call {
   Sandbox& sandbox;
   std::shared_ptr<const Listener> listener;  // a container has one for each `exec` too
-  Ticket ticket;
+  Notification notification;
   int fd;
   uint64_t operand;
   std::shared_ptr<Session> session;  // if the op has one
@@ -50,14 +50,14 @@ struct Call {
 
   [[nodiscard]] int open_flags() const { return fd; }  // for Op::kOpenNode
   [[nodiscard]] protocol::Slot& mailbox() const { return session->mailbox().slots[slot]; }
-  void Reply(Result result) const { listener->Reply(ticket.id, result); }
+  void Reply(Result result) const { listener->Reply(notification.id, result); }
 
   // Lets the kernel run the call if `refusal` is 0.
   void ContinueUnless(Result refusal) const;
   // kAborted if the call is over, so that what was read may be another thread's.
   [[nodiscard]] absl::StatusOr<Credentials> ReadCredentials() const;
   // Leaves a line for the shim to show. Without a session it goes to the broker's own stderr.
-  void Tell(std::string_view message) const;
+  void LeaveMessage(std::string_view message) const;
 };
 
 }  // namespace rdmashim::broker

@@ -60,7 +60,8 @@ Result CmChannel::Run(const verbs::Request& request, std::span<std::byte> respon
   replace(Role::kOptionValue, AddressOf(option == nullptr ? nullptr : option->payload.data()));
   replace(Role::kChannel, static_cast<uint64_t>(other_fd));
 
-  // RDMA netlink tells whose an id is by the thread that made it, for as long as that lives.
+  // RDMA netlink names an id's owner by the thread that made it. If a worker made it and then
+  // exited, the sandbox's `rdma resource show` would no longer list the id.
   if (header.cmd == RDMA_USER_CM_CMD_CREATE_ID) {
     return OnLastingThread([&] { return Write(fd, message); });
   }

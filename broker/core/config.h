@@ -40,7 +40,7 @@ struct Config {
   bool learning;
   grant::Grant grant;
   std::vector<protocol::NodePattern> guarded{};
-  std::optional<sandbox::Fence> fence{};
+  std::optional<sandbox::LandlockRuleset> landlock{};
   std::optional<SharedMemory> view{};           // a sysfs::View
   std::vector<std::string> hidden_functions{};  // the PCI functions that the view leaves out
   std::vector<std::string> warnings{};

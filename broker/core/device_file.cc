@@ -15,16 +15,16 @@ VerbsFile::VerbsFile(UniqueFd fd, grant::GrantedDevice device, const verbs::Vend
 
 VerbsFile::~VerbsFile() { ledger_.Unwatch(fd_); }
 
-void CmFile::ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Ticket call) {
+void CmFile::ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Notification call) {
   const std::lock_guard lock(mutex_);
-  if (!listener->IsPending(call.id)) return;  // it must not displace the call that superseded it
+  if (!listener->IsPending(call.id)) return;  // or it would replace the thread's newer call
   if (handed_over_) return listener->Reply(call.id, 0);
-  // A thread that was cancelled or interrupted says nothing.
-  if (waiting_.size() > tidy_at_) {
+  // The broker is not told when a waiter is cancelled or interrupted, so the map would only grow.
+  if (waiting_.size() > prune_at_) {
     absl::erase_if(waiting_, [](const auto& item) {
       return !item.second.first->IsPending(item.second.second);
     });
-    tidy_at_ = 2 * waiting_.size() + 64;
+    prune_at_ = 2 * waiting_.size() + 64;
   }
   if (watch_ == 0) {
     watch_ = loop_.Once(fd(), EPOLLIN, [weak = weak_from_this()] {

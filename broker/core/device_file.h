@@ -43,7 +43,7 @@ class CmFile : public std::enable_shared_from_this<CmFile> {
   // Answers the call once an event is queued, and occupies no thread meanwhile. To the program it
   // is a blocked system call like the kernel's own: a signal interrupts or restarts it, and closing
   // the fd in another thread does not end it.
-  void ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Ticket call);
+  void ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Notification call);
   // Another record has taken this one's fd number, maybe for the same file. The waiters ask again.
   void HandOver();
 
@@ -55,7 +55,7 @@ class CmFile : public std::enable_shared_from_this<CmFile> {
   std::mutex mutex_;
   EventLoop::Token watch_ = 0;
   bool handed_over_ = false;
-  size_t tidy_at_ = 64;
+  size_t prune_at_ = 64;
   // Each thread's latest notification.
   absl::flat_hash_map<pid_t, std::pair<std::shared_ptr<const Listener>, uint64_t>> waiting_;
 };

@@ -9,7 +9,7 @@ namespace rdmashim::broker {
 
 using protocol::Doorbells;
 
-Ringer::~Ringer() {
+DoorbellThread::~DoorbellThread() {
   if (!thread_.joinable()) return;
   stopping_ = true;
   // Repeated, because the program can write the futex and so swallow any one wake-up.
@@ -21,12 +21,12 @@ Ringer::~Ringer() {
   Flush();
 }
 
-void Ringer::Start() {
+void DoorbellThread::Start() {
   const std::lock_guard lock(mutex_);
   if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
 }
 
-void Ringer::Flush() {
+void DoorbellThread::Flush() {
   const std::lock_guard lock(mutex_);
   for (uint32_t bits = doorbells_.pending.exchange(0); bits != 0; bits &= bits - 1) {
     // Emptied before the ring, so that a post which finds its key still there is covered by it.
@@ -36,7 +36,7 @@ void Ringer::Flush() {
   }
 }
 
-void Ringer::Run() {
+void DoorbellThread::Run() {
   // The program spins on its completion queue meanwhile. From Linux 6.12, a thread that asks for
   // short slices gets a busy core at once.
   struct {
@@ -51,14 +51,15 @@ void Ringer::Run() {
     scheduling.runtime = 100'000;
     syscall(SYS_sched_setattr, 0, &scheduling, 0);
   }
-  // Have the kernel mark `ringer` when this thread dies, so that posts then fail and do not vanish.
-  // A robust pthread mutex would keep its list pointers where the program can write them.
+  // Have the kernel mark Doorbells::thread when this thread dies, so that posts then fail and do
+  // not vanish. A robust pthread mutex would keep its list pointers where the program can write
+  // them.
   entry_.next = &head_.list;
   head_.list.next = &entry_;
-  head_.futex_offset = static_cast<long>(reinterpret_cast<uintptr_t>(&doorbells_.ringer) -
+  head_.futex_offset = static_cast<long>(reinterpret_cast<uintptr_t>(&doorbells_.thread) -
                                          reinterpret_cast<uintptr_t>(&entry_));
   if (syscall(SYS_set_robust_list, &head_, sizeof head_) == 0) {
-    doorbells_.ringer = static_cast<uint32_t>(gettid());
+    doorbells_.thread = static_cast<uint32_t>(gettid());
   }
   while (!stopping_) {
     syscall(SYS_futex, &doorbells_.pending, FUTEX_WAIT, 0, nullptr);

@@ -16,15 +16,15 @@
 
 namespace rdmashim::broker {
 
-class Ringer {
+class DoorbellThread {
  public:
   using Ring = std::function<void(int fd, uint32_t qp_handle)>;
 
-  Ringer(protocol::Doorbells& doorbells, Ring ring)
+  DoorbellThread(protocol::Doorbells& doorbells, Ring ring)
       : doorbells_(doorbells), ring_(std::move(ring)) {}
-  Ringer(const Ringer&) = delete;
-  Ringer& operator=(const Ringer&) = delete;
-  ~Ringer();
+  DoorbellThread(const DoorbellThread&) = delete;
+  DoorbellThread& operator=(const DoorbellThread&) = delete;
+  ~DoorbellThread();
 
   // Starts the thread, once. A process that never posts on rxe has none.
   void Start();

@@ -30,7 +30,7 @@ bool Listener::IsPending(uint64_t id) const {
 
 bool Listener::HasWaiting() const { return (PollNow(fd(), POLLIN) & POLLIN) != 0; }
 
-bool Listener::IsDeserted() const { return (PollNow(fd(), 0) & POLLHUP) != 0; }
+bool Listener::HasHungUp() const { return (PollNow(fd(), 0) & POLLHUP) != 0; }
 
 void Listener::Reply(uint64_t id, Result result) const {
   seccomp_notif_resp response{.id = id,

@@ -28,8 +28,8 @@ class Listener {
   // Whether a call has come that no thread has received.
   [[nodiscard]] bool HasWaiting() const;
 
-  // Whether no process is left under the filter.
-  [[nodiscard]] bool IsDeserted() const;
+  // Whether it polls as POLLHUP, which means that no process is left under the filter.
+  [[nodiscard]] bool HasHungUp() const;
 
   void Reply(uint64_t id, Result result) const;
 

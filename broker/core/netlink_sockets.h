@@ -18,9 +18,10 @@ class NetlinkSockets {
   bool Add(int socket) {
     std::unique_lock lock(mutex_);
     const auto has_room = [this] { return sockets_.size() < kMost; };
-    // One that the program has closed is about to go: its thread has only to run.
+    // A socket that the program has closed counts until its thread notices. Without this wait, a
+    // close and then an open could fail at the limit.
     const auto closed = [](int other) { return PollNow(other, POLLHUP) != 0; };
-    removed_.wait_for(lock, kPatience,
+    removed_.wait_for(lock, kTimeout,
                       [&] { return has_room() || std::ranges::none_of(sockets_, closed); });
     return has_room() && sockets_.insert(socket).second;
   }
@@ -33,7 +34,7 @@ class NetlinkSockets {
 
  private:
   static constexpr size_t kMost = 256;
-  static constexpr std::chrono::seconds kPatience{2};
+  static constexpr std::chrono::seconds kTimeout{2};
 
   std::mutex mutex_;
   std::condition_variable removed_;

@@ -5,11 +5,11 @@
 
 namespace rdmashim::broker {
 
-// Serves Op::kBorrow.
-Result Borrow(const Call& call);
+// Serves Op::kOpenFdSocket.
+Result OpenFdSocket(const Call& call);
 
-// The socket of the slot's last Op::kBorrow, and the next fd that came over it.
-UniqueFd TakeLoanSocket(const Call& call);
-UniqueFd ReceiveLoan(const UniqueFd& socket);
+// The socket of the slot's last Op::kOpenFdSocket, and the next fd that came over it.
+UniqueFd TakeFdSocket(const Call& call);
+UniqueFd ReceivePassedFd(const UniqueFd& socket);
 
 }  // namespace rdmashim::broker

@@ -23,7 +23,7 @@ Session::Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window win
       pidfd_(std::move(pidfd)),
       mailbox_(std::move(mailbox)),
       window_(std::move(window)),
-      ringer_(this->mailbox().doorbells, [this](int fd, uint32_t qp_handle) {
+      doorbell_thread_(this->mailbox().doorbells, [this](int fd, uint32_t qp_handle) {
         const std::shared_ptr<VerbsFile> file = Find(fd).verbs;
         // There is nobody to tell of a failure. The shim sends a QP's first post the slow way.
         if (file && file->vendor().shared_doorbell) std::ignore = file->uverbs().Ring(qp_handle);
@@ -75,7 +75,7 @@ void Session::Drop(int fd) {
 }
 
 void Session::DropAll() {
-  ringer_.Flush();
+  doorbell_thread_.Flush();
   decltype(files_) dropped;
   const std::lock_guard lock(mutex_);
   dropped.swap(files_);

@@ -18,7 +18,7 @@
 
 namespace rdmashim::broker {
 
-// The trusted half of a slot.
+// What the broker keeps for one slot of the mailbox, where the program cannot change it.
 struct SlotState {
   std::mutex mutex;
 
@@ -31,7 +31,7 @@ struct SlotState {
   // The thread whose system call may still be reading the sealed part, or 0.
   pid_t reader = 0;
 
-  UniqueFd borrowing;  // the broker's end of Op::kBorrow's socket
+  UniqueFd fd_socket;  // the broker's end of Op::kOpenFdSocket's socket
 };
 
 // Thread-safe.
@@ -49,7 +49,7 @@ class Session {
   }
   [[nodiscard]] const Window& window() const { return window_; }
   SlotState& slot(size_t index) { return slots_[index]; }
-  Ringer& ringer() { return ringer_; }
+  DoorbellThread& doorbell_thread() { return doorbell_thread_; }
 
   // Files are kept under the program's fd numbers, as the shim reports them. A lie there can only
   // send a command to another of the same process's files, where it is judged as such.
@@ -64,7 +64,7 @@ class Session {
   void Propose(uint32_t access);
   bool WasProposed(uint64_t access);
 
-  // The process's /proc/PID/mem, if it has had to lend it.
+  // The process's /proc/PID/mem, if it has had to pass it to the broker.
   SharedFd memory();
   void SetMemory(UniqueFd memory);
 
@@ -80,7 +80,7 @@ class Session {
   absl::flat_hash_set<uint64_t> proposals_;
   SharedFd memory_;
 
-  Ringer ringer_;  // last, as its thread uses the rest
+  DoorbellThread doorbell_thread_;  // last, as its thread uses the rest
 };
 
 }  // namespace rdmashim::broker

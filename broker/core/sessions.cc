@@ -33,7 +33,8 @@ void Sessions::EndIf(Predicate predicate) {
     entry.session->DropAll();
     ++ended_;
   }
-  // The rest may hold whatever fds the process lent, and take any time to close.
+  // A session also holds fds that the process passed in, whose close can block for ever. EndExited
+  // waits for this lock, and must not wait for those.
   ending.unlock();
   for (; !ended.empty(); --closing_) ended.pop_back();
 }

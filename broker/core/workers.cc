@@ -35,11 +35,11 @@ void Workers::Work() {
     const std::optional<seccomp_notif> notification = listener_->Receive();
     lock.lock();
     if (!notification) {
-      if (listener_->IsDeserted()) break;
+      if (listener_->HasHungUp()) break;
       continue;
     }
     const auto has_room = [this] { return threads_ - idle_ < kMostCommands; };
-    stuck_ = !command_ended_.wait_for(lock, stuck_ ? 0 * kPatience : kPatience, has_room);
+    stuck_ = !command_ended_.wait_for(lock, stuck_ ? 0 * kTimeout : kTimeout, has_room);
     const bool stuck = stuck_;
     --idle_;
     called_ = true;
@@ -67,7 +67,7 @@ void Workers::Watch() {
     changed_.wait(lock, [this] { return watching_ || stopped_; });
     called_ = false;
     changed_.wait_for(lock, kPeriod);
-    // A command that has run all this while may go on for ever.
+    // With no idle thread, a command that has outlasted a whole period would block all the others.
     if (idle_ == 0 && (!called_ || listener_->HasWaiting())) AddThread();
     watching_ = called_ || idle_ == 0;
   }

@@ -21,14 +21,14 @@ class Workers : public std::enable_shared_from_this<Workers> {
   // Past this many commands at once, further ones wait their turn. But if none ends for so long,
   // they are `stuck`, and until one does, the handler must not block.
   static constexpr size_t kMostCommands = 512;
-  static constexpr std::chrono::seconds kPatience{2};
+  static constexpr std::chrono::seconds kTimeout{2};
   using Handler = std::function<void(const seccomp_notif&, bool stuck)>;
 
   Workers(std::shared_ptr<const Listener> listener, Handler handler)
       : listener_(std::move(listener)), handler_(std::move(handler)) {}
 
   bool Start();
-  // Once the listener is deserted. The threads end soon after.
+  // Once the listener has hung up. The threads end soon after.
   void Stop();
 
  private:

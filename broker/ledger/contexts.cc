@@ -26,13 +26,14 @@ std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd, uint64_t in_flight) 
     if (file->wanted) continue;
     FindContext(*file);
     if (file->context == nullptr && ++kept <= kMostKept) continue;
-    // Until now every file was in sight, so the earlier grants that led to nothing had failed.
-    if (file->context == nullptr && !std::exchange(gave_up_, true) && FindAllContexts()) {
-      unexplained_ = in_flight;
+    // Until this first drop every file was watched, so a context that was allowed and is not found
+    // was never made. Left in the figure, those failures would prevent every later count.
+    if (file->context == nullptr && !std::exchange(lost_track_, true) && FindAllContexts()) {
+      unseen_contexts_ = in_flight;
     }
     if (file->context != nullptr &&
         std::ranges::count(files_, file->context, &File::context) == 1) {
-      file->context->refund = take_stock_(file->uverbs());
+      file->context->refund = prepare_refund_(file->uverbs());
     }
     released.push_back(std::move(file->fd));
     file = files_.erase(file);
@@ -41,7 +42,7 @@ std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd, uint64_t in_flight) 
 }
 
 std::optional<uint64_t> Contexts::Count() {
-  if (!FindAllContexts() || (gave_up_ && unexplained_ > 0)) return std::nullopt;
+  if (!FindAllContexts() || (lost_track_ && unseen_contexts_ > 0)) return std::nullopt;
   return contexts_.size();
 }
 
@@ -72,7 +73,7 @@ bool Contexts::FindContext(File& file) {
   }
   if (UniqueFd channel = file.uverbs().NewChannel()) {
     file.context = &contexts_.emplace_back(Context{std::move(channel)});
-    if (unexplained_ > 0) --unexplained_;
+    if (unseen_contexts_ > 0) --unseen_contexts_;
     return true;
   }
   return errno == EINVAL || errno == EIO;  // no context yet, or no device any more

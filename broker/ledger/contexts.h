@@ -20,19 +20,19 @@ class Contexts {
  public:
   // Called as the broker lets go of a context's last file. What it returns is called when the
   // context has gone, unless the broker has had the context back in between.
-  using TakeStock = std::function<std::function<void()>(const Uverbs&)>;
+  using PrepareRefund = std::function<std::function<void()>(const Uverbs&)>;
 
-  explicit Contexts(TakeStock take_stock) : take_stock_(std::move(take_stock)) {}
+  explicit Contexts(PrepareRefund prepare_refund) : prepare_refund_(std::move(prepare_refund)) {}
 
   // Every uverbs file must be watched before the program gets it.
   void Watch(const SharedFd& fd, uint32_t driver);
 
   // The program has been allowed to make a context, on whichever file.
-  void NoteGrant() { ++unexplained_; }
+  void ExpectContext() { ++unseen_contexts_; }
 
   // Returns the fds that can now be closed. A file with no context yet is held on to: nothing would
-  // show when it is gone, and it pins nothing. `in_flight` is how many grants of a context may yet
-  // be used.
+  // show when it is gone, and it pins nothing. `in_flight` is how many commands that make a
+  // context have been allowed and may not have run yet.
   std::vector<SharedFd> Unwatch(const SharedFd& fd, uint64_t in_flight);
 
   // Forgets, and refunds, the contexts that have gone.
@@ -61,14 +61,15 @@ class Contexts {
   bool FindContext(File& file);
   bool FindAllContexts();
 
-  const TakeStock take_stock_;
+  const PrepareRefund prepare_refund_;
   std::list<File> files_;
   std::list<Context> contexts_;
 
-  // Once a file without a context has been given up, a grant that led to no known context may have
-  // led to one there.
-  bool gave_up_ = false;
-  uint64_t unexplained_ = 0;
+  // Only so many closed files without a context are kept. A program that lied about the close can
+  // still make a context on one that was dropped, where the broker cannot see it. A count would
+  // miss that context and refund its objects, so there is no count while both of these are set.
+  bool lost_track_ = false;       // such a file has been dropped
+  uint64_t unseen_contexts_ = 0;  // allowed, and not found on any watched file
 };
 
 }  // namespace rdmashim::broker

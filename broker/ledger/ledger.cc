@@ -25,13 +25,13 @@ uint16_t ObjectOf(Resource resource) {
 }
 
 // Returns whether these are all of the context's regions.
-bool AddRegions(const Uverbs& file, Regions::Census& census) {
+bool AddRegions(const Uverbs& file, Regions::CountByLength& counts) {
   const std::optional<std::vector<uint32_t>> handles = file.List(UVERBS_OBJECT_MR);
   if (!handles) return false;
   for (const uint32_t handle : *handles) {
     uint64_t length = 0;
     const Result result = file.RegionLength(handle, length);
-    if (result == 0) ++census[length];
+    if (result == 0) ++counts[length];
     if (result != 0 && result != -ENOENT) return false;
   }
   return true;
@@ -55,11 +55,11 @@ Cost::Cost(const verbs::Request& request)
 Ledger::Ledger(const policy::Policy& policy, bool count_all)
     : policy_(policy),
       count_all_(count_all),
-      contexts_([this](const Uverbs& file) { return TakeStock(file); }) {
+      contexts_([this](const Uverbs& file) { return PrepareRefund(file); }) {
   for (const policy::Word& limit : policy::kLimits) {
     counted_[limit.value] = count_all || policy.limits[limit.value].has_value();
   }
-  if (counted_.any()) counted_.set(Index(Resource::kContext));  // see Contexts::NoteGrant
+  if (counted_.any()) counted_.set(Index(Resource::kContext));  // see Contexts::ExpectContext
 }
 
 bool Ledger::Counts(const Cost& cost) const {
@@ -78,7 +78,7 @@ void Ledger::Unwatch(const SharedFd& fd) {
   std::vector<SharedFd> released;  // closed after the lock: tearing a context down takes time
   const std::lock_guard lock(mutex_);
   released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
-  doubted_.set();
+  stale_.set();
 }
 
 uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
@@ -86,7 +86,7 @@ uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
                                             : objects_[Index(resource)] + 1;
 }
 
-std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
+std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call) {
   const bool pins = cost.region && Counts(Resource::kPinnedBytes);
   std::vector<policy::Need> levels;
   if (Counts(cost.object)) {
@@ -95,16 +95,17 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
   if (pins) levels.push_back({.rule = policy::Rule::kLimits, .resource = Resource::kPinnedBytes});
 
   const std::lock_guard lock(mutex_);
-  // Failed registrations leave entries behind, and those that pin nothing never meet the limit.
-  if (pins && regions_.lengths() > tidy_regions_at_) {
+  // A failed registration stays in the table until a recount. On-demand ones never reach the
+  // limit and so never cause one, and would grow the table without end.
+  if (pins && regions_.lengths() > prune_regions_at_) {
     Recount(Resource::kPinnedBytes);
-    tidy_regions_at_ = 2 * regions_.lengths() + 1024;
+    prune_regions_at_ = 2 * regions_.lengths() + 1024;
   }
   bool allowed = true;
   for (policy::Need& need : levels) {
     need.value = LevelWith(cost, need.resource);
     const bool over = !policy_.Allows(need);
-    if ((over && policy_.enforce) || ((over || count_all_) && doubted_[Index(need.resource)])) {
+    if ((over && policy_.enforce) || ((over || count_all_) && stale_[Index(need.resource)])) {
       Recount(need.resource);
       need.value = LevelWith(cost, need.resource);
     }
@@ -113,36 +114,37 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Ticket call) {
   if (!allowed && policy_.enforce) return levels;
 
   if (Counts(cost.object)) ++objects_[Index(cost.object)];
-  if (cost.object == Resource::kContext) contexts_.NoteGrant();
+  if (cost.object == Resource::kContext) contexts_.ExpectContext();
   if (pins) regions_.Add(*cost.region);
-  if (cost.replaces) doubted_.set();
-  if (in_flight_.size() > tidy_grants_at_) {
+  if (cost.replaces) stale_.set();
+  if (in_flight_.size() > prune_charges_at_) {
     ForgetGoneThreads();
-    tidy_grants_at_ = 2 * in_flight_.size() + 64;
+    prune_charges_at_ = 2 * in_flight_.size() + 64;
   }
   in_flight_.push_back({call, cost});
   return levels;
 }
 
-void Ledger::Observe(Ticket call) {
+void Ledger::EndEarlierCalls(Notification call) {
   if (counted_.none()) return;
   const std::lock_guard lock(mutex_);
-  // By id, because a worker may come late to a notification that a signal has since superseded.
-  std::erase_if(in_flight_, [&](const Grant& grant) {
-    return grant.call.thread == call.thread && static_cast<int64_t>(call.id - grant.call.id) > 0;
+  // A worker may come late to a notification that a signal has replaced. Without the comparison of
+  // ids it would end the newer call's charge, and a recount could then miss that object.
+  std::erase_if(in_flight_, [&](const PendingCharge& charge) {
+    return charge.call.thread == call.thread && static_cast<int64_t>(call.id - charge.call.id) > 0;
   });
 }
 
-void Ledger::End(Ticket call) {
+void Ledger::End(Notification call) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(in_flight_, [&](const Grant& grant) {
-    return grant.call.thread == call.thread && grant.call.id == call.id;
+  std::erase_if(in_flight_, [&](const PendingCharge& charge) {
+    return charge.call.thread == call.thread && charge.call.id == call.id;
   });
 }
 
-void Ledger::Doubt() {
+void Ledger::MarkStale() {
   const std::lock_guard lock(mutex_);
-  doubted_.set();
+  stale_.set();
 }
 
 Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
@@ -160,13 +162,14 @@ Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
   const bool measured = unpins && file.RegionLength(handle, length) == 0;
   if (const Result result = destroy(); result != 0) return result;
 
-  // A recount in between may have missed the object already. If not, the next one will.
+  // A recount during the destroy may already have left the object out, and it must not be
+  // refunded twice. If that recount still saw it, the next one refunds it.
   lock.lock();
   const auto current = [&](Resource one) { return recounts[Index(one)] == recounts_[Index(one)]; };
   uint64_t& objects = objects_[Index(resource)];
   if (current(resource) && objects > 0) --objects;
   if (current(Resource::kPinnedBytes) && measured) regions_.Remove(length);
-  if (recounts != recounts_) doubted_.set();
+  if (recounts != recounts_) stale_.set();
   return 0;
 }
 
@@ -178,12 +181,12 @@ uint64_t Ledger::Used(Resource resource) {
 
 uint64_t Ledger::InFlight(Resource resource) const {
   return static_cast<uint64_t>(std::ranges::count_if(
-      in_flight_, [&](const Grant& grant) { return grant.cost.object == resource; }));
+      in_flight_, [&](const PendingCharge& charge) { return charge.cost.object == resource; }));
 }
 
 // The program cannot destroy objects without the broker, so the context has at least these when it
 // goes. That refunds a close or a kill even while no recount is possible.
-std::function<void()> Ledger::TakeStock(const Uverbs& file) {
+std::function<void()> Ledger::PrepareRefund(const Uverbs& file) {
   std::array<uint64_t, kResources> held{};
   held[Index(Resource::kContext)] = 1;
   for (const auto& [resource, object] : kObjects) {
@@ -191,32 +194,34 @@ std::function<void()> Ledger::TakeStock(const Uverbs& file) {
       held[Index(resource)] = file.List(object).value_or(std::vector<uint32_t>{}).size();
     }
   }
-  Regions::Census census;
-  if (Counts(Resource::kPinnedBytes)) AddRegions(file, census);
-  return [this, held, census] {
+  Regions::CountByLength counts;
+  if (Counts(Resource::kPinnedBytes)) AddRegions(file, counts);
+  return [this, held, counts] {
     for (size_t i = 0; i < kResources; ++i) objects_[i] -= std::min(objects_[i], held[i]);
-    for (const auto& [length, count] : census) {
+    for (const auto& [length, count] : counts) {
       for (uint64_t i = 0; i < count; ++i) regions_.Remove(length);
     }
   };
 }
 
 void Ledger::ForgetGoneThreads() {
-  std::erase_if(in_flight_, [](const Grant& grant) { return IsGone(grant.call.thread); });
+  std::erase_if(in_flight_, [](const PendingCharge& charge) { return IsGone(charge.call.thread); });
 }
 
 void Ledger::Recount(Resource resource) {
-  // Before the lists are read: a grant that is over by now has its object on one of them.
+  // Before the lists are read. A thread that made its object and exited after the read would
+  // otherwise be counted neither there nor in flight.
   ForgetGoneThreads();
   contexts_.Reap();
   const bool regions = resource == Resource::kMr || resource == Resource::kPinnedBytes;
-  if (regions &&
-      std::ranges::any_of(in_flight_, [](const Grant& grant) { return grant.cost.replaces; })) {
+  if (regions && std::ranges::any_of(in_flight_, [](const PendingCharge& charge) {
+        return charge.cost.replaces;
+      })) {
     return;
   }
   if (resource == Resource::kPinnedBytes ? RecountRegions() : RecountObjects(resource)) {
     ++recounts_[Index(resource)];
-    doubted_[Index(resource)] = !in_flight_.empty();
+    stale_[Index(resource)] = !in_flight_.empty();
   }
 }
 
@@ -242,13 +247,13 @@ bool Ledger::RecountObjects(Resource resource) {
 bool Ledger::RecountRegions() {
   const std::optional<std::vector<Uverbs>> files = contexts_.Files();
   if (!files) return false;
-  Regions::Census census;
-  for (const Grant& grant : in_flight_) {
-    if (grant.cost.region && grant.cost.region->length != 0) ++census[grant.cost.region->length];
+  Regions::CountByLength counts;
+  for (const PendingCharge& charge : in_flight_) {
+    if (charge.cost.region && charge.cost.region->length != 0) ++counts[charge.cost.region->length];
   }
   return std::ranges::all_of(*files,
-                             [&](const Uverbs& file) { return AddRegions(file, census); }) &&
-         regions_.Settle(census);
+                             [&](const Uverbs& file) { return AddRegions(file, counts); }) &&
+         regions_.LowerTo(counts);
 }
 
 }  // namespace rdmashim::broker

@@ -1,9 +1,9 @@
 // Counts the sandbox's objects against its limits.
 //
 // The broker sees neither the result of a command that runs in the caller, nor which fd it finally
-// ran on. So the ledger keeps an upper bound. It rises with each grant, and falls only on the
-// kernel's word: a destroy that the broker ran, a context that has gone, or a recount of every
-// context's list.
+// ran on. So the ledger keeps an upper bound. It rises with each command that is allowed, and falls
+// only on evidence from the kernel: a destroy that the broker ran, a context that has gone, or a
+// recount of every context's list.
 #pragma once
 
 #include <sys/types.h>
@@ -23,7 +23,7 @@
 namespace rdmashim::broker {
 
 // A system call of the program's: its thread, and its notification's id. Ids rise.
-struct Ticket {
+struct Notification {
   pid_t thread;
   uint64_t id;
 };
@@ -50,15 +50,16 @@ class Ledger {
   void Unwatch(const SharedFd& fd);
 
   // Returns the level that each counted resource would reach, as needs. Charges unless the policy
-  // refuses one of them. The grant stays in flight until its thread calls again, or End.
-  std::vector<policy::Need> Charge(const Cost& cost, Ticket call);
+  // refuses one of them. The charge stays in flight until its thread calls again, or End.
+  std::vector<policy::Need> Charge(const Cost& cost, Notification call);
 
   // The thread has made this call, so its earlier ones are over.
-  void Observe(Ticket call);
-  void End(Ticket call);
+  void EndEarlierCalls(Notification call);
+  void End(Notification call);
 
-  // The bound may have become too high. This is only a reason to recount, so anyone's word will do.
-  void Doubt();
+  // The bound may be too high, as after a create that failed. This only prompts a recount, so it
+  // is safe to call on the program's say-so.
+  void MarkStale();
 
   // Runs a destroy, and refunds it if it succeeds.
   Result Refund(verbs::Resource resource, Uverbs file, uint64_t handle,
@@ -71,15 +72,15 @@ class Ledger {
   static constexpr size_t kResources = static_cast<size_t>(verbs::Resource::kCount);
   static size_t Index(verbs::Resource resource) { return static_cast<size_t>(resource); }
 
-  struct Grant {
-    Ticket call;
+  struct PendingCharge {
+    Notification call;
     Cost cost;
   };
 
   // These need the mutex.
   [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const;
   [[nodiscard]] uint64_t InFlight(verbs::Resource resource) const;
-  std::function<void()> TakeStock(const Uverbs& file);
+  std::function<void()> PrepareRefund(const Uverbs& file);
   void ForgetGoneThreads();
   void Recount(verbs::Resource resource);
   bool RecountObjects(verbs::Resource resource);
@@ -94,11 +95,11 @@ class Ledger {
   Contexts contexts_;
   std::array<uint64_t, kResources> objects_{};
   Regions regions_;
-  size_t tidy_regions_at_ = 0;
+  size_t prune_regions_at_ = 0;
   std::array<uint64_t, kResources> recounts_{};
-  std::bitset<kResources> doubted_;
-  std::vector<Grant> in_flight_;
-  size_t tidy_grants_at_ = 0;
+  std::bitset<kResources> stale_;
+  std::vector<PendingCharge> in_flight_;
+  size_t prune_charges_at_ = 0;
 };
 
 }  // namespace rdmashim::broker

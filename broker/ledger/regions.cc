@@ -49,14 +49,14 @@ void Regions::Remove(uint64_t length) {
   if (group.count == 0) groups_.erase(found);
 }
 
-bool Regions::Settle(const Census& census) {
-  if (!std::ranges::all_of(census,
+bool Regions::LowerTo(const CountByLength& counts) {
+  if (!std::ranges::all_of(counts,
                            [&](const auto& item) { return groups_.contains(item.first); })) {
     return false;
   }
   for (auto& [length, group] : groups_) {
-    const auto found = census.find(length);
-    const uint64_t most = found == census.end() ? 0 : found->second;
+    const auto found = counts.find(length);
+    const uint64_t most = found == counts.end() ? 0 : found->second;
     Set(length, group, {std::min(group.count, most), group.pinned, group.straddling});
   }
   absl::erase_if(groups_, [](const auto& item) { return item.second.count == 0; });

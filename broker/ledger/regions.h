@@ -21,7 +21,7 @@ struct Region {
 
 class Regions {
  public:
-  using Census = absl::flat_hash_map<uint64_t, uint64_t>;  // how many have each length
+  using CountByLength = absl::flat_hash_map<uint64_t, uint64_t>;  // how many have each length
 
   [[nodiscard]] uint64_t bytes() const { return Saturate(bytes_); }
   [[nodiscard]] size_t lengths() const { return groups_.size(); }
@@ -33,9 +33,9 @@ class Regions {
   void Add(const Region& region);
   void Remove(uint64_t length);
 
-  // No more regions exist than these. Returns false, and changes nothing, if the census has one
+  // No more regions exist than these. Returns false, and changes nothing, if `counts` has a length
   // that was never added: that driver does not report lengths truly.
-  bool Settle(const Census& census);
+  bool LowerTo(const CountByLength& counts);
 
  private:
   using Wide = unsigned __int128;

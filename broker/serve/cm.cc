@@ -26,7 +26,7 @@ bool WouldLendLowPort(const Call& call, const Request& request) {
   const std::optional<verbs::Endpoint> source =
       verbs::ParseSockaddr(request.Read(Role::kSource).value_or(verbs::Bytes{}));
   return source && source->port != 0 && source->port < kFirstUnprivilegedPort &&
-         WouldLend(CAP_NET_BIND_SERVICE, call.ticket.thread);
+         WouldLend(CAP_NET_BIND_SERVICE, call.notification.thread);
 }
 
 // Libraries open the node and make an id whether or not they will use it, so the rule applies to
@@ -118,7 +118,7 @@ Result Run(Vetting& vetting, CmChannel channel) {
   }
   if (vetting.refused()) return vetting.refusal();
 
-  call.session->ringer().Flush();
+  call.session->doorbell_thread().Flush();
   // Private until it has been screened.
   std::vector<std::byte> response(request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len);
   const auto send = [&] {
@@ -153,7 +153,7 @@ Result RunCm(const Call& call) {
 void AwaitCmEvent(const Call& call) {
   // If another thread has just closed the fd, the call stays blocked, as the kernel's would.
   if (const std::shared_ptr<CmFile> file = call.session->Find(call.fd).cm) {
-    file->ReplyWhenReadable(call.listener, call.ticket);
+    file->ReplyWhenReadable(call.listener, call.notification);
   }
 }
 

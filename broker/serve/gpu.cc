@@ -20,7 +20,7 @@ namespace rdmashim::broker {
 namespace {
 
 using nvidia::Escape;
-using nvidia::Inner;
+using nvidia::Subcommand;
 using policy::Rule;
 
 constexpr const char* kNotInTables =
@@ -61,20 +61,20 @@ Result ReadWord(const Call& call, uint64_t address, uint32_t& word) {
   const iovec from = {reinterpret_cast<void*>(address), sizeof word};  // NOLINT(performance-*)
   const SharedFd memory = call.session->memory();
   if (memory == nullptr) {
-    if (process_vm_readv(call.ticket.thread, &to, 1, &from, 1, 0) == sizeof word) return 0;
+    if (process_vm_readv(call.notification.thread, &to, 1, &from, 1, 0) == sizeof word) return 0;
     // Yama, or the container's profile, keeps the broker out. The process may still let it in.
-    return errno == EPERM || errno == ENOSYS ? -protocol::kWantsMemory : -EFAULT;
+    return errno == EPERM || errno == ENOSYS ? -protocol::kAsksForMemory : -EFAULT;
   }
-  if (!HasThread(call.session->process(), call.ticket.thread)) return -EACCES;
+  if (!HasThread(call.session->process(), call.notification.thread)) return -EACCES;
   const bool whole =
       pread(memory->get(), &word, sizeof word, static_cast<off_t>(address)) == sizeof word;
   return whole ? 0 : -EFAULT;
 }
 
-Json InnerArguments(Inner inner, uint32_t number, const nvidia::Row* row) {
-  const char* const key = inner == Inner::kClass     ? "class"
-                          : inner == Inner::kControl ? "cmd"
-                                                     : "function";
+Json InnerArguments(Subcommand subcommand, uint32_t number, const nvidia::Row* row) {
+  const char* const key = subcommand == Subcommand::kClass     ? "class"
+                          : subcommand == Subcommand::kControl ? "cmd"
+                                                               : "function";
   Json arguments = {{key, absl::StrFormat("%#x", number)}};
   if (row != nullptr) arguments["name"] = row->name;
   return arguments;
@@ -82,17 +82,18 @@ Json InnerArguments(Inner inner, uint32_t number, const nvidia::Row* row) {
 
 Result VetInner(const Call& call, const Escape& escape) {
   uint32_t number = 0;
-  if (const Result read = ReadWord(call, call.operand + escape.inner_offset, number); read != 0) {
+  if (const Result read = ReadWord(call, call.operand + escape.subcommand_offset, number);
+      read != 0) {
     return read;
   }
   const nvidia::Row* row =
-      nvidia::FindInner(escape.inner, number, call.sandbox.config.grant.gpus.driver());
+      nvidia::FindSubcommand(escape.subcommand, number, call.sandbox.config.grant.gpus.driver());
   Vetting vetting(call, escape.name, nullptr);
   vetting.Distinguish(number);
   RequireCapability(vetting, escape.capabilities, EINVAL);
   const bool whole_escape = vetting.refused();
   if (!whole_escape) RequireRow(vetting, row, EOPNOTSUPP);
-  if (vetting.recorded()) vetting.SetArguments(InnerArguments(escape.inner, number, row));
+  if (vetting.recorded()) vetting.SetArguments(InnerArguments(escape.subcommand, number, row));
   const Result refusal = vetting.Finish();
   return refusal == 0 || whole_escape ? refusal : -protocol::kRefusedInStatus;
 }
@@ -100,7 +101,8 @@ Result VetInner(const Call& call, const Escape& escape) {
 bool IsNvidiaFd(const Call& call) {
   struct stat status {};
   // If that cannot be seen, as under hidepid, it may be.
-  if (stat(absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd).c_str(), &status) != 0) {
+  if (stat(absl::StrCat("/proc/", call.notification.thread, "/fd/", call.fd).c_str(), &status) !=
+      0) {
     return true;
   }
   return S_ISCHR(status.st_mode) && major(status.st_rdev) == nvidia::kNvidiaMajor;
@@ -108,12 +110,15 @@ bool IsNvidiaFd(const Call& call) {
 
 // A verdict by number holds whatever the fd is, as another thread may swap that.
 Result VetEscape(const Call& call, const Escape& escape) {
-  const bool inspected = escape.inner != Inner::kNone && escape.inner != Inner::kExport;
+  const bool inspected =
+      escape.subcommand != Subcommand::kNone && escape.subcommand != Subcommand::kExport;
   if (inspected && call.session != nullptr) return VetInner(call, escape);
   Vetting vetting(call, escape.name, {{"fd", call.fd}});
   RequireCapability(vetting, escape.capabilities, EINVAL);
-  if (escape.inner == Inner::kExport) vetting.Require({.rule = Rule::kDmabuf, .error = EINVAL});
-  if (escape.inner == Inner::kExport || (inspected && IsNvidiaFd(call))) vetting.RejectAsDirect();
+  if (escape.subcommand == Subcommand::kExport)
+    vetting.Require({.rule = Rule::kDmabuf, .error = EINVAL});
+  if (escape.subcommand == Subcommand::kExport || (inspected && IsNvidiaFd(call)))
+    vetting.RejectAsDirect();
   return vetting.Finish();
 }
 
@@ -173,7 +178,7 @@ Result Export(Vetting& vetting, const Escape& escape, const ExportFiles& files,
   if (!made) return status;
   // It may have been freed meanwhile, and its handle have gone to someone else.
   if (!OwnsClient(files.control, head.hClient)) return refuse(nvidia::kInvalidClient, kForeign);
-  const Result fd = call.listener->AddFd(call.ticket.id, made.get(), true);
+  const Result fd = call.listener->AddFd(call.notification.id, made.get(), true);
   if (fd < 0) return fd == -EINTR ? -protocol::kUnknownFile : nvidia::kOperatingSystemError;
   verbs::Store(argument, static_cast<int32_t>(fd));
   return 0;
@@ -190,8 +195,8 @@ void VetGpuIoctl(const Call& call, uint32_t request) {
   call.ContinueUnless(refusal);
 }
 
-Result AdoptMemory(const Call& call) {
-  UniqueFd memory = ReceiveLoan(TakeLoanSocket(call));
+Result ReceiveMemory(const Call& call) {
+  UniqueFd memory = ReceivePassedFd(TakeFdSocket(call));
   struct stat lent {};
   struct stat real {};
   const std::string path = absl::StrCat("/proc/", call.session->process(), "/mem");
@@ -206,10 +211,11 @@ Result AdoptMemory(const Call& call) {
 }
 
 Result ExportDmabuf(const Call& call) {
-  const UniqueFd socket = TakeLoanSocket(call);
-  const ExportFiles files = {ReceiveLoan(socket), ReceiveLoan(socket), ReceiveLoan(socket)};
+  const UniqueFd socket = TakeFdSocket(call);
+  const ExportFiles files = {ReceivePassedFd(socket), ReceivePassedFd(socket),
+                             ReceivePassedFd(socket)};
   const Escape* escape = nvidia::FindEscape(static_cast<uint32_t>(call.operand));
-  if (escape == nullptr || escape->inner != Inner::kExport) return -EINVAL;
+  if (escape == nullptr || escape->subcommand != Subcommand::kExport) return -EINVAL;
   if (!files.gpu) return -protocol::kUnknownFile;
 
   // The one read of the program's bytes.

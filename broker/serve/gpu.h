@@ -10,8 +10,8 @@ namespace rdmashim::broker {
 // `call` has a session if it came from the shim.
 void VetGpuIoctl(const Call& call, uint32_t request);
 
-// Op::kLendMemory.
-Result AdoptMemory(const Call& call);
+// Op::kPassMemory.
+Result ReceiveMemory(const Call& call);
 
 // Op::kExport.
 Result ExportDmabuf(const Call& call);

@@ -94,7 +94,7 @@ Result MakePair(UniqueFd& ours, UniqueFd& theirs) {
 }  // namespace
 
 void GiveView(const Call& call) {
-  call.listener->ReplyWithFd(call.ticket.id, call.sandbox.config.view->fd(), true);
+  call.listener->ReplyWithFd(call.notification.id, call.sandbox.config.view->fd(), true);
 }
 
 void OpenNetlink(const Call& call, int type) {
@@ -116,7 +116,7 @@ void OpenNetlink(const Call& call, int type) {
     sockets.Remove(ours->get());
     return call.Reply(-ENOBUFS);
   }
-  call.listener->ReplyWithFd(call.ticket.id, theirs.get(), (type & SOCK_CLOEXEC) != 0);
+  call.listener->ReplyWithFd(call.notification.id, theirs.get(), (type & SOCK_CLOEXEC) != 0);
 }
 
 }  // namespace rdmashim::broker

@@ -106,7 +106,7 @@ Result OpenForCaller(Vetting& vetting, const std::string& path, int access, Uniq
 }
 
 Result GiveToCaller(const Call& call, int fd) {
-  return call.listener->AddFd(call.ticket.id, fd, (call.open_flags() & O_CLOEXEC) != 0);
+  return call.listener->AddFd(call.notification.id, fd, (call.open_flags() & O_CLOEXEC) != 0);
 }
 
 Result Open(Vetting& vetting, const Node& node) {
@@ -138,7 +138,7 @@ Result OpenGpu(const Call& call, const grant::GpuNode& node) {
   call.mailbox().file = {};
   static std::atomic<bool> checked = false;
   if (!checked.exchange(true) && ::access("/dev/nvidia-uvm", F_OK) != 0) {
-    call.Tell(
+    call.LeaveMessage(
         "CUDA needs /dev/nvidia-uvm, and cannot load it from a sandbox; first run "
         "`nvidia-modprobe -u -c 0`");
   }
@@ -168,7 +168,7 @@ Result OpenNode(const Call& call) {
 }
 
 Result Adopt(const Call& call) {
-  UniqueFd fd = ReceiveLoan(TakeLoanSocket(call));
+  UniqueFd fd = ReceivePassedFd(TakeFdSocket(call));
   if (!fd) return -EBADF;
   const std::optional<dev_t> number = NodeNumber(fd.get());
   const std::optional<Node> node =
@@ -187,7 +187,7 @@ Result Adopt(const Call& call) {
 }
 
 Result Close(const Call& call) {
-  call.session->ringer().Flush();
+  call.session->doorbell_thread().Flush();
   call.session->Drop(call.fd);
   return 0;
 }
@@ -196,16 +196,16 @@ void OpenFile(const Call& call) {
   constexpr int kPassed =
       O_ACCMODE | O_APPEND | O_TRUNC | O_NONBLOCK | O_SYNC | O_DIRECT | O_NOATIME;
   const auto flags = static_cast<int>(call.operand);
-  const std::optional<sandbox::Fence>& fence = call.sandbox.config.fence;
+  const std::optional<sandbox::LandlockRuleset>& landlock = call.sandbox.config.landlock;
 
   // Only the name is taken from the program's fd. It is looked up afresh, under the rules.
   std::error_code error;
   const std::string path = std::filesystem::read_symlink(
-      absl::StrCat("/proc/", call.ticket.thread, "/fd/", call.fd), error);
-  if (!fence) return call.Reply(-EACCES);
+      absl::StrCat("/proc/", call.notification.thread, "/fd/", call.fd), error);
+  if (!landlock) return call.Reply(-EACCES);
   UniqueFd file;
   const Result result = AsCaller(call, [&]() -> Result {
-    const UniqueFd found = !error ? fence->FindLateFile(path) : UniqueFd();
+    const UniqueFd found = !error ? landlock->FindNewFile(path) : UniqueFd();
     if (!found) return -EACCES;
     file = UniqueFd(
         open(absl::StrCat("/proc/self/fd/", found.get()).c_str(), (flags & kPassed) | O_CLOEXEC));
@@ -214,7 +214,7 @@ void OpenFile(const Call& call) {
   if (result != 0) {
     call.Reply(result);
   } else {
-    call.listener->ReplyWithFd(call.ticket.id, file.get(), (flags & O_CLOEXEC) != 0);
+    call.listener->ReplyWithFd(call.notification.id, file.get(), (flags & O_CLOEXEC) != 0);
   }
 }
 

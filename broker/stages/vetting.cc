@@ -59,7 +59,7 @@ void Vetting::Decode(Decoder decode) {
     return;
   }
   decoded_ = true;
-  policy::Wants wants(call_.sandbox.config.policy.rules, request_);
+  policy::RequestedFeatures wants(call_.sandbox.config.policy.rules, request_);
   // These rights are the kernel's idea, and in enforce mode have been narrowed to the policy's.
   const bool modifies_qp = request_.FindParam(Role::kQkey) != nullptr;
   if (modifies_qp && call_.session->WasProposed(request_.Number(Role::kAccess).value_or(0))) {
@@ -140,13 +140,13 @@ Result Vetting::Finish(Result result) {
   if (config.learning && !refused()) call_.sandbox.auditor.Learn(needs_);
   if (recorded()) {
     const audit::Identity who =
-        call_.session ? call_.session->identity() : audit::Identity::Of(call_.ticket.thread);
+        call_.session ? call_.session->identity() : audit::Identity::Of(call_.notification.thread);
     audit::Event event = MakeEvent(who);
     // The shim's word, which counts only where there is no audit log.
     if (refused() && call_.session && config.early_check()) {
       event.count += std::atomic_ref(call_.mailbox().refused_early).exchange(0);
     }
-    call_.Tell(call_.sandbox.auditor.Record(event));
+    call_.LeaveMessage(call_.sandbox.auditor.Record(event));
   }
   return refused() ? refusal() : result;
 }

@@ -87,7 +87,7 @@ void Mailbox(std::string_view input) {
   doorbells.pending = data.ConsumeIntegral<uint32_t>();
   doorbells.entries[0] = data.ConsumeIntegral<uint64_t>();
   input.copy(reinterpret_cast<char*>(slot.request.data()), slot.request.size());
-  call.session->ringer().Flush();
+  call.session->doorbell_thread().Flush();
   for (const auto decode : {verbs::DecodeVerbs, verbs::DecodeCm}) {
     broker::Vetting::OfRequest(call, decode, nullptr, [](broker::Vetting& vetting) {
       Check((vetting.request().Number(verbs::Role::kAccess).value_or(0) &
@@ -108,7 +108,7 @@ void Nvidia(std::string_view input) {
   argument.copy(reinterpret_cast<char*>(call.mailbox().request.data()), argument.size());
   std::array<int, 2> ends{};
   socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data());
-  call.session->slot(0).borrowing = UniqueFd(ends[0]);
+  call.session->slot(0).fd_socket = UniqueFd(ends[0]);
   const UniqueFd theirs(ends[1]);
   SendWithFd(theirs.get(), "", 1, theirs.get());
   const Result result = broker::ExportDmabuf(call);

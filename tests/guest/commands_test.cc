@@ -212,25 +212,25 @@ TEST_P(Commands, GarbageInTheMailboxDoesNotHurtTheBroker) {
   Confined("rdma.limits.pds = 1000", [] {
     InChild([] {
       using protocol::Op;
-      Rogue rogue;
-      rogue.MapSlot(0);
-      const int verbs_fd = rogue.OpenContext(kNode0);
-      const int cm_fd = rogue.Open(kCmNode);
+      RawClient client;
+      client.MapSlot(0);
+      const int verbs_fd = client.OpenContext(kNode0);
+      const int cm_fd = client.Open(kCmNode);
       std::mt19937 random(1);
       const auto small = [&] {
         return static_cast<uint16_t>(random() % 8 == 0 ? random() : random() % 20);
       };
       for (int round = 0; round < 3000; ++round) {
-        auto& bytes = rogue.mail().request;
+        auto& bytes = client.mail().request;
         for (size_t i = 0; i < 600; ++i) {
           bytes[i] = static_cast<std::byte>(random() % 4 == 0 ? random() : 0);
         }
-        rogue.mail().request_bytes = random() % 4 == 0 ? random() : 600;
+        client.mail().request_bytes = random() % 4 == 0 ? random() : 600;
         if (round % 3 == 0) {
           const std::array<uint16_t, 4> header = {static_cast<uint16_t>(random() % 25), 0, small(),
                                                   small()};
           std::memcpy(bytes.data(), header.data(), sizeof header);
-          rogue.Call(Op::kCm, cm_fd);
+          client.Call(Op::kCm, cm_fd);
           continue;
         }
         const verbs::Command& row = verbs::AllCommands()[random() % verbs::AllCommands().size()];
@@ -241,13 +241,13 @@ TEST_P(Commands, GarbageInTheMailboxDoesNotHurtTheBroker) {
         }
         for (size_t i = random() % 3; i > 0; --i) request.Add(small(), small(), small());
         std::memcpy(bytes.data(), &request, request.header.length);
-        rogue.Call(round % 3 == 1 ? Op::kVerbs : Op::kSealed, verbs_fd,
-                   protocol::TailAddress(0) - 24 - 16 * (random() % 5));
+        client.Call(round % 3 == 1 ? Op::kVerbs : Op::kSealed, verbs_fd,
+                    protocol::TailAddress(0) - 24 - 16 * (random() % 5));
       }
       for (int op = 0; op < 256; ++op) {
         if (static_cast<Op>(op) == Op::kAwaitEvent) continue;  // it would wait
-        rogue.slot = static_cast<uint8_t>(random() % 40);
-        rogue.Call(static_cast<Op>(op), static_cast<int>(small()), random());
+        client.slot = static_cast<uint8_t>(random() % 40);
+        client.Call(static_cast<Op>(op), static_cast<int>(small()), random());
       }
     });
     EXPECT_EQ(Loopback().RoundTrip("still here"), "still here");

@@ -218,16 +218,16 @@ TEST_P(Concurrency, ACallerThatWaitsForTheBrokerCanStillBeEnded) {
 
 TEST_P(Concurrency, ARepeatedCallGetsTheFirstResultAndANewOneRuns) {
   Confined("", [] {
-    Rogue rogue;
-    rogue.MapSlot(0);
-    const int fd = rogue.OpenContext(kNode0);
+    RawClient client;
+    client.MapSlot(0);
+    const int fd = client.OpenContext(kNode0);
     const AllocPd pd;
-    ASSERT_EQ(rogue.Sealed(fd, pd.ioctl), 0);
+    ASSERT_EQ(client.Sealed(fd, pd.ioctl), 0);
     const Destroy destroy(UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY, pd.response.pd_handle);
-    EXPECT_EQ(rogue.InBroker(fd, destroy.ioctl), 0);
-    --rogue.sequence;
-    EXPECT_EQ(rogue.InBroker(fd, destroy.ioctl), 0);
-    EXPECT_EQ(rogue.InBroker(fd, destroy.ioctl), -ENOENT);
+    EXPECT_EQ(client.InBroker(fd, destroy.ioctl), 0);
+    --client.sequence;
+    EXPECT_EQ(client.InBroker(fd, destroy.ioctl), 0);
+    EXPECT_EQ(client.InBroker(fd, destroy.ioctl), -ENOENT);
   });
 }
 

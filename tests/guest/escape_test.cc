@@ -151,12 +151,13 @@ TEST_P(Escape, OpeningAHiddenNodeForIoctlAlone) {
 TEST_P(Escape, OpeningForIoctlAloneWhereLandlockIsTooOldToGovernIt) {
   for (const int filter_abi : {sandbox::kLandlockAbiWithIoctl, 1}) {
     Inside({.mode = Mode::kNative}, [&] {
-      absl::StatusOr<sandbox::Fence> fence = sandbox::Fence::Build(1, {host::kNodeFolder}, {});
-      const absl::StatusOr<protocol::Offer> offer = sandbox::MakeOffer(
+      absl::StatusOr<sandbox::LandlockRuleset> landlock =
+          sandbox::LandlockRuleset::Build(1, {host::kNodeFolder}, {});
+      const absl::StatusOr<protocol::Confinement> confinement = sandbox::MakeConfinement(
           {}, {.refuse_ioctl_only_opens = filter_abi == 1, .refuse_io_uring = false}, true);
-      ASSERT_TRUE(fence.ok() && offer.ok());
+      ASSERT_TRUE(landlock.ok() && confinement.ok());
       verbs::Text error;
-      ASSERT_TRUE(sandbox::Confine(*offer, fence->TakeRuleset().get(), error)) << error.view();
+      ASSERT_TRUE(sandbox::Confine(*confinement, landlock->TakeFd().get(), error)) << error.view();
 
       const bool guarded = filter_abi == 1;
       EXPECT_EQ(RawOpen(kNode0), EACCES);
@@ -263,11 +264,11 @@ TEST_P(Escape, KillingTheBrokerAndInstallingAListener) {
   // Without the guard: under a trapping filter whose supervisor has gone, this is all it takes.
   Inside({.mode = Mode::kNative}, [] {
     const int fd = OpenDevice()->cmd_fd;
-    protocol::Offer offer{};
-    offer.instructions = kTrapVerbs.size();
-    std::ranges::copy(kTrapVerbs, offer.filter.begin());
+    protocol::Confinement confinement{};
+    confinement.instructions = kTrapVerbs.size();
+    std::ranges::copy(kTrapVerbs, confinement.filter.begin());
     verbs::Text error;
-    ASSERT_TRUE(sandbox::Confine(offer, -1, error)) << error.view();
+    ASSERT_TRUE(sandbox::Confine(confinement, -1, error)) << error.view();
     EXPECT_EQ(RawAllocPd(fd), ENOSYS);
     EXPECT_EQ(ApproveOwnCalls(), 0);
     EXPECT_EQ(RawAllocPd(fd), 0);

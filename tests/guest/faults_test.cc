@@ -200,28 +200,28 @@ TEST_P(Faults, ADeviceThatChangesAndGoesLooksAsItDoesNatively) {
 
 TEST_P(Faults, AProcessThatFloodsAndScribblesHarmsOnlyItself) {
   Inside({.policy = "", .env = {"RDMASHIM_LOG=error"}}, [] {
-    const pid_t vandal = fork();
-    if (vandal == 0) {
-      Rogue rogue;
-      rogue.MapSlot(0);
-      const int fd = rogue.OpenContext(kNode0);
+    const pid_t flooder = fork();
+    if (flooder == 0) {
+      RawClient client;
+      client.MapSlot(0);
+      const int fd = client.OpenContext(kNode0);
       std::thread([&] {
         std::minstd_rand random(2);
-        for (auto* bytes = reinterpret_cast<volatile uint8_t*>(rogue.mailbox);;) {
+        for (auto* bytes = reinterpret_cast<volatile uint8_t*>(client.mailbox);;) {
           bytes[random() % (offsetof(protocol::Mailbox, slots) + 1200)] = random();
-          reinterpret_cast<volatile uint8_t*>(rogue.tail())[random() % 4096] = random();
+          reinterpret_cast<volatile uint8_t*>(client.tail())[random() % 4096] = random();
         }
       }).detach();
       for (unsigned i = 0;; ++i) {
         const auto op =
             static_cast<protocol::Op>(static_cast<unsigned>(protocol::Op::kOpenNode) + i % 11);
-        const long result = op == protocol::Op::kClose ? 0 : rogue.Call(op, fd, i);
-        if (op == protocol::Op::kBorrow) close(static_cast<int>(result));
+        const long result = op == protocol::Op::kClose ? 0 : client.Call(op, fd, i);
+        if (op == protocol::Op::kOpenFdSocket) close(static_cast<int>(result));
       }
     }
     for (int i = 0; i < 5; ++i) EXPECT_EQ(Loopback().RoundTrip("calm"), "calm");
-    EXPECT_EQ(waitpid(vandal, nullptr, WNOHANG), 0);
-    kill(vandal, SIGKILL);
+    EXPECT_EQ(waitpid(flooder, nullptr, WNOHANG), 0);
+    kill(flooder, SIGKILL);
   });
 }
 

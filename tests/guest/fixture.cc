@@ -78,9 +78,9 @@ long BrokerWakeUps() {
 
 void StopOwnBroker() {
   const pid_t broker = OwnBroker();
-  const auto minder = static_cast<pid_t>(StatusField("PPid", std::to_string(broker)));
-  kill(minder, SIGKILL);
-  EXPECT_TRUE(Eventually([&] { return StatusField("PPid", std::to_string(broker)) != minder; }));
+  const auto parent = static_cast<pid_t>(StatusField("PPid", std::to_string(broker)));
+  kill(parent, SIGKILL);
+  EXPECT_TRUE(Eventually([&] { return StatusField("PPid", std::to_string(broker)) != parent; }));
   kill(broker, SIGSTOP);
 }
 

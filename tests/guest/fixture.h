@@ -40,7 +40,7 @@ pid_t OwnBroker();
 // How often its threads have gone to sleep.
 long BrokerWakeUps();
 
-// Kills its minder first, which would resume it.
+// Kills its parent first, which would resume it.
 void StopOwnBroker();
 
 // Starts the current body again in a new program image, with this variable set.

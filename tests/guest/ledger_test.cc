@@ -1,4 +1,4 @@
-// Limits hold for the whole sandbox, and nothing but the kernel's word earns a refund.
+// Limits hold for the whole sandbox, and only evidence from the kernel earns a refund.
 #include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -33,9 +33,9 @@ int TakeAll(ibv_context* context) {
   return taken;
 }
 
-int TakeAll(Rogue& rogue, int fd) {
+int TakeAll(RawClient& client, int fd) {
   int taken = 0;
-  while (taken < 100 && rogue.Sealed(fd, AllocPd().ioctl) == 0) ++taken;
+  while (taken < 100 && client.Sealed(fd, AllocPd().ioctl) == 0) ++taken;
   return taken;
 }
 
@@ -106,7 +106,7 @@ TEST_P(Ledger, QuotaComesBackAfterManyFilesThatNeverHadAContext) {
   });
 }
 
-// The failed grant stays charged, as it might have led to a context on a file that was given up.
+// The failed create stays charged, as it might have led to a context on a file that was given up.
 TEST_P(Ledger, ClosedContextsAreRefundedWhenNoRecountIsPossible) {
   Confined("rdma.limits.contexts = 2", [] {
     for (int i = 0; i < 300; ++i) close(open(kNode0, O_RDWR));
@@ -155,58 +155,58 @@ TEST_P(Ledger, ADuplicatedFdIsCountedOnce) {
 
 TEST_P(Ledger, AFalseCloseBuysNothing) {
   Confined(kFourPds, [] {
-    Rogue rogue;
-    rogue.MapSlot(0);
-    const int first = rogue.OpenContext(kNode0);
-    EXPECT_EQ(TakeAll(rogue, first), 4);
-    EXPECT_EQ(rogue.Call(Op::kClose, first), 0);
-    const int second = rogue.OpenContext(kNode0);
-    EXPECT_EQ(TakeAll(rogue, second) + TakeAll(rogue, first), 0);
+    RawClient client;
+    client.MapSlot(0);
+    const int first = client.OpenContext(kNode0);
+    EXPECT_EQ(TakeAll(client, first), 4);
+    EXPECT_EQ(client.Call(Op::kClose, first), 0);
+    const int second = client.OpenContext(kNode0);
+    EXPECT_EQ(TakeAll(client, second) + TakeAll(client, first), 0);
     // A true one does.
     syscall(SYS_close, first);
-    EXPECT_EQ(TakeAll(rogue, second), 4);
+    EXPECT_EQ(TakeAll(client, second), 4);
   });
 }
 
 TEST_P(Ledger, AFileClosedFalselyBeforeItHasAContextIsStillCounted) {
   for (const int decoys : {0, 300}) {
     Confined(kFourPds, [&] {
-      Rogue rogue;
-      rogue.MapSlot(0);
-      const int fd = rogue.Open(kNode0);
-      EXPECT_EQ(rogue.Call(Op::kClose, fd), 0);
+      RawClient client;
+      client.MapSlot(0);
+      const int fd = client.Open(kNode0);
+      EXPECT_EQ(client.Call(Op::kClose, fd), 0);
       // More than the ledger will hold on to.
-      for (int i = 0; i < decoys; ++i) rogue.Call(Op::kClose, rogue.Open(kNode0));
-      EXPECT_EQ(rogue.Sealed(fd, GetContext().ioctl), 0);
-      EXPECT_EQ(TakeAll(rogue, fd), 4);
+      for (int i = 0; i < decoys; ++i) client.Call(Op::kClose, client.Open(kNode0));
+      EXPECT_EQ(client.Sealed(fd, GetContext().ioctl), 0);
+      EXPECT_EQ(TakeAll(client, fd), 4);
     });
   }
 }
 
 TEST_P(Ledger, AFalseDoneOrFailedDestroyBuysNothing) {
   Confined(kFourPds, [] {
-    Rogue rogue;
-    rogue.MapSlot(0);
-    const int fd = rogue.OpenContext(kNode0);
-    EXPECT_EQ(TakeAll(rogue, fd), 4);
-    rogue.Call(Op::kDone, -1);
-    EXPECT_EQ(rogue.InBroker(fd, Destroy(UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY, 77).ioctl),
+    RawClient client;
+    client.MapSlot(0);
+    const int fd = client.OpenContext(kNode0);
+    EXPECT_EQ(TakeAll(client, fd), 4);
+    client.Call(Op::kDone, -1);
+    EXPECT_EQ(client.InBroker(fd, Destroy(UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY, 77).ioctl),
               -ENOENT);
-    EXPECT_EQ(TakeAll(rogue, fd), 0);
+    EXPECT_EQ(TakeAll(client, fd), 0);
   });
 }
 
 TEST_P(Ledger, SwappingTheFdAfterTheVerdictBuysNothing) {
   Confined("rdma.limits.pds = 20", [] {
-    Rogue rogue;
-    rogue.MapSlot(0);
-    const int named = rogue.OpenContext(kNode0);
-    const std::array<int, 2> files = {dup(named), rogue.OpenContext(kNode1)};
+    RawClient client;
+    client.MapSlot(0);
+    const int named = client.OpenContext(kNode0);
+    const std::array<int, 2> files = {dup(named), client.OpenContext(kNode1)};
     std::atomic<bool> stop = false;
     const std::jthread swapper([&] {
       for (size_t i = 0; !stop; ++i) syscall(SYS_dup3, files[i % 2], named, 0);
     });
-    EXPECT_EQ(TakeAll(rogue, named), 20);
+    EXPECT_EQ(TakeAll(client, named), 20);
     stop = true;
   });
 }

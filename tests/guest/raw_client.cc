@@ -13,19 +13,19 @@ namespace rdmashim::test {
 
 using protocol::Op;
 
-int Rogue::Attach() {
+int RawClient::Attach() {
   const uint64_t selector = protocol::Selector{.op = Op::kAttach}.Pack();
   return static_cast<int>(syscall(SYS_ioctl, -1, protocol::kCallRequest, 0L, selector, 0L, 0L));
 }
 
-Rogue::Rogue(int session_mailbox) : mailbox_fd(session_mailbox) {
+RawClient::RawClient(int session_mailbox) : mailbox_fd(session_mailbox) {
   mailbox = static_cast<protocol::Mailbox*>(
       mmap(nullptr, sizeof *mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, mailbox_fd, 0));
   session = mailbox->session;
   window_fd = static_cast<int>(Call(Op::kWindow, -1));
 }
 
-void Rogue::MapSlot(size_t index) const {
+void RawClient::MapSlot(size_t index) const {
   EXPECT_NE(mmap(At(protocol::SealedAddress(index)), protocol::kSealedBytes, PROT_READ,
                  MAP_SHARED | MAP_FIXED_NOREPLACE, window_fd,
                  static_cast<off_t>(index * protocol::kSealedBytes)),
@@ -35,7 +35,7 @@ void Rogue::MapSlot(size_t index) const {
             MAP_FAILED);
 }
 
-long Rogue::Call(Op op, int fd, uint64_t operand) {
+long RawClient::Call(Op op, int fd, uint64_t operand) {
   const uint64_t request = op == Op::kSealed ? RDMA_VERBS_IOCTL : protocol::kCallRequest;
   const long result =
       syscall(SYS_ioctl, long{fd}, request, operand,
@@ -43,23 +43,23 @@ long Rogue::Call(Op op, int fd, uint64_t operand) {
   return result < 0 ? -errno : result;
 }
 
-int Rogue::Open(const char* path) {
+int RawClient::Open(const char* path) {
   struct stat node {};
   syscall(SYS_newfstatat, AT_FDCWD, path, &node, 0);
   return static_cast<int>(Call(Op::kOpenNode, O_RDWR, node.st_rdev));
 }
 
-int Rogue::OpenContext(const char* path) {
+int RawClient::OpenContext(const char* path) {
   const int fd = Open(path);
   EXPECT_EQ(Sealed(fd, GetContext().ioctl), 0);
   return fd;
 }
 
-ib_uverbs_attr* Rogue::tail() const {
+ib_uverbs_attr* RawClient::tail() const {
   return static_cast<ib_uverbs_attr*>(At(protocol::TailAddress(slot)));
 }
 
-uintptr_t Rogue::Stage(const verbs::Builder& ioctl) const {
+uintptr_t RawClient::Stage(const verbs::Builder& ioctl) const {
   std::memcpy(mail().request.data(), &ioctl, ioctl.header.length);
   verbs::Request request;
   EXPECT_FALSE(verbs::DecodeVerbs(mail().request, request));
@@ -72,7 +72,7 @@ uintptr_t Rogue::Stage(const verbs::Builder& ioctl) const {
   return protocol::TailAddress(slot) - verbs::HeaderToBoundary(request);
 }
 
-long Rogue::Sealed(int fd, const verbs::Builder& ioctl) {
+long RawClient::Sealed(int fd, const verbs::Builder& ioctl) {
   const uintptr_t address = Stage(ioctl);
   verbs::Request request;
   verbs::DecodeVerbs(mail().request, request);
@@ -83,7 +83,7 @@ long Rogue::Sealed(int fd, const verbs::Builder& ioctl) {
   return Call(Op::kSealed, fd, address);
 }
 
-long Rogue::InBroker(int fd, const verbs::Builder& ioctl) {
+long RawClient::InBroker(int fd, const verbs::Builder& ioctl) {
   std::ignore = Stage(ioctl);
   return Call(Op::kVerbs, fd);
 }

@@ -10,11 +10,11 @@
 namespace rdmashim::test {
 
 // Results are values, or minus an errno.
-class Rogue {
+class RawClient {
  public:
   // Starts a session. The process must not use RDMA through the shim as well.
-  Rogue() : Rogue(Attach()) {}
-  explicit Rogue(int session_mailbox);
+  RawClient() : RawClient(Attach()) {}
+  explicit RawClient(int session_mailbox);
   static int Attach();
 
   // Maps one slot of the window, as the shim would.

@@ -1,4 +1,4 @@
-// Commands spelled out by hand, for tests that go past libibverbs. They point into themselves, so
+// Commands written out by hand, for tests that go past libibverbs. They point into themselves, so
 // they must not be copied.
 #pragma once
 

@@ -92,25 +92,25 @@ TEST_P(Window, AThreadRewritingTheRequestNeverWins) {
   std::cout << outcome.out;
 }
 
-uint32_t NewPd(Rogue& rogue, int fd) {
+uint32_t NewPd(RawClient& client, int fd) {
   const AllocPd request;
-  EXPECT_EQ(rogue.Sealed(fd, request.ioctl), 0);
+  EXPECT_EQ(client.Sealed(fd, request.ioctl), 0);
   return request.response.pd_handle;
 }
 
 TEST_P(Window, AThreadRewritingTheMailboxNeverWins) {
   const Outcome outcome = Confined(kReadOnlyPolicy, [] {
-    Rogue rogue;
-    rogue.MapSlot(0);
-    const int fd = rogue.OpenContext(kNode0);
+    RawClient client;
+    client.MapSlot(0);
+    const int fd = client.OpenContext(kNode0);
     RegMr request;
-    Prepare(request, NewPd(rogue, fd));
-    ASSERT_EQ(rogue.Sealed(fd, request.ioctl), 0);
-    const uintptr_t address = rogue.Stage(request.ioctl);
+    Prepare(request, NewPd(client, fd));
+    ASSERT_EQ(client.Sealed(fd, request.ioctl), 0);
+    const uintptr_t address = client.Stage(request.ioctl);
     auto* staged =
-        reinterpret_cast<ib_uverbs_reg_mr*>(&rogue.mail().request[request.ioctl.header.length]);
+        reinterpret_cast<ib_uverbs_reg_mr*>(&client.mail().request[request.ioctl.header.length]);
     Race(staged->access_flags, [&] {
-      return static_cast<int>(-rogue.Call(Op::kSealed, fd, address));
+      return static_cast<int>(-client.Call(Op::kSealed, fd, address));
     }).ExpectNoneReachedTheKernel();
   });
   std::cout << outcome.out;
@@ -118,27 +118,27 @@ TEST_P(Window, AThreadRewritingTheMailboxNeverWins) {
 
 TEST_P(Window, TheTailCannotOverrideOrAddWhatThePolicyReads) {
   Confined(kReadOnlyPolicy, [] {
-    Rogue rogue;
-    rogue.MapSlot(0);
-    const int fd = rogue.OpenContext(kNode0);
+    RawClient client;
+    client.MapSlot(0);
+    const int fd = client.OpenContext(kNode0);
     RegMr vetted;
-    Prepare(vetted, NewPd(rogue, fd));
+    Prepare(vetted, NewPd(client, fd));
     uint64_t spare = 0;
     vetted.ioctl.Out(UVERBS_ATTR_UHW_OUT, spare);
-    ASSERT_EQ(rogue.Sealed(fd, vetted.ioctl), 0);
+    ASSERT_EQ(client.Sealed(fd, vetted.ioctl), 0);
 
     RegMr forged;
     Prepare(forged, vetted.command.pd_handle);
     forged.command.access_flags = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-    const uintptr_t address = rogue.Stage(vetted.ioctl);
+    const uintptr_t address = client.Stage(vetted.ioctl);
     for (const uint16_t id : {+UVERBS_ATTR_CORE_IN, +UVERBS_ATTR_UHW_IN}) {
-      rogue.tail()[1] = forged.ioctl.attrs[1];
-      rogue.tail()[1].attr_id = id;
-      EXPECT_EQ(rogue.Call(Op::kSealed, fd, address), -EINVAL);
+      client.tail()[1] = forged.ioctl.attrs[1];
+      client.tail()[1].attr_id = id;
+      EXPECT_EQ(client.Call(Op::kSealed, fd, address), -EINVAL);
     }
     // The kernel does read that slot: an attribute that it does not know fails differently.
-    rogue.tail()[1].attr_id = 20;
-    EXPECT_EQ(rogue.Call(Op::kSealed, fd, address), -EPROTONOSUPPORT);
+    client.tail()[1].attr_id = 20;
+    EXPECT_EQ(client.Call(Op::kSealed, fd, address), -EPROTONOSUPPORT);
   });
 }
 
@@ -212,10 +212,10 @@ TEST_P(Window, CannotBeRemapped) {
 
 TEST_P(Window, CannotBeWritten) {
   Confined("", [] {
-    const Rogue rogue;
+    const RawClient client;
     // The mailbox is the same kind of file without the seal.
-    for (const int file : {rogue.mailbox_fd, rogue.window_fd}) {
-      const bool sealed = file == rogue.window_fd;
+    for (const int file : {client.mailbox_fd, client.window_fd}) {
+      const bool sealed = file == client.window_fd;
       const auto expect = [&](bool worked, const char* what) { EXPECT_NE(worked, sealed) << what; };
       const int reopened = open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDWR);
       void* view = mmap(nullptr, 4096, PROT_READ, MAP_SHARED, file, 0);
@@ -253,28 +253,28 @@ TEST_P(Window, CannotBeRegistered) {
 }
 
 // Tries a sealed call with something else than the window at its address, holding a ready request.
-void ExpectForgeryRefused(Rogue& rogue, int fd, int flags, int file, off_t offset = 0) {
+void ExpectForgeryRefused(RawClient& client, int fd, int flags, int file, off_t offset = 0) {
   void* const base = At(kWindowBase);
   ASSERT_EQ(mmap(base, kSealedBytes, PROT_READ, flags | MAP_FIXED_NOREPLACE, file, offset), base);
-  EXPECT_EQ(rogue.Call(Op::kSealed, fd, rogue.Stage(GetContext().ioctl)), -EACCES);
-  EXPECT_THAT(rogue.mail().message.data(), HasSubstr("not mapped"));
+  EXPECT_EQ(client.Call(Op::kSealed, fd, client.Stage(GetContext().ioctl)), -EACCES);
+  EXPECT_THAT(client.mail().message.data(), HasSubstr("not mapped"));
 }
 
 TEST_P(Window, MustBeTheBrokersOwnInTheCallersAddressSpace) {
   Confined("", [] {
-    Rogue rogue;
-    rogue.MapSlot(0);
-    const int fd = rogue.Open(kNode0);
+    RawClient client;
+    client.MapSlot(0);
+    const int fd = client.Open(kNode0);
     ASSERT_EQ(madvise(At(kWindowBase), kSealedBytes, MADV_DONTFORK), 0);
     const int lookalike = memfd_create("rdmashim-window", 0);
     ASSERT_EQ(ftruncate(lookalike, kSealedBytes), 0);
 
-    InChild([&] { ExpectForgeryRefused(rogue, fd, MAP_PRIVATE | MAP_ANONYMOUS, -1); });
-    InChild([&] { ExpectForgeryRefused(rogue, fd, MAP_SHARED, lookalike); });
-    InChild([&] { ExpectForgeryRefused(rogue, fd, MAP_PRIVATE, rogue.window_fd); });
-    InChild([&] { ExpectForgeryRefused(rogue, fd, MAP_SHARED, rogue.window_fd, kSealedBytes); });
+    InChild([&] { ExpectForgeryRefused(client, fd, MAP_PRIVATE | MAP_ANONYMOUS, -1); });
+    InChild([&] { ExpectForgeryRefused(client, fd, MAP_SHARED, lookalike); });
+    InChild([&] { ExpectForgeryRefused(client, fd, MAP_PRIVATE, client.window_fd); });
+    InChild([&] { ExpectForgeryRefused(client, fd, MAP_SHARED, client.window_fd, kSealedBytes); });
     // The same call goes through where the window is.
-    EXPECT_EQ(rogue.Call(Op::kSealed, fd, rogue.Stage(GetContext().ioctl)), 0);
+    EXPECT_EQ(client.Call(Op::kSealed, fd, client.Stage(GetContext().ioctl)), 0);
   });
 }
 
@@ -283,57 +283,57 @@ TEST_P(Window, IsCheckedAgainAfterExec) {
     constexpr int kMailbox = 100;
     constexpr int kDevice = 101;
     if (getenv("AFTER_EXEC") == nullptr) {
-      Rogue rogue;
-      rogue.MapSlot(0);
-      dup2(rogue.OpenContext(kNode0), kDevice);
-      dup2(rogue.mailbox_fd, kMailbox);
+      RawClient client;
+      client.MapSlot(0);
+      dup2(client.OpenContext(kNode0), kDevice);
+      dup2(client.mailbox_fd, kMailbox);
       unsetenv("LD_PRELOAD");  // so that nothing tells the broker of the exec
       ExecSelf("AFTER_EXEC");
     }
-    Rogue rogue(kMailbox);
-    ExpectForgeryRefused(rogue, kDevice, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    RawClient client(kMailbox);
+    ExpectForgeryRefused(client, kDevice, MAP_PRIVATE | MAP_ANONYMOUS, -1);
   });
 }
 
 TEST_P(Window, ASlotIsNotRewrittenWhileItsLastCallMayBeRunning) {
   Confined("", [] {
-    Rogue rogue;
-    rogue.MapSlot(0);
-    const int fd = rogue.OpenContext(kNode0);
+    RawClient client;
+    client.MapSlot(0);
+    const int fd = client.OpenContext(kNode0);
     const auto from_another_thread = [&](Op first = Op::kLookupNode) {
       long result = 0;
       std::thread([&] {
-        rogue.Call(first, -1);
-        result = rogue.Sealed(fd, AllocPd().ioctl);
+        client.Call(first, -1);
+        result = client.Sealed(fd, AllocPd().ioctl);
       }).join();
       return result;
     };
     // Nothing has shown the broker that this thread's call is over, and no other thread can.
     EXPECT_EQ(from_another_thread(), -EBUSY);
     EXPECT_EQ(from_another_thread(Op::kDone), -EBUSY);
-    EXPECT_EQ(rogue.Call(Op::kDone, -1), 0);
+    EXPECT_EQ(client.Call(Op::kDone, -1), 0);
     EXPECT_EQ(from_another_thread(), 0);
     // That thread's death shows it too.
-    EXPECT_TRUE(Eventually([&] { return rogue.Sealed(fd, AllocPd().ioctl) == 0; }));
+    EXPECT_TRUE(Eventually([&] { return client.Sealed(fd, AllocPd().ioctl) == 0; }));
   });
 }
 
 TEST_P(Window, ARequestRunsOnlyWhereItsRowSays) {
   Confined("", [] {
-    Rogue rogue;
-    rogue.MapSlot(0);
-    const int fd = rogue.OpenContext(kNode0);
+    RawClient client;
+    client.MapSlot(0);
+    const int fd = client.OpenContext(kNode0);
     RegMr registration;  // in the broker, it would pin the broker's memory
-    Prepare(registration, NewPd(rogue, fd));
-    EXPECT_EQ(rogue.InBroker(fd, registration.ioctl), -EACCES);
+    Prepare(registration, NewPd(client, fd));
+    EXPECT_EQ(client.InBroker(fd, registration.ioctl), -EACCES);
     // In the caller, the ledger would not see it.
-    const Destroy destroy(UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY, NewPd(rogue, fd));
-    EXPECT_EQ(rogue.Sealed(fd, destroy.ioctl), -EACCES);
-    EXPECT_EQ(rogue.InBroker(fd, destroy.ioctl), 0);
+    const Destroy destroy(UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY, NewPd(client, fd));
+    EXPECT_EQ(client.Sealed(fd, destroy.ioctl), -EACCES);
+    EXPECT_EQ(client.InBroker(fd, destroy.ioctl), 0);
     // A vetted request does not let an ioctl on other bytes go on.
     const AllocPd elsewhere;
-    std::ignore = rogue.Stage(elsewhere.ioctl);
-    EXPECT_EQ(rogue.Call(Op::kSealed, fd, reinterpret_cast<uintptr_t>(&elsewhere.ioctl)), -EACCES);
+    std::ignore = client.Stage(elsewhere.ioctl);
+    EXPECT_EQ(client.Call(Op::kSealed, fd, reinterpret_cast<uintptr_t>(&elsewhere.ioctl)), -EACCES);
   });
 }
 

@@ -144,8 +144,8 @@ std::string ReadFile(const std::string& path) {
   return text.str();
 }
 
-bool Eventually(const std::function<bool()>& condition, std::chrono::milliseconds patience) {
-  const auto deadline = steady_clock::now() + patience;
+bool Eventually(const std::function<bool()>& condition, std::chrono::milliseconds timeout) {
+  const auto deadline = steady_clock::now() + timeout;
   while (!condition()) {
     if (steady_clock::now() > deadline) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(5));

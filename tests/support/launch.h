@@ -89,7 +89,7 @@ std::string ReadFile(const std::string& path);
 
 // Polls. Returns whether the condition came true in time.
 bool Eventually(const std::function<bool()>& condition,
-                std::chrono::milliseconds patience = std::chrono::seconds(30));
+                std::chrono::milliseconds timeout = std::chrono::seconds(30));
 
 // The live broker that was started with this policy file, or 0.
 pid_t FindBroker(const std::string& policy_path);

@@ -34,17 +34,18 @@ TEST(NvidiaTables, TheFilterTrapsExactlyWhatNeedsTheBroker) {
       // RM_FREE, and TCGETS2, which has RM_CONTROL's number.
       EXPECT_FALSE(IsTrapped(patterns, 0xc0104629) || IsTrapped(patterns, 0x802c542a));
     }
-    EXPECT_TRUE(
-        sandbox::MakeOffer({}, {true, true, TrappedRequests(capabilities, kOldestDriver)}, true)
-            .ok());
+    EXPECT_TRUE(sandbox::MakeConfinement(
+                    {}, {true, true, TrappedRequests(capabilities, kOldestDriver)}, true)
+                    .ok());
   }
 }
 
 TEST(NvidiaTables, ARenumberedControlFollowsTheDriver) {
-  EXPECT_THAT(FindInner(Inner::kControl, 0x20801358, 570)->name, HasSubstr("INFOROM_SUPPORT"));
-  EXPECT_THAT(FindInner(Inner::kControl, 0x20801358, 575)->name, HasSubstr("STATUS"));
-  EXPECT_EQ(FindInner(Inner::kControl, 0x20801359, 575), nullptr);
-  EXPECT_EQ(FindInner(Inner::kClass, 0xcec0, 550), nullptr);
+  EXPECT_THAT(FindSubcommand(Subcommand::kControl, 0x20801358, 570)->name,
+              HasSubstr("INFOROM_SUPPORT"));
+  EXPECT_THAT(FindSubcommand(Subcommand::kControl, 0x20801358, 575)->name, HasSubstr("STATUS"));
+  EXPECT_EQ(FindSubcommand(Subcommand::kControl, 0x20801359, 575), nullptr);
+  EXPECT_EQ(FindSubcommand(Subcommand::kClass, 0xcec0, 550), nullptr);
 }
 
 TEST(NvidiaNodes, GoByTheNamesOfTheCharacterMajors) {

@@ -37,9 +37,9 @@ TEST(Regions, ACensusOnlyLowersTheBoundAndOnlyIfItMakesSense) {
   Regions regions;
   for (int i = 0; i < 3; ++i) regions.Add(Region::Pinned(0, kPage));
   regions.Add(Region::Pinned(0, 5 * kPage));
-  EXPECT_FALSE(regions.Settle({{0, 4}})) << "a driver that reports no lengths";
+  EXPECT_FALSE(regions.LowerTo({{0, 4}})) << "a driver that reports no lengths";
   EXPECT_EQ(regions.bytes(), 8 * kPage);
-  EXPECT_TRUE(regions.Settle({{kPage, 9}}));
+  EXPECT_TRUE(regions.LowerTo({{kPage, 9}}));
   EXPECT_EQ(regions.bytes(), 3 * kPage);
 }
 

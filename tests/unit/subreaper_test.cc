@@ -12,8 +12,8 @@
 namespace rdmashim::test {
 namespace {
 
-// A signal handler stands for code that the program has got into the keeper.
-TEST(Keeper, HoldsNoFdAndCanOnlyReap) {
+// A signal handler stands for code that the program has got into the subreaper.
+TEST(Subreaper, HoldsNoFdAndCanOnlyReap) {
   for (const bool kept : {false, true}) {
     const Scratch folder;
     static std::string mark;
@@ -22,24 +22,24 @@ TEST(Keeper, HoldsNoFdAndCanOnlyReap) {
     std::array<int, 2> lifeline{};
     ASSERT_EQ(pipe(ready.data()) + pipe(lifeline.data()), 0);
     char byte = 0;
-    const pid_t keeper = fork();
-    if (keeper == 0) {
+    const pid_t subreaper = fork();
+    if (subreaper == 0) {
       std::ignore = signal(SIGUSR1, [](int) { _exit(mkdir(mark.c_str(), 0700)); });
       if (fork() == 0) {
         close(ready[1]);
         close(lifeline[1]);
         _exit(static_cast<int>(read(lifeline[0], &byte, 1)));
       }
-      // Another copy, which KeepChildren must find by itself.
-      if (kept && dup2(ready[1], 500) == 500) KeepChildren(ready[1]);
+      // Another copy, which BecomeSubreaper must find by itself.
+      if (kept && dup2(ready[1], 500) == 500) BecomeSubreaper(ready[1]);
       close(ready[1]);
       _exit(wait(nullptr));
     }
     close(ready[1]);
     EXPECT_EQ(read(ready[0], &byte, 1), 0);
-    kill(keeper, SIGUSR1);
+    kill(subreaper, SIGUSR1);
     int status = -1;
-    waitpid(keeper, &status, 0);
+    waitpid(subreaper, &status, 0);
     EXPECT_EQ(status & ~WCOREFLAG, kept ? SIGSYS : 0);
     EXPECT_EQ(access(mark.c_str(), F_OK) == 0, !kept);
     for (const int fd : {ready[0], lifeline[0], lifeline[1]}) close(fd);

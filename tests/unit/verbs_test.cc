@@ -56,7 +56,7 @@ TEST(Tables, SealEveryInputThatARuleReads) {
   std::vector<std::string> unsealed;
   for (const Command& command : AllCommands()) {
     for (const Param& param : command.params) {
-      if (param.kind == Kind::kIn && param.role != Role::kNone && !param.spelled) {
+      if (param.kind == Kind::kIn && param.role != Role::kNone && !param.zero_if_absent) {
         unsealed.push_back(std::string(command.name.view()) + " " + param.name.c_str());
       }
     }
