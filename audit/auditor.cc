@@ -10,7 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
-#include "policy/wording.h"
+#include "policy/types.h"
 
 namespace rdmashim::audit {
 namespace {
@@ -44,9 +44,9 @@ std::string Describe(const Event& event) {
 }
 
 Json NeedToJson(const policy::Need& need) {
-  Json json = {{"key", policy::KeyOf(need)}, {"value", policy::ValueOf(need)}};
+  Json json = {{"key", policy::NameOf(need.key)}, {"value", policy::ValueOf(need)}};
   if (!need.pci_address.empty()) json["pci_address"] = need.pci_address;
-  if (need.rule == policy::Rule::kGpuDevices && !need.device.empty()) json["uuid"] = need.device;
+  if (need.key == policy::Key::kGpuDevices && !need.device.empty()) json["uuid"] = need.device;
   if (need.self) json["self"] = true;
   if (need.probe) json["probe"] = true;
   return json;
@@ -86,7 +86,7 @@ Json Auditor::MakeRecord(const Event& event) const {
   record["arguments"] = event.arguments;
   record["verdict"] = kVerdicts[static_cast<size_t>(event.verdict)];
   if (event.verdict != Verdict::kAllowed) {
-    record["rule"] = policy::KeyOf(event.cause);
+    record["rule"] = policy::NameOf(event.cause.key);
     record["errno"] = event.cause.Error();
     record["reason"] = event.reason;
   }
@@ -123,7 +123,7 @@ std::string Auditor::Record(const Event& event) {
   if (series_.size() >= kMostSeries) FlushLocked();
 
   // Refusals are alike if they have one cause, whatever their handles and buffers.
-  const std::string rule = allowed ? "" : policy::KeyOf(event.cause);
+  const std::string rule = allowed ? "" : policy::NameOf(event.cause.key);
   const std::string group = absl::StrCat(event.who.process, " ", rule);
   std::string key =
       absl::StrCat(group, " ", event.device, " ", allowed ? Describe(event) : event.command);
@@ -133,7 +133,7 @@ std::string Auditor::Record(const Event& event) {
     absl::StrAppend(&key, " ", event.variant);
     for (const policy::Need& need : event.needs) {
       // Each refusal at a limit would reach another level.
-      if (allowed || need.rule != policy::Rule::kLimits) {
+      if (allowed || !policy::RowOf(need.key).IsLimit()) {
         absl::StrAppend(&key, " ", policy::ValueOf(need));
       }
     }

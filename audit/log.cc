@@ -55,8 +55,8 @@ int AuditLog::Write(const std::string& record) {
 }
 
 absl::StatusOr<std::optional<AuditLog>> OpenAuditLog(const policy::Policy& policy) {
-  if (policy.audit_file.empty()) return std::optional<AuditLog>();
-  absl::StatusOr<AuditLog> log = AuditLog::Open(policy.audit_file);
+  if (policy.audit_file().empty()) return std::optional<AuditLog>();
+  absl::StatusOr<AuditLog> log = AuditLog::Open(policy.audit_file());
   if (!log.ok()) return log.status();
   return std::optional(*std::move(log));
 }

@@ -6,13 +6,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/json_integer.h"
-#include "policy/wording.h"
+#include "policy/explain.h"
+#include "policy/types.h"
 
 namespace rdmashim::audit {
 namespace {
 
 using policy::Policy;
-using policy::Rule;
 
 class Replay {
  public:
@@ -73,7 +73,8 @@ class Replay {
       if (!uuid.empty()) need->device = uuid;
       need->pci_address = pci_address;
       need->self = item.value("self", false);
-      if (item.value("probe", false) || policy::IsFixed(need->rule) || policy_.Allows(*need)) {
+      if (item.value("probe", false) || policy::RowOf(need->key).IsFixed() ||
+          policy_.Allows(*need)) {
         continue;
       }
       Count(*need, record.at("command"), count);
@@ -87,15 +88,15 @@ class Replay {
 
   void Count(const policy::Need& need, const std::string& command, uint64_t count) {
     // Of the levels beyond a limit, the highest says how far to raise it.
-    const bool level = need.rule == Rule::kLimits;
-    const std::string key =
-        absl::StrCat(policy::KeyOf(need), " ", level ? "" : policy::ValueOf(need), " ", command);
+    const bool level = policy::RowOf(need.key).IsLimit();
+    const std::string key = absl::StrCat(policy::NameOf(need.key), " ",
+                                         level ? "" : policy::ValueOf(need), " ", command);
     Json& refusal = refusals_[key];
     const uint64_t before = refusal.is_null() ? 0 : refusal["count"].get<uint64_t>();
     if (before == 0 || (level && need.value > highest_[key])) {
       highest_[key] = need.value;
       refusal = {{"command", command},
-                 {"rule", policy::KeyOf(need)},
+                 {"rule", policy::NameOf(need.key)},
                  {"value", policy::ValueOf(need)},
                  {"reason", policy::Explain(policy_, need)}};
     }

@@ -26,7 +26,7 @@ void FindPeer(benchmark::State& state) {
     text += "'10." + std::to_string(i / 128) + "." + std::to_string(i % 128 * 2) + ".0/24',";
   }
   const policy::Policy policy = policy::ParsePolicy(text + "]", "").value();
-  const policy::Need peer = {.rule = policy::Rule::kPeers,
+  const policy::Need peer = {.key = policy::Key::kPeers,
                              .address = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, 10, 0, 0, 7}}};
   for ([[maybe_unused]] auto iteration : state) benchmark::DoNotOptimize(policy.Allows(peer));
 }

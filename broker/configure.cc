@@ -6,7 +6,7 @@
 
 #include "base/capabilities.h"
 #include "host/nodes.h"
-#include "policy/names.h"
+#include "policy/words.h"
 #include "protocol/window.h"
 #include "sandbox/filter.h"
 #include "sandbox/requirements.h"
@@ -56,7 +56,7 @@ absl::Status BuildRuleset(Config& config) {
 
   const int abi = sandbox::LandlockAbi();
   if (abi == 0) {
-    if ((config.policy.accepted & policy::kHiddenNodes) != 0) return absl::OkStatus();
+    if (config.policy.Accepts(policy::kHiddenNodes)) return absl::OkStatus();
     return absl::FailedPreconditionError(
         "Landlock is not available, so a program could open the device nodes itself; add landlock "
         "to the kernel's lsm= list, or do without it with accept = [\"hidden_nodes\"] in the "
@@ -75,12 +75,14 @@ absl::Status BuildRuleset(Config& config) {
 
 absl::StatusOr<Config> Configure(policy::PolicyFile file, const Options& options) {
   if (absl::Status status = sandbox::CheckHost(); !status.ok()) return status;
-  file.policy.rules.reserved_begin = protocol::kWindowBase;
-  file.policy.rules.reserved_end = protocol::kWindowEnd;
   grant::Grant grant(file.policy, options.narrowing, host::ListGpus());
   grant::SettleDmabuf(file.policy, grant.rdma);
   if (absl::Status status = grant.gpus.CheckDriver(file.policy); !status.ok()) return status;
+  policy::Rules rules = file.policy.FlatRules();
+  rules.reserved_begin = protocol::kWindowBase;
+  rules.reserved_end = protocol::kWindowEnd;
   Config config = {.policy = std::move(file.policy),
+                   .rules = rules,
                    .policy_path = std::move(file.path),
                    .policy_hash = std::move(file.hash),
                    .fingerprints = std::move(file.fingerprints),
@@ -94,10 +96,11 @@ absl::StatusOr<Config> Configure(policy::PolicyFile file, const Options& options
 sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
   sandbox::FilterOptions options = {
       .refuse_ioctl_only_opens = landlock_abi != 0 && landlock_abi < sandbox::kLandlockAbiWithIoctl,
-      .refuse_io_uring = (config.policy.accepted & policy::kNetlinkView) == 0};
+      .refuse_io_uring = !config.policy.Accepts(policy::kNetlinkView)};
   if (config.grant.gpus.reachable()) {
     options.gpu_requests = nvidia::TrappedRequests(
-        config.sees_all() ? 0 : config.policy.gpu.capabilities, config.grant.gpus.driver());
+        config.sees_all() ? 0 : config.policy[policy::Key::kGpuCapabilities].number,
+        config.grant.gpus.driver());
     if (!host::IsKnownDriver(config.grant.gpus.driver_version())) {
       std::ranges::copy(nvidia::kTrappedAtAnySize, std::back_inserter(options.gpu_requests));
     }

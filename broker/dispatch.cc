@@ -45,11 +45,11 @@ void Attach(const Call& call) {
     return;
   }
   protocol::Mailbox& mailbox = (*session)->mailbox();
-  const policy::Rules& rules = call.sandbox.config.policy.rules;
+  const policy::Rules& rules = call.sandbox.config.rules;
   static_assert(sizeof rules <= sizeof mailbox.rules);
   std::memcpy(mailbox.rules.data(), &rules, sizeof rules);
   mailbox.early_check = call.sandbox.config.early_check();
-  mailbox.hides_dmabuf = call.sandbox.config.policy.enforce && !rules.dmabuf;
+  mailbox.hides_dmabuf = call.sandbox.config.policy.enforce() && !rules.dmabuf;
   call.listener->ReplyWithFd(call.notification.id, (*session)->mailbox_fd(), true);
 }
 

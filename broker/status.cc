@@ -20,9 +20,9 @@ Json Describe(Sandbox& sandbox, pid_t first_process) {
                  {"program", audit::Identity::Of(first_process).program},
                  {"policy_file", config.policy_path},
                  {"policy", config.policy_hash},
-                 {"mode", config.learning         ? "learn"
-                          : config.policy.enforce ? "enforce"
-                                                  : "audit"},
+                 {"mode", config.learning           ? "learn"
+                          : config.policy.enforce() ? "enforce"
+                                                    : "audit"},
                  {"devices", Json::array()},
                  {"rdma_processes", sandbox.sessions.All().size()},
                  {"limits", Json::object()}};
@@ -33,12 +33,11 @@ Json Describe(Sandbox& sandbox, pid_t first_process) {
   for (const grant::GrantedGpu& gpu : config.grant.gpus.gpus()) {
     if (gpu.granted) status["gpus"].push_back(gpu.index);
   }
-  for (const policy::Word& word : policy::kLimits) {
-    if (const std::optional<uint64_t>& limit = config.policy.limits[word.value]) {
-      status["limits"][word.name.c_str()] = {
-          {"used", sandbox.ledger.Used(static_cast<verbs::Resource>(word.value))},
-          {"limit", *limit}};
-    }
+  for (const policy::KeyRow& row : policy::kKeys) {
+    if (!row.IsLimit() || !config.policy.Has(row.key)) continue;
+    status["limits"][std::string(row.short_name())] = {
+        {"used", sandbox.ledger.Used(row.syntax.resource)},
+        {"limit", config.policy[row.key].number}};
   }
   status.update(sandbox.auditor.Summary());
   return status;

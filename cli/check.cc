@@ -16,38 +16,33 @@
 #include "cli/reports.h"
 #include "host/nodes.h"
 #include "host/port.h"
+#include "policy/explain.h"
+#include "policy/types.h"
 #include "policy/values.h"
-#include "policy/wording.h"
 #include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
 
+using policy::Key;
 using policy::Policy;
-using policy::Rule;
 
 // Null stands for "any".
+Json Setting(const policy::KeyRow& row, const policy::Value& value) {
+  using policy::Shown;
+  const Shown shown = policy::TypeOf(row.key).shown;
+  if (value.unbounded) return nullptr;
+  if (shown == Shown::kEntries) return value.entries;
+  if (shown == Shown::kWords) return policy::WordsIn(value.number, row.syntax.words);
+  return shown == Shown::kBoolean ? Json(value.number != 0) : Json(value.number);
+}
+
 Json Settings(const Policy& policy) {
-  const policy::Rules& rules = policy.rules;
-  Json settings = {
-      {"rdma.devices", policy.devices ? Json(*policy.devices) : Json()},
-      {"rdma.qp_types", policy::WordsIn(rules.qp_types, policy::kQpTypeWords)},
-      {"rdma.remote_access", policy::WordsIn(rules.remote_access, policy::kRemoteRights)}};
-  for (const Rule rule : {Rule::kPeers, Rule::kSources, Rule::kPkeys, Rule::kTrafficClasses,
-                          Rule::kServiceLevels, Rule::kImexChannels}) {
-    settings[policy::KeyOf({.rule = rule})] =
-        policy.Has(rule) ? Json(policy.listed.at(rule).written) : Json();
+  Json settings;
+  for (const policy::KeyRow& row : policy::kKeys) {
+    if (policy::TypeOf(row.key).shown == policy::Shown::kNothing) continue;
+    settings[policy::NameOf(row.key)] = Setting(row, policy[row.key]);
   }
-  for (const Rule rule : {Rule::kRdmaCm, Rule::kDevx, Rule::kFlowSteering, Rule::kDmabuf,
-                          Rule::kPeermem, Rule::kStorage, Rule::kGdrcopy}) {
-    settings[policy::KeyOf({.rule = rule})] = policy.Allows({.rule = rule});
-  }
-  for (const policy::Word& word : policy::kLimits) {
-    const std::optional<uint64_t>& limit = policy.limits[word.value];
-    settings[absl::StrCat("rdma.limits.", word.name.c_str())] = limit ? Json(*limit) : Json();
-  }
-  settings["gpu.devices"] = policy.gpu.devices ? Json(*policy.gpu.devices) : Json();
-  settings["gpu.capabilities"] = policy::WordsIn(policy.gpu.capabilities, policy::kCapabilityWords);
   return settings;
 }
 
@@ -62,7 +57,7 @@ Json Nodes(const Policy& policy, const grant::RdmaGrant& grant) {
     nodes.push_back({{"path", path}, {"state", state}, {"what", what}});
   };
   const auto state = [&](bool granted) {
-    return granted || !policy.enforce ? "mediated" : "hidden";
+    return granted || !policy.enforce() ? "mediated" : "hidden";
   };
   for (const host::HostNode& node : host::HostNodes()) {
     const std::filesystem::path path = node.path;
@@ -86,11 +81,11 @@ void AddGpuNodes(const Policy& policy, const grant::GpuGrant& gpus, Json& nodes)
   for (const host::HostNode& found : host::HostNodes()) {
     if (found.path.starts_with(host::kNodeFolder)) continue;
     const std::optional<grant::GpuNode> node = gpus.Find(policy, found.number);
-    const bool shown = node && gpus.reachable() && (node->granted || !policy.enforce);
-    const std::string what =
-        !node        ? "no policy grants it"
-        : node->need ? absl::StrCat(policy::KeyOf(*node->need), " ", policy::ValueOf(*node->need))
-                     : "goes with any GPU";
+    const bool shown = node && gpus.reachable() && (node->granted || !policy.enforce());
+    const std::string what = !node        ? "no policy grants it"
+                             : node->need ? absl::StrCat(policy::NameOf(node->need->key), " ",
+                                                         policy::ValueOf(*node->need))
+                                          : "goes with any GPU";
     nodes.push_back({{"path", found.path},
                      {"state", !shown                   ? "hidden"
                                : node->passed_through() ? "passed through"
@@ -102,7 +97,7 @@ void AddGpuNodes(const Policy& policy, const grant::GpuGrant& gpus, Json& nodes)
 std::vector<std::string> AllNotes(const Policy& policy, const grant::RdmaGrant& grant) {
   std::vector<std::string> notes = policy::Notes(policy);
   notes.insert(notes.end(), grant.warnings().begin(), grant.warnings().end());
-  if (!policy.Has(Rule::kPeers) || !policy.listed.at(Rule::kPeers).numbers.empty()) return notes;
+  if (!policy.Has(Key::kPeers) || !policy[Key::kPeers].numbers.empty()) return notes;
   for (const grant::GrantedDevice& device : grant.initial()) {
     if (device.granted &&
         std::ranges::any_of(host::Port::AllOf(device), &host::Port::IsInfiniBand)) {
@@ -115,8 +110,9 @@ std::vector<std::string> AllNotes(const Policy& policy, const grant::RdmaGrant& 
 }
 
 std::string Show(const std::string& key, const Json& value) {
-  if (value.is_null()) return key.starts_with("rdma.limits") ? "no limit" : "any";
-  if (key.ends_with("pinned_memory")) return policy::FormatSize(value);
+  const policy::KeyRow& row = *std::ranges::find(policy::kKeys, key, &policy::KeyRow::name);
+  if (value.is_null()) return row.IsLimit() ? "no limit" : "any";
+  if (row.IsLimit()) return policy::ValueOf({.key = row.key, .value = value});
   if (!value.is_array()) return value.dump();
   constexpr size_t kMostShown = 8;
   std::vector<std::string> items = value;
@@ -176,7 +172,7 @@ int Check(const std::string& policy_path, const std::string& against, Output out
   grant::SettleDmabuf(policy, grant);
   Json report = {{"version", 1},
                  {"policy", file->hash},
-                 {"mode", policy.enforce ? "enforce" : "audit"},
+                 {"mode", policy.enforce() ? "enforce" : "audit"},
                  {"settings", Settings(policy)},
                  {"nodes", Nodes(policy, grant)},
                  {"notes", AllNotes(policy, grant)}};

@@ -108,7 +108,7 @@ int Learn(const std::string& output, const std::vector<std::string>& accept,
   // The last key that the broker writes.
   const absl::StatusOr<policy::Policy> learnt =
       policy::ParsePolicy(policy::ReadPolicyText(draft).value_or(""), draft);
-  if (!learnt.ok() || !learnt->gpu.names_dmabuf) {
+  if (!learnt.ok() || !(*learnt)[policy::Key::kDmabuf].named) {
     return Fail(
         "nothing was learnt: the broker was killed, the sandbox still runs, or the disk is full");
   }

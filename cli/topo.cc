@@ -58,7 +58,7 @@ Topology Survey(const policy::Policy& policy, const broker::Options& options,
     topology.warnings.insert(topology.warnings.end(), list->begin(), list->end());
   }
   for (const grant::GrantedGpu& gpu : gpus.gpus()) {
-    if ((policy.enforce && !gpu.granted) || hidden(gpu.function)) continue;
+    if ((policy.enforce() && !gpu.granted) || hidden(gpu.function)) continue;
     topology.gpus.push_back({absl::StrCat("GPU", gpu.index), gpu.function,
                              absl::StrCat(gpu.model, gpu.uuid.empty() ? "" : " ", gpu.uuid)});
   }

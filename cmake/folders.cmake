@@ -18,7 +18,7 @@ add_folder(dmabuf USES base nvidia
   ALLOCATION_FREE abi)
 add_folder(host USES base nvidia)
 add_folder(policy USES base verbs nvidia
-  ALLOCATION_FREE names need rules)
+  ALLOCATION_FREE key_row keys need rules words)
 add_folder(sysfs_overlay USES base host
   ALLOCATION_FREE name_filter view)
 add_folder(sandbox USES base protocol host verbs nvidia

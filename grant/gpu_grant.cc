@@ -6,33 +6,34 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "policy/values.h"
 
 namespace rdmashim::grant {
 namespace {
 
 using nvidia::NodeKind;
+using policy::Key;
 using policy::Need;
-using policy::Rule;
 
 // What a program looks for to learn that it has a feature, below /sys and /proc.
 struct ModuleFile {
-  Rule rule;
+  Key key;
   const char* path;
 };
 constexpr auto kModuleFiles = std::to_array<ModuleFile>({
-    {Rule::kPeermem, "/sys/module/nvidia_peermem"},
-    {Rule::kPeermem, "/sys/module/nv_peer_mem"},
-    {Rule::kPeermem, "/sys/kernel/mm/memory_peers"},
-    {Rule::kStorage, "/sys/module/nvidia_fs"},
-    {Rule::kStorage, "/proc/driver/nvidia-fs"},
-    {Rule::kGdrcopy, "/sys/module/gdrdrv"},
-    {Rule::kGdrcopy, "/proc/driver/gdrdrv"},
+    {Key::kPeermem, "/sys/module/nvidia_peermem"},
+    {Key::kPeermem, "/sys/module/nv_peer_mem"},
+    {Key::kPeermem, "/sys/kernel/mm/memory_peers"},
+    {Key::kStorage, "/sys/module/nvidia_fs"},
+    {Key::kStorage, "/proc/driver/nvidia-fs"},
+    {Key::kGdrcopy, "/sys/module/gdrdrv"},
+    {Key::kGdrcopy, "/proc/driver/gdrdrv"},
 });
 
 }  // namespace
 
 Need GrantedGpu::AsNeed() const {
-  return {.rule = Rule::kGpuDevices, .value = index, .device = uuid, .pci_address = pci_address};
+  return {.key = Key::kGpuDevices, .value = index, .device = uuid, .pci_address = pci_address};
 }
 
 GpuGrant::GpuGrant(const policy::Policy& policy, const std::vector<std::string>& wanted,
@@ -48,8 +49,8 @@ GpuGrant::GpuGrant(const policy::Policy& policy, const std::vector<std::string>&
       gpu.granted &= gpu.minor && std::ranges::count(*nodes, gpu.node_number()) != 0;
     }
   }
-  reachable_ = policy.enforce ? Any() : !gpus_.empty();
-  for (const auto& list : {policy.gpu.devices.value_or(std::vector<std::string>{}), wanted}) {
+  reachable_ = policy.enforce() ? Any() : !gpus_.empty();
+  for (const auto& list : {policy[Key::kGpuDevices].entries, wanted}) {
     for (const std::string& name : list) {
       if (std::ranges::any_of(gpus_, [&](const GrantedGpu& gpu) {
             return policy::GpuMatches(name, gpu.AsNeed());
@@ -86,7 +87,7 @@ std::vector<unsigned> GpuGrant::GuardedMajors(const policy::Policy& policy,
   for (const nvidia::Major& major : majors) {
     const std::optional<GpuNode> node =
         Judge(policy, nvidia::FindNode(majors, makedev(major.number, 0)));
-    if (!node || !node->passed_through() || (policy.enforce && !node->granted)) {
+    if (!node || !node->passed_through() || (policy.enforce() && !node->granted)) {
       guarded.push_back(major.number);
     }
   }
@@ -120,16 +121,16 @@ std::optional<GpuNode> GpuGrant::Judge(const policy::Policy& policy,
     case NodeKind::kCapability:
       return GrantsCapability(node.minor) ? std::optional(node) : std::nullopt;
     case NodeKind::kModeset:
-      node.need = {.rule = Rule::kGpuCapabilities, .value = nvidia::kGraphics};
+      node.need = {.key = Key::kGpuCapabilities, .value = nvidia::kGraphics};
       break;
     case NodeKind::kImexChannel:
-      node.need = {.rule = Rule::kImexChannels, .value = node.minor};
+      node.need = {.key = Key::kImexChannels, .value = node.minor};
       break;
     case NodeKind::kStorage:
-      node.need = {.rule = Rule::kStorage};
+      node.need = {.key = Key::kStorage};
       break;
     case NodeKind::kGdrcopy:
-      node.need = {.rule = Rule::kGdrcopy};
+      node.need = {.key = Key::kGdrcopy};
       break;
     case NodeKind::kShared:
       break;
@@ -141,7 +142,7 @@ std::optional<GpuNode> GpuGrant::Judge(const policy::Policy& policy,
 void GpuGrant::Narrow(const policy::Policy& policy, sysfs::Selection& selection) const {
   if (gpus_.empty()) return;
   for (const std::string& name : nvidia::NodeNames()) selection.node_names.push_back(name);
-  if (!policy.enforce) return;
+  if (!policy.enforce()) return;
   const std::string top = ParentOf(root_);
   const bool all = std::ranges::all_of(gpus_, &GrantedGpu::granted);
   const std::vector<std::string> switches =
@@ -156,8 +157,8 @@ void GpuGrant::Narrow(const policy::Policy& policy, sysfs::Selection& selection)
     selection.hidden_paths.push_back(
         absl::StrCat(top, "/proc/driver/nvidia/gpus/", gpu.pci_address));
   }
-  for (const auto& [rule, path] : kModuleFiles) {
-    if (!Any() || !policy.Allows({.rule = rule})) selection.hidden_paths.push_back(top + path);
+  for (const auto& [key, path] : kModuleFiles) {
+    if (!Any() || !policy.Allows({.key = key})) selection.hidden_paths.push_back(top + path);
   }
 }
 

@@ -10,8 +10,11 @@ namespace {
 std::vector<RdmaGrant::Patterns> DeviceLists(const policy::Policy& policy,
                                              const Narrowing& narrowing) {
   std::vector<RdmaGrant::Patterns> lists;
-  if (policy.devices) lists.push_back(*policy.devices);
-  if (policy.ceiling && policy.ceiling->devices) lists.push_back(*policy.ceiling->devices);
+  for (const policy::Policy* layer : {&policy, policy.ceiling.get()}) {
+    if (layer != nullptr && layer->Has(policy::Key::kDevices)) {
+      lists.push_back((*layer)[policy::Key::kDevices].entries);
+    }
+  }
   if (!narrowing.devices.empty()) lists.push_back(narrowing.devices);
   return lists;
 }
@@ -53,7 +56,7 @@ bool Grant::IsLeftOut(dev_t number) const {
 
 NodeState Grant::StateOf(const policy::Policy& policy, dev_t number) const {
   const auto state = [&](bool granted) {
-    return granted || !policy.enforce ? NodeState::kShown : NodeState::kHidden;
+    return granted || !policy.enforce() ? NodeState::kShown : NodeState::kHidden;
   };
   if (IsLeftOut(number)) return NodeState::kUnknown;
   if (const std::optional<GpuNode> gpu = FindGpuNode(policy, number)) return state(gpu->granted);
@@ -70,7 +73,7 @@ sysfs::Selection Grant::Selection(const policy::Policy& policy) const {
     }
   }
   gpus.Narrow(policy, selection);
-  if (!policy.enforce) return selection;
+  if (!policy.enforce()) return selection;
   if (rdma.restricted()) {
     selection.node_names.insert(selection.node_names.end(), {"uverbs0", "rdma_cm"});
     selection.devices.emplace();
@@ -78,9 +81,9 @@ sysfs::Selection Grant::Selection(const policy::Policy& policy) const {
       if (device.granted) selection.devices->push_back(device.name);
     }
   }
-  if (policy.Has(policy::Rule::kSources)) {
+  if (policy.Has(policy::Key::kSources)) {
     selection.gids.emplace();
-    for (const auto& [first, last] : policy.listed.at(policy::Rule::kSources).addresses.ranges()) {
+    for (const auto& [first, last] : policy[policy::Key::kSources].addresses.ranges()) {
       selection.gids->push_back({first, last});
     }
   }
@@ -88,8 +91,8 @@ sysfs::Selection Grant::Selection(const policy::Policy& policy) const {
 }
 
 void SettleDmabuf(policy::Policy& policy, const RdmaGrant& rdma) {
-  if (policy.gpu.names_dmabuf) return;
-  policy.rules.dmabuf = std::ranges::any_of(rdma.initial(), &GrantedDevice::granted);
+  policy::Value& dmabuf = policy[policy::Key::kDmabuf];
+  if (!dmabuf.named) dmabuf.number = std::ranges::any_of(rdma.initial(), &GrantedDevice::granted);
 }
 
 }  // namespace rdmashim::grant

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "policy/policy.h"
+#include "policy/values.h"
 
 namespace rdmashim::grant {
 namespace {

@@ -50,7 +50,7 @@ struct Process {
   uint64_t session;
   bool early_check;
   policy::Rules rules;
-  std::array<std::atomic<uint64_t>, static_cast<size_t>(policy::Rule::kCount)> refusals;
+  std::array<std::atomic<uint64_t>, static_cast<size_t>(policy::Key::kCount)> refusals;
 
   std::atomic<uint32_t> busy_slots;  // a futex: a bit for each slot
   std::atomic<uint32_t> slot_waiters;

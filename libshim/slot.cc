@@ -61,7 +61,7 @@ Result Slot::CheckEarly(const verbs::Request& request) const {
   const std::optional<policy::Need> need = policy::FirstRefused(process_.rules, request);
   if (!need) return 0;
   if (need->probe) return -need->Error();
-  const uint64_t count = ++process_.refusals[static_cast<size_t>(need->rule)];
+  const uint64_t count = ++process_.refusals[static_cast<size_t>(need->key)];
   constexpr uint64_t kSentOneByOne = 10;
   uint64_t round = kSentOneByOne;
   while (round < count) round *= 10;

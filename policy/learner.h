@@ -1,12 +1,11 @@
 // Turns the needs of a run into the tightest policy that allows them.
 #pragma once
 
-#include <map>
+#include <array>
 #include <set>
 #include <string>
 
 #include "policy/need.h"
-#include "policy/policy.h"
 
 namespace rdmashim::policy {
 
@@ -18,12 +17,14 @@ class Learner {
   [[nodiscard]] std::string Write() const;
 
  private:
-  [[nodiscard]] std::string Table(const std::string& name) const;
-  [[nodiscard]] std::string List(Rule rule) const;
+  [[nodiscard]] std::string ValueText(const KeyRow& row) const;
 
-  std::map<Rule, std::set<std::string>> values_;
-  std::set<std::string> devices_opened_;
-  Limits peaks_;
+  struct Seen {
+    std::set<std::string> used;
+    std::set<std::string> probed;
+    uint64_t peak = 0;
+  };
+  std::array<Seen, kKeyCount> seen_;
 };
 
 }  // namespace rdmashim::policy

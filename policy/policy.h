@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,61 +14,60 @@
 
 namespace rdmashim::policy {
 
-// Indexed by verbs::Resource. Absent: no limit.
-using Limits = std::array<std::optional<uint64_t>, static_cast<size_t>(verbs::Resource::kCount)>;
-
-// What a rule of paths lists: addresses, numbers, or for peers both, the numbers being LIDs.
-struct Listed {
-  RangeSet<verbs::Gid> addresses;
-  RangeSet<uint64_t> numbers;
+// What a policy holds under one key. Which fields count depends on the key's Type.
+struct Value {
+  bool named = false;                  // the file has the key
+  bool unbounded = false;              // it allows everything
+  uint64_t number = 0;                 // a limit, a choice, or the bits of some words
+  std::vector<std::string> entries{};  // of a list, as they are shown
+  RangeSet<verbs::Gid> addresses{};
+  RangeSet<uint64_t> numbers{};  // for peers, the LIDs
   bool self = false;
-  std::vector<std::string> written;  // each entry, as it is shown
 };
 
-struct GpuRules {
-  std::optional<std::vector<std::string>> devices;  // indexes, UUIDs, PCI addresses; absent: all
-  uint32_t capabilities = nvidia::kAny;
-  bool names_dmabuf = false;  // if not, Rules::dmabuf is settled once the devices are known
-  bool peermem = true;
-  bool storage = true;
-  bool gdrcopy = true;
-};
+class Policy {
+ public:
+  // The default policy.
+  Policy();
 
-// Default-constructed, it is the default policy.
-struct Policy {
-  // Fixed rules allow nothing. A limit allows a need whose level is within it.
+  const Value& operator[](Key key) const { return values_[static_cast<size_t>(key)]; }
+  Value& operator[](Key key) { return values_[static_cast<size_t>(key)]; }
+
+  // Whether this policy and its ceiling both do. Fixed rules allow nothing.
   [[nodiscard]] bool Allows(const Need& need) const;
 
-  [[nodiscard]] bool Has(Rule rule) const { return listed.contains(rule); }
-
+  // Whether the key bounds anything.
+  [[nodiscard]] bool Has(Key key) const { return !(*this)[key].unbounded; }
+  // Whether it has any list of addresses or numbers.
+  [[nodiscard]] bool ListsAddressesOrNumbers() const;
   // Whether it has a rule that an unconnected QP would defeat.
   [[nodiscard]] bool RestrictsPaths() const;
 
+  [[nodiscard]] std::optional<uint64_t> Limit(verbs::Resource resource) const;
+
+  // `guarantee` is a bit of kGuarantees.
+  [[nodiscard]] bool Accepts(uint32_t guarantee) const {
+    return ((*this)[Key::kAccept].number & guarantee) != 0;
+  }
   [[nodiscard]] bool AcceptsDriver(const std::string& version) const;
 
-  bool enforce = true;                              // false: audit mode
-  uint32_t accepted = 0;                            // bits of kGuarantees
-  std::vector<std::string> accepted_drivers;        // NVIDIA versions or branches
-  std::optional<std::vector<std::string>> devices;  // names, globs, PCI addresses; absent: all
-  Rules rules;
-  bool names_qp_types = false;
-  std::map<Rule, Listed> listed;  // a rule that is absent allows everything
-  Limits limits;
-  GpuRules gpu;
+  // False in audit mode.
+  [[nodiscard]] bool enforce() const { return (*this)[Key::kMode].number != 0; }
+  [[nodiscard]] bool audit_all() const { return (*this)[Key::kAuditRecord].number != 0; }
+  // A path, or kSyslog; empty if there is no log.
+  [[nodiscard]] std::string audit_file() const {
+    return Has(Key::kAuditFile) ? (*this)[Key::kAuditFile].entries[0] : "";
+  }
 
-  std::string audit_file;  // empty: none
-  bool audit_all = false;
+  // The part that the shim can judge by.
+  [[nodiscard]] Rules FlatRules() const;
+
   std::shared_ptr<const Policy> ceiling;  // which has none itself
 
  private:
-  [[nodiscard]] bool AllowsByItself(const Need& need) const;
+  std::array<Value, kKeyCount> values_;
 };
 
 inline constexpr std::string_view kSyslog = "syslog";
-
-bool DeviceMatches(const std::string& pattern, std::string_view name, std::string_view pci_address);
-
-// `gpu` is a need under Rule::kGpuDevices.
-bool GpuMatches(const std::string& pattern, const Need& gpu);
 
 }  // namespace rdmashim::policy

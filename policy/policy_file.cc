@@ -19,10 +19,10 @@ absl::StatusOr<PolicyFile> ReadPolicy(const std::string& path) {
   if (!text.ok()) return text.status();
   absl::StatusOr<Policy> policy = ParsePolicy(*text, path);
   if (!policy.ok()) return policy.status();
-  // The broker leaves the program's folder.
+  // The broker changes to /, where a relative path would name another file.
   std::error_code error;
-  if (!policy->audit_file.empty() && policy->audit_file != kSyslog) {
-    policy->audit_file = std::filesystem::absolute(policy->audit_file, error);
+  if (policy->Has(Key::kAuditFile) && policy->audit_file() != kSyslog) {
+    (*policy)[Key::kAuditFile].entries = {std::filesystem::absolute(policy->audit_file(), error)};
   }
   if (error) {
     return absl::ErrnoToStatus(error.value(), "cannot place audit.file; give an absolute path");
@@ -42,16 +42,15 @@ absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path, bool learning) {
   absl::StatusOr<PolicyFile> file =
       ReadPolicy(path.empty() && has_ceiling && !learning ? kCeilingPath : path);
   if (!file.ok()) return file;
-  if (learning) {
-    Rules& rules = file->policy.rules;
-    rules.qp_types = UINT32_MAX;
-    rules.devx = rules.flow_steering = file->policy.gpu.names_dmabuf = true;
-  }
-  if (path.empty() && !learning) {
-    // What the default policy leaves out must be asked for, also where the ceiling has it.
-    Rules& rules = file->policy.rules;
-    rules.qp_types &= ~kRawPacket;
-    rules.devx = rules.flow_steering = false;
+  for (const KeyRow& row : kKeys) {
+    if (row.syntax.type != Type::kSwitch && row.syntax.type != Type::kWords) continue;
+    Value& value = file->policy[row.key];
+    if (learning) {
+      value = {.named = row.syntax.type == Type::kSwitch, .number = UINT32_MAX};
+    } else if (path.empty()) {
+      // What the default policy leaves out must be asked for, also where the ceiling has it.
+      value.number &= *row.fallback;
+    }
   }
   if (!has_ceiling || file->path == kCeilingPath) return file;
   absl::StatusOr<PolicyFile> ceiling = ReadPolicy(kCeilingPath);

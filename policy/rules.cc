@@ -78,18 +78,18 @@ RequestedFeatures::RequestedFeatures(const Rules& rules, const Request& request)
 }
 
 bool Rules::Allows(const Need& need) const {
-  switch (need.rule) {
-    case Rule::kQpTypes:
+  switch (need.key) {
+    case Key::kQpTypes:
       return (qp_types & need.value) != 0;
-    case Rule::kRemoteAccess:
+    case Key::kRemoteAccess:
       return (remote_access & need.value) != 0;
-    case Rule::kRdmaCm:
+    case Key::kRdmaCm:
       return rdma_cm;
-    case Rule::kDevx:
+    case Key::kDevx:
       return devx;
-    case Rule::kDmabuf:
+    case Key::kDmabuf:
       return dmabuf;
-    case Rule::kFlowSteering:
+    case Key::kFlowSteering:
       return flow_steering;
     default:
       return false;

@@ -7,19 +7,20 @@
 #include <optional>
 #include <type_traits>
 
-#include "policy/names.h"
 #include "policy/need.h"
+#include "policy/words.h"
 #include "verbs/request.h"
 
 namespace rdmashim::policy {
 
+// The broker copies this into the mailbox, so a change to it needs a new protocol::kVersion.
 struct Rules {
-  uint32_t qp_types = kRc | kUc | kUd | kXrc | kDriverType;
-  uint32_t remote_access = verbs::kAccessAllRemote;
-  bool rdma_cm = true;
-  bool devx = false;
-  bool flow_steering = false;
-  bool dmabuf = true;
+  uint32_t qp_types = *RowOf(Key::kQpTypes).fallback;
+  uint32_t remote_access = *RowOf(Key::kRemoteAccess).fallback;
+  bool rdma_cm = RowOf(Key::kRdmaCm).fallback != 0U;
+  bool devx = RowOf(Key::kDevx).fallback != 0U;
+  bool flow_steering = RowOf(Key::kFlowSteering).fallback != 0U;
+  bool dmabuf = RowOf(Key::kDmabuf).fallback != 0U;
 
   // Addresses that nothing may register: the sealed window.
   uint64_t reserved_begin = 0;
@@ -39,17 +40,17 @@ struct RequestedFeatures {
 
   template <typename Visitor>
   void ForEachNeed(Visitor visit) const {
-    if (reserved) visit(Need{.rule = Rule::kWindow});
-    if (dmabuf) visit(Need{.rule = Rule::kDmabuf, .probe = probe});
+    if (reserved) visit(Need{.key = Key::kWindow});
+    if (dmabuf) visit(Need{.key = Key::kDmabuf, .probe = probe});
     for (const Word& type : kQpTypeWords) {
-      if ((qp_types & type.value) != 0) visit(Need{.rule = Rule::kQpTypes, .value = type.value});
+      if ((qp_types & type.value) != 0) visit(Need{.key = Key::kQpTypes, .value = type.value});
     }
     for (const Word& right : kRemoteRights) {
       if ((rights & right.value) == 0) continue;
-      visit(Need{.rule = Rule::kRemoteAccess, .value = right.value, .error = error});
+      visit(Need{.key = Key::kRemoteAccess, .value = right.value, .error = error});
     }
-    if (devx) visit(Need{.rule = Rule::kDevx, .probe = probe});
-    if (flow_steering) visit(Need{.rule = Rule::kFlowSteering});
+    if (devx) visit(Need{.key = Key::kDevx, .probe = probe});
+    if (flow_steering) visit(Need{.key = Key::kFlowSteering});
   }
 
   uint32_t qp_types = 0;

@@ -1,6 +1,8 @@
 #include "policy/values.h"
 
 #include <arpa/inet.h>
+#include <fnmatch.h>
+#include <strings.h>
 
 #include <charconv>
 
@@ -34,6 +36,14 @@ uint64_t UnitBytes(absl::string_view unit) {
   uint64_t bytes = 1;
   for (size_t i = 0; i <= power; ++i) bytes *= rest == "b" ? 1000 : 1024;
   return bytes;
+}
+
+// The domain may be left out, or have the eight digits that nvidia-smi prints.
+bool AddressMatches(const std::string& pattern, std::string_view pci_address) {
+  const std::string address(pci_address);
+  return !address.empty() && (strcasecmp(pattern.c_str(), address.c_str()) == 0 ||
+                              strcasecmp(("0000:" + pattern).c_str(), address.c_str()) == 0 ||
+                              strcasecmp(pattern.c_str(), ("0000" + address).c_str()) == 0);
 }
 
 }  // namespace
@@ -143,6 +153,17 @@ absl::StatusOr<std::string> ParseGpu(const std::string& text) {
   if (uuid) return "GPU" + plain.substr(3);
   if (address) return plain;
   return absl::InvalidArgumentError(R"(indexes, whole UUIDs ("GPU-...") or PCI addresses)");
+}
+
+bool DeviceMatches(const std::string& pattern, std::string_view name,
+                   std::string_view pci_address) {
+  return fnmatch(pattern.c_str(), std::string(name).c_str(), 0) == 0 ||
+         AddressMatches(pattern, pci_address);
+}
+
+bool GpuMatches(const std::string& pattern, const Need& gpu) {
+  return pattern == std::to_string(gpu.value) || AddressMatches(pattern, gpu.pci_address) ||
+         (!gpu.device.empty() && strcasecmp(pattern.c_str(), std::string(gpu.device).c_str()) == 0);
 }
 
 }  // namespace rdmashim::policy

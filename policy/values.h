@@ -8,8 +8,9 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "policy/names.h"
+#include "policy/need.h"
 #include "policy/range_set.h"
+#include "policy/words.h"
 #include "verbs/address.h"
 
 namespace rdmashim::policy {
@@ -39,5 +40,11 @@ std::vector<std::string> WordsIn(uint32_t bits, std::span<const Word> words);
 
 // An index, a UUID or a PCI address, as GpuMatches wants it.
 absl::StatusOr<std::string> ParseGpu(const std::string& text);
+
+// `pattern` is a name, a glob or a PCI address.
+bool DeviceMatches(const std::string& pattern, std::string_view name, std::string_view pci_address);
+
+// `gpu` is a need under Key::kGpuDevices.
+bool GpuMatches(const std::string& pattern, const Need& gpu);
 
 }  // namespace rdmashim::policy

@@ -20,7 +20,8 @@ bool IsConfined();
 bool EnterNewSandbox(const char* program, std::span<const char* const> arguments,
                      const char* log_level, verbs::Text& error);
 
-// The second half of that: applies what the broker sent to this process and returns the seccomp listener.
+// The second half of that: applies what the broker sent to this process and returns the seccomp
+// listener.
 UniqueFd Confine(const protocol::Confinement& confinement, int ruleset, verbs::Text& error);
 
 // Its last step alone, for an OCI runtime, which keeps its privileges.

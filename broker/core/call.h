@@ -21,7 +21,7 @@ struct Sandbox {
   Sandbox(std::string id, Config settled, std::optional<audit::AuditLog> log)
       : config(std::move(settled)),
 
-        auditor(std::move(id), config.policy_hash, std::move(log), config.policy.audit_all),
+        auditor(std::move(id), config.policy_hash, std::move(log), config.policy.audit_all()),
         ledger(config.policy, config.sees_all()),
         sessions(loop) {}
 

@@ -18,10 +18,12 @@ namespace rdmashim::broker {
 
 struct Config {
   // Whether needs are worked out even where no rule asks for them.
-  [[nodiscard]] bool sees_all() const { return learning || policy.audit_all; }
+  [[nodiscard]] bool sees_all() const { return learning || policy.audit_all(); }
   // Whether the shim may refuse repeats by itself, unrecorded.
-  [[nodiscard]] bool early_check() const { return policy.enforce && policy.audit_file.empty(); }
-  [[nodiscard]] bool hides_devices() const { return policy.enforce && grant.rdma.restricted(); }
+  [[nodiscard]] bool early_check() const {
+    return policy.enforce() && !policy.Has(policy::Key::kAuditFile);
+  }
+  [[nodiscard]] bool hides_devices() const { return policy.enforce() && grant.rdma.restricted(); }
 
   // 0 if the sandbox has this node; -ENOENT if it is hidden; -ENODEV if it is none of ours.
   [[nodiscard]] Result LookUpNode(dev_t number) const {
@@ -34,6 +36,7 @@ struct Config {
   }
 
   policy::Policy policy;
+  policy::Rules rules;  // the policy's, and the sealed window's addresses
   std::string policy_path;
   std::string policy_hash;
   std::vector<uint64_t> fingerprints;  // by which a nested launch names the same policy

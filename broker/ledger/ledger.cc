@@ -56,8 +56,8 @@ Ledger::Ledger(const policy::Policy& policy, bool count_all)
     : policy_(policy),
       count_all_(count_all),
       contexts_([this](const Uverbs& file) { return PrepareRefund(file); }) {
-  for (const policy::Word& limit : policy::kLimits) {
-    counted_[limit.value] = count_all || policy.limits[limit.value].has_value();
+  for (const policy::KeyRow& row : policy::kKeys) {
+    if (row.IsLimit()) counted_[Index(row.syntax.resource)] = count_all || policy.Has(row.key);
   }
   if (counted_.any()) counted_.set(Index(Resource::kContext));  // see Contexts::ExpectContext
 }
@@ -90,9 +90,9 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call) {
   const bool pins = cost.region && Counts(Resource::kPinnedBytes);
   std::vector<policy::Need> levels;
   if (Counts(cost.object)) {
-    levels.push_back({.rule = policy::Rule::kLimits, .resource = cost.object});
+    levels.push_back({.key = policy::LimitOf(cost.object)});
   }
-  if (pins) levels.push_back({.rule = policy::Rule::kLimits, .resource = Resource::kPinnedBytes});
+  if (pins) levels.push_back({.key = policy::Key::kPinnedMemory});
 
   const std::lock_guard lock(mutex_);
   // A failed registration stays in the table until a recount. On-demand ones never reach the
@@ -103,15 +103,16 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call) {
   }
   bool allowed = true;
   for (policy::Need& need : levels) {
-    need.value = LevelWith(cost, need.resource);
+    const Resource resource = policy::RowOf(need.key).syntax.resource;
+    need.value = LevelWith(cost, resource);
     const bool over = !policy_.Allows(need);
-    if ((over && policy_.enforce) || ((over || count_all_) && stale_[Index(need.resource)])) {
-      Recount(need.resource);
-      need.value = LevelWith(cost, need.resource);
+    if ((over && policy_.enforce()) || ((over || count_all_) && stale_[Index(resource)])) {
+      Recount(resource);
+      need.value = LevelWith(cost, resource);
     }
     allowed &= policy_.Allows(need);
   }
-  if (!allowed && policy_.enforce) return levels;
+  if (!allowed && policy_.enforce()) return levels;
 
   if (Counts(cost.object)) ++objects_[Index(cost.object)];
   if (cost.object == Resource::kContext) contexts_.ExpectContext();

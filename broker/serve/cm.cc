@@ -41,7 +41,7 @@ void RequireCm(Vetting& vetting) {
   const verbs::Endpoint bound =
       verbs::ParseSockaddr(source.value_or(verbs::Bytes{})).value_or(verbs::Endpoint{});
   vetting.Require(
-      {.rule = policy::Rule::kRdmaCm,
+      {.key = policy::Key::kRdmaCm,
        .probe = !reaches_out && verbs::Load<sa_family_t>(*source) == AF_IB && bound.IsAny()});
 }
 
@@ -76,7 +76,7 @@ void ScreenEvent(const Call& call, CmChannel channel, std::span<std::byte> respo
 void NarrowRights(const Call& call, std::span<std::byte> response) {
   const policy::Policy& policy = call.sandbox.config.policy;
   auto attributes = verbs::Load<ib_uverbs_qp_attr>(response);
-  if (policy.enforce) attributes.qp_access_flags &= ~policy.rules.ForbiddenAccess();
+  if (policy.enforce()) attributes.qp_access_flags &= ~policy.FlatRules().ForbiddenAccess();
   call.session->Propose(attributes.qp_access_flags);
   verbs::Store(response, attributes);
 }

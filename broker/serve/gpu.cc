@@ -21,7 +21,7 @@ namespace {
 
 using nvidia::Escape;
 using nvidia::Subcommand;
-using policy::Rule;
+using policy::Key;
 
 constexpr const char* kNotInTables =
     "the tables lack it for this driver; if a stock program needs it, report this line";
@@ -30,7 +30,7 @@ void RequireCapability(Vetting& vetting, uint32_t capabilities, int error) {
   if (capabilities == nvidia::kNever) {
     vetting.Reject(error, "no policy allows it; run this outside the sandbox");
   } else if (capabilities != nvidia::kAny) {
-    vetting.Require({.rule = Rule::kGpuCapabilities, .value = capabilities, .error = error});
+    vetting.Require({.key = Key::kGpuCapabilities, .value = capabilities, .error = error});
   }
 }
 
@@ -116,7 +116,7 @@ Result VetEscape(const Call& call, const Escape& escape) {
   Vetting vetting(call, escape.name, {{"fd", call.fd}});
   RequireCapability(vetting, escape.capabilities, EINVAL);
   if (escape.subcommand == Subcommand::kExport)
-    vetting.Require({.rule = Rule::kDmabuf, .error = EINVAL});
+    vetting.Require({.key = Key::kDmabuf, .error = EINVAL});
   if (escape.subcommand == Subcommand::kExport || (inspected && IsNvidiaFd(call)))
     vetting.RejectAsDirect();
   return vetting.Finish();
@@ -144,7 +144,7 @@ Result Export(Vetting& vetting, const Escape& escape, const ExportFiles& files,
     vetting.Reject(EACCES, reason);
     return Result{status};
   };
-  vetting.Require({.rule = Rule::kDmabuf});
+  vetting.Require({.key = Key::kDmabuf});
   if (vetting.refused()) return nvidia::kNotSupported;
   const Config& config = call.sandbox.config;
   const std::optional<grant::GpuNode> node =

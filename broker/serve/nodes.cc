@@ -21,7 +21,7 @@ namespace {
 using Node = grant::RdmaNode;
 
 bool IsHidden(const Config& config, const Node& node) {
-  return config.policy.enforce && !node.granted;
+  return config.policy.enforce() && !node.granted;
 }
 
 // Runs `work`, which returns a Result, with the caller's rights to files.
@@ -128,7 +128,7 @@ Result Open(Vetting& vetting, const Node& node) {
 Result OpenGpu(const Call& call, const grant::GpuNode& node) {
   Vetting vetting(call, "open", {{"path", node.path}});
   if (node.need) vetting.Require(*node.need, node.granted);
-  if (call.sandbox.config.policy.enforce && !node.granted) {
+  if (call.sandbox.config.policy.enforce() && !node.granted) {
     vetting.Finish();
     return -ENOENT;
   }

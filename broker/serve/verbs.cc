@@ -30,7 +30,7 @@ bool Charge(Vetting& vetting, Notification notification) {
   const uint64_t ended = sandbox.sessions.ended();
   std::vector<policy::Need> levels = sandbox.ledger.Charge(cost, notification);
   const policy::Policy& policy = sandbox.config.policy;
-  if (policy.enforce &&
+  if (policy.enforce() &&
       !std::ranges::all_of(levels, [&](const auto& need) { return policy.Allows(need); })) {
     sandbox.sessions.EndExited();
     if (sandbox.sessions.ended() != ended) levels = sandbox.ledger.Charge(cost, notification);

@@ -21,10 +21,8 @@ constexpr auto kMaxima = std::to_array<std::pair<Resource, uint32_t DeviceAnswer
 });
 
 // Libraries size themselves by these. The extended answer begins with the plain one.
-void LowerMaxima(const policy::Limits& limits, std::span<std::byte> output) {
-  const auto limit = [&](Resource resource) {
-    return limits[static_cast<size_t>(resource)].value_or(UINT64_MAX);
-  };
+void LowerMaxima(const policy::Policy& policy, std::span<std::byte> output) {
+  const auto limit = [&](Resource resource) { return policy.Limit(resource).value_or(UINT64_MAX); };
   auto answer = verbs::Load<DeviceAnswer>(output);
   for (const auto& [resource, maximum] : kMaxima) {
     answer.*maximum = static_cast<uint32_t>(std::min<uint64_t>(answer.*maximum, limit(resource)));
@@ -35,7 +33,7 @@ void LowerMaxima(const policy::Limits& limits, std::span<std::byte> output) {
 
 // An entry begins with its GID.
 bool IsShown(const policy::Policy& policy, verbs::Bytes entry) {
-  return policy.Allows({.rule = policy::Rule::kSources, .address = verbs::Load<verbs::Gid>(entry)});
+  return policy.Allows({.key = policy::Key::kSources, .address = verbs::Load<verbs::Gid>(entry)});
 }
 
 void DropHiddenGids(const policy::Policy& policy, const verbs::Request& request,
@@ -61,11 +59,11 @@ void DropHiddenGids(const policy::Policy& policy, const verbs::Request& request,
 
 Result EditAnswer(const policy::Policy& policy, const verbs::Request& request,
                   std::span<std::byte> outputs) {
-  if (!policy.enforce) return 0;
+  if (!policy.enforce()) return 0;
   if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_QUERY_DEVICE)) ||
       request.Is(
           verbs::LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE))) {
-    LowerMaxima(policy.limits, verbs::OutputOf(request, outputs, UVERBS_ATTR_CORE_OUT));
+    LowerMaxima(policy, verbs::OutputOf(request, outputs, UVERBS_ATTR_CORE_OUT));
   }
   if (request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE))) {
     DropHiddenGids(policy, request, outputs);

@@ -11,7 +11,7 @@
 namespace rdmashim::broker {
 namespace {
 
-using policy::Rule;
+using policy::Key;
 using verbs::Endpoint;
 using verbs::Request;
 using verbs::Role;
@@ -62,7 +62,7 @@ grant::GrantedDevice DeviceOf(const Vetting& vetting, const Addresses& id) {
 void RequireDestination(Vetting& vetting, verbs::Bytes sockaddr) {
   const std::optional<Endpoint> peer = verbs::ParseSockaddr(sockaddr);
   if (!peer) return;
-  RequirePeer(vetting, {.rule = Rule::kPeers, .address = peer->gid}, [&] {
+  RequirePeer(vetting, {.key = Key::kPeers, .address = peer->gid}, [&] {
     // An address is a port's own if it can be bound there. On InfiniBand and iWARP no GID says so.
     Addresses bound{};
     return peer->IsAny() || (CmChannel::TryBind(sockaddr, bound) == 0 && bound.port_num != 0 &&
@@ -74,9 +74,9 @@ void RequireLocalEnd(Vetting& vetting, const Addresses& id) {
   const grant::GrantedDevice device = DeviceOf(vetting, id);
   vetting.RequireDevice(device);
   const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
-  if (source && !source->IsAny()) vetting.Require({.rule = Rule::kSources, .address = source->gid});
-  if (vetting.Cares(Rule::kPkeys) && host::Port(device, id.port_num).MayBeInfiniBand()) {
-    vetting.Require({.rule = Rule::kPkeys, .value = be16toh(id.pkey)});
+  if (source && !source->IsAny()) vetting.Require({.key = Key::kSources, .address = source->gid});
+  if (vetting.Cares(Key::kPkeys) && host::Port(device, id.port_num).MayBeInfiniBand()) {
+    vetting.Require({.key = Key::kPkeys, .value = be16toh(id.pkey)});
   }
 }
 
@@ -99,7 +99,7 @@ Result RequireOption(Vetting& vetting, const Addresses& id) {
   const Request& request = vetting.request();
   const verbs::Bytes value = request.FindAttribute(UVERBS_ATTR_UHW_IN)->payload;
   if (SetsTypeOfService(request)) {
-    vetting.Require({.rule = Rule::kTrafficClasses, .value = verbs::Load<uint8_t>(value)});
+    vetting.Require({.key = Key::kTrafficClasses, .value = verbs::Load<uint8_t>(value)});
   }
   if (OptionOf(request).level != RDMA_OPTION_IB) return 0;
   // This replaces the route, whatever address was resolved.
@@ -113,7 +113,7 @@ Result RequireOption(Vetting& vetting, const Addresses& id) {
         .traffic_class = record.traffic_class,
         .service_level = static_cast<uint8_t>(be16toh(record.qos_and_service_level) & 0xf)};
     RequirePath(vetting, port, path, record.sgid);
-    vetting.Require({.rule = Rule::kPkeys, .value = be16toh(record.pkey)});
+    vetting.Require({.key = Key::kPkeys, .value = be16toh(record.pkey)});
   }
   return 0;
 }
@@ -134,7 +134,7 @@ void RequireDefaultClass(Vetting& vetting, uint32_t number, const Addresses& id)
                                                             });
   const std::lock_guard lock(sandbox.classed_ids_mutex);
   if (iwarp && !sandbox.classed_ids.contains(number)) {
-    vetting.Require({.rule = Rule::kTrafficClasses});
+    vetting.Require({.key = Key::kTrafficClasses});
   }
 }
 
@@ -147,7 +147,7 @@ void RequireOwnQp(Vetting& vetting, const Addresses& id) {
       Credentials::Read(host::QpCreator(id.ibdev_index, id.port_num, number).value_or(0));
   const auto sessions = vetting.call().sandbox.sessions.All();
   if (!creator.ok() || std::ranges::count(sessions, creator->process, &Session::process) == 0) {
-    vetting.Require({.rule = Rule::kForeignQp, .value = number});
+    vetting.Require({.key = Key::kForeignQp, .value = number});
   }
 }
 
@@ -160,7 +160,8 @@ bool SetsTypeOfService(const Request& request) {
 }
 
 bool WatchesCm(const Config& config) {
-  return config.grant.rdma.restricted() || !config.policy.listed.empty() || config.sees_all() ||
+  return config.grant.rdma.restricted() || config.policy.ListsAddressesOrNumbers() ||
+         config.sees_all() ||
          std::ranges::any_of(config.grant.rdma.initial(), &host::RdmaDevice::iwarp);
 }
 

@@ -6,8 +6,8 @@ namespace rdmashim::broker {
 namespace {
 
 using host::Port;
+using policy::Key;
 using policy::Need;
-using policy::Rule;
 using verbs::Gid;
 using verbs::Role;
 
@@ -20,13 +20,13 @@ bool AnyGrantedPort(const Vetting& vetting, Predicate predicate) {
 }
 
 void RequireGid(Vetting& vetting, const Gid& gid) {
-  RequirePeer(vetting, {.rule = Rule::kPeers, .address = gid}, [&] {
+  RequirePeer(vetting, {.key = Key::kPeers, .address = gid}, [&] {
     return AnyGrantedPort(vetting, [&](const Port& port) { return port.HasGid(gid); });
   });
 }
 
 void RequireLid(Vetting& vetting, uint16_t lid) {
-  RequirePeer(vetting, {.rule = Rule::kPeers, .value = lid}, [&] {
+  RequirePeer(vetting, {.key = Key::kPeers, .value = lid}, [&] {
     return AnyGrantedPort(vetting, [&](const Port& port) { return port.HasLid(lid); });
   });
 }
@@ -38,11 +38,11 @@ bool SameSubnet(const Gid& one, const Gid& other) {
 }  // namespace
 
 void RequirePeer(Vetting& vetting, Need peer, const std::function<bool()>& is_self) {
-  if (!vetting.Cares(Rule::kPeers)) return;
+  if (!vetting.Cares(Key::kPeers)) return;
   const Config& config = vetting.call().sandbox.config;
   // An address of the port that `sources` withholds is another tenant's, and so not "self".
   const bool ours =
-      !peer.address || config.policy.Allows({.rule = Rule::kSources, .address = peer.address});
+      !peer.address || config.policy.Allows({.key = Key::kSources, .address = peer.address});
   if (ours && (config.sees_all() || !config.policy.Allows(peer))) peer.self = is_self();
   vetting.Require(peer);
 }
@@ -56,15 +56,15 @@ void RequirePath(Vetting& vetting, const Port& port, const verbs::Path& path,
     RequireGid(vetting, path.dgid);
   }
   if (source) {
-    vetting.Require({.rule = Rule::kSources, .address = source});
-    vetting.Require({.rule = Rule::kTrafficClasses, .value = path.traffic_class});
+    vetting.Require({.key = Key::kSources, .address = source});
+    vetting.Require({.key = Key::kTrafficClasses, .value = path.traffic_class});
   }
-  vetting.Require({.rule = Rule::kServiceLevels, .value = path.service_level});
+  vetting.Require({.key = Key::kServiceLevels, .value = path.service_level});
 }
 
 void RequirePaths(Vetting& vetting, const host::RdmaDevice& device) {
   const Config& config = vetting.call().sandbox.config;
-  if (config.policy.listed.empty() && !config.sees_all()) return;
+  if (!config.policy.ListsAddressesOrNumbers() && !config.sees_all()) return;
   const verbs::Request& request = vetting.request();
 
   request.ForEach(Role::kPath, [&](const verbs::Param& param, verbs::Bytes value) {
@@ -77,12 +77,12 @@ void RequirePaths(Vetting& vetting, const host::RdmaDevice& device) {
 
   // A later command can move the QP to another port, and keep the index. So it must do on them all.
   request.ForEach(Role::kPkeyIndex, [&](const verbs::Param& /*param*/, verbs::Bytes value) {
-    if (!vetting.Cares(Rule::kPkeys)) return;
+    if (!vetting.Cares(Key::kPkeys)) return;
     const std::vector<Port> ports = Port::AllOf(device);
-    if (ports.empty()) vetting.Require({.rule = Rule::kPkeys});
+    if (ports.empty()) vetting.Require({.key = Key::kPkeys});
     for (const Port& port : ports) {
       vetting.Require(
-          {.rule = Rule::kPkeys, .value = port.PkeyAt(verbs::Load<uint16_t>(value)).value_or(0)});
+          {.key = Key::kPkeys, .value = port.PkeyAt(verbs::Load<uint16_t>(value)).value_or(0)});
     }
   });
 

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <atomic>
 
-#include "policy/wording.h"
+#include "policy/explain.h"
 #include "verbs/describe.h"
 
 namespace rdmashim::broker {
 
+using policy::Key;
 using policy::Need;
-using policy::Rule;
 using verbs::Role;
 
 namespace {
@@ -59,7 +59,7 @@ void Vetting::Decode(Decoder decode) {
     return;
   }
   decoded_ = true;
-  policy::RequestedFeatures wants(call_.sandbox.config.policy.rules, request_);
+  policy::RequestedFeatures wants(call_.sandbox.config.rules, request_);
   // These rights are the kernel's idea, and in enforce mode have been narrowed to the policy's.
   const bool modifies_qp = request_.FindParam(Role::kQkey) != nullptr;
   if (modifies_qp && call_.session->WasProposed(request_.Number(Role::kAccess).value_or(0))) {
@@ -69,8 +69,8 @@ void Vetting::Decode(Decoder decode) {
   wants.ForEachNeed([&](const Need& need) { Require(need); });
 }
 
-bool Vetting::Cares(Rule rule) const {
-  return call_.sandbox.config.sees_all() || call_.sandbox.config.policy.Has(rule);
+bool Vetting::Cares(Key key) const {
+  return call_.sandbox.config.sees_all() || call_.sandbox.config.policy.Has(key);
 }
 
 void Vetting::Require(const Need& need) { Require(need, call_.sandbox.config.policy.Allows(need)); }
@@ -81,7 +81,7 @@ void Vetting::RequireDevice(const grant::GrantedDevice& device, bool probe, int 
 
 void Vetting::RequireKept(const grant::GrantedDevice& device, bool probe, int error) {
   device_ = &device;
-  Require({.rule = Rule::kDevices,
+  Require({.key = Key::kDevices,
            .device = device.name,
            .pci_address = device.pci_address,
            .probe = probe,
@@ -92,7 +92,7 @@ void Vetting::RequireKept(const grant::GrantedDevice& device, bool probe, int er
 void Vetting::Require(const Need& need, bool allowed) {
   needs_.push_back(need);
   if (allowed || refused()) return;
-  const bool enforced = call_.sandbox.config.policy.enforce || policy::IsFixed(need.rule);
+  const bool enforced = call_.sandbox.config.policy.enforce() || policy::RowOf(need.key).IsFixed();
   if (!enforced && (need.probe || verdict_ != audit::Verdict::kAllowed)) return;
   verdict_ = enforced ? audit::Verdict::kRefused : audit::Verdict::kWouldRefuse;
   cause_ = need;
@@ -101,7 +101,7 @@ void Vetting::Require(const Need& need, bool allowed) {
 
 Result Vetting::Reject(int error, std::string reason) {
   if (!refused()) reason_ = std::move(reason);
-  Require({.rule = Rule::kProtocol, .error = error}, false);
+  Require({.key = Key::kProtocol, .error = error}, false);
   return refusal();
 }
 
@@ -123,7 +123,7 @@ audit::Event Vetting::MakeEvent(const audit::Identity& who) const {
   event.variant = variant_;
   if (verdict_ != audit::Verdict::kAllowed) {
     event.cause = cause_;
-    event.reason = cause_.rule == Rule::kProtocol
+    event.reason = cause_.key == Key::kProtocol
                        ? reason_
                        : policy::Explain(call_.sandbox.config.policy, cause_);
   }
@@ -132,7 +132,7 @@ audit::Event Vetting::MakeEvent(const audit::Identity& who) const {
 
 bool Vetting::recorded() const {
   return !silent_ &&
-         (verdict_ != audit::Verdict::kAllowed || call_.sandbox.config.policy.audit_all);
+         (verdict_ != audit::Verdict::kAllowed || call_.sandbox.config.policy.audit_all());
 }
 
 Result Vetting::Finish(Result result) {

@@ -36,7 +36,7 @@ class Vetting {
   [[nodiscard]] const verbs::Request& request() const { return request_; }
 
   // Whether it is worth finding out what is needed under this rule.
-  [[nodiscard]] bool Cares(policy::Rule rule) const;
+  [[nodiscard]] bool Cares(policy::Key key) const;
 
   void Require(const policy::Need& need);
   // For what the grant decides, and not the policy alone.

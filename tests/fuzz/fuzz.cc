@@ -17,8 +17,8 @@
 #include "nvidia/escapes.h"
 #include "oci/spec.h"
 #include "policy/ceiling.h"
+#include "policy/explain.h"
 #include "policy/reader.h"
-#include "policy/wording.h"
 #include "sysfs_overlay/netlink_view.h"
 #include "verbs/describe.h"
 #include "verbs/layout.h"
@@ -158,9 +158,9 @@ void Policy(std::string_view input) {
   if (!read.ok()) return Check(absl::StartsWith(read.status().message(), "fuzz.toml:"));
   policy::Narrow(*read, *read);
   policy::Notes(*read);
-  for (size_t rule = 0; rule < policy::kRuleInfo.size(); ++rule) {
-    const policy::Need need = {.rule = static_cast<policy::Rule>(rule), .value = 1};
-    if (!read->Allows(need)) policy::Explain(*read, need);
+  for (const policy::KeyRow& row : policy::kKeys) {
+    const policy::Need need = {.key = row.key, .value = 1};
+    if (row.IsRule() && !read->Allows(need)) policy::Explain(*read, need);
   }
 }
 

@@ -57,7 +57,7 @@ TEST(NvidiaNodes, GoByTheNamesOfTheCharacterMajors) {
 }
 
 TEST(GpuPolicy, NamesAGpuInEachWay) {
-  const policy::Need gpu = {.rule = policy::Rule::kGpuDevices,
+  const policy::Need gpu = {.key = policy::Key::kGpuDevices,
                             .value = 3,
                             .device = "GPU-0123abcd-0000-0000-0000-000000000000",
                             .pci_address = "0000:1a:00.0"};
@@ -85,9 +85,9 @@ TEST(GpuPolicy, EveryFormOfRegistrationNeedsDmabufAndItsRights) {
     ioctl.Add(form.access, 4, verbs::kAccessRemoteWrite);
     if (form.fd != 7) ioctl.Add(0x1000, 4, 1);  // mlx5's flags
     const test::Wire wire(ioctl);
-    EXPECT_EQ(policy::FirstRefused({.dmabuf = false}, wire.request)->rule, policy::Rule::kDmabuf);
-    EXPECT_EQ(policy::FirstRefused({.remote_access = 0}, wire.request)->rule,
-              policy::Rule::kRemoteAccess);
+    EXPECT_EQ(policy::FirstRefused({.dmabuf = false}, wire.request)->key, policy::Key::kDmabuf);
+    EXPECT_EQ(policy::FirstRefused({.remote_access = 0}, wire.request)->key,
+              policy::Key::kRemoteAccess);
     EXPECT_FALSE(policy::FirstRefused({}, wire.request));
   }
 }

@@ -8,8 +8,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "policy/explain.h"
 #include "policy/learner.h"
-#include "policy/wording.h"
+#include "policy/types.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::policy {
@@ -94,11 +95,11 @@ void ExpectCleanMeaning(const Policy& policy) {
     EXPECT_TRUE(Allows(policy, one.key, one.allowed)) << one.key << " " << one.allowed;
     EXPECT_FALSE(Allows(policy, one.key, one.refused)) << one.key << " " << one.refused;
   }
-  EXPECT_TRUE(
-      policy.Allows({.rule = Rule::kDevices, .device = "x", .pci_address = "0000:17:00.0"}));
-  EXPECT_TRUE(policy.Allows({.rule = Rule::kPeers, .value = 99, .self = true}));
-  EXPECT_TRUE(!policy.enforce && !policy.rules.rdma_cm && policy.rules.devx && policy.audit_all);
-  EXPECT_EQ(policy.audit_file, kSyslog);
+  EXPECT_TRUE(policy.Allows({.key = Key::kDevices, .device = "x", .pci_address = "0000:17:00.0"}));
+  EXPECT_TRUE(policy.Allows({.key = Key::kPeers, .value = 99, .self = true}));
+  EXPECT_TRUE(!policy.enforce() && !policy.FlatRules().rdma_cm && policy.FlatRules().devx &&
+              policy.audit_all());
+  EXPECT_EQ(policy.audit_file(), kSyslog);
 }
 
 TEST(Reader, ReadsEachKey) { ExpectCleanMeaning(Parse(kClean)); }
@@ -131,8 +132,7 @@ TEST(Reader, TakesTheFileAsPeopleWriteIt) {
 
 TEST(Reader, SizesMeanWhatTheirUnitsSay) {
   const auto size = [](const std::string& text) {
-    return Parse("rdma.limits.pinned_memory = '" + text + "'")
-        .limits[static_cast<size_t>(verbs::Resource::kPinnedBytes)];
+    return Parse("rdma.limits.pinned_memory = '" + text + "'").Limit(verbs::Resource::kPinnedBytes);
   };
   EXPECT_EQ(size("64 GB"), 64'000'000'000);
   EXPECT_EQ(size("1.5k"), 1536);
@@ -227,12 +227,10 @@ TEST(Docs, EveryPolicyInThemIsValid) {
 
 TEST(Docs, TheReferenceHasEveryKey) {
   const std::string page = test::ReadFile(test::Source("docs/policy.md"));
-  for (size_t rule = 0; rule < static_cast<size_t>(Rule::kLimits); ++rule) {
-    EXPECT_THAT(page,
-                HasSubstr(absl::StrCat("| `", kRuleInfo[rule].key.c_str() + sizeof "rdma", "` |")));
-  }
-  for (const Word& limit : kLimits) {
-    EXPECT_THAT(page, HasSubstr(absl::StrCat("`", limit.name.c_str(), "`")));
+  for (const KeyRow& row : kKeys) {
+    if (row.IsFixed()) continue;
+    const std::string name = "`" + std::string(row.short_name()) + "`";
+    EXPECT_THAT(page, HasSubstr(row.IsLimit() ? name : "| " + name + " |"));
   }
 }
 
@@ -240,7 +238,7 @@ TEST(Docs, EveryReadyPolicyIsValidAndSaysWhatItWasTestedWith) {
   int count = 0;
   for (const auto& file : std::filesystem::directory_iterator(test::Source("examples/policies"))) {
     const std::string text = test::ReadFile(file.path());
-    EXPECT_TRUE(Parse(text).enforce);
+    EXPECT_TRUE(Parse(text).enforce());
     EXPECT_THAT(text, HasSubstr("# Tested with:")) << file;
     ++count;
   }
@@ -255,8 +253,8 @@ TEST(Learner, WritesWhatWasNeededAndNoProbe) {
       {"pkeys", "0xffff"},        {"limits.qps", "3"},
       {"limits.qps", "2"},        {"limits.pinned_memory", "8KiB"}};
   for (const auto& [key, value] : used) learner.Add(ParseNeed("rdma." + key, value).value());
-  learner.Add({.rule = Rule::kDevx, .probe = true});
-  learner.Add({.rule = Rule::kDevices, .device = "looked_at", .probe = true});
+  learner.Add({.key = Key::kDevx, .probe = true});
+  learner.Add({.key = Key::kDevices, .device = "looked_at", .probe = true});
 
   const Policy policy = Parse(learner.Write());
   for (const auto& [key, value] : used) EXPECT_TRUE(Allows(policy, key, value)) << key;

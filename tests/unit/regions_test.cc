@@ -52,7 +52,7 @@ TEST(Regions, RemembersOnlySoManyLengths) {
 
 TEST(Ledger, AnOnDemandRegionIsFreeUntilItIsGivenAPinnedRange) {
   policy::Policy policy;
-  policy.limits[static_cast<size_t>(verbs::Resource::kPinnedBytes)] = kPage;
+  policy[policy::Key::kPinnedMemory] = {.number = kPage};
   Ledger ledger(policy, false);
   const auto allowed = [&](const test::Wire& wire) {
     return policy.Allows(ledger.Charge(Cost(wire.request), {gettid(), 0}).at(0));

@@ -87,7 +87,7 @@ TEST(OciSpec, LosesItsNodesAndRulesAndNothingElse) {
 }
 
 TEST(Ceiling, APolicyAllowsOnlyWhatBothDo) {
-  using policy::Rule;
+  using policy::Key;
   policy::Policy job = policy::ParsePolicy(
                            "mode = 'audit'\naccept = ['hidden_nodes', '610']\naudit.file = 'mine'\n"
                            "rdma = {peers = 'self', sources = '10.0.0.0/8', devx = true, limits = "
@@ -103,17 +103,17 @@ TEST(Ceiling, APolicyAllowsOnlyWhatBothDo) {
   const auto address = [](uint8_t first, uint8_t second) {
     return verbs::Gid{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, first, second, 0, 1};
   };
-  EXPECT_TRUE(job.Allows({.rule = Rule::kPeers, .address = address(10, 1), .self = true}));
-  EXPECT_FALSE(job.Allows({.rule = Rule::kPeers, .address = address(10, 2), .self = true}));
-  EXPECT_FALSE(job.Allows({.rule = Rule::kPeers, .address = address(10, 1)}));
-  EXPECT_EQ(job.listed.at(Rule::kSources).addresses.ranges().size(), 1);
-  EXPECT_FALSE(job.Allows({.rule = Rule::kGpuDevices, .value = 0}));
-  EXPECT_TRUE(job.enforce && job.accepted == 0 && !job.AcceptsDriver("610.1") &&
-              job.gpu.names_dmabuf);
-  EXPECT_FALSE(job.rules.devx || job.rules.dmabuf);
-  EXPECT_EQ(job.limits[static_cast<size_t>(verbs::Resource::kQp)], 5);
-  EXPECT_EQ(job.limits[static_cast<size_t>(verbs::Resource::kPd)], 1);
-  EXPECT_EQ(job.audit_file, "syslog");
+  EXPECT_TRUE(job.Allows({.key = Key::kPeers, .address = address(10, 1), .self = true}));
+  EXPECT_FALSE(job.Allows({.key = Key::kPeers, .address = address(10, 2), .self = true}));
+  EXPECT_FALSE(job.Allows({.key = Key::kPeers, .address = address(10, 1)}));
+  EXPECT_EQ(job[Key::kSources].addresses.ranges().size(), 1);
+  EXPECT_FALSE(job.Allows({.key = Key::kGpuDevices, .value = 0}));
+  EXPECT_TRUE(job.enforce() && job[Key::kAccept].number == 0 && !job.AcceptsDriver("610.1") &&
+              job[Key::kDmabuf].named);
+  EXPECT_FALSE(job.FlatRules().devx || job.FlatRules().dmabuf);
+  EXPECT_EQ(job.Limit(verbs::Resource::kQp), 5);
+  EXPECT_EQ(job.Limit(verbs::Resource::kPd), 1);
+  EXPECT_EQ(job.audit_file(), "syslog");
 }
 
 }  // namespace

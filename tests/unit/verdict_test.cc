@@ -15,11 +15,11 @@ using test::Legacy;
 using test::Wire;
 using verbs::Builder;
 
-constexpr Rule kNone = Rule::kCount;
+constexpr Key kNone = Key::kCount;
 
-Rule RuleFor(const Wire& wire, const Rules& rules = {}) {
+Key RuleFor(const Wire& wire, const Rules& rules = {}) {
   EXPECT_FALSE(wire.error);
-  return wire.error ? Rule::kProtocol : FirstRefused(rules, wire.request).value_or(Need{}).rule;
+  return wire.error ? Key::kProtocol : FirstRefused(rules, wire.request).value_or(Need{}).key;
 }
 
 TEST(Verdict, RemoteAccessCoversEveryFormOfRegistration) {
@@ -38,8 +38,8 @@ TEST(Verdict, RemoteAccessCoversEveryFormOfRegistration) {
             rules);
       };
       EXPECT_EQ(with(verbs::kAccessRemoteRead), kNone);
-      EXPECT_EQ(with(verbs::kAccessRemoteWrite), Rule::kRemoteAccess);
-      EXPECT_EQ(with(verbs::kAccessFlush), Rule::kRemoteAccess);
+      EXPECT_EQ(with(verbs::kAccessRemoteWrite), Key::kRemoteAccess);
+      EXPECT_EQ(with(verbs::kAccessFlush), Key::kRemoteAccess);
     }
   }
 }
@@ -52,18 +52,18 @@ TEST(Verdict, TheDefaultPolicyHasNoRawPacketsOrFlowSteering) {
   qp.qp_type = IB_UVERBS_QPT_UD;
   EXPECT_EQ(create(), kNone);
   qp.create_flags = verbs::kQpCreateSourceQpn;
-  EXPECT_EQ(create(), Rule::kQpTypes);
+  EXPECT_EQ(create(), Key::kQpTypes);
   qp = {};
   qp.qp_type = IB_UVERBS_QPT_RAW_PACKET;
-  EXPECT_EQ(create(), Rule::kQpTypes);
+  EXPECT_EQ(create(), Key::kQpTypes);
   EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE)
                              .Constant(UVERBS_ATTR_CREATE_QP_TYPE, IB_UVERBS_QPT_RAW_PACKET))),
-            Rule::kQpTypes);
+            Key::kQpTypes);
   EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_CREATE))),
-            Rule::kQpTypes);
+            Key::kQpTypes);
   EXPECT_EQ(
       RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_FLOW, MLX5_IB_METHOD_CREATE_FLOW))),
-      Rule::kFlowSteering);
+      Key::kFlowSteering);
 }
 
 TEST(Verdict, Mlx5OpensWithoutDevxAndInSilence) {
@@ -85,8 +85,8 @@ TEST(Verdict, Mlx5OpensWithoutDevxAndInSilence) {
                             .In(MLX5_IB_ATTR_DEVX_OTHER_CMD_IN, verbs::BytesOf(command))));
   };
   EXPECT_EQ(firmware(0x01, 0x00), kNone) << "QUERY_HCA_CAP";
-  EXPECT_EQ(firmware(0x00, 0x01), Rule::kDevx);
-  EXPECT_EQ(firmware(0x07, 0x62), Rule::kDevx);
+  EXPECT_EQ(firmware(0x00, 0x01), Key::kDevx);
+  EXPECT_EQ(firmware(0x07, 0x62), Key::kDevx);
 }
 
 TEST(Verdict, NoRegistrationOverlapsTheWindow) {
@@ -98,7 +98,7 @@ TEST(Verdict, NoRegistrationOverlapsTheWindow) {
     command.start = start;
     command.length = length;
     command.access_flags = access;
-    return RuleFor(Legacy(IB_USER_VERBS_CMD_REG_MR, command), rules) == Rule::kWindow;
+    return RuleFor(Legacy(IB_USER_VERBS_CMD_REG_MR, command), rules) == Key::kWindow;
   };
   EXPECT_FALSE(refused(0xf000, 0x1000));
   EXPECT_TRUE(refused(0xf000, 0x1001));
@@ -107,13 +107,6 @@ TEST(Verdict, NoRegistrationOverlapsTheWindow) {
   EXPECT_TRUE(refused(0, UINT64_MAX));
   EXPECT_TRUE(refused(0x10000, 1, verbs::kAccessOnDemand));
   EXPECT_FALSE(refused(0, UINT64_MAX, verbs::kAccessOnDemand)) << "implicit on-demand paging";
-}
-
-TEST(Verdict, NoRuleSendsLibibverbsToTheLegacyForm) {
-  for (const RuleInfo& rule : kRuleInfo) {
-    EXPECT_TRUE(rule.error != 0 && rule.error != ENOTTY && rule.error != EPROTONOSUPPORT)
-        << rule.key.c_str();
-  }
 }
 
 TEST(Verdict, Mlx5sDcBitsOverrideTheQpTypeInEveryForm) {
@@ -127,7 +120,7 @@ TEST(Verdict, Mlx5sDcBitsOverrideTheQpTypeInEveryForm) {
     ib_uverbs_create_qp plain{};
     ib_uverbs_ex_create_qp extended{};
     plain.qp_type = extended.qp_type = IB_UVERBS_QPT_RC;
-    const Rule expected = flags >= MLX5_QP_FLAG_TYPE_DCT ? Rule::kQpTypes : kNone;
+    const Key expected = flags >= MLX5_QP_FLAG_TYPE_DCT ? Key::kQpTypes : kNone;
     EXPECT_EQ(
         RuleFor(Legacy(IB_USER_VERBS_CMD_CREATE_QP, plain, RDMA_DRIVER_MLX5, payload), rc_only),
         expected);
@@ -148,7 +141,7 @@ TEST(Verdict, Mlx5sDcBitsOverrideTheQpTypeInEveryForm) {
 
 TEST(Verdict, AQpWithoutATypeIsRefused) {
   EXPECT_EQ(RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE))),
-            Rule::kQpTypes);
+            Key::kQpTypes);
 }
 
 TEST(Verdict, XrcCoversItsDomainsAndQueues) {
@@ -160,7 +153,7 @@ TEST(Verdict, XrcCoversItsDomainsAndQueues) {
   ib_uverbs_open_qp shared{};
   shared.qp_type = IB_UVERBS_QPT_XRC_TGT;
   for (const auto& [rules, expected] :
-       {std::pair(rc_only, Rule::kQpTypes), std::pair(Rules{}, kNone)}) {
+       {std::pair(rc_only, Key::kQpTypes), std::pair(Rules{}, kNone)}) {
     EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_CREATE_XSRQ, queue), rules), expected);
     EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_OPEN_QP, shared), rules), expected);
     EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_OPEN_XRCD, ib_uverbs_open_xrcd{}), rules), expected);

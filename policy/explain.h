@@ -1,7 +1,6 @@
-// Needs and policies as text, and needs back from it.
+// What rdmashim tells people about a policy.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,15 +8,6 @@
 #include "policy/policy.h"
 
 namespace rdmashim::policy {
-
-// "rdma.peers", "rdma.limits.qps".
-std::string KeyOf(const Need& need);
-
-// As it would be written under that key: "192.0.2.7", "lid:3", "rc", "true", "4MiB".
-std::string ValueOf(const Need& need);
-
-// The reverse of the two. The need borrows `value`.
-std::optional<Need> ParseNeed(const std::string& key, const std::string& value);
 
 // Why the policy does not allow the need, and what to change.
 std::string Explain(const Policy& policy, const Need& need);

@@ -56,19 +56,8 @@ inline constexpr auto kGuarantees = std::to_array<Word>({
     {"nvidia_driver", kNvidiaDriver},
 });
 
-constexpr Word Limit(const char* name, verbs::Resource resource) {
-  return {name, static_cast<uint32_t>(resource)};
-}
-
-inline constexpr auto kLimits = std::to_array<Word>({
-    Limit("contexts", verbs::Resource::kContext),
-    Limit("pds", verbs::Resource::kPd),
-    Limit("mrs", verbs::Resource::kMr),
-    Limit("cqs", verbs::Resource::kCq),
-    Limit("qps", verbs::Resource::kQp),
-    Limit("srqs", verbs::Resource::kSrq),
-    Limit("ahs", verbs::Resource::kAh),
-    Limit("pinned_memory", verbs::Resource::kPinnedBytes),
-});
+inline constexpr auto kModes = std::to_array<Word>({{"enforce", 1}, {"audit", 0}});
+inline constexpr auto kRecordChoices = std::to_array<Word>({{"all", 1}, {"refusals", 0}});
+inline constexpr auto kBooleans = std::to_array<Word>({{"true", 1}, {"false", 0}});
 
 }  // namespace rdmashim::policy

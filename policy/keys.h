@@ -1,0 +1,194 @@
+// The keys of the policy file, a row each. The reader, the ceiling, the verdict, the messages,
+// `check` and `learn` all work from this table, and name no key's syntax or default themselves.
+// docs/policy.md is the reference for users.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+
+#include "policy/key_row.h"
+
+namespace rdmashim::policy {
+
+enum class Key : uint8_t {
+  kVersion,
+  kMode,
+  kAccept,
+  kAuditFile,
+  kAuditRecord,
+  kDevices,
+  kQpTypes,
+  kRemoteAccess,
+  kPeers,
+  kSources,
+  kPkeys,
+  kTrafficClasses,
+  kServiceLevels,
+  kImexChannels,
+  kRdmaCm,
+  kDevx,
+  kFlowSteering,
+  kDmabuf,
+  kPeermem,
+  kStorage,
+  kGdrcopy,
+  kContexts,
+  kPds,
+  kMrs,
+  kCqs,
+  kQps,
+  kSrqs,
+  kAhs,
+  kPinnedMemory,
+  kGpuDevices,
+  kGpuCapabilities,
+  kWindow,
+  kForeignQp,
+  kProtocol,
+  kCount,
+};
+inline constexpr size_t kKeyCount = static_cast<size_t>(Key::kCount);
+
+// In the order of the enum, which is the order in which `rdmashim check` prints them.
+inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
+  using enum Type;
+  using enum Combine;
+  using enum Learn;
+  using verbs::Resource;
+  const auto up_to = [](Type type, uint64_t most) { return Syntax{.type = type, .most = most}; };
+  const auto limit = [](Type type, Resource counted) {
+    return Syntax{.type = type, .resource = counted};
+  };
+  const Syntax on_off = {kSwitch, kBooleans};
+  // clang-format off
+  return std::to_array<KeyRow>({
+      // key, name, type, default,
+      //     under a ceiling, in `learn`, errno, comment
+      {Key::kVersion, "version", {kVersion}, 1,
+           kKeep, kNothing, 0},
+      {Key::kMode, "mode", {kChoice, kModes}, 1,
+           kEither, kNothing, 0},
+      {Key::kAccept, "accept", {kAccept, kGuarantees}, 0,
+           kIntersect, kNothing, 0},
+      {Key::kAuditFile, "audit.file", {kLogFile}, kUnbounded,
+           kCeiling, kNothing, 0},
+      {Key::kAuditRecord, "audit.record", {kChoice, kRecordChoices}, 0,
+           kEither, kNothing, 0},
+
+      {Key::kDevices, "rdma.devices", {kDeviceNames}, kUnbounded,
+           kKeep, kUsedOrProbed, ENODEV,
+           "The devices that the run worked with. Others do not exist."},
+      {Key::kQpTypes, "rdma.qp_types", {kWords, kQpTypeWords}, kRc | kUc | kUd | kXrc | kDriverType,
+           kIntersect, kUsed, EOPNOTSUPP,
+           "With ud, driver or raw_packet, the path rules below can be got round."},
+      {Key::kRemoteAccess, "rdma.remote_access", {kWords, kRemoteRights}, verbs::kAccessAllRemote,
+           kIntersect, kUsed, EACCES,
+           "The rights that its regions and QPs gave to peers."},
+      {Key::kPeers, "rdma.peers", Syntax{kPeers}.OfPaths(), kUnbounded,
+           kInherit, kUsed, EACCES,
+           "Whom it talked to. Widen these to prefixes to run on other hosts."},
+      {Key::kSources, "rdma.sources", Syntax{kAddresses}.OfPaths(), kUnbounded,
+           kIntersect, kUsed, EACCES,
+           "The local addresses that it used. Remove this line to run on other hosts."},
+      {Key::kPkeys, "rdma.pkeys", up_to(kPkeys, UINT16_MAX), kUnbounded,
+           kInherit, kUsed, EACCES,
+           "Partitions, traffic classes and service levels of its paths."},
+      {Key::kTrafficClasses, "rdma.traffic_classes", up_to(kNumbers, 255).OfPaths(), kUnbounded,
+           kInherit, kUsed, EACCES},
+      {Key::kServiceLevels, "rdma.service_levels", up_to(kNumbers, 15).OfPaths(), kUnbounded,
+           kInherit, kUsed, EACCES},
+      {Key::kImexChannels, "gpu.imex_channels", up_to(kNumbers, UINT16_MAX), kUnbounded,
+           kInherit, kUsed, ENOENT},
+
+      {Key::kRdmaCm, "rdma.rdma_cm", on_off, true,
+           kIntersect, kUsed, EOPNOTSUPP,
+           "Features, on only if it used them."},
+      {Key::kDevx, "rdma.devx", on_off, false,
+           kIntersect, kUsed, EOPNOTSUPP},
+      {Key::kFlowSteering, "rdma.flow_steering", on_off, false,
+           kIntersect, kUsed, EOPNOTSUPP},
+      {Key::kDmabuf, "gpu.dmabuf", on_off, true,
+           kIntersect, kUsed, EOPNOTSUPP,
+           "The use of peermem, storage and gdrcopy is not seen, so they stay on."},
+      {Key::kPeermem, "gpu.peermem", on_off, true,
+           kIntersect, kNothing, ENOENT},
+      {Key::kStorage, "gpu.storage", on_off, true,
+           kIntersect, kNothing, ENOENT},
+      {Key::kGdrcopy, "gpu.gdrcopy", on_off, true,
+           kIntersect, kNothing, ENOENT},
+
+      {Key::kContexts, "rdma.limits.contexts", limit(kMostObjects, Resource::kContext), kUnbounded,
+           kIntersect, kPeak, ENOMEM},
+      {Key::kPds, "rdma.limits.pds", limit(kMostObjects, Resource::kPd), kUnbounded,
+           kIntersect, kPeak, ENOMEM},
+      {Key::kMrs, "rdma.limits.mrs", limit(kMostObjects, Resource::kMr), kUnbounded,
+           kIntersect, kPeak, ENOMEM},
+      {Key::kCqs, "rdma.limits.cqs", limit(kMostObjects, Resource::kCq), kUnbounded,
+           kIntersect, kPeak, ENOMEM},
+      {Key::kQps, "rdma.limits.qps", limit(kMostObjects, Resource::kQp), kUnbounded,
+           kIntersect, kPeak, ENOMEM},
+      {Key::kSrqs, "rdma.limits.srqs", limit(kMostObjects, Resource::kSrq), kUnbounded,
+           kIntersect, kPeak, ENOMEM},
+      {Key::kAhs, "rdma.limits.ahs", limit(kMostObjects, Resource::kAh), kUnbounded,
+           kIntersect, kPeak, ENOMEM},
+      {Key::kPinnedMemory, "rdma.limits.pinned_memory", limit(kMostBytes, Resource::kPinnedBytes),
+           kUnbounded, kIntersect, kPeak, ENOMEM},
+
+      {Key::kGpuDevices, "gpu.devices", {kGpuIds}, kUnbounded,
+           kKeep, kUsed, ENOENT,
+           "The GPUs that it opened. CUDA opens all that it can see."},
+      {Key::kGpuCapabilities, "gpu.capabilities", {kWords, kCapabilityWords}, nvidia::kAny,
+           kIntersect, kUsed, EOPNOTSUPP},
+
+      {Key::kWindow, "sealed_window", {kFixed}, 0,
+           kKeep, kNothing, EACCES,
+           "the range overlaps rdmashim's sealed window; register only the program's memory"},
+      {Key::kForeignQp, "foreign_qp", {kFixed}, 0,
+           kKeep, kNothing, EACCES,
+           "no live thread of this sandbox made QP $1; connect one of the program's own"},
+      {Key::kProtocol, "protocol", {kFixed}, 0,
+           kKeep, kNothing, EACCES,
+           "the call breaks the protocol between the shim and the broker"},
+  });
+  // clang-format on
+}();
+
+// The file's TOML tables, in the order in which `learn` writes them.
+struct Table {
+  std::string_view name;
+  std::string_view comment{};
+};
+inline constexpr auto kTables = std::to_array<Table>({
+    {"rdma"},
+    {"rdma.limits",
+     "The most that the run held at once. Leave room if its timing or its input varies."},
+    {"gpu"},
+    {"audit"},
+});
+
+constexpr const KeyRow& RowOf(Key key) { return kKeys[static_cast<size_t>(key)]; }
+
+// The key that limits a resource.
+constexpr Key LimitOf(verbs::Resource resource) {
+  return std::ranges::find(kKeys, resource, [](const KeyRow& row) { return row.syntax.resource; })
+      ->key;
+}
+
+static_assert(std::ranges::all_of(kKeys, [](const KeyRow& row) { return &RowOf(row.key) == &row; }),
+              "the rows are in the order of the enum");
+static_assert(std::ranges::all_of(kKeys,
+                                  [](const KeyRow& row) {
+                                    return row.table().empty() ||
+                                           std::ranges::count(kTables, row.table(), &Table::name) ==
+                                               1;
+                                  }),
+              "each key's table is in kTables");
+static_assert(std::ranges::all_of(kKeys,
+                                  [](const KeyRow& row) {
+                                    return row.IsRule() == (row.error != 0) &&
+                                           row.error != ENOTTY && row.error != EPROTONOSUPPORT;
+                                  }),
+              "each rule has an errno, and one that libibverbs does not retry");
+
+}  // namespace rdmashim::policy

@@ -1,0 +1,269 @@
+#include "policy/types.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "policy/values.h"
+
+namespace rdmashim::policy {
+namespace {
+
+using Text = const std::string&;
+
+// Reading an entry of the file.
+
+template <typename T>
+absl::Status Append(const absl::StatusOr<T>& parsed, std::vector<T>& list) {
+  if (parsed.ok()) list.push_back(*parsed);
+  return parsed.status();
+}
+
+template <typename T>
+absl::Status AddBits(const absl::StatusOr<T>& parsed, Draft& draft) {
+  draft.value.number |= parsed.value_or(0);
+  return parsed.status();
+}
+
+absl::Status ReadVersion(const KeyRow& row, Text text, Draft& draft) {
+  draft.value.number = *row.fallback;
+  if (text == absl::StrCat(*row.fallback)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(*row.fallback, ", the only version that this rdmashim reads"));
+}
+
+absl::Status ReadWord(const KeyRow& row, Text text, Draft& draft) {
+  return AddBits(ParseWord(text, row.syntax.words), draft);
+}
+
+absl::Status ReadAccepted(const KeyRow& row, Text text, Draft& draft) {
+  const std::string plain(absl::StripAsciiWhitespace(text));
+  if (plain.size() >= 3 && plain.find_first_not_of("0123456789.") == std::string::npos) {
+    draft.value.entries.push_back(plain);
+    return absl::OkStatus();
+  }
+  const absl::Status word = ReadWord(row, text, draft);
+  return word.ok() ? word
+                   : absl::InvalidArgumentError(
+                         absl::StrCat(word.message(), ", or a quoted NVIDIA driver version"));
+}
+
+absl::Status ReadName(Text text, const char* expected, Draft& draft) {
+  Text name = draft.value.entries.emplace_back(absl::StripAsciiWhitespace(text));
+  const bool bad = name.empty() || std::ranges::any_of(name, absl::ascii_iscntrl);
+  return bad ? absl::InvalidArgumentError(expected) : absl::OkStatus();
+}
+
+absl::Status ReadLogFile(const KeyRow& /*row*/, Text text, Draft& draft) {
+  const std::string syslog(kSyslog);
+  const bool is_syslog = absl::EqualsIgnoreCase(absl::StripAsciiWhitespace(text), syslog);
+  return ReadName(is_syslog ? syslog : text, "a path, or \"syslog\"", draft);
+}
+
+absl::Status ReadDevice(const KeyRow& /*row*/, Text text, Draft& draft) {
+  // GPUs go by index and NICs do not, so a bare number would silently match no device.
+  return ReadName(ParseNumber(text, UINT64_MAX).ok() ? "" : text,
+                  "quoted names, globs or PCI addresses", draft);
+}
+
+absl::Status ReadGpu(const KeyRow& /*row*/, Text text, Draft& draft) {
+  return Append(ParseGpu(text), draft.value.entries);
+}
+
+absl::Status ReadAddress(const KeyRow& row, Text text, Draft& draft) {
+  Text plain =
+      draft.value.entries.emplace_back(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text)));
+  const bool peer = row.syntax.type == Type::kPeers;
+  if (peer && plain.starts_with("lid:")) return Append(ParseLids(plain.substr(4)), draft.numbers);
+  if (!peer || plain != "self") return Append(ParsePrefix(plain), draft.addresses);
+  draft.value.self = true;
+  return absl::OkStatus();
+}
+
+absl::Status ReadNumber(const KeyRow& row, Text text, Draft& draft) {
+  const absl::StatusOr<uint64_t> number = ParseNumber(text, row.syntax.most);
+  if (!number.ok()) return number.status();
+  draft.numbers.emplace_back(*number, *number);
+  draft.value.entries.push_back(ValueOf({.key = row.key, .value = *number}));
+  return absl::OkStatus();
+}
+
+absl::Status ReadCount(const KeyRow& /*row*/, Text text, Draft& draft) {
+  return AddBits(ParseNumber(text, UINT64_MAX), draft);
+}
+
+absl::Status ReadSize(const KeyRow& /*row*/, Text text, Draft& draft) {
+  return AddBits(ParseSize(text), draft);
+}
+
+// Intersecting two layers.
+
+void CommonBits(Value& ours, const Value& theirs) { ours.number &= theirs.number; }
+
+void BothOn(Value& ours, const Value& theirs) {
+  CommonBits(ours, theirs);
+  // Or a default that depends on the host, as gpu.dmabuf's does, would turn it on again.
+  ours.named |= theirs.number == 0;
+}
+
+void CommonAccepted(Value& ours, const Value& theirs) {
+  CommonBits(ours, theirs);
+  std::erase_if(ours.entries, [&](Text version) { return !ListsDriver(theirs, version); });
+}
+
+void CommonRanges(Value& ours, const Value& theirs) {
+  ours.addresses.Intersect(theirs.addresses);
+  ours.numbers.Intersect(theirs.numbers);
+}
+
+void Lower(Value& ours, const Value& theirs) { ours.number = std::min(ours.number, theirs.number); }
+
+// Comparing with a need.
+
+bool HasDevice(const Value& value, const Need& need) {
+  return std::ranges::any_of(value.entries, [&](Text pattern) {
+    return DeviceMatches(pattern, need.device, need.pci_address);
+  });
+}
+
+bool HasGpu(const Value& value, const Need& need) {
+  return std::ranges::any_of(value.entries,
+                             [&](Text pattern) { return GpuMatches(pattern, need); });
+}
+
+bool HasWord(const Value& value, const Need& need) { return (value.number & need.value) != 0; }
+
+bool InRanges(const Value& value, const Need& need) {
+  if (need.self && value.self) return true;
+  return need.address ? value.addresses.contains(*need.address)
+                      : value.numbers.contains(need.value);
+}
+
+// Full membership of a partition includes limited membership.
+bool HasPkey(const Value& value, const Need& need) {
+  constexpr uint64_t kFullMember = 0x8000;
+  return value.numbers.contains(need.value) || value.numbers.contains(need.value | kFullMember);
+}
+
+bool IsOn(const Value& value, const Need& /*need*/) { return value.number != 0; }
+bool WithinLimit(const Value& value, const Need& need) { return need.value <= value.number; }
+bool Never(const Value& /*value*/, const Need& /*need*/) { return false; }
+
+// A need's value as text, and back.
+
+std::string ShowDevice(const Need& need) { return std::string(need.device); }
+std::string ShowNumber(const Need& need) { return absl::StrCat(need.value); }
+std::string ShowPkey(const Need& need) { return absl::StrFormat("0x%04x", need.value); }
+std::string ShowSize(const Need& need) { return FormatSize(need.value); }
+std::string ShowTrue(const Need& /*need*/) { return "true"; }
+
+std::string ShowWords(const Need& need) {
+  return absl::StrJoin(WordsIn(static_cast<uint32_t>(need.value), RowOf(need.key).syntax.words),
+                       "|");
+}
+
+std::string ShowAddress(const Need& need) {
+  return need.address ? FormatAddress(*need.address) : absl::StrCat("lid:", need.value);
+}
+
+bool TakeValue(const absl::StatusOr<uint64_t>& parsed, Need& need) {
+  need.value = parsed.value_or(0);
+  return parsed.ok();
+}
+
+bool TakeNumber(Text text, Need& need) { return TakeValue(ParseNumber(text, UINT16_MAX), need); }
+bool TakeSize(Text text, Need& need) { return TakeValue(ParseSize(text), need); }
+bool TakeNothing(Text /*text*/, Need& /*need*/) { return true; }
+
+bool TakeDevice(Text text, Need& need) {
+  need.device = text;
+  return true;
+}
+
+bool TakeWords(Text text, Need& need) {
+  for (const absl::string_view word : absl::StrSplit(text, '|')) {
+    need.value |= ParseWord(word, RowOf(need.key).syntax.words).value_or(0);
+  }
+  return need.value != 0;
+}
+
+bool TakeAddress(Text text, Need& need) {
+  if (text.starts_with("lid:")) return TakeNumber(text.substr(4), need);
+  const auto range = ParsePrefix(text);
+  if (range.ok()) need.address = range->first;
+  return range.ok();
+}
+
+constexpr const char* kLacksText = "$0 does not have \"$1\"; to allow this, add it";
+constexpr const char* kLacksNumber = "$0 does not have $1; to allow this, add it";
+constexpr const char* kIsOff = "$0 is off; to allow this, set it to true";
+constexpr const char* kOverLimit =
+    "the sandbox's quota $0 is $2, and this would make $1; free some, or raise it";
+
+// clang-format off
+constexpr auto kTypes = std::to_array<TypeRow>({
+    {Type::kVersion, Form::kScalar, Shown::kNothing, false, ReadVersion, nullptr},
+    {Type::kChoice, Form::kScalar, Shown::kNothing, true, ReadWord, nullptr},
+    {Type::kAccept, Form::kList, Shown::kNothing, true, ReadAccepted, CommonAccepted},
+    {Type::kLogFile, Form::kString, Shown::kNothing, true, ReadLogFile, nullptr},
+    {Type::kDeviceNames, Form::kList, Shown::kEntries, true, ReadDevice, nullptr,
+         HasDevice, ShowDevice, TakeDevice, kLacksText},
+    {Type::kGpuIds, Form::kList, Shown::kEntries, false, ReadGpu, nullptr,
+         HasGpu, ShowNumber, TakeNumber, kLacksNumber},
+    {Type::kWords, Form::kList, Shown::kWords, true, ReadWord, CommonBits,
+         HasWord, ShowWords, TakeWords, kLacksText},
+    {Type::kPeers, Form::kList, Shown::kEntries, true, ReadAddress, nullptr,
+         InRanges, ShowAddress, TakeAddress, kLacksText},
+    {Type::kAddresses, Form::kList, Shown::kEntries, true, ReadAddress, CommonRanges,
+         InRanges, ShowAddress, TakeAddress, kLacksText},
+    {Type::kPkeys, Form::kList, Shown::kEntries, false, ReadNumber, nullptr,
+         HasPkey, ShowPkey, TakeNumber, kLacksNumber},
+    {Type::kNumbers, Form::kList, Shown::kEntries, false, ReadNumber, CommonRanges,
+         InRanges, ShowNumber, TakeNumber, kLacksNumber},
+    {Type::kSwitch, Form::kScalar, Shown::kBoolean, false, ReadWord, BothOn,
+         IsOn, ShowTrue, TakeNothing, kIsOff},
+    {Type::kMostObjects, Form::kScalar, Shown::kNumber, false, ReadCount, Lower,
+         WithinLimit, ShowNumber, TakeSize, kOverLimit},
+    {Type::kMostBytes, Form::kScalar, Shown::kNumber, true, ReadSize, Lower,
+         WithinLimit, ShowSize, TakeSize, kOverLimit},
+    {Type::kFixed, Form::kScalar, Shown::kNothing, false, nullptr, nullptr,
+         Never, ShowNumber, TakeNothing},
+});
+// clang-format on
+
+static_assert(std::ranges::all_of(kKeys,
+                                  [](const KeyRow& row) {
+                                    return kTypes.at(static_cast<size_t>(row.syntax.type)).type ==
+                                           row.syntax.type;
+                                  }),
+              "each type has a row, in the order of the enum");
+
+}  // namespace
+
+Value Draft::Finish() && {
+  value.named = true;
+  value.addresses = RangeSet(std::move(addresses));
+  value.numbers = RangeSet(std::move(numbers));
+  return std::move(value);
+}
+
+const TypeRow& TypeOf(Key key) { return kTypes[static_cast<size_t>(RowOf(key).syntax.type)]; }
+
+std::string ValueOf(const Need& need) { return TypeOf(need.key).format(need); }
+
+std::optional<Need> ParseNeed(const std::string& key, const std::string& value) {
+  const auto* row = std::ranges::find(kKeys, key, &KeyRow::name);
+  if (row == kKeys.end() || !row->IsRule()) return std::nullopt;
+  Need need = {.key = row->key};
+  return TypeOf(need.key).parse(value, need) ? std::optional(need) : std::nullopt;
+}
+
+bool ListsDriver(const Value& accept, const std::string& version) {
+  return (accept.number & kNvidiaDriver) != 0 || std::ranges::any_of(accept.entries, [&](Text one) {
+           return (version + ".").starts_with(one + ".");
+         });
+}
+
+}  // namespace rdmashim::policy
