@@ -85,7 +85,7 @@ Json Auditor::MakeRecord(const Event& event) const {
   record["command"] = event.command;
   record["arguments"] = event.arguments;
   record["verdict"] = kVerdicts[static_cast<size_t>(event.verdict)];
-  if (event.verdict != Verdict::kAllowed) {
+  if (event.verdict != policy::Outcome::kAllowed) {
     record["rule"] = policy::NameOf(event.cause.key);
     record["errno"] = event.cause.Error();
     record["reason"] = event.reason;
@@ -117,7 +117,7 @@ void Auditor::Write(Series& series) {
 }
 
 std::string Auditor::Record(const Event& event) {
-  const bool allowed = event.verdict == Verdict::kAllowed;
+  const bool allowed = event.verdict == policy::Outcome::kAllowed;
   if (allowed && !record_all_) return "";
   const std::lock_guard lock(mutex_);
   if (series_.size() >= kMostSeries) FlushLocked();
@@ -154,8 +154,9 @@ std::string Auditor::Record(const Event& event) {
     }
     const bool shown = fresh && ++tally.kinds <= kMostKindsShown;
     if (shown || PassesPowerOfTen(tally.count - event.count, tally.count)) {
-      message = absl::StrCat(event.verdict == Verdict::kRefused ? "refused " : "would refuse ",
-                             Describe(event), ": ", event.reason);
+      message =
+          absl::StrCat(event.verdict == policy::Outcome::kRefused ? "refused " : "would refuse ",
+                       Describe(event), ": ", event.reason);
       if (!shown) absl::StrAppend(&message, " (", tally.count, " such refusals so far)");
     }
   }

@@ -17,13 +17,11 @@
 #include "audit/log.h"
 #include "base/json.h"
 #include "policy/learner.h"
-#include "policy/need.h"
+#include "policy/verdict.h"
 
 namespace rdmashim::audit {
 
 std::string NewSandboxId();
-
-enum class Verdict : uint8_t { kAllowed, kRefused, kWouldRefuse };
 
 struct Event {
   const Identity& who;
@@ -31,7 +29,7 @@ struct Event {
   Json arguments = Json::object();
   std::string device{};
   std::span<const policy::Need> needs{};
-  Verdict verdict = Verdict::kAllowed;
+  policy::Outcome verdict = policy::Outcome::kAllowed;
   uint64_t count = 1;
   uint64_t variant = 0;  // tells apart events that have the same command and needs
 

@@ -1,10 +1,11 @@
+// Hands each trapped system call to the code that serves its kind.
 #pragma once
 
-#include <linux/seccomp.h>
-
-#include "broker/core/call.h"
-
 #include <functional>
+#include <memory>
+
+#include "broker/core/listener.h"
+#include "broker/sandbox.h"
 
 namespace rdmashim::broker {
 

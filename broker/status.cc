@@ -6,12 +6,12 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/fd_passing.h"
 #include "base/threads.h"
-#include "broker/core/call.h"
+#include "broker/sandbox.h"
 
 namespace rdmashim::broker {
 namespace {
 
-Json Describe(Sandbox& sandbox, pid_t first_process) {
+Json StatusOf(Sandbox& sandbox, pid_t first_process) {
   const Config& config = sandbox.config;
   sandbox.sessions.EndExited();
   Json status = {{"version", 1},
@@ -52,7 +52,7 @@ void Answer(Sandbox& sandbox, int server, pid_t first_process) {
   const uid_t peer = PeerOf(client.get()).uid;
   if (peer != 0 && peer != geteuid()) return;
   // It fits the socket's buffer, so a client that does not read holds nothing up.
-  const std::string text = Dump(Describe(sandbox, first_process));
+  const std::string text = Dump(StatusOf(sandbox, first_process));
   send(client.get(), text.data(), text.size(), MSG_NOSIGNAL);
 }
 

@@ -31,6 +31,9 @@ struct Need {
   bool self = false;   // the peer is one of the granted ports
   bool probe = false;  // a library is only looking: refused in silence, and not learnt
   int error = 0;       // if not the key's own
+  // For a device or GPU of the host: whether the sandbox has it. That was settled at the start,
+  // from more than the policy, and a later rename must not change it.
+  std::optional<bool> granted{};
 
   [[nodiscard]] constexpr int Error() const {
     return error != 0 ? error : kErrors[static_cast<size_t>(key)];

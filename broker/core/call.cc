@@ -15,6 +15,13 @@ absl::StatusOr<Credentials> Call::ReadCredentials() const {
   return caller;
 }
 
+Result Call::AsCaller(const std::function<Result()>& work) const {
+  const absl::StatusOr<Credentials> caller = ReadCredentials();
+  if (absl::IsAborted(caller.status())) return -EINTR;
+  Result result = -EACCES;
+  return caller.ok() && caller->Impersonate([&] { result = work(); }) ? result : -EACCES;
+}
+
 void Call::LeaveMessage(std::string_view message) const {
   if (message.empty()) return;
   if (session == nullptr) {

@@ -5,7 +5,7 @@
 
 namespace rdmashim::broker {
 
-// Serves Op::kOpenFdSocket.
+// Op::kOpenFdSocket.
 Result OpenFdSocket(const Call& call);
 
 // The socket of the slot's last Op::kOpenFdSocket, and the next fd that came over it.

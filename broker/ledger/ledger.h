@@ -43,6 +43,7 @@ class Ledger {
   // With `count_all`, also what has no limit is counted.
   Ledger(const policy::Policy& policy, bool count_all);
 
+  [[nodiscard]] bool CountsAny() const { return counted_.any(); }
   [[nodiscard]] bool Counts(verbs::Resource resource) const { return counted_[Index(resource)]; }
   [[nodiscard]] bool Counts(const Cost& cost) const;
 

@@ -4,46 +4,24 @@
 
 #include <algorithm>
 
-#include "base/credentials.h"
 #include "broker/stages/cm_needs.h"
+#include "broker/stages/request_needs.h"
+#include "host/netlink.h"
 #include "protocol/call.h"
 #include "verbs/describe.h"
 
 namespace rdmashim::broker {
 namespace {
 
+using policy::Needs;
+using policy::Verdict;
 using verbs::CmKey;
 using verbs::Request;
 using verbs::Role;
 
-constexpr uint16_t kFirstUnprivilegedPort = 1024;
-
 // enum rdma_cm_event_type
 constexpr uint32_t kAddressResolvedEvent = 0;
 constexpr uint32_t kConnectRequestEvent = 4;
-
-bool WouldLendLowPort(const Call& call, const Request& request) {
-  const std::optional<verbs::Endpoint> source =
-      verbs::ParseSockaddr(request.Read(Role::kSource).value_or(verbs::Bytes{}));
-  return source && source->port != 0 && source->port < kFirstUnprivilegedPort &&
-         WouldLend(CAP_NET_BIND_SERVICE, call.notification.thread);
-}
-
-// Libraries open the node and make an id whether or not they will use it, so the rule applies to
-// what gives an id an address. librdmacm also binds one to nothing in particular, to see if AF_IB
-// works.
-void RequireCm(Vetting& vetting) {
-  const Request& request = vetting.request();
-  const std::optional<verbs::Bytes> source = request.Read(Role::kSource);
-  const bool reaches_out =
-      request.Read(Role::kDestination) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN));
-  if (!reaches_out && !source) return;
-  const verbs::Endpoint bound =
-      verbs::ParseSockaddr(source.value_or(verbs::Bytes{})).value_or(verbs::Endpoint{});
-  vetting.Require(
-      {.key = policy::Key::kRdmaCm,
-       .probe = !reaches_out && verbs::Load<sa_family_t>(*source) == AF_IB && bound.IsAny()});
-}
 
 std::string Show(const __kernel_sockaddr_storage& sockaddr) {
   verbs::Text text;
@@ -52,102 +30,139 @@ std::string Show(const __kernel_sockaddr_storage& sockaddr) {
   return std::string(text.view());
 }
 
-// These two events are where an id gets a device and addresses that the program did not name. The
-// event itself must go through, because the kernel has counted it and librdmacm waits for each
-// counted event to be acknowledged.
-void ScreenEvent(const Call& call, CmChannel channel, std::span<std::byte> response) {
-  auto event = verbs::Load<rdma_ucm_event_resp>(response);
-  const bool incoming = event.event == kConnectRequestEvent;
-  if (!incoming && event.event != kAddressResolvedEvent) return;
-  const KeyedMutex::Lock lock(call.sandbox.cm_ids, event.id);
-  rdma_ucm_query_addr_resp id{};
-  const bool known = channel.Query(event.id, id) == 0;
+}  // namespace
 
-  Vetting vetting(call, incoming ? "cm_connect_request" : "cm_addr_resolved",
-                  {{"local", Show(id.src_addr)}, {"peer", Show(id.dst_addr)}});
-  RequireForId(vetting, id);
-  if ((vetting.Finish() == 0 && known) || !incoming) return;
-  channel.Reject(event.id);
-  event.param = {};
-  verbs::Store(response, event);
-}
+class CmService::Facts : public CmFacts {
+ public:
+  Facts(CmService& service, CmChannel channel, pid_t caller)
+      : service_(service), channel_(channel), caller_(caller) {}
 
-// The kernel proposes remote rights for every connection, and librdmacm passes them to modify_qp.
-void NarrowRights(const Call& call, std::span<std::byte> response) {
-  const policy::Policy& policy = call.sandbox.config.policy;
-  auto attributes = verbs::Load<ib_uverbs_qp_attr>(response);
-  if (policy.enforce()) attributes.qp_access_flags &= ~policy.FlatRules().ForbiddenAccess();
-  call.session->Propose(attributes.qp_access_flags);
-  verbs::Store(response, attributes);
-}
-
-// Runs the command, and keeps track of which ids have a type of service.
-Result Send(const Call& call, const Request& request, CmChannel channel,
-            std::span<std::byte> response, int other_fd) {
-  const bool creates = request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID));
-  if (!creates && !SetsTypeOfService(request)) return channel.Run(request, response, other_fd);
-  const std::lock_guard lock(call.sandbox.classed_ids_mutex);
-  const Result result = channel.Run(request, response, other_fd);
-  if (result == 0 && creates) call.sandbox.classed_ids.erase(verbs::Load<uint32_t>(response));
-  if (result == 0 && !creates) {
-    call.sandbox.classed_ids.insert(
-        static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
+  Result Query(uint32_t id, CmAddresses& addresses) const override {
+    return channel_.Query(id, addresses);
   }
+
+  Result TryBind(verbs::Bytes sockaddr, CmAddresses& addresses) const override {
+    return CmChannel::TryBind(sockaddr, addresses);
+  }
+
+  [[nodiscard]] bool HasTypeOfService(uint32_t id) const override {
+    const std::lock_guard lock(service_.tos_mutex_);
+    return service_.ids_with_tos_.contains(id);
+  }
+
+  [[nodiscard]] bool OwnsQp(const CmAddresses& id, uint32_t qp_number) const override {
+    const absl::StatusOr<Credentials> creator =
+        Credentials::Read(host::QpCreator(id.ibdev_index, id.port_num, qp_number).value_or(0));
+    return creator.ok() &&
+           std::ranges::count(service_.sessions_.All(), creator->process, &Session::process) != 0;
+  }
+
+  [[nodiscard]] bool WouldLendLowPorts() const override {
+    return WouldLend(CAP_NET_BIND_SERVICE, caller_);
+  }
+
+ private:
+  CmService& service_;
+  CmChannel channel_;
+  pid_t caller_;
+};
+
+Result CmService::Run(const Call& call) {
+  const std::shared_ptr<CmFile> file = call.session->Find(call.fd).cm;
+  if (file == nullptr) return -protocol::kUnknownFile;
+  const CmChannel channel = {file->fd()};
+
+  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeCm);
+  const Request& request = decoded.request;
+  // Held until the command has run. Otherwise another thread could change the id after the verdict,
+  // or destroy it and have its number reused.
+  std::optional<KeyedMutex::Lock> same_id;
+  if (!decoded.error && request.Number(Role::kHandle) && WatchesCmIds(context_)) {
+    same_id.emplace(id_locks_, *request.Number(Role::kHandle));
+  }
+  Needs needs = RequestNeeds(context_.rules, decoded, nullptr, false);
+  if (context_.Passes(needs)) {
+    needs.Append(CmNeeds(context_, Facts(*this, channel, call.notification.thread), request));
+  }
+  const Verdict verdict = policy::Judge(context_.policy, needs);
+  const Result result = verdict.runs() ? Execute(call, request, channel) : verdict.error;
+  same_id.reset();
+  recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
   return result;
 }
 
-Result Run(Vetting& vetting, CmChannel channel) {
-  const Call& call = vetting.call();
-  const Request& request = vetting.request();
-  const bool watched = WatchesCm(call.sandbox.config);
-  RequireCm(vetting);
-  if (WouldLendLowPort(call, request)) return -EACCES;
-
+Result CmService::Execute(const Call& call, const Request& request, CmChannel channel) {
   std::shared_ptr<CmFile> other;  // where a migrating id is at present
   if (const std::optional<uint64_t> fd = request.Number(Role::kChannel)) {
     other = call.session->Find(static_cast<int>(*fd)).cm;
     if (other == nullptr) return -EINVAL;
   }
-
-  // Held until the command has run, so that the id cannot change, or be destroyed and its number
-  // reused.
-  std::optional<KeyedMutex::Lock> lock;
-  if (const std::optional<uint64_t> id = request.Number(Role::kHandle); id && watched) {
-    lock.emplace(call.sandbox.cm_ids, *id);
-    if (const Result result = RequireForCommand(vetting, channel); result != 0) return result;
-  }
-  if (vetting.refused()) return vetting.refusal();
-
   call.session->doorbell_thread().Flush();
-  // Private until it has been screened.
+  // Not in the mailbox, where the program could read an event before it has been vetted.
   std::vector<std::byte> response(request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len);
-  const auto send = [&] {
-    return Send(call, request, channel, response, other ? other->fd() : -1);
-  };
+  const auto send = [&] { return Send(request, channel, response, other ? other->fd() : -1); };
   Result result = send();
   // The port may be held for a process that has just died. A bind or a listen that failed leaves
   // the id fit to try again.
   if (result == -EADDRINUSE &&
       (request.Read(Role::kSource) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN)))) {
-    call.sandbox.sessions.EndExited();
+    sessions_.EndExited();
     result = send();
   }
   if (result != 0 || response.empty()) return result;
-  if (request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT)) && watched) {
-    ScreenEvent(call, channel, response);
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT)) && WatchesCmIds(context_)) {
+    VetEvent(call, channel, response);
   }
-  if (request.Is(CmKey(RDMA_USER_CM_CMD_INIT_QP_ATTR))) NarrowRights(call, response);
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_INIT_QP_ATTR))) NarrowRights(*call.session, response);
   std::ranges::copy(response, call.mailbox().response.begin());
   return 0;
 }
 
-}  // namespace
+// Runs the command, and keeps track of which ids have a type of service.
+Result CmService::Send(const Request& request, CmChannel channel, std::span<std::byte> response,
+                       int other_fd) {
+  const bool creates = request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID));
+  if (!creates && !SetsTypeOfService(request)) return channel.Run(request, response, other_fd);
+  const std::lock_guard lock(tos_mutex_);
+  const Result result = channel.Run(request, response, other_fd);
+  if (result == 0 && creates) ids_with_tos_.erase(verbs::Load<uint32_t>(response));
+  if (result == 0 && !creates) {
+    ids_with_tos_.insert(static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
+  }
+  return result;
+}
 
-Result RunCm(const Call& call) {
-  const std::shared_ptr<CmFile> file = call.session->Find(call.fd).cm;
-  if (file == nullptr) return -protocol::kUnknownFile;
-  return Vetting::OfRequest(call, verbs::DecodeCm, nullptr,
-                            [&](Vetting& vetting) { return Run(vetting, {file->fd()}); });
+// These two events are where an id gets a device and addresses that the program did not name. The
+// event itself must go through, because the kernel has counted it and librdmacm waits for each
+// counted event to be acknowledged.
+void CmService::VetEvent(const Call& call, CmChannel channel, std::span<std::byte> response) {
+  auto event = verbs::Load<rdma_ucm_event_resp>(response);
+  const bool incoming = event.event == kConnectRequestEvent;
+  if (!incoming && event.event != kAddressResolvedEvent) return;
+
+  const KeyedMutex::Lock same_id(id_locks_, event.id);
+  CmAddresses id{};
+  const bool known = channel.Query(event.id, id) == 0;
+  Needs needs = CmIdNeeds(context_, Facts(*this, channel, call.notification.thread), id);
+  const Verdict verdict = policy::Judge(context_.policy, needs);
+  if (incoming && !(known && verdict.runs())) {
+    channel.Reject(event.id);
+    event.param = {};
+    verbs::Store(response, event);
+  }
+  recorder_.Record(call, std::move(needs), verdict, [&] {
+    return Description{incoming ? "cm_connect_request" : "cm_addr_resolved",
+                       {{"local", Show(id.src_addr)}, {"peer", Show(id.dst_addr)}}};
+  });
+}
+
+// The kernel proposes every remote right for a connection, and librdmacm passes them to modify_qp.
+// Left as they are, they would have that refused, also for a program that only sends and receives.
+void CmService::NarrowRights(Session& session, std::span<std::byte> response) const {
+  auto attributes = verbs::Load<ib_uverbs_qp_attr>(response);
+  if (context_.policy.enforce()) attributes.qp_access_flags &= ~context_.rules.ForbiddenAccess();
+  session.Propose(attributes.qp_access_flags);
+  verbs::Store(response, attributes);
 }
 
 void AwaitCmEvent(const Call& call) {

@@ -1,12 +1,46 @@
 // rdma_cm commands, which all run in the broker.
 #pragma once
 
+#include <mutex>
+#include <span>
+
+#include "absl/container/flat_hash_set.h"
+#include "base/keyed_mutex.h"
 #include "broker/core/call.h"
+#include "broker/core/cm_channel.h"
+#include "broker/core/sessions.h"
+#include "broker/stages/needs.h"
+#include "broker/stages/record.h"
 
 namespace rdmashim::broker {
 
-// Op::kCm.
-Result RunCm(const Call& call);
+// Thread-safe.
+class CmService {
+ public:
+  CmService(NeedsContext context, Sessions& sessions, Recorder recorder)
+      : context_(context), sessions_(sessions), recorder_(recorder) {}
+
+  // Op::kCm.
+  Result Run(const Call& call);
+
+ private:
+  class Facts;
+
+  Result Execute(const Call& call, const verbs::Request& request, CmChannel channel);
+  Result Send(const verbs::Request& request, CmChannel channel, std::span<std::byte> response,
+              int other_fd);
+  void VetEvent(const Call& call, CmChannel channel, std::span<std::byte> response);
+  void NarrowRights(Session& session, std::span<std::byte> response) const;
+
+  const NeedsContext context_;
+  Sessions& sessions_;
+  const Recorder recorder_;
+
+  KeyedMutex id_locks_;
+  // The kernel cannot be asked which ids have been given a type of service.
+  std::mutex tos_mutex_;
+  absl::flat_hash_set<uint32_t> ids_with_tos_;
+};
 
 // Op::kAwaitEvent.
 void AwaitCmEvent(const Call& call);

@@ -1,19 +1,18 @@
-// The NVIDIA ioctls that the filter traps. All but the export run in the caller, on its own
-// argument, which the driver writes back whole and so cannot be sealed: docs/gpudirect.md says what
-// that leaves to a racing thread.
+// The NVIDIA ioctls that the filter traps. They run in the caller, on its own argument, which the
+// driver writes back whole and so cannot be sealed: docs/gpudirect.md says what that leaves to a
+// racing thread.
 #pragma once
 
 #include "broker/core/call.h"
+#include "broker/stages/record.h"
 
 namespace rdmashim::broker {
 
-// `call` has a session if it came from the shim.
-void VetGpuIoctl(const Call& call, uint32_t request);
+// `call` has a session if it came from the shim. `driver` is the branch whose rows apply.
+void VetGpuIoctl(const Call& call, uint32_t request, const policy::Policy& policy, unsigned driver,
+                 const Recorder& recorder);
 
 // Op::kPassMemory.
-Result ReceiveMemory(const Call& call);
-
-// Op::kExport.
-Result ExportDmabuf(const Call& call);
+Result ReceiveMemory(const Call& call, const Recorder& recorder);
 
 }  // namespace rdmashim::broker

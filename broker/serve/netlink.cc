@@ -10,49 +10,22 @@
 #include "base/credentials.h"
 #include "base/poll_now.h"
 #include "base/threads.h"
-#include "broker/serve/nodes.h"
-#include "broker/stages/vetting.h"
 #include "protocol/netlink_socket.h"
-#include "sysfs_overlay/netlink_view.h"
 
 namespace rdmashim::broker {
 namespace {
 
 using protocol::NetlinkName;
 
-// The broker makes every rdma_cm id, so those bear its name.
-bool OwnsThread(Sandbox& sandbox, pid_t thread) {
+// The broker makes every rdma_cm id, so the kernel names its threads as their owners.
+bool OwnsThread(Sessions& sessions, pid_t thread) {
   return HasThread(getpid(), thread) ||
-         std::ranges::any_of(sandbox.sessions.All(), [&](const auto& session) {
+         std::ranges::any_of(sessions.All(), [&](const auto& session) {
            return HasThread(session->process(), thread);
          });
 }
 
-sysfs::NetlinkView ViewFor(const Call& call) {
-  const Config& config = call.sandbox.config;
-  return {.shows_device =
-              [&config](const std::string& name) {
-                return !config.hides_devices() || config.grant.rdma.GrantsName(name);
-              },
-          .shows_cm =
-              [&config] {
-                // Asking for it loads its module.
-                const std::optional<dev_t> number = host::CmNodeNumber();
-                return number ? config.LookUpNode(*number) == 0 : !config.grant.rdma.empty();
-              },
-          .owns_thread = [&call](pid_t thread) { return OwnsThread(call.sandbox, thread); },
-          .refused =
-              [&call](const std::string& command, int error) {
-                Vetting vetting(call, "netlink", {{"command", command}});
-                vetting.Reject(error,
-                               "a sandbox may only read about its devices over RDMA netlink; run "
-                               "this outside it");
-                vetting.Finish();
-              }};
-}
-
-void ServeNetlink(const Call& call, int socket, uint32_t port) {
-  const sysfs::NetlinkView view = ViewFor(call);
+void ServeNetlink(const sysfs::NetlinkView& view, int socket, uint32_t port) {
   std::string datagram(8192, '\0');
   while (true) {
     const ssize_t size = recv(socket, datagram.data(), datagram.size(), 0);
@@ -93,11 +66,28 @@ Result MakePair(UniqueFd& ours, UniqueFd& theirs) {
 
 }  // namespace
 
-void GiveView(const Call& call) {
-  call.listener->ReplyWithFd(call.notification.id, call.sandbox.config.view->fd(), true);
+sysfs::NetlinkView NetlinkService::ViewFor(const Call& call) const {
+  const auto shows_device = [this](const std::string& name) {
+    return !config_.hides_devices() || config_.grant.rdma.GrantsName(name);
+  };
+  const auto shows_cm = [this] {
+    // Its module may not be loaded yet, and the request is what loads it.
+    const std::optional<dev_t> number = host::CmNodeNumber();
+    return number ? config_.LookUpNode(*number) == 0 : !config_.grant.rdma.empty();
+  };
+  const auto refused = [this, &call](const std::string& command, int error) {
+    recorder_.Refuse(
+        call,
+        {error, "a sandbox may only read about its devices over RDMA netlink; run this outside it"},
+        {"netlink", {{"command", command}}});
+  };
+  return {.shows_device = shows_device,
+          .shows_cm = shows_cm,
+          .owns_thread = [this](pid_t thread) { return OwnsThread(sessions_, thread); },
+          .refused = refused};
 }
 
-void OpenNetlink(const Call& call, int type) {
+void NetlinkService::Open(const Call& call, int type) {
   const int kind = type & ~(SOCK_CLOEXEC | SOCK_NONBLOCK);
   if (kind != SOCK_RAW && kind != SOCK_DGRAM) return call.Reply(-ESOCKTNOSUPPORT);
 
@@ -107,13 +97,12 @@ void OpenNetlink(const Call& call, int type) {
   if (port < 0) return call.Reply(port);
   if ((type & SOCK_NONBLOCK) != 0) fcntl(theirs.get(), F_SETFL, O_NONBLOCK);
 
-  NetlinkSockets& sockets = call.sandbox.netlink_sockets;
-  const auto serve = [call, ours, port, &sockets] {
-    const absl::Cleanup leave = [&] { sockets.Remove(ours->get()); };
-    ServeNetlink(call, ours->get(), static_cast<uint32_t>(port));
+  const auto serve = [this, call, ours, port] {
+    const absl::Cleanup leave = [&] { sockets_.Remove(ours->get()); };
+    ServeNetlink(ViewFor(call), ours->get(), static_cast<uint32_t>(port));
   };
-  if (!sockets.Add(ours->get()) || !StartDetached(serve)) {
-    sockets.Remove(ours->get());
+  if (!sockets_.Add(ours->get()) || !StartDetached(serve)) {
+    sockets_.Remove(ours->get());
     return call.Reply(-ENOBUFS);
   }
   call.listener->ReplyWithFd(call.notification.id, theirs.get(), (type & SOCK_CLOEXEC) != 0);

@@ -1,14 +1,31 @@
-// The sandbox's view of the host: the rules for /sys, and RDMA netlink.
+// RDMA netlink: a sandbox gets a socket to the broker, which shows it only its own devices.
 #pragma once
 
 #include "broker/core/call.h"
+#include "broker/core/config.h"
+#include "broker/core/netlink_sockets.h"
+#include "broker/core/sessions.h"
+#include "broker/stages/record.h"
+#include "sysfs_overlay/netlink_view.h"
 
 namespace rdmashim::broker {
 
-// Op::kView.
-void GiveView(const Call& call);
+// Thread-safe.
+class NetlinkService {
+ public:
+  NetlinkService(const Config& config, Sessions& sessions, Recorder recorder)
+      : config_(config), sessions_(sessions), recorder_(recorder) {}
 
-// The trapped socket(AF_NETLINK, type, NETLINK_RDMA).
-void OpenNetlink(const Call& call, int type);
+  // The trapped socket(AF_NETLINK, type, NETLINK_RDMA).
+  void Open(const Call& call, int type);
+
+ private:
+  [[nodiscard]] sysfs::NetlinkView ViewFor(const Call& call) const;
+
+  const Config& config_;
+  Sessions& sessions_;
+  const Recorder recorder_;
+  NetlinkSockets sockets_;
+};
 
 }  // namespace rdmashim::broker

@@ -1,69 +1,20 @@
 #include "broker/serve/nodes.h"
 
 #include <fcntl.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
 
 #include <algorithm>
-#include <filesystem>
+#include <atomic>
 
 #include "absl/strings/str_cat.h"
 #include "base/capabilities.h"
-#include "base/credentials.h"
+#include "base/files.h"
 #include "broker/core/fd_limit.h"
 #include "broker/core/passed_fds.h"
-#include "broker/stages/vetting.h"
-#include "host/nodes.h"
+#include "broker/stages/gpu_needs.h"
+#include "broker/stages/needs.h"
 
 namespace rdmashim::broker {
 namespace {
-
-using Node = grant::RdmaNode;
-
-bool IsHidden(const Config& config, const Node& node) {
-  return config.policy.enforce() && !node.granted;
-}
-
-// Runs `work`, which returns a Result, with the caller's rights to files.
-template <typename Work>
-Result AsCaller(const Call& call, Work work) {
-  const absl::StatusOr<Credentials> caller = call.ReadCredentials();
-  if (absl::IsAborted(caller.status())) return -EINTR;
-  Result result = -EACCES;
-  return caller.ok() && caller->Impersonate([&] { result = work(); }) ? result : -EACCES;
-}
-
-// A process may have just died, with its fds not yet let go. `fd` then moves into their place.
-void MakeRoom(const Call& call, UniqueFd& fd) {
-  if (MayKeep(fd.get())) return;
-  call.sandbox.sessions.EndExited();
-  if (UniqueFd lowest(fcntl(fd.get(), F_DUPFD_CLOEXEC, 0)); lowest) fd = std::move(lowest);
-}
-
-// Makes the record for an open node, and describes it to the shim. Returns 0, or the refusal.
-Result Wrap(Vetting& vetting, UniqueFd fd, const Node& node, DeviceFile& file) {
-  const Call& call = vetting.call();
-  if (call.session->IsFull()) {
-    return vetting.Reject(EMFILE, absl::StrCat("a process may have ", Session::kMostFiles,
-                                               " RDMA nodes open; close some"));
-  }
-  if (!MayKeep(fd.get())) return vetting.Reject(ENFILE, kOutOfFds);
-  protocol::FileInfo info = {static_cast<uint8_t>(fcntl(fd.get(), F_GETSIG)), protocol::kCmDriver};
-  if (node.device) {
-    const verbs::Vendor* vendor = Uverbs::FindVendor(fd.get());
-    if (vendor == nullptr) {
-      return vetting.Reject(EOPNOTSUPP,
-                            "the tables have no row for its driver; leave it out of rdma.devices");
-    }
-    info.driver = vendor->driver;
-    file.verbs =
-        std::make_shared<VerbsFile>(std::move(fd), *node.device, *vendor, call.sandbox.ledger);
-  } else {
-    file.cm = std::make_shared<CmFile>(std::move(fd), call.sandbox.loop);
-  }
-  call.mailbox().file = info;
-  return 0;
-}
 
 int NextTag() {
   constexpr unsigned kTags = 64;
@@ -72,12 +23,11 @@ int NextTag() {
 }
 
 // In a container, a node has the owner and mode that the spec gives it.
-Result CheckSpecMode(const Call& call, int rights) {
+Result CheckSpecMode(const Call& call, const std::vector<host::HostNode>& nodes, int rights) {
   const absl::StatusOr<Credentials> caller = call.ReadCredentials();
   if (absl::IsAborted(caller.status())) return -EINTR;
   if (!caller.ok()) return -EACCES;
-  const auto node =
-      std::ranges::find(*call.sandbox.config.grant.nodes, call.operand, &host::HostNode::number);
+  const auto node = std::ranges::find(nodes, call.operand, &host::HostNode::number);
   const bool in_group =
       caller->fsgid == node->group || std::ranges::count(caller->groups, node->group) != 0;
   const auto held = static_cast<int>(node->mode >> (caller->fsuid == node->user ? 6
@@ -87,135 +37,154 @@ Result CheckSpecMode(const Call& call, int rights) {
   return overrides || (held & rights) == rights ? 0 : -EACCES;
 }
 
-// With the broker's own credentials, which is what makes the program's writes to an RDMA node fail.
-// Returns 0, or why not.
-Result OpenForCaller(Vetting& vetting, const std::string& path, int access, UniqueFd& fd) {
-  const Call& call = vetting.call();
-  const int rights = access == O_RDONLY ? R_OK : R_OK | W_OK;
-  const auto check_host_mode = [&]() -> Result {
-    return syscall(SYS_faccessat2, AT_FDCWD, path.c_str(), rights, AT_EACCESS) == 0 ? 0 : -errno;
-  };
-  const Result permitted = call.sandbox.config.grant.nodes ? CheckSpecMode(call, rights)
-                                                           : AsCaller(call, check_host_mode);
-  if (permitted != 0) return permitted;
-  fd = UniqueFd(
-      open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.open_flags() & O_NONBLOCK)));
-  if (!fd) return -errno;
-  if (NodeNumber(fd.get()) == call.operand) return 0;
-  return vetting.Reject(ENOENT, "it is not the node that the kernel names; remake it");
-}
-
 Result GiveToCaller(const Call& call, int fd) {
   return call.listener->AddFd(call.notification.id, fd, (call.open_flags() & O_CLOEXEC) != 0);
 }
 
-Result Open(Vetting& vetting, const Node& node) {
-  const Call& call = vetting.call();
-  UniqueFd fd;
-  if (const Result error = OpenForCaller(vetting, node.path, O_RDWR, fd); error != 0) return error;
-  if (fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return -errno;
-  MakeRoom(call, fd);
-  const int ours = fd.get();
-  DeviceFile file;
-  if (const Result refusal = Wrap(vetting, std::move(fd), node, file); refusal != 0) return refusal;
-  const Result theirs = GiveToCaller(call, ours);
-  if (theirs >= 0) call.session->Put(static_cast<int>(theirs), std::move(file));
-  return theirs;
-}
-
-// Each open is a fresh one, as the driver keeps a mapping's state in the file. The broker keeps no
-// duplicate, which would keep the program's GPU memory allocated.
-Result OpenGpu(const Call& call, const grant::GpuNode& node) {
-  Vetting vetting(call, "open", {{"path", node.path}});
-  if (node.need) vetting.Require(*node.need, node.granted);
-  if (call.sandbox.config.policy.enforce() && !node.granted) {
-    vetting.Finish();
-    return -ENOENT;
-  }
-  UniqueFd fd;
-  const int access = (call.open_flags() & O_ACCMODE) == O_RDONLY ? O_RDONLY : O_RDWR;
-  const Result error = OpenForCaller(vetting, node.path, access, fd);
-  call.mailbox().file = {};
-  static std::atomic<bool> checked = false;
-  if (!checked.exchange(true) && ::access("/dev/nvidia-uvm", F_OK) != 0) {
-    call.LeaveMessage(
-        "CUDA needs /dev/nvidia-uvm, and cannot load it from a sandbox; first run "
-        "`nvidia-modprobe -u -c 0`");
-  }
-  return vetting.Finish(error != 0 ? error : GiveToCaller(call, fd.get()));
+policy::Needs RdmaNodeNeeds(const grant::RdmaNode& node, bool hidden) {
+  policy::Needs needs;
+  if (!node.device) return needs;
+  // Libraries open what they can see just to look. They do not see a hidden node, and so opening
+  // one is no such probe.
+  policy::Need need = DeviceNeed(*node.device, !hidden);
+  need.error = ENOENT;
+  needs.Add(need);
+  return needs;
 }
 
 }  // namespace
 
-void LookupNode(const Call& call) { call.Reply(call.sandbox.config.LookUpNode(call.operand)); }
+Result NodeService::Open(const Call& call) const {
+  const grant::Grant& grant = config_.grant;
+  const dev_t number = call.operand;
+  if (grant.IsLeftOut(number)) return config_.UnknownNodeError(number);
+  const std::optional<grant::GpuNode> gpu = grant.FindGpuNode(config_.policy, number);
+  const std::optional<grant::RdmaNode> rdma = gpu ? std::nullopt : grant.FindRdmaNode(number);
+  if (!gpu && !rdma) return config_.UnknownNodeError(number);
 
-Result OpenNode(const Call& call) {
-  const Config& config = call.sandbox.config;
-  if (config.grant.IsLeftOut(call.operand)) return config.UnknownNodeError(call.operand);
-  if (const std::optional<grant::GpuNode> gpu =
-          config.grant.FindGpuNode(config.policy, call.operand)) {
-    return OpenGpu(call, *gpu);
-  }
-  const std::optional<Node> node = config.grant.FindRdmaNode(call.operand);
-  if (!node) return config.UnknownNodeError(call.operand);
-
-  Vetting vetting(call, "open", {{"path", node->path}});
-  // Libraries open what they can see just to look. They do not see a hidden node, and so opening
-  // one is no such probe.
-  const bool hidden = IsHidden(config, *node);
-  if (node->device) vetting.RequireDevice(*node->device, !hidden, ENOENT);
-  return vetting.Finish(hidden ? -ENOENT : Open(vetting, *node));
+  const bool hidden = IsHidden(gpu ? gpu->granted : rdma->granted);
+  policy::Needs needs = gpu ? GpuNodeNeeds(*gpu) : RdmaNodeNeeds(*rdma, hidden);
+  // A node that needs nothing itself, such as rdma_cm, is hidden when no device is granted.
+  if (hidden) needs.Fail(-ENOENT);
+  const policy::Verdict verdict = policy::Judge(config_.policy, needs);
+  const Executed done = !verdict.runs() ? Executed{-ENOENT}
+                        : gpu           ? OpenGpu(call, *gpu)
+                                        : OpenRdma(call, *rdma);
+  const auto describe = [&] {
+    return Description{"open", {{"path", gpu ? gpu->path : rdma->path}}};
+  };
+  recorder_.Record(call, std::move(needs), verdict, describe, done.violation);
+  return done.result;
 }
 
-Result Adopt(const Call& call) {
+Executed NodeService::OpenRdma(const Call& call, const grant::RdmaNode& node) const {
+  UniqueFd fd;
+  if (Executed opened = OpenPath(call, node.path, O_RDWR, fd); opened.result != 0) return opened;
+  if (fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return {-errno};
+  MakeRoom(fd);
+  const int ours = fd.get();
+  DeviceFile file;
+  if (Executed kept = Keep(call, std::move(fd), node, file); kept.result != 0) return kept;
+  const Result theirs = GiveToCaller(call, ours);
+  if (theirs >= 0) call.session->Put(static_cast<int>(theirs), std::move(file));
+  return {theirs};
+}
+
+// Each open is a fresh one, as the driver keeps a mapping's state in the file. The broker keeps no
+// duplicate, which would keep the program's GPU memory allocated.
+Executed NodeService::OpenGpu(const Call& call, const grant::GpuNode& node) const {
+  UniqueFd fd;
+  const int access = (call.open_flags() & O_ACCMODE) == O_RDONLY ? O_RDONLY : O_RDWR;
+  Executed opened = OpenPath(call, node.path, access, fd);
+  call.mailbox().file = {};
+  static std::atomic<bool> checked = false;
+  if (!checked.exchange(true) && !Exists("/dev/nvidia-uvm")) {
+    call.LeaveMessage(
+        "CUDA needs /dev/nvidia-uvm, and cannot load it from a sandbox; first run "
+        "`nvidia-modprobe -u -c 0`");
+  }
+  if (opened.result == 0) opened.result = GiveToCaller(call, fd.get());
+  return opened;
+}
+
+// The caller's rights are checked, but the open is made with the broker's own credentials. The
+// kernel takes a write to an RDMA node only from those that opened it, so the program's own writes
+// fail.
+Executed NodeService::OpenPath(const Call& call, const std::string& path, int access,
+                               UniqueFd& fd) const {
+  const int rights = access == O_RDONLY ? R_OK : R_OK | W_OK;
+  const auto check_host_mode = [&]() -> Result {
+    return syscall(SYS_faccessat2, AT_FDCWD, path.c_str(), rights, AT_EACCESS) == 0 ? 0 : -errno;
+  };
+  const Result permitted = config_.grant.nodes ? CheckSpecMode(call, *config_.grant.nodes, rights)
+                                               : call.AsCaller(check_host_mode);
+  if (permitted != 0) return {permitted};
+  fd = UniqueFd(
+      open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.open_flags() & O_NONBLOCK)));
+  if (!fd) return {-errno};
+  if (NodeNumber(fd.get()) == call.operand) return {0};
+  return Executed::Refusal(ENOENT, "it is not the node that the kernel names; remake it");
+}
+
+// The fds of a process that has just died are open until the event loop sees its death. Without
+// this, the next open could be refused for want of room that is about to be free.
+void NodeService::MakeRoom(UniqueFd& fd) const {
+  if (MayKeep(fd.get())) return;
+  sessions_.EndExited();
+  if (UniqueFd lowest(fcntl(fd.get(), F_DUPFD_CLOEXEC, 0)); lowest) fd = std::move(lowest);
+}
+
+// Makes the broker's `file` for an open node, and describes it to the shim.
+Executed NodeService::Keep(const Call& call, UniqueFd fd, const grant::RdmaNode& node,
+                           DeviceFile& file) const {
+  if (call.session->IsFull()) {
+    return Executed::Refusal(EMFILE, absl::StrCat("a process may have ", Session::kMostFiles,
+                                                  " RDMA nodes open; close some"));
+  }
+  if (!MayKeep(fd.get())) return Executed::Refusal(ENFILE, kOutOfFds);
+  protocol::FileInfo info = {static_cast<uint8_t>(fcntl(fd.get(), F_GETSIG)), protocol::kCmDriver};
+  if (node.device) {
+    const verbs::Vendor* vendor = Uverbs::FindVendor(fd.get());
+    if (vendor == nullptr) {
+      return Executed::Refusal(
+          EOPNOTSUPP, "the tables have no row for its driver; leave it out of rdma.devices");
+    }
+    info.driver = vendor->driver;
+    file.verbs = std::make_shared<VerbsFile>(std::move(fd), *node.device, *vendor, ledger_);
+  } else {
+    file.cm = std::make_shared<CmFile>(std::move(fd), loop_);
+  }
+  call.mailbox().file = info;
+  return {0};
+}
+
+Result NodeService::Adopt(const Call& call) const {
   UniqueFd fd = ReceivePassedFd(TakeFdSocket(call));
   if (!fd) return -EBADF;
   const std::optional<dev_t> number = NodeNumber(fd.get());
-  const std::optional<Node> node =
-      number ? call.sandbox.config.grant.FindRdmaNode(*number) : std::nullopt;
-  if (!node || IsHidden(call.sandbox.config, *node)) return -ENOTTY;
-  Vetting vetting(call, "adopt", {{"fd", call.fd}});
-  // The kernel checks who opened the file (EACCES) before it finds the write too short (EINVAL).
+  const std::optional<grant::RdmaNode> node =
+      number ? config_.grant.FindRdmaNode(*number) : std::nullopt;
+  if (!node || IsHidden(node->granted)) return -ENOTTY;
+
+  const auto describe = [&] { return Description{"adopt", {{"fd", call.fd}}}; };
+  // The ledger never charged for an outside file's objects, and would refund their destruction. The
+  // kernel checks who opened the file (EACCES) before it finds the write too short (EINVAL).
   if (write(fd.get(), "", 1) >= 0 || errno != EINVAL) {
-    return vetting.Finish(
-        vetting.Reject(EACCES, "it was opened outside this sandbox; open the device here"));
+    return recorder_.Refuse(
+        call, {EACCES, "it was opened outside this sandbox; open the device here"}, describe());
   }
-  MakeRoom(call, fd);
+  MakeRoom(fd);
   DeviceFile file;
-  if (Wrap(vetting, std::move(fd), *node, file) == 0) call.session->Put(call.fd, std::move(file));
-  return vetting.Finish();
+  const Executed kept = Keep(call, std::move(fd), *node, file);
+  if (kept.result == 0) call.session->Put(call.fd, std::move(file));
+  recorder_.Record(call, {}, {}, describe, kept.violation);
+  return kept.result;
 }
 
-Result Close(const Call& call) {
+Result CloseNode(const Call& call) {
   call.session->doorbell_thread().Flush();
   call.session->Drop(call.fd);
   return 0;
-}
-
-void OpenFile(const Call& call) {
-  constexpr int kPassed =
-      O_ACCMODE | O_APPEND | O_TRUNC | O_NONBLOCK | O_SYNC | O_DIRECT | O_NOATIME;
-  const auto flags = static_cast<int>(call.operand);
-  const std::optional<sandbox::LandlockRuleset>& landlock = call.sandbox.config.landlock;
-
-  // Only the name is taken from the program's fd. It is looked up afresh, under the rules.
-  std::error_code error;
-  const std::string path = std::filesystem::read_symlink(
-      absl::StrCat("/proc/", call.notification.thread, "/fd/", call.fd), error);
-  if (!landlock) return call.Reply(-EACCES);
-  UniqueFd file;
-  const Result result = AsCaller(call, [&]() -> Result {
-    const UniqueFd found = !error ? landlock->FindNewFile(path) : UniqueFd();
-    if (!found) return -EACCES;
-    file = UniqueFd(
-        open(absl::StrCat("/proc/self/fd/", found.get()).c_str(), (flags & kPassed) | O_CLOEXEC));
-    return file ? 0 : -errno;
-  });
-  if (result != 0) {
-    call.Reply(result);
-  } else {
-    call.listener->ReplyWithFd(call.notification.id, file.get(), (flags & O_CLOEXEC) != 0);
-  }
 }
 
 }  // namespace rdmashim::broker

@@ -1,15 +1,45 @@
-// Opening and closing on the program's behalf.
+// Opening and closing device nodes on the program's behalf.
 #pragma once
 
+#include <string>
+
+#include "base/event_loop.h"
 #include "broker/core/call.h"
+#include "broker/core/config.h"
+#include "broker/core/sessions.h"
+#include "broker/ledger/ledger.h"
+#include "broker/stages/record.h"
 
 namespace rdmashim::broker {
 
-// Each serves the op of the same name; see protocol/call.h.
-void LookupNode(const Call& call);
-void OpenFile(const Call& call);
-Result OpenNode(const Call& call);
-Result Adopt(const Call& call);
-Result Close(const Call& call);
+class NodeService {
+ public:
+  NodeService(const Config& config, Sessions& sessions, Ledger& ledger, EventLoop& loop,
+              Recorder recorder)
+      : config_(config), sessions_(sessions), ledger_(ledger), loop_(loop), recorder_(recorder) {}
+
+  // Op::kOpenNode.
+  [[nodiscard]] Result Open(const Call& call) const;
+
+  // Op::kAdopt: takes a duplicate of a device fd that the process got by dup, fork or a socket.
+  [[nodiscard]] Result Adopt(const Call& call) const;
+
+ private:
+  [[nodiscard]] bool IsHidden(bool granted) const { return config_.policy.enforce() && !granted; }
+  [[nodiscard]] Executed OpenRdma(const Call& call, const grant::RdmaNode& node) const;
+  [[nodiscard]] Executed OpenGpu(const Call& call, const grant::GpuNode& node) const;
+  Executed OpenPath(const Call& call, const std::string& path, int access, UniqueFd& fd) const;
+  void MakeRoom(UniqueFd& fd) const;
+  Executed Keep(const Call& call, UniqueFd fd, const grant::RdmaNode& node, DeviceFile& file) const;
+
+  const Config& config_;
+  Sessions& sessions_;
+  Ledger& ledger_;
+  EventLoop& loop_;
+  const Recorder recorder_;
+};
+
+// Op::kClose.
+Result CloseNode(const Call& call);
 
 }  // namespace rdmashim::broker

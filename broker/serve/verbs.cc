@@ -1,133 +1,92 @@
 #include "broker/serve/verbs.h"
 
-#include <linux/capability.h>
-
 #include <algorithm>
 
-#include "base/credentials.h"
 #include "broker/stages/answers.h"
 #include "broker/stages/path_needs.h"
-#include "broker/stages/vetting.h"
+#include "broker/stages/request_needs.h"
 #include "protocol/call.h"
 #include "verbs/layout.h"
 
 namespace rdmashim::broker {
 namespace {
 
+using policy::Needs;
+using policy::Verdict;
 using verbs::Request;
 using verbs::Role;
 
-constexpr const char* kWrongRoute =
-    "it came by the wrong route; use the librdmashim.so of this rdmashim";
-
-// Returns whether the ledger has a grant in flight for it.
-bool Charge(Vetting& vetting, Notification notification) {
-  Sandbox& sandbox = vetting.call().sandbox;
-  const Cost cost(vetting.request());
-  if (!sandbox.ledger.Counts(cost) || verbs::IsDmabufProbe(vetting.request())) return false;
-  // A process may have just died, with its objects not yet let go.
-  if (sandbox.config.sees_all()) sandbox.sessions.EndExited();
-  const uint64_t ended = sandbox.sessions.ended();
-  std::vector<policy::Need> levels = sandbox.ledger.Charge(cost, notification);
-  const policy::Policy& policy = sandbox.config.policy;
-  if (policy.enforce() &&
-      !std::ranges::all_of(levels, [&](const auto& need) { return policy.Allows(need); })) {
-    sandbox.sessions.EndExited();
-    if (sandbox.sessions.ended() != ended) levels = sandbox.ledger.Charge(cost, notification);
-  }
-  for (const policy::Need& need : levels) vetting.Require(need);
-  return !vetting.refused();
+bool RightsWereProposed(Session& session, const DecodedRequest& decoded) {
+  // Only modify_qp has a Q_Key.
+  return !decoded.error && decoded.request.FindParam(Role::kQkey) != nullptr &&
+         session.WasProposed(decoded.request.Number(Role::kAccess).value_or(0));
 }
 
-// Returns 0 once the request stands in the window. Needs the slot's mutex.
-Result Seal(Vetting& vetting, SlotState& slot) {
-  const Call& call = vetting.call();
-  const Request& request = vetting.request();
-  const uintptr_t boundary = protocol::TailAddress(call.slot);
-  if (request.command->executor != verbs::Executor::kCaller ||
-      call.operand != boundary - verbs::HeaderToBoundary(request)) {
-    return vetting.Reject(EACCES, kWrongRoute);
-  }
-  if (verbs::HeadBytes(request) > protocol::kSealedBytes) return -E2BIG;
-
-  const Window& window = call.session->window();
-  const absl::Status mapped = window.CheckMapped(call.notification.thread, call.slot);
-  // This shows that those were the caller's maps, and that its earlier calls are over.
+// Whether the slot's sealed part is in the caller's address space, and may be rewritten.
+Needs WindowNeeds(const Call& call, const SlotState& slot) {
+  Needs needs;
+  const pid_t thread = call.notification.thread;
+  const absl::Status mapped = call.session->window().CheckMapped(thread, call.slot);
+  // If the call was abandoned meanwhile, the thread may have gone on to an exec, so that those were
+  // another program's maps, or to a newer call, whose request the kernel is reading from this slot.
   if (!call.listener->IsPending(call.notification.id)) {
-    vetting.Silence();
-    return -EINTR;
+    needs.Silence();
+    needs.Fail(-EINTR);
+  } else if (!mapped.ok()) {
+    needs.Add(policy::Violation{EACCES, std::string(mapped.message())});
+  } else if (slot.reader != 0 && slot.reader != thread && !IsGone(slot.reader)) {
+    needs.Add(policy::Violation{EBUSY, "another thread may still be using its slot"});
   }
-  if (!mapped.ok()) return vetting.Reject(EACCES, std::string(mapped.message()));
-  if (slot.reader != 0 && slot.reader != call.notification.thread && !IsGone(slot.reader)) {
-    return vetting.Reject(EBUSY, "another thread may still be using its slot");
-  }
-  if (Charge(vetting, call.notification)) call.mailbox().wants_done = true;
-  if (vetting.refused()) return vetting.refusal();
-
-  slot.reader = call.notification.thread;
-  verbs::WriteHead(request, window.Sealed(call.slot), boundary);
-  return 0;
+  return needs;
 }
 
-Result Run(Vetting& vetting, const VerbsFile& file) {
-  const Call& call = vetting.call();
-  const Request& request = vetting.request();
-  if (request.header.driver_id != file.vendor().driver) return -EINVAL;
-  if (verbs::IsSharedDoorbell(request)) {
-    call.session->doorbell_thread().Start();
-  } else if (request.command->executor != verbs::Executor::kBroker) {
-    return vetting.Reject(EACCES, kWrongRoute);
-  }
-  if ((request.Number(Role::kQkey).value_or(0) & verbs::kControlledQkey) != 0 &&
-      WouldLend(CAP_NET_RAW, call.notification.thread)) {
-    return -EPERM;
-  }
-  protocol::Slot& mailbox = call.mailbox();
-  // Private until it has been edited.
-  std::vector<std::byte> outputs(verbs::OutputBytes(request));
-  if (outputs.size() > mailbox.response.size()) return -E2BIG;
-
-  RequirePaths(vetting, file.device());
-  // Under this worker's name, because a signal can make the caller seem to have moved on.
-  const Notification own = {gettid(), call.notification.id};
-  const bool charged = !vetting.refused() && Charge(vetting, own);
-  if (vetting.refused()) return vetting.refusal();
-
-  call.session->doorbell_thread().Flush();
-  Ledger& ledger = call.sandbox.ledger;
-  uint32_t written = 0;
-  Result result = ledger.Refund(request.command->destroys, file.uverbs(),
-                                request.Number(Role::kHandle).value_or(0),
-                                [&] { return file.uverbs().Run(request, outputs, written); });
-  if (charged) ledger.End(own);
-  if (charged && result != 0) ledger.MarkStale();
-  if (result == 0) result = EditAnswer(call.sandbox.config.policy, request, outputs);
-  if (result == -ENODATA) return result;
-  std::ranges::copy(outputs, mailbox.response.begin());
-  mailbox.written_outputs = written;
-  return result;
-}
+// A command that runs in the broker is charged under the worker's thread id. Under the caller's, a
+// signal that made it repeat its call would end the charge while the command still ran, and a
+// recount could then miss the new object.
+Notification AsWorker(const Call& call) { return {gettid(), call.notification.id}; }
 
 }  // namespace
 
-void SealVerbs(const Call& call) {
+void VerbsService::Seal(const Call& call) const {
   call.session->doorbell_thread().Flush();
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
-  // A call that a signal has superseded must not speak into its successor's mailbox.
+  // After a signal the thread may have made a newer call, whose mailbox this one would overwrite.
   if (!call.listener->IsPending(call.notification.id)) return;
   // For the record only: the fd may yet be swapped for another of the sandbox's.
   std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
-  const Result refusal =
-      Vetting::OfRequest(call, verbs::DecodeVerbs, file ? &file->device() : nullptr,
-                         [&](Vetting& vetting) { return Seal(vetting, slot); });
+
+  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
+  Needs needs = NeedsToSeal(call, decoded, file.get(), slot);
+  const Verdict verdict = policy::Judge(context_.policy, needs);
+  if (verdict.runs()) WriteToWindow(call, decoded.request, slot);
+  recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
+
   file.reset();  // before the answer, or the context could outlive the close that follows
-  call.mailbox().refused = refusal != 0;
+  call.mailbox().refused = !verdict.runs();
   lock.unlock();
-  call.ContinueUnless(refusal);
+  call.ContinueUnless(verdict.error);
 }
 
-void FinishSealed(const Call& call) {
+Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
+                                const VerbsFile* file, const SlotState& slot) const {
+  const Request& request = decoded.request;
+  Needs needs = RequestNeeds(context_.rules, decoded, file != nullptr ? &file->device() : nullptr,
+                             RightsWereProposed(*call.session, decoded));
+  if (context_.Passes(needs)) needs.Append(SealedRouteNeeds(request, call.operand, call.slot));
+  if (context_.Passes(needs)) needs.Append(WindowNeeds(call, slot));
+  if (context_.Passes(needs)) needs.Append(quota_.Charge(request, call.notification));
+  return needs;
+}
+
+void VerbsService::WriteToWindow(const Call& call, const Request& request, SlotState& slot) const {
+  if (quota_.Counts(request)) call.mailbox().wants_done = true;
+  slot.reader = call.notification.thread;
+  verbs::WriteHead(request, call.session->window().Sealed(call.slot),
+                   protocol::TailAddress(call.slot));
+}
+
+void VerbsService::FinishSealed(const Call& call) const {
   SlotState& slot = call.session->slot(call.slot);
   {
     const std::lock_guard lock(slot.mutex);
@@ -135,15 +94,55 @@ void FinishSealed(const Call& call) {
       slot.reader = 0;
     }
   }
-  if (call.operand != 0) call.sandbox.ledger.MarkStale();
+  if (call.operand != 0) ledger_.MarkStale();
   call.Reply(0);
 }
 
-Result RunVerbs(const Call& call) {
+Result VerbsService::Run(const Call& call) const {
   const std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
   if (file == nullptr) return -protocol::kUnknownFile;
-  return Vetting::OfRequest(call, verbs::DecodeVerbs, &file->device(),
-                            [&](Vetting& vetting) { return Run(vetting, *file); });
+
+  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
+  Needs needs = NeedsToRun(call, decoded, *file);
+  const Verdict verdict = policy::Judge(context_.policy, needs);
+  const Result result = verdict.runs() ? Execute(call, decoded.request, *file) : verdict.error;
+  recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
+  return result;
+}
+
+Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded,
+                               const VerbsFile& file) const {
+  const Request& request = decoded.request;
+  Needs needs = RequestNeeds(context_.rules, decoded, &file.device(),
+                             RightsWereProposed(*call.session, decoded));
+  if (context_.Passes(needs)) {
+    needs.Append(BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread));
+  }
+  if (context_.Passes(needs)) needs.Append(PathNeeds(context_, request, file.device()));
+  if (context_.Passes(needs)) needs.Append(quota_.Charge(request, AsWorker(call)));
+  return needs;
+}
+
+Result VerbsService::Execute(const Call& call, const Request& request,
+                             const VerbsFile& file) const {
+  if (verbs::IsSharedDoorbell(request)) call.session->doorbell_thread().Start();
+  call.session->doorbell_thread().Flush();
+
+  // Not in the mailbox, where the program could read the answer before it has been edited.
+  std::vector<std::byte> outputs(verbs::OutputBytes(request));
+  uint32_t written = 0;
+  Result result = ledger_.Refund(request.command->destroys, file.uverbs(),
+                                 request.Number(Role::kHandle).value_or(0),
+                                 [&] { return file.uverbs().Run(request, outputs, written); });
+  if (quota_.Counts(request)) {
+    ledger_.End(AsWorker(call));
+    if (result != 0) ledger_.MarkStale();
+  }
+  if (result == 0) result = EditAnswer(context_.policy, request, outputs);
+  if (result == -ENODATA) return result;  // `outputs` may hold a GID that is hidden
+  std::ranges::copy(outputs, call.mailbox().response.begin());
+  call.mailbox().written_outputs = written;
+  return result;
 }
 
 }  // namespace rdmashim::broker

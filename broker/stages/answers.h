@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "broker/core/listener.h"
+#include "base/result.h"
 #include "policy/policy.h"
 #include "verbs/request.h"
 

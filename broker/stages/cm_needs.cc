@@ -4,18 +4,19 @@
 
 #include <algorithm>
 
-#include "base/credentials.h"
 #include "broker/stages/path_needs.h"
-#include "host/netlink.h"
 
 namespace rdmashim::broker {
 namespace {
 
 using policy::Key;
+using policy::Needs;
+using verbs::CmKey;
 using verbs::Endpoint;
 using verbs::Request;
 using verbs::Role;
-using Addresses = rdma_ucm_query_addr_resp;
+
+constexpr uint16_t kFirstUnprivilegedPort = 1024;
 
 enum class IdUse : uint8_t {
   kSends,  // through the id's device, which it must have
@@ -55,56 +56,78 @@ struct PathRecord {
 };
 static_assert(sizeof(PathRecord) == sizeof(ib_path_rec_data));
 
-grant::GrantedDevice DeviceOf(const Vetting& vetting, const Addresses& id) {
-  return vetting.call().sandbox.config.grant.rdma.FindByGuid(be64toh(id.node_guid));
-}
-
-void RequireDestination(Vetting& vetting, verbs::Bytes sockaddr) {
-  const std::optional<Endpoint> peer = verbs::ParseSockaddr(sockaddr);
-  if (!peer) return;
-  RequirePeer(vetting, {.key = Key::kPeers, .address = peer->gid}, [&] {
-    // An address is a port's own if it can be bound there. On InfiniBand and iWARP no GID says so.
-    Addresses bound{};
-    return peer->IsAny() || (CmChannel::TryBind(sockaddr, bound) == 0 && bound.port_num != 0 &&
-                             DeviceOf(vetting, bound).granted);
-  });
-}
-
-void RequireLocalEnd(Vetting& vetting, const Addresses& id) {
-  const grant::GrantedDevice device = DeviceOf(vetting, id);
-  vetting.RequireDevice(device);
-  const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
-  if (source && !source->IsAny()) vetting.Require({.key = Key::kSources, .address = source->gid});
-  if (vetting.Cares(Key::kPkeys) && host::Port(device, id.port_num).MayBeInfiniBand()) {
-    vetting.Require({.key = Key::kPkeys, .value = be16toh(id.pkey)});
-  }
-}
-
-Result RequireSource(Vetting& vetting) {
-  const verbs::Bytes sockaddr = vetting.request().Read(Role::kSource).value_or(verbs::Bytes{});
-  const std::optional<Endpoint> source = verbs::ParseSockaddr(sockaddr);
-  if (!source || source->IsAny()) return 0;
-  // A bind cannot be undone, so it is rehearsed.
-  Addresses bound{};
-  if (const Result result = CmChannel::TryBind(sockaddr, bound); result != 0) return result;
-  RequireLocalEnd(vetting, bound);
-  return 0;
+grant::GrantedDevice DeviceOf(const NeedsContext& context, const CmAddresses& id) {
+  return context.grant.FindByGuid(be64toh(id.node_guid));
 }
 
 rdma_ucm_set_option OptionOf(const Request& request) {
   return verbs::Load<rdma_ucm_set_option>(request.FindAttribute(UVERBS_ATTR_CORE_IN)->payload);
 }
 
-Result RequireOption(Vetting& vetting, const Addresses& id) {
-  const Request& request = vetting.request();
+// Libraries open the node and make an id whether or not they will use it, so rdma.rdma_cm applies
+// to what gives an id an address. librdmacm also binds one to nothing in particular, to see if
+// AF_IB works.
+Needs FeatureNeeds(const CmFacts& facts, const Request& request) {
+  Needs needs;
+  const std::optional<verbs::Bytes> source = request.Read(Role::kSource);
+  const bool reaches_out =
+      request.Read(Role::kDestination) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN));
+  if (!reaches_out && !source) return needs;
+  const Endpoint bound = verbs::ParseSockaddr(source.value_or(verbs::Bytes{})).value_or(Endpoint{});
+  needs.Add({.key = Key::kRdmaCm,
+             .probe = !reaches_out && verbs::Load<sa_family_t>(*source) == AF_IB && bound.IsAny()});
+  if (bound.port != 0 && bound.port < kFirstUnprivilegedPort && facts.WouldLendLowPorts()) {
+    needs.Fail(-EACCES);
+  }
+  return needs;
+}
+
+Needs DestinationNeeds(const NeedsContext& context, const CmFacts& facts, verbs::Bytes sockaddr) {
+  const std::optional<Endpoint> peer = verbs::ParseSockaddr(sockaddr);
+  if (!peer) return {};
+  return PeerNeeds(context, {.key = Key::kPeers, .address = peer->gid}, [&] {
+    // An address is a port's own if it can be bound there. On InfiniBand and iWARP no GID says so.
+    CmAddresses bound{};
+    return peer->IsAny() || (facts.TryBind(sockaddr, bound) == 0 && bound.port_num != 0 &&
+                             DeviceOf(context, bound).granted);
+  });
+}
+
+Needs LocalEndNeeds(const NeedsContext& context, const CmAddresses& id) {
+  Needs needs;
+  const grant::GrantedDevice device = DeviceOf(context, id);
+  needs.AddCopy(DeviceNeed(device));
+  const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
+  if (source && !source->IsAny()) needs.Add({.key = Key::kSources, .address = source->gid});
+  if (context.Cares(Key::kPkeys) && host::Port(device, id.port_num).MayBeInfiniBand()) {
+    needs.Add({.key = Key::kPkeys, .value = be16toh(id.pkey)});
+  }
+  return needs;
+}
+
+Needs SourceNeeds(const NeedsContext& context, const CmFacts& facts, verbs::Bytes sockaddr) {
+  const std::optional<Endpoint> source = verbs::ParseSockaddr(sockaddr);
+  if (!source || source->IsAny()) return {};
+  // A bind cannot be undone, so another id is bound first, to see which device it would get.
+  CmAddresses bound{};
+  Needs failed;
+  failed.Fail(facts.TryBind(sockaddr, bound));
+  return failed.failure() != 0 ? std::move(failed) : LocalEndNeeds(context, bound);
+}
+
+Needs OptionNeeds(const NeedsContext& context, const Request& request, const CmAddresses& id) {
+  Needs needs;
   const verbs::Bytes value = request.FindAttribute(UVERBS_ATTR_UHW_IN)->payload;
   if (SetsTypeOfService(request)) {
-    vetting.Require({.key = Key::kTrafficClasses, .value = verbs::Load<uint8_t>(value)});
+    needs.Add({.key = Key::kTrafficClasses, .value = verbs::Load<uint8_t>(value)});
   }
-  if (OptionOf(request).level != RDMA_OPTION_IB) return 0;
+  if (OptionOf(request).level != RDMA_OPTION_IB) return needs;
   // This replaces the route, whatever address was resolved.
-  if (id.port_num == 0) return -EINVAL;
-  const host::Port port(DeviceOf(vetting, id), id.port_num);
+  if (id.port_num == 0) {
+    needs.Fail(-EINVAL);
+    return needs;
+  }
+  const host::Port port(DeviceOf(context, id), id.port_num);
   for (size_t at = 0; at < value.size(); at += sizeof(PathRecord)) {
     const auto record = verbs::Load<PathRecord>(value, at);
     const verbs::Path path = {
@@ -112,88 +135,87 @@ Result RequireOption(Vetting& vetting, const Addresses& id) {
         .dlid = be16toh(record.dlid),
         .traffic_class = record.traffic_class,
         .service_level = static_cast<uint8_t>(be16toh(record.qos_and_service_level) & 0xf)};
-    RequirePath(vetting, port, path, record.sgid);
-    vetting.Require({.key = Key::kPkeys, .value = be16toh(record.pkey)});
+    needs.Append(PathNeeds(context, port, path, record.sgid));
+    needs.Add({.key = Key::kPkeys, .value = be16toh(record.pkey)});
   }
-  return 0;
+  return needs;
 }
 
-// iWARP has no path in modify_qp, so an id that was given no type of service would go unchecked. An
-// accepted connection has its listener's.
-void RequireDefaultClass(Vetting& vetting, uint32_t number, const Addresses& id) {
-  const Request& request = vetting.request();
-  if (!request.Is(verbs::CmKey(RDMA_USER_CM_CMD_CONNECT)) &&
-      !request.Is(verbs::CmKey(RDMA_USER_CM_CMD_LISTEN))) {
-    return;
+Needs IwarpNeeds(const NeedsContext& context, const CmFacts& facts, const Request& request,
+                 uint32_t number, const CmAddresses& id) {
+  Needs needs;
+  // iWARP has no path in modify_qp, so an id that was given no type of service would go unchecked.
+  // An accepted connection has its listener's.
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_CONNECT)) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN))) {
+    const auto granted_iwarp = [](const grant::GrantedDevice& one) {
+      return one.granted && one.iwarp;
+    };
+    const bool iwarp = id.port_num != 0
+                           ? DeviceOf(context, id).iwarp
+                           : std::ranges::any_of(context.grant.initial(), granted_iwarp);
+    if (iwarp && !facts.HasTypeOfService(number)) needs.Add({.key = Key::kTrafficClasses});
   }
-  Sandbox& sandbox = vetting.call().sandbox;
-  const bool iwarp = id.port_num != 0 ? DeviceOf(vetting, id).iwarp
-                                      : std::ranges::any_of(sandbox.config.grant.rdma.initial(),
-                                                            [](const grant::GrantedDevice& device) {
-                                                              return device.granted && device.iwarp;
-                                                            });
-  const std::lock_guard lock(sandbox.classed_ids_mutex);
-  if (iwarp && !sandbox.classed_ids.contains(number)) {
-    vetting.Require({.key = Key::kTrafficClasses});
+  // iWARP connects whichever QP on the device has this number, even another tenant's.
+  const std::optional<uint64_t> given = request.Number(Role::kQpNumber);
+  const auto qp = static_cast<uint32_t>(given.value_or(0) & 0xffffff);
+  if (given && DeviceOf(context, id).iwarp && !facts.OwnsQp(id, qp)) {
+    needs.Add({.key = Key::kForeignQp, .value = qp});
   }
+  return needs;
 }
 
-// iWARP connects whichever QP on the device has this number, whoever made it.
-void RequireOwnQp(Vetting& vetting, const Addresses& id) {
-  const std::optional<uint64_t> given = vetting.request().Number(Role::kQpNumber);
-  if (!given || !DeviceOf(vetting, id).iwarp) return;
-  const uint32_t number = *given & 0xffffff;
-  const absl::StatusOr<Credentials> creator =
-      Credentials::Read(host::QpCreator(id.ibdev_index, id.port_num, number).value_or(0));
-  const auto sessions = vetting.call().sandbox.sessions.All();
-  if (!creator.ok() || std::ranges::count(sessions, creator->process, &Session::process) == 0) {
-    vetting.Require({.key = Key::kForeignQp, .value = number});
-  }
+// Of using an id as it stands.
+Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request& request,
+               uint32_t number) {
+  Needs needs;
+  const auto* use =
+      std::ranges::find(kIdUses, request.command->key.id, &std::pair<uint32_t, IdUse>::first);
+  if (use == kIdUses.end()) return needs;
+  CmAddresses id{};
+  needs.Fail(facts.Query(number, id));
+  // Resolution may be under way, and could give the id any device before the command runs.
+  if (needs.failure() == 0 && use->second == IdUse::kSends && id.port_num == 0) needs.Fail(-EINVAL);
+  if (needs.failure() != 0) return needs;
+  if (use->second == IdUse::kRoutes) return OptionNeeds(context, request, id);
+  if (use->second == IdUse::kShows) needs.Silence();
+  needs.Append(CmIdNeeds(context, facts, id));
+  needs.Append(IwarpNeeds(context, facts, request, number, id));
+  return needs;
 }
 
 }  // namespace
 
+bool WatchesCmIds(const NeedsContext& context) {
+  return context.grant.restricted() || context.CaresForPaths() ||
+         std::ranges::any_of(context.grant.initial(), &host::RdmaDevice::iwarp);
+}
+
 bool SetsTypeOfService(const Request& request) {
-  return request.Is(verbs::CmKey(RDMA_USER_CM_CMD_SET_OPTION)) &&
+  return request.Is(CmKey(RDMA_USER_CM_CMD_SET_OPTION)) &&
          OptionOf(request).level == RDMA_OPTION_ID &&
          OptionOf(request).optname == RDMA_OPTION_ID_TOS;
 }
 
-bool WatchesCm(const Config& config) {
-  return config.grant.rdma.restricted() || config.policy.ListsAddressesOrNumbers() ||
-         config.sees_all() ||
-         std::ranges::any_of(config.grant.rdma.initial(), &host::RdmaDevice::iwarp);
+Needs CmNeeds(const NeedsContext& context, const CmFacts& facts, const Request& request) {
+  Needs needs = FeatureNeeds(facts, request);
+  const std::optional<uint64_t> id = request.Number(Role::kHandle);
+  if (needs.failure() != 0 || !id || !WatchesCmIds(context)) return needs;
+  const auto address = [&](Role role) { return request.Read(role).value_or(verbs::Bytes{}); };
+  needs.Append(SourceNeeds(context, facts, address(Role::kSource)));
+  if (needs.failure() != 0) return needs;
+  needs.Append(DestinationNeeds(context, facts, address(Role::kDestination)));
+  needs.Append(UseNeeds(context, facts, request, static_cast<uint32_t>(*id)));
+  return needs;
 }
 
-void RequireForId(Vetting& vetting, const Addresses& id) {
-  if (id.port_num == 0) return;
-  RequireLocalEnd(vetting, id);
+Needs CmIdNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddresses& id) {
+  if (id.port_num == 0) return {};
+  Needs needs = LocalEndNeeds(context, id);
   // An id that is only bound has the wildcard here.
   const verbs::Bytes destination = verbs::BytesOf(id.dst_addr);
   const std::optional<Endpoint> peer = verbs::ParseSockaddr(destination);
-  if (peer && !peer->IsAny()) RequireDestination(vetting, destination);
-}
-
-Result RequireForCommand(Vetting& vetting, CmChannel channel) {
-  const Request& request = vetting.request();
-  if (const Result result = RequireSource(vetting); result != 0) return result;
-  RequireDestination(vetting, request.Read(Role::kDestination).value_or(verbs::Bytes{}));
-
-  const auto* use =
-      std::ranges::find(kIdUses, request.command->key.id, &std::pair<uint32_t, IdUse>::first);
-  if (use == kIdUses.end()) return 0;
-  Addresses id{};
-  const auto number = static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0));
-  const Result found = channel.Query(number, id);
-  if (found != 0) return found;
-  if (use->second == IdUse::kRoutes) return RequireOption(vetting, id);
-  // Resolution may be under way, and could give it any device before the command runs.
-  if (use->second == IdUse::kSends && id.port_num == 0) return -EINVAL;
-  if (use->second == IdUse::kShows) vetting.Silence();
-  RequireForId(vetting, id);
-  RequireDefaultClass(vetting, number, id);
-  RequireOwnQp(vetting, id);
-  return 0;
+  if (peer && !peer->IsAny()) needs.Append(DestinationNeeds(context, facts, destination));
+  return needs;
 }
 
 }  // namespace rdmashim::broker

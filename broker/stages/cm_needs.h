@@ -2,21 +2,42 @@
 // device and the source address, so the broker asks it about an id before each use.
 #pragma once
 
-#include "broker/core/cm_channel.h"
-#include "broker/stages/vetting.h"
+#include <netinet/in.h>
+#include <rdma/rdma_user_cm.h>
+
+#include "broker/stages/needs.h"
+#include "verbs/request.h"
 
 namespace rdmashim::broker {
 
-// Whether any of the checks below could matter in this sandbox.
-bool WatchesCm(const Config& config);
+// An id's device and addresses. The port is 0 while it has no device.
+using CmAddresses = rdma_ucm_query_addr_resp;
+
+// What a request's bytes do not say. Asking changes nothing that the program can see.
+class CmFacts {
+ public:
+  virtual ~CmFacts() = default;
+  virtual Result Query(uint32_t id, CmAddresses& addresses) const = 0;
+  // What Query would say of a new id that was bound to this address.
+  virtual Result TryBind(verbs::Bytes sockaddr, CmAddresses& addresses) const = 0;
+  [[nodiscard]] virtual bool HasTypeOfService(uint32_t id) const = 0;
+  // Whether a process of this sandbox made the QP with this number on the id's port.
+  [[nodiscard]] virtual bool OwnsQp(const CmAddresses& id, uint32_t qp_number) const = 0;
+  // Whether the broker may bind a port below 1024, and the caller may not.
+  [[nodiscard]] virtual bool WouldLendLowPorts() const = 0;
+};
+
+// Whether ids' devices and addresses could matter in this sandbox.
+bool WatchesCmIds(const NeedsContext& context);
 
 bool SetsTypeOfService(const verbs::Request& request);
 
-// The needs of a request and of the id that it names, which the caller must have locked. Returns 0,
-// or an error that the kernel would give.
-Result RequireForCommand(Vetting& vetting, CmChannel channel);
+// The needs of a request, and of the id that it names. If ids are watched, the caller must keep
+// that id locked until the request has run.
+policy::Needs CmNeeds(const NeedsContext& context, const CmFacts& facts,
+                      const verbs::Request& request);
 
 // The needs of an id as it stands: its device, addresses and partition.
-void RequireForId(Vetting& vetting, const rdma_ucm_query_addr_resp& id);
+policy::Needs CmIdNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddresses& id);
 
 }  // namespace rdmashim::broker

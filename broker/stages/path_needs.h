@@ -4,20 +4,24 @@
 
 #include <optional>
 
-#include "broker/stages/vetting.h"
+#include "absl/functional/function_ref.h"
+#include "broker/stages/needs.h"
 #include "host/port.h"
 #include "verbs/address.h"
+#include "verbs/request.h"
 
 namespace rdmashim::broker {
 
-// Every path, P_Key index and multicast group in a uverbs request.
-void RequirePaths(Vetting& vetting, const host::RdmaDevice& device);
+// Of every path, P_Key index and multicast group in a uverbs request.
+policy::Needs PathNeeds(const NeedsContext& context, const verbs::Request& request,
+                        const host::RdmaDevice& device);
 
-// `source` is the local GID, if the path has one.
-void RequirePath(Vetting& vetting, const host::Port& port, const verbs::Path& path,
-                 const std::optional<verbs::Gid>& source);
+// Of one path. `source` is the local GID, if the path has one.
+policy::Needs PathNeeds(const NeedsContext& context, const host::Port& port,
+                        const verbs::Path& path, const std::optional<verbs::Gid>& source);
 
-// `is_self` is asked only if the answer matters.
-void RequirePeer(Vetting& vetting, policy::Need peer, const std::function<bool()>& is_self);
+// `peer`, if peers matter at all. `is_self` is slow, and is asked only if the answer matters.
+policy::Needs PeerNeeds(const NeedsContext& context, policy::Need peer,
+                        absl::FunctionRef<bool()> is_self);
 
 }  // namespace rdmashim::broker

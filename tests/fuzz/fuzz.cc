@@ -11,8 +11,10 @@
 #include "base/fd_passing.h"
 #include "base/log.h"
 #include "broker/configure.h"
+#include "broker/sandbox.h"
+#include "broker/serve/export.h"
 #include "broker/serve/gpu.h"
-#include "broker/stages/vetting.h"
+#include "broker/stages/request_needs.h"
 #include "libshim/visibility.h"
 #include "nvidia/escapes.h"
 #include "oci/spec.h"
@@ -58,8 +60,8 @@ void Cm(std::string_view input) {
   if (!verbs::DecodeCm(BytesIn(input), request)) Judge(request);
 }
 
-// A call in a real sandbox that records everything. No listener is behind it.
-broker::Call MakeCall(uint64_t operand) {
+// A real sandbox that records everything. No listener is behind it.
+broker::Sandbox& TheSandbox() {
   static broker::Sandbox& sandbox = *[] {
     SetLogLevel(LogLevel::kError);
     policy::PolicyFile file = policy::LoadPolicy("").value();
@@ -72,9 +74,13 @@ broker::Call MakeCall(uint64_t operand) {
     return new broker::Sandbox("fuzz", broker::Configure(file, options).value(),
                                audit::OpenAuditLog(file.policy).value());
   }();
+  return sandbox;
+}
+
+broker::Call MakeCall(uint64_t operand) {
   static const auto listener = std::make_shared<const broker::Listener>(UniqueFd());
-  static const std::shared_ptr<broker::Session> session = sandbox.sessions.Start(getpid()).value();
-  return {sandbox, listener, {gettid(), 0}, -1, operand, session, 0};
+  static const auto session = TheSandbox().sessions.Start(getpid()).value();
+  return {listener, {gettid(), 0}, -1, operand, session, 0};
 }
 
 void Mailbox(std::string_view input) {
@@ -88,13 +94,16 @@ void Mailbox(std::string_view input) {
   doorbells.entries[0] = data.ConsumeIntegral<uint64_t>();
   input.copy(reinterpret_cast<char*>(slot.request.data()), slot.request.size());
   call.session->doorbell_thread().Flush();
-  for (const auto decode : {verbs::DecodeVerbs, verbs::DecodeCm}) {
-    broker::Vetting::OfRequest(call, decode, nullptr, [](broker::Vetting& vetting) {
-      Check((vetting.request().Number(verbs::Role::kAccess).value_or(0) &
-             verbs::kAccessRemoteWrite) == 0 ||
-            verbs::IsDmabufProbe(vetting.request()));
-      return Result{0};
-    });
+  const broker::Sandbox& sandbox = TheSandbox();
+  for (const auto decoder : {verbs::DecodeVerbs, verbs::DecodeCm}) {
+    const broker::DecodedRequest decoded = broker::Decode(slot, decoder);
+    policy::Needs needs = broker::RequestNeeds(sandbox.config.rules, decoded, nullptr, false);
+    const policy::Verdict verdict = policy::Judge(sandbox.config.policy, needs);
+    Check(!verdict.runs() || verbs::IsDmabufProbe(decoded.request) ||
+          (decoded.request.Number(verbs::Role::kAccess).value_or(0) & verbs::kAccessRemoteWrite) ==
+              0);
+    sandbox.recorder.Record(call, std::move(needs), verdict,
+                            [&] { return broker::Describe(decoded); });
   }
 }
 
@@ -103,7 +112,9 @@ void Nvidia(std::string_view input) {
   const auto request = verbs::Load<uint32_t>(BytesIn(input));
   std::string argument(input.substr(std::min(input.size(), sizeof request)));
   argument.resize(1 << 14);
-  broker::VetGpuIoctl(MakeCall(reinterpret_cast<uintptr_t>(argument.data())), request);
+  const broker::Config& config = TheSandbox().config;
+  broker::VetGpuIoctl(MakeCall(reinterpret_cast<uintptr_t>(argument.data())), request,
+                      config.policy, config.grant.gpus.driver(), TheSandbox().recorder);
   const broker::Call call = MakeCall(request);
   argument.copy(reinterpret_cast<char*>(call.mailbox().request.data()), argument.size());
   std::array<int, 2> ends{};
@@ -111,7 +122,8 @@ void Nvidia(std::string_view input) {
   call.session->slot(0).fd_socket = UniqueFd(ends[0]);
   const UniqueFd theirs(ends[1]);
   SendWithFd(theirs.get(), "", 1, theirs.get());
-  const Result result = broker::ExportDmabuf(call);
+  const Result result =
+      broker::ExportDmabuf(call, config.policy, config.grant.gpus, TheSandbox().recorder);
   Check(result < 0 || verbs::Load<uint32_t>(call.mailbox().response,
                                             nvidia::FindEscape(request)->status_offset) != 0);
 }

@@ -1,0 +1,42 @@
+// All the state of one broker, and which part of it each service is given. Nothing below this
+// folder sees the whole.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "audit/auditor.h"
+#include "base/event_loop.h"
+#include "broker/core/config.h"
+#include "broker/core/sessions.h"
+#include "broker/ledger/ledger.h"
+#include "broker/serve/cm.h"
+#include "broker/serve/netlink.h"
+#include "broker/serve/nodes.h"
+#include "broker/serve/verbs.h"
+
+namespace rdmashim::broker {
+
+struct Sandbox {
+  Sandbox(std::string id, Config settled, std::optional<audit::AuditLog> log)
+      : config(std::move(settled)),
+        auditor(std::move(id), config.policy_hash, std::move(log), config.policy.audit_all()) {}
+
+  const Config config;
+  audit::Auditor auditor;
+  EventLoop loop;
+  Ledger ledger{config.policy, config.sees_all()};
+  Sessions sessions{loop};
+
+  const NeedsContext needs_context{config.policy, config.rules, config.grant.rdma,
+                                   config.sees_all()};
+  const Quota quota{config.policy, ledger, sessions, config.sees_all()};
+  const Recorder recorder{config, auditor};
+
+  const VerbsService verbs{needs_context, quota, ledger, recorder};
+  CmService cm{needs_context, sessions, recorder};
+  const NodeService nodes{config, sessions, ledger, loop, recorder};
+  NetlinkService netlink{config, sessions, recorder};
+};
+
+}  // namespace rdmashim::broker

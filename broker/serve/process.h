@@ -1,0 +1,16 @@
+// What a process asks for when it starts, and when it first uses a device.
+#pragma once
+
+#include "broker/core/call.h"
+#include "broker/core/config.h"
+#include "broker/core/sessions.h"
+
+namespace rdmashim::broker {
+
+// Each serves the op of its name; see protocol/call.h.
+void Hello(const Call& call, const Config& config, Sessions& sessions);
+void Attach(const Call& call, const Config& config, Sessions& sessions);
+void GiveView(const Call& call, const Config& config);
+void GiveWindow(const Call& call);
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,34 @@
+#include "broker/stages/decode.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "nvidia/escapes.h"
+#include "nvidia/table.h"
+
+namespace rdmashim::broker {
+
+DecodedRequest Decode(protocol::Slot& slot, Decoder decoder) {
+  const size_t size =
+      std::min<size_t>(std::atomic_ref(slot.request_bytes).load(), slot.request.size());
+  DecodedRequest decoded;
+  decoded.bytes.assign(slot.request.begin(), slot.request.begin() + size);
+  decoded.error = decoder(decoded.bytes, decoded.request);
+  return decoded;
+}
+
+GpuIoctl DecodeGpuIoctl(uint32_t request, unsigned driver) {
+  if (const nvidia::Escape* escape = nvidia::FindEscape(request)) return {request, escape};
+  if (const nvidia::Escape* other = nvidia::FindEscapeOfOtherSize(request)) {
+    return {.request = request, .other_size = other};
+  }
+  return {.request = request, .row = nvidia::FindUvmRequest(request, driver)};
+}
+
+GpuIoctl WithSubcommand(GpuIoctl ioctl, uint32_t subcommand, unsigned driver) {
+  ioctl.subcommand = subcommand;
+  ioctl.row = nvidia::FindSubcommand(ioctl.escape->subcommand, subcommand, driver);
+  return ioctl;
+}
+
+}  // namespace rdmashim::broker

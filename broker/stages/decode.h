@@ -1,0 +1,50 @@
+// The first stage: from the program's bytes to a typed request.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "nvidia/rows.h"
+#include "protocol/mailbox.h"
+#include "verbs/request.h"
+
+namespace rdmashim::broker {
+
+// A uverbs or rdma_cm request, in the broker's private memory.
+struct DecodedRequest {
+  DecodedRequest() = default;
+  // No copies, as `request` points into `bytes`.
+  DecodedRequest(DecodedRequest&&) = default;
+
+  std::vector<std::byte> bytes;
+  verbs::Request request;  // only if there is no error
+  verbs::DecodeError error;
+};
+
+using Decoder = verbs::DecodeError (*)(verbs::Bytes, verbs::Request&);
+
+// This is the one read of the slot's request. Later stages see only the copy, so a thread that
+// rewrites the mailbox cannot change what was judged.
+DecodedRequest Decode(protocol::Slot& slot, Decoder decoder);
+
+// A trapped NVIDIA ioctl.
+struct GpuIoctl {
+  // Whether a word of its argument says what it does: a class, a control or a heap function.
+  [[nodiscard]] bool HasSubcommand() const {
+    return escape != nullptr && escape->subcommand != nvidia::Subcommand::kNone &&
+           escape->subcommand != nvidia::Subcommand::kExport;
+  }
+
+  uint32_t request;
+  const nvidia::Escape* escape = nullptr;      // its row, if it is an escape that the tables have
+  const nvidia::Escape* other_size = nullptr;  // or else a row that differs only in size
+  std::optional<uint32_t> subcommand{};        // once it has been read
+  const nvidia::Row* row = nullptr;            // of the subcommand, or of a UVM request
+};
+
+// `driver` is the branch whose rows apply.
+GpuIoctl DecodeGpuIoctl(uint32_t request, unsigned driver);
+GpuIoctl WithSubcommand(GpuIoctl ioctl, uint32_t subcommand, unsigned driver);
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,69 @@
+#include "broker/stages/gpu_needs.h"
+
+#include "broker/stages/needs.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using policy::Key;
+using policy::Needs;
+
+void AddCapability(Needs& needs, uint32_t capabilities, int error) {
+  if (capabilities == nvidia::kNever) {
+    needs.Add(policy::Violation{error, "no policy allows it; run this outside the sandbox"});
+  } else if (capabilities != nvidia::kAny) {
+    needs.Add({.key = Key::kGpuCapabilities, .value = capabilities, .error = error});
+  }
+}
+
+void AddRow(Needs& needs, const nvidia::Row* row, int error) {
+  if (row != nullptr) return AddCapability(needs, row->capabilities, error);
+  needs.Add(policy::Violation{
+      error, "the tables lack it for this driver; if a stock program needs it, report this line"});
+}
+
+}  // namespace
+
+Needs GpuIoctlNeeds(const policy::Policy& policy, const GpuIoctl& ioctl, bool on_nvidia_fd) {
+  Needs needs;
+  if (ioctl.escape == nullptr) {
+    // Each is what its driver says of an ioctl that it lacks.
+    AddRow(needs, ioctl.row, ioctl.other_size != nullptr ? EINVAL : ENOSYS);
+    return needs;
+  }
+  // These hold whatever the fd is, as another thread may swap that after the verdict.
+  AddCapability(needs, ioctl.escape->capabilities, EINVAL);
+  if (ioctl.escape->subcommand == nvidia::Subcommand::kExport) {
+    // The shim never makes this ioctl. It has the broker run the export.
+    needs.Add({.key = Key::kDmabuf, .error = EINVAL});
+    needs.Add(DirectCall());
+  } else if (ioctl.subcommand) {
+    if (policy::Judge(policy, needs).runs()) AddRow(needs, ioctl.row, kSubcommandError);
+  } else if (ioctl.HasSubcommand() && on_nvidia_fd) {
+    needs.Add(DirectCall());
+  }
+  return needs;
+}
+
+Needs GpuNodeNeeds(const grant::GpuNode& node) {
+  Needs needs;
+  if (std::optional<policy::Need> need = node.need) {
+    need->granted = node.granted;
+    needs.Add(*need);
+  }
+  return needs;
+}
+
+Needs ExportNeeds(const policy::Policy& policy, const std::optional<grant::GpuNode>& node) {
+  Needs needs;
+  needs.Add({.key = Key::kDmabuf});
+  if (!policy::Judge(policy, needs).runs()) return needs;
+  if (node && node->kind == nvidia::NodeKind::kGpu) {
+    needs.Append(GpuNodeNeeds(*node));
+  } else {
+    needs.Fail(-EINVAL);
+  }
+  return needs;
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,25 @@
+// The needs of NVIDIA's ioctls and nodes.
+#pragma once
+
+#include <optional>
+
+#include "broker/stages/decode.h"
+#include "grant/gpu_grant.h"
+#include "policy/verdict.h"
+
+namespace rdmashim::broker {
+
+// The errno of a need that a subcommand has, as opposed to its whole escape.
+inline constexpr int kSubcommandError = EOPNOTSUPP;
+
+// If it has a subcommand that has not been read, the call did not come from the shim.
+// `on_nvidia_fd` then says whether it may be NVIDIA's at all, as other drivers use the same
+// numbers.
+policy::Needs GpuIoctlNeeds(const policy::Policy& policy, const GpuIoctl& ioctl, bool on_nvidia_fd);
+
+policy::Needs GpuNodeNeeds(const grant::GpuNode& node);
+
+// Of an export from this node, which is whatever the program passed.
+policy::Needs ExportNeeds(const policy::Policy& policy, const std::optional<grant::GpuNode>& node);
+
+}  // namespace rdmashim::broker

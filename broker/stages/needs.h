@@ -1,0 +1,39 @@
+// The second stage lists what a command needs. This is what all its parts share.
+#pragma once
+
+#include "grant/rdma_grant.h"
+#include "policy/verdict.h"
+
+namespace rdmashim::broker {
+
+// What that stage may know of the sandbox. It changes none of it.
+struct NeedsContext {
+  // Whether it is worth finding out what is needed under this key.
+  [[nodiscard]] bool Cares(policy::Key key) const { return sees_all || policy.Has(key); }
+  [[nodiscard]] bool CaresForPaths() const { return sees_all || policy.ListsAddressesOrNumbers(); }
+
+  // Whether a command could run with these needs. If not, there is no use in finding more.
+  [[nodiscard]] bool Passes(const policy::Needs& needs) const {
+    return policy::Judge(policy, needs).runs();
+  }
+
+  const policy::Policy& policy;
+  const policy::Rules& rules;
+  const grant::RdmaGrant& grant;
+  bool sees_all;  // needs are learnt or logged, so they count even where no rule asks for them
+};
+
+// It points into `device`. With `probe`, the command only looks at the device.
+inline policy::Need DeviceNeed(const grant::GrantedDevice& device, bool probe = false) {
+  return {.key = policy::Key::kDevices,
+          .device = device.name,
+          .pci_address = device.pci_address,
+          .probe = probe,
+          .granted = device.granted};
+}
+
+inline policy::Violation DirectCall() {
+  return {EACCES, "it was made directly; call libc's ioctl, with librdmashim.so preloaded"};
+}
+
+}  // namespace rdmashim::broker

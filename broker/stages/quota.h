@@ -1,0 +1,30 @@
+// The needs under the limits. Unlike the others, finding them has an effect: the ledger is charged
+// in the same step, or two commands could both be given the last object. So they are found last.
+#pragma once
+
+#include "broker/core/sessions.h"
+#include "broker/ledger/ledger.h"
+#include "policy/verdict.h"
+
+namespace rdmashim::broker {
+
+class Quota {
+ public:
+  // With `exact`, every level is learnt or logged, and so must not count dead processes' objects.
+  Quota(const policy::Policy& policy, Ledger& ledger, Sessions& sessions, bool exact)
+      : policy_(policy), ledger_(ledger), sessions_(sessions), exact_(exact) {}
+
+  // Whether the request is charged for at all.
+  [[nodiscard]] bool Counts(const verbs::Request& request) const;
+
+  // The levels that the request would reach. See Ledger::Charge.
+  [[nodiscard]] policy::Needs Charge(const verbs::Request& request, Notification call) const;
+
+ private:
+  const policy::Policy& policy_;
+  Ledger& ledger_;
+  Sessions& sessions_;
+  bool exact_;
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,23 @@
+// The needs that follow from a uverbs or rdma_cm request's bytes, and from how it came.
+#pragma once
+
+#include <sys/types.h>
+
+#include "broker/stages/decode.h"
+#include "broker/stages/needs.h"
+
+namespace rdmashim::broker {
+
+// `device` is where the request is said to go, if that is known. `rights_were_proposed`: it is a
+// modify_qp, with the very access flags that rdma_cm gave this process.
+policy::Needs RequestNeeds(const policy::Rules& rules, const DecodedRequest& decoded,
+                           const grant::GrantedDevice* device, bool rights_were_proposed);
+
+// For a request that is to run in the caller, whose ioctl names `address` in this slot of the
+// window.
+policy::Needs SealedRouteNeeds(const verbs::Request& request, uintptr_t address, size_t slot);
+
+// For one that the broker is to run for `thread`, on a file of this driver.
+policy::Needs BrokerRouteNeeds(const verbs::Request& request, uint32_t driver, pid_t thread);
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,42 @@
+#include "policy/verdict.h"
+
+#include <utility>
+
+namespace rdmashim::policy {
+
+void Needs::AddCopy(Need need) {
+  need.device = strings_.emplace_front(need.device);
+  need.pci_address = strings_.emplace_front(need.pci_address);
+  Add(need);
+}
+
+void Needs::Add(Violation violation) {
+  Add(Need{.key = Key::kProtocol, .error = violation.error});
+  if (violation_.empty()) violation_ = std::move(violation.reason);
+}
+
+void Needs::Append(Needs more) {
+  list_.insert(list_.end(), more.list_.begin(), more.list_.end());
+  strings_.splice_after(strings_.before_begin(), more.strings_);
+  if (violation_.empty()) violation_ = std::move(more.violation_);
+  if (failure_ == 0) failure_ = more.failure_;
+  silent_ |= more.silent_;
+}
+
+Verdict Judge(const Policy& policy, const Needs& needs) {
+  Verdict verdict = {.error = needs.failure()};
+  for (const Need& need : needs.list()) {
+    if (need.granted ? *need.granted : policy.Allows(need)) continue;
+    if (policy.enforce() || RowOf(need.key).IsFixed()) {
+      return {Outcome::kRefused, need, -need.Error()};
+    }
+    // Go on, as a later need may break a fixed rule.
+    if (!need.probe && verdict.outcome == Outcome::kAllowed) {
+      verdict.outcome = Outcome::kWouldRefuse;
+      verdict.cause = need;
+    }
+  }
+  return verdict;
+}
+
+}  // namespace rdmashim::policy

@@ -1,0 +1,69 @@
+// From all that a command needs to the verdict on it.
+#pragma once
+
+#include <cstdint>
+#include <forward_list>
+#include <span>
+#include <string>
+
+#include "absl/container/inlined_vector.h"
+#include "base/result.h"
+#include "policy/need.h"
+#include "policy/policy.h"
+
+namespace rdmashim::policy {
+
+// What no policy can allow, such as a malformed request or a call that did not come from the shim.
+struct Violation {
+  int error;
+  std::string reason;  // the cause and the remedy
+};
+
+// A command's needs, in the order in which they were found.
+class Needs {
+ public:
+  Needs() = default;
+  // No copies, as its needs may point into it.
+  Needs(Needs&&) = default;
+  Needs& operator=(Needs&&) = default;
+
+  // The need's strings must outlive this, unless it is added by AddCopy.
+  void Add(const Need& need) { list_.push_back(need); }
+  void AddCopy(Need need);
+  // As a need under Key::kProtocol.
+  void Add(Violation violation);
+  void Append(Needs more);
+
+  // The command must not run, and fails as the kernel would fail it. That is no refusal.
+  void Fail(Result error) { failure_ = error; }
+  // No record is to be made: the caller has been told already, or will ask again.
+  void Silence() { silent_ = true; }
+
+  [[nodiscard]] std::span<const Need> list() const { return list_; }
+  [[nodiscard]] const std::string& violation() const { return violation_; }  // the first's reason
+  [[nodiscard]] Result failure() const { return failure_; }
+  [[nodiscard]] bool silent() const { return silent_; }
+
+ private:
+  absl::InlinedVector<Need, 8> list_;
+  std::forward_list<std::string> strings_;
+  std::string violation_;
+  Result failure_ = 0;
+  bool silent_ = false;
+};
+
+enum class Outcome : uint8_t { kAllowed, kRefused, kWouldRefuse };
+
+struct Verdict {
+  [[nodiscard]] bool refused() const { return outcome == Outcome::kRefused; }
+  [[nodiscard]] bool runs() const { return error == 0; }
+
+  Outcome outcome = Outcome::kAllowed;
+  Need cause{};  // unless it is allowed: the need that decided, which points where that one does
+  Result error = 0;  // what the caller gets if the command does not run
+};
+
+// The first need that is not met decides. In audit mode only the fixed rules refuse.
+Verdict Judge(const Policy& policy, const Needs& needs);
+
+}  // namespace rdmashim::policy
