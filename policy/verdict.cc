@@ -4,6 +4,9 @@
 
 namespace rdmashim::policy {
 
+// Inlined, it makes GCC 12 warn falsely of the vector's unused room.
+Needs::Needs(Needs&&) noexcept = default;
+
 void Needs::AddCopy(Need need) {
   need.device = strings_.emplace_front(need.device);
   need.pci_address = strings_.emplace_front(need.pci_address);

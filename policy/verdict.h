@@ -24,8 +24,7 @@ class Needs {
  public:
   Needs() = default;
   // No copies, as its needs may point into it.
-  Needs(Needs&&) = default;
-  Needs& operator=(Needs&&) = default;
+  Needs(Needs&&) noexcept;
 
   // The need's strings must outlive this, unless it is added by AddCopy.
   void Add(const Need& need) { list_.push_back(need); }

@@ -7,6 +7,7 @@
 
 #include "grant/rdma_grant.h"
 #include "host/nodes.h"
+#include "sandbox/guarded_nodes.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim {
@@ -70,7 +71,7 @@ class GrantTest : public testing::Test {
     return grant::RdmaGrant({patterns}, sys_.path());
   }
 
-  static bool Grants(const broker::Grant& grant, unsigned index) {
+  static bool Grants(const grant::RdmaGrant& grant, unsigned index) {
     return grant.Find(makedev(231, 192 + index)).value().granted;
   }
 

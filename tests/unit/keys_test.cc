@@ -16,7 +16,7 @@ namespace {
 
 using testing::HasSubstr;
 
-Policy Parse(const std::string& text) { return ParsePolicy(text, "p.toml").value(); }
+Policy PolicyOf(const std::string& text) { return ParsePolicy(text, "p.toml").value(); }
 
 class EachRule : public testing::TestWithParam<Key> {
  protected:
@@ -58,13 +58,13 @@ INSTANTIATE_TEST_SUITE_P(, EachRule, testing::ValuesIn(RulesOfTheFile()), [](con
 
 TEST_P(EachRule, IsReadEnforcedExplainedBoundedAndLearnt) {
   EXPECT_EQ(ValueOf(need_), value_);
-  EXPECT_TRUE(Parse(allowing_).Allows(need_));
-  EXPECT_FALSE(Parse(refusing_).Allows(need_));
-  EXPECT_THAT(Explain(Parse(refusing_), need_), HasSubstr(NameOf(GetParam())));
+  EXPECT_TRUE(PolicyOf(allowing_).Allows(need_));
+  EXPECT_FALSE(PolicyOf(refusing_).Allows(need_));
+  EXPECT_THAT(Explain(PolicyOf(refusing_), need_), HasSubstr(NameOf(GetParam())));
 
   const auto under = [](const std::string& job, const std::string& ceiling) {
-    Policy policy = Parse(job);
-    Narrow(policy, Parse(ceiling));
+    Policy policy = PolicyOf(job);
+    Narrow(policy, PolicyOf(ceiling));
     return policy;
   };
   EXPECT_TRUE(under(allowing_, allowing_).Allows(need_));
@@ -83,15 +83,15 @@ TEST_P(EachRule, IsReadEnforcedExplainedBoundedAndLearnt) {
   }
 
   Learner learner;
-  EXPECT_EQ(Parse(learner.Write()).Allows(need_), row().learn == Learn::kNothing);
+  EXPECT_EQ(PolicyOf(learner.Write()).Allows(need_), row().learn == Learn::kNothing);
   learner.Add(need_);
-  EXPECT_TRUE(Parse(learner.Write()).Allows(need_));
+  EXPECT_TRUE(PolicyOf(learner.Write()).Allows(need_));
 }
 
 TEST(Keys, TheShimsRulesAgreeWithThePolicy) {
   for (const char* text : {"", "rdma = {qp_types = 'ud', remote_access = 'read', devx = true}",
                            "rdma = {rdma_cm = false, flow_steering = true}\ngpu.dmabuf = false"}) {
-    const Policy policy = Parse(text);
+    const Policy policy = PolicyOf(text);
     for (const Key key : {Key::kQpTypes, Key::kRemoteAccess, Key::kRdmaCm, Key::kDevx,
                           Key::kFlowSteering, Key::kDmabuf}) {
       for (const Word& word : RowOf(key).syntax.words) {
