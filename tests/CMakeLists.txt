@@ -18,6 +18,7 @@ add_dependencies(test_support rdmashim rdmashim-runtime)
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cc)
 add_executable(unit_tests ${unit_sources})
 target_link_libraries(unit_tests PRIVATE test_support)
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD ${RDMASHIM_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 gtest_discover_tests(unit_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit)
 
 if(RDMASHIM_SANITIZE)
@@ -56,23 +57,36 @@ target_compile_options(bystander_asan PRIVATE -fsanitize=address)
 target_link_options(bystander_asan PRIVATE -fsanitize=address)
 target_link_options(bystander_own_runtime PRIVATE -static-libstdc++ -static-libgcc -rdynamic)
 
+# Tests with the label `soak` run only in ./dev soak.
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
+set(python /usr/bin/python3 -B)
 add_test(NAME CPython.SuitesPassAllThatTheyPassNatively
-         COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/programs/cpython_suite.py $<TARGET_FILE:shim>)
+         COMMAND ${python} ${here}/suites/cpython.py $<TARGET_FILE:shim>)
+add_test(NAME Bench.Parts COMMAND ${python} ${here}/bench/test_perftest.py $<TARGET_FILE:rdmashim> Parts)
+add_test(NAME Bench.Gate COMMAND ${python} ${here}/bench/test_perftest.py $<TARGET_FILE:rdmashim> Gate)
+set_tests_properties(CPython.SuitesPassAllThatTheyPassNatively Bench.Gate PROPERTIES LABELS soak
+                     RUN_SERIAL ON)
+add_test(NAME FailureRates.AreCompared COMMAND ${python} ${here}/suites/test_failure_rates.py)
+add_test(NAME Layout.IsChecked COMMAND ${python} ${here}/tools/test_check_layout.py)
 
-foreach(part Parts Gate)
-  add_test(NAME Bench.${part} COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/bench/test_perftest.py
-                                      $<TARGET_FILE:rdmashim> ${part})
-endforeach()
-
-# One guest serves all of these. If it does not start, CTest reports each of them as failed.
-set(guest python3 ${CMAKE_CURRENT_SOURCE_DIR}/vm/guest.py --state ${PROJECT_BINARY_DIR}/guest)
+# One pool of guests serves all the rest. If it does not start, CTest reports each of them as failed.
+set(guest ${python} ${here}/vm/guest.py --state ${PROJECT_BINARY_DIR}/guest)
 add_test(NAME Guest.Starts COMMAND ${guest} start)
 add_test(NAME Guest.Stops COMMAND ${guest} stop)
-# Before the guest starts, as it keeps what it has seen of the host's files.
+# Before any guest looks for it, as a guest keeps what it has seen of the host's files.
 add_test(NAME Package.Builds COMMAND ${CMAKE_CPACK_COMMAND} -B package
          WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
 set_tests_properties(Guest.Starts Package.Builds PROPERTIES FIXTURES_SETUP guest)
 set_tests_properties(Guest.Stops PROPERTIES FIXTURES_CLEANUP guest)
+
+# A command that runs as root in a guest.
+function(add_guest_test)
+  cmake_parse_arguments(PARSE_ARGV 0 test "" "NAME;LABEL;FIXTURE" COMMAND)
+  add_test(NAME ${test_NAME} COMMAND ${guest} --cores 1 run ${test_COMMAND})
+  set_property(TEST ${test_NAME} PROPERTY LABELS ${test_LABEL})
+  set_property(TEST ${test_NAME} PROPERTY FIXTURES_REQUIRED guest ${test_FIXTURE})
+endfunction()
+add_subdirectory(released)
 
 file(GLOB guest_sources CONFIGURE_DEPENDS guest/*.cc)
 add_executable(guest_tests ${guest_sources})
@@ -80,11 +94,20 @@ target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma)
 # libibverbs' ibv_reg_mr macro mixes two enums.
 target_compile_options(guest_tests PRIVATE -Wno-deprecated-enum-enum-conversion)
 add_dependencies(guest_tests early_thread)
-set_target_properties(guest_tests PROPERTIES CROSSCOMPILING_EMULATOR "${guest};run")
-function(discover_guest_tests label filter)
+set_target_properties(guest_tests PROPERTIES CROSSCOMPILING_EMULATOR "${guest};run"
+                      UNITY_BUILD ${RDMASHIM_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+
+function(discover_guest_tests label cores filter)
   gtest_discover_tests(guest_tests TEST_FILTER ${filter} NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
                        DISCOVERY_TIMEOUT 30 PROPERTIES LABELS ${label} FIXTURES_REQUIRED guest
-                       RESOURCE_LOCK guest TIMEOUT 900)
+                       ENVIRONMENT RDMASHIM_VM_CORES=${cores} ${ARGN})
 endfunction()
-discover_guest_tests(guest -Gpu*)
-discover_guest_tests(gpudirect Gpu*)
+# These suites race threads against each other, so each has a two-core guest and the host to itself.
+set(races *Races.*)
+discover_guest_tests(guest 1 -Gpu*:Soak*:Captured*:${races})
+discover_guest_tests(guest 2 ${races} RUN_SERIAL ON)
+discover_guest_tests(gpudirect 1 Gpu*)
+discover_guest_tests(soak 2 Soak* RUN_SERIAL ON)
+if(DEFINED ENV{RDMASHIM_TEST_TOPOLOGIES})
+  discover_guest_tests(guest 1 Captured*)
+endif()

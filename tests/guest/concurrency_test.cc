@@ -24,6 +24,7 @@ namespace {
 using namespace std::chrono_literals;
 
 RDMASHIM_GUEST_SUITE(Concurrency);
+RDMASHIM_GUEST_SUITE(ConcurrencyRaces);
 RDMASHIM_ROOT_SUITE(RootConcurrency);
 
 // Commands of both kinds: creates run in the caller, and destroys in the broker.
@@ -39,7 +40,7 @@ void Churn(ibv_context* context, int rounds) {
   }
 }
 
-TEST_P(Concurrency, MoreThreadsThanSlotsInSeveralProcesses) {
+TEST_P(ConcurrencyRaces, MoreThreadsThanSlotsInSeveralProcesses) {
   Confined("", [] {
     ibv_context* shared = OpenDevice();
     const auto work = [&] {
@@ -50,7 +51,7 @@ TEST_P(Concurrency, MoreThreadsThanSlotsInSeveralProcesses) {
       for (int i = 0; i < kThreads; ++i) {
         threads.emplace_back([&] {
           all_busy.arrive_and_wait();
-          Churn(shared, 10);
+          Churn(shared, Rounds(2, 10));
         });
       }
     };
@@ -151,7 +152,7 @@ void StartTimer(int flags, long microseconds, int signal = SIGALRM) {
 }
 
 // A create that ran twice would leave an object over, and a destroy that ran twice would fail.
-TEST_P(Concurrency, SignalsNeitherFailNorRepeatCommands) {
+TEST_P(ConcurrencyRaces, SignalsNeitherFailNorRepeatCommands) {
   // The shim does not hold SIGHUP back.
   for (const std::pair<int, int>& timer :
        {std::pair(0, SIGALRM), {SA_RESTART, SIGALRM}, {0, SIGHUP}}) {
@@ -159,10 +160,10 @@ TEST_P(Concurrency, SignalsNeitherFailNorRepeatCommands) {
       rdma_event_channel* channel = rdma_create_event_channel();
       ibv_context* context = OpenDevice();
       StartTimer(timer.first, 1000, timer.second);
-      Churn(context, 200);
+      Churn(context, Rounds(60, 200));
       const int free_fd = dup(STDIN_FILENO);
       close(free_fd);
-      for (int round = 0; round < 100; ++round) {
+      for (int round = 0; round < Rounds(30, 100); ++round) {
         ASSERT_EQ(rdma_destroy_id(CreateId(channel)), 0);
         ASSERT_EQ(open(kNode0, O_RDWR), free_fd);
         close(free_fd);
@@ -231,7 +232,7 @@ TEST_P(Concurrency, ARepeatedCallGetsTheFirstResultAndANewOneRuns) {
   });
 }
 
-TEST_P(Concurrency, ThreadsThatFirstUseAnInheritedChannelTogetherAreAllWoken) {
+TEST_P(ConcurrencyRaces, ThreadsThatFirstUseAnInheritedChannelTogetherAreAllWoken) {
   NativeAndConfined("", [](bool /*confined*/) {
     for (int round = 0; round < 10; ++round) {
       InChild([] {

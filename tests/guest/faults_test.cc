@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <random>
 #include <set>
@@ -33,6 +34,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 RDMASHIM_ROOT_SUITE(Faults);
+RDMASHIM_ROOT_SUITE(FaultRaces);
 RDMASHIM_ROOT_SUITE(GpuFaults);
 
 // Under emulation. On hardware a caller learns within microseconds.
@@ -44,7 +46,7 @@ size_t FdsOf(pid_t process) {
 bool NoRegionIsLeft() { return Shell("rdma resource show mr").empty(); }
 
 // One of each kind of command. Returns 0, or the first errno.
-int Churn(ibv_pd* pd, std::atomic<int>& rounds) {
+int RegisterOnce(ibv_pd* pd, std::atomic<int>& rounds) {
   static std::array<char, 8192> buffer;
   // The policy forbids this one, and no fault may let it through.
   if (ibv_reg_mr(pd, buffer.data(), buffer.size(),
@@ -59,10 +61,11 @@ int Churn(ibv_pd* pd, std::atomic<int>& rounds) {
 
 constexpr const char* kPolicy = "rdma = {remote_access = 'read', limits.mrs = 2}";
 
-// A thousand faults: 450 stops and 100 kills of the broker, and 450 kills of the program.
-TEST_P(Faults, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
-  const Launch quiet = {
-      .policy = kPolicy, .env = {"RDMASHIM_LOG=error", "RDMASHIM_EARLY_CHECK=0"}, .timeout = 800s};
+// In full, a thousand faults: 450 stops and 100 kills of the broker, and 450 kills of the program.
+TEST_P(FaultRaces, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
+  const Launch quiet = {.policy = kPolicy,
+                        .env = {"RDMASHIM_LOG=error", "RDMASHIM_EARLY_CHECK=0"},
+                        .timeout = LongestTimeout()};
   Inside(quiet, [] {
     std::minstd_rand random(1);
     const pid_t broker = OwnBroker();
@@ -75,10 +78,10 @@ TEST_P(Faults, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
       return rounds >= before + 2;
     };
     DeviceNames();
-    for (int i = 0; i < 450; ++i) {
+    for (int i = 0; i < Rounds(30, 450); ++i) {
       const pid_t worker = fork();
       if (worker == 0) {
-        for (ibv_pd* pd = ibv_alloc_pd(OpenDevice()); Churn(pd, rounds) == 0;) {
+        for (ibv_pd* pd = ibv_alloc_pd(OpenDevice()); RegisterOnce(pd, rounds) == 0;) {
         }
         _exit(1);
       }
@@ -96,7 +99,7 @@ TEST_P(Faults, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
     EXPECT_TRUE(Eventually(NoRegionIsLeft));
   });
 
-  for (int i = 0; i < 100; ++i) {
+  for (int i = 0; i < Rounds(5, 100); ++i) {
     const Outcome outcome = Inside(quiet, [i] {
       ibv_pd* pd = ibv_alloc_pd(OpenDevice());
       const pid_t broker = OwnBroker();
@@ -108,12 +111,12 @@ TEST_P(Faults, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
       });
       std::atomic<int> rounds;
       int error = 0;
-      while ((error = Churn(pd, rounds)) == 0) {
+      while ((error = RegisterOnce(pd, rounds)) == 0) {
       }
       killer.join();
       EXPECT_EQ(error, EIO);
       EXPECT_LT(steady_clock::now() - killed, kBound);
-      EXPECT_EQ(Churn(pd, rounds), EIO);
+      EXPECT_EQ(RegisterOnce(pd, rounds), EIO);
     });
     if (IsOuter()) {
       EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("the broker has died")));
@@ -142,26 +145,31 @@ TEST_P(GpuFaults, TrafficOnMappedQueuesOutlivesTheBroker) {
 
 constexpr const char* kAddress2 = "203.0.113.1";
 
-// What a program with traffic under way sees, step by step, as the host changes under it.
+// What a program with traffic under way sees, step by step, as the host changes under it. It says
+// in $STEPS when it is ready for each change.
 void WatchTheHostChange() {
   Loopback link(false, false, "rxe2", kAddress2);
   fcntl(link.context->async_fd, F_SETFL, O_NONBLOCK);
   std::cout << link.RoundTrip("begun") << "\n";
-  for (const char* step : {"address", "down", "removed"}) {
+  for (const auto& [step, awaited] : {std::pair("address", IBV_EVENT_GID_CHANGE),
+                                      {"down", IBV_EVENT_PORT_ERR},
+                                      {"removed", IBV_EVENT_DEVICE_FATAL}}) {
+    std::ofstream(std::string(getenv("STEPS")) + "/" + step).flush();
+    const auto arrives = [&, awaited = awaited] {
+      ibv_async_event event{};
+      if (ibv_get_async_event(link.context, &event) != 0) return false;
+      ibv_ack_async_event(&event);
+      return event.event_type == awaited;
+    };
+    ASSERT_TRUE(Eventually(arrives)) << step;
     ASSERT_TRUE(Eventually(
-        [&] { return access((std::string(getenv("STEPS")) + "/" + step).c_str(), F_OK) == 0; }));
-    std::set<int> events;
-    for (ibv_async_event event{}; ibv_get_async_event(link.context, &event) == 0;
-         ibv_ack_async_event(&event)) {
-      events.insert(event.event_type);
-    }
+        [&, step = step] { return Exists(std::string(getenv("STEPS")) + "/" + step + "-done"); }));
     ibv_port_attr port{};
-    std::cout << step << ": events " << testing::PrintToString(events) << ", port "
-              << ibv_query_port(link.context, 1, &port) << " " << port.state << ", pd "
-              << ErrorOf(ibv_alloc_pd(link.context));
+    std::cout << step << ": port " << ibv_query_port(link.context, 1, &port) << " " << port.state
+              << ", pd " << ErrorOf(ibv_alloc_pd(link.context));
     // rxe unmaps nothing, so the post gets as far as its doorbell.
     link.PostSend(step);
-    usleep(200'000);
+    usleep(200'000);  // nothing shows when the kernel has dealt with the first
     std::cout << ", post " << link.PostSend(step) << "\n";
   }
   std::cout << "destroyed " << ibv_destroy_qp(link.sender) << " closed "
@@ -179,13 +187,16 @@ TEST_P(Faults, ADeviceThatChangesAndGoesLooksAsItDoesNatively) {
     std::jthread host;
     if (IsOuter()) {
       host = std::jthread([&] {
-        EXPECT_TRUE(Eventually(
-            [] { return Shell("rdma resource show qp type RC state RTS | wc -l") == "2\n"; }));
-        Shell("cd " + steps.path() +
-              "; sleep 1; ip address add 203.0.113.9/24 dev rd2; ip address del 203.0.113.9/24 dev "
-              "rd2; sleep 1; "
-              "touch address; sleep 2; ip link set rd2 down; sleep 1; touch down; sleep 2; "
-              "(rdma link del rxe2 &) >/dev/null 2>&1; sleep 2; touch removed");
+        for (const auto& [step, change] : std::to_array<std::pair<std::string, std::string>>(
+                 {{"address", "ip address add 203.0.113.9/24 dev rd2"},
+                  {"down", "ip link set rd2 down"},
+                  {"removed",
+                   "(rdma link del rxe2 &) >/dev/null 2>&1; while [ -e /dev/infiniband/uverbs2 ]; "
+                   "do sleep 0.05; done"}})) {
+          const std::string ready = steps.path() + "/" + step;
+          ASSERT_TRUE(Eventually([&] { return Exists(ready); }));
+          Shell(change + "; touch " + ready + "-done");
+        }
       });
     }
     seen[mode] = Inside({.mode = mode, .env = {"STEPS=" + steps.path()}}, WatchTheHostChange).out;
@@ -193,12 +204,11 @@ TEST_P(Faults, ADeviceThatChangesAndGoesLooksAsItDoesNatively) {
     host.join();
     EXPECT_TRUE(Eventually([] { return access("/sys/class/infiniband/rxe2", F_OK) != 0; }));
   }
-  EXPECT_THAT(seen[Mode::kNative],
-              HasSubstr("down: events { " + std::to_string(IBV_EVENT_PORT_ERR)));
+  EXPECT_THAT(seen[Mode::kNative], HasSubstr("down: port 0 " + std::to_string(IBV_PORT_DOWN)));
   EXPECT_EQ(seen[Mode::kPreload], seen[Mode::kNative]);
 }
 
-TEST_P(Faults, AProcessThatFloodsAndScribblesHarmsOnlyItself) {
+TEST_P(FaultRaces, AProcessThatFloodsAndScribblesHarmsOnlyItself) {
   Inside({.policy = "", .env = {"RDMASHIM_LOG=error"}}, [] {
     const pid_t flooder = fork();
     if (flooder == 0) {
@@ -405,7 +415,7 @@ TEST_P(Faults, WithEveryThreadStuckACommandIsRefusedQuickly) {
 }
 
 TEST_P(Faults, ASoakLeavesTheBrokerAsItWasAndThenIdle) {
-  Inside({.policy = "rdma.limits.pds = 9", .timeout = 3000s}, [] {
+  Inside({.policy = "rdma.limits.pds = 9", .timeout = LongestTimeout()}, [] {
     const pid_t broker = OwnBroker();
     const std::string name = std::to_string(broker);
     ibv_context* context = OpenDevice();
@@ -413,11 +423,11 @@ TEST_P(Faults, ASoakLeavesTheBrokerAsItWasAndThenIdle) {
       for (int i = 0; i < commands / 2; ++i) ASSERT_EQ(ibv_dealloc_pd(ibv_alloc_pd(context)), 0);
       sleep(1);
     };
-    run(2000);
+    run(Rounds(500, 2000));
     const long memory = StatusField("RssAnon", name);
     const size_t fds = FdsOf(broker);
     const char* scale = getenv("RDMASHIM_TEST_SCALE");
-    run(20'000 * (scale == nullptr ? 1 : std::stoi(scale)));
+    run(Rounds(4000, 20'000) * (scale == nullptr ? 1 : std::stoi(scale)));
     EXPECT_LE(StatusField("RssAnon", name), memory + 256) << "KiB";
     EXPECT_EQ(FdsOf(broker), fds);
     EXPECT_LT(StatusField("VmRSS", name), 8192);

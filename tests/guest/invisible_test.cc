@@ -8,8 +8,10 @@
 #include <sys/time.h>
 #include <sys/wait.h>
 
+#include <random>
 #include <thread>
 
+#include "base/poll_now.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
@@ -23,6 +25,8 @@ using testing::IsEmpty;
 
 RDMASHIM_GUEST_SUITE(Invisible);
 RDMASHIM_ROOT_SUITE(RootInvisible);
+RDMASHIM_GUEST_SUITE(InvisibleRaces);
+RDMASHIM_ROOT_SUITE(SoakInvisible);
 
 int StatusOf(pid_t child) {
   int status = -1;
@@ -80,12 +84,12 @@ TEST_P(Invisible, ThePeerGetsWhatIsWrittenAfterWorkersFork) {
   }
 }
 
-TEST_P(RootInvisible, AThousandSpawnedChildrenCostTheParentNothing) {
+TEST_P(RootInvisible, SpawnedChildrenCostTheParentNothing) {
   NativeAndConfined("", [](bool /*confined*/) {
     Loopback link;
     const std::array<const char*, 2> words = {"true", nullptr};
     char* const* argv = const_cast<char* const*>(words.data());
-    for (int i = 0; i < 1000; ++i) {
+    for (int i = 0; i < Rounds(40, 1000); ++i) {
       // Most are static, and so quick to start under emulation.
       const char* program = i % 10 < 2 ? "/bin/true" : "/bin/busybox";
       pid_t child = 0;
@@ -102,7 +106,7 @@ TEST_P(RootInvisible, AThousandSpawnedChildrenCostTheParentNothing) {
   });
 }
 
-TEST_P(Invisible, ThreadsRegisterWhileAnotherForksReadersOfSys) {
+TEST_P(InvisibleRaces, ThreadsRegisterWhileAnotherForksReadersOfSys) {
   NativeAndConfined("rdma = {devices = 'rxe0', limits.mrs = 4}", [](bool /*confined*/) {
     ibv_pd* pd = ibv_alloc_pd(OpenDevice());
     std::vector<std::jthread> threads;
@@ -114,7 +118,7 @@ TEST_P(Invisible, ThreadsRegisterWhileAnotherForksReadersOfSys) {
         }
       });
     }
-    for (int i = 0; i < 40; ++i) {
+    for (int i = 0; i < Rounds(10, 40); ++i) {
       const pid_t child = fork();
       if (child == 0) {
         _exit(open("/sys/class/infiniband/rxe0/node_type", O_RDONLY) < 0 ||
@@ -125,7 +129,32 @@ TEST_P(Invisible, ThreadsRegisterWhileAnotherForksReadersOfSys) {
   });
 }
 
-TEST_P(Invisible, TimersAndStopsLeaveTheLedgerExact) {
+// Stops and continues the worker once each time that `steps` has risen, until it exits with 0. A
+// stop sends a command back to its start, so the step that it met must then end, and within a
+// bound. Returns how many stops met an ioctl or a socket call.
+int StopOnceInEachStep(pid_t worker, const std::atomic<int>& steps) {
+  const UniqueFd pidfd(syscall(SYS_pidfd_open, worker, 0));
+  int in_calls = 0;
+  int status = -1;
+  for (std::minstd_rand random(1);;) {
+    usleep(random() % 1000);
+    kill(worker, SIGSTOP);
+    if (waitpid(worker, &status, WUNTRACED) != worker || !WIFSTOPPED(status)) break;
+    const int call = std::stoi(ReadFile("/proc/" + std::to_string(worker) + "/syscall"));
+    in_calls += call == SYS_ioctl || call == SYS_socket ? 1 : 0;
+    const int before = steps;
+    kill(worker, SIGCONT);
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+    while (steps == before && PollNow(pidfd.get(), POLLIN) == 0) {
+      if (std::chrono::steady_clock::now() > deadline) kill(worker, SIGKILL);
+      usleep(200);
+    }
+  }
+  EXPECT_EQ(status, 0) << "SIGKILL means that step " << steps << " did not end";
+  return in_calls;
+}
+
+TEST_P(InvisibleRaces, TimersAndStopsLeaveTheLedgerExact) {
   NativeAndConfined("rdma.limits = {pds = 1, mrs = 1, pinned_memory = 4096}", [](bool confined) {
     auto& steps = *static_cast<std::atomic<int>*>(
         mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
@@ -148,20 +177,12 @@ TEST_P(Invisible, TimersAndStopsLeaveTheLedgerExact) {
       }
       _exit(0);
     }
-    int status = 0;
-    // A stop sends a command back to its start, and an emulated broker may need over 3 ms for one.
-    // So the gap between stops widens for as long as the worker gets nowhere.
-    for (unsigned gap = 3000; waitpid(worker, &status, WNOHANG) == 0;) {
-      const int before = steps;
-      kill(worker, SIGSTOP);
-      usleep(3000);
-      kill(worker, SIGCONT);
-      usleep(gap);
-      gap = steps == before ? gap + 200 : 3000;
-    }
-    EXPECT_EQ(status, 0);
+    const int stops_in_calls = StopOnceInEachStep(worker, steps);
+    EXPECT_EQ(steps, 350);
     if (!confined) return;
-    for (const Json& limit : OwnStatus().value("limits", Json())) EXPECT_EQ(limit["used"], 0);
+    EXPECT_GT(stops_in_calls, 20) << "too few stops met a call to the broker";
+    EXPECT_EQ(OwnStatus()["limits"], Json::parse(R"({"pds": {"used": 0, "limit": 1},
+        "mrs": {"used": 0, "limit": 1}, "pinned_memory": {"used": 0, "limit": 4096}})"));
   });
 }
 
@@ -192,22 +213,27 @@ TEST_P(RootInvisible, OtherAllocatorsAndRuntimesAreNoTrouble) {
   }
 }
 
-TEST_P(RootInvisible, DebuggersWorkFromInsideAndFromOutside) {
-  const std::string program = Built("bystander_plain");
+TEST_P(RootInvisible, StraceWorksFromInsideAndFromOutside) {
+  for (const std::string tracer :
+       {"LD_PRELOAD=$SHIM strace -fo /dev/null ", "strace -fo /dev/null -E LD_PRELOAD=$SHIM "}) {
+    ExpectSameOutput(GetParam(), tracer + Built("bystander_plain"), kAllWell);
+  }
+}
+
+TEST_P(SoakInvisible, GdbWorksFromInsideAndFromOutside) {
   const std::string gdb =
       "gdb -nx -batch -readnever -iex 'set auto-load off' -ex 'handle SIGUSR1 nostop' ";
-  for (const std::string& script :
-       {"LD_PRELOAD=$SHIM strace -fo /dev/null " + program,
-        "strace -fo /dev/null -E LD_PRELOAD=$SHIM " + program,
-        "LD_PRELOAD=$SHIM " + gdb + "-ex run " + program,
-        gdb + "-ex \"set exec-wrapper env LD_PRELOAD=$SHIM\" -ex run " + program}) {
-    ExpectSameOutput(GetParam(), script, kAllWell);
+  for (const std::string& debugger :
+       {"LD_PRELOAD=$SHIM " + gdb, gdb + "-ex \"set exec-wrapper env LD_PRELOAD=$SHIM\" "}) {
+    ExpectSameOutput(GetParam(), debugger + "-ex run " + Built("bystander_plain"), kAllWell);
   }
 }
 
 TEST_P(Invisible, ShellsOutliveAndWaitAsTheyDo) {
-  ExpectSameOutput(GetParam(), "LD_PRELOAD=$SHIM sh -c '(sleep 2; ibv_devinfo) &' | cat",
-                   "PORT_ACTIVE");
+  ExpectSameOutput(
+      GetParam(),
+      "LD_PRELOAD=$SHIM sh -c '(while kill -0 $$ 2>&-; do sleep 0.05; done; ibv_devinfo) &' | cat",
+      "PORT_ACTIVE");
   // The sandbox lives on, and the substitution must not wait for it.
   ExpectSameOutput(GetParam(),
                    "x=$(LD_PRELOAD=$SHIM sh -c 'sleep 30 >&- 2>&- & echo $!' 2>&1); kill $x && "

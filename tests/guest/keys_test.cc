@@ -21,34 +21,34 @@ struct Key {
   std::string command;
 };
 
-Words PingPong(const std::string& kind, const Words& more = {}) {
+Words PingPongWords(const std::string& kind, const Words& more = {}) {
   return Join({"ibv_" + kind + "_pingpong", "-d", "rxe0", "-g", "1", "-n", "10", "-s", "1024"},
               more);
 }
-Words Perftest(const Words& more = {}) {
+Words WriteBwWords(const Words& more = {}) {
   return Join({"ib_write_bw", "-d", "rxe0", "-x", "1", "-F", "-n", "10"}, more);
 }
-Words Rping() { return {"rping", "-C", "2", "-a", kAddress0}; }
+Words RpingWords() { return {"rping", "-C", "2", "-a", kAddress0}; }
 
 std::vector<Key> Keys() {
   return {
-      {"devices", "'rxe0'", "'rxe1'", Rping(), ENODEV, "cm_addr_resolved"},
-      {"qp_types", "'uc'", "'rc'", PingPong("uc"), EOPNOTSUPP, "QP_CREATE"},
-      {"remote_access", "'write'", "'read'", Perftest(), EACCES, "reg_mr"},
-      {"peers", "'192.0.2.0/24'", "'192.0.3.0/24'", PingPong("rc"), EACCES, "modify_qp"},
-      {"sources", "'192.0.2.1'", "'198.51.100.1'", Rping(), EACCES, "cm_addr_resolved"},
-      {"pkeys", "0xffff", "0x8001", PingPong("rc"), EACCES, "modify_qp"},
-      {"traffic_classes", "106", "0", Perftest({"--tclass=106"}), EACCES, "modify_qp"},
-      {"service_levels", "3", "0", PingPong("rc", {"-l", "3"}), EACCES, "modify_qp"},
-      {"rdma_cm", "true", "false", Rping(), EOPNOTSUPP, "cm_resolve_ip"},
-      {"limits.contexts", "1", "0", PingPong("rc"), ENOMEM, "GET_CONTEXT"},
-      {"limits.pds", "1", "0", PingPong("rc"), ENOMEM, "alloc_pd"},
-      {"limits.mrs", "1", "0", PingPong("rc"), ENOMEM, "reg_mr"},
-      {"limits.cqs", "1", "0", PingPong("rc"), ENOMEM, "CQ_CREATE"},
-      {"limits.qps", "4", "3", PingPong("srq", {"-q", "4"}), ENOMEM, "QP_CREATE"},
-      {"limits.srqs", "1", "0", PingPong("srq"), ENOMEM, "SRQ_CREATE"},
-      {"limits.ahs", "1", "0", PingPong("ud"), ENOMEM, "create_ah"},
-      {"limits.pinned_memory", "'64KiB'", "'60KiB'", PingPong("rc", {"-s", "65536"}), ENOMEM,
+      {"devices", "'rxe0'", "'rxe1'", RpingWords(), ENODEV, "cm_addr_resolved"},
+      {"qp_types", "'uc'", "'rc'", PingPongWords("uc"), EOPNOTSUPP, "QP_CREATE"},
+      {"remote_access", "'write'", "'read'", WriteBwWords(), EACCES, "reg_mr"},
+      {"peers", "'192.0.2.0/24'", "'192.0.3.0/24'", PingPongWords("rc"), EACCES, "modify_qp"},
+      {"sources", "'192.0.2.1'", "'198.51.100.1'", RpingWords(), EACCES, "cm_addr_resolved"},
+      {"pkeys", "0xffff", "0x8001", PingPongWords("rc"), EACCES, "modify_qp"},
+      {"traffic_classes", "106", "0", WriteBwWords({"--tclass=106"}), EACCES, "modify_qp"},
+      {"service_levels", "3", "0", PingPongWords("rc", {"-l", "3"}), EACCES, "modify_qp"},
+      {"rdma_cm", "true", "false", RpingWords(), EOPNOTSUPP, "cm_resolve_ip"},
+      {"limits.contexts", "1", "0", PingPongWords("rc"), ENOMEM, "GET_CONTEXT"},
+      {"limits.pds", "1", "0", PingPongWords("rc"), ENOMEM, "alloc_pd"},
+      {"limits.mrs", "1", "0", PingPongWords("rc"), ENOMEM, "reg_mr"},
+      {"limits.cqs", "1", "0", PingPongWords("rc"), ENOMEM, "CQ_CREATE"},
+      {"limits.qps", "4", "3", PingPongWords("srq", {"-q", "4"}), ENOMEM, "QP_CREATE"},
+      {"limits.srqs", "1", "0", PingPongWords("srq"), ENOMEM, "SRQ_CREATE"},
+      {"limits.ahs", "1", "0", PingPongWords("ud"), ENOMEM, "create_ah"},
+      {"limits.pinned_memory", "'64KiB'", "'60KiB'", PingPongWords("rc", {"-s", "65536"}), ENOMEM,
        "reg_mr"},
   };
 }
@@ -106,14 +106,14 @@ TEST(ReadyPolicies, AllowWhatTheySayTheyWereTestedWith) {
     EXPECT_EQ(outcome.status == 0, outcome.Messages().empty()) << outcome;
     return outcome.status == 0;
   };
-  Words atomics = Perftest();
+  Words atomics = WriteBwWords();
   atomics[0] = "ib_atomic_bw";
   EXPECT_TRUE(passes("nccl", atomics));
   EXPECT_TRUE(passes("nvshmem", atomics));
-  EXPECT_TRUE(passes("locked-down", Perftest()));
+  EXPECT_TRUE(passes("locked-down", WriteBwWords()));
   EXPECT_FALSE(passes("locked-down", atomics));
-  EXPECT_FALSE(passes("locked-down", PingPong("ud")));
-  EXPECT_TRUE(passes("efa", PingPong("ud")));
+  EXPECT_FALSE(passes("locked-down", PingPongWords("ud")));
+  EXPECT_TRUE(passes("efa", PingPongWords("ud")));
 }
 
 TEST(TwoSandboxes, ShareADeviceAndEachKeepsToItsPeersAndItsLimit) {

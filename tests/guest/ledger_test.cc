@@ -22,6 +22,7 @@ using protocol::Op;
 using testing::HasSubstr;
 
 RDMASHIM_GUEST_SUITE(Ledger);
+RDMASHIM_GUEST_SUITE(LedgerRaces);
 
 constexpr const char* kFourPds = "rdma.limits.pds = 4";
 
@@ -48,7 +49,7 @@ TEST_P(Ledger, ALimitSpansDevicesAndProcesses) {
   EXPECT_THAT(outcome.Messages(), testing::ElementsAre(HasSubstr("quota rdma.limits.pds is 4")));
 }
 
-TEST_P(Ledger, ThreadsGetExactlyTheLimit) {
+TEST_P(LedgerRaces, ThreadsGetExactlyTheLimit) {
   Confined("rdma.limits.pds = 50", [] {
     ibv_context* context = OpenDevice();
     std::atomic<int> taken = 0;
@@ -196,7 +197,7 @@ TEST_P(Ledger, AFalseDoneOrFailedDestroyBuysNothing) {
   });
 }
 
-TEST_P(Ledger, SwappingTheFdAfterTheVerdictBuysNothing) {
+TEST_P(LedgerRaces, SwappingTheFdAfterTheVerdictBuysNothing) {
   Confined("rdma.limits.pds = 20", [] {
     RawClient client;
     client.MapSlot(0);

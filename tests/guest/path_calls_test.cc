@@ -17,6 +17,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "tests/guest/fixture.h"
+#include "tests/guest/rdma.h"
 
 namespace rdmashim::test {
 namespace {
@@ -205,7 +206,6 @@ Results CallAll(const Library& libc, const std::string& path) {
 
 Library Own() { return {dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD)}; }
 constexpr Library kWrapped = {RTLD_DEFAULT};
-constexpr const char* kOnlyRxe0 = "rdma.devices = 'rxe0'";
 
 // Every path of a device, but of its thousand like GID slots only the first few.
 std::vector<std::string> PathsOf(const std::string& number) {

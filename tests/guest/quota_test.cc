@@ -25,6 +25,7 @@ using testing::HasSubstr;
 using testing::Not;
 
 RDMASHIM_GUEST_SUITE(Quota);
+RDMASHIM_GUEST_SUITE(QuotaRaces);
 RDMASHIM_ROOT_SUITE(RootQuota);
 
 constexpr size_t kPage = 4096;
@@ -71,7 +72,7 @@ TEST_P(Quota, ReadsDifferentlyFromTheMemlockLimit) {
   EXPECT_THAT(lines[1], AllOf(HasSubstr("memlock limit is 64 KiB"), Not(HasSubstr("quota"))));
 }
 
-TEST_P(Quota, PinnedMemoryNeverOvershootsUnderChurn) {
+TEST_P(QuotaRaces, PinnedMemoryNeverOvershootsUnderChurn) {
   Confined("rdma.limits = {pinned_memory = '64KiB', ahs = 3}", [] {
     ibv_pd* pd = ibv_alloc_pd(OpenDevice());
     std::atomic<int> granted = 0;

@@ -142,7 +142,7 @@ TEST_P(Container, FailedStartsCrashesAndCyclesLeaveNothing) {
   const std::string image = "find " + bundle.folder.path() + "/rootfs";
   const std::string before = Shell(image);
   // runc takes seconds to start under emulation.
-  for (int cycle = 0; cycle < (GetParam()[0] == 'c' ? 50 : 3); ++cycle) {
+  for (int cycle = 0; cycle < (GetParam()[0] == 'c' ? Rounds(5, 50) : Rounds(1, 3)); ++cycle) {
     ASSERT_EQ(Execute(bundle.Command({"create", "-b", bundle.folder.path(), bundle.id})).status, 0);
     ASSERT_EQ(Execute(bundle.Command({"delete", "--force", bundle.id})).status, 0);
     ASSERT_TRUE(std::filesystem::is_empty("/run/rdmashim")) << cycle;

@@ -40,7 +40,10 @@ Pair RunPair(const Launch& server, const Launch& client, uint16_t port) {
     // SIGKILL would leave a runtime's container in the way of the next try.
     if (asked.status != 0) kill(serving.pid(), LostItsClock(asked) ? SIGTERM : SIGKILL);
     Pair pair = {serving.Wait(), asked};
-    if (tries == 3 || (!LostItsClock(pair.client) && !LostItsClock(pair.server))) return pair;
+    const bool lost_clock = LostItsClock(pair.client) || LostItsClock(pair.server);
+    // Another try would hide that.
+    const bool refused = absl::StrContains(pair.client.err + pair.server.err, "rdmashim: refused");
+    if (tries == 3 || !lost_clock || refused) return pair;
   }
 }
 

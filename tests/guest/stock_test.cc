@@ -71,6 +71,8 @@ INSTANTIATE_TEST_SUITE_P(, Perftest,
                          [](const auto& info) { return VariantName(info.param, "_cm"); });
 
 RDMASHIM_GUEST_SUITE(Stock);
+RDMASHIM_ROOT_SUITE(RootStock);
+RDMASHIM_GUEST_SUITE(SoakStock);
 
 TEST_P(Stock, DevinfoPrintsWhatItDoesNatively) {
   const Words words = {"ibv_devinfo"};
@@ -97,28 +99,26 @@ TEST_P(Stock, UdaddyExchangesDatagrams) {
                   20);
 }
 
-// The names of the tests that pass, from rdma_core_suite.py.
-std::set<std::string> RunRdmaCoreSuite(Mode mode, User user) {
+// The script runs each test natively and confined, and compares.
+void ExpectRdmaCoreTestsPass(User user, const Words& modules) {
   const Outcome outcome =
-      Execute({.argv = {"/usr/bin/python3", Source("tests/guest/rdma_core_suite.py")},
-               .mode = mode,
+      Execute({.argv = Join({"/usr/bin/python3", "-B", Source("tests/suites/rdma_core.py"),
+                             Built("librdmashim.so")},
+                            modules),
+               .mode = Mode::kNative,
                .user = user,
-               .timeout = std::chrono::seconds(400)});
+               .timeout = LongestTimeout()});
   EXPECT_EQ(outcome.status, 0) << outcome;
-  std::set<std::string> passed;
-  std::istringstream lines(outcome.out);
-  for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with("passed ")) passed.insert(line.substr(line.find(' ') + 1));
-  }
-  return passed;
+  std::cout << outcome.out;
 }
 
-TEST_P(Stock, RdmaCoreSuitePassesAllThatItPassesNatively) {
-  const std::set<std::string> native = RunRdmaCoreSuite(Mode::kNative, GetParam());
-  ASSERT_GE(native.size(), 80);
-  const std::set<std::string> confined = RunRdmaCoreSuite(Mode::kPreload, GetParam());
-  EXPECT_THAT(confined, testing::IsSupersetOf(native));
-  std::cout << native.size() << " pass natively, " << confined.size() << " confined\n";
+TEST_P(RootStock, RdmaCoresTestsOfObjectsPassAsTheyDoNatively) {
+  ExpectRdmaCoreTestsPass(GetParam(),
+                          {"test_addr", "test_device", "test_mr", "test_pd", "test_qp"});
+}
+
+TEST_P(SoakStock, RdmaCoresWholeSuitePassesAsItDoesNatively) {
+  ExpectRdmaCoreTestsPass(GetParam(), {});
 }
 
 std::vector<double> Losses(const std::string& output) {
@@ -134,7 +134,7 @@ TEST_P(Stock, PyTorchTrainsOverVerbs) {
   // Importing torch under emulation is slow, so only root's run is compared with a native one.
   Launch launch = {.argv = {"/usr/bin/python3", Source("examples/train.py")},
                    .user = GetParam(),
-                   .timeout = std::chrono::seconds(400)};
+                   .timeout = LongestTimeout()};
   const long before = ReceivedPackets();
   const Outcome confined = Execute(launch);
   ASSERT_EQ(confined.status, 0) << confined;
@@ -160,7 +160,7 @@ TEST_P(Stock, OpenMpiReducesOverUcx) {
                .policy = IsRoot() ? "" : ReadFile(Source("examples/policies/ucx-mpi.toml")),
                .env = {"UCX_TLS=rc_verbs,ud_verbs,self", "UCX_NET_DEVICES=rxe0:1",
                        "UCX_IB_GID_INDEX=1", "UCX_UD_VERBS_ETH_DGID_CHECK=n"},
-               .timeout = std::chrono::seconds(300)});
+               .timeout = LongestTimeout()});
   EXPECT_EQ(outcome.status, 0) << outcome;
   EXPECT_THAT(outcome.out, HasSubstr("2 ranks agree"));
   EXPECT_THAT(outcome.Messages(), IsEmpty());

@@ -97,17 +97,10 @@ Lines FactsOf(const Outcome& outcome) {
 
 class Topology : public GuestTest {
  protected:
-  void SetUp() override {
-    if (std::string(testing::UnitTest::GetInstance()->current_test_info()->name())
-            .starts_with("Captured") &&
-        !fs::exists(Captured(""))) {
-      GTEST_SKIP() << "the captures of real hosts are not part of the project; put them in "
-                   << Captured("");
-    }
-  }
-
   static std::string Captured(const std::string& name) {
-    return Source("../shared/topologies/" + name);
+    const char* folder = getenv("RDMASHIM_TEST_TOPOLOGIES");
+    EXPECT_NE(folder, nullptr) << "see docs/testing.md";
+    return absl::StrCat(absl::NullSafeStringView(folder), "/", name);
   }
 
   // Checks that every fact in the view is the host's own, and returns the view's.
@@ -158,6 +151,9 @@ class Topology : public GuestTest {
   Lines host_;
 };
 INSTANTIATE_TEST_SUITE_P(, Topology, testing::Values(User::kRoot), UserName);
+// On captures of real hosts, which are not part of the project.
+using CapturedTopology = Topology;
+INSTANTIATE_TEST_SUITE_P(, CapturedTopology, testing::Values(User::kRoot), UserName);
 
 TEST_P(Topology, EightGpusAndNicsKeepTheirDistances) {
   const Scratch top;
@@ -185,7 +181,43 @@ TEST_P(Topology, WithNoGpuThereIsNoNvSwitch) {
   ExpectHidden(view, {"nvidia-nvswitch/", "drivers/nvidia/"});
 }
 
-TEST_P(Topology, CapturedMlx4Host) {
+TEST_P(Topology, ADeviceWithoutANodeGoesAndAnEthernetInterfaceStays) {
+  const Scratch top;
+  if (IsOuter()) SysfsTree(top.path()).AddIrregularHost();
+  const Lines view = Compare(top, "rdma.devices = 'mlx5_0'");
+  EXPECT_THAT(With(view, "nic "), testing::ElementsAre("nic mlx5_0"));
+  ExpectHidden(view, {"infiniband/scif0", "mlx5_1", "net/ib1"});
+  EXPECT_THAT(With(view, "/sys/class/net/eth0 "), testing::SizeIs(1));
+  EXPECT_THAT(With(view, "/sys/bus/pci/devices/0000:82:00.0 "), testing::SizeIs(1));
+  ExpectHidden(Compare(top, "rdma.devices = []"),
+               {"mlx5_0", "0000:09:00.0", SysfsTree::GuidOf(0), "net/ib0"});
+}
+
+TEST_P(Topology, DeepBridgesAndLongDomainsKeepTheirDistances) {
+  const Scratch top;
+  if (IsOuter()) SysfsTree(top.path()).AddIrregularHost();
+  const Lines view = Compare(top, "rdma.devices = ['mlx5_0', 'mlx5_3']");
+  EXPECT_THAT(With(view, "distance "),
+              testing::ElementsAre("distance 0000:0a:00.0 mlx5_0 2+2 0/0",
+                                   "distance 0000:0a:00.0 mlx5_3 10+3 0/1"));
+  EXPECT_THAT(With(view, "dangles"), IsEmpty());
+  ExpectHidden(view, {"mlx5_2", "10000:01:00.0", SysfsTree::GuidOf(2)});
+}
+
+TEST_P(Topology, ACloudHostWithADomainForEachFunctionKeepsItsGrantedOnes) {
+  const Scratch top;
+  if (IsOuter()) SysfsTree(top.path()).AddCloudHost();
+  const Lines view = Compare(top, "rdma.devices = 'mlx5_1'\ngpu.devices = [1, 3]");
+  EXPECT_THAT(With(view, "distance "),
+              testing::ElementsAre("distance 0002:00:00.0 mlx5_1 1+1 0/0",
+                                   "distance 0004:00:00.0 mlx5_1 1+1 1/0"));
+  EXPECT_THAT(With(view, "dangles"), IsEmpty());
+  ExpectHidden(view, {"mlx5_0", SysfsTree::GuidOf(0), "0101:00:00.0"});
+  // With no NVSwitch, NCCL must still find a hidden GPU that may be a granted one's NVLink peer.
+  EXPECT_THAT(With(view, "/sys/bus/pci/devices/0001:00:00.0 "), testing::SizeIs(1));
+}
+
+TEST_P(CapturedTopology, Mlx4Host) {
   const Scratch top;
   if (IsOuter()) Unpack("hwloc/32em64t-2n8c+dax+nvme+mic+dimms.tar.bz2", top);
   const Lines view = Compare(top, "rdma.devices = 'mlx4_0'");
@@ -196,7 +228,7 @@ TEST_P(Topology, CapturedMlx4Host) {
   EXPECT_THAT(With(none, "/sys/class/net/eth0 "), testing::SizeIs(1));
 }
 
-TEST_P(Topology, CapturedDeepBridgesAndLongDomains) {
+TEST_P(CapturedTopology, DeepBridgesAndLongDomains) {
   for (const std::string archive : {"32intel64-2p8co2t+8ve", "2pa-pcidomain32bits"}) {
     const Scratch top;
     if (IsOuter()) {
@@ -216,7 +248,7 @@ TEST_P(Topology, CapturedDeepBridgesAndLongDomains) {
   }
 }
 
-TEST_P(Topology, CapturedCloudHosts) {
+TEST_P(CapturedTopology, CloudHosts) {
   for (const char* file :
        {"azhpc-images/ndv5-topo.xml", "aws-ofi-nccl/p4d-24xl-topo.xml", "hwloc/nvidiaDGX2.xml"}) {
     const Scratch top;

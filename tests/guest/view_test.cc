@@ -26,7 +26,6 @@ using testing::Not;
 RDMASHIM_GUEST_SUITE(View);
 RDMASHIM_ROOT_SUITE(RootView);
 
-constexpr const char* kOnlyRxe0 = "rdma.devices = 'rxe0'\n";
 const std::string kPort = "/sys/class/infiniband/rxe0/ports/1/";  // NOLINT(*-static-init*)
 
 void ExpectOnly(User user, const std::string& command, const char* shown, const char* hidden) {

@@ -24,14 +24,13 @@ using protocol::Op;
 using testing::HasSubstr;
 
 RDMASHIM_GUEST_SUITE(Window);
+RDMASHIM_GUEST_SUITE(WindowRaces);
 
 constexpr const char* kReadOnlyPolicy = "rdma.remote_access = ['read']";
 
 // Remote write without local write is something that the kernel refuses, with EINVAL. So that errno
 // shows that the forbidden flag reached it.
 struct Race {
-  static constexpr int kLeastRounds = 10000;
-
   // On a busy host the two threads seldom run at once, so it goes on until each of the `awaited`
   // errnos has been seen, for a minute at most.
   Race(uint32_t& flags, const std::function<int()>& attempt,
@@ -41,11 +40,12 @@ struct Race {
       while (!stop) std::atomic_ref(flags).fetch_xor(IBV_ACCESS_REMOTE_WRITE);
     });
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+    const int least = Rounds(2000, 10'000);
     const auto undecided = [&] {
       return std::ranges::any_of(awaited, [&](int error) { return results[error] == 0; }) &&
              std::chrono::steady_clock::now() < deadline;
     };
-    for (; rounds < kLeastRounds || undecided(); ++rounds) ++results[attempt()];
+    for (; rounds < least || undecided(); ++rounds) ++results[attempt()];
     stop = true;
     flipper.join();
     std::cout << "allowed " << results[0] << ", refused " << results[EACCES]
@@ -69,7 +69,7 @@ void Prepare(RegMr& request, uint32_t pd) {
   request.command.pd_handle = pd;
 }
 
-TEST_P(Window, AThreadRewritingTheRequestNeverWins) {
+TEST_P(WindowRaces, AThreadRewritingTheRequestNeverWins) {
   const Outcome outcome = NativeAndConfined(
       kReadOnlyPolicy,
       [](bool confined) {
@@ -98,7 +98,7 @@ uint32_t NewPd(RawClient& client, int fd) {
   return request.response.pd_handle;
 }
 
-TEST_P(Window, AThreadRewritingTheMailboxNeverWins) {
+TEST_P(WindowRaces, AThreadRewritingTheMailboxNeverWins) {
   const Outcome outcome = Confined(kReadOnlyPolicy, [] {
     RawClient client;
     client.MapSlot(0);

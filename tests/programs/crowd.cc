@@ -32,19 +32,23 @@ void Send(long commands) {
   }
 }
 
-// They end when this process does.
+// They have all exited when this returns.
 int CountSessions() {
   std::array<int, 2> answers{};
   if (pipe(answers.data()) != 0) return 1;
   int served = 0;
+  std::vector<pid_t> children;
   for (Result result = 0; result == 0 && served < 3000; served += result == 0 ? 1 : 0) {
-    if (fork() == 0) {
+    if (children.emplace_back(fork()) == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       shim::Process* process = nullptr;
       result = shim::Process::Attach(process);
       _exit(write(answers[1], &result, sizeof result) < 0 ? 1 : pause());
     }
-    if (read(answers[0], &result, sizeof result) != sizeof result) return 1;
+    if (children.back() < 0 || read(answers[0], &result, sizeof result) != sizeof result) return 1;
+  }
+  for (const pid_t child : children) kill(child, SIGKILL);
+  while (wait(nullptr) > 0) {
   }
   printf("%d\n", served);
   return 0;

@@ -66,6 +66,13 @@ std::string Built(const std::string& name) {
 }
 std::string Source(const std::string& name) { return RDMASHIM_SOURCE_DIR "/" + name; }
 
+int Rounds(int quick, int full) { return getenv("RDMASHIM_TEST_FULL") != nullptr ? full : quick; }
+
+std::chrono::seconds LongestTimeout() {
+  const char* limit = getenv("RDMASHIM_TEST_SECONDS");
+  return std::chrono::seconds((limit == nullptr ? 600 : std::stoi(limit)) - 30);
+}
+
 Scratch::Scratch() : path_("/tmp/rdmashim-test-XXXXXX") {
   EXPECT_NE(mkdtemp(path_.data()), nullptr);
   fs::permissions(path_, fs::perms::all);
@@ -100,6 +107,7 @@ std::ostream& operator<<(std::ostream& stream, const Outcome& outcome) {
 
 Child::Child(const Launch& launch)
     : out_(NewCapture()), err_(NewCapture()), deadline_(steady_clock::now() + launch.timeout) {
+  EXPECT_LE(launch.timeout, LongestTimeout());
   if (launch.policy) std::ignore = scratch_.Write("policy.toml", *launch.policy);
   pid_ = fork();
   if (pid_ != 0) return;

@@ -22,6 +22,13 @@ inline constexpr uid_t kNobody = 65534;
 std::string Built(const std::string& name);
 std::string Source(const std::string& name);
 
+// How often to repeat something: a little in ./dev test, and in full in ./dev soak.
+int Rounds(int quick, int full);
+
+// The longest that a launch may take. It ends before CTest's limit, which ./dev sets from the same
+// variable, so that a test which hangs can still say where.
+std::chrono::seconds LongestTimeout();
+
 // A folder that anyone may write, and that goes with its owner.
 class Scratch {
  public:
@@ -45,7 +52,7 @@ struct Launch {
   std::optional<std::string> policy{};  // its text
   std::vector<std::string> env{};       // NAME=VALUE
   std::function<void()> before_exec{};  // still as the caller's user
-  std::chrono::seconds timeout{120};
+  std::chrono::seconds timeout{120};    // at most LongestTimeout
 };
 
 struct Outcome {

@@ -159,6 +159,35 @@ void SysfsTree::AddTrainingHost() {
   }
 }
 
+void SysfsTree::AddIrregularHost() {
+  std::string bridge = AddHostBridge("0000:00");
+  for (int bus = 0; bus < 8; ++bus) bridge = AddBridge(bridge, StrFormat("0000:%02x:00.0", bus), 0);
+  AddNic(AddBridge(bridge, "0000:08:00.0", 0), "0000:09:00.0", 0);
+  AddGpu(AddBridge(bridge, "0000:08:01.0", 0), "0000:0a:00.0", 0);
+
+  const std::string far = AddHostBridge("0000:80");
+  const std::string eth0 =
+      AddClassDevice(AddNic(AddBridge(far, "0000:80:01.0", 1), "0000:82:00.0", 1), "eth0", "net");
+  Put(eth0 + "/type", "1");
+  Put(eth0 + "/flags", "0x1003");
+
+  const std::string vmd = AddBridge(far, "0000:80:05.5", 1);
+  for (const int bus : {1, 2}) {
+    AddNic(AddBridge(vmd, StrFormat("10000:00:%02x.0", bus), 1), StrFormat("10000:%02x:00.0", bus),
+           1);
+  }
+  AddClassDevice(sys() + "/devices/virtual", "scif0", "infiniband");
+}
+
+void SysfsTree::AddCloudHost() {
+  for (int number = 1; number <= 4; ++number) {
+    const std::string gpu = StrFormat("%04x:00", number);
+    const std::string nic = StrFormat("%04x:00", 0x100 + number);
+    AddGpu(AddHostBridge(gpu), gpu + ":00.0", number / 3);
+    AddNic(AddHostBridge(nic), nic + ":00.0", number / 3);
+  }
+}
+
 void SysfsTree::AddFromXml(const std::string& xml) {
   std::vector<std::string> open;  // for each open element, the function that it stands in
   int numa = 0;

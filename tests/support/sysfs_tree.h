@@ -30,6 +30,14 @@ class SysfsTree {
   // GPU N is next to mlx5_N. mlx5_8 and mlx5_9 are VFs of mlx5_0, and there are two NVSwitches.
   void AddTrainingHost();
 
+  // What a training host does not have. mlx5_0 and a GPU are four switches deep. mlx5_1's function
+  // also has eth0, which is up. mlx5_2 and mlx5_3 are in the five-digit domain of a VMD controller.
+  // scif0 has no uverbs node and no PCI function.
+  void AddIrregularHost();
+
+  // Four GPUs and four NICs as a hypervisor passes them through: no bridges, and a domain each.
+  void AddCloudHost();
+
   // The functions of an NCCL hint file or of hwloc's XML.
   void AddFromXml(const std::string& xml);
 

@@ -15,7 +15,7 @@ Launch Crowd(const std::string& script) {
               "accept = 'hidden_nodes'\nrdma.remote_access = []\ngpu.devices = []\naudit.file = "
               "'/dev/null'",
           .env = {"RDMASHIM_LOG=error"},
-          .timeout = std::chrono::seconds(600)};
+          .timeout = LongestTimeout()};
 }
 
 TEST(Broker, GivesEachOfManyThreadsItsOwnVerdict) {
@@ -24,7 +24,7 @@ TEST(Broker, GivesEachOfManyThreadsItsOwnVerdict) {
 }
 
 TEST(Broker, ServesOnlySoManyProcessesAndThenThoseThatReplaceThem) {
-  const Outcome outcome = Execute(Crowd("$0 0; until $0 1; do sleep 0.1; done"));
+  const Outcome outcome = Execute(Crowd("$0 0; $0 1"));
   EXPECT_EQ(outcome.status, 0) << outcome;
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
@@ -34,17 +34,24 @@ TEST(Broker, ServesOnlySoManyProcessesAndThenThoseThatReplaceThem) {
   EXPECT_TRUE(!has_fds || outcome.out == "2048\n") << outcome;
 }
 
-TEST(Broker, DoesNotGrowOverAMillionCommands) {
+TEST(Broker, DoesNotGrowOverManyCommands) {
+  // For each of 200 threads: in full, over a million in all.
+  const std::string few = std::to_string(Rounds(100, 500));
+  const std::string many = std::to_string(Rounds(500, 5000));
   // The sandbox waits at each "echo" for a file that this test makes.
   const Scratch steps;
-  Child child(Crowd("for n in 500 5000; do $0 $n; echo; until [ -e " + steps.path() +
-                    "/$n ]; do sleep 0.1; done; done"));
+  Child child(Crowd("for n in " + few + " " + many + "; do $0 $n; echo; until [ -e " +
+                    steps.path() + "/$n ]; do sleep 0.1; done; done"));
   std::vector<std::pair<long, size_t>> sizes;
-  for (const char* step : {"500", "5000"}) {
-    ASSERT_TRUE(Eventually([&] { return child.OutputSoFar().size() > sizes.size(); },
-                           std::chrono::minutes(9)));
-    sleep(1);  // for the sessions to end
+  for (const std::string& step : {few, many}) {
+    ASSERT_TRUE(
+        Eventually([&] { return child.OutputSoFar().size() > sizes.size(); }, LongestTimeout()));
     const std::string broker = "/proc/" + std::to_string(FindBroker(child.policy_path()));
+    // Each session has a mailbox, until the broker has seen its process end.
+    ASSERT_TRUE(Eventually([&] {
+      return ReadFile(broker + "/maps").find("rdmashim-mailbox") == std::string::npos &&
+             ListFolder(broker + "/task").size() <= 3;
+    }));
     const std::string status = ReadFile(broker + "/status");
     sizes.emplace_back(std::stol(status.substr(status.find("RssAnon:") + 8)),
                        ListFolder(broker + "/fd").size());

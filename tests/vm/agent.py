@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import fcntl
 import json
 import os
 import select
@@ -81,6 +82,12 @@ def main() -> None:
     idle_seconds = int(sys.argv[1])
     name = next(Path("/sys/class/virtio-ports").iterdir()).name
     port = os.open(f"/dev/{name}", os.O_RDWR | os.O_NONBLOCK)
+    # The port sends SIGIO when the host connects.
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGIO, lambda number, frame: None)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    fcntl.fcntl(port, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(port, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
     print("agent: ready", flush=True)
     pending = b""
     deadline = time.monotonic() + idle_seconds
@@ -89,8 +96,9 @@ def main() -> None:
         data = b""
         with contextlib.suppress(BlockingIOError):
             data = os.read(port, 65536)
-        if not data:
-            time.sleep(0.05)  # nobody is connected, which a virtio port reports as readable
+        # With nobody connected, a virtio port reports itself as readable.
+        if not data and select.select([woken], [], [], idle_seconds)[0]:
+            os.read(woken, 65536)
         *lines, pending = (pending + data).split(b"\n")
         for line in filter(None, lines):
             with contextlib.suppress(json.JSONDecodeError):

@@ -21,6 +21,10 @@ mkdir /dev/char
 for node in /dev/infiniband/*; do ln -s "..${node#/dev}" "/dev/char/$(stat -c %Hr:%Lr "$node")"; done
 
 find /sys/devices/system/cpu -maxdepth 2 -path '*/cpu[0-9]*/online' -exec sh -c 'echo 1 >$0' {} ';'
+# Each open of a host's file is a trip to QEMU. A touch copies those that every test opens to memory.
+touch -c /etc/ld.so.cache /etc/libibverbs.d/* /lib64/ld-linux-*.so.* /bin/{sh,true,rdma} \
+  /usr/lib/*/{libc,libm,libstdc++,libgcc_s,libibverbs,librdmacm,libnl-3,libnl-route-3}.so.? \
+  /usr/lib/*/libibverbs/*
 ulimit -l unlimited
 ulimit -n 65536
 

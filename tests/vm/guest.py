@@ -5,13 +5,19 @@ The guest boots the distribution's kernel, which is downloaded and unpacked but 
 sees this machine's files, and what it writes stays in its memory. rxe0 is on rd0 (192.0.2.1) and
 rxe1 on rd1 (198.51.100.1); both links are dummies inside the guest. The modules of tests/standin
 are in /run/standin, not loaded.
+
+`start` boots a pool for many commands to share: guests with one core, which run side by side, and
+one with two, for races. Two-core guests that share a host's cores slow each other severalfold, as
+one core spins while the other is descheduled.
 """
 
 import argparse
 import base64
 import contextlib
+import fcntl
 import json
 import os
+import random
 import select
 import shlex
 import signal
@@ -21,6 +27,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import image
@@ -29,13 +36,17 @@ import standin
 HERE = Path(__file__).resolve().parent
 BOOT_SECONDS = 180
 # A guest that a killed test run has left behind powers off after this long without a command.
-IDLE_SECONDS = 1800
+IDLE_SECONDS = 7200
 FAILURE = 125
 # Debian turns the x32 entry point off, and the tests must show that the filter is what refuses it.
 # With fixed addresses QEMU reuses its translations, and programs start twice as fast.
 # The kernel patches its own code as it boots, so boot.sh starts the other cores afterwards.
 KERNEL_OPTIONS = ("console=ttyS0 quiet panic=-1 oops=panic mitigations=off syscall.x32=y "
                   "norandmaps maxcpus=1 noreplace-smp")
+# These only save emulated time. A machine that $RDMASHIM_VM_CPU describes is left as Debian has it.
+QUICK_OPTIONS = "init_on_alloc=0 randomize_kstack_offset=off audit=0 nowatchdog tsc=reliable"
+QUICK_CPU = "Nehalem"  # QEMU is slow at AVX, and at the byte copies that newer CPUs invite
+MOST_GUESTS = 4
 # Emulated cores can run a stale translation of code that another core is patching, and meet a
 # breakpoint that is no longer there. No program in the guest is to blame for that panic.
 EMULATOR_FAULT = b"Oops: int3"
@@ -54,15 +65,17 @@ class GuestError(Exception):
 
 
 def qemu_command(state: Path, boot: image.Boot) -> list[str]:
-    cpu = os.environ.get("RDMASHIM_VM_CPU", "-accel tcg,thread=multi -smp 2")
+    given = os.environ.get("RDMASHIM_VM_CPU")
+    cores = 1 if state.name.startswith("one-core") else 2
+    cpu = f"{given} -cpu max" if given else f"-accel tcg,thread=multi -smp {cores} -cpu {QUICK_CPU}"
     share = "local,security_model=none,readonly=on,multidevs=remap"
     modules = str(standin.prepare(boot)).replace(",", ",,")
     return [
-        "qemu-system-x86_64", *shlex.split(cpu), "-cpu", "max", "-m", "4G", "-M", "q35",
+        "qemu-system-x86_64", *shlex.split(cpu), "-m", "4G", "-M", "q35",
         "-nodefaults", "-display", "none", "-nic", "none", "-no-reboot",
         "-serial", "file:console", "-pidfile", str(state / "pid"),
         "-kernel", str(boot.kernel), "-initrd", str(boot.initrd),
-        "-append", f"{KERNEL_OPTIONS} idle_seconds={IDLE_SECONDS}",
+        "-append", f"{KERNEL_OPTIONS} {'' if given else QUICK_OPTIONS} idle_seconds={IDLE_SECONDS}",
         "-virtfs", f"{share},path=/,mount_tag=root",
         "-virtfs", f"{share},path={str(HERE).replace(',', ',,')},mount_tag=vm",
         "-virtfs", f"{share},path={modules},mount_tag=standin",
@@ -166,6 +179,41 @@ def run_and_recover(state: Path, command: list[str]) -> int:
     return run(state, command)
 
 
+def start_pool(pool: Path) -> None:
+    standin.prepare(image.prepare())
+    stop_pool(pool)
+    count = min(len(os.sched_getaffinity(0)), MOST_GUESTS)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(start, [pool / f"one-core-{number}" for number in range(count)]))
+    start(pool / "two-cores")
+
+
+def running_in(pool: Path, kind: str = "") -> list[Path]:
+    return sorted(file.parent for file in pool.glob(f"{kind}*/pid"))
+
+
+def stop_pool(pool: Path) -> None:
+    for state in running_in(pool):
+        stop(state)
+
+
+@contextlib.contextmanager
+def free_guest(pool: Path, cores: int) -> Iterator[Path]:
+    """Keeps a guest to itself: tests change its devices and settings."""
+    states = running_in(pool, "one-core" if cores == 1 else "two-cores")
+    if not states:
+        raise GuestError(f"no guest runs in {pool}; see why it did not start")
+    # If all are busy, it queues for one.
+    for state, flags in [*((one, fcntl.LOCK_NB) for one in states), (random.choice(states), 0)]:
+        with (state / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | flags)
+            except BlockingIOError:
+                continue
+            yield state
+            return
+
+
 @contextlib.contextmanager
 def temporary_guest() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="rdmashim-vm-") as folder:
@@ -178,7 +226,9 @@ def temporary_guest() -> Iterator[Path]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--state", type=Path, help="the folder of a guest that outlives this call")
+    parser.add_argument("--state", type=Path, help="the folder of a pool that outlives this call")
+    parser.add_argument("--cores", type=int, choices=[1, 2], help="which guest of the pool",
+                        default=os.environ.get("RDMASHIM_VM_CORES", "2"))
     parser.add_argument("action", choices=["prepare", "start", "run", "stop"])
     parser.add_argument("command", nargs=argparse.REMAINDER)
     args = parser.parse_args()
@@ -187,15 +237,14 @@ def main() -> int:
     elif args.action != "run":
         if args.state is None:
             parser.error(f"{args.action} needs --state")
-        (start if args.action == "start" else stop)(args.state.resolve())
+        (start_pool if args.action == "start" else stop_pool)(args.state.resolve())
     elif not args.command:
         parser.error("run needs a command")
     elif "--gtest_list_tests" in args.command:
         return subprocess.call(args.command)  # CTest lists tests before any guest has started
-    elif args.state is not None:
-        return run_and_recover(args.state.resolve(), args.command)
     else:
-        with temporary_guest() as state:
+        guest = free_guest(args.state.resolve(), args.cores) if args.state else temporary_guest()
+        with guest as state:
             return run_and_recover(state, args.command)
     return 0
 
