@@ -53,7 +53,8 @@ std::string Learner::Write() const {
     return text.empty() ? "" : "# " + std::string(text) + "\n";
   };
   std::array rows = kKeys;
-  std::ranges::stable_sort(rows, {}, [](const KeyRow& row) { return row.syntax.type; });
+  std::ranges::sort(rows, {},
+                    [](const KeyRow& row) { return std::pair(row.syntax.type, row.key); });
   std::string text = absl::StrCat("version = ", *RowOf(Key::kVersion).fallback, "\n");
   for (const Table& table : kTables) {
     std::string lines;

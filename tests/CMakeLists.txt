@@ -102,12 +102,18 @@ function(discover_guest_tests label cores filter)
                        DISCOVERY_TIMEOUT 30 PROPERTIES LABELS ${label} FIXTURES_REQUIRED guest
                        ENVIRONMENT RDMASHIM_VM_CORES=${cores} ${ARGN})
 endfunction()
-# These suites race threads against each other, so each has a two-core guest and the host to itself.
+# These race threads against each other, so each has the two-core guest and the host to itself.
 set(races *Races.*)
-discover_guest_tests(guest 1 -Gpu*:Soak*:Captured*:${races})
+# These take the same path whoever runs them, so only the soak repeats them as root.
+set(again_as_root Cm Commands Concurrency Doorbell GpuDirect Invisible Ledger PathCalls Paths Policy)
+list(TRANSFORM again_as_root APPEND .*/Root)
+list(JOIN again_as_root : again_as_root)
+string(APPEND again_as_root :Perftest.*_Root:PingPong.*_Root:View.Perftest*/Root:Quota.TheLedger*/Root)
+
+discover_guest_tests(guest 1 -Gpu*:Soak*:Captured*:${races}:${again_as_root})
 discover_guest_tests(guest 2 ${races} RUN_SERIAL ON)
-discover_guest_tests(gpudirect 1 Gpu*)
-discover_guest_tests(soak 2 Soak* RUN_SERIAL ON)
+discover_guest_tests(gpudirect 1 Gpu*-${again_as_root})
+discover_guest_tests(soak 1 Soak*:${again_as_root})
 if(DEFINED ENV{RDMASHIM_TEST_TOPOLOGIES})
   discover_guest_tests(guest 1 Captured*)
 endif()

@@ -234,7 +234,7 @@ TEST_P(Concurrency, ARepeatedCallGetsTheFirstResultAndANewOneRuns) {
 
 TEST_P(ConcurrencyRaces, ThreadsThatFirstUseAnInheritedChannelTogetherAreAllWoken) {
   NativeAndConfined("", [](bool /*confined*/) {
-    for (int round = 0; round < 10; ++round) {
+    for (int round = 0; round < Rounds(4, 10); ++round) {
       InChild([] {
         constexpr int kThreads = 4;
         rdma_event_channel* channel = rdma_create_event_channel();

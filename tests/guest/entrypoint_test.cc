@@ -44,7 +44,9 @@ TEST(Entrypoint, ConfinesRootAndOthersOnAReadOnlyImage) {
 
 TEST(Entrypoint, ForwardsSignalsAndReapsOrphans) {
   Bundle bundle("crun", {},
-                "trap 'echo usr1' USR1; (true &); sleep 2; ps -eo stat= | grep -c Z; "
+                // A zombie stays in /proc until it is reaped.
+                "trap 'echo usr1' USR1; orphan=$(sleep 0.1 >&- & echo $!); "
+                "while [ -e /proc/$orphan ]; do sleep 0.05; done; ps -eo stat= | grep -c Z; "
                 "while :; do sleep 0.1; done");
   UseEntrypoint(bundle);
   const std::string file = bundle.folder.path() + "/pid";

@@ -151,22 +151,29 @@ void WatchTheHostChange() {
   Loopback link(false, false, "rxe2", kAddress2);
   fcntl(link.context->async_fd, F_SETFL, O_NONBLOCK);
   std::cout << link.RoundTrip("begun") << "\n";
-  for (const auto& [step, awaited] : {std::pair("address", IBV_EVENT_GID_CHANGE),
-                                      {"down", IBV_EVENT_PORT_ERR},
-                                      {"removed", IBV_EVENT_DEVICE_FATAL}}) {
-    std::ofstream(std::string(getenv("STEPS")) + "/" + step).flush();
-    const auto arrives = [&, awaited = awaited] {
-      ibv_async_event event{};
-      if (ibv_get_async_event(link.context, &event) != 0) return false;
-      ibv_ack_async_event(&event);
-      return event.event_type == awaited;
-    };
-    ASSERT_TRUE(Eventually(arrives)) << step;
-    ASSERT_TRUE(Eventually(
-        [&, step = step] { return Exists(std::string(getenv("STEPS")) + "/" + step + "-done"); }));
+  const std::string steps = getenv("STEPS") + std::string("/");
+  // rxe sends no event when it is removed.
+  for (const auto& [name, awaited] :
+       std::to_array<std::pair<const char*, std::set<int>>>({{"address", {IBV_EVENT_GID_CHANGE}},
+                                                             {"down", {IBV_EVENT_PORT_ERR}},
+                                                             {"removed", {}}})) {
+    const std::string step = name;
+    std::ofstream(steps + step).flush();
+    ASSERT_TRUE(Eventually([&] { return Exists(steps + step + "-done"); }));
+    std::set<int> events;
+    ASSERT_TRUE(Eventually([&, &awaited = awaited] {
+      for (ibv_async_event event{}; ibv_get_async_event(link.context, &event) == 0;
+           ibv_ack_async_event(&event)) {
+        events.insert(event.event_type);
+      }
+      return std::ranges::includes(events, awaited);
+    })) << step;
+    // Later changes may bring more of these, at no set time.
+    if (step != "address") events.erase(IBV_EVENT_GID_CHANGE);
     ibv_port_attr port{};
-    std::cout << step << ": port " << ibv_query_port(link.context, 1, &port) << " " << port.state
-              << ", pd " << ErrorOf(ibv_alloc_pd(link.context));
+    std::cout << step << ": events " << testing::PrintToString(events) << ", port "
+              << ibv_query_port(link.context, 1, &port) << " " << port.state << ", pd "
+              << ErrorOf(ibv_alloc_pd(link.context));
     // rxe unmaps nothing, so the post gets as far as its doorbell.
     link.PostSend(step);
     usleep(200'000);  // nothing shows when the kernel has dealt with the first
@@ -204,7 +211,8 @@ TEST_P(Faults, ADeviceThatChangesAndGoesLooksAsItDoesNatively) {
     host.join();
     EXPECT_TRUE(Eventually([] { return access("/sys/class/infiniband/rxe2", F_OK) != 0; }));
   }
-  EXPECT_THAT(seen[Mode::kNative], HasSubstr("down: port 0 " + std::to_string(IBV_PORT_DOWN)));
+  EXPECT_THAT(seen[Mode::kNative],
+              HasSubstr("down: events { " + std::to_string(IBV_EVENT_PORT_ERR)));
   EXPECT_EQ(seen[Mode::kPreload], seen[Mode::kNative]);
 }
 

@@ -288,7 +288,7 @@ TEST_P(Quota, TheLedgerAgreesWithTheKernelAfterEveryRandomStep) {
     std::array<std::optional<Remote>, 4> workers;
     Counts total{};
     std::map<int, int> outcomes;
-    for (int step = 0; step < 300 && !HasFailure(); ++step) {
+    for (int step = 0; step < Rounds(150, 300) && !HasFailure(); ++step) {
       SCOPED_TRACE(testing::Message() << "step " << step);
       std::optional<Remote>& worker = workers[random() % workers.size()];
       const auto roll = random() % 20;

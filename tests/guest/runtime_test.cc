@@ -267,11 +267,13 @@ TEST_P(CrunContainer, APodsSecondContainerHoldsTheDeviceAndItsNetdevComesEarlyOr
     if (early) Shell(move);
     ASSERT_NE(second.Start(), 0);
     if (!early) Shell(move);
-    // A server that has bound its address waits until it is timed out.
+    // A server that can bind its address listens, and one that cannot exits.
     const Outcome outcome = second.Exec(
-        "ls /sys/class/net /sys/class/infiniband; for a in 203.0.113.5 198.51.100.1; do timeout 3 "
-        "rping -s -a $a; echo $?; done");
-    EXPECT_EQ(outcome.out, "/sys/class/infiniband:\nrxe1\n\n/sys/class/net:\nlo\nrd2\n124\n255\n")
+        "ls /sys/class/net /sys/class/infiniband; rping -s -a 203.0.113.5 & "
+        "until rdma resource show cm_id | grep -q LISTEN; do kill -0 $! || exit; sleep 0.05; done; "
+        "kill $!; echo listens; timeout 20 rping -s -a 198.51.100.1; echo $?");
+    EXPECT_EQ(outcome.out,
+              "/sys/class/infiniband:\nrxe1\n\n/sys/class/net:\nlo\nrd2\nlistens\n255\n")
         << outcome;
     Shell("nsenter -n -t " + first + " ip link del rd2");
   }

@@ -130,24 +130,27 @@ std::vector<double> Losses(const std::string& output) {
   return losses;
 }
 
-TEST_P(Stock, PyTorchTrainsOverVerbs) {
-  // Importing torch under emulation is slow, so only root's run is compared with a native one.
-  Launch launch = {.argv = {"/usr/bin/python3", Source("examples/train.py")},
-                   .user = GetParam(),
-                   .timeout = LongestTimeout()};
+// Returns what it printed.
+std::string Train(User user, Mode mode) {
+  const Launch launch = {.argv = {"/usr/bin/python3", Source("examples/train.py")},
+                         .mode = mode,
+                         .user = user,
+                         .timeout = LongestTimeout()};
   const long before = ReceivedPackets();
-  const Outcome confined = Execute(launch);
-  ASSERT_EQ(confined.status, 0) << confined;
-  EXPECT_THAT(confined.Messages(), IsEmpty());
-  const std::vector<double> losses = Losses(confined.out);
-  ASSERT_GE(losses.size(), 2);
-  EXPECT_LT(losses.back(), losses.front() / 10);
+  const Outcome outcome = Execute(launch);
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.Messages(), IsEmpty());
+  const std::vector<double> losses = Losses(outcome.out);
+  EXPECT_TRUE(losses.size() >= 2 && losses.back() < losses.front() / 10) << outcome;
   // Each of 30 steps moves 1,153 weights there and as many gradients back, in 1 KiB packets.
   EXPECT_GE(ReceivedPackets() - before, 30 * 2 * 1153 * 4 / 1024);
+  return outcome.out;
+}
 
-  if (!IsRoot()) return;
-  launch.mode = Mode::kNative;
-  EXPECT_EQ(Execute(launch).out, confined.out);
+TEST(PyTorch, TrainsOverVerbs) { Train(User::kNobody, Mode::kPreload); }
+
+TEST(SoakPyTorch, TrainsAsItDoesNatively) {
+  EXPECT_EQ(Train(User::kRoot, Mode::kPreload), Train(User::kRoot, Mode::kNative));
 }
 
 TEST_P(Stock, OpenMpiReducesOverUcx) {

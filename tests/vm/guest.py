@@ -183,9 +183,9 @@ def start_pool(pool: Path) -> None:
     standin.prepare(image.prepare())
     stop_pool(pool)
     count = min(len(os.sched_getaffinity(0)), MOST_GUESTS)
+    names = ["two-cores", *(f"one-core-{number}" for number in range(count))]
     with ThreadPoolExecutor() as threads:
-        list(threads.map(start, [pool / f"one-core-{number}" for number in range(count)]))
-    start(pool / "two-cores")
+        list(threads.map(start, [pool / name for name in names]))
 
 
 def running_in(pool: Path, kind: str = "") -> list[Path]:
