@@ -85,7 +85,7 @@ bool Credentials::Impersonate(const std::function<void()>& work) const {
   return ran;
 }
 
-bool WouldLend(int capability, pid_t thread) {
+bool OnlyBrokerHas(int capability, pid_t thread) {
   const uint64_t bit = CapabilityBit(capability);
   if ((EffectiveCapabilities() & bit) == 0) return false;
   const absl::StatusOr<Credentials> caller = Credentials::Read(thread);

@@ -28,7 +28,7 @@ struct Credentials {
 };
 
 // Whether the broker has a capability that `thread` lacks.
-bool WouldLend(int capability, pid_t thread);
+bool OnlyBrokerHas(int capability, pid_t thread);
 
 bool HasThread(pid_t process, pid_t thread);
 // Whether the thread has gone. A zombie has not.

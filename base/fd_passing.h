@@ -16,7 +16,7 @@ bool SendWithFd(int socket, const void* data, size_t size, int fd);
 // Returns whether a message of exactly this size came.
 bool ReceiveWithFd(int socket, void* data, size_t size, UniqueFd& fd, int flags = 0);
 
-// If it cannot be had, a user that nobody is.
+// On failure, the uid matches no user.
 inline ucred PeerOf(int socket) {
   ucred peer = {0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
   socklen_t size = sizeof peer;

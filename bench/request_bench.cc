@@ -11,7 +11,7 @@ namespace {
 
 void DecodeAndJudge(benchmark::State& state) {
   const test::Wire wire = test::Legacy(IB_USER_VERBS_CMD_REG_MR, ib_uverbs_reg_mr{});
-  const policy::Rules rules;
+  const policy::RequestRules rules;
   for ([[maybe_unused]] auto iteration : state) {
     verbs::Request request;
     benchmark::DoNotOptimize(verbs::DecodeVerbs(wire.used(), request));

@@ -76,9 +76,9 @@ absl::Status BuildRuleset(Config& config) {
 absl::StatusOr<Config> Configure(policy::PolicyFile file, const Options& options) {
   if (absl::Status status = sandbox::CheckHost(); !status.ok()) return status;
   grant::Grant grant(file.policy, options.narrowing, host::ListGpus());
-  grant::SettleDmabuf(file.policy, grant.rdma);
+  grant::ApplyDmabufDefault(file.policy, grant.rdma);
   if (absl::Status status = grant.gpus.CheckDriver(file.policy); !status.ok()) return status;
-  policy::Rules rules = file.policy.FlatRules();
+  policy::RequestRules rules = file.policy.ToRequestRules();
   rules.reserved_begin = protocol::kWindowBase;
   rules.reserved_end = protocol::kWindowEnd;
   Config config = {.policy = std::move(file.policy),
@@ -99,7 +99,7 @@ sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
       .refuse_io_uring = !config.policy.Accepts(policy::kNetlinkView)};
   if (config.grant.gpus.reachable()) {
     options.gpu_requests = nvidia::TrappedRequests(
-        config.sees_all() ? 0 : config.policy[policy::Key::kGpuCapabilities].number,
+        config.collects_all_needs() ? 0 : config.policy[policy::Key::kGpuCapabilities].number,
         config.grant.gpus.driver());
     if (!host::IsKnownDriver(config.grant.gpus.driver_version())) {
       std::ranges::copy(nvidia::kTrappedAtAnySize, std::back_inserter(options.gpu_requests));

@@ -25,12 +25,12 @@ struct Sandbox {
   const Config config;
   audit::Auditor auditor;
   EventLoop loop;
-  Ledger ledger{config.policy, config.sees_all()};
+  Ledger ledger{config.policy, config.collects_all_needs()};
   Sessions sessions{loop};
 
   const NeedsContext needs_context{config.policy, config.rules, config.grant.rdma,
-                                   config.sees_all()};
-  const Quota quota{config.policy, ledger, sessions, config.sees_all()};
+                                   config.collects_all_needs()};
+  const Quota quota{config.policy, ledger, sessions, config.collects_all_needs()};
   const Recorder recorder{config, auditor};
 
   const VerbsService verbs{needs_context, quota, ledger, recorder};

@@ -34,7 +34,7 @@ Json StatusOf(Sandbox& sandbox, pid_t first_process) {
     if (gpu.granted) status["gpus"].push_back(gpu.index);
   }
   for (const policy::KeyRow& row : policy::kKeys) {
-    if (!row.IsLimit() || !config.policy.Has(row.key)) continue;
+    if (!row.IsLimit() || !config.policy.Restricts(row.key)) continue;
     status["limits"][std::string(row.short_name())] = {
         {"used", sandbox.ledger.Used(row.syntax.resource)},
         {"limit", config.policy[row.key].number}};

@@ -97,7 +97,7 @@ void AddGpuNodes(const Policy& policy, const grant::GpuGrant& gpus, Json& nodes)
 std::vector<std::string> AllNotes(const Policy& policy, const grant::RdmaGrant& grant) {
   std::vector<std::string> notes = policy::Notes(policy);
   notes.insert(notes.end(), grant.warnings().begin(), grant.warnings().end());
-  if (!policy.Has(Key::kPeers) || !policy[Key::kPeers].numbers.empty()) return notes;
+  if (!policy.Restricts(Key::kPeers) || !policy[Key::kPeers].numbers.empty()) return notes;
   for (const grant::GrantedDevice& device : grant.initial()) {
     if (device.granted &&
         std::ranges::any_of(host::Port::AllOf(device), &host::Port::IsInfiniBand)) {
@@ -169,7 +169,7 @@ int Check(const std::string& policy_path, const std::string& against, Output out
   const grant::Grant whole(policy, {}, host::ListGpus());
   const grant::RdmaGrant& grant = whole.rdma;
   const grant::GpuGrant& gpus = whole.gpus;
-  grant::SettleDmabuf(policy, grant);
+  grant::ApplyDmabufDefault(policy, grant);
   Json report = {{"version", 1},
                  {"policy", file->hash},
                  {"mode", policy.enforce() ? "enforce" : "audit"},

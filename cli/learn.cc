@@ -105,10 +105,11 @@ int Learn(const std::string& output, const std::vector<std::string>& accept,
       RunToTheEnd({.policy = accept.empty() ? "" : draft, .learn = draft}, command, failure.get());
   if (lseek(failure.get(), 0, SEEK_END) > 0) return status;
 
-  // The last key that the broker writes.
+  // The broker writes gpu.dmabuf last. Without this check, a file that was cut short would be
+  // installed as the policy.
   const absl::StatusOr<policy::Policy> learnt =
       policy::ParsePolicy(policy::ReadPolicyText(draft).value_or(""), draft);
-  if (!learnt.ok() || !(*learnt)[policy::Key::kDmabuf].named) {
+  if (!learnt.ok() || !(*learnt)[policy::Key::kDmabuf].set_in_file) {
     return Fail(
         "nothing was learnt: the broker was killed, the sandbox still runs, or the disk is full");
   }

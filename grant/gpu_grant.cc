@@ -148,8 +148,8 @@ void GpuGrant::Narrow(const policy::Policy& policy, sysfs::Selection& selection)
   const std::vector<std::string> switches =
       all ? std::vector<std::string>{} : host::ScanNvSwitches(root_);
   if (!Any()) selection.hidden_functions = switches;
-  // NCCL takes an NVLink peer that it cannot find for an NVSwitch. So where GPUs may be linked
-  // directly, their functions stay.
+  // NCCL mistakes an NVLink peer that is missing from /sys for an NVSwitch. So where GPUs may be
+  // linked directly, the PCI folders of the hidden ones stay visible.
   const bool may_be_peers = Any() && switches.empty();
   for (const GrantedGpu& gpu : gpus_) {
     if (gpu.granted || gpu.pci_address.empty()) continue;

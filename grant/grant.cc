@@ -11,7 +11,7 @@ std::vector<RdmaGrant::Patterns> DeviceLists(const policy::Policy& policy,
                                              const Narrowing& narrowing) {
   std::vector<RdmaGrant::Patterns> lists;
   for (const policy::Policy* layer : {&policy, policy.ceiling.get()}) {
-    if (layer != nullptr && layer->Has(policy::Key::kDevices)) {
+    if (layer != nullptr && layer->Restricts(policy::Key::kDevices)) {
       lists.push_back((*layer)[policy::Key::kDevices].entries);
     }
   }
@@ -50,7 +50,7 @@ std::optional<GpuNode> Grant::FindGpuNode(const policy::Policy& policy, dev_t nu
   return node && !node->passed_through() ? node : std::nullopt;
 }
 
-bool Grant::IsLeftOut(dev_t number) const {
+bool Grant::IsMissingFromSpec(dev_t number) const {
   return nodes && std::ranges::count(*nodes, number, &host::HostNode::number) == 0;
 }
 
@@ -58,7 +58,7 @@ NodeState Grant::StateOf(const policy::Policy& policy, dev_t number) const {
   const auto state = [&](bool granted) {
     return granted || !policy.enforce() ? NodeState::kShown : NodeState::kHidden;
   };
-  if (IsLeftOut(number)) return NodeState::kUnknown;
+  if (IsMissingFromSpec(number)) return NodeState::kUnknown;
   if (const std::optional<GpuNode> gpu = FindGpuNode(policy, number)) return state(gpu->granted);
   const std::optional<RdmaNode> node = FindRdmaNode(number);
   return node ? state(node->granted) : NodeState::kUnknown;
@@ -81,7 +81,7 @@ sysfs::Selection Grant::Selection(const policy::Policy& policy) const {
       if (device.granted) selection.devices->push_back(device.name);
     }
   }
-  if (policy.Has(policy::Key::kSources)) {
+  if (policy.Restricts(policy::Key::kSources)) {
     selection.gids.emplace();
     for (const auto& [first, last] : policy[policy::Key::kSources].addresses.ranges()) {
       selection.gids->push_back({first, last});
@@ -90,9 +90,10 @@ sysfs::Selection Grant::Selection(const policy::Policy& policy) const {
   return selection;
 }
 
-void SettleDmabuf(policy::Policy& policy, const RdmaGrant& rdma) {
+void ApplyDmabufDefault(policy::Policy& policy, const RdmaGrant& rdma) {
   policy::Value& dmabuf = policy[policy::Key::kDmabuf];
-  if (!dmabuf.named) dmabuf.number = std::ranges::any_of(rdma.initial(), &GrantedDevice::granted);
+  if (!dmabuf.set_in_file)
+    dmabuf.number = std::ranges::any_of(rdma.initial(), &GrantedDevice::granted);
 }
 
 }  // namespace rdmashim::grant

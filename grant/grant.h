@@ -48,7 +48,7 @@ struct Grant {
                                                    dev_t number) const;
 
   // Whether this is a container whose spec lacks the node.
-  [[nodiscard]] bool IsLeftOut(dev_t number) const;
+  [[nodiscard]] bool IsMissingFromSpec(dev_t number) const;
 
   [[nodiscard]] NodeState StateOf(const policy::Policy& policy, dev_t number) const;
 
@@ -62,6 +62,6 @@ struct Grant {
 };
 
 // Unless the policy names gpu.dmabuf, turns it on exactly when a NIC is granted.
-void SettleDmabuf(policy::Policy& policy, const RdmaGrant& rdma);
+void ApplyDmabufDefault(policy::Policy& policy, const RdmaGrant& rdma);
 
 }  // namespace rdmashim::grant

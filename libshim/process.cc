@@ -98,7 +98,7 @@ Result Process::Attach(Process*& process) {
   process->pid = static_cast<pid_t>(Syscall(SYS_getpid));
   process->session = mailbox->session;
   process->early_check = mailbox->early_check && settings.early_check;
-  process->rules = verbs::Load<policy::Rules>(mailbox->rules);
+  process->rules = verbs::Load<policy::RequestRules>(mailbox->rules);
   process->mailbox = mailbox;
   return 0;
 }

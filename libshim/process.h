@@ -49,7 +49,7 @@ struct Process {
   pid_t pid;
   uint64_t session;
   bool early_check;
-  policy::Rules rules;
+  policy::RequestRules rules;
   std::array<std::atomic<uint64_t>, static_cast<size_t>(policy::Key::kCount)> refusals;
 
   std::atomic<uint32_t> busy_slots;  // a futex: a bit for each slot

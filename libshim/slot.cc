@@ -21,7 +21,7 @@ static_assert(protocol::kSlots <= 32, "busy_slots has a bit for each");
 
 // The broker rewrites a slot only when the thread that last used it has called again. So a thread
 // keeps one of these first slots for good, and pays one round trip a command. The other slots are
-// handed back with a second.
+// handed back with a second call, Op::kDone.
 constexpr size_t kKeptSlots = protocol::kSlots / 2;
 
 }  // namespace

@@ -47,7 +47,8 @@ inline const char* Shown(int folder, const char* path) {
   return IsHidden(folder, path) ? "" : path;
 }
 
-// Whether a call's failure leaves its path to be judged. With these it may not even be readable.
+// Whether a call's path may be examined after it failed so. After these errors it may be a bad
+// pointer, or name nothing.
 inline bool FoundSomething(int error) {
   return error != ENOENT && error != EFAULT && error != ENAMETOOLONG && error != EINVAL &&
          error != ERANGE;

@@ -1,5 +1,5 @@
-// Makes the broker's stand-in for a NETLINK_RDMA socket look like one. The real call is made first,
-// and only its address or its failure is looked at. Sending needs no wrapper: the socket is
+// Makes the Unix socket that replaces a NETLINK_RDMA socket look like one. The real call is made
+// first, and only its address or its failure is looked at. Sending needs no wrapper: the socket is
 // connected, and ignores the address.
 #include <sys/socket.h>
 

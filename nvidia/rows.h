@@ -5,7 +5,7 @@
 
 namespace rdmashim::nvidia {
 
-// A row names those that need it. Any one of them is enough.
+// The capabilities of gpu.capabilities. A row is allowed if the policy has any one of its bits.
 inline constexpr uint32_t kCompute = 1U << 0;
 inline constexpr uint32_t kUtility = 1U << 1;
 inline constexpr uint32_t kGraphics = 1U << 2;

@@ -1,7 +1,7 @@
 // A container's broker. It runs on the host, and is reached over a socket that only root can open.
 //
 //   joining runtime -> kJoin;  <- a Confinement;  -> the listener;  <- one byte
-//   the hook        -> kBegin; <- a Reply
+//   the hook        -> kBegin; <- a ContainerReply
 //
 // The runtime itself runs under the filter, so the container and each `exec` inherit it, and the
 // container's own profile is a second filter on top. The kernel applies the stricter of the two.

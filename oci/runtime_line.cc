@@ -129,8 +129,8 @@ RuntimeLine::Words RuntimeLine::Command() const {
 }
 
 std::string RealRuntime() {
-  const char* named = getenv("RDMASHIM_RUNTIME");
-  if (named != nullptr && *named != '\0') return named;
+  const char* set_in_file = getenv("RDMASHIM_RUNTIME");
+  if (set_in_file != nullptr && *set_in_file != '\0') return set_in_file;
   if (std::string line = ReadAttribute("/etc/rdmashim/runtime"); !line.empty()) return line;
   // An engine may have cleared the environment.
   const char* path = getenv("PATH");

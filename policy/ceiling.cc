@@ -13,7 +13,7 @@ void Narrow(Policy& policy, Policy ceiling) {
     const Value& theirs = ceiling[row.key];
     if (theirs.unbounded) continue;
     switch (row.combine) {
-      case Combine::kKeep:
+      case Combine::kJobValue:
         break;
       case Combine::kInherit:
       case Combine::kIntersect:
@@ -23,10 +23,10 @@ void Narrow(Policy& policy, Policy ceiling) {
           TypeOf(row.key).intersect(ours, theirs);
         }
         break;
-      case Combine::kEither:
+      case Combine::kOnIfEither:
         ours.number |= theirs.number;
         break;
-      case Combine::kCeiling:
+      case Combine::kCeilingValue:
         ours = theirs;
         break;
     }

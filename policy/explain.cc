@@ -27,11 +27,11 @@ std::string Explain(const Policy& policy, const Need& need) {
                         "; ask its administrator");
   }
   // These two defaults follow from other things, so the file alone does not show why they refuse.
-  const bool named = policy[need.key].named;
-  if (need.key == Key::kDmabuf && !named) {
+  const bool set_in_file = policy[need.key].set_in_file;
+  if (need.key == Key::kDmabuf && !set_in_file) {
     return key + " is off, as no NIC is granted; to allow this, set it to true";
   }
-  if (need.key == Key::kQpTypes && !named && need.value != kRawPacket) {
+  if (need.key == Key::kQpTypes && !set_in_file && need.value != kRawPacket) {
     return absl::StrCat("\"", value, "\" QPs would get round the policy's path rules; to allow ",
                         "them all the same, name them in ", key);
   }
@@ -51,7 +51,7 @@ std::vector<std::string> Notes(const Policy& policy) {
     notes.emplace_back("mode is \"audit\": what the rules forbid is logged and allowed");
   }
   const uint64_t unconnected = policy[Key::kQpTypes].number & kUnconnectedTypes;
-  if (policy.RestrictsPaths() && !policy[Key::kQpTypes].named) {
+  if (policy.RestrictsPaths() && !policy[Key::kQpTypes].set_in_file) {
     notes.push_back(Quoted(kUd | kDriverType) +
                     " QPs are off, as they would get round the path rules; name them in "
                     "rdma.qp_types to have them all the same");

@@ -41,9 +41,9 @@ enum class Type : uint8_t {
 // A type, with its parameters.
 struct Syntax {
   // A rule of this kind is defeated by QPs whose packets the program addresses itself.
-  [[nodiscard]] constexpr Syntax OfPaths() const {
+  [[nodiscard]] constexpr Syntax PathRule() const {
     Syntax syntax = *this;
-    syntax.of_paths = true;
+    syntax.path_rule = true;
     return syntax;
   }
 
@@ -51,7 +51,7 @@ struct Syntax {
   std::span<const Word> words{};
   uint64_t most = 0;
   verbs::Resource resource = verbs::Resource::kNone;
-  bool of_paths = false;
+  bool path_rule = false;
 };
 
 // The default of a key that bounds nothing while the file leaves it out.
@@ -60,12 +60,12 @@ inline constexpr std::optional<uint64_t> kUnbounded;
 // What a job's value becomes under the site's ceiling. A need is put to both layers in any case, so
 // this matters to the code that reads a value directly.
 enum class Combine : uint8_t {
-  kKeep,       // the job's, unchanged
+  kJobValue,   // the job's, unchanged
   kInherit,    // the ceiling's if the job has none: "self" and prefixes do not intersect simply
   kIntersect,  // what both allow
   // These two apply even if the ceiling is in audit mode.
-  kEither,   // on if either has it on
-  kCeiling,  // the ceiling's, if it has one
+  kOnIfEither,    // on if either has it on
+  kCeilingValue,  // the ceiling's, if it has one
 };
 
 // What `rdmashim learn` writes.
@@ -78,12 +78,13 @@ enum class Learn : uint8_t {
 
 struct KeyRow {
   // Every column but the last must be given, so that a new key cannot leave one out.
-  constexpr KeyRow(Key key, std::string_view name, Syntax syntax, std::optional<uint64_t> fallback,
-                   Combine combine, Learn learn, int error, std::string_view text = "")
+  constexpr KeyRow(Key key, std::string_view name, Syntax syntax,
+                   std::optional<uint64_t> default_value, Combine combine, Learn learn, int error,
+                   std::string_view text = "")
       : key(key),
         name(name),
         syntax(syntax),
-        fallback(fallback),
+        default_value(default_value),
         combine(combine),
         learn(learn),
         error(error),
@@ -104,7 +105,7 @@ struct KeyRow {
   Key key;
   std::string_view name;
   Syntax syntax;
-  std::optional<uint64_t> fallback;  // the default: a number, or the bits of some words
+  std::optional<uint64_t> default_value;  // the default: a number, or the bits of some words
   Combine combine;
   Learn learn;
   // The errno of a refusal. A feature that is off answers as a device without it does. Never ENOTTY

@@ -1,6 +1,7 @@
 // The keys of the policy file, a row each. The reader, the ceiling, the verdict, the messages,
-// `check` and `learn` all work from this table, and name no key's syntax or default themselves.
-// docs/policy.md is the reference for users.
+// `check` and `learn` all work from this table. Two defaults also depend on other things: a path
+// rule narrows that of rdma.qp_types (ParsePolicy), and gpu.dmabuf is off if no NIC is granted
+// (grant::ApplyDmabufDefault). docs/policy.md is the reference for users.
 #pragma once
 
 #include <algorithm>
@@ -66,14 +67,14 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
       // key, name, type, default,
       //     under a ceiling, in `learn`, errno, comment
       {Key::kVersion, "version", {kVersion}, 1,
-           kKeep, kNothing, 0},
+           kJobValue, kNothing, 0},
       {Key::kMode, "mode", {kChoice, kModes}, 1,
-           kEither, kNothing, 0},
+           kOnIfEither, kNothing, 0},
       {Key::kAccept, "accept", {kAccept, kGuarantees}, 0,
            kIntersect, kNothing, 0},
 
       {Key::kDevices, "rdma.devices", {kDeviceNames}, kUnbounded,
-           kKeep, kUsedOrProbed, ENODEV,
+           kJobValue, kUsedOrProbed, ENODEV,
            "The devices that the run worked with. Others do not exist."},
       {Key::kQpTypes, "rdma.qp_types", {kWords, kQpTypeWords}, kRc | kUc | kUd | kXrc | kDriverType,
            kIntersect, kUsed, EOPNOTSUPP,
@@ -81,18 +82,18 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
       {Key::kRemoteAccess, "rdma.remote_access", {kWords, kRemoteRights}, verbs::kAccessAllRemote,
            kIntersect, kUsed, EACCES,
            "The rights that its regions and QPs gave to peers."},
-      {Key::kPeers, "rdma.peers", Syntax{kPeers}.OfPaths(), kUnbounded,
+      {Key::kPeers, "rdma.peers", Syntax{kPeers}.PathRule(), kUnbounded,
            kInherit, kUsed, EACCES,
            "Whom it talked to. Widen these to prefixes to run on other hosts."},
-      {Key::kSources, "rdma.sources", Syntax{kAddresses}.OfPaths(), kUnbounded,
+      {Key::kSources, "rdma.sources", Syntax{kAddresses}.PathRule(), kUnbounded,
            kIntersect, kUsed, EACCES,
            "The local addresses that it used. Remove this line to run on other hosts."},
       {Key::kPkeys, "rdma.pkeys", up_to(kPkeys, UINT16_MAX), kUnbounded,
            kInherit, kUsed, EACCES,
            "Partitions, traffic classes and service levels of its paths."},
-      {Key::kTrafficClasses, "rdma.traffic_classes", up_to(kNumbers, 255).OfPaths(), kUnbounded,
+      {Key::kTrafficClasses, "rdma.traffic_classes", up_to(kNumbers, 255).PathRule(), kUnbounded,
            kInherit, kUsed, EACCES},
-      {Key::kServiceLevels, "rdma.service_levels", up_to(kNumbers, 15).OfPaths(), kUnbounded,
+      {Key::kServiceLevels, "rdma.service_levels", up_to(kNumbers, 15).PathRule(), kUnbounded,
            kInherit, kUsed, EACCES},
       {Key::kImexChannels, "gpu.imex_channels", up_to(kNumbers, UINT16_MAX), kUnbounded,
            kInherit, kUsed, ENOENT},
@@ -115,9 +116,9 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
            kIntersect, kNothing, ENOENT},
 
       {Key::kAuditFile, "audit.file", {kLogFile}, kUnbounded,
-           kCeiling, kNothing, 0},
+           kCeilingValue, kNothing, 0},
       {Key::kAuditRecord, "audit.record", {kChoice, kRecordChoices}, 0,
-           kEither, kNothing, 0},
+           kOnIfEither, kNothing, 0},
 
       {Key::kContexts, "rdma.limits.contexts", limit(kMostObjects, Resource::kContext), kUnbounded,
            kIntersect, kPeak, ENOMEM},
@@ -137,19 +138,19 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
            kUnbounded, kIntersect, kPeak, ENOMEM},
 
       {Key::kGpuDevices, "gpu.devices", {kGpuIds}, kUnbounded,
-           kKeep, kUsed, ENOENT,
+           kJobValue, kUsed, ENOENT,
            "The GPUs that it opened. CUDA opens all that it can see."},
       {Key::kGpuCapabilities, "gpu.capabilities", {kWords, kCapabilityWords}, nvidia::kAny,
            kIntersect, kUsed, EOPNOTSUPP},
 
       {Key::kWindow, "sealed_window", {kFixed}, 0,
-           kKeep, kNothing, EACCES,
+           kJobValue, kNothing, EACCES,
            "the range overlaps rdmashim's sealed window; register only the program's memory"},
       {Key::kForeignQp, "foreign_qp", {kFixed}, 0,
-           kKeep, kNothing, EACCES,
+           kJobValue, kNothing, EACCES,
            "no live thread of this sandbox made QP $1; connect one of the program's own"},
       {Key::kProtocol, "protocol", {kFixed}, 0,
-           kKeep, kNothing, EACCES,
+           kJobValue, kNothing, EACCES,
            "the call breaks the protocol between the shim and the broker"},
   });
   // clang-format on

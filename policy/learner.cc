@@ -55,7 +55,7 @@ std::string Learner::Write() const {
   std::array rows = kKeys;
   std::ranges::sort(rows, {},
                     [](const KeyRow& row) { return std::pair(row.syntax.type, row.key); });
-  std::string text = absl::StrCat("version = ", *RowOf(Key::kVersion).fallback, "\n");
+  std::string text = absl::StrCat("version = ", *RowOf(Key::kVersion).default_value, "\n");
   for (const Table& table : kTables) {
     std::string lines;
     for (const KeyRow& row : rows) {

@@ -29,7 +29,7 @@ struct Need {
   std::string_view device{};
   std::string_view pci_address{};
   bool self = false;   // the peer is one of the granted ports
-  bool probe = false;  // a library is only looking: refused in silence, and not learnt
+  bool probe = false;  // a library is only looking, so a refusal is silent
   int error = 0;       // if not the key's own
   // For a device or GPU of the host: whether the sandbox has it. That was settled at the start,
   // from more than the policy, and a later rename must not change it.

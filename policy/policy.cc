@@ -6,7 +6,7 @@ namespace rdmashim::policy {
 
 Policy::Policy() {
   for (const KeyRow& row : kKeys) {
-    (*this)[row.key] = {.unbounded = !row.fallback, .number = row.fallback.value_or(0)};
+    (*this)[row.key] = {.unbounded = !row.default_value, .number = row.default_value.value_or(0)};
   }
 }
 
@@ -19,13 +19,14 @@ bool Policy::Allows(const Need& need) const {
 
 bool Policy::ListsAddressesOrNumbers() const {
   return std::ranges::any_of(kKeys, [this](const KeyRow& row) {
-    return row.syntax.type >= Type::kPeers && row.syntax.type <= Type::kNumbers && Has(row.key);
+    return row.syntax.type >= Type::kPeers && row.syntax.type <= Type::kNumbers &&
+           Restricts(row.key);
   });
 }
 
 bool Policy::RestrictsPaths() const {
   return std::ranges::any_of(
-      kKeys, [this](const KeyRow& row) { return row.syntax.of_paths && Has(row.key); });
+      kKeys, [this](const KeyRow& row) { return row.syntax.path_rule && Restricts(row.key); });
 }
 
 std::optional<uint64_t> Policy::Limit(verbs::Resource resource) const {
@@ -37,7 +38,7 @@ bool Policy::AcceptsDriver(const std::string& version) const {
   return ListsDriver((*this)[Key::kAccept], version);
 }
 
-Rules Policy::FlatRules() const {
+RequestRules Policy::ToRequestRules() const {
   const auto bits = [this](Key key) { return static_cast<uint32_t>((*this)[key].number); };
   return {.qp_types = bits(Key::kQpTypes),
           .remote_access = bits(Key::kRemoteAccess),

@@ -16,7 +16,7 @@ namespace rdmashim::policy {
 
 // What a policy holds under one key. Which fields count depends on the key's Type.
 struct Value {
-  bool named = false;                  // the file has the key
+  bool set_in_file = false;            // the file has the key
   bool unbounded = false;              // it allows everything
   uint64_t number = 0;                 // a limit, a choice, or the bits of some words
   std::vector<std::string> entries{};  // of a list, as they are shown
@@ -37,7 +37,7 @@ class Policy {
   [[nodiscard]] bool Allows(const Need& need) const;
 
   // Whether the key bounds anything.
-  [[nodiscard]] bool Has(Key key) const { return !(*this)[key].unbounded; }
+  [[nodiscard]] bool Restricts(Key key) const { return !(*this)[key].unbounded; }
   // Whether it has any list of addresses or numbers.
   [[nodiscard]] bool ListsAddressesOrNumbers() const;
   // Whether it has a rule that an unconnected QP would defeat.
@@ -56,11 +56,11 @@ class Policy {
   [[nodiscard]] bool audit_all() const { return (*this)[Key::kAuditRecord].number != 0; }
   // A path, or kSyslog; empty if there is no log.
   [[nodiscard]] std::string audit_file() const {
-    return Has(Key::kAuditFile) ? (*this)[Key::kAuditFile].entries[0] : "";
+    return Restricts(Key::kAuditFile) ? (*this)[Key::kAuditFile].entries[0] : "";
   }
 
   // The part that the shim can judge by.
-  [[nodiscard]] Rules FlatRules() const;
+  [[nodiscard]] RequestRules ToRequestRules() const;
 
   std::shared_ptr<const Policy> ceiling;  // which has none itself
 

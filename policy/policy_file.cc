@@ -21,7 +21,7 @@ absl::StatusOr<PolicyFile> ReadPolicy(const std::string& path) {
   if (!policy.ok()) return policy.status();
   // The broker changes to /, where a relative path would name another file.
   std::error_code error;
-  if (policy->Has(Key::kAuditFile) && policy->audit_file() != kSyslog) {
+  if (policy->Restricts(Key::kAuditFile) && policy->audit_file() != kSyslog) {
     (*policy)[Key::kAuditFile].entries = {std::filesystem::absolute(policy->audit_file(), error)};
   }
   if (error) {
@@ -46,10 +46,10 @@ absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path, bool learning) {
     if (row.syntax.type != Type::kSwitch && row.syntax.type != Type::kWords) continue;
     Value& value = file->policy[row.key];
     if (learning) {
-      value = {.named = row.syntax.type == Type::kSwitch, .number = UINT32_MAX};
+      value = {.set_in_file = row.syntax.type == Type::kSwitch, .number = UINT32_MAX};
     } else if (path.empty()) {
       // What the default policy leaves out must be asked for, also where the ceiling has it.
-      value.number &= *row.fallback;
+      value.number &= *row.default_value;
     }
   }
   if (!has_ceiling || file->path == kCeilingPath) return file;

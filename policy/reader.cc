@@ -168,7 +168,7 @@ absl::StatusOr<Policy> ParsePolicy(std::string_view text, const std::string& pat
   if (absl::Status status = ReadTable(parsed.table(), "", policy); !status.ok()) {
     return status;
   }
-  if (policy.RestrictsPaths() && !policy[Key::kQpTypes].named) {
+  if (policy.RestrictsPaths() && !policy[Key::kQpTypes].set_in_file) {
     policy[Key::kQpTypes].number &= ~kUnconnectedTypes;
   }
   if (policy.audit_all() && policy.audit_file().empty()) {

@@ -40,7 +40,7 @@ uint32_t RightsOf(uint64_t access) {
          ((access & verbs::kAccessFlush) != 0 ? verbs::kAccessRemoteWrite : 0);
 }
 
-bool OverlapsReserved(const Rules& rules, const Request& request) {
+bool OverlapsReserved(const RequestRules& rules, const Request& request) {
   const std::optional<uint64_t> start = request.Number(Role::kStart);
   if (!start) return false;
   const uint64_t length = request.Number(Role::kLength).value_or(0);
@@ -55,7 +55,7 @@ bool OverlapsReserved(const Rules& rules, const Request& request) {
 
 }  // namespace
 
-RequestedFeatures::RequestedFeatures(const Rules& rules, const Request& request)
+RequestedFeatures::RequestedFeatures(const RequestRules& rules, const Request& request)
     : qp_types(QpTypes(request)),
       rights(RightsOf(request.Number(Role::kAccess).value_or(0))),
       reserved(OverlapsReserved(rules, request)) {
@@ -77,7 +77,7 @@ RequestedFeatures::RequestedFeatures(const Rules& rules, const Request& request)
   }
 }
 
-bool Rules::Allows(const Need& need) const {
+bool RequestRules::Allows(const Need& need) const {
   switch (need.key) {
     case Key::kQpTypes:
       return (qp_types & need.value) != 0;
@@ -96,7 +96,7 @@ bool Rules::Allows(const Need& need) const {
   }
 }
 
-uint32_t Rules::ForbiddenAccess() const {
+uint32_t RequestRules::ForbiddenAccess() const {
   uint32_t forbidden = 0;
   for (uint32_t flag = 1; flag != 0; flag <<= 1) {
     if ((RightsOf(flag) & ~remote_access) != 0) forbidden |= flag;
@@ -104,7 +104,7 @@ uint32_t Rules::ForbiddenAccess() const {
   return forbidden;
 }
 
-std::optional<Need> FirstRefused(const Rules& rules, const Request& request) {
+std::optional<Need> FirstRefused(const RequestRules& rules, const Request& request) {
   std::optional<Need> refused;
   RequestedFeatures(rules, request).ForEachNeed([&](const Need& need) {
     if (!refused && !rules.Allows(need)) refused = need;

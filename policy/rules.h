@@ -14,13 +14,13 @@
 namespace rdmashim::policy {
 
 // The broker copies this into the mailbox, so a change to it needs a new protocol::kVersion.
-struct Rules {
-  uint32_t qp_types = *RowOf(Key::kQpTypes).fallback;
-  uint32_t remote_access = *RowOf(Key::kRemoteAccess).fallback;
-  bool rdma_cm = RowOf(Key::kRdmaCm).fallback != 0U;
-  bool devx = RowOf(Key::kDevx).fallback != 0U;
-  bool flow_steering = RowOf(Key::kFlowSteering).fallback != 0U;
-  bool dmabuf = RowOf(Key::kDmabuf).fallback != 0U;
+struct RequestRules {
+  uint32_t qp_types = *RowOf(Key::kQpTypes).default_value;
+  uint32_t remote_access = *RowOf(Key::kRemoteAccess).default_value;
+  bool rdma_cm = RowOf(Key::kRdmaCm).default_value != 0U;
+  bool devx = RowOf(Key::kDevx).default_value != 0U;
+  bool flow_steering = RowOf(Key::kFlowSteering).default_value != 0U;
+  bool dmabuf = RowOf(Key::kDmabuf).default_value != 0U;
 
   // Addresses that nothing may register: the sealed window.
   uint64_t reserved_begin = 0;
@@ -32,11 +32,11 @@ struct Rules {
   // The access flags that `remote_access` rules out.
   [[nodiscard]] uint32_t ForbiddenAccess() const;
 };
-static_assert(std::is_trivially_copyable_v<Rules>);
+static_assert(std::is_trivially_copyable_v<RequestRules>);
 
 // What a request's bytes ask for, as sets.
 struct RequestedFeatures {
-  RequestedFeatures(const Rules& rules, const verbs::Request& request);
+  RequestedFeatures(const RequestRules& rules, const verbs::Request& request);
 
   template <typename Visitor>
   void ForEachNeed(Visitor visit) const {
@@ -64,6 +64,6 @@ struct RequestedFeatures {
 };
 
 // The first of the request's needs that the rules do not allow.
-std::optional<Need> FirstRefused(const Rules& rules, const verbs::Request& request);
+std::optional<Need> FirstRefused(const RequestRules& rules, const verbs::Request& request);
 
 }  // namespace rdmashim::policy

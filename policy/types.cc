@@ -28,10 +28,10 @@ absl::Status AddBits(const absl::StatusOr<T>& parsed, Draft& draft) {
 }
 
 absl::Status ReadVersion(const KeyRow& row, Text text, Draft& draft) {
-  draft.value.number = *row.fallback;
-  if (text == absl::StrCat(*row.fallback)) return absl::OkStatus();
+  draft.value.number = *row.default_value;
+  if (text == absl::StrCat(*row.default_value)) return absl::OkStatus();
   return absl::InvalidArgumentError(
-      absl::StrCat(*row.fallback, ", the only version that this rdmashim reads"));
+      absl::StrCat(*row.default_value, ", the only version that this rdmashim reads"));
 }
 
 absl::Status ReadWord(const KeyRow& row, Text text, Draft& draft) {
@@ -105,7 +105,7 @@ void CommonBits(Value& ours, const Value& theirs) { ours.number &= theirs.number
 void BothOn(Value& ours, const Value& theirs) {
   CommonBits(ours, theirs);
   // Or a default that depends on the host, as gpu.dmabuf's does, would turn it on again.
-  ours.named |= theirs.number == 0;
+  ours.set_in_file |= theirs.number == 0;
 }
 
 void CommonAccepted(Value& ours, const Value& theirs) {
@@ -243,7 +243,7 @@ static_assert(std::ranges::all_of(kKeys,
 }  // namespace
 
 Value Draft::Finish() && {
-  value.named = true;
+  value.set_in_file = true;
   value.addresses = RangeSet(std::move(addresses));
   value.numbers = RangeSet(std::move(numbers));
   return std::move(value);

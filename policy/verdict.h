@@ -58,7 +58,7 @@ struct Verdict {
   [[nodiscard]] bool runs() const { return error == 0; }
 
   Outcome outcome = Outcome::kAllowed;
-  Need cause{};  // unless it is allowed: the need that decided, which points where that one does
+  Need cause{};      // the need that decided; its strings last only as long as its Needs
   Result error = 0;  // what the caller gets if the command does not run
 };
 

@@ -11,7 +11,8 @@
 
 namespace rdmashim::protocol {
 
-// Changes with anything in this folder, so that a shim and a broker of different builds part ways.
+// Raise it when a layout or a number that the shim shares with the broker changes. A shim and a
+// broker of different versions refuse to work together.
 inline constexpr uint16_t kVersion = 2;
 
 // The ioctl request of every op but kSealed and kGpu. No driver uses this type byte with this size.

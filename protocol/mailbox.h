@@ -61,7 +61,7 @@ struct Mailbox {
   uint64_t session;
   bool early_check;                             // whether the shim may refuse by itself
   bool hides_dmabuf;                            // whether GPUs are to say that they cannot export
-  alignas(8) std::array<std::byte, 256> rules;  // a policy::Rules
+  alignas(8) std::array<std::byte, 256> rules;  // a policy::RequestRules
   alignas(64) Doorbells doorbells;
   std::array<Slot, kSlots> slots;
 };

@@ -6,8 +6,8 @@
 // A sealed part maps a memfd that the broker alone can write. A tail is the program's own page. A
 // request straddles the two, because the kernel writes into its output attributes.
 //
-// The window lies below every executable. So its slots open /proc/PID/maps, and one masked
-// comparison lets seccomp refuse whatever could unmap or replace them.
+// The window lies below every executable. So its slots are the first lines of /proc/PID/maps, and
+// one masked comparison lets seccomp refuse whatever could unmap or replace them.
 #pragma once
 
 #include <cstddef>

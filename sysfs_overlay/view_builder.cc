@@ -64,7 +64,8 @@ class Builder {
     const bool ibdevs = name == kRdmaClasses[0];
     for (const std::string& entry : ListFolder(folder)) {
       if (entry == "abi_version") continue;
-      head_.names.Add(entry);  // also if it is granted: a later device is likely to be named alike
+      // Also if it is granted, as a device that comes later is likely to be named alike.
+      head_.names.Add(entry);
       const std::string device = ibdevs ? entry : ReadAttribute(folder + entry + "/ibdev");
       const bool granted = std::ranges::count(*selection_.devices, device) != 0;
       const std::string path = Canonical(folder + entry);
@@ -91,7 +92,8 @@ class Builder {
     kept_inodes_.push_back(InodeOf(ibdev));
     const std::string function = host::PciFunctionOf(ibdev);
     if (function.empty()) return;
-    // NCCL files a second port or a VF under function 0, and by default under device 00 too.
+    // NCCL looks a second port or a VF up under PCI function 0, and by default under device 00, so
+    // those stay visible.
     const std::string slot = function.substr(0, function.size() - 1);
     const std::string bus = function.substr(0, function.size() - 4);
     needed_.insert({function, slot + "0", bus + "00.0", Canonical(function + "/physfn")});

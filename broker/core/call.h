@@ -8,6 +8,7 @@
 #include "base/credentials.h"
 #include "broker/core/listener.h"
 #include "broker/core/session.h"
+#include "broker/ledger/notification.h"
 
 namespace rdmashim::broker {
 

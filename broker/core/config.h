@@ -18,10 +18,10 @@ namespace rdmashim::broker {
 
 struct Config {
   // Whether needs are worked out even where no rule asks for them.
-  [[nodiscard]] bool sees_all() const { return learning || policy.audit_all(); }
+  [[nodiscard]] bool collects_all_needs() const { return learning || policy.audit_all(); }
   // Whether the shim may refuse repeats by itself, unrecorded.
   [[nodiscard]] bool early_check() const {
-    return policy.enforce() && !policy.Has(policy::Key::kAuditFile);
+    return policy.enforce() && !policy.Restricts(policy::Key::kAuditFile);
   }
   [[nodiscard]] bool hides_devices() const { return policy.enforce() && grant.rdma.restricted(); }
 
@@ -36,7 +36,7 @@ struct Config {
   }
 
   policy::Policy policy;
-  policy::Rules rules;  // the policy's, and the sealed window's addresses
+  policy::RequestRules rules;  // the policy's, and the sealed window's addresses
   std::string policy_path;
   std::string policy_hash;
   std::vector<uint64_t> fingerprints;  // by which a nested launch names the same policy

@@ -40,12 +40,12 @@ bool Session::IsFull() {
   return files_.size() >= kMostFiles;
 }
 
-void Session::Propose(uint32_t access) {
+void Session::NoteProposedAccess(uint32_t access) {
   const std::lock_guard lock(mutex_);
   proposals_.insert(access);
 }
 
-bool Session::WasProposed(uint64_t access) {
+bool Session::IsProposedAccess(uint64_t access) {
   const std::lock_guard lock(mutex_);
   return proposals_.contains(access);
 }

@@ -61,8 +61,8 @@ class Session {
   void DropAll();
 
   // The QP access flags that rdma_cm has proposed to this process.
-  void Propose(uint32_t access);
-  bool WasProposed(uint64_t access);
+  void NoteProposedAccess(uint32_t access);
+  bool IsProposedAccess(uint64_t access);
 
   // The process's /proc/PID/mem, if it has had to pass it to the broker.
   SharedFd memory();

@@ -57,7 +57,8 @@ Ledger::Ledger(const policy::Policy& policy, bool count_all)
       count_all_(count_all),
       contexts_([this](const Uverbs& file) { return PrepareRefund(file); }) {
   for (const policy::KeyRow& row : policy::kKeys) {
-    if (row.IsLimit()) counted_[Index(row.syntax.resource)] = count_all || policy.Has(row.key);
+    if (row.IsLimit())
+      counted_[Index(row.syntax.resource)] = count_all || policy.Restricts(row.key);
   }
   if (counted_.any()) counted_.set(Index(Resource::kContext));  // see Contexts::ExpectContext
 }

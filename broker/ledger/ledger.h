@@ -17,16 +17,11 @@
 
 #include "base/keyed_mutex.h"
 #include "broker/ledger/contexts.h"
+#include "broker/ledger/notification.h"
 #include "broker/ledger/regions.h"
 #include "policy/policy.h"
 
 namespace rdmashim::broker {
-
-// A system call of the program's: its thread, and its notification's id. Ids rise.
-struct Notification {
-  pid_t thread;
-  uint64_t id;
-};
 
 // What a request may add.
 struct Cost {

@@ -1,4 +1,4 @@
-// The uverbs commands that the broker sends on its own account.
+// Sends uverbs commands on one of the broker's fds: the program's, and the ledger's own queries.
 #pragma once
 
 #include <cstdint>

@@ -57,8 +57,8 @@ class CmService::Facts : public CmFacts {
            std::ranges::count(service_.sessions_.All(), creator->process, &Session::process) != 0;
   }
 
-  [[nodiscard]] bool WouldLendLowPorts() const override {
-    return WouldLend(CAP_NET_BIND_SERVICE, caller_);
+  [[nodiscard]] bool OnlyBrokerMayBindLowPorts() const override {
+    return OnlyBrokerHas(CAP_NET_BIND_SERVICE, caller_);
   }
 
  private:
@@ -161,7 +161,7 @@ void CmService::VetEvent(const Call& call, CmChannel channel, std::span<std::byt
 void CmService::NarrowRights(Session& session, std::span<std::byte> response) const {
   auto attributes = verbs::Load<ib_uverbs_qp_attr>(response);
   if (context_.policy.enforce()) attributes.qp_access_flags &= ~context_.rules.ForbiddenAccess();
-  session.Propose(attributes.qp_access_flags);
+  session.NoteProposedAccess(attributes.qp_access_flags);
   verbs::Store(response, attributes);
 }
 

@@ -57,7 +57,7 @@ policy::Needs RdmaNodeNeeds(const grant::RdmaNode& node, bool hidden) {
 Result NodeService::Open(const Call& call) const {
   const grant::Grant& grant = config_.grant;
   const dev_t number = call.operand;
-  if (grant.IsLeftOut(number)) return config_.UnknownNodeError(number);
+  if (grant.IsMissingFromSpec(number)) return config_.UnknownNodeError(number);
   const std::optional<grant::GpuNode> gpu = grant.FindGpuNode(config_.policy, number);
   const std::optional<grant::RdmaNode> rdma = gpu ? std::nullopt : grant.FindRdmaNode(number);
   if (!gpu && !rdma) return config_.UnknownNodeError(number);
@@ -81,10 +81,11 @@ Executed NodeService::OpenRdma(const Call& call, const grant::RdmaNode& node) co
   UniqueFd fd;
   if (Executed opened = OpenPath(call, node.path, O_RDWR, fd); opened.result != 0) return opened;
   if (fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return {-errno};
-  MakeRoom(fd);
+  ReclaimFds(fd);
   const int ours = fd.get();
   DeviceFile file;
-  if (Executed kept = Keep(call, std::move(fd), node, file); kept.result != 0) return kept;
+  if (Executed kept = MakeDeviceFile(call, std::move(fd), node, file); kept.result != 0)
+    return kept;
   const Result theirs = GiveToCaller(call, ours);
   if (theirs >= 0) call.session->Put(static_cast<int>(theirs), std::move(file));
   return {theirs};
@@ -128,15 +129,15 @@ Executed NodeService::OpenPath(const Call& call, const std::string& path, int ac
 
 // The fds of a process that has just died are open until the event loop sees its death. Without
 // this, the next open could be refused for want of room that is about to be free.
-void NodeService::MakeRoom(UniqueFd& fd) const {
+void NodeService::ReclaimFds(UniqueFd& fd) const {
   if (MayKeep(fd.get())) return;
   sessions_.EndExited();
   if (UniqueFd lowest(fcntl(fd.get(), F_DUPFD_CLOEXEC, 0)); lowest) fd = std::move(lowest);
 }
 
 // Makes the broker's `file` for an open node, and describes it to the shim.
-Executed NodeService::Keep(const Call& call, UniqueFd fd, const grant::RdmaNode& node,
-                           DeviceFile& file) const {
+Executed NodeService::MakeDeviceFile(const Call& call, UniqueFd fd, const grant::RdmaNode& node,
+                                     DeviceFile& file) const {
   if (call.session->IsFull()) {
     return Executed::Refusal(EMFILE, absl::StrCat("a process may have ", Session::kMostFiles,
                                                   " RDMA nodes open; close some"));
@@ -173,9 +174,9 @@ Result NodeService::Adopt(const Call& call) const {
     return recorder_.Refuse(
         call, {EACCES, "it was opened outside this sandbox; open the device here"}, describe());
   }
-  MakeRoom(fd);
+  ReclaimFds(fd);
   DeviceFile file;
-  const Executed kept = Keep(call, std::move(fd), *node, file);
+  const Executed kept = MakeDeviceFile(call, std::move(fd), *node, file);
   if (kept.result == 0) call.session->Put(call.fd, std::move(file));
   recorder_.Record(call, {}, {}, describe, kept.violation);
   return kept.result;

@@ -29,8 +29,9 @@ class NodeService {
   [[nodiscard]] Executed OpenRdma(const Call& call, const grant::RdmaNode& node) const;
   [[nodiscard]] Executed OpenGpu(const Call& call, const grant::GpuNode& node) const;
   Executed OpenPath(const Call& call, const std::string& path, int access, UniqueFd& fd) const;
-  void MakeRoom(UniqueFd& fd) const;
-  Executed Keep(const Call& call, UniqueFd fd, const grant::RdmaNode& node, DeviceFile& file) const;
+  void ReclaimFds(UniqueFd& fd) const;
+  Executed MakeDeviceFile(const Call& call, UniqueFd fd, const grant::RdmaNode& node,
+                          DeviceFile& file) const;
 
   const Config& config_;
   Sessions& sessions_;

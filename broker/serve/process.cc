@@ -28,7 +28,7 @@ void Attach(const Call& call, const Config& config, Sessions& sessions) {
     return;
   }
   protocol::Mailbox& mailbox = (*session)->mailbox();
-  const policy::Rules& rules = config.rules;
+  const policy::RequestRules& rules = config.rules;
   static_assert(sizeof rules <= sizeof mailbox.rules);
   std::memcpy(mailbox.rules.data(), &rules, sizeof rules);
   mailbox.early_check = config.early_check();

@@ -19,7 +19,7 @@ using verbs::Role;
 bool RightsWereProposed(Session& session, const DecodedRequest& decoded) {
   // Only modify_qp has a Q_Key.
   return !decoded.error && decoded.request.FindParam(Role::kQkey) != nullptr &&
-         session.WasProposed(decoded.request.Number(Role::kAccess).value_or(0));
+         session.IsProposedAccess(decoded.request.Number(Role::kAccess).value_or(0));
 }
 
 // Whether the slot's sealed part is in the caller's address space, and may be rewritten.

@@ -21,8 +21,8 @@ constexpr uint16_t kFirstUnprivilegedPort = 1024;
 enum class IdUse : uint8_t {
   kSends,  // through the id's device, which it must have
   kListens,
-  kShows,  // librdmacm asks after an event, and drops the event or reports it as failed if refused
-  kRoutes,
+  kQueries,  // refused in silence, as the event that led to it has been recorded already
+  kSetsOption,
 };
 
 // An id that the policy refuses can still be rejected, moved and destroyed.
@@ -33,9 +33,9 @@ constexpr auto kIdUses = std::to_array<std::pair<uint32_t, IdUse>>({
     {RDMA_USER_CM_CMD_JOIN_IP_MCAST, IdUse::kSends},
     {RDMA_USER_CM_CMD_JOIN_MCAST, IdUse::kSends},
     {RDMA_USER_CM_CMD_LISTEN, IdUse::kListens},
-    {RDMA_USER_CM_CMD_QUERY, IdUse::kShows},
-    {RDMA_USER_CM_CMD_QUERY_ROUTE, IdUse::kShows},
-    {RDMA_USER_CM_CMD_SET_OPTION, IdUse::kRoutes},
+    {RDMA_USER_CM_CMD_QUERY, IdUse::kQueries},
+    {RDMA_USER_CM_CMD_QUERY_ROUTE, IdUse::kQueries},
+    {RDMA_USER_CM_CMD_SET_OPTION, IdUse::kSetsOption},
 });
 
 // struct ib_path_rec_data, with the record as it travels: big-endian.
@@ -76,7 +76,7 @@ Needs FeatureNeeds(const CmFacts& facts, const Request& request) {
   const Endpoint bound = verbs::ParseSockaddr(source.value_or(verbs::Bytes{})).value_or(Endpoint{});
   needs.Add({.key = Key::kRdmaCm,
              .probe = !reaches_out && verbs::Load<sa_family_t>(*source) == AF_IB && bound.IsAny()});
-  if (bound.port != 0 && bound.port < kFirstUnprivilegedPort && facts.WouldLendLowPorts()) {
+  if (bound.port != 0 && bound.port < kFirstUnprivilegedPort && facts.OnlyBrokerMayBindLowPorts()) {
     needs.Fail(-EACCES);
   }
   return needs;
@@ -99,7 +99,7 @@ Needs LocalEndNeeds(const NeedsContext& context, const CmAddresses& id) {
   needs.AddCopy(DeviceNeed(device));
   const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
   if (source && !source->IsAny()) needs.Add({.key = Key::kSources, .address = source->gid});
-  if (context.Cares(Key::kPkeys) && host::Port(device, id.port_num).MayBeInfiniBand()) {
+  if (context.MustCollect(Key::kPkeys) && host::Port(device, id.port_num).MayBeInfiniBand()) {
     needs.Add({.key = Key::kPkeys, .value = be16toh(id.pkey)});
   }
   return needs;
@@ -176,8 +176,8 @@ Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request&
   // Resolution may be under way, and could give the id any device before the command runs.
   if (needs.failure() == 0 && use->second == IdUse::kSends && id.port_num == 0) needs.Fail(-EINVAL);
   if (needs.failure() != 0) return needs;
-  if (use->second == IdUse::kRoutes) return OptionNeeds(context, request, id);
-  if (use->second == IdUse::kShows) needs.Silence();
+  if (use->second == IdUse::kSetsOption) return OptionNeeds(context, request, id);
+  if (use->second == IdUse::kQueries) needs.Silence();
   needs.Append(CmIdNeeds(context, facts, id));
   needs.Append(IwarpNeeds(context, facts, request, number, id));
   return needs;
@@ -186,7 +186,7 @@ Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request&
 }  // namespace
 
 bool WatchesCmIds(const NeedsContext& context) {
-  return context.grant.restricted() || context.CaresForPaths() ||
+  return context.grant.restricted() || context.MustCollectPaths() ||
          std::ranges::any_of(context.grant.initial(), &host::RdmaDevice::iwarp);
 }
 

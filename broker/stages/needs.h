@@ -9,8 +9,12 @@ namespace rdmashim::broker {
 // What that stage may know of the sandbox. It changes none of it.
 struct NeedsContext {
   // Whether it is worth finding out what is needed under this key.
-  [[nodiscard]] bool Cares(policy::Key key) const { return sees_all || policy.Has(key); }
-  [[nodiscard]] bool CaresForPaths() const { return sees_all || policy.ListsAddressesOrNumbers(); }
+  [[nodiscard]] bool MustCollect(policy::Key key) const {
+    return collects_all_needs || policy.Restricts(key);
+  }
+  [[nodiscard]] bool MustCollectPaths() const {
+    return collects_all_needs || policy.ListsAddressesOrNumbers();
+  }
 
   // Whether a command could run with these needs. If not, there is no use in finding more.
   [[nodiscard]] bool Passes(const policy::Needs& needs) const {
@@ -18,9 +22,10 @@ struct NeedsContext {
   }
 
   const policy::Policy& policy;
-  const policy::Rules& rules;
+  const policy::RequestRules& rules;
   const grant::RdmaGrant& grant;
-  bool sees_all;  // needs are learnt or logged, so they count even where no rule asks for them
+  bool collects_all_needs;  // needs are learnt or logged, so they count even where no rule asks for
+                            // them
 };
 
 // It points into `device`. With `probe`, the command only looks at the device.

@@ -38,11 +38,11 @@ bool SameSubnet(const Gid& one, const Gid& other) {
 
 Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRef<bool()> is_self) {
   Needs needs;
-  if (!context.Cares(Key::kPeers)) return needs;
+  if (!context.MustCollect(Key::kPeers)) return needs;
   // An address of the port that `sources` withholds is another tenant's, and so not "self".
   const bool ours =
       !peer.address || context.policy.Allows({.key = Key::kSources, .address = peer.address});
-  if (ours && (context.sees_all || !context.policy.Allows(peer))) peer.self = is_self();
+  if (ours && (context.collects_all_needs || !context.policy.Allows(peer))) peer.self = is_self();
   needs.Add(peer);
   return needs;
 }
@@ -67,7 +67,7 @@ Needs PathNeeds(const NeedsContext& context, const Port& port, const verbs::Path
 Needs PathNeeds(const NeedsContext& context, const verbs::Request& request,
                 const host::RdmaDevice& device) {
   Needs needs;
-  if (!context.CaresForPaths()) return needs;
+  if (!context.MustCollectPaths()) return needs;
 
   request.ForEach(Role::kPath, [&](const verbs::Param& param, verbs::Bytes value) {
     const verbs::Path path = verbs::ParsePath(param, value);
@@ -80,7 +80,7 @@ Needs PathNeeds(const NeedsContext& context, const verbs::Request& request,
   // A later command can move the QP to another port and keep the index, which may name another
   // partition there. So the index must be allowed on every port.
   request.ForEach(Role::kPkeyIndex, [&](const verbs::Param& /*param*/, verbs::Bytes value) {
-    if (!context.Cares(Key::kPkeys)) return;
+    if (!context.MustCollect(Key::kPkeys)) return;
     const std::vector<Port> ports = Port::AllOf(device);
     if (ports.empty()) needs.Add({.key = Key::kPkeys});
     for (const Port& port : ports) {

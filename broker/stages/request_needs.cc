@@ -15,7 +15,7 @@ policy::Violation WrongRoute() {
 
 }  // namespace
 
-policy::Needs RequestNeeds(const policy::Rules& rules, const DecodedRequest& decoded,
+policy::Needs RequestNeeds(const policy::RequestRules& rules, const DecodedRequest& decoded,
                            const grant::GrantedDevice* device, bool rights_were_proposed) {
   policy::Needs needs;
   if (decoded.error) {
@@ -36,7 +36,8 @@ policy::Needs RequestNeeds(const policy::Rules& rules, const DecodedRequest& dec
   const bool dmabuf_probe = verbs::IsDmabufProbe(request);
   if (dmabuf_probe) needs.Silence();
   if (device == nullptr) return needs;
-  // Libraries make a context and a PD on every device, just to look at it.
+  // Libraries make a context and a PD on every device, just to look at it. If those were no probes,
+  // `learn` would list every device of the host.
   using enum verbs::Resource;
   const verbs::Resource made = request.command->creates;
   needs.Add(DeviceNeed(*device, made == kNone || made == kContext || made == kPd || dmabuf_probe));
@@ -64,7 +65,7 @@ policy::Needs BrokerRouteNeeds(const verbs::Request& request, uint32_t driver, p
     // Such a command may hold addresses and fds, which the kernel would take for the broker's.
     needs.Add(WrongRoute());
   } else if ((request.Number(verbs::Role::kQkey).value_or(0) & verbs::kControlledQkey) != 0 &&
-             WouldLend(CAP_NET_RAW, thread)) {
+             OnlyBrokerHas(CAP_NET_RAW, thread)) {
     needs.Fail(-EPERM);
   } else if (verbs::OutputBytes(request) > protocol::kResponseBytes) {
     needs.Fail(-E2BIG);

@@ -10,7 +10,7 @@ namespace rdmashim::broker {
 
 // `device` is where the request is said to go, if that is known. `rights_were_proposed`: it is a
 // modify_qp, with the very access flags that rdma_cm gave this process.
-policy::Needs RequestNeeds(const policy::Rules& rules, const DecodedRequest& decoded,
+policy::Needs RequestNeeds(const policy::RequestRules& rules, const DecodedRequest& decoded,
                            const grant::GrantedDevice* device, bool rights_were_proposed);
 
 // For a request that is to run in the caller, whose ioctl names `address` in this slot of the

@@ -201,13 +201,13 @@ TEST_P(LedgerRaces, SwappingTheFdAfterTheVerdictBuysNothing) {
   Confined("rdma.limits.pds = 20", [] {
     RawClient client;
     client.MapSlot(0);
-    const int named = client.OpenContext(kNode0);
-    const std::array<int, 2> files = {dup(named), client.OpenContext(kNode1)};
+    const int set_in_file = client.OpenContext(kNode0);
+    const std::array<int, 2> files = {dup(set_in_file), client.OpenContext(kNode1)};
     std::atomic<bool> stop = false;
     const std::jthread swapper([&] {
-      for (size_t i = 0; !stop; ++i) syscall(SYS_dup3, files[i % 2], named, 0);
+      for (size_t i = 0; !stop; ++i) syscall(SYS_dup3, files[i % 2], set_in_file, 0);
     });
-    EXPECT_EQ(TakeAll(client, named), 20);
+    EXPECT_EQ(TakeAll(client, set_in_file), 20);
     stop = true;
   });
 }

@@ -96,7 +96,7 @@ TEST(Keys, TheShimsRulesAgreeWithThePolicy) {
                           Key::kFlowSteering, Key::kDmabuf}) {
       for (const Word& word : RowOf(key).syntax.words) {
         const Need need = {.key = key, .value = word.value};
-        EXPECT_EQ(policy.FlatRules().Allows(need), policy.Allows(need)) << NameOf(key) << text;
+        EXPECT_EQ(policy.ToRequestRules().Allows(need), policy.Allows(need)) << NameOf(key) << text;
       }
     }
   }

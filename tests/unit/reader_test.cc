@@ -97,8 +97,8 @@ void ExpectCleanMeaning(const Policy& policy) {
   }
   EXPECT_TRUE(policy.Allows({.key = Key::kDevices, .device = "x", .pci_address = "0000:17:00.0"}));
   EXPECT_TRUE(policy.Allows({.key = Key::kPeers, .value = 99, .self = true}));
-  EXPECT_TRUE(!policy.enforce() && !policy.FlatRules().rdma_cm && policy.FlatRules().devx &&
-              policy.audit_all());
+  EXPECT_TRUE(!policy.enforce() && !policy.ToRequestRules().rdma_cm &&
+              policy.ToRequestRules().devx && policy.audit_all());
   EXPECT_EQ(policy.audit_file(), kSyslog);
 }
 
@@ -208,9 +208,9 @@ TEST(Reader, APathRuleTurnsOffTheQpTypesThatDefeatIt) {
     EXPECT_FALSE(Allows(implied, "qp_types", "ud") || Allows(implied, "qp_types", "driver"));
     EXPECT_THAT(Notes(implied), ElementsAre(HasSubstr("\"ud\", \"driver\" QPs are off")));
 
-    const Policy named = Parse("rdma.qp_types = ['ud']\nrdma." + rule);
-    EXPECT_TRUE(Allows(named, "qp_types", "ud"));
-    EXPECT_THAT(Notes(named), ElementsAre(HasSubstr("connected QPs only")));
+    const Policy set_in_file = Parse("rdma.qp_types = ['ud']\nrdma." + rule);
+    EXPECT_TRUE(Allows(set_in_file, "qp_types", "ud"));
+    EXPECT_THAT(Notes(set_in_file), ElementsAre(HasSubstr("connected QPs only")));
   }
   EXPECT_TRUE(Allows(Parse("rdma.pkeys = 1"), "qp_types", "ud"))
       << "a QP's partition is set by command";

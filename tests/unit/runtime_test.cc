@@ -109,8 +109,8 @@ TEST(Ceiling, APolicyAllowsOnlyWhatBothDo) {
   EXPECT_EQ(job[Key::kSources].addresses.ranges().size(), 1);
   EXPECT_FALSE(job.Allows({.key = Key::kGpuDevices, .value = 0}));
   EXPECT_TRUE(job.enforce() && job[Key::kAccept].number == 0 && !job.AcceptsDriver("610.1") &&
-              job[Key::kDmabuf].named);
-  EXPECT_FALSE(job.FlatRules().devx || job.FlatRules().dmabuf);
+              job[Key::kDmabuf].set_in_file);
+  EXPECT_FALSE(job.ToRequestRules().devx || job.ToRequestRules().dmabuf);
   EXPECT_EQ(job.Limit(verbs::Resource::kQp), 5);
   EXPECT_EQ(job.Limit(verbs::Resource::kPd), 1);
   EXPECT_EQ(job.audit_file(), "syslog");

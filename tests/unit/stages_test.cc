@@ -78,7 +78,7 @@ class Stages : public testing::Test {
   void Use(const std::string& text) {
     const policy::Policy policy = policy::ParsePolicy(text, "").value();
     config_.emplace(Config{.policy = policy,
-                           .rules = policy.FlatRules(),
+                           .rules = policy.ToRequestRules(),
                            .policy_path = "",
                            .policy_hash = "",
                            .fingerprints = {},
@@ -203,7 +203,7 @@ struct OneId : CmFacts {
   [[nodiscard]] bool OwnsQp(const CmAddresses& /*id*/, uint32_t qp) const override {
     return qp == 5;
   }
-  [[nodiscard]] bool WouldLendLowPorts() const override { return true; }
+  [[nodiscard]] bool OnlyBrokerMayBindLowPorts() const override { return true; }
 
   CmAddresses id{};
   bool has_tos = false;

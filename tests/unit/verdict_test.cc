@@ -17,13 +17,13 @@ using verbs::Builder;
 
 constexpr Key kNone = Key::kCount;
 
-Key RuleFor(const Wire& wire, const Rules& rules = {}) {
+Key RuleFor(const Wire& wire, const RequestRules& rules = {}) {
   EXPECT_FALSE(wire.error);
   return wire.error ? Key::kProtocol : FirstRefused(rules, wire.request).value_or(Need{}).key;
 }
 
 TEST(Verdict, RemoteAccessCoversEveryFormOfRegistration) {
-  Rules rules;
+  RequestRules rules;
   rules.remote_access = verbs::kAccessRemoteRead;
   const std::array<std::pair<uint16_t, uint16_t>, 3> forms = {{
       {UVERBS_METHOD_REG_DMABUF_MR, UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS},
@@ -90,7 +90,7 @@ TEST(Verdict, Mlx5OpensWithoutDevxAndInSilence) {
 }
 
 TEST(Verdict, NoRegistrationOverlapsTheWindow) {
-  Rules rules;
+  RequestRules rules;
   rules.reserved_begin = 0x10000;
   rules.reserved_end = 0x20000;
   const auto refused = [&](uint64_t start, uint64_t length, uint32_t access = 0) {
@@ -110,7 +110,7 @@ TEST(Verdict, NoRegistrationOverlapsTheWindow) {
 }
 
 TEST(Verdict, Mlx5sDcBitsOverrideTheQpTypeInEveryForm) {
-  Rules rc_only;
+  RequestRules rc_only;
   rc_only.qp_types = kRc;
   for (const uint32_t flags :
        {0, +MLX5_QP_FLAG_SCATTER_CQE, +MLX5_QP_FLAG_TYPE_DCI, +MLX5_QP_FLAG_TYPE_DCT}) {
@@ -145,7 +145,7 @@ TEST(Verdict, AQpWithoutATypeIsRefused) {
 }
 
 TEST(Verdict, XrcCoversItsDomainsAndQueues) {
-  Rules rc_only;
+  RequestRules rc_only;
   rc_only.qp_types = kRc;
   ib_uverbs_create_xsrq queue{};
   EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_CREATE_XSRQ, queue), rc_only), kNone);
@@ -153,7 +153,7 @@ TEST(Verdict, XrcCoversItsDomainsAndQueues) {
   ib_uverbs_open_qp shared{};
   shared.qp_type = IB_UVERBS_QPT_XRC_TGT;
   for (const auto& [rules, expected] :
-       {std::pair(rc_only, Key::kQpTypes), std::pair(Rules{}, kNone)}) {
+       {std::pair(rc_only, Key::kQpTypes), std::pair(RequestRules{}, kNone)}) {
     EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_CREATE_XSRQ, queue), rules), expected);
     EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_OPEN_QP, shared), rules), expected);
     EXPECT_EQ(RuleFor(Legacy(IB_USER_VERBS_CMD_OPEN_XRCD, ib_uverbs_open_xrcd{}), rules), expected);
