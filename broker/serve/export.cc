@@ -20,7 +20,9 @@ Executed ExportToCaller(const Call& call, const nvidia::Escape& escape,
     return {exported.status, policy::Violation{EACCES, exported.refusal}};
   if (!exported.dmabuf) return {exported.status};
   const Result fd = call.listener->AddFd(call.notification.id, exported.dmabuf.get(), true);
-  if (fd < 0) return {fd == -EINTR ? -protocol::kUnknownFile : nvidia::kOperatingSystemError};
+  // A stop has abandoned the call. This has the shim pass its files and ask again.
+  if (fd == -EINTR) return {-protocol::kUnknownFile};
+  if (fd < 0) return {nvidia::kOperatingSystemError};
   verbs::Store(argument, static_cast<int32_t>(fd));
   return {0};
 }

@@ -69,8 +69,7 @@ TEST_P(FaultRaces, KillingOrStoppingAtRandomPointsHarmsNothingElse) {
   Inside(quiet, [] {
     std::minstd_rand random(1);
     const pid_t broker = OwnBroker();
-    auto& rounds = *static_cast<std::atomic<int>*>(
-        mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+    std::atomic<int>& rounds = SharedCounter();
     const auto goes_on = [&] {
       const int before = rounds;
       const auto deadline = steady_clock::now() + kBound;

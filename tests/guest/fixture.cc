@@ -1,12 +1,15 @@
 #include "tests/guest/fixture.h"
 
+#include <sys/mman.h>
 #include <sys/wait.h>
 
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <random>
 
 #include "base/files.h"
+#include "base/poll_now.h"
 #include "tests/guest/rdma.h"
 
 namespace rdmashim::test {
@@ -98,6 +101,33 @@ void InChild(const std::function<void()>& body) {
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
   EXPECT_EQ(status, kPassed << 8) << "the child's wait status";
+}
+
+int StopOnceInEachStep(pid_t worker, const std::atomic<int>& steps) {
+  const UniqueFd pidfd(syscall(SYS_pidfd_open, worker, 0));
+  int in_calls = 0;
+  int status = -1;
+  for (std::minstd_rand random(1);;) {
+    usleep(random() % 1000);
+    kill(worker, SIGSTOP);
+    if (waitpid(worker, &status, WUNTRACED) != worker || !WIFSTOPPED(status)) break;
+    const int call = std::stoi(ReadFile("/proc/" + std::to_string(worker) + "/syscall"));
+    in_calls += call == SYS_ioctl || call == SYS_socket ? 1 : 0;
+    const int before = steps;
+    kill(worker, SIGCONT);
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+    while (steps == before && PollNow(pidfd.get(), POLLIN) == 0) {
+      if (std::chrono::steady_clock::now() > deadline) kill(worker, SIGKILL);
+      usleep(200);
+    }
+  }
+  EXPECT_EQ(status, 0) << "at step " << steps << "; SIGKILL means that it did not end in time";
+  return in_calls;
+}
+
+std::atomic<int>& SharedCounter() {
+  return *static_cast<std::atomic<int>*>(
+      mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
 }
 
 HostChange::HostChange(const std::string& make, std::string undo) {

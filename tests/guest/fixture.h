@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <functional>
 #include <string>
 
@@ -48,6 +49,14 @@ void StopOwnBroker();
 
 // Runs the body in a forked child, and expects it to pass.
 void InChild(const std::function<void()>& body);
+
+// Stops and continues the worker once each time that `steps` has risen, until it exits with 0. A
+// stop sends a command back to its start, so the step that it met must then end, and within a
+// bound. Returns how many stops met an ioctl or a socket call.
+int StopOnceInEachStep(pid_t worker, const std::atomic<int>& steps);
+
+// A counter that forked children share.
+std::atomic<int>& SharedCounter();
 
 // Runs one command line now and another when it goes, in the outer process only.
 class HostChange {

@@ -24,6 +24,7 @@ using testing::IsEmpty;
 
 RDMASHIM_GUEST_SUITE(GpuDirect);
 RDMASHIM_ROOT_SUITE(GpuDirectRoot);
+RDMASHIM_ROOT_SUITE(ExportRaces);
 
 constexpr size_t kSize = 8192;
 constexpr uint64_t kIova = 0x7000000;
@@ -296,6 +297,23 @@ TEST_P(GpuDirect, TheBrokerKeepsNoGpuMemoryAlive) {
     waitpid(child, &status, 0);
     EXPECT_EQ(status, SIGKILL);
     EXPECT_TRUE(Eventually([] { return GpuBytesAllocated() == 0; }));
+  });
+}
+
+TEST_P(ExportRaces, AnExportThatAStopInterruptsIsMadeAgain) {
+  const StandIns hardware;
+  Confined("", [] {
+    std::atomic<int>& steps = SharedCounter();
+    const pid_t worker = fork();
+    if (worker == 0) {
+      GpuClient gpu;
+      gpu.Memory(1, kSize);
+      for (; steps < 400; ++steps) {
+        if (close(gpu.ExportWhole(1, kSize)) != 0) _exit(1);
+      }
+      _exit(0);
+    }
+    EXPECT_GT(StopOnceInEachStep(worker, steps), 20);
   });
 }
 

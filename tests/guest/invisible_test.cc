@@ -8,10 +8,8 @@
 #include <sys/time.h>
 #include <sys/wait.h>
 
-#include <random>
 #include <thread>
 
-#include "base/poll_now.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
@@ -129,35 +127,9 @@ TEST_P(InvisibleRaces, ThreadsRegisterWhileAnotherForksReadersOfSys) {
   });
 }
 
-// Stops and continues the worker once each time that `steps` has risen, until it exits with 0. A
-// stop sends a command back to its start, so the step that it met must then end, and within a
-// bound. Returns how many stops met an ioctl or a socket call.
-int StopOnceInEachStep(pid_t worker, const std::atomic<int>& steps) {
-  const UniqueFd pidfd(syscall(SYS_pidfd_open, worker, 0));
-  int in_calls = 0;
-  int status = -1;
-  for (std::minstd_rand random(1);;) {
-    usleep(random() % 1000);
-    kill(worker, SIGSTOP);
-    if (waitpid(worker, &status, WUNTRACED) != worker || !WIFSTOPPED(status)) break;
-    const int call = std::stoi(ReadFile("/proc/" + std::to_string(worker) + "/syscall"));
-    in_calls += call == SYS_ioctl || call == SYS_socket ? 1 : 0;
-    const int before = steps;
-    kill(worker, SIGCONT);
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
-    while (steps == before && PollNow(pidfd.get(), POLLIN) == 0) {
-      if (std::chrono::steady_clock::now() > deadline) kill(worker, SIGKILL);
-      usleep(200);
-    }
-  }
-  EXPECT_EQ(status, 0) << "SIGKILL means that step " << steps << " did not end";
-  return in_calls;
-}
-
 TEST_P(InvisibleRaces, TimersAndStopsLeaveTheLedgerExact) {
   NativeAndConfined("rdma.limits = {pds = 1, mrs = 1, pinned_memory = 4096}", [](bool confined) {
-    auto& steps = *static_cast<std::atomic<int>*>(
-        mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+    std::atomic<int>& steps = SharedCounter();
     const pid_t worker = fork();
     if (worker == 0) {
       struct sigaction action {};
