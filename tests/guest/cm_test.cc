@@ -1,4 +1,5 @@
 // The parts of rdma_cm that the stock programs leave out, and its one node for every device.
+#include "base/poll_now.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/stock.h"
@@ -106,6 +107,49 @@ TEST_P(Cm, AWildcardListenerHearsOnlyGrantedDevices) {
     const Outcome outcome = server.Wait();
     EXPECT_EQ(outcome.status, 0) << outcome;
   }
+}
+
+// librdmacm drops such a request itself, so this asks for the event as a hostile program would.
+TEST_P(Cm, TheBrokerRejectsARequestFromAnUnlistedPeerAndHidesItsData) {
+  const HostChange address("ip address add 192.0.2.2/24 dev rd0",
+                           "ip address del 192.0.2.2/24 dev rd0");
+  NativeAndConfined("rdma.peers = '192.0.2.1'", [](bool confined) {
+    SocketAddress address(kAddress0, 7011);
+    rdma_cm_id* listener = CreateId(rdma_create_event_channel());
+    ASSERT_EQ(rdma_bind_addr(listener, address.get()) | rdma_listen(listener, 1), 0);
+    rdma_cm_id* client = CreateId(rdma_create_event_channel());
+    ASSERT_EQ(rdma_bind_addr(client, SocketAddress("192.0.2.2", 0).get()), 0);
+    ASSERT_EQ(Connect(client, address, "knock"), 0);
+
+    std::string event(512, '\0');
+    const struct {
+      uint32_t command;
+      uint16_t in, out;
+      char* response;
+    } get_event = {12, 8, 512, event.data()};
+    ASSERT_EQ(write(listener->channel->fd, &get_event, sizeof get_event), sizeof get_event);
+    EXPECT_EQ(event.find("knock") == std::string::npos, confined);
+    if (!confined) return;
+    ASSERT_TRUE(Eventually([&] { return PollNow(client->channel->fd, POLLIN) != 0; },
+                           std::chrono::seconds(10)));
+    EXPECT_EQ(NextEvent(client->channel), RDMA_CM_EVENT_REJECTED);
+  });
+}
+
+// modify_qp is given whatever was proposed, so a right that is left in would reach the QP.
+TEST_P(Cm, TheRightsThatItProposesAreCutDownToThePolicy) {
+  NativeAndConfined("rdma.remote_access = 'read'", [](bool confined) {
+    SocketAddress address(kAddress0, 7012);
+    rdma_cm_id* listener = CreateId(rdma_create_event_channel());
+    ASSERT_EQ(rdma_bind_addr(listener, address.get()) | rdma_listen(listener, 1), 0);
+    rdma_cm_id* client = CreateId(rdma_create_event_channel());
+    ASSERT_EQ(Connect(client, address), 0);
+    ibv_qp_attr proposal{};
+    proposal.qp_state = IBV_QPS_INIT;
+    int mask = 0;
+    ASSERT_EQ(rdma_init_qp_attr(client, &proposal, &mask), 0);
+    EXPECT_EQ((proposal.qp_access_flags & IBV_ACCESS_REMOTE_WRITE) == 0, confined);
+  });
 }
 
 }  // namespace

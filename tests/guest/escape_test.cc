@@ -14,10 +14,12 @@
 #include <thread>
 
 #include "base/capabilities.h"
+#include "base/credentials.h"
 #include "broker/configure.h"
 #include "host/nodes.h"
 #include "sandbox/enter.h"
 #include "tests/guest/fixture.h"
+#include "tests/guest/raw_client.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/requests.h"
 
@@ -327,6 +329,53 @@ TEST_P(RootEscape, TheBrokerLendsNoRightThatTheCallerGaveUp) {
       try_all(EACCES, EACCES, EPERM);
     });
   });
+}
+
+TEST_P(RootEscape, AHiddenNodeUnderAGrantedOnesNameDoesNotOpen) {
+  const HostChange swapped(std::string("mount --bind ") + kNode1 + " " + kNode0,
+                           std::string("umount ") + kNode0);
+  Confined(kOnlyRxe0, [] {
+    RawClient client;
+    EXPECT_EQ(client.Call(protocol::Op::kOpenNode, O_RDWR, makedev(231, 192)), -ENOENT);
+    EXPECT_THAT(client.mail().message.data(), HasSubstr("not the node that the kernel names"));
+  });
+}
+
+// A sandbox has no CAP_MKNOD either, which would hide the loss of this guard.
+TEST_P(RootEscape, LandlockAloneKeepsANodeFromBeingMade) {
+  Inside({.mode = Mode::kNative}, [] {
+    EXPECT_EQ(ErrorOf(mknod("before", S_IFCHR, makedev(231, 192))), 0);
+    const UniqueFd ruleset =
+        sandbox::LandlockRuleset::Build(sandbox::LandlockAbi(), {host::kNodeFolder}, {})->TakeFd();
+    ASSERT_EQ(syscall(SYS_landlock_restrict_self, ruleset.get(), 0), 0);
+    EXPECT_EQ(ErrorOf(mknod("after", S_IFCHR, makedev(231, 192))), EACCES);
+  });
+}
+
+// Landlock keeps out only the sandbox's own processes.
+TEST_P(RootEscape, TheUsersOtherProcessesCannotReachIntoTheBroker) {
+  Child job({.argv = {"sh", "-c", "echo; exec sleep 60"}, .user = User::kNobody, .policy = ""});
+  ASSERT_TRUE(Eventually([&] { return !job.OutputSoFar().empty(); }));
+  const auto opens = [](pid_t process) {
+    return Execute({.argv = {"head", "-c0", "/proc/" + std::to_string(process) + "/mem"},
+                    .mode = Mode::kNative,
+                    .user = User::kNobody})
+               .status == 0;
+  };
+  EXPECT_TRUE(opens(job.pid()));
+  const pid_t broker = FindBroker(job.policy_path());
+  ASSERT_NE(broker, 0);
+  EXPECT_FALSE(opens(broker));
+}
+
+TEST_P(RootEscape, CapabilitiesInAUserNamespaceCountForNothing) {
+  Child inside(
+      {.argv = {"unshare", "-r", "sh", "-c", "echo; exec sleep 60"}, .mode = Mode::kNative});
+  ASSERT_TRUE(Eventually([&] { return !inside.OutputSoFar().empty(); }));
+  EXPECT_THAT(ReadFile("/proc/" + std::to_string(inside.pid()) + "/status"),
+              testing::ContainsRegex("CapEff:.0*1ff"));
+  EXPECT_EQ(Credentials::Read(inside.pid()).value().capabilities, 0);
+  EXPECT_NE(Credentials::Read(gettid()).value().capabilities, 0);
 }
 
 }  // namespace

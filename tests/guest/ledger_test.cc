@@ -214,24 +214,27 @@ TEST_P(LedgerRaces, SwappingTheFdAfterTheVerdictBuysNothing) {
 
 TEST_P(Ledger, AFileFromOutsideTheSandboxIsNotAdopted) {
   // Destroying its objects would otherwise refund what was never charged.
-  Inside({.mode = Mode::kNative}, [] {
-    constexpr int kSocket = 100;
-    char byte = 0;
-    if (getenv("AFTER_EXEC") == nullptr) {
-      std::array<int, 2> pair{};
-      socketpair(AF_UNIX, SOCK_DGRAM, 0, pair.data());
-      const int fd = OpenDevice()->cmd_fd;
-      fcntl(fd, F_SETSIG, 1);
-      SendWithFd(pair[0], &byte, 1, fd);
-      dup2(pair[1], kSocket);
-      setenv("LD_PRELOAD", Built("librdmashim.so").c_str(), 1);
-      ExecSelf("AFTER_EXEC");
-    }
-    UniqueFd foreign;
-    ASSERT_TRUE(ReceiveWithFd(kSocket, &byte, 1, foreign));
-    const AllocPd request;
-    EXPECT_EQ(ErrorOf(ioctl(foreign.get(), RDMA_VERBS_IOCTL, &request.ioctl)), EACCES);
-  });
+  for (const bool hidden : {false, true}) {
+    Inside({.mode = Mode::kNative, .policy = hidden ? "rdma.devices = []" : ""}, [&] {
+      constexpr int kSocket = 100;
+      char byte = 0;
+      if (getenv("AFTER_EXEC") == nullptr) {
+        std::array<int, 2> pair{};
+        socketpair(AF_UNIX, SOCK_DGRAM, 0, pair.data());
+        const int fd = OpenDevice()->cmd_fd;
+        fcntl(fd, F_SETSIG, 1);
+        SendWithFd(pair[0], &byte, 1, fd);
+        dup2(pair[1], kSocket);
+        setenv("LD_PRELOAD", Built("librdmashim.so").c_str(), 1);
+        ExecSelf("AFTER_EXEC");
+      }
+      UniqueFd foreign;
+      ASSERT_TRUE(ReceiveWithFd(kSocket, &byte, 1, foreign));
+      const AllocPd request;
+      EXPECT_EQ(ErrorOf(ioctl(foreign.get(), RDMA_VERBS_IOCTL, &request.ioctl)),
+                hidden ? ENOTTY : EACCES);
+    });
+  }
 }
 
 }  // namespace

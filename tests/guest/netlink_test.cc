@@ -175,5 +175,14 @@ TEST_P(RootNetlink, SocketsAreLimitedAndComeBack) {
   });
 }
 
+TEST_P(RootNetlink, ARegionsKeysAreLeftOut) {
+  NativeAndConfined("", [](bool confined) {
+    const Loopback own;
+    const std::string listed = Shell("rdma resource show mr");
+    EXPECT_THAT(listed, HasSubstr("mrlen 64"));
+    EXPECT_EQ(listed.find("key") == std::string::npos, confined) << listed;
+  });
+}
+
 }  // namespace
 }  // namespace rdmashim::test

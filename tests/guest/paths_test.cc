@@ -3,6 +3,7 @@
 #include <infiniband/sa.h>
 #include <sys/ioctl.h>
 
+#include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
@@ -337,6 +338,21 @@ TEST_P(Paths, DevxAndFlowSteeringAreOffUnlessTurnedOn) {
   ASSERT_EQ(records.size(), 2);
   EXPECT_EQ(records[0]["rule"], "rdma.devx");
   EXPECT_EQ(records[1]["rule"], "rdma.flow_steering");
+}
+
+TEST_P(RootPaths, AJobWithNoPolicyGetsNoMoreThanTheDefaultFromTheCeiling) {
+  std::optional<SiteFile> ceiling;
+  if (IsOuter()) ceiling.emplace("policy.toml", "rdma.flow_steering = true");
+  const auto ask = [] {
+    const Invoked<ib_uverbs_create_flow, ib_uverbs_create_flow_resp,
+                  IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_FLOW>
+        flow;
+    ioctl(OpenDevice()->cmd_fd, RDMA_VERBS_IOCTL, &flow.ioctl);
+  };
+  const Outcome asking = Confined("rdma.flow_steering = true", ask);
+  const Outcome silent = Inside({}, ask);
+  EXPECT_THAT(asking.Messages(), IsEmpty());
+  EXPECT_THAT(silent.Messages(), ElementsAre(HasSubstr("rdma.flow_steering is off")));
 }
 
 }  // namespace

@@ -1,10 +1,13 @@
 // rdmashim-runtime around the real runc and crun.
 #include <gmock/gmock.h>
+#include <sys/stat.h>
 
 #include <csignal>
 #include <filesystem>
 
+#include "oci/daemon.h"
 #include "tests/guest/bundle.h"
+#include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/standin.h"
 
@@ -177,6 +180,35 @@ TEST_P(CrunContainer, ANodeHasTheOwnerAndModeOfItsSpec) {
   for (const int owner : {1000, 1001}) {
     bundle.spec["linux"]["devices"][0].update({{"fileMode", 0600}, {"uid", owner}});
     EXPECT_EQ(bundle.Run().status == 0, owner == 1000);
+  }
+  for (const int group : {1000, 1001}) {
+    bundle.spec["linux"]["devices"][0].update({{"fileMode", 0660}, {"gid", group}});
+    EXPECT_EQ(bundle.Run().status == 0, group == 1000);
+  }
+}
+
+TEST_P(CrunContainer, AnImageWithMuslIsRefused) {
+  Bundle bundle(GetParam(), {kNode0}, "true");
+  EXPECT_EQ(bundle.Run().status, 0);
+  std::ignore = bundle.folder.Write("rootfs/usr/lib/ld-musl-x86_64.so.1", "");
+  EXPECT_THAT(bundle.Run().Messages(), testing::ElementsAre(HasSubstr("its image uses musl")));
+}
+
+TEST_P(CrunContainer, OnlyRootMayJoinItEvenIfItsSocketIsOpenToAll) {
+  Bundle bundle(GetParam(), {kNode0}, "exec sleep 600");
+  ASSERT_NE(bundle.Start(), 0);
+  const std::string folder = "/run/rdmashim/" + ListFolder("/run/rdmashim").at(0);
+  ASSERT_EQ(chmod((folder + "/socket").c_str(), 0666), 0);
+  for (const uid_t user : {uid_t{0}, kNobody}) {
+    InChild([&] {
+      ASSERT_EQ(setuid(user), 0);
+      const UniqueFd link = oci::ContainerSocket(folder, SocketEnd::kConnected);
+      const oci::ContainerRequest request = {oci::ContainerRequest::Kind::kJoin};
+      ASSERT_TRUE(link);
+      send(link.get(), &request, sizeof request, MSG_NOSIGNAL);
+      char byte = 0;
+      EXPECT_EQ(read(link.get(), &byte, 1) == 1, user == 0);
+    });
   }
 }
 

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include "base/files.h"
+#include "broker/core/sessions.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {
@@ -60,6 +61,19 @@ TEST(Broker, DoesNotGrowOverManyCommands) {
   EXPECT_EQ(child.Wait().status, 0);
   EXPECT_LE(sizes[1].first, sizes[0].first + 2048) << "KiB";
   EXPECT_EQ(sizes[1].second, sizes[0].second);
+}
+
+TEST(Sessions, HaveIdsThatCannotBeGuessed) {
+  EventLoop loop;
+  broker::Sessions sessions(loop);
+  uint64_t ones = 0;
+  uint64_t zeros = 0;
+  for (int i = 0; i < 64; ++i) {
+    const uint64_t id = sessions.Start(getpid()).value()->mailbox().session;
+    ones |= id;
+    zeros |= ~id;
+  }
+  EXPECT_EQ(ones & zeros, UINT64_MAX) << "some bit never varies";
 }
 
 }  // namespace

@@ -116,5 +116,12 @@ TEST(Ceiling, APolicyAllowsOnlyWhatBothDo) {
   EXPECT_EQ(job.audit_file(), "syslog");
 }
 
+TEST(OciSpec, GetsAReadOnlySys) {
+  auto spec = oci::OciSpec::Parse(R"({"mounts": [{"type": "sysfs", "options": ["nodev"]}]})", "/b");
+  spec->HideInSys({"/sys/x"});
+  EXPECT_EQ(spec->json()["mounts"][0]["options"].dump(), R"(["nodev","ro"])");
+  EXPECT_EQ(spec->json()["linux"]["maskedPaths"].dump(), R"(["/sys/x"])");
+}
+
 }  // namespace
 }  // namespace rdmashim::test

@@ -5,6 +5,8 @@
 #include <gmock/gmock.h>
 
 #include "absl/strings/str_cat.h"
+#include "base/fd_passing.h"
+#include "broker/serve/gpu.h"
 #include "broker/stages/answers.h"
 #include "broker/stages/cm_needs.h"
 #include "broker/stages/gpu_needs.h"
@@ -354,6 +356,27 @@ TEST_F(Stages, ARefusalIsRecordedAndAProbeOrAnAllowedCommandIsNot) {
   EXPECT_EQ(line["rule"], "rdma.remote_access");
   EXPECT_EQ(line["device"], "ib0");
   EXPECT_EQ(line["count"], 1) << "the program's own count must not reach the log";
+}
+
+TEST_F(Stages, AnOwnAddressThatSourcesWithholdsIsNotSelf) {
+  const policy::Need peer = policy::ParseNeed("rdma.peers", "192.0.2.1").value();
+  for (const bool listed : {true, false}) {
+    Use(absl::StrCat("rdma = {peers = 'self', sources = '192.0.2.", listed ? 1 : 2, "'}"));
+    EXPECT_EQ(Judged(PeerNeeds(context(), peer, [] { return true; })).runs(), listed);
+  }
+}
+
+// Requests are read from it, so with any other file the broker would judge what the program likes.
+TEST_F(Stages, OnlyItsOwnMemoryIsTakenFromAProcess) {
+  audit::Auditor auditor("id", "hash", std::nullopt, false);
+  for (const auto& [path, result] :
+       {std::pair("/proc/self/maps", -EACCES), {"/proc/self/mem", 0}}) {
+    std::array<int, 2> ends{};
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()), 0);
+    call_.session->slot(0).fd_socket = UniqueFd(ends[0]);
+    SendWithFd(UniqueFd(ends[1]).get(), "", 1, UniqueFd(open(path, O_RDONLY)).get());
+    EXPECT_EQ(ReceiveMemory(call_, Recorder(*config_, auditor)), result) << path;
+  }
 }
 
 }  // namespace
