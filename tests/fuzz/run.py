@@ -5,6 +5,7 @@ import os
 import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -82,4 +83,7 @@ def fuzz(binary, seconds, target):
     return done.returncode == 0
 
 
-sys.exit(not all([fuzz(Path(sys.argv[1]), sys.argv[2], one) for one in sys.argv[3:] or SEEDS]))
+with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    passed = list(pool.map(lambda one: fuzz(Path(sys.argv[1]), sys.argv[2], one),
+                           sys.argv[3:] or SEEDS))
+sys.exit(not all(passed))
