@@ -89,7 +89,7 @@ def log_of_syslog(programs):
 
 
 def process_names(programs):
-    """Only the first process of a PID namespace has a keeper."""
+    """Only the first process of a PID namespace has a subreaper."""
     names = programs.output("unshare", "--pid", "--fork", "--mount-proc", *confined("no-writes"),
                             "sh", "-c", "cat /proc/[0-9]*/comm")
     return "".join(f"{name}\n" for name in sorted(set(names.split())) if "rdmashim" in name)

@@ -1,5 +1,4 @@
-// Verdicts on requests that Soft-RoCE cannot carry out, spelled as the vendors' libraries send
-// them.
+// Verdicts on requests that Soft-RoCE cannot carry out, in the forms that vendors' libraries send.
 #include "policy/rules.h"
 
 #include <gtest/gtest.h>
