@@ -89,6 +89,7 @@ Json Auditor::MakeRecord(const Event& event) const {
     record["rule"] = policy::NameOf(event.cause.key);
     record["errno"] = event.cause.Error();
     record["reason"] = event.reason;
+    if (!event.layer.empty()) record["layer"] = event.layer;
   }
   Json& needs = record["needs"] = Json::array();
   for (const policy::Need& need : event.needs) needs.push_back(NeedToJson(need));
@@ -125,8 +126,8 @@ std::string Auditor::Record(const Event& event) {
   // Refusals are alike if they have one cause, whatever their handles and buffers.
   const std::string rule = allowed ? "" : policy::NameOf(event.cause.key);
   const std::string group = absl::StrCat(event.who.process, " ", rule);
-  std::string key =
-      absl::StrCat(group, " ", event.device, " ", allowed ? Describe(event) : event.command);
+  std::string key = absl::StrCat(group, " ", event.verdict, " ", event.layer, " ", event.device,
+                                 " ", allowed ? Describe(event) : event.command);
   Tally unused;
   Tally& tally = allowed ? unused : tallies_[group];
   if (tally.kinds < kMostKindsLogged) {

@@ -36,6 +36,7 @@ struct Event {
   // Unless it was allowed.
   policy::Need cause{};
   std::string reason{};
+  std::string layer{};  // the file that decided, if one did
 };
 
 // Thread-safe.

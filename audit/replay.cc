@@ -12,11 +12,11 @@
 namespace rdmashim::audit {
 namespace {
 
-using policy::Policy;
+using policy::Layers;
 
 class Replay {
  public:
-  explicit Replay(const Policy& policy) : policy_(policy) {}
+  explicit Replay(const Layers& layers) : layers_(layers) {}
 
   absl::Status Read(const std::string& path) {
     std::ifstream file(path);
@@ -74,7 +74,7 @@ class Replay {
       need->pci_address = pci_address;
       need->self = item.value("self", false);
       if (item.value("probe", false) || policy::RowOf(need->key).IsFixed() ||
-          policy_.Allows(*need)) {
+          layers_.Allows(*need)) {
         continue;
       }
       Count(*need, record.at("command"), count);
@@ -98,12 +98,12 @@ class Replay {
       refusal = {{"command", command},
                  {"rule", policy::NameOf(need.key)},
                  {"value", policy::ValueOf(need)},
-                 {"reason", policy::Explain(policy_, need)}};
+                 {"reason", policy::Explain(layers_, need)}};
     }
     refusal["count"] = before + count;
   }
 
-  const Policy& policy_;
+  const Layers& layers_;
   uint64_t commands_ = 0;
   uint64_t lost_ = 0;
   bool has_allowed_ = false;
@@ -114,8 +114,8 @@ class Replay {
 
 }  // namespace
 
-absl::StatusOr<Json> ReplayLog(const Policy& policy, const std::string& path) {
-  Replay replay(policy);
+absl::StatusOr<Json> ReplayLog(const Layers& layers, const std::string& path) {
+  Replay replay(layers);
   if (absl::Status status = replay.Read(path); !status.ok()) return status;
   return replay.Report();
 }

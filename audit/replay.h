@@ -5,10 +5,10 @@
 
 #include "absl/status/statusor.h"
 #include "audit/auditor.h"
-#include "policy/policy.h"
+#include "policy/layers.h"
 
 namespace rdmashim::audit {
 
-absl::StatusOr<Json> ReplayLog(const policy::Policy& policy, const std::string& path);
+absl::StatusOr<Json> ReplayLog(const policy::Layers& layers, const std::string& path);
 
 }  // namespace rdmashim::audit

@@ -23,6 +23,17 @@ std::string Label(const char* name, const std::string& value) {
 
 }  // namespace
 
+Json LayersToJson(const policy::Layers& layers) {
+  constexpr auto kKinds = std::to_array({"ceiling", "tenant", "job", "options"});
+  Json list = Json::array();
+  for (const policy::Layer& layer : layers.all()) {
+    list.push_back({{"kind", kKinds[static_cast<size_t>(layer.kind)]},
+                    {"file", layer.path},
+                    {"mode", layer.policy.enforce() ? "enforce" : "audit"}});
+  }
+  return list;
+}
+
 std::string StatusText(const Json& sandbox) {
   std::vector<std::string> devices;
   for (const Json& device : sandbox.at("devices")) devices.push_back(Printable(device));
@@ -37,6 +48,10 @@ std::string StatusText(const Json& sandbox) {
       Text(sandbox, "program"), file.empty() ? "default" : file, Text(sandbox, "mode"),
       Text(sandbox, "policy"), devices.empty() ? "none" : absl::StrJoin(devices, ", "),
       Number(sandbox, "rdma_processes"));
+  for (const Json& layer : sandbox.value("layers", Json::array())) {
+    if (Text(layer, "file").empty() || Text(layer, "file") == file) continue;
+    absl::StrAppendFormat(&text, "  under    %s (%s)\n", Text(layer, "file"), Text(layer, "mode"));
+  }
   for (const auto& [name, use] : sandbox.at("limits").items()) {
     const auto show = [&, size = name == "pinned_memory"](const char* key, const Json& of) {
       return size ? policy::FormatSize(Number(of, key)) : absl::StrCat(Number(of, key));

@@ -4,8 +4,12 @@
 #include <string>
 
 #include "base/json.h"
+#include "policy/layers.h"
 
 namespace rdmashim::audit {
+
+// From the top, as `status` and `check` give them.
+Json LayersToJson(const policy::Layers& layers);
 
 // A paragraph on one sandbox. Throws Json::exception if the answer is malformed.
 std::string StatusText(const Json& sandbox);

@@ -41,6 +41,11 @@ std::string ReadAttribute(const std::string& path) {
 
 bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
+uint64_t InodeOf(const std::string& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 ? status.st_ino : 0;
+}
+
 std::vector<std::string> ListFolder(const std::string& path) { return List(path, false); }
 std::vector<std::string> ListSubfolders(const std::string& path) { return List(path, true); }
 

@@ -17,6 +17,8 @@ namespace rdmashim {
 std::string ReadAttribute(const std::string& path);
 
 bool Exists(const std::string& path);
+// 0 if there is no such file.
+uint64_t InodeOf(const std::string& path);
 
 // Sorted names.
 std::vector<std::string> ListFolder(const std::string& path);

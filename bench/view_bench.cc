@@ -20,10 +20,10 @@ void BuildView(benchmark::State& state) {
   while (std::ssize(nics) < state.range()) {
     nics.push_back("mlx5_" + gpus.emplace_back(std::to_string(nics.size())));
   }
-  const policy::Policy policy;
+  const policy::Layers layers{policy::Policy()};
   for ([[maybe_unused]] auto iteration : state) {
-    const grant::Grant grant(policy, {nics, gpus}, host::ListGpus(tree.sys()), tree.sys());
-    benchmark::DoNotOptimize(sysfs::BuiltView(grant.Selection(policy)));
+    const grant::Grant grant(layers, {nics, gpus}, host::ListGpus(tree.sys()), tree.sys());
+    benchmark::DoNotOptimize(sysfs::BuiltView(grant.Selection()));
   }
   std::filesystem::remove_all(top);
 }

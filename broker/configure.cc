@@ -27,7 +27,7 @@ std::vector<std::string> ReadOnlyFolders(const grant::GpuGrant& gpus) {
 }
 
 absl::Status BuildView(Config& config, const Options& options) {
-  sysfs::Selection selection = config.grant.Selection(config.policy);
+  sysfs::Selection selection = config.grant.Selection();
   selection.is_one_rank = options.is_one_rank;
   config.hidden_functions = selection.hidden_functions;
   const sysfs::BuiltView view(selection);
@@ -48,7 +48,7 @@ absl::Status BuildRuleset(Config& config) {
   if (!devices.ok()) return devices.status();
   config.guarded = sandbox::NodePatterns(*devices, host::CmNodeNumber());
 
-  for (const unsigned number : config.grant.gpus.GuardedMajors(config.policy, *devices)) {
+  for (const unsigned number : config.grant.gpus.GuardedMajors(*devices)) {
     config.guarded.push_back(sandbox::AllOfMajor(number));
   }
   // A container's device cgroup keeps it from the nodes.
@@ -56,7 +56,7 @@ absl::Status BuildRuleset(Config& config) {
 
   const int abi = sandbox::LandlockAbi();
   if (abi == 0) {
-    if (config.policy.Accepts(policy::kHiddenNodes)) return absl::OkStatus();
+    if (config.layers().settings().Accepts(policy::kHiddenNodes)) return absl::OkStatus();
     return absl::FailedPreconditionError(
         "Landlock is not available, so a program could open the device nodes itself; add landlock "
         "to the kernel's lsm= list, or do without it with accept = [\"hidden_nodes\"] in the "
@@ -73,21 +73,20 @@ absl::Status BuildRuleset(Config& config) {
 
 }  // namespace
 
-absl::StatusOr<Config> Configure(policy::PolicyFile file, const Options& options) {
+absl::StatusOr<Config> Configure(policy::PolicyFiles files, const Options& options) {
   if (absl::Status status = sandbox::CheckHost(); !status.ok()) return status;
-  grant::Grant grant(file.policy, options.narrowing, host::ListGpus());
-  grant::ApplyDmabufDefault(file.policy, grant.rdma);
-  if (absl::Status status = grant.gpus.CheckDriver(file.policy); !status.ok()) return status;
-  policy::RequestRules rules = file.policy.ToRequestRules();
+  grant::Grant grant(files.layers, options.narrowing, host::ListGpus());
+  if (absl::Status status = grant.gpus.CheckDriver(); !status.ok()) return status;
+  policy::RequestRules rules = grant.layers.enforced().ToRequestRules();
   rules.reserved_begin = protocol::kWindowBase;
   rules.reserved_end = protocol::kWindowEnd;
-  Config config = {.policy = std::move(file.policy),
+  Config config = {.grant = std::move(grant),
                    .rules = rules,
-                   .policy_path = std::move(file.path),
-                   .policy_hash = std::move(file.hash),
-                   .fingerprints = std::move(file.fingerprints),
-                   .learning = !options.learn.empty(),
-                   .grant = std::move(grant)};
+                   .policy_path = std::move(files.path),
+                   .policy_hash = std::move(files.hash),
+                   .fingerprints = std::move(files.fingerprints),
+                   .learning = !options.learn.empty()};
+
   if (absl::Status status = BuildRuleset(config); !status.ok()) return status;
   if (absl::Status status = BuildView(config, options); !status.ok()) return status;
   return config;
@@ -96,10 +95,12 @@ absl::StatusOr<Config> Configure(policy::PolicyFile file, const Options& options
 sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
   sandbox::FilterOptions options = {
       .refuse_ioctl_only_opens = landlock_abi != 0 && landlock_abi < sandbox::kLandlockAbiWithIoctl,
-      .refuse_io_uring = !config.policy.Accepts(policy::kNetlinkView)};
+      .refuse_io_uring = !config.layers().settings().Accepts(policy::kNetlinkView)};
   if (config.grant.gpus.reachable()) {
     options.gpu_requests = nvidia::TrappedRequests(
-        config.collects_all_needs() ? 0 : config.policy[policy::Key::kGpuCapabilities].number,
+        config.collects_all_needs()
+            ? 0
+            : config.layers().combined()[policy::Key::kGpuCapabilities].number,
         config.grant.gpus.driver());
     if (!host::IsKnownDriver(config.grant.gpus.driver_version())) {
       std::ranges::copy(nvidia::kTrappedAtAnySize, std::back_inserter(options.gpu_requests));

@@ -18,7 +18,7 @@ struct Options {
 };
 
 // Errors name the cause and the remedy.
-absl::StatusOr<Config> Configure(policy::PolicyFile file, const Options& options);
+absl::StatusOr<Config> Configure(policy::PolicyFiles files, const Options& options);
 
 // `landlock_abi` is the one that the ruleset was built for, or 0 if there is none.
 sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi);

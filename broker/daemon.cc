@@ -67,8 +67,8 @@ void RunDaemon(UniqueFd channel, Options options) {
   BlockAllSignals();
   channel = TakeOverStandardFds(std::move(channel));
   // Before detaching: the policy's path may be relative, or name one of the program's fds.
-  absl::StatusOr<policy::PolicyFile> policy =
-      policy::LoadPolicy(options.policy, !options.learn.empty());
+  absl::StatusOr<policy::PolicyFiles> policy =
+      policy::LoadPolicy({.job = options.policy, .learning = !options.learn.empty()});
   if (!policy.ok()) GiveUp(channel.get(), policy.status());
   Detach({channel.get()});
   ForkUnderResumingParent();
@@ -84,7 +84,8 @@ void RunDaemon(UniqueFd channel, Options options) {
       absl::StrCat("broker ", getpid(), " serves ",
                    options.policy.empty() ? "the default policy" : options.policy));
 
-  absl::StatusOr<std::optional<audit::AuditLog>> log = audit::OpenAuditLog(config->policy);
+  absl::StatusOr<std::optional<audit::AuditLog>> log =
+      audit::OpenAuditLog(config->layers().settings());
   if (!log.ok()) GiveUp(channel.get(), log.status());
   const auto listener = std::make_shared<const Listener>(Handshake(channel.get(), *config));
 

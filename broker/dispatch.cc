@@ -44,6 +44,8 @@ constexpr auto kHandlers = [] {
   return std::to_array<Handler>({
       {Op::kHello, kNone, kServe, [](S s, C c) { Hello(c, s.config, s.sessions); }},
       {Op::kLookupNode, kNone, kServe, [](S s, C c) { c.Reply(s.config.LookUpNode(c.operand)); }},
+      {Op::kLookupFolder, kNone, kServe,
+       [](S s, C c) { c.Reply(s.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
       {Op::kView, kNone, kServe, [](S s, C c) { GiveView(c, s.config); }},
       {Op::kFlush, kNone, kServe, [](S s, C c) { s.auditor.Flush(); c.Reply(0); }},
       {Op::kOpenFile, kNone, kRefuse, [](S s, C c) { OpenFile(c, s.config.landlock); }},
@@ -62,7 +64,7 @@ constexpr auto kHandlers = [] {
       {Op::kPassMemory, kRequired, kRefuse, nullptr,
        [](S s, C c) { return ReceiveMemory(c, s.recorder); }},
       {Op::kExport, kRequired, kRefuse, nullptr,
-       [](S s, C c) { return ExportDmabuf(c, s.config.policy, s.config.grant.gpus, s.recorder); }},
+       [](S s, C c) { return ExportDmabuf(c, s.config.layers(), s.config.grant.gpus, s.recorder); }},
   });
   // clang-format on
 }();
@@ -138,7 +140,7 @@ void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
       call.session = sandbox.sessions.Find(session_id);
     }
     if (stuck) return call.Reply(RefuseAsStuck(sandbox, call));
-    return VetGpuIoctl(call, static_cast<uint32_t>(request), sandbox.config.policy,
+    return VetGpuIoctl(call, static_cast<uint32_t>(request), sandbox.config.layers(),
                        sandbox.config.grant.gpus.driver(), sandbox.recorder);
   }
   if (!Selector::IsOne(selector_word) || handler == kHandlers.end() ||

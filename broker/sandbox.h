@@ -20,17 +20,18 @@ namespace rdmashim::broker {
 struct Sandbox {
   Sandbox(std::string id, Config settled, std::optional<audit::AuditLog> log)
       : config(std::move(settled)),
-        auditor(std::move(id), config.policy_hash, std::move(log), config.policy.audit_all()) {}
+        auditor(std::move(id), config.policy_hash, std::move(log),
+                config.layers().settings().audit_all()) {}
 
   const Config config;
   audit::Auditor auditor;
   EventLoop loop;
-  Ledger ledger{config.policy, config.collects_all_needs()};
+  Ledger ledger{config.layers(), config.collects_all_needs()};
   Sessions sessions{loop};
 
-  const NeedsContext needs_context{config.policy, config.rules, config.grant.rdma,
+  const NeedsContext needs_context{config.layers(), config.rules, config.grant.rdma,
                                    config.collects_all_needs()};
-  const Quota quota{config.policy, ledger, sessions, config.collects_all_needs()};
+  const Quota quota{config.layers(), ledger, sessions, config.collects_all_needs()};
   const Recorder recorder{config, auditor};
 
   const VerbsService verbs{needs_context, quota, ledger, recorder};

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include "absl/cleanup/cleanup.h"
+#include "audit/status_report.h"
 #include "base/fd_passing.h"
 #include "base/threads.h"
 #include "broker/sandbox.h"
@@ -20,24 +21,25 @@ Json StatusOf(Sandbox& sandbox, pid_t first_process) {
                  {"program", audit::Identity::Of(first_process).program},
                  {"policy_file", config.policy_path},
                  {"policy", config.policy_hash},
-                 {"mode", config.learning           ? "learn"
-                          : config.policy.enforce() ? "enforce"
-                                                    : "audit"},
+                 {"mode", config.learning                          ? "learn"
+                          : config.layers().job().policy.enforce() ? "enforce"
+                                                                   : "audit"},
+                 {"layers", audit::LayersToJson(config.layers())},
                  {"devices", Json::array()},
                  {"rdma_processes", sandbox.sessions.All().size()},
                  {"limits", Json::object()}};
   for (const grant::GrantedDevice& device : config.grant.rdma.Present()) {
-    if (device.granted) status["devices"].push_back(device.name);
+    if (device.granted()) status["devices"].push_back(device.name);
   }
   status["gpus"] = Json::array();
   for (const grant::GrantedGpu& gpu : config.grant.gpus.gpus()) {
-    if (gpu.granted) status["gpus"].push_back(gpu.index);
+    if (gpu.granted()) status["gpus"].push_back(gpu.index);
   }
   for (const policy::KeyRow& row : policy::kKeys) {
-    if (!row.IsLimit() || !config.policy.Restricts(row.key)) continue;
+    if (!row.IsLimit() || !config.layers().settings().Restricts(row.key)) continue;
     status["limits"][std::string(row.short_name())] = {
         {"used", sandbox.ledger.Used(row.syntax.resource)},
-        {"limit", config.policy[row.key].number}};
+        {"limit", config.layers().settings()[row.key].number}};
   }
   status.update(sandbox.auditor.Summary());
   return status;

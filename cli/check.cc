@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "audit/replay.h"
+#include "audit/status_report.h"
 #include "base/failure.h"
 #include "base/json.h"
 #include "base/printable.h"
@@ -51,37 +52,36 @@ bool HasUnknownDriver(const std::string& path) {
   return node && !sandbox::IsConfined() && broker::Uverbs::FindVendor(node.get()) == nullptr;
 }
 
-Json Nodes(const Policy& policy, const grant::RdmaGrant& grant) {
+Json Nodes(const grant::RdmaGrant& grant) {
   Json nodes = Json::array();
   const auto add = [&](const std::string& path, const char* state, const std::string& what) {
     nodes.push_back({{"path", path}, {"state", state}, {"what", what}});
   };
-  const auto state = [&](bool granted) {
-    return granted || !policy.enforce() ? "mediated" : "hidden";
-  };
+  const auto state = [](bool hidden) { return hidden ? "hidden" : "mediated"; };
+
   for (const host::HostNode& node : host::HostNodes()) {
     const std::filesystem::path path = node.path;
     if (path.parent_path() != host::kNodeFolder) continue;
     const auto device =
         std::ranges::find(grant.initial(), path.filename().native(), &host::RdmaDevice::node);
     if (path.filename() == "rdma_cm") {
-      add(path, state(!grant.empty()), "connection manager");
+      add(path, state(grant.HidesAll()), "connection manager");
     } else if (device == grant.initial().end()) {
       add(path, "hidden", "no policy grants it");
     } else if (HasUnknownDriver(path)) {
       add(path, "hidden", device->name + ", whose driver rdmashim does not know");
     } else {
-      add(path, state(device->granted), device->name);
+      add(path, state(device->hidden), device->name);
     }
   }
   return nodes;
 }
 
-void AddGpuNodes(const Policy& policy, const grant::GpuGrant& gpus, Json& nodes) {
+void AddGpuNodes(const grant::GpuGrant& gpus, Json& nodes) {
   for (const host::HostNode& found : host::HostNodes()) {
     if (found.path.starts_with(host::kNodeFolder)) continue;
-    const std::optional<grant::GpuNode> node = gpus.Find(policy, found.number);
-    const bool shown = node && gpus.reachable() && (node->granted || !policy.enforce());
+    const std::optional<grant::GpuNode> node = gpus.Find(found.number);
+    const bool shown = node && !node->hidden;
     const std::string what = !node        ? "no policy grants it"
                              : node->need ? absl::StrCat(policy::NameOf(node->need->key), " ",
                                                          policy::ValueOf(*node->need))
@@ -94,12 +94,15 @@ void AddGpuNodes(const Policy& policy, const grant::GpuGrant& gpus, Json& nodes)
   }
 }
 
-std::vector<std::string> AllNotes(const Policy& policy, const grant::RdmaGrant& grant) {
-  std::vector<std::string> notes = policy::Notes(policy);
+std::vector<std::string> AllNotes(const policy::Layers& layers, const grant::RdmaGrant& grant) {
+  std::vector<std::string> notes = policy::Notes(layers);
   notes.insert(notes.end(), grant.warnings().begin(), grant.warnings().end());
-  if (!policy.Restricts(Key::kPeers) || !policy[Key::kPeers].numbers.empty()) return notes;
+  const auto lacks_lids = [](const policy::Layer& layer) {
+    return layer.policy.Restricts(Key::kPeers) && layer.policy[Key::kPeers].numbers.empty();
+  };
+  if (std::ranges::none_of(layers.all(), lacks_lids)) return notes;
   for (const grant::GrantedDevice& device : grant.initial()) {
-    if (device.granted &&
+    if (device.granted() &&
         std::ranges::any_of(host::Port::AllOf(device), &host::Port::IsInfiniBand)) {
       notes.push_back(
           device.name +
@@ -162,27 +165,26 @@ void Print(const Json& report) {
 
 }  // namespace
 
-int Check(const std::string& policy_path, const std::string& against, Output output) {
-  absl::StatusOr<policy::PolicyFile> file = policy::LoadPolicy(policy_path);
-  if (!file.ok()) return Fail(file.status());
-  Policy& policy = file->policy;
-  const grant::Grant whole(policy, {}, host::ListGpus());
-  const grant::RdmaGrant& grant = whole.rdma;
-  const grant::GpuGrant& gpus = whole.gpus;
-  grant::ApplyDmabufDefault(policy, grant);
+int Check(const policy::PolicySources& sources, const std::string& against, Output output) {
+  const absl::StatusOr<policy::PolicyFiles> files = policy::LoadPolicy(sources);
+  if (!files.ok()) return Fail(files.status());
+  const grant::Grant grant(files->layers, {}, host::ListGpus());
+  const policy::Layers& layers = grant.layers;
   Json report = {{"version", 1},
-                 {"policy", file->hash},
-                 {"mode", policy.enforce() ? "enforce" : "audit"},
-                 {"settings", Settings(policy)},
-                 {"nodes", Nodes(policy, grant)},
-                 {"notes", AllNotes(policy, grant)}};
-  AddGpuNodes(policy, gpus, report["nodes"]);
-  for (const std::string& warning : gpus.warnings()) report["notes"].push_back(warning);
-  if (const absl::Status driver = gpus.CheckDriver(policy); !driver.ok()) {
+                 {"policy", files->hash},
+                 {"mode", layers.job().policy.enforce() ? "enforce" : "audit"},
+                 {"layers", audit::LayersToJson(layers)},
+                 {"settings", Settings(layers.settings())},
+                 {"nodes", Nodes(grant.rdma)},
+                 {"notes", AllNotes(layers, grant.rdma)}};
+  AddGpuNodes(grant.gpus, report["nodes"]);
+  for (const std::string& warning : grant.gpus.warnings()) report["notes"].push_back(warning);
+  if (const absl::Status driver = grant.gpus.CheckDriver(); !driver.ok()) {
     report["notes"].push_back(std::string(driver.message()));
   }
+
   if (!against.empty()) {
-    const absl::StatusOr<Json> replay = audit::ReplayLog(policy, against);
+    const absl::StatusOr<Json> replay = audit::ReplayLog(layers, against);
     if (!replay.ok()) return Fail(replay.status());
     report["against"] = *replay;
   }

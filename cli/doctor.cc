@@ -21,7 +21,6 @@
 #include "host/rdma_devices.h"
 #include "host/software.h"
 #include "nvidia/rows.h"
-#include "policy/ceiling.h"
 #include "policy/policy_file.h"
 #include "sandbox/enter.h"
 #include "sandbox/landlock.h"
@@ -94,7 +93,7 @@ void CheckSetUp(Findings& findings) {
                {"library", State::kFail, "librdmashim.so is not where this command expects it",
                 "reinstall rdmashim"});
   if (Exists(policy::kCeilingPath)) {
-    const absl::Status ceiling = policy::LoadPolicy("").status();
+    const absl::Status ceiling = policy::LoadPolicy({}).status();
     findings.Add(ceiling.ok(), StrCat(policy::kCeilingPath, " bounds every policy"),
                  {"ceiling", State::kFail, std::string(ceiling.message()),
                   StrCat("edit ", policy::kCeilingPath)});

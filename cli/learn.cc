@@ -42,7 +42,8 @@ int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& 
   pid_t child = fork();
   if (child <= 0) {
     sigprocmask(SIG_SETMASK, &before, nullptr);
-    const int status = child < 0 ? Fail(absl::ErrnoToStatus(errno, "fork")) : Run(options, command);
+    const int status = child < 0 ? Fail(absl::ErrnoToStatus(errno, "fork"))
+                                 : Run(options, sandbox::Named::kAnew, command);
     std::ignore = write(failure, "", 1);
     if (child < 0) return status;
     _exit(status);

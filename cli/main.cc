@@ -54,6 +54,7 @@ struct Arguments {
   broker::Options options;
   std::vector<std::string> command;
   std::vector<std::string> accept;
+  std::vector<std::string> tenants;
   std::string file;
   std::string against;
   std::string sysfs_root;
@@ -67,7 +68,13 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
   AddCommand(run, given.command);
 
   CLI::App& check = *app.add_subcommand("check", "Validate a policy, and show what it grants here");
-  AddFile(check, "policy", given.file, "The policy file")->required();
+  CLI::Option_group& what = *check.add_option_group("What to check");
+  AddFile(what, "policy", given.file, "The policy file");
+  what.add_option("--tenant", given.tenants,
+                  "Put it under this tenant's file, as in account/physics")
+      ->type_name("KIND/NAME")
+      ->allow_extra_args(false);
+  what.require_option();
   AddFile(check, "--against", given.against, "Show what it would have refused of this audit log");
   AddJson(check, given.output);
 
@@ -109,7 +116,7 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
 int Perform(const CLI::App& subcommand, Arguments& given) {
   const std::string& name = subcommand.get_name();
   if (name == "broker") broker::RunDaemon(UniqueFd(given.channel), given.options);
-  if (name == "check") return Check(given.file, given.against, given.output);
+  if (name == "check") return Check({given.file, given.tenants}, given.against, given.output);
   if (name == "learn") return Learn(given.file, given.accept, given.command);
   if (name == "status") return Status(given.output);
   if (name == "doctor") return Doctor(given.output);
@@ -118,7 +125,9 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
     if (subcommand.count("--policy") == 0 && sandbox::IsConfined()) given.options.policy.clear();
     return Topo(given.options, given.sysfs_root, given.output);
   }
-  return Run(given.options, given.command);
+  const bool anew = subcommand.count("--policy") != 0;
+  return Run(given.options, anew ? sandbox::Named::kAnew : sandbox::Named::kMaybeInherited,
+             given.command);
 }
 
 int Main(int argc, char** argv) {

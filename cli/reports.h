@@ -5,13 +5,14 @@
 #include <string>
 
 #include "broker/configure.h"
+#include "policy/policy_file.h"
 
 namespace rdmashim::cli {
 
 enum class Output : uint8_t { kText, kJson, kPrometheus };
 
 // `rdmashim check`. With an audit log, 1 means that the policy would have refused some of it.
-int Check(const std::string& policy, const std::string& against, Output output);
+int Check(const policy::PolicySources& sources, const std::string& against, Output output);
 
 // `rdmashim topo`. `capture` holds a copy of /sys, or is empty for the host's own.
 int Topo(const broker::Options& options, const std::string& capture, Output output);

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include <filesystem>
 #include "absl/strings/str_cat.h"
 #include "base/exec.h"
 #include "base/failure.h"
@@ -14,12 +15,13 @@
 namespace rdmashim::cli {
 namespace {
 
-bool Enter(const std::string& self, const broker::Options& options, verbs::Text& error) {
+bool Enter(const std::string& self, const broker::Options& options, sandbox::Named named,
+           verbs::Text& error) {
   if (sandbox::IsConfined()) {
     if (options.narrowing.devices.empty() && options.narrowing.gpus.empty()) {
       UniqueFd view;
-      return sandbox::JoinSandbox(options.policy.empty() ? nullptr : options.policy.c_str(), view,
-                                  error);
+      return sandbox::JoinSandbox(options.policy.empty() ? nullptr : options.policy.c_str(), named,
+                                  view, error);
     }
     error.Add(
         "already in a sandbox, whose devices cannot be changed; leave --device and --gpu out to "
@@ -40,7 +42,8 @@ bool Enter(const std::string& self, const broker::Options& options, verbs::Text&
 
 }  // namespace
 
-int Run(const broker::Options& options, const std::vector<std::string>& command) {
+int Run(broker::Options options, sandbox::Named policy_named,
+        const std::vector<std::string>& command) {
   const absl::StatusOr<host::Installation> files = host::FindInstallation();
   if (!files.ok()) return Fail(files.status());
   const std::string& library = files->library;
@@ -48,20 +51,31 @@ int Run(const broker::Options& options, const std::vector<std::string>& command)
     return Fail(absl::StrCat("LD_PRELOAD cannot name ", library,
                              "; move it to a path with no space or colon"));
   }
+  const bool joins = sandbox::IsConfined();
   const bool first_process = getpid() == 1;
-  if ((first_process || getppid() == 1) && host::IsInContainer() && !sandbox::IsConfined()) {
+  if ((first_process || getppid() == 1) && host::IsInContainer() && !joins) {
     Log(LogLevel::kWarn,
         "what `docker exec` or `kubectl exec` starts in this container is outside the "
         "sandbox; to confine that too, use rdmashim-runtime");
   }
+  // So that it means the same to a descendant in another folder. One that was relative is new.
+  if (!options.policy.empty() && options.policy[0] != '/') {
+    options.policy = std::filesystem::absolute(options.policy);
+    policy_named = sandbox::Named::kAnew;
+  }
   verbs::Text error;
-  if (!Enter(files->command, options, error)) return Fail(error.view());
+  if (!Enter(files->command, options, policy_named, error)) return Fail(error.view());
 
   // Last, as some libraries, such as AddressSanitizer's, insist on being first.
   const char* preloaded = getenv("LD_PRELOAD");
   const bool others = preloaded != nullptr && *preloaded != '\0';
   setenv("LD_PRELOAD", (others ? absl::StrCat(preloaded, ":", library) : library).c_str(), 1);
-  if (!options.policy.empty()) setenv("RDMASHIM_POLICY", options.policy.c_str(), 1);
+  if (joins) {
+    // Its descendants would otherwise read this file again, which may be a pipe or be gone.
+    if (policy_named == sandbox::Named::kAnew) unsetenv("RDMASHIM_POLICY");
+  } else if (!options.policy.empty()) {
+    setenv("RDMASHIM_POLICY", options.policy.c_str(), 1);
+  }
   if (!first_process) return Exec(command);
   // The broker is this process's child now, and must not become the command's.
   const int status = Supervise(command);

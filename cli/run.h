@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "broker/configure.h"
+#include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 
 // `rdmashim run`: confines this process and then becomes the command. Returns the exit status if it
 // cannot, or if as PID 1 it stays to supervise.
-int Run(const broker::Options& options, const std::vector<std::string>& command);
+int Run(broker::Options options, sandbox::Named policy_named,
+        const std::vector<std::string>& command);
 
 // `rdmashim learn`. Returns the command's exit status.
 int Learn(const std::string& output, const std::vector<std::string>& accept,

@@ -42,15 +42,15 @@ std::vector<std::byte> EnclosingView() {
   return bytes;
 }
 
-Topology Survey(const policy::Policy& policy, const broker::Options& options,
+Topology Survey(const policy::Layers& layers, const broker::Options& options,
                 const std::string& root) {
-  const grant::Grant grant(policy, options.narrowing, host::ScanGpus(root), root);
+  const grant::Grant grant(layers, options.narrowing, host::ScanGpus(root), root);
   const grant::GpuGrant& gpus = grant.gpus;
-  const sysfs::BuiltView view(grant.Selection(policy));
+  const sysfs::BuiltView view(grant.Selection());
   const std::vector<std::byte> enclosing = EnclosingView();
   const auto hidden = [&](const std::string& path) {
-    return view.get().Hides(path) ||
-           reinterpret_cast<const sysfs::View*>(enclosing.data())->Hides(path);
+    return view.get().Hides(path) || reinterpret_cast<const sysfs::View*>(enclosing.data())
+                                         ->Hides(path, sandbox::ShowsNewFolder);
   };
 
   Topology topology;
@@ -58,7 +58,7 @@ Topology Survey(const policy::Policy& policy, const broker::Options& options,
     topology.warnings.insert(topology.warnings.end(), list->begin(), list->end());
   }
   for (const grant::GrantedGpu& gpu : gpus.gpus()) {
-    if ((policy.enforce() && !gpu.granted) || hidden(gpu.function)) continue;
+    if (gpu.hidden || hidden(gpu.function)) continue;
     topology.gpus.push_back({absl::StrCat("GPU", gpu.index), gpu.function,
                              absl::StrCat(gpu.model, gpu.uuid.empty() ? "" : " ", gpu.uuid)});
   }
@@ -206,9 +206,9 @@ int Topo(const broker::Options& options, const std::string& capture, Output outp
     return Fail(absl::StrCat(capture.empty() ? root : capture,
                              " is no readable copy of /sys; name a folder that holds sys/devices"));
   }
-  const absl::StatusOr<policy::PolicyFile> file = policy::LoadPolicy(options.policy);
+  const absl::StatusOr<policy::PolicyFiles> file = policy::LoadPolicy({options.policy});
   if (!file.ok()) return Fail(file.status());
-  Topology topology = Survey(file->policy, options, root);
+  Topology topology = Survey(file->layers, options, root);
   WarnOfFarGpus(topology);
   if (output == Output::kJson) {
     std::cout << Dump(ToJson(topology)) << "\n";

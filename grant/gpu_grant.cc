@@ -36,22 +36,20 @@ Need GrantedGpu::AsNeed() const {
   return {.key = Key::kGpuDevices, .value = index, .device = uuid, .pci_address = pci_address};
 }
 
-GpuGrant::GpuGrant(const policy::Policy& policy, const std::vector<std::string>& wanted,
-                   std::vector<host::Gpu> gpus, const std::string& root,
+GpuGrant::GpuGrant(policy::Layers layers, std::vector<host::Gpu> gpus, const std::string& root,
                    const std::optional<std::vector<dev_t>>& nodes)
-    : root_(root), driver_version_(gpus.empty() ? "" : host::NvidiaDriverVersion(root)) {
+    : layers_(std::move(layers)),
+      root_(root),
+      driver_version_(gpus.empty() ? "" : host::NvidiaDriverVersion(root)) {
   for (host::Gpu& found : gpus) {
     GrantedGpu& gpu = gpus_.emplace_back(GrantedGpu{std::move(found)});
-    const auto matches = [&](const auto& one) { return policy::GpuMatches(one, gpu.AsNeed()); };
-    gpu.granted =
-        policy.Allows(gpu.AsNeed()) && (wanted.empty() || std::ranges::any_of(wanted, matches));
-    if (nodes) {
-      gpu.granted &= gpu.minor && std::ranges::count(*nodes, gpu.node_number()) != 0;
-    }
+    const bool listed = !nodes || (gpu.minor && std::ranges::count(*nodes, gpu.node_number()) != 0);
+    gpu.refused_by = layers_.Refusing(gpu.AsNeed()) | (listed ? 0 : policy::kContainerSpec);
+    gpu.hidden = layers_.AnyEnforces(gpu.refused_by);
+    reachable_ |= !gpu.hidden;
   }
-  reachable_ = policy.enforce() ? Any() : !gpus_.empty();
-  for (const auto& list : {policy[Key::kGpuDevices].entries, wanted}) {
-    for (const std::string& name : list) {
+  for (const policy::Layer& layer : layers_.all()) {
+    for (const std::string& name : layer.policy[Key::kGpuDevices].entries) {
       if (std::ranges::any_of(gpus_, [&](const GrantedGpu& gpu) {
             return policy::GpuMatches(name, gpu.AsNeed());
           })) {
@@ -64,11 +62,9 @@ GpuGrant::GpuGrant(const policy::Policy& policy, const std::vector<std::string>&
   }
 }
 
-bool GpuGrant::Any() const { return std::ranges::any_of(gpus_, &GrantedGpu::granted); }
-
-absl::Status GpuGrant::CheckDriver(const policy::Policy& policy) const {
+absl::Status GpuGrant::CheckDriver() const {
   if (!reachable_ || host::IsKnownDriver(driver_version_) ||
-      policy.AcceptsDriver(driver_version_)) {
+      layers_.settings().AcceptsDriver(driver_version_)) {
     return absl::OkStatus();
   }
   const bool unreadable = driver_version_.empty();
@@ -80,14 +76,12 @@ absl::Status GpuGrant::CheckDriver(const policy::Policy& policy) const {
       unreadable ? "nvidia_driver" : driver_version_, "\"]"));
 }
 
-std::vector<unsigned> GpuGrant::GuardedMajors(const policy::Policy& policy,
-                                              const std::string& devices) const {
+std::vector<unsigned> GpuGrant::GuardedMajors(const std::string& devices) const {
   std::vector<unsigned> guarded;
   const std::vector<nvidia::Major> majors = nvidia::NvidiaMajors(devices);
   for (const nvidia::Major& major : majors) {
-    const std::optional<GpuNode> node =
-        Judge(policy, nvidia::FindNode(majors, makedev(major.number, 0)));
-    if (!node || !node->passed_through() || (policy.enforce() && !node->granted)) {
+    const std::optional<GpuNode> node = Judge(nvidia::FindNode(majors, makedev(major.number, 0)));
+    if (!node || !node->passed_through() || node->hidden) {
       guarded.push_back(major.number);
     }
   }
@@ -99,24 +93,25 @@ std::vector<unsigned> GpuGrant::GuardedMajors(const policy::Policy& policy,
 bool GpuGrant::GrantsCapability(unsigned minor) const {
   const std::string name = host::MigCapabilityName(minor);
   return name == "monitor" || std::ranges::any_of(gpus_, [&](const GrantedGpu& gpu) {
-           return gpu.granted && gpu.minor &&
+           return !gpu.hidden && gpu.minor &&
                   name.starts_with(absl::StrCat("gpu", *gpu.minor, "/"));
          });
 }
 
-std::optional<GpuNode> GpuGrant::Find(const policy::Policy& policy, dev_t number) const {
-  return Judge(policy, host::FindNvidiaNode(number));
+std::optional<GpuNode> GpuGrant::Find(dev_t number) const {
+  return Judge(host::FindNvidiaNode(number));
 }
 
-std::optional<GpuNode> GpuGrant::Judge(const policy::Policy& policy,
-                                       const std::optional<nvidia::Node>& found) const {
+std::optional<GpuNode> GpuGrant::Judge(const std::optional<nvidia::Node>& found) const {
   if (!found) return std::nullopt;
-  GpuNode node = {*found, Any()};
+  GpuNode node = {*found, !reachable_};
   switch (node.kind) {
     case NodeKind::kGpu: {
       const auto gpu = std::ranges::find(gpus_, node.minor, &host::Gpu::minor);
       if (gpu == gpus_.end()) return std::nullopt;
-      return GpuNode{*found, gpu->granted, gpu->AsNeed()};
+      node.need = gpu->AsNeed();
+      node.need->refused_by = gpu->refused_by;
+      break;
     }
     case NodeKind::kCapability:
       return GrantsCapability(node.minor) ? std::optional(node) : std::nullopt;
@@ -135,30 +130,30 @@ std::optional<GpuNode> GpuGrant::Judge(const policy::Policy& policy,
     case NodeKind::kShared:
       break;
   }
-  node.granted &= !node.need || policy.Allows(*node.need);
+  node.hidden |= node.need && layers_.Refuses(*node.need);
   return node;
 }
 
-void GpuGrant::Narrow(const policy::Policy& policy, sysfs::Selection& selection) const {
+void GpuGrant::Narrow(sysfs::Selection& selection) const {
   if (gpus_.empty()) return;
   for (const std::string& name : nvidia::NodeNames()) selection.node_names.push_back(name);
-  if (!policy.enforce()) return;
+
   const std::string top = ParentOf(root_);
-  const bool all = std::ranges::all_of(gpus_, &GrantedGpu::granted);
+  const bool all = std::ranges::none_of(gpus_, &GrantedGpu::hidden);
   const std::vector<std::string> switches =
       all ? std::vector<std::string>{} : host::ScanNvSwitches(root_);
-  if (!Any()) selection.hidden_functions = switches;
+  if (!reachable_) selection.hidden_functions = switches;
   // NCCL mistakes an NVLink peer that is missing from /sys for an NVSwitch. So where GPUs may be
   // linked directly, the PCI folders of the hidden ones stay visible.
-  const bool may_be_peers = Any() && switches.empty();
+  const bool may_be_peers = reachable_ && switches.empty();
   for (const GrantedGpu& gpu : gpus_) {
-    if (gpu.granted || gpu.pci_address.empty()) continue;
+    if (!gpu.hidden || gpu.pci_address.empty()) continue;
     if (!gpu.function.empty() && !may_be_peers) selection.hidden_functions.push_back(gpu.function);
     selection.hidden_paths.push_back(
         absl::StrCat(top, "/proc/driver/nvidia/gpus/", gpu.pci_address));
   }
   for (const auto& [key, path] : kModuleFiles) {
-    if (!Any() || !policy.Allows({.key = key})) selection.hidden_paths.push_back(top + path);
+    if (!reachable_ || layers_.Refuses({.key = key})) selection.hidden_paths.push_back(top + path);
   }
 }
 

@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "host/gpus.h"
-#include "policy/policy.h"
+#include "policy/layers.h"
 #include "sysfs_overlay/view_builder.h"
 
 namespace rdmashim::grant {
@@ -15,8 +15,11 @@ namespace rdmashim::grant {
 struct GrantedGpu : host::Gpu {
   // Points into this.
   [[nodiscard]] policy::Need AsNeed() const;
+  // As for GrantedDevice.
+  [[nodiscard]] bool granted() const { return refused_by == 0; }
 
-  bool granted = false;
+  policy::LayerSet refused_by = 0;
+  bool hidden = false;
 };
 
 struct GpuNode : nvidia::Node {
@@ -24,16 +27,15 @@ struct GpuNode : nvidia::Node {
     return kind == nvidia::NodeKind::kStorage || kind == nvidia::NodeKind::kGdrcopy;
   }
 
-  bool granted = false;
+  bool hidden = false;
   std::optional<policy::Need> need{};  // what opening it asks of the policy
 };
 
 class GpuGrant {
  public:
-  // `wanted` narrows the policy's list, unless it is empty, and so do the numbers in `nodes`. GPUs
-  // are matched now, and one that appears later is not granted.
-  GpuGrant(const policy::Policy& policy, const std::vector<std::string>& wanted,
-           std::vector<host::Gpu> gpus, const std::string& root = "/sys",
+  // A container has only the GPUs whose numbers are in `nodes`. GPUs are matched now, and one that
+  // appears later is not granted: the filter is made for the driver that is loaded at the start.
+  GpuGrant(policy::Layers layers, std::vector<host::Gpu> gpus, const std::string& root = "/sys",
            const std::optional<std::vector<dev_t>>& nodes = std::nullopt);
 
   [[nodiscard]] const std::vector<GrantedGpu>& gpus() const { return gpus_; }
@@ -45,21 +47,19 @@ class GpuGrant {
   [[nodiscard]] const std::string& driver_version() const { return driver_version_; }
   // The branch whose rows apply.
   [[nodiscard]] unsigned driver() const { return host::NearestKnownBranch(driver_version_); }
-  [[nodiscard]] absl::Status CheckDriver(const policy::Policy& policy) const;
+  [[nodiscard]] absl::Status CheckDriver() const;
 
   // The majors that no sandbox process may open itself, given the text of /proc/devices.
-  [[nodiscard]] std::vector<unsigned> GuardedMajors(const policy::Policy& policy,
-                                                    const std::string& devices) const;
-  [[nodiscard]] std::optional<GpuNode> Find(const policy::Policy& policy, dev_t number) const;
+  [[nodiscard]] std::vector<unsigned> GuardedMajors(const std::string& devices) const;
+  [[nodiscard]] std::optional<GpuNode> Find(dev_t number) const;
 
-  void Narrow(const policy::Policy& policy, sysfs::Selection& selection) const;
+  void Narrow(sysfs::Selection& selection) const;
 
  private:
-  [[nodiscard]] bool Any() const;
-  [[nodiscard]] std::optional<GpuNode> Judge(const policy::Policy& policy,
-                                             const std::optional<nvidia::Node>& found) const;
+  [[nodiscard]] std::optional<GpuNode> Judge(const std::optional<nvidia::Node>& found) const;
   [[nodiscard]] bool GrantsCapability(unsigned minor) const;
 
+  policy::Layers layers_;
   std::string root_;
   std::vector<GrantedGpu> gpus_;
   std::vector<std::string> warnings_;

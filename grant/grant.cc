@@ -7,16 +7,19 @@
 namespace rdmashim::grant {
 namespace {
 
-std::vector<RdmaGrant::Patterns> DeviceLists(const policy::Policy& policy,
-                                             const Narrowing& narrowing) {
-  std::vector<RdmaGrant::Patterns> lists;
-  for (const policy::Policy* layer : {&policy, policy.ceiling.get()}) {
-    if (layer != nullptr && layer->Restricts(policy::Key::kDevices)) {
-      lists.push_back((*layer)[policy::Key::kDevices].entries);
-    }
-  }
-  if (!narrowing.devices.empty()) lists.push_back(narrowing.devices);
-  return lists;
+policy::Layers Narrowed(const policy::Layers& layers, const Narrowing& narrowing) {
+  return layers.WithOptions(narrowing.devices, narrowing.gpus);
+}
+
+// Unless the job names gpu.dmabuf, it is on exactly when a NIC is granted.
+policy::Layers WithDmabufDefault(const policy::Layers& layers, const RdmaGrant& rdma) {
+  if (layers.job().policy[policy::Key::kDmabuf].set_in_file) return layers;
+  // Going by the layers in audit mode too, they could have an enforcing one refuse more.
+  const auto counts = [&](const GrantedDevice& device) {
+    return layers.job().policy.enforce() ? !device.hidden : device.granted();
+  };
+  return layers.WithJobValue(policy::Key::kDmabuf,
+                             {.number = std::ranges::any_of(rdma.initial(), counts)});
 }
 
 std::optional<std::vector<dev_t>> NodeNumbers(const Narrowing& narrowing) {
@@ -28,25 +31,26 @@ std::optional<std::vector<dev_t>> NodeNumbers(const Narrowing& narrowing) {
 
 }  // namespace
 
-Grant::Grant(const policy::Policy& policy, const Narrowing& narrowing,
+Grant::Grant(const policy::Layers& files, const Narrowing& narrowing,
              std::vector<host::Gpu> host_gpus, const std::string& root)
     : sysfs_root(root),
       nodes(narrowing.nodes),
-      rdma(DeviceLists(policy, narrowing), root, NodeNumbers(narrowing)),
-      gpus(policy, narrowing.gpus, std::move(host_gpus), root, NodeNumbers(narrowing)) {}
+      rdma(Narrowed(files, narrowing), root, NodeNumbers(narrowing)),
+      gpus(Narrowed(files, narrowing), std::move(host_gpus), root, NodeNumbers(narrowing)),
+      layers(WithDmabufDefault(Narrowed(files, narrowing), rdma)) {}
 
 std::optional<RdmaNode> Grant::FindRdmaNode(dev_t number) const {
   if (host::CmNodeNumber(sysfs_root) == number) {
-    return RdmaNode{absl::StrCat(host::kNodeFolder, "/rdma_cm"), {}, !rdma.empty()};
+    return RdmaNode{absl::StrCat(host::kNodeFolder, "/rdma_cm"), {}, rdma.HidesAll()};
   }
   const std::optional<GrantedDevice> device = rdma.Find(number);
   if (!device) return std::nullopt;
-  return RdmaNode{absl::StrCat(host::kNodeFolder, "/", device->node), device, device->granted};
+  return RdmaNode{absl::StrCat(host::kNodeFolder, "/", device->node), device, device->hidden};
 }
 
-std::optional<GpuNode> Grant::FindGpuNode(const policy::Policy& policy, dev_t number) const {
+std::optional<GpuNode> Grant::FindGpuNode(dev_t number) const {
   if (!gpus.reachable()) return std::nullopt;
-  std::optional<GpuNode> node = gpus.Find(policy, number);
+  std::optional<GpuNode> node = gpus.Find(number);
   return node && !node->passed_through() ? node : std::nullopt;
 }
 
@@ -54,17 +58,15 @@ bool Grant::IsMissingFromSpec(dev_t number) const {
   return nodes && std::ranges::count(*nodes, number, &host::HostNode::number) == 0;
 }
 
-NodeState Grant::StateOf(const policy::Policy& policy, dev_t number) const {
-  const auto state = [&](bool granted) {
-    return granted || !policy.enforce() ? NodeState::kShown : NodeState::kHidden;
-  };
+NodeState Grant::StateOf(dev_t number) const {
+  const auto state = [](bool hidden) { return hidden ? NodeState::kHidden : NodeState::kShown; };
   if (IsMissingFromSpec(number)) return NodeState::kUnknown;
-  if (const std::optional<GpuNode> gpu = FindGpuNode(policy, number)) return state(gpu->granted);
+  if (const std::optional<GpuNode> gpu = FindGpuNode(number)) return state(gpu->hidden);
   const std::optional<RdmaNode> node = FindRdmaNode(number);
-  return node ? state(node->granted) : NodeState::kUnknown;
+  return node ? state(node->hidden) : NodeState::kUnknown;
 }
 
-sysfs::Selection Grant::Selection(const policy::Policy& policy) const {
+sysfs::Selection Grant::Selection() const {
   sysfs::Selection selection = {.root = sysfs_root, .node_names = {"umad0", "issm0", "ucm0"}};
   // udev's other names for the nodes.
   for (const char* folder : {"/by-ibdev", "/by-path"}) {
@@ -72,15 +74,17 @@ sysfs::Selection Grant::Selection(const policy::Policy& policy) const {
       selection.node_names.push_back(name);
     }
   }
-  gpus.Narrow(policy, selection);
-  if (!policy.enforce()) return selection;
-  if (rdma.restricted()) {
+  gpus.Narrow(selection);
+
+  if (rdma.hides()) {
+    selection.expects_more = rdma.ExpectsMore();
     selection.node_names.insert(selection.node_names.end(), {"uverbs0", "rdma_cm"});
     selection.devices.emplace();
     for (const GrantedDevice& device : rdma.initial()) {
-      if (device.granted) selection.devices->push_back(device.name);
+      if (!device.hidden) selection.devices->push_back(device.name);
     }
   }
+  const policy::Policy& policy = layers.enforced();
   if (policy.Restricts(policy::Key::kSources)) {
     selection.gids.emplace();
     for (const auto& [first, last] : policy[policy::Key::kSources].addresses.ranges()) {
@@ -88,12 +92,6 @@ sysfs::Selection Grant::Selection(const policy::Policy& policy) const {
     }
   }
   return selection;
-}
-
-void ApplyDmabufDefault(policy::Policy& policy, const RdmaGrant& rdma) {
-  policy::Value& dmabuf = policy[policy::Key::kDmabuf];
-  if (!dmabuf.set_in_file)
-    dmabuf.number = std::ranges::any_of(rdma.initial(), &GrantedDevice::granted);
 }
 
 }  // namespace rdmashim::grant

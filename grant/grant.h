@@ -28,7 +28,7 @@ struct Narrowing {
 struct RdmaNode {
   std::string path;
   std::optional<GrantedDevice> device;  // none: rdma_cm
-  bool granted;
+  bool hidden;
 };
 
 enum class NodeState : uint8_t {
@@ -39,29 +39,27 @@ enum class NodeState : uint8_t {
 
 struct Grant {
   // `root` is where /sys is, and `host_gpus` are the GPUs found there.
-  Grant(const policy::Policy& policy, const Narrowing& narrowing, std::vector<host::Gpu> host_gpus,
+  Grant(const policy::Layers& files, const Narrowing& narrowing, std::vector<host::Gpu> host_gpus,
         const std::string& root = "/sys");
 
   // The nodes that the broker opens for a program, granted or not.
   [[nodiscard]] std::optional<RdmaNode> FindRdmaNode(dev_t number) const;
-  [[nodiscard]] std::optional<GpuNode> FindGpuNode(const policy::Policy& policy,
-                                                   dev_t number) const;
+  [[nodiscard]] std::optional<GpuNode> FindGpuNode(dev_t number) const;
 
   // Whether this is a container whose spec lacks the node.
   [[nodiscard]] bool IsMissingFromSpec(dev_t number) const;
 
-  [[nodiscard]] NodeState StateOf(const policy::Policy& policy, dev_t number) const;
+  [[nodiscard]] NodeState StateOf(dev_t number) const;
 
   // What the sandbox sees of /sys.
-  [[nodiscard]] sysfs::Selection Selection(const policy::Policy& policy) const;
+  [[nodiscard]] sysfs::Selection Selection() const;
 
   std::string sysfs_root;
   std::optional<std::vector<host::HostNode>> nodes;  // as in Narrowing
   RdmaGrant rdma;
   GpuGrant gpus;
+  // What commands are judged by: the files, the narrowing, and the defaults that follow from these.
+  policy::Layers layers;
 };
-
-// Unless the policy names gpu.dmabuf, turns it on exactly when a NIC is granted.
-void ApplyDmabufDefault(policy::Policy& policy, const RdmaGrant& rdma);
 
 }  // namespace rdmashim::grant

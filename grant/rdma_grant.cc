@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "host/netlink.h"
 #include "policy/values.h"
 
 namespace rdmashim::grant {
@@ -13,56 +14,74 @@ namespace {
 
 using host::RdmaDevice;
 
-bool Matches(const std::string& pattern, const RdmaDevice& device) {
-  return policy::DeviceMatches(pattern, device.name, device.pci_address);
-}
-
 std::string Names(const std::vector<GrantedDevice>& devices) {
   if (devices.empty()) return "none";
   return absl::StrJoin(devices, ", ",
                        [](std::string* out, const RdmaDevice& device) { *out += device.name; });
 }
 
-std::optional<GrantedDevice> LeastGranted(const std::vector<GrantedDevice>& devices,
-                                          uint64_t guid) {
-  std::optional<GrantedDevice> found;
-  for (const GrantedDevice& device : devices) {
-    if (device.guid == guid && (!found || found->granted)) found = device;
-  }
-  return found;
+// A device that was in another network namespace had no GUID to read.
+bool IsSameHardware(const RdmaDevice& known, const RdmaDevice& device) {
+  return known.pci_address == device.pci_address &&
+         (known.guid == device.guid || (known.guid == 0 && known.number == device.number));
 }
 
 }  // namespace
 
-RdmaGrant::RdmaGrant(const std::vector<Patterns>& lists, std::string sysfs,
+RdmaGrant::RdmaGrant(policy::Layers layers, std::string sysfs,
                      const std::optional<std::vector<dev_t>>& nodes)
-    : sysfs_(std::move(sysfs)), restricted_(!lists.empty() || nodes) {
+    : layers_(std::move(layers)), sysfs_(std::move(sysfs)), is_container_(nodes.has_value()) {
   for (const RdmaDevice& device : host::ListRdmaDevices(sysfs_)) {
     const bool listed = !nodes || std::ranges::count(*nodes, device.number) != 0;
-    initial_.push_back({device, listed && std::ranges::all_of(lists, [&](const Patterns& patterns) {
-                                  return std::ranges::any_of(patterns, [&](const auto& one) {
-                                    return Matches(one, device);
-                                  });
-                                })});
+    initial_.push_back(With(device, Match(device) | (listed ? 0 : policy::kContainerSpec)));
   }
-  for (const Patterns& patterns : lists) {
-    for (const std::string& pattern : patterns) {
-      if (std::ranges::none_of(initial_, [&](const auto& one) { return Matches(pattern, one); })) {
-        warnings_.push_back(absl::StrCat("no RDMA device matches \"", absl::CEscape(pattern),
-                                         "\"; this host has ", Names(initial_)));
-      }
+  for (const policy::Layer& layer : layers_.all()) {
+    for (const std::string& pattern : layer.policy[policy::Key::kDevices].entries) {
+      const bool found = std::ranges::any_of(initial_, [&](const RdmaDevice& one) {
+        return policy::DeviceMatches(pattern, one.name, one.pci_address);
+      });
+      expects_more_ |= !nodes && (!found || pattern.find_first_of("*?[") != std::string::npos);
+      if (found) continue;
+      warnings_.push_back(absl::StrCat("no RDMA device matches \"", absl::CEscape(pattern),
+                                       "\"; this host has ", Names(initial_)));
     }
   }
 }
 
-// A number is reused when its device is removed, so it must still be the same device. One that was
-// in another network namespace had no GUID to read.
+bool RdmaGrant::restricted() const {
+  return is_container_ || layers_.combined().Restricts(policy::Key::kDevices);
+}
+
+bool RdmaGrant::hides() const {
+  return is_container_ || layers_.enforced().Restricts(policy::Key::kDevices);
+}
+
+bool RdmaGrant::HidesAll() const {
+  return hides() && std::ranges::all_of(initial_, &GrantedDevice::hidden) &&
+         std::ranges::all_of(Present(), &GrantedDevice::hidden);
+}
+
+GrantedDevice RdmaGrant::With(const RdmaDevice& device, policy::LayerSet refused) const {
+  return {device, refused, layers_.AnyEnforces(refused)};
+}
+
+policy::LayerSet RdmaGrant::Match(const RdmaDevice& device) const {
+  return layers_.Refusing(
+      {.key = policy::Key::kDevices, .device = device.name, .pci_address = device.pci_address});
+}
+
 GrantedDevice RdmaGrant::Judge(const RdmaDevice& device) const {
-  const auto same = [&](const GrantedDevice& known) {
-    return known.granted && (known.guid == device.guid || known.guid == 0) &&
-           known.pci_address == device.pci_address && known.number == device.number;
-  };
-  return {device, !restricted_ || std::ranges::any_of(initial_, same)};
+  std::optional<policy::LayerSet> any_twin;
+  std::optional<policy::LayerSet> same_name;
+  for (const GrantedDevice& known : initial_) {
+    if (!IsSameHardware(known, device)) continue;
+    if (known.inode == device.inode) return With(device, known.refused_by);
+    any_twin = any_twin.value_or(0) | known.refused_by;
+    if (known.name == device.name) same_name = known.refused_by;
+  }
+  // It has been removed and made again. Software devices may share a GUID, and differ only in name.
+  if (any_twin) return With(device, same_name.value_or(*any_twin));
+  return With(device, Match(device) | (is_container_ ? policy::kContainerSpec : 0));
 }
 
 std::vector<GrantedDevice> RdmaGrant::Present() const {
@@ -77,29 +96,46 @@ std::optional<GrantedDevice> RdmaGrant::Find(dev_t number) const {
   const auto again =
       known == initial_.end() ? std::nullopt : host::ReadRdmaDevice(known->node, sysfs_);
   if (again && again->number == number) return Judge(*again);
+
   const std::vector<GrantedDevice> present = Present();
   const auto device = std::ranges::find(present, number, &RdmaDevice::number);
   return device == present.end() ? std::nullopt : std::optional(*device);
 }
 
-bool RdmaGrant::GrantsName(const std::string& name) const {
-  return !restricted_ || std::ranges::any_of(initial_, [&](const GrantedDevice& known) {
-    if (!known.granted || ReadAttribute(absl::StrCat(sysfs_, "/class/infiniband_verbs/", known.node,
-                                                     "/ibdev")) != name) {
-      return false;
-    }
-    const std::optional<GrantedDevice> device = Find(known.number);
-    return device && device->granted;
-  });
+bool RdmaGrant::ShowsName(const std::string& name) const {
+  if (!hides()) return true;
+  const auto known = std::ranges::find(initial_, name, &RdmaDevice::name);
+  const auto again =
+      known == initial_.end() ? std::nullopt : host::ReadRdmaDevice(known->node, sysfs_);
+  if (again && again->name == name) return !Judge(*again).hidden;
+  return std::ranges::any_of(
+      Present(), [&](const GrantedDevice& one) { return one.name == name && !one.hidden; });
 }
 
-GrantedDevice RdmaGrant::FindByGuid(uint64_t guid) const {
-  std::optional<GrantedDevice> device = LeastGranted(initial_, guid);
-  if (!device) device = LeastGranted(Present(), guid);
-  if (device) return *device;
-  GrantedDevice unlisted;  // it has no uverbs node
-  unlisted.name = absl::StrFormat("%016x", guid);
-  return unlisted;
+bool RdmaGrant::ShowsFolder(uint64_t inode) const {
+  const std::string name = host::DeviceOfFolder(inode, sysfs_);
+  return !name.empty() && ShowsName(name);
+}
+
+GrantedDevice RdmaGrant::FindByGuid(uint64_t guid, uint32_t index) const {
+  {
+    const std::lock_guard lock(by_index_->mutex);
+    const auto known = by_index_->devices.find(index);
+    if (known != by_index_->devices.end() && host::IsUnchanged(known->second)) return known->second;
+  }
+  std::vector<GrantedDevice> devices = Present();
+  std::erase_if(devices, [&](const GrantedDevice& one) { return one.guid != guid; });
+  if (devices.size() > 1) {
+    const std::string name = host::DeviceName(index);
+    std::erase_if(devices, [&](const GrantedDevice& one) { return one.name != name; });
+  }
+  if (devices.empty()) {  // it has gone, or has no uverbs node
+    RdmaDevice unlisted;
+    unlisted.name = absl::StrFormat("%016x", guid);
+    return With(unlisted, Match(unlisted) | (is_container_ ? policy::kContainerSpec : 0));
+  }
+  const std::lock_guard lock(by_index_->mutex);
+  return by_index_->devices[index] = devices[0];
 }
 
 }  // namespace rdmashim::grant

@@ -1,57 +1,75 @@
 // Which of the host's RDMA devices the sandbox may use.
 #pragma once
 
-#include <sys/types.h>
-
-#include <algorithm>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "host/rdma_devices.h"
+#include "policy/layers.h"
 
 namespace rdmashim::grant {
 
 struct GrantedDevice : host::RdmaDevice {
-  bool granted = false;
+  // Whether every layer allows it, those in audit mode too.
+  [[nodiscard]] bool granted() const { return refused_by == 0; }
+
+  policy::LayerSet refused_by = 0;
+  bool hidden = false;  // one of those enforces
 };
 
+// The layers' lists are matched against the devices that the host has at the start. That hardware
+// then keeps its verdict, under whatever name or number it has later: a driver that restarts can
+// give one tenant's name to another's NIC. Hardware that appears later is matched then.
+//
+// Thread-safe.
 class RdmaGrant {
  public:
-  using Patterns = std::vector<std::string>;
-
-  // A device is granted if each list has a name, glob or PCI address that matches it. Lists are
-  // matched now, so renaming a device later gains nothing. With no list at all, every device is
-  // granted, also those that appear later.
-  // `nodes` is one more list, of node numbers.
-  explicit RdmaGrant(const std::vector<Patterns>& lists, std::string sysfs = "/sys",
+  // A container has only the devices whose numbers were in `nodes` at the start.
+  explicit RdmaGrant(policy::Layers layers, std::string sysfs = "/sys",
                      const std::optional<std::vector<dev_t>>& nodes = std::nullopt);
 
   // One message for each pattern that matches no device.
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
-
-  [[nodiscard]] bool restricted() const { return restricted_; }
-  [[nodiscard]] bool empty() const {
-    return restricted_ && std::ranges::none_of(initial_, &GrantedDevice::granted);
-  }
+  // Whether any device could be refused, and whether any could be hidden.
+  [[nodiscard]] bool restricted() const;
+  [[nodiscard]] bool hides() const;
+  [[nodiscard]] bool HidesAll() const;
+  // Whether a list could match a device that the host did not have at the start.
+  [[nodiscard]] bool ExpectsMore() const { return expects_more_; }
 
   // The host's devices when the sandbox began, and at present.
   [[nodiscard]] const std::vector<GrantedDevice>& initial() const { return initial_; }
   [[nodiscard]] std::vector<GrantedDevice> Present() const;
 
   [[nodiscard]] std::optional<GrantedDevice> Find(dev_t number) const;
-
-  [[nodiscard]] bool GrantsName(const std::string& name) const;
-
-  // rdma_cm names devices by GUID. One that a hidden device shares does not count as granted.
-  [[nodiscard]] GrantedDevice FindByGuid(uint64_t guid) const;
+  [[nodiscard]] bool ShowsName(const std::string& name) const;
+  // `inode` is that of a folder in one of /sys/class/infiniband*.
+  [[nodiscard]] bool ShowsFolder(uint64_t inode) const;
+  // As rdma_cm names a device. Several may share a GUID; the kernel's index tells those apart.
+  [[nodiscard]] GrantedDevice FindByGuid(uint64_t guid, uint32_t index) const;
 
  private:
+  // The kernel does not reuse an index.
+  struct ByIndex {
+    std::mutex mutex;
+    std::map<uint32_t, GrantedDevice> devices;
+  };
+
+  [[nodiscard]] GrantedDevice With(const host::RdmaDevice& device, policy::LayerSet refused) const;
+  [[nodiscard]] policy::LayerSet Match(const host::RdmaDevice& device) const;
   [[nodiscard]] GrantedDevice Judge(const host::RdmaDevice& device) const;
+
+  policy::Layers layers_;
   std::string sysfs_;
-  bool restricted_;
+  bool is_container_;
+  bool expects_more_ = false;
   std::vector<GrantedDevice> initial_;
   std::vector<std::string> warnings_;
+  std::shared_ptr<ByIndex> by_index_ = std::make_shared<ByIndex>();
 };
 
 }  // namespace rdmashim::grant

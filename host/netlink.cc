@@ -120,6 +120,13 @@ Answer AskKernel(unsigned command, bool dump, const Attributes& attributes) {
   }
 }
 
+std::string DeviceName(uint32_t device_index) {
+  const Answer answer = AskKernel(RDMA_NLDEV_CMD_GET, false,
+                                  Attributes().Add(RDMA_NLDEV_ATTR_DEV_INDEX, device_index));
+  if (answer.messages.empty()) return "";
+  return Attributes::Parse(answer.messages[0].body).Text(RDMA_NLDEV_ATTR_DEV_NAME);
+}
+
 std::optional<pid_t> QpCreator(uint32_t device_index, uint32_t port, uint32_t qp_number) {
   const Answer answer = AskKernel(RDMA_NLDEV_CMD_RES_QP_GET, false,
                                   Attributes()

@@ -64,6 +64,9 @@ struct Answer {
 
 Answer AskKernel(unsigned command, bool dump, const Attributes& attributes);
 
+// Empty if there is no such device.
+std::string DeviceName(uint32_t device_index);
+
 // The thread that created a QP on this port, if both still exist and the thread is in this PID
 // namespace.
 std::optional<pid_t> QpCreator(uint32_t device_index, uint32_t port, uint32_t qp_number);

@@ -51,7 +51,8 @@ std::optional<RdmaDevice> ReadRdmaDevice(const std::string& node, const std::str
                     .pci_address = BaseName(function),
                     .function = function,
                     .folder = device,
-                    .iwarp = ReadAttribute(device + "/node_type").ends_with("RNIC")};
+                    .iwarp = ReadAttribute(device + "/node_type").ends_with("RNIC"),
+                    .inode = InodeOf(device)};
 }
 
 std::vector<RdmaDevice> ListRdmaDevices(const std::string& root) {
@@ -63,6 +64,19 @@ std::vector<RdmaDevice> ListRdmaDevices(const std::string& root) {
   }
   std::ranges::sort(devices, {}, &RdmaDevice::name);
   return devices;
+}
+
+bool IsUnchanged(const RdmaDevice& device) { return InodeOf(device.folder) == device.inode; }
+
+std::string DeviceOfFolder(uint64_t inode, const std::string& root) {
+  for (const std::string kind : {"", "_verbs", "_mad"}) {
+    const std::string folder = absl::StrCat(root, "/class/infiniband", kind, "/");
+    for (const std::string& name : ListFolder(folder)) {
+      if (InodeOf(folder + name) != inode) continue;
+      return kind.empty() ? name : ReadAttribute(folder + name + "/ibdev");
+    }
+  }
+  return "";
 }
 
 std::optional<dev_t> CmNodeNumber(const std::string& root) {

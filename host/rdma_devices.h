@@ -21,12 +21,19 @@ struct RdmaDevice {
   std::string function;     // its canonical folder; likewise
   std::string folder;       // in /sys/class/infiniband
   bool iwarp = false;
+  uint64_t inode =
+      0;  // of `folder`: a rename keeps it, and a device that is made again gets a new one
 };
 
 std::optional<RdmaDevice> ReadRdmaDevice(const std::string& node, const std::string& root);
 
 // Sorted by name. A device that vanishes meanwhile is left out.
 std::vector<RdmaDevice> ListRdmaDevices(const std::string& root = "/sys");
+
+// Whether it has been neither renamed nor removed since it was read.
+bool IsUnchanged(const RdmaDevice& device);
+// The name of the device whose own, uverbs or umad folder has this inode; empty if there is none.
+std::string DeviceOfFolder(uint64_t inode, const std::string& root);
 
 // The number of /dev/infiniband/rdma_cm, if its module is loaded.
 std::optional<dev_t> CmNodeNumber(const std::string& root = "/sys");

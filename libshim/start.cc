@@ -13,6 +13,7 @@
 
 #include "libshim/next.h"
 
+#include <algorithm>
 #include "base/exit_status.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
@@ -40,6 +41,22 @@ const char* Variable(char** environment, std::string_view name) {
 }
 
 using Path = std::array<char, PATH_MAX + 64>;
+
+// Makes a relative RDMASHIM_POLICY absolute, in the environment too, so that it means the same to a
+// descendant in another folder.
+const char* MakeAbsolute(char** environment, const char* policy) {
+  constexpr std::string_view kName = "RDMASHIM_POLICY=";
+  static constinit std::array<char, PATH_MAX> entry{};
+  char* const value = std::ranges::copy(kName, entry.begin()).out;
+  const size_t room = entry.size() - kName.size();
+  const Result size = policy[0] == '/' ? -1 : Syscall(SYS_getcwd, value, room);
+  if (size <= 0 || static_cast<size_t>(size) + strlen(policy) >= room) return policy;
+  value[size - 1] = '/';
+  std::copy_n(policy, strlen(policy) + 1, value + size);
+  while (*environment != policy - kName.size()) ++environment;
+  *environment = entry.data();
+  return value;
+}
 
 // The command stands beside the library in a build tree, and at a fixed distance once installed.
 void FindCommand(Path& path) {
@@ -79,8 +96,11 @@ void FindCommand(Path& path) {
   verbs::Text error;
   UniqueFd rules;
   if (sandbox::IsConfined()) {
-    if (!sandbox::JoinSandbox(policy, rules, error)) Stop(error.view());
+    if (!sandbox::JoinSandbox(policy, sandbox::Named::kMaybeInherited, rules, error))
+      Stop(error.view());
+    if (policy != nullptr) MakeAbsolute(environment, policy);
   } else {
+    if (policy != nullptr) policy = MakeAbsolute(environment, policy);
     Path command{};
     FindCommand(command);
     const std::array<const char*, 2> arguments = {"--policy", policy};

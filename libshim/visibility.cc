@@ -19,6 +19,7 @@
 #include "libshim/device_fds.h"
 #include "libshim/result.h"
 #include "libshim/user_memory.h"
+#include "sandbox/enter.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -46,7 +47,7 @@ bool Judge(int folder, const char* path) {
     return Call{.op = protocol::Op::kLookupNode, .operand = status.st_rdev}.Ask() == -ENOENT;
   }
   ShortPath canonical;
-  return view->Hides(PathOf(found.get(), canonical));
+  return view->Hides(PathOf(found.get(), canonical), sandbox::ShowsNewFolder);
 }
 
 using Gid = std::array<uint8_t, 16>;

@@ -48,11 +48,11 @@ absl::Status CheckImage(const std::string& root) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<policy::PolicyFile> PolicyOf(const OciSpec& spec) {
+absl::StatusOr<policy::PolicyFiles> PolicyOf(const OciSpec& spec) {
   const absl::StatusOr<std::string> name = spec.PolicyName();
   if (!name.ok()) return name.status();
   return policy::LoadPolicy(
-      name->empty() ? "" : absl::StrCat("/etc/rdmashim/policies/", *name, ".toml"));
+      {name->empty() ? "" : absl::StrCat("/etc/rdmashim/policies/", *name, ".toml")});
 }
 
 // Libraries find their devices by stat. These are the real numbers in a mount where none opens.
@@ -72,7 +72,7 @@ absl::Status AddInertNodes(const std::string& folder, const std::vector<host::Ho
 std::vector<std::string> HiddenFolders(const broker::Config& config) {
   std::vector<std::string> folders = config.hidden_functions;
   for (const grant::GrantedDevice& device : config.grant.rdma.initial()) {
-    if (config.hides_devices() && !device.granted) {
+    if (device.hidden) {
       folders.push_back(Canonical(device.folder));
     }
   }
@@ -119,7 +119,7 @@ absl::Status StartBroker(Container container) {
 }
 
 absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<host::HostNode>& nodes) {
-  const absl::StatusOr<policy::PolicyFile> policy = PolicyOf(spec);
+  const absl::StatusOr<policy::PolicyFiles> policy = PolicyOf(spec);
   if (!policy.ok()) return policy.status();
   broker::Options options = {.narrowing = {.nodes = nodes}};
   const absl::StatusOr<broker::Config> config = broker::Configure(*policy, options);

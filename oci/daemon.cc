@@ -193,7 +193,8 @@ void RunContainerDaemon(Container container) {
   // Before Begin enters the container's namespaces, where the host could reach neither of these.
   const std::string id = audit::NewSandboxId();
   UniqueFd status_server = audit::ListenForStatus(id);
-  absl::StatusOr<std::optional<audit::AuditLog>> log = audit::OpenAuditLog(container.policy.policy);
+  absl::StatusOr<std::optional<audit::AuditLog>> log =
+      audit::OpenAuditLog(container.policy.layers.settings());
   absl::StatusOr<broker::Config> config =
       log.ok() ? Begin(container, request.container) : log.status();
   ContainerReply reply{};

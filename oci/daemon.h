@@ -32,7 +32,7 @@ struct Container {
   bool keeps_folder;
   UniqueFd lock;  // on the folder, for as long as the broker lives
   UniqueFd server;
-  policy::PolicyFile policy;
+  policy::PolicyFiles policy;
   broker::Options options;
   protocol::Confinement confinement;
   uint64_t capabilities;  // the container's bounding set

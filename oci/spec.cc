@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/capabilities.h"
 #include "base/json_integer.h"
+#include "policy/policy_file.h"
 
 namespace rdmashim::oci {
 namespace {
@@ -249,12 +250,7 @@ absl::StatusOr<std::string> OciSpec::PolicyName() const {
   const Json annotations = Field(json_, "annotations", Json::object());
   if (!annotations.contains("rdmashim.policy")) return "";
   std::string name = Text(annotations, "rdmashim.policy");
-  const auto plain = [](char letter) {
-    return absl::ascii_isalnum(letter) || absl::StrContains("-_.", letter);
-  };
-  if (!name.empty() && name.size() <= 100 && name[0] != '.' && std::ranges::all_of(name, plain)) {
-    return name;
-  }
+  if (policy::IsPlainName(name)) return name;
   return Refuse(absl::StrCat("the annotation rdmashim.policy is \"",
                              absl::CEscape(name.substr(0, 100)),
                              "\"; give it a policy's name, of letters, digits, '-', '_' and '.'"));

@@ -1,10 +1,10 @@
 #include "policy/explain.h"
 
+#include <algorithm>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
-#include "policy/ceiling.h"
 #include "policy/types.h"
 #include "policy/values.h"
 
@@ -15,17 +15,9 @@ std::string Quoted(uint32_t qp_types) {
   return "\"" + absl::StrJoin(WordsIn(qp_types, kQpTypeWords), "\", \"") + "\"";
 }
 
-}  // namespace
-
-std::string Explain(const Policy& policy, const Need& need) {
-  const KeyRow& row = RowOf(need.key);
+std::string ExplainOwn(const Policy& policy, const Need& need) {
   const std::string key = NameOf(need.key);
   const std::string value = ValueOf(need);
-  if (row.IsFixed()) return absl::Substitute(std::string(row.text), key, value);
-  if (policy.ceiling && !policy.ceiling->Allows(need)) {
-    return absl::StrCat(key, " of the site's ceiling ", kCeilingPath, " does not allow ", value,
-                        "; ask its administrator");
-  }
   // These two defaults follow from other things, so the file alone does not show why they refuse.
   const bool set_in_file = policy[need.key].set_in_file;
   if (need.key == Key::kDmabuf && !set_in_file) {
@@ -35,23 +27,65 @@ std::string Explain(const Policy& policy, const Need& need) {
     return absl::StrCat("\"", value, "\" QPs would get round the policy's path rules; to allow ",
                         "them all the same, name them in ", key);
   }
-  const bool words = row.syntax.type == Type::kWords;
+  const bool words = RowOf(need.key).syntax.type == Type::kWords;
   return absl::Substitute(TypeOf(need.key).refusal, key,
                           words ? absl::StrReplaceAll(value, {{"|", "\" or \""}}) : value,
                           ValueOf({.key = need.key, .value = policy[need.key].number})) +
          (need.self ? ", or \"self\"" : "");
 }
 
-std::vector<std::string> Notes(const Policy& policy) {
-  std::vector<std::string> notes;
-  if (policy.ceiling) {
-    notes.push_back(absl::StrCat("the ceiling ", kCeilingPath, " bounds each list as well"));
+std::string NameOfSiteLayer(const Layer& layer) {
+  return (layer.kind == Layer::Kind::kCeiling ? "the site's ceiling " : "the tenant's policy ") +
+         layer.path;
+}
+
+void AddNotesOnLayers(const Layers& layers, std::vector<std::string>& notes) {
+  for (const Layer& layer : layers.all()) {
+    if (layer.kind >= Layer::Kind::kJob) continue;
+    notes.push_back(NameOfSiteLayer(layer) +
+                    (layer.policy.enforce() ? " bounds each list as well"
+                                            : " is in audit mode: what it forbids is only logged"));
   }
-  if (!policy.enforce()) {
+  const Policy& job = layers.job().policy;
+  if (!job.enforce()) {
     notes.emplace_back("mode is \"audit\": what the rules forbid is logged and allowed");
   }
+  if (!job.audit_file().empty() && job.audit_file() != layers.settings().audit_file()) {
+    notes.push_back("audit.file has no effect, as the site sends every record to " +
+                    layers.settings().audit_file());
+  }
+}
+
+}  // namespace
+
+std::string Explain(const Layers& layers, const Need& need) {
+  const KeyRow& row = RowOf(need.key);
+  const std::string key = NameOf(need.key);
+  const std::string value = ValueOf(need);
+  if (row.IsFixed()) return absl::Substitute(std::string(row.text), key, value);
+  const Layer* layer = layers.Deciding(need);
+  if (layer == nullptr) {
+    return absl::StrCat(key, " has only the container's devices, and not ", value,
+                        "; use one of those");
+  }
+  if (layer->kind < Layer::Kind::kJob) {
+    return absl::StrCat(key, " of ", NameOfSiteLayer(*layer), " does not allow ", value,
+                        "; ask its administrator");
+  }
+  const std::string source = layer->kind == Layer::Kind::kOptions ? "--device or --gpu"
+                             : layer->path.empty()                ? "the default policy"
+                                                                  : layer->path;
+  return absl::StrCat(ExplainOwn(layer->policy, need), " (", source, ")");
+}
+
+std::vector<std::string> Notes(const Layers& layers) {
+  std::vector<std::string> notes;
+  AddNotesOnLayers(layers, notes);
+  const Policy& policy = layers.settings();
+  const bool names_types = std::ranges::any_of(
+      layers.all(), [](const Layer& layer) { return layer.policy[Key::kQpTypes].set_in_file; });
   const uint64_t unconnected = policy[Key::kQpTypes].number & kUnconnectedTypes;
-  if (policy.RestrictsPaths() && !policy[Key::kQpTypes].set_in_file) {
+  if (policy.RestrictsPaths() && !names_types) {
     notes.push_back(Quoted(kUd | kDriverType) +
                     " QPs are off, as they would get round the path rules; name them in "
                     "rdma.qp_types to have them all the same");

@@ -57,15 +57,15 @@ struct Syntax {
 // The default of a key that bounds nothing while the file leaves it out.
 inline constexpr std::optional<uint64_t> kUnbounded;
 
-// What a job's value becomes under the site's ceiling. A need is put to both layers in any case, so
+// What a layer's value becomes under the layer above. A need is put to each layer in any case, so
 // this matters to the code that reads a value directly.
 enum class Combine : uint8_t {
-  kJobValue,   // the job's, unchanged
-  kInherit,    // the ceiling's if the job has none: "self" and prefixes do not intersect simply
+  kLowest,     // the lower one's, unchanged
+  kInherit,    // the upper one's if the lower has none: "self", globs and prefixes do not intersect
   kIntersect,  // what both allow
-  // These two apply even if the ceiling is in audit mode.
-  kOnIfEither,    // on if either has it on
-  kCeilingValue,  // the ceiling's, if it has one
+  // These two apply even if the upper layer is in audit mode.
+  kOnIfEither,  // on if either has it on
+  kTopmost,     // the upper one's, if it has one
 };
 
 // What `rdmashim learn` writes.

@@ -1,7 +1,7 @@
-// The keys of the policy file, a row each. The reader, the ceiling, the verdict, the messages,
+// The keys of the policy file, a row each. The reader, the layers, the verdict, the messages,
 // `check` and `learn` all work from this table. Two defaults also depend on other things: a path
 // rule narrows that of rdma.qp_types (ParsePolicy), and gpu.dmabuf is off if no NIC is granted
-// (grant::ApplyDmabufDefault). docs/policy.md is the reference for users.
+// (grant/grant.cc). docs/policy.md is the reference for users.
 #pragma once
 
 #include <algorithm>
@@ -65,16 +65,16 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
   // clang-format off
   return std::to_array<KeyRow>({
       // key, name, type, default,
-      //     under a ceiling, in `learn`, errno, comment
+      //     under a layer, in `learn`, errno, comment
       {Key::kVersion, "version", {kVersion}, 1,
-           kJobValue, kNothing, 0},
+           kLowest, kNothing, 0},
       {Key::kMode, "mode", {kChoice, kModes}, 1,
-           kOnIfEither, kNothing, 0},
+           kLowest, kNothing, 0},
       {Key::kAccept, "accept", {kAccept, kGuarantees}, 0,
            kIntersect, kNothing, 0},
 
       {Key::kDevices, "rdma.devices", {kDeviceNames}, kUnbounded,
-           kJobValue, kUsedOrProbed, ENODEV,
+           kInherit, kUsedOrProbed, ENODEV,
            "The devices that the run worked with. Others do not exist."},
       {Key::kQpTypes, "rdma.qp_types", {kWords, kQpTypeWords}, kRc | kUc | kUd | kXrc | kDriverType,
            kIntersect, kUsed, EOPNOTSUPP,
@@ -116,7 +116,7 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
            kIntersect, kNothing, ENOENT},
 
       {Key::kAuditFile, "audit.file", {kLogFile}, kUnbounded,
-           kCeilingValue, kNothing, 0},
+           kTopmost, kNothing, 0},
       {Key::kAuditRecord, "audit.record", {kChoice, kRecordChoices}, 0,
            kOnIfEither, kNothing, 0},
 
@@ -138,19 +138,19 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
            kUnbounded, kIntersect, kPeak, ENOMEM},
 
       {Key::kGpuDevices, "gpu.devices", {kGpuIds}, kUnbounded,
-           kJobValue, kUsed, ENOENT,
+           kInherit, kUsed, ENOENT,
            "The GPUs that it opened. CUDA opens all that it can see."},
       {Key::kGpuCapabilities, "gpu.capabilities", {kWords, kCapabilityWords}, nvidia::kAny,
            kIntersect, kUsed, EOPNOTSUPP},
 
       {Key::kWindow, "sealed_window", {kFixed}, 0,
-           kJobValue, kNothing, EACCES,
+           kLowest, kNothing, EACCES,
            "the range overlaps rdmashim's sealed window; register only the program's memory"},
       {Key::kForeignQp, "foreign_qp", {kFixed}, 0,
-           kJobValue, kNothing, EACCES,
+           kLowest, kNothing, EACCES,
            "no live thread of this sandbox made QP $1; connect one of the program's own"},
       {Key::kProtocol, "protocol", {kFixed}, 0,
-           kJobValue, kNothing, EACCES,
+           kLowest, kNothing, EACCES,
            "the call breaks the protocol between the shim and the broker"},
   });
   // clang-format on

@@ -21,6 +21,9 @@ inline constexpr std::array<uint8_t, kKeyCount> kErrors = [] {
   return errors;
 }();
 
+// Some of a sandbox's layers, a bit for each; see layers.h.
+using LayerSet = uint32_t;
+
 // Which fields count depends on the key's Type. It does not own its strings.
 struct Need {
   Key key = Key::kCount;
@@ -31,9 +34,8 @@ struct Need {
   bool self = false;   // the peer is one of the granted ports
   bool probe = false;  // a library is only looking, so a refusal is silent
   int error = 0;       // if not the key's own
-  // For a device or GPU of the host: whether the sandbox has it. That was settled at the start,
-  // from more than the policy, and a later rename must not change it.
-  std::optional<bool> granted{};
+  // For a device or GPU of the host, the grant has settled this, so that a rename cannot change it.
+  std::optional<LayerSet> refused_by{};
 
   [[nodiscard]] constexpr int Error() const {
     return error != 0 ? error : kErrors[static_cast<size_t>(key)];

@@ -10,11 +10,25 @@ Policy::Policy() {
   }
 }
 
+Policy Policy::AllowingAll() {
+  Policy policy;
+  for (const KeyRow& row : kKeys) {
+    if (row.syntax.type == Type::kWords) policy[row.key].number = UINT32_MAX;
+    if (row.syntax.type == Type::kSwitch) policy[row.key].number = 1;
+  }
+  return policy;
+}
+
 bool Policy::Allows(const Need& need) const {
-  const auto allows = [&](const Value& value) {
-    return value.unbounded || TypeOf(need.key).allows(value, need);
+  const auto allows = [this](const Need& one) {
+    const Value& value = (*this)[one.key];
+    return value.unbounded || TypeOf(one.key).allows(value, one);
   };
-  return allows((*this)[need.key]) && (!ceiling || allows((*ceiling)[need.key]));
+  // An address of the port that `sources` withholds is another tenant's, and so not "self".
+  if (need.self && need.address && !allows({.key = Key::kSources, .address = need.address})) {
+    return allows({.key = need.key, .address = need.address});
+  }
+  return allows(need);
 }
 
 bool Policy::ListsAddressesOrNumbers() const {

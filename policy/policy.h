@@ -1,9 +1,8 @@
-// A whole policy, as the broker and the command hold it. docs/policy.md is the reference.
+// One policy file, as the broker and the command hold it. docs/policy.md is the reference.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -29,11 +28,12 @@ class Policy {
  public:
   // The default policy.
   Policy();
+  static Policy AllowingAll();
 
   const Value& operator[](Key key) const { return values_[static_cast<size_t>(key)]; }
   Value& operator[](Key key) { return values_[static_cast<size_t>(key)]; }
 
-  // Whether this policy and its ceiling both do. Fixed rules allow nothing.
+  // Fixed rules allow nothing.
   [[nodiscard]] bool Allows(const Need& need) const;
 
   // Whether the key bounds anything.
@@ -61,8 +61,6 @@ class Policy {
 
   // The part that the shim can judge by.
   [[nodiscard]] RequestRules ToRequestRules() const;
-
-  std::shared_ptr<const Policy> ceiling;  // which has none itself
 
  private:
   std::array<Value, kKeyCount> values_;

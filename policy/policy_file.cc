@@ -2,22 +2,62 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <filesystem>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/fingerprint.h"
-#include "policy/ceiling.h"
+#include "base/printable.h"
 #include "policy/reader.h"
 
 namespace rdmashim::policy {
 namespace {
 
+constexpr auto kTenantKinds =
+    std::to_array<const char*>({"namespace", "account", "partition", "qos", "user"});
+
 uint64_t HashOf(const std::string& text) { return Fingerprint(text.data(), text.size()); }
 
-absl::StatusOr<PolicyFile> ReadPolicy(const std::string& path) {
-  const absl::StatusOr<std::string> text = path.empty() ? "" : ReadPolicyText(path);
+// One that is there and cannot be read, such as a dangling link, must stop everything.
+bool MayExist(const std::string& path) {
+  struct stat status {};
+  return lstat(path.c_str(), &status) == 0 || errno != ENOENT;
+}
+
+absl::StatusOr<std::string> TenantPath(const std::string& tenant) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(tenant, absl::MaxSplits('/', 1));
+  if (std::ranges::count(kTenantKinds, parts.first) != 0 && IsPlainName(parts.second)) {
+    return absl::StrCat("/etc/rdmashim/tenants/", tenant, ".toml");
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "\"", Printable(tenant), "\" is no tenant; write KIND/NAME, where KIND is one of ",
+      absl::StrJoin(kTenantKinds, ", ")));
+}
+
+// The layers from the top, not yet read.
+absl::StatusOr<std::vector<Layer>> FindLayers(const PolicySources& sources) {
+  std::vector<Layer> layers;
+  if (MayExist(kCeilingPath)) layers.push_back({Layer::Kind::kCeiling, kCeilingPath, {}});
+  for (const std::string& tenant : sources.tenants) {
+    const absl::StatusOr<std::string> path = TenantPath(tenant);
+    if (!path.ok()) return path.status();
+    if (MayExist(*path)) layers.push_back({Layer::Kind::kTenant, *path, {}});
+  }
+  layers.push_back({Layer::Kind::kJob, sources.job, {}});
+  if (layers.size() < Layers::kMost) return layers;
+  return absl::InvalidArgumentError("there are too many tenants' files; name fewer tenants");
+}
+
+// Returns the hash of its text.
+absl::StatusOr<uint64_t> ReadLayer(Layer& layer) {
+  const absl::StatusOr<std::string> text = layer.path.empty() ? "" : ReadPolicyText(layer.path);
   if (!text.ok()) return text.status();
-  absl::StatusOr<Policy> policy = ParsePolicy(*text, path);
+  absl::StatusOr<Policy> policy = ParsePolicy(*text, layer.path);
   if (!policy.ok()) return policy.status();
   // The broker changes to /, where a relative path would name another file.
   std::error_code error;
@@ -27,36 +67,50 @@ absl::StatusOr<PolicyFile> ReadPolicy(const std::string& path) {
   if (error) {
     return absl::ErrnoToStatus(error.value(), "cannot place audit.file; give an absolute path");
   }
-  return PolicyFile{*std::move(policy),
-                    path,
-                    absl::StrFormat("%016x", HashOf(*text)),
-                    {HashOf(path), HashOf(*text)}};
+  layer.policy = *std::move(policy);
+  return HashOf(*text);
 }
 
 }  // namespace
 
-absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path, bool learning) {
-  // One that is there and cannot be read, such as a dangling link, stops everything.
-  struct stat status {};
-  const bool has_ceiling = lstat(kCeilingPath, &status) == 0 || errno != ENOENT;
-  absl::StatusOr<PolicyFile> file =
-      ReadPolicy(path.empty() && has_ceiling && !learning ? kCeilingPath : path);
-  if (!file.ok()) return file;
-  for (const KeyRow& row : kKeys) {
-    if (row.syntax.type != Type::kSwitch && row.syntax.type != Type::kWords) continue;
-    Value& value = file->policy[row.key];
-    if (learning) {
-      value = {.set_in_file = row.syntax.type == Type::kSwitch, .number = UINT32_MAX};
-    } else if (path.empty()) {
-      // What the default policy leaves out must be asked for, also where the ceiling has it.
-      value.number &= *row.default_value;
-    }
+bool IsPlainName(const std::string& name) {
+  const auto plain = [](char letter) {
+    return absl::ascii_isalnum(letter) || absl::StrContains("-_.", letter);
+  };
+  return !name.empty() && name.size() <= 100 && name[0] != '.' && std::ranges::all_of(name, plain);
+}
+
+absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources) {
+  absl::StatusOr<std::vector<Layer>> found = FindLayers(sources);
+  if (!found.ok()) return found.status();
+  std::vector<Layer>& layers = *found;
+  std::vector<uint64_t> hashes;
+  for (Layer& layer : layers) {
+    const absl::StatusOr<uint64_t> hash = ReadLayer(layer);
+    if (!hash.ok()) return hash.status();
+    hashes.push_back(*hash);
   }
-  if (!has_ceiling || file->path == kCeilingPath) return file;
-  absl::StatusOr<PolicyFile> ceiling = ReadPolicy(kCeilingPath);
-  if (!ceiling.ok()) return ceiling;
-  Narrow(file->policy, std::move(ceiling->policy));
-  return file;
+
+  Policy& job = layers.back().policy;
+  const bool has_only_ceiling =
+      sources.job.empty() && !sources.learning && layers[0].kind == Layer::Kind::kCeiling;
+  if (has_only_ceiling) {
+    // The default policy has no opinion on these.
+    for (const Key key : {Key::kAccept, Key::kDmabuf}) {
+      if (layers[0].policy[key].number != 0) job[key] = layers[0].policy[key];
+    }
+  } else if (sources.learning) {
+    const Value accept = job[Key::kAccept];
+    job = Policy::AllowingAll();
+    job[Key::kAccept] = accept;
+    job[Key::kDmabuf].set_in_file = true;
+  }
+  const size_t named = has_only_ceiling ? 0 : layers.size() - 1;
+  const std::string path = layers[named].path;
+  return PolicyFiles{Layers(std::move(layers)),
+                     path,
+                     absl::StrFormat("%016x", hashes[named]),
+                     {HashOf(path), hashes[named]}};
 }
 
 }  // namespace rdmashim::policy

@@ -1,23 +1,34 @@
-// Finds and reads the policy that a sandbox is under.
+// Finds and reads the files that a sandbox's layers come from.
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "policy/policy.h"
+#include "policy/layers.h"
 
 namespace rdmashim::policy {
 
-struct PolicyFile {
-  Policy policy;
-  std::string path;
-  std::string hash;                    // of the text
-  std::vector<uint64_t> fingerprints;  // of the path and of the text
+inline constexpr const char* kCeilingPath = "/etc/rdmashim/policy.toml";
+
+struct PolicySources {
+  std::string job{};                   // a path; empty for the default policy
+  std::vector<std::string> tenants{};  // each as KIND/NAME; it need have no file
+  bool learning = false;               // the job's own layer allows everything
 };
 
-// Under the site's ceiling, if there is one. With no path, the ceiling or else the default policy.
-absl::StatusOr<PolicyFile> LoadPolicy(const std::string& path, bool learning = false);
+struct PolicyFiles {
+  Layers layers;
+  // Records and reports name the job's file or, if it has none, the ceiling.
+  std::string path{};
+  std::string hash{};  // of the text
+  // By which a nested launch names a policy that holds already.
+  std::vector<uint64_t> fingerprints{};
+};
+
+absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources);
+
+// Whether it can name a file in /etc/rdmashim: letters, digits, '-', '_' and '.', but no '.' first.
+bool IsPlainName(const std::string& name);
 
 }  // namespace rdmashim::policy

@@ -102,12 +102,6 @@ absl::Status ReadSize(const KeyRow& /*row*/, Text text, Draft& draft) {
 
 void CommonBits(Value& ours, const Value& theirs) { ours.number &= theirs.number; }
 
-void BothOn(Value& ours, const Value& theirs) {
-  CommonBits(ours, theirs);
-  // Or a default that depends on the host, as gpu.dmabuf's does, would turn it on again.
-  ours.set_in_file |= theirs.number == 0;
-}
-
 void CommonAccepted(Value& ours, const Value& theirs) {
   CommonBits(ours, theirs);
   std::erase_if(ours.entries, [&](Text version) { return !ListsDriver(theirs, version); });
@@ -198,6 +192,9 @@ bool TakeAddress(Text text, Need& need) {
 
 constexpr const char* kLacksText = "$0 does not have \"$1\"; to allow this, add it";
 constexpr const char* kLacksNumber = "$0 does not have $1; to allow this, add it";
+// The remedy is never to add it: it may be another tenant's.
+constexpr const char* kLacksDevice =
+    "$0 leaves out $1; use a device that `rdmashim topo` lists in this sandbox";
 constexpr const char* kIsOff = "$0 is off; to allow this, set it to true";
 constexpr const char* kOverLimit =
     "the sandbox's quota $0 is $2, and this would make $1; free some, or raise it";
@@ -209,9 +206,9 @@ constexpr auto kTypes = std::to_array<TypeRow>({
     {Type::kAccept, Form::kList, Shown::kNothing, true, ReadAccepted, CommonAccepted},
     {Type::kLogFile, Form::kString, Shown::kNothing, true, ReadLogFile, nullptr},
     {Type::kDeviceNames, Form::kList, Shown::kEntries, true, ReadDevice, nullptr,
-         HasDevice, ShowDevice, TakeDevice, kLacksText},
+         HasDevice, ShowDevice, TakeDevice, kLacksDevice},
     {Type::kGpuIds, Form::kList, Shown::kEntries, false, ReadGpu, nullptr,
-         HasGpu, ShowNumber, TakeNumber, kLacksNumber},
+         HasGpu, ShowNumber, TakeNumber, kLacksDevice},
     {Type::kWords, Form::kList, Shown::kWords, true, ReadWord, CommonBits,
          HasWord, ShowWords, TakeWords, kLacksText},
     {Type::kPeers, Form::kList, Shown::kEntries, true, ReadAddress, nullptr,
@@ -222,7 +219,7 @@ constexpr auto kTypes = std::to_array<TypeRow>({
          HasPkey, ShowPkey, TakeNumber, kLacksNumber},
     {Type::kNumbers, Form::kList, Shown::kEntries, false, ReadNumber, CommonRanges,
          InRanges, ShowNumber, TakeNumber, kLacksNumber},
-    {Type::kSwitch, Form::kScalar, Shown::kBoolean, false, ReadWord, BothOn,
+    {Type::kSwitch, Form::kScalar, Shown::kBoolean, false, ReadWord, CommonBits,
          IsOn, ShowTrue, TakeNothing, kIsOff},
     {Type::kMostObjects, Form::kScalar, Shown::kNumber, false, ReadCount, Lower,
          WithinLimit, ShowNumber, TakeSize, kOverLimit},

@@ -26,14 +26,15 @@ void Needs::Append(Needs more) {
   silent_ |= more.silent_;
 }
 
-Verdict Judge(const Policy& policy, const Needs& needs) {
+Verdict Judge(const Layers& layers, const Needs& needs) {
   Verdict verdict = {.error = needs.failure()};
   for (const Need& need : needs.list()) {
-    if (need.granted ? *need.granted : policy.Allows(need)) continue;
-    if (policy.enforce() || RowOf(need.key).IsFixed()) {
+    const LayerSet refusing = layers.Refusing(need);
+    if (refusing == 0) continue;
+    if (layers.AnyEnforces(refusing) || RowOf(need.key).IsFixed()) {
       return {Outcome::kRefused, need, -need.Error()};
     }
-    // Go on, as a later need may break a fixed rule.
+    // Go on, as a later need may be refused.
     if (!need.probe && verdict.outcome == Outcome::kAllowed) {
       verdict.outcome = Outcome::kWouldRefuse;
       verdict.cause = need;

@@ -8,8 +8,8 @@
 
 #include "absl/container/inlined_vector.h"
 #include "base/result.h"
+#include "policy/layers.h"
 #include "policy/need.h"
-#include "policy/policy.h"
 
 namespace rdmashim::policy {
 
@@ -62,7 +62,7 @@ struct Verdict {
   Result error = 0;  // what the caller gets if the command does not run
 };
 
-// The first need that is not met decides. In audit mode only the fixed rules refuse.
-Verdict Judge(const Policy& policy, const Needs& needs);
+// The first need that an enforcing layer or a fixed rule refuses decides.
+Verdict Judge(const Layers& layers, const Needs& needs);
 
 }  // namespace rdmashim::policy

@@ -13,7 +13,7 @@ namespace rdmashim::protocol {
 
 // Raise it when a layout or a number that the shim shares with the broker changes. A shim and a
 // broker of different versions refuse to work together.
-inline constexpr uint16_t kVersion = 2;
+inline constexpr uint16_t kVersion = 3;
 
 // The ioctl request of every op but kSealed and kGpu. No driver uses this type byte with this size.
 inline constexpr uint32_t kCallRequest = 0x3ffffd01;
@@ -32,12 +32,13 @@ inline constexpr int kAsksForMemory = 0xd61;    // the broker may not read the c
 
 enum class Op : uint8_t {
   // Without a session.
-  kHello,       // kView, for a new image; operand: Fingerprint or 0. EXDEV: another policy
-  kLookupNode,  // operand: a device number. ENOENT: hidden. ENODEV: none of ours
-  kView,        // returns the memfd of a sysfs::View
-  kFlush,       // write the counts that the audit log still lacks
-  kOpenFile,    // fd: an O_PATH fd of a file that Landlock has no rule for; operand: open flags
-  kAttach,      // starts a session; returns the mailbox's memfd
+  kHello,         // kView, for a new image; operand: Fingerprint or 0. EXDEV: another policy
+  kLookupNode,    // operand: a device number. ENOENT: hidden. ENODEV: none of ours
+  kLookupFolder,  // operand: the inode of a device's folder in /sys. ENOENT: hidden
+  kView,          // returns the memfd of a sysfs::View
+  kFlush,         // write the counts that the audit log still lacks
+  kOpenFile,      // fd: an O_PATH fd of a file that Landlock has no rule for; operand: open flags
+  kAttach,        // starts a session; returns the mailbox's memfd
 
   // With a session.
   kWindow,      // returns the window's memfd

@@ -195,14 +195,16 @@ void FlushAuditLog() { Ask(protocol::Op::kFlush, 0); }
 
 UniqueFd FetchView() { return UniqueFd(Ask(protocol::Op::kView, 0)); }
 
-bool JoinSandbox(const char* policy, UniqueFd& view, Text& error) {
+bool ShowsNewFolder(uint64_t inode) { return Ask(protocol::Op::kLookupFolder, inode) == 0; }
+
+bool JoinSandbox(const char* policy, Named named, UniqueFd& view, Text& error) {
   const auto differs = [&](uint64_t fingerprint) {
     view = UniqueFd(Ask(protocol::Op::kHello, fingerprint));
     return !view && errno == EXDEV;
   };
-  // The same path joins even if the file has since been edited; another path must hold the same
-  // text.
-  if (differs(policy == nullptr ? 0 : Fingerprint(policy, strlen(policy))) &&
+  // A sandbox exports an absolute path. A relative one means another file in each folder.
+  const bool by_path = policy == nullptr || (named == Named::kMaybeInherited && policy[0] == '/');
+  if ((!by_path || differs(policy == nullptr ? 0 : Fingerprint(policy, strlen(policy)))) &&
       differs(FingerprintOfFile(policy))) {
     error.Add(
         "already in a sandbox, whose policy is not %s; name no policy to join it, or start "

@@ -33,9 +33,16 @@ void FlushAuditLog();
 // The memfd of the sandbox's sysfs::View. None if the broker is dead.
 UniqueFd FetchView();
 
+// A sysfs::View::ShowsNewFolder, which asks the broker.
+bool ShowsNewFolder(uint64_t inode);
+
+// A program image inherits RDMASHIM_POLICY, and the file may since have been edited or removed. One
+// that is named anew must have the text that the sandbox obeys.
+enum class Named : uint8_t { kMaybeInherited, kAnew };
+
 // Tells the broker that a new program image runs in this process. `policy` is the path of the
 // policy that the image was asked to run under, or null. Fails if that is not the sandbox's.
 // Gives what FetchView would, to save a call.
-bool JoinSandbox(const char* policy, UniqueFd& view, verbs::Text& error);
+bool JoinSandbox(const char* policy, Named named, UniqueFd& view, verbs::Text& error);
 
 }  // namespace rdmashim::sandbox

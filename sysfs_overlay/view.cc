@@ -43,29 +43,31 @@ std::string_view DeviceFolder(std::string_view path, std::string_view top) {
 
 View::Arrays View::arrays() const {
   const auto* inodes = reinterpret_cast<const uint64_t*>(this + 1);
-  const auto* gids = reinterpret_cast<const GidRange*>(inodes + kept_inodes);
+  const auto* gids = reinterpret_cast<const GidRange*>(inodes + kept_inodes + dropped_inodes);
   const auto* text = reinterpret_cast<const char*>(gids + gid_ranges);
   return {{inodes, kept_inodes},
+          {inodes + kept_inodes, dropped_inodes},
           {gids, gid_ranges},
           {text, top_bytes},
-          {text + top_bytes, kept_bytes},
-          {text + top_bytes + kept_bytes, hidden_bytes}};
+          {text + top_bytes, hidden_bytes}};
 }
 
-bool View::Keeps(std::string_view folder) const {
-  if (IsWithinAny(folder, arrays().kept)) return true;
+// Not by path, as names and numbers pass from one device to another.
+bool View::Keeps(std::string_view folder, ShowsNewFolder shows_new) const {
   std::array<char, 512> path{};
   struct stat status {};
   if (folder.size() >= path.size()) return false;
   std::memcpy(path.data(), folder.data(), folder.size());
-  return syscall(SYS_newfstatat, AT_FDCWD, path.data(), &status, 0) == 0 &&
-         std::ranges::count(arrays().kept_inodes, status.st_ino) != 0;
+  if (syscall(SYS_newfstatat, AT_FDCWD, path.data(), &status, 0) != 0) return false;
+  if (std::ranges::count(arrays().kept_inodes, status.st_ino) != 0) return true;
+  return std::ranges::count(arrays().dropped_inodes, status.st_ino) == 0 && shows_new != nullptr &&
+         shows_new(status.st_ino);
 }
 
-bool View::Hides(std::string_view path) const {
+bool View::Hides(std::string_view path, ShowsNewFolder shows_new) const {
   if (IsWithinAny(path, arrays().hidden)) return true;
   const std::string_view folder = lists_devices ? DeviceFolder(path, arrays().top) : "";
-  return !folder.empty() && !Keeps(folder);
+  return !folder.empty() && !Keeps(folder, shows_new);
 }
 
 bool View::ShowsGid(const std::array<uint8_t, 16>& gid) const {

@@ -26,8 +26,11 @@ struct GidRange {
 // The head of the rules. The arrays that it counts follow it, in this order. All zeros hides
 // nothing. Allocates nothing.
 struct View {
-  // `path` is canonical.
-  [[nodiscard]] bool Hides(std::string_view path) const;
+  // Whether the sandbox has a device whose folder has appeared since the start.
+  using ShowsNewFolder = bool (*)(uint64_t inode);
+
+  // `path` is canonical. Without `shows_new`, no new folder is shown.
+  [[nodiscard]] bool Hides(std::string_view path, ShowsNewFolder shows_new = nullptr) const;
   [[nodiscard]] bool ShowsGid(const std::array<uint8_t, 16>& gid) const;
 
   [[nodiscard]] bool Watches(uint64_t inode) const {
@@ -43,22 +46,22 @@ struct View {
   bool
       is_one_rank;  // whether the sandbox holds one rank of a job, and sees the others from outside
 
-  uint32_t kept_inodes;   // of the granted devices' folders, which a rename does not change
-  uint32_t gid_ranges;    // the GIDs that are shown
-  uint32_t top_bytes;     // the path of /sys/devices
-  uint32_t kept_bytes;    // paths, each ended by a NUL
-  uint32_t hidden_bytes;  // likewise; all below them is hidden too
+  uint32_t kept_inodes;     // of the granted devices' folders, which a rename does not change
+  uint32_t dropped_inodes;  // of the other devices'
+  uint32_t gid_ranges;      // the GIDs that are shown
+  uint32_t top_bytes;       // the path of /sys/devices
+  uint32_t hidden_bytes;    // paths, each ended by a NUL; all below them is hidden too
 
  private:
   struct Arrays {
     std::span<const uint64_t> kept_inodes;
+    std::span<const uint64_t> dropped_inodes;
     std::span<const GidRange> gids;
     std::string_view top;
-    std::string_view kept;
     std::string_view hidden;
   };
   [[nodiscard]] Arrays arrays() const;
-  [[nodiscard]] bool Keeps(std::string_view folder) const;
+  [[nodiscard]] bool Keeps(std::string_view folder, ShowsNewFolder shows_new) const;
 };
 
 }  // namespace rdmashim::sysfs

@@ -2,7 +2,6 @@
 
 #include <net/if.h>
 #include <net/if_arp.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <set>
@@ -19,11 +18,6 @@ namespace {
 // Links to a PCI function that are not named after it.
 constexpr auto kFunctionAliases = std::to_array<std::string_view>(
     {"virtfn0", "physfn", "dep_link", "physical_node", "physical_node1", "supplier", "consumer"});
-
-uint64_t InodeOf(const std::string& path) {
-  struct stat status {};
-  return stat(path.c_str(), &status) == 0 ? status.st_ino : 0;
-}
 
 // The program can reach it with sockets, so it is an ordinary interface, whatever else its NIC
 // does.
@@ -77,8 +71,8 @@ class Builder {
         Hide(folder + entry);
       } else if (granted) {
         if (!ibdevs) kept_.insert(path);
-        // A device in another network namespace has only its node here. Its own folder is kept by
-        // name, or it would be hidden when it is moved into this namespace.
+        // A device in another network namespace has only its node here. The folder that it will
+        // get if it is moved here counts too, so that what holds it is not hidden.
         Keep(ibdevs ? path : absl::StrCat(ParentOf(ParentOf(path)), "/infiniband/", device));
       } else {
         dropped_.insert(path);
@@ -89,7 +83,7 @@ class Builder {
   // A granted device, and the functions that libraries look for beside it.
   void Keep(const std::string& ibdev) {
     if (!kept_.insert(ibdev).second) return;
-    kept_inodes_.push_back(InodeOf(ibdev));
+
     const std::string function = host::PciFunctionOf(ibdev);
     if (function.empty()) return;
     // NCCL looks a second port or a VF up under PCI function 0, and by default under device 00, so
@@ -109,7 +103,9 @@ class Builder {
       functions.insert(host::PciFunctionOf(path));
       // The kernel removes a class's folder with its last device.
       const std::string parent = ParentOf(path);
-      if (std::ranges::none_of(kept_, [&](const auto& one) { return IsWithin(one, parent); })) {
+      const bool may_fill = selection_.expects_more && host::PciFunctionOf(path).empty();
+      if (!may_fill &&
+          std::ranges::none_of(kept_, [&](const auto& one) { return IsWithin(one, parent); })) {
         Hide(parent);
       }
     }
@@ -167,7 +163,10 @@ class Builder {
       return text;
     };
     const std::string top = selection_.root + "/devices/";
-    const std::string kept = join(kept_);
+    std::vector<uint64_t> inodes;
+    for (const auto* folders : {&kept_, &dropped_}) {
+      std::ranges::transform(*folders, std::back_inserter(inodes), InodeOf);
+    }
     const std::string hidden = join(hidden_);
     const std::vector<GidRange> gids = selection_.gids.value_or(std::vector<GidRange>{});
     head_.lists_devices = selection_.devices.has_value();
@@ -177,17 +176,17 @@ class Builder {
       head_.watched_inodes = {InodeOf(selection_.root + "/class/infiniband"),
                               InodeOf(selection_.root + "/devices/virtual/infiniband")};
     }
-    head_.kept_inodes = static_cast<uint32_t>(kept_inodes_.size());
+    head_.kept_inodes = static_cast<uint32_t>(kept_.size());
+    head_.dropped_inodes = static_cast<uint32_t>(dropped_.size());
     head_.gid_ranges = static_cast<uint32_t>(gids.size());
     head_.top_bytes = static_cast<uint32_t>(top.size());
-    head_.kept_bytes = static_cast<uint32_t>(kept.size());
     head_.hidden_bytes = static_cast<uint32_t>(hidden.size());
 
     std::vector<std::byte> bytes;
     for (const std::span<const std::byte> part :
-         {std::as_bytes(std::span(&head_, 1)), std::as_bytes(std::span(kept_inodes_)),
+         {std::as_bytes(std::span(&head_, 1)), std::as_bytes(std::span(inodes)),
           std::as_bytes(std::span(gids)), std::as_bytes(std::span(top)),
-          std::as_bytes(std::span(kept)), std::as_bytes(std::span(hidden))}) {
+          std::as_bytes(std::span(hidden))}) {
       bytes.insert(bytes.end(), part.begin(), part.end());
     }
     return bytes;
@@ -196,7 +195,7 @@ class Builder {
   const Selection& selection_;
   std::vector<std::string>& warnings_;
   View head_{};
-  std::vector<uint64_t> kept_inodes_;
+
   std::set<std::string> kept_;     // folders of granted devices and their nodes
   std::set<std::string> dropped_;  // and of the others
   std::set<std::string> needed_;   // PCI functions

@@ -17,6 +17,7 @@ struct Selection {
   std::vector<std::string> hidden_functions{};  // of GPUs and NVSwitches; canonical
   std::vector<std::string> hidden_paths{};      // anything else; canonical
   std::vector<std::string> node_names{};        // of nodes in /dev that the broker may hide
+  bool expects_more = false;                    // a device that is to be shown may yet appear
   bool is_one_rank = false;
 };
 

@@ -17,17 +17,17 @@
 namespace rdmashim::broker {
 
 struct Config {
+  [[nodiscard]] const policy::Layers& layers() const { return grant.layers; }
   // Whether needs are worked out even where no rule asks for them.
-  [[nodiscard]] bool collects_all_needs() const { return learning || policy.audit_all(); }
-  // Whether the shim may refuse repeats by itself, unrecorded.
-  [[nodiscard]] bool early_check() const {
-    return policy.enforce() && !policy.Restricts(policy::Key::kAuditFile);
+  [[nodiscard]] bool collects_all_needs() const {
+    return learning || layers().settings().audit_all();
   }
-  [[nodiscard]] bool hides_devices() const { return policy.enforce() && grant.rdma.restricted(); }
+  // Whether the shim may refuse repeats by itself, unrecorded.
+  [[nodiscard]] bool early_check() const { return layers().settings().audit_file().empty(); }
 
   // 0 if the sandbox has this node; -ENOENT if it is hidden; -ENODEV if it is none of ours.
   [[nodiscard]] Result LookUpNode(dev_t number) const {
-    const grant::NodeState state = grant.StateOf(policy, number);
+    const grant::NodeState state = grant.StateOf(number);
     if (state == grant::NodeState::kShown) return 0;
     return state == grant::NodeState::kHidden ? -ENOENT : UnknownNodeError(number);
   }
@@ -35,13 +35,12 @@ struct Config {
     return sandbox::IsAmong(guarded, number) ? -ENOENT : -ENODEV;
   }
 
-  policy::Policy policy;
-  policy::RequestRules rules;  // the policy's, and the sealed window's addresses
-  std::string policy_path;
-  std::string policy_hash;
-  std::vector<uint64_t> fingerprints;  // by which a nested launch names the same policy
-  bool learning;
   grant::Grant grant;
+  policy::RequestRules rules;  // the enforcing layers', and the sealed window's addresses
+  std::string policy_path{};
+  std::string policy_hash{};
+  std::vector<uint64_t> fingerprints{};  // by which a nested launch names the same policy
+  bool learning = false;
   std::vector<protocol::NodePattern> guarded{};
   std::optional<sandbox::LandlockRuleset> landlock{};
   std::optional<SharedMemory> view{};           // a sysfs::View

@@ -52,13 +52,13 @@ Cost::Cost(const verbs::Request& request)
   }
 }
 
-Ledger::Ledger(const policy::Policy& policy, bool count_all)
-    : policy_(policy),
+Ledger::Ledger(const policy::Layers& layers, bool count_all)
+    : layers_(layers),
       count_all_(count_all),
       contexts_([this](const Uverbs& file) { return PrepareRefund(file); }) {
   for (const policy::KeyRow& row : policy::kKeys) {
     if (row.IsLimit())
-      counted_[Index(row.syntax.resource)] = count_all || policy.Restricts(row.key);
+      counted_[Index(row.syntax.resource)] = count_all || layers.combined().Restricts(row.key);
   }
   if (counted_.any()) counted_.set(Index(Resource::kContext));  // see Contexts::ExpectContext
 }
@@ -106,14 +106,14 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call) {
   for (policy::Need& need : levels) {
     const Resource resource = policy::RowOf(need.key).syntax.resource;
     need.value = LevelWith(cost, resource);
-    const bool over = !policy_.Allows(need);
-    if ((over && policy_.enforce()) || ((over || count_all_) && stale_[Index(resource)])) {
+    const bool over = !layers_.Allows(need);
+    if (layers_.Refuses(need) || ((over || count_all_) && stale_[Index(resource)])) {
       Recount(resource);
       need.value = LevelWith(cost, resource);
     }
-    allowed &= policy_.Allows(need);
+    allowed &= !layers_.Refuses(need);
   }
-  if (!allowed && policy_.enforce()) return levels;
+  if (!allowed) return levels;
 
   if (Counts(cost.object)) ++objects_[Index(cost.object)];
   if (cost.object == Resource::kContext) contexts_.ExpectContext();

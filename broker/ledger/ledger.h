@@ -19,7 +19,7 @@
 #include "broker/ledger/contexts.h"
 #include "broker/ledger/notification.h"
 #include "broker/ledger/regions.h"
-#include "policy/policy.h"
+#include "policy/layers.h"
 
 namespace rdmashim::broker {
 
@@ -36,7 +36,7 @@ struct Cost {
 class Ledger {
  public:
   // With `count_all`, also what has no limit is counted.
-  Ledger(const policy::Policy& policy, bool count_all);
+  Ledger(const policy::Layers& layers, bool count_all);
 
   [[nodiscard]] bool CountsAny() const { return counted_.any(); }
   [[nodiscard]] bool Counts(verbs::Resource resource) const { return counted_[Index(resource)]; }
@@ -82,7 +82,7 @@ class Ledger {
   bool RecountObjects(verbs::Resource resource);
   bool RecountRegions();
 
-  const policy::Policy& policy_;
+  const policy::Layers layers_;
   const bool count_all_;
   std::bitset<kResources> counted_;
   KeyedMutex region_handles_;

@@ -77,14 +77,14 @@ Result CmService::Run(const Call& call) {
   // Held until the command has run. Otherwise another thread could change the id after the verdict,
   // or destroy it and have its number reused.
   std::optional<KeyedMutex::Lock> same_id;
-  if (!decoded.error && request.Number(Role::kHandle) && WatchesCmIds(context_)) {
+  if (!decoded.error && WatchesCmId(context_, request)) {
     same_id.emplace(id_locks_, *request.Number(Role::kHandle));
   }
   Needs needs = RequestNeeds(context_.rules, decoded, nullptr, false);
   if (context_.Passes(needs)) {
     needs.Append(CmNeeds(context_, Facts(*this, channel, call.notification.thread), request));
   }
-  const Verdict verdict = policy::Judge(context_.policy, needs);
+  const Verdict verdict = policy::Judge(context_.layers, needs);
   const Result result = verdict.runs() ? Execute(call, request, channel) : verdict.error;
   same_id.reset();
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
@@ -144,7 +144,7 @@ void CmService::VetEvent(const Call& call, CmChannel channel, std::span<std::byt
   CmAddresses id{};
   const bool known = channel.Query(event.id, id) == 0;
   Needs needs = CmIdNeeds(context_, Facts(*this, channel, call.notification.thread), id);
-  const Verdict verdict = policy::Judge(context_.policy, needs);
+  const Verdict verdict = policy::Judge(context_.layers, needs);
   if (incoming && !(known && verdict.runs())) {
     channel.Reject(event.id);
     event.param = {};
@@ -160,7 +160,7 @@ void CmService::VetEvent(const Call& call, CmChannel channel, std::span<std::byt
 // Left as they are, they would have that refused, also for a program that only sends and receives.
 void CmService::NarrowRights(Session& session, std::span<std::byte> response) const {
   auto attributes = verbs::Load<ib_uverbs_qp_attr>(response);
-  if (context_.policy.enforce()) attributes.qp_access_flags &= ~context_.rules.ForbiddenAccess();
+  attributes.qp_access_flags &= ~context_.rules.ForbiddenAccess();
   session.NoteProposedAccess(attributes.qp_access_flags);
   verbs::Store(response, attributes);
 }

@@ -29,7 +29,7 @@ Executed ExportToCaller(const Call& call, const nvidia::Escape& escape,
 
 }  // namespace
 
-Result ExportDmabuf(const Call& call, const policy::Policy& policy, const grant::GpuGrant& gpus,
+Result ExportDmabuf(const Call& call, const policy::Layers& layers, const grant::GpuGrant& gpus,
                     const Recorder& recorder) {
   const UniqueFd socket = TakeFdSocket(call);
   const dmabuf::ExportFiles files = {ReceivePassedFd(socket), ReceivePassedFd(socket),
@@ -42,9 +42,8 @@ Result ExportDmabuf(const Call& call, const policy::Policy& policy, const grant:
   protocol::Slot& mailbox = call.mailbox();
   std::vector<std::byte> argument(mailbox.request.begin(), mailbox.request.begin() + escape->size);
   const auto head = verbs::Load<dmabuf::ExportHead>(argument);
-  policy::Needs needs =
-      ExportNeeds(policy, gpus.Find(policy, NodeNumber(files.gpu.get()).value_or(0)));
-  const policy::Verdict verdict = policy::Judge(policy, needs);
+  policy::Needs needs = ExportNeeds(layers, gpus.Find(NodeNumber(files.gpu.get()).value_or(0)));
+  const policy::Verdict verdict = policy::Judge(layers, needs);
   // As a driver answers that cannot export, or that is given a file of the wrong kind.
   const Result refusal = verdict.refused() && verdict.cause.key == policy::Key::kDmabuf
                              ? Result{nvidia::kNotSupported}

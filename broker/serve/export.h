@@ -8,7 +8,7 @@
 namespace rdmashim::broker {
 
 // Op::kExport.
-Result ExportDmabuf(const Call& call, const policy::Policy& policy, const grant::GpuGrant& gpus,
+Result ExportDmabuf(const Call& call, const policy::Layers& layers, const grant::GpuGrant& gpus,
                     const Recorder& recorder);
 
 }  // namespace rdmashim::broker

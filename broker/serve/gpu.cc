@@ -39,7 +39,7 @@ bool IsNvidiaFd(const Call& call) {
 
 }  // namespace
 
-void VetGpuIoctl(const Call& call, uint32_t request, const policy::Policy& policy, unsigned driver,
+void VetGpuIoctl(const Call& call, uint32_t request, const policy::Layers& layers, unsigned driver,
                  const Recorder& recorder) {
   GpuIoctl ioctl = DecodeGpuIoctl(request, driver);
   if (ioctl.HasSubcommand() && call.session != nullptr) {
@@ -49,8 +49,8 @@ void VetGpuIoctl(const Call& call, uint32_t request, const policy::Policy& polic
     ioctl = WithSubcommand(ioctl, word, driver);
   }
   const bool unread = ioctl.HasSubcommand() && !ioctl.subcommand;
-  policy::Needs needs = GpuIoctlNeeds(policy, ioctl, unread && IsNvidiaFd(call));
-  const policy::Verdict verdict = policy::Judge(policy, needs);
+  policy::Needs needs = GpuIoctlNeeds(layers, ioctl, unread && IsNvidiaFd(call));
+  const policy::Verdict verdict = policy::Judge(layers, needs);
   // Before the kernel runs it, as the shim shows the message as soon as its ioctl returns.
   recorder.Record(call, std::move(needs), verdict, [&] { return Describe(ioctl, call.fd); });
   call.ContinueUnless(verdict.error == -kSubcommandError ? -protocol::kRefusedInStatus

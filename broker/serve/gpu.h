@@ -9,7 +9,7 @@
 namespace rdmashim::broker {
 
 // `call` has a session if it came from the shim. `driver` is the branch whose rows apply.
-void VetGpuIoctl(const Call& call, uint32_t request, const policy::Policy& policy, unsigned driver,
+void VetGpuIoctl(const Call& call, uint32_t request, const policy::Layers& layers, unsigned driver,
                  const Recorder& recorder);
 
 // Op::kPassMemory.

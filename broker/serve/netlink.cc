@@ -68,12 +68,12 @@ Result MakePair(UniqueFd& ours, UniqueFd& theirs) {
 
 sysfs::NetlinkView NetlinkService::ViewFor(const Call& call) const {
   const auto shows_device = [this](const std::string& name) {
-    return !config_.hides_devices() || config_.grant.rdma.GrantsName(name);
+    return config_.grant.rdma.ShowsName(name);
   };
   const auto shows_cm = [this] {
     // Its module may not be loaded yet, and the request is what loads it.
     const std::optional<dev_t> number = host::CmNodeNumber();
-    return number ? config_.LookUpNode(*number) == 0 : !config_.grant.rdma.empty();
+    return number ? config_.LookUpNode(*number) == 0 : !config_.grant.rdma.HidesAll();
   };
   const auto refused = [this, &call](const std::string& command, int error) {
     recorder_.Refuse(

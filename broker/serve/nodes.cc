@@ -58,15 +58,15 @@ Result NodeService::Open(const Call& call) const {
   const grant::Grant& grant = config_.grant;
   const dev_t number = call.operand;
   if (grant.IsMissingFromSpec(number)) return config_.UnknownNodeError(number);
-  const std::optional<grant::GpuNode> gpu = grant.FindGpuNode(config_.policy, number);
+  const std::optional<grant::GpuNode> gpu = grant.FindGpuNode(number);
   const std::optional<grant::RdmaNode> rdma = gpu ? std::nullopt : grant.FindRdmaNode(number);
   if (!gpu && !rdma) return config_.UnknownNodeError(number);
 
-  const bool hidden = IsHidden(gpu ? gpu->granted : rdma->granted);
+  const bool hidden = gpu ? gpu->hidden : rdma->hidden;
   policy::Needs needs = gpu ? GpuNodeNeeds(*gpu) : RdmaNodeNeeds(*rdma, hidden);
   // A node that needs nothing itself, such as rdma_cm, is hidden when no device is granted.
   if (hidden) needs.Fail(-ENOENT);
-  const policy::Verdict verdict = policy::Judge(config_.policy, needs);
+  const policy::Verdict verdict = policy::Judge(config_.layers(), needs);
   const Executed done = !verdict.runs() ? Executed{-ENOENT}
                         : gpu           ? OpenGpu(call, *gpu)
                                         : OpenRdma(call, *rdma);
@@ -165,7 +165,7 @@ Result NodeService::Adopt(const Call& call) const {
   const std::optional<dev_t> number = NodeNumber(fd.get());
   const std::optional<grant::RdmaNode> node =
       number ? config_.grant.FindRdmaNode(*number) : std::nullopt;
-  if (!node || IsHidden(node->granted)) return -ENOTTY;
+  if (!node || node->hidden) return -ENOTTY;
 
   const auto describe = [&] { return Description{"adopt", {{"fd", call.fd}}}; };
   // The ledger never charged for an outside file's objects, and would refund their destruction. The

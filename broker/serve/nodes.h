@@ -25,7 +25,6 @@ class NodeService {
   [[nodiscard]] Result Adopt(const Call& call) const;
 
  private:
-  [[nodiscard]] bool IsHidden(bool granted) const { return config_.policy.enforce() && !granted; }
   [[nodiscard]] Executed OpenRdma(const Call& call, const grant::RdmaNode& node) const;
   [[nodiscard]] Executed OpenGpu(const Call& call, const grant::GpuNode& node) const;
   Executed OpenPath(const Call& call, const std::string& path, int access, UniqueFd& fd) const;

@@ -58,7 +58,7 @@ void VerbsService::Seal(const Call& call) const {
 
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
   Needs needs = NeedsToSeal(call, decoded, file.get(), slot);
-  const Verdict verdict = policy::Judge(context_.policy, needs);
+  const Verdict verdict = policy::Judge(context_.layers, needs);
   if (verdict.runs()) WriteToWindow(call, decoded.request, slot);
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
 
@@ -104,7 +104,7 @@ Result VerbsService::Run(const Call& call) const {
 
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
   Needs needs = NeedsToRun(call, decoded, *file);
-  const Verdict verdict = policy::Judge(context_.policy, needs);
+  const Verdict verdict = policy::Judge(context_.layers, needs);
   const Result result = verdict.runs() ? Execute(call, decoded.request, *file) : verdict.error;
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
   return result;
@@ -138,7 +138,7 @@ Result VerbsService::Execute(const Call& call, const Request& request,
     ledger_.End(AsWorker(call));
     if (result != 0) ledger_.MarkStale();
   }
-  if (result == 0) result = EditAnswer(context_.policy, request, outputs);
+  if (result == 0) result = EditAnswer(context_.layers.enforced(), request, outputs);
   if (result == -ENODATA) return result;  // `outputs` may hold a GID that is hidden
   std::ranges::copy(outputs, call.mailbox().response.begin());
   call.mailbox().written_outputs = written;

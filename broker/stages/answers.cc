@@ -59,7 +59,6 @@ void DropHiddenGids(const policy::Policy& policy, const verbs::Request& request,
 
 Result EditAnswer(const policy::Policy& policy, const verbs::Request& request,
                   std::span<std::byte> outputs) {
-  if (!policy.enforce()) return 0;
   if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_QUERY_DEVICE)) ||
       request.Is(
           verbs::LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE))) {

@@ -9,7 +9,8 @@
 
 namespace rdmashim::broker {
 
-// `outputs` is what a successful Uverbs::Run left. Returns the command's new result.
+// `outputs` is what a successful Uverbs::Run left. `policy` is what is enforced. Returns the
+// command's new result.
 Result EditAnswer(const policy::Policy& policy, const verbs::Request& request,
                   std::span<std::byte> outputs);
 

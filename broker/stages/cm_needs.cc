@@ -57,7 +57,7 @@ struct PathRecord {
 static_assert(sizeof(PathRecord) == sizeof(ib_path_rec_data));
 
 grant::GrantedDevice DeviceOf(const NeedsContext& context, const CmAddresses& id) {
-  return context.grant.FindByGuid(be64toh(id.node_guid));
+  return context.grant.FindByGuid(be64toh(id.node_guid), id.ibdev_index);
 }
 
 rdma_ucm_set_option OptionOf(const Request& request) {
@@ -89,7 +89,7 @@ Needs DestinationNeeds(const NeedsContext& context, const CmFacts& facts, verbs:
     // An address is a port's own if it can be bound there. On InfiniBand and iWARP no GID says so.
     CmAddresses bound{};
     return peer->IsAny() || (facts.TryBind(sockaddr, bound) == 0 && bound.port_num != 0 &&
-                             DeviceOf(context, bound).granted);
+                             !DeviceOf(context, bound).hidden);
   });
 }
 
@@ -148,11 +148,11 @@ Needs IwarpNeeds(const NeedsContext& context, const CmFacts& facts, const Reques
   // An accepted connection has its listener's.
   if (request.Is(CmKey(RDMA_USER_CM_CMD_CONNECT)) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN))) {
     const auto granted_iwarp = [](const grant::GrantedDevice& one) {
-      return one.granted && one.iwarp;
+      return !one.hidden && one.iwarp;
     };
     const bool iwarp = id.port_num != 0
                            ? DeviceOf(context, id).iwarp
-                           : std::ranges::any_of(context.grant.initial(), granted_iwarp);
+                           : std::ranges::any_of(context.grant.Present(), granted_iwarp);
     if (iwarp && !facts.HasTypeOfService(number)) needs.Add({.key = Key::kTrafficClasses});
   }
   // iWARP connects whichever QP on the device has this number, even another tenant's.
@@ -186,8 +186,12 @@ Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request&
 }  // namespace
 
 bool WatchesCmIds(const NeedsContext& context) {
-  return context.grant.restricted() || context.MustCollectPaths() ||
-         std::ranges::any_of(context.grant.initial(), &host::RdmaDevice::iwarp);
+  return context.grant.restricted() || context.MustCollectPaths();
+}
+
+// Whose QP it is matters under any policy, and an iWARP device may appear at any time.
+bool WatchesCmId(const NeedsContext& context, const Request& request) {
+  return request.Number(Role::kHandle) && (WatchesCmIds(context) || request.Read(Role::kQpNumber));
 }
 
 bool SetsTypeOfService(const Request& request) {
@@ -199,7 +203,7 @@ bool SetsTypeOfService(const Request& request) {
 Needs CmNeeds(const NeedsContext& context, const CmFacts& facts, const Request& request) {
   Needs needs = FeatureNeeds(facts, request);
   const std::optional<uint64_t> id = request.Number(Role::kHandle);
-  if (needs.failure() != 0 || !id || !WatchesCmIds(context)) return needs;
+  if (needs.failure() != 0 || !WatchesCmId(context, request)) return needs;
   const auto address = [&](Role role) { return request.Read(role).value_or(verbs::Bytes{}); };
   needs.Append(SourceNeeds(context, facts, address(Role::kSource)));
   if (needs.failure() != 0) return needs;

@@ -29,6 +29,8 @@ class CmFacts {
 
 // Whether ids' devices and addresses could matter in this sandbox.
 bool WatchesCmIds(const NeedsContext& context);
+// Whether they could for this request.
+bool WatchesCmId(const NeedsContext& context, const verbs::Request& request);
 
 bool SetsTypeOfService(const verbs::Request& request);
 

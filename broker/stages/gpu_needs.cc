@@ -24,7 +24,7 @@ void AddRow(Needs& needs, const nvidia::Row* row, int error) {
 
 }  // namespace
 
-Needs GpuIoctlNeeds(const policy::Policy& policy, const GpuIoctl& ioctl, bool on_nvidia_fd) {
+Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on_nvidia_fd) {
   Needs needs;
   if (ioctl.escape == nullptr) {
     // Each is what its driver says of an ioctl that it lacks.
@@ -38,7 +38,7 @@ Needs GpuIoctlNeeds(const policy::Policy& policy, const GpuIoctl& ioctl, bool on
     needs.Add({.key = Key::kDmabuf, .error = EINVAL});
     needs.Add(DirectCall());
   } else if (ioctl.subcommand) {
-    if (policy::Judge(policy, needs).runs()) AddRow(needs, ioctl.row, kSubcommandError);
+    if (policy::Judge(layers, needs).runs()) AddRow(needs, ioctl.row, kSubcommandError);
   } else if (ioctl.HasSubcommand() && on_nvidia_fd) {
     needs.Add(DirectCall());
   }
@@ -47,17 +47,14 @@ Needs GpuIoctlNeeds(const policy::Policy& policy, const GpuIoctl& ioctl, bool on
 
 Needs GpuNodeNeeds(const grant::GpuNode& node) {
   Needs needs;
-  if (std::optional<policy::Need> need = node.need) {
-    need->granted = node.granted;
-    needs.Add(*need);
-  }
+  if (node.need) needs.Add(*node.need);
   return needs;
 }
 
-Needs ExportNeeds(const policy::Policy& policy, const std::optional<grant::GpuNode>& node) {
+Needs ExportNeeds(const policy::Layers& layers, const std::optional<grant::GpuNode>& node) {
   Needs needs;
   needs.Add({.key = Key::kDmabuf});
-  if (!policy::Judge(policy, needs).runs()) return needs;
+  if (!policy::Judge(layers, needs).runs()) return needs;
   if (node && node->kind == nvidia::NodeKind::kGpu) {
     needs.Append(GpuNodeNeeds(*node));
   } else {

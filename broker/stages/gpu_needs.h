@@ -15,11 +15,11 @@ inline constexpr int kSubcommandError = EOPNOTSUPP;
 // If it has a subcommand that has not been read, the call did not come from the shim.
 // `on_nvidia_fd` then says whether it may be NVIDIA's at all, as other drivers use the same
 // numbers.
-policy::Needs GpuIoctlNeeds(const policy::Policy& policy, const GpuIoctl& ioctl, bool on_nvidia_fd);
+policy::Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on_nvidia_fd);
 
 policy::Needs GpuNodeNeeds(const grant::GpuNode& node);
 
 // Of an export from this node, which is whatever the program passed.
-policy::Needs ExportNeeds(const policy::Policy& policy, const std::optional<grant::GpuNode>& node);
+policy::Needs ExportNeeds(const policy::Layers& layers, const std::optional<grant::GpuNode>& node);
 
 }  // namespace rdmashim::broker

@@ -10,18 +10,18 @@ namespace rdmashim::broker {
 struct NeedsContext {
   // Whether it is worth finding out what is needed under this key.
   [[nodiscard]] bool MustCollect(policy::Key key) const {
-    return collects_all_needs || policy.Restricts(key);
+    return collects_all_needs || layers.combined().Restricts(key);
   }
   [[nodiscard]] bool MustCollectPaths() const {
-    return collects_all_needs || policy.ListsAddressesOrNumbers();
+    return collects_all_needs || layers.combined().ListsAddressesOrNumbers();
   }
 
   // Whether a command could run with these needs. If not, there is no use in finding more.
   [[nodiscard]] bool Passes(const policy::Needs& needs) const {
-    return policy::Judge(policy, needs).runs();
+    return policy::Judge(layers, needs).runs();
   }
 
-  const policy::Policy& policy;
+  const policy::Layers& layers;
   const policy::RequestRules& rules;
   const grant::RdmaGrant& grant;
   bool collects_all_needs;  // needs are learnt or logged, so they count even where no rule asks for
@@ -34,7 +34,7 @@ inline policy::Need DeviceNeed(const grant::GrantedDevice& device, bool probe = 
           .device = device.name,
           .pci_address = device.pci_address,
           .probe = probe,
-          .granted = device.granted};
+          .refused_by = device.refused_by};
 }
 
 inline policy::Violation DirectCall() {

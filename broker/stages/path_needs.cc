@@ -13,9 +13,17 @@ using verbs::Role;
 
 template <typename Predicate>
 bool AnyGrantedPort(const grant::RdmaGrant& grant, Predicate predicate) {
-  return std::ranges::any_of(grant.initial(), [&](const grant::GrantedDevice& device) {
-    return device.granted && std::ranges::any_of(Port::AllOf(device), predicate);
-  });
+  const auto any_of = [&](const std::vector<grant::GrantedDevice>& devices) {
+    return std::ranges::any_of(devices, [&](const grant::GrantedDevice& device) {
+      return !device.hidden && std::ranges::any_of(Port::AllOf(device), predicate);
+    });
+  };
+  // Listing the devices afresh takes long, and is seldom needed.
+  const bool settled = !grant.ExpectsMore() && grant.restricted() &&
+                       std::ranges::all_of(grant.initial(), [](const auto& one) {
+                         return one.hidden || host::IsUnchanged(one);
+                       });
+  return settled ? any_of(grant.initial()) : any_of(grant.Present());
 }
 
 Needs GidNeeds(const NeedsContext& context, const Gid& gid) {
@@ -41,8 +49,8 @@ Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRe
   if (!context.MustCollect(Key::kPeers)) return needs;
   // An address of the port that `sources` withholds is another tenant's, and so not "self".
   const bool ours =
-      !peer.address || context.policy.Allows({.key = Key::kSources, .address = peer.address});
-  if (ours && (context.collects_all_needs || !context.policy.Allows(peer))) peer.self = is_self();
+      !peer.address || !context.layers.Refuses({.key = Key::kSources, .address = peer.address});
+  if (ours && (context.collects_all_needs || !context.layers.Allows(peer))) peer.self = is_self();
   needs.Add(peer);
   return needs;
 }

@@ -17,8 +17,7 @@ policy::Needs Quota::Charge(const verbs::Request& request, Notification call) co
   if (exact_) sessions_.EndExited();
   const uint64_t ended = sessions_.ended();
   std::vector<policy::Need> levels = ledger_.Charge(cost, call);
-  if (policy_.enforce() &&
-      !std::ranges::all_of(levels, [&](const auto& need) { return policy_.Allows(need); })) {
+  if (std::ranges::any_of(levels, [&](const auto& need) { return layers_.Refuses(need); })) {
     sessions_.EndExited();
     if (sessions_.ended() != ended) levels = ledger_.Charge(cost, call);
   }

@@ -11,8 +11,8 @@ namespace rdmashim::broker {
 class Quota {
  public:
   // With `exact`, every level is learnt or logged, and so must not count dead processes' objects.
-  Quota(const policy::Policy& policy, Ledger& ledger, Sessions& sessions, bool exact)
-      : policy_(policy), ledger_(ledger), sessions_(sessions), exact_(exact) {}
+  Quota(const policy::Layers& layers, Ledger& ledger, Sessions& sessions, bool exact)
+      : layers_(layers), ledger_(ledger), sessions_(sessions), exact_(exact) {}
 
   // Whether the request is charged for at all.
   [[nodiscard]] bool Counts(const verbs::Request& request) const;
@@ -21,7 +21,7 @@ class Quota {
   [[nodiscard]] policy::Needs Charge(const verbs::Request& request, Notification call) const;
 
  private:
-  const policy::Policy& policy_;
+  const policy::Layers layers_;
   Ledger& ledger_;
   Sessions& sessions_;
   bool exact_;

@@ -44,11 +44,12 @@ void Recorder::Record(const Call& call, policy::Needs needs, policy::Verdict ver
                       const std::optional<policy::Violation>& violation) const {
   if (violation) {
     needs.Add(*violation);
-    verdict = policy::Judge(config_.policy, needs);
+    verdict = policy::Judge(config_.layers(), needs);
   }
   if (config_.learning && !verdict.refused()) auditor_.Learn(needs.list());
   const bool allowed = verdict.outcome == policy::Outcome::kAllowed;
-  if (needs.silent() || (allowed ? !config_.policy.audit_all() : verdict.cause.probe)) return;
+  if (needs.silent() || (allowed ? !config_.layers().settings().audit_all() : verdict.cause.probe))
+    return;
 
   const audit::Identity who =
       call.session ? call.session->identity() : audit::Identity::Of(call.notification.thread);
@@ -66,7 +67,9 @@ void Recorder::Record(const Call& call, policy::Needs needs, policy::Verdict ver
   if (!allowed) {
     event.reason = verdict.cause.key == policy::Key::kProtocol
                        ? needs.violation()
-                       : policy::Explain(config_.policy, verdict.cause);
+                       : policy::Explain(config_.layers(), verdict.cause);
+    if (const policy::Layer* layer = config_.layers().Deciding(verdict.cause))
+      event.layer = layer->path;
   }
   // The program can write this count, so it is believed only where no audit log would keep it.
   if (verdict.refused() && call.session && config_.early_check()) {

@@ -18,8 +18,8 @@
 #include "libshim/visibility.h"
 #include "nvidia/escapes.h"
 #include "oci/spec.h"
-#include "policy/ceiling.h"
 #include "policy/explain.h"
+#include "policy/layers.h"
 #include "policy/reader.h"
 #include "sysfs_overlay/netlink_view.h"
 #include "verbs/describe.h"
@@ -64,15 +64,15 @@ void Cm(std::string_view input) {
 broker::Sandbox& TheSandbox() {
   static broker::Sandbox& sandbox = *[] {
     SetLogLevel(LogLevel::kError);
-    policy::PolicyFile file = policy::LoadPolicy("").value();
-    file.policy = policy::ParsePolicy(
-                      "accept = 'nvidia_driver'\naudit = {file = '/dev/null', record = 'all'}\n"
-                      "gpu.capabilities = 'compute'\nrdma.remote_access = 'read'",
-                      "")
-                      .value();
+    const policy::Policy policy =
+        policy::ParsePolicy(
+            "accept = 'nvidia_driver'\naudit = {file = '/dev/null', record = 'all'}\n"
+            "gpu.capabilities = 'compute'\nrdma.remote_access = 'read'",
+            "")
+            .value();
     const broker::Options options = {.narrowing = {.nodes = std::vector<host::HostNode>()}};
-    return new broker::Sandbox("fuzz", broker::Configure(file, options).value(),
-                               audit::OpenAuditLog(file.policy).value());
+    return new broker::Sandbox("fuzz", broker::Configure({policy::Layers(policy)}, options).value(),
+                               audit::OpenAuditLog(policy).value());
   }();
   return sandbox;
 }
@@ -98,7 +98,7 @@ void Mailbox(std::string_view input) {
   for (const auto decoder : {verbs::DecodeVerbs, verbs::DecodeCm}) {
     const broker::DecodedRequest decoded = broker::Decode(slot, decoder);
     policy::Needs needs = broker::RequestNeeds(sandbox.config.rules, decoded, nullptr, false);
-    const policy::Verdict verdict = policy::Judge(sandbox.config.policy, needs);
+    const policy::Verdict verdict = policy::Judge(sandbox.config.layers(), needs);
     Check(!verdict.runs() || verbs::IsDmabufProbe(decoded.request) ||
           (decoded.request.Number(verbs::Role::kAccess).value_or(0) & verbs::kAccessRemoteWrite) ==
               0);
@@ -114,7 +114,7 @@ void Nvidia(std::string_view input) {
   argument.resize(1 << 14);
   const broker::Config& config = TheSandbox().config;
   broker::VetGpuIoctl(MakeCall(reinterpret_cast<uintptr_t>(argument.data())), request,
-                      config.policy, config.grant.gpus.driver(), TheSandbox().recorder);
+                      config.layers(), config.grant.gpus.driver(), TheSandbox().recorder);
   const broker::Call call = MakeCall(request);
   argument.copy(reinterpret_cast<char*>(call.mailbox().request.data()), argument.size());
   std::array<int, 2> ends{};
@@ -123,7 +123,7 @@ void Nvidia(std::string_view input) {
   const UniqueFd theirs(ends[1]);
   SendWithFd(theirs.get(), "", 1, theirs.get());
   const Result result =
-      broker::ExportDmabuf(call, config.policy, config.grant.gpus, TheSandbox().recorder);
+      broker::ExportDmabuf(call, config.layers(), config.grant.gpus, TheSandbox().recorder);
   Check(result < 0 || verbs::Load<uint32_t>(call.mailbox().response,
                                             nvidia::FindEscape(request)->status_offset) != 0);
 }
@@ -168,11 +168,12 @@ void Paths(std::string_view input) {
 void Policy(std::string_view input) {
   absl::StatusOr<policy::Policy> read = policy::ParsePolicy(input, "fuzz.toml");
   if (!read.ok()) return Check(absl::StartsWith(read.status().message(), "fuzz.toml:"));
-  policy::Narrow(*read, *read);
-  policy::Notes(*read);
+  const policy::Layers layers(
+      {{policy::Layer::Kind::kCeiling, "", *read}, {policy::Layer::Kind::kJob, "", *read}});
+  policy::Notes(layers);
   for (const policy::KeyRow& row : policy::kKeys) {
     const policy::Need need = {.key = row.key, .value = 1};
-    if (row.IsRule() && !read->Allows(need)) policy::Explain(*read, need);
+    if (row.IsRule() && !layers.Allows(need)) policy::Explain(layers, need);
   }
 }
 

@@ -68,11 +68,12 @@ class GrantTest : public testing::Test {
   }
 
   [[nodiscard]] grant::RdmaGrant GrantOf(const std::vector<std::string>& patterns) const {
-    return grant::RdmaGrant({patterns}, sys_.path());
+    return grant::RdmaGrant(policy::Layers(policy::Policy()).WithOptions(patterns, {}),
+                            sys_.path());
   }
 
   static bool Grants(const grant::RdmaGrant& grant, unsigned index) {
-    return grant.Find(makedev(231, 192 + index)).value().granted;
+    return grant.Find(makedev(231, 192 + index)).value().granted();
   }
 
   test::Scratch sys_;
@@ -83,25 +84,39 @@ TEST_F(GrantTest, MatchesNamesGlobsAndPciAddresses) {
   AddDevice(1, "efa_0", "0000:0000:0000:0002", "0000:1b:00.0");
   for (const char* pattern : {"mlx5_0", "mlx*", "0000:1a:00.0", "1A:00.0"}) {
     const grant::RdmaGrant grant = GrantOf({pattern});
-    EXPECT_TRUE(Grants(grant, 0) && grant.FindByGuid(1).granted) << pattern;
-    EXPECT_FALSE(Grants(grant, 1) || grant.FindByGuid(2).granted) << pattern;
+    EXPECT_TRUE(Grants(grant, 0) && grant.FindByGuid(1, 1).granted()) << pattern;
+    EXPECT_FALSE(Grants(grant, 1) || grant.FindByGuid(2, 2).granted()) << pattern;
   }
   EXPECT_THAT(GrantOf({"mlx5_1"}).warnings(), ElementsAre(testing::HasSubstr("has efa_0, mlx5_0")));
 }
 
-TEST_F(GrantTest, DoesNotPassToADeviceThatTakesOverANameOrANumber) {
+TEST_F(GrantTest, StaysWithTheHardwareWhenADriverRestartSwapsNamesAndNumbers) {
   AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
+  AddDevice(1, "mlx5_1", "0000:0000:0000:0002", "0000:1b:00.0");
   const grant::RdmaGrant grant = GrantOf({"mlx5_0"});
   ASSERT_TRUE(Grants(grant, 0));
-  AddDevice(0, "mlx5_0", "0000:0000:0000:0009", "0000:1a:00.0");
-  EXPECT_FALSE(Grants(grant, 0));
+  std::filesystem::remove_all(sys_.path() + "/class");
+  AddDevice(0, "mlx5_0", "0000:0000:0000:0002", "0000:1b:00.0");
+  AddDevice(1, "mlx5_1", "0000:0000:0000:0001", "0000:1a:00.0");
+  EXPECT_FALSE(Grants(grant, 0) || grant.ShowsName("mlx5_0"));
+  EXPECT_TRUE(Grants(grant, 1) && grant.ShowsName("mlx5_1"));
 }
 
-TEST_F(GrantTest, AGuidThatAHiddenDeviceSharesIsNotGranted) {
+TEST_F(GrantTest, NewHardwareIsMatchedWhenItAppearsButNeverJoinsAContainer) {
+  const grant::RdmaGrant named = GrantOf({"mlx5_0"});
+  const grant::RdmaGrant container(policy::Layers(policy::Policy()), sys_.path(),
+                                   {{makedev(231, 192)}});
+  EXPECT_TRUE(named.HidesAll());
+  AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
+  AddDevice(1, "mlx5_1", "0000:0000:0000:0002", "0000:1b:00.0");
+  EXPECT_TRUE(Grants(named, 0));
+  EXPECT_FALSE(Grants(named, 1) || named.HidesAll() || Grants(container, 0));
+}
+
+TEST_F(GrantTest, ASharedGuidIsNotGrantedUnlessTheKernelNamesTheDevice) {
   AddDevice(0, "mlx5_0", "0000:0000:0000:0001", "0000:1a:00.0");
   AddDevice(1, "mlx5_1", "0000:0000:0000:0001", "0000:1a:00.1");
-  EXPECT_FALSE(GrantOf({"mlx5_0"}).FindByGuid(1).granted);
-  EXPECT_TRUE(GrantOf({"mlx5_*"}).FindByGuid(1).granted);
+  EXPECT_TRUE(GrantOf({"mlx5_0"}).FindByGuid(1, UINT32_MAX).hidden);
 }
 
 }  // namespace

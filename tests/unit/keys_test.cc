@@ -5,8 +5,8 @@
 
 #include <map>
 
-#include "policy/ceiling.h"
 #include "policy/explain.h"
+#include "policy/layers.h"
 #include "policy/learner.h"
 #include "policy/reader.h"
 #include "policy/types.h"
@@ -60,25 +60,23 @@ TEST_P(EachRule, IsReadEnforcedExplainedBoundedAndLearnt) {
   EXPECT_EQ(ValueOf(need_), value_);
   EXPECT_TRUE(PolicyOf(allowing_).Allows(need_));
   EXPECT_FALSE(PolicyOf(refusing_).Allows(need_));
-  EXPECT_THAT(Explain(PolicyOf(refusing_), need_), HasSubstr(NameOf(GetParam())));
+  EXPECT_THAT(Explain(Layers(PolicyOf(refusing_)), need_), HasSubstr(NameOf(GetParam())));
 
   const auto under = [](const std::string& job, const std::string& ceiling) {
-    Policy policy = PolicyOf(job);
-    Narrow(policy, PolicyOf(ceiling));
-    return policy;
+    return Layers(
+        {{Layer::Kind::kCeiling, "", PolicyOf(ceiling)}, {Layer::Kind::kJob, "", PolicyOf(job)}});
   };
   EXPECT_TRUE(under(allowing_, allowing_).Allows(need_));
   EXPECT_FALSE(under(refusing_, allowing_).Allows(need_));
-  EXPECT_TRUE(under(allowing_, "mode = 'audit'\n" + refusing_).Allows(need_));
+  EXPECT_FALSE(under(allowing_, "mode = 'audit'\n" + refusing_).Refuses(need_));
   for (const std::string& job : {allowing_, std::string()}) {
-    Policy bounded = under(job, refusing_);
-    EXPECT_FALSE(bounded.Allows(need_));
+    const Layers bounded = under(job, refusing_);
+    EXPECT_TRUE(bounded.Refuses(need_));
     EXPECT_THAT(Explain(bounded, need_), HasSubstr("of the site's ceiling"));
-    // The shim, the view and the filter read the value itself, and never ask the ceiling.
-    bounded.ceiling = nullptr;
+    // The shim, the view and the filter read the value itself, and never ask the layers.
     if (row().combine == Combine::kIntersect ||
         (row().combine == Combine::kInherit && job.empty())) {
-      EXPECT_FALSE(bounded.Allows(need_));
+      EXPECT_FALSE(bounded.enforced().Allows(need_));
     }
   }
 

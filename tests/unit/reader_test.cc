@@ -48,7 +48,7 @@ TEST(Reader, AnEmptyFileIsTheDefaultPolicy) {
   }
   EXPECT_FALSE(Allows(policy, "qp_types", "raw_packet") || Allows(policy, "devx", "true") ||
                Allows(policy, "flow_steering", "true"));
-  EXPECT_THAT(Notes(policy), IsEmpty());
+  EXPECT_THAT(Notes(Layers(policy)), IsEmpty());
 }
 
 constexpr const char* kClean = R"(version = 1
@@ -206,11 +206,11 @@ TEST(Reader, APathRuleTurnsOffTheQpTypesThatDefeatIt) {
     const Policy implied = Parse("rdma." + rule);
     EXPECT_TRUE(Allows(implied, "qp_types", "rc") && Allows(implied, "qp_types", "xrc"));
     EXPECT_FALSE(Allows(implied, "qp_types", "ud") || Allows(implied, "qp_types", "driver"));
-    EXPECT_THAT(Notes(implied), ElementsAre(HasSubstr("\"ud\", \"driver\" QPs are off")));
+    EXPECT_THAT(Notes(Layers(implied)), ElementsAre(HasSubstr("\"ud\", \"driver\" QPs are off")));
 
     const Policy set_in_file = Parse("rdma.qp_types = ['ud']\nrdma." + rule);
     EXPECT_TRUE(Allows(set_in_file, "qp_types", "ud"));
-    EXPECT_THAT(Notes(set_in_file), ElementsAre(HasSubstr("connected QPs only")));
+    EXPECT_THAT(Notes(Layers(set_in_file)), ElementsAre(HasSubstr("connected QPs only")));
   }
   EXPECT_TRUE(Allows(Parse("rdma.pkeys = 1"), "qp_types", "ud"))
       << "a QP's partition is set by command";

@@ -53,7 +53,7 @@ TEST(Regions, RemembersOnlySoManyLengths) {
 TEST(Ledger, AnOnDemandRegionIsFreeUntilItIsGivenAPinnedRange) {
   policy::Policy policy;
   policy[policy::Key::kPinnedMemory] = {.number = kPage};
-  Ledger ledger(policy, false);
+  Ledger ledger(policy::Layers(policy), false);
   const auto allowed = [&](const test::Wire& wire) {
     return policy.Allows(ledger.Charge(Cost(wire.request), {gettid(), 0}).at(0));
   };

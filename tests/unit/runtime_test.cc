@@ -4,8 +4,6 @@
 
 #include "oci/runtime_line.h"
 #include "oci/spec.h"
-#include "policy/ceiling.h"
-#include "policy/reader.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {
@@ -84,36 +82,6 @@ TEST(OciSpec, LosesItsNodesAndRulesAndNothingElse) {
   EXPECT_FALSE(spec->HasDevices(host));
   EXPECT_EQ(spec->json()["linux"]["resources"]["devices"].size(), 3);
   EXPECT_EQ(spec->json()["process"]["env"][0], "LD_PRELOAD=a.so:/dev/rdmashim/librdmashim.so");
-}
-
-TEST(Ceiling, APolicyAllowsOnlyWhatBothDo) {
-  using policy::Key;
-  policy::Policy job = policy::ParsePolicy(
-                           "mode = 'audit'\naccept = ['hidden_nodes', '610']\naudit.file = 'mine'\n"
-                           "rdma = {peers = 'self', sources = '10.0.0.0/8', devx = true, limits = "
-                           "{qps = 9, pds = 1}}",
-                           "")
-                           .value();
-  policy::Narrow(job,
-                 policy::ParsePolicy("audit.file = 'syslog'\ngpu = {devices = 1, dmabuf = false}\n"
-                                     "rdma = {peers = '10.1.0.0/16', sources = ['10.1.0.0/16', "
-                                     "'11.0.0.0/8'], limits = {qps = 5, pds = 5}}",
-                                     "")
-                     .value());
-  const auto address = [](uint8_t first, uint8_t second) {
-    return verbs::Gid{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, first, second, 0, 1};
-  };
-  EXPECT_TRUE(job.Allows({.key = Key::kPeers, .address = address(10, 1), .self = true}));
-  EXPECT_FALSE(job.Allows({.key = Key::kPeers, .address = address(10, 2), .self = true}));
-  EXPECT_FALSE(job.Allows({.key = Key::kPeers, .address = address(10, 1)}));
-  EXPECT_EQ(job[Key::kSources].addresses.ranges().size(), 1);
-  EXPECT_FALSE(job.Allows({.key = Key::kGpuDevices, .value = 0}));
-  EXPECT_TRUE(job.enforce() && job[Key::kAccept].number == 0 && !job.AcceptsDriver("610.1") &&
-              job[Key::kDmabuf].set_in_file);
-  EXPECT_FALSE(job.ToRequestRules().devx || job.ToRequestRules().dmabuf);
-  EXPECT_EQ(job.Limit(verbs::Resource::kQp), 5);
-  EXPECT_EQ(job.Limit(verbs::Resource::kPd), 1);
-  EXPECT_EQ(job.audit_file(), "syslog");
 }
 
 TEST(OciSpec, GetsAReadOnlySys) {

@@ -79,21 +79,16 @@ class Stages : public testing::Test {
 
   void Use(const std::string& text) {
     const policy::Policy policy = policy::ParsePolicy(text, "").value();
-    config_.emplace(Config{.policy = policy,
-                           .rules = policy.ToRequestRules(),
-                           .policy_path = "",
-                           .policy_hash = "",
-                           .fingerprints = {},
-                           .learning = false,
-                           .grant = grant::Grant(policy, {}, {}, sys_.path())});
+    const grant::Grant grant(policy::Layers(policy), {}, {}, sys_.path());
+    config_.emplace(Config{grant, grant.layers.enforced().ToRequestRules()});
   }
 
   [[nodiscard]] NeedsContext context() const {
-    return {config_->policy, config_->rules, config_->grant.rdma, false};
+    return {config_->layers(), config_->rules, config_->grant.rdma, false};
   }
   [[nodiscard]] const grant::GrantedDevice& ib0() const { return config_->grant.rdma.initial()[0]; }
   [[nodiscard]] policy::Verdict Judged(const Needs& needs) const {
-    return policy::Judge(config_->policy, needs);
+    return policy::Judge(config_->layers(), needs);
   }
 
   DecodedRequest Decoded(verbs::Bytes bytes, Decoder decoder = verbs::DecodeVerbs) {
@@ -250,7 +245,7 @@ TEST_F(Stages, AGpuIoctlNeedsItsRowsCapabilityAndMustComeFromTheShim) {
   constexpr unsigned kDriver = 580;
   const GpuIoctl control = DecodeGpuIoctl(nvidia::kControlRequest, kDriver);
   const auto error = [&](const GpuIoctl& ioctl, bool on_nvidia_fd = false) {
-    return Judged(GpuIoctlNeeds(config_->policy, ioctl, on_nvidia_fd)).error;
+    return Judged(GpuIoctlNeeds(config_->layers(), ioctl, on_nvidia_fd)).error;
   };
   EXPECT_EQ(error(WithSubcommand(control, 0x201, kDriver)), 0);
   EXPECT_EQ(error(WithSubcommand(control, 0x20800122, kDriver)), -kSubcommandError);
@@ -263,11 +258,11 @@ TEST_F(Stages, AGpuIoctlNeedsItsRowsCapabilityAndMustComeFromTheShim) {
 
 TEST_F(Stages, AnExportNeedsAGrantedGpuAndTheProgramsOwnClient) {
   grant::GpuNode node = {
-      {nvidia::NodeKind::kGpu, 0, ""}, true, policy::Need{.key = Key::kGpuDevices}};
-  EXPECT_TRUE(Judged(ExportNeeds(config_->policy, node)).runs());
-  node.granted = false;
-  EXPECT_TRUE(Judged(ExportNeeds(config_->policy, node)).refused());
-  EXPECT_EQ(Judged(ExportNeeds(config_->policy, std::nullopt)).error, -EINVAL);
+      {nvidia::NodeKind::kGpu, 0, ""}, false, policy::Need{.key = Key::kGpuDevices}};
+  EXPECT_TRUE(Judged(ExportNeeds(config_->layers(), node)).runs());
+  node.need->refused_by = 1;
+  EXPECT_TRUE(Judged(ExportNeeds(config_->layers(), node)).refused());
+  EXPECT_EQ(Judged(ExportNeeds(config_->layers(), std::nullopt)).error, -EINVAL);
 
   const nvidia::Escape& escape = *nvidia::FindEscape(nvidia::EscapeRequest(0xd9, 2608));
   std::vector<std::byte> argument(escape.size);
@@ -299,7 +294,7 @@ TEST_F(Stages, TheGrantDecidesOfADeviceWhateverItIsCalledNow) {
   grant::GrantedDevice device = ib0();
   for (const bool granted : {true, false}) {
     device.name = granted ? "renamed" : "ib1";
-    device.granted = granted;
+    device.refused_by = granted ? 0 : 1;
     Needs needs;
     needs.Add(DeviceNeed(device));
     EXPECT_EQ(Judged(needs).runs(), granted);
@@ -308,10 +303,10 @@ TEST_F(Stages, TheGrantDecidesOfADeviceWhateverItIsCalledNow) {
 
 TEST_F(Stages, OnlyACommandWithinItsLimitsIsCharged) {
   Use("rdma.limits.mrs = 1");
-  Ledger ledger(config_->policy, false);
+  Ledger ledger(config_->layers(), false);
   EventLoop loop;
   Sessions sessions(loop);
-  const Quota quota(config_->policy, ledger, sessions, false);
+  const Quota quota(config_->layers(), ledger, sessions, false);
   const test::Wire region = RegMr(0);
   for (const char* level : {"rdma.limits.mrs 1", "rdma.limits.mrs 2", "rdma.limits.mrs 2"}) {
     EXPECT_THAT(Listed(quota.Charge(region.request, call_.notification)), ElementsAre(level));
@@ -327,7 +322,7 @@ TEST_F(Stages, AnAnswerShowsTheLimitsUnlessInAuditMode) {
     ib_uverbs_query_device_resp answer{};
     answer.max_qp = 100;
     verbs::Store(outputs, answer);
-    EXPECT_EQ(EditAnswer(config_->policy, query.request, outputs), 0);
+    EXPECT_EQ(EditAnswer(config_->layers().enforced(), query.request, outputs), 0);
     EXPECT_EQ(verbs::Load<ib_uverbs_query_device_resp>(outputs).max_qp, shown);
   }
 }
@@ -335,7 +330,8 @@ TEST_F(Stages, AnAnswerShowsTheLimitsUnlessInAuditMode) {
 TEST_F(Stages, ARefusalIsRecordedAndAProbeOrAnAllowedCommandIsNot) {
   const std::string log = sys_.path() + "/log";
   Use("rdma.remote_access = 'read'\naudit.file = '" + log + "'");
-  audit::Auditor auditor("id", "hash", audit::OpenAuditLog(config_->policy).value(), false);
+  audit::Auditor auditor("id", "hash", audit::OpenAuditLog(config_->layers().settings()).value(),
+                         false);
   const Recorder recorder(*config_, auditor);
   const auto record = [&](const DecodedRequest& decoded, Needs needs) {
     const policy::Verdict verdict = Judged(needs);

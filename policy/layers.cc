@@ -1,0 +1,100 @@
+#include "policy/layers.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "policy/types.h"
+
+namespace rdmashim::policy {
+namespace {
+
+// Puts `sum` under the next layer up. One that does not `bind` gives only its audit settings.
+void Bound(Policy& sum, const Policy& above, bool binds) {
+  for (const KeyRow& row : kKeys) {
+    Value& ours = sum[row.key];
+    const Value& theirs = above[row.key];
+    if (theirs.unbounded) continue;
+    switch (row.combine) {
+      case Combine::kLowest:
+        break;
+      case Combine::kInherit:
+      case Combine::kIntersect:
+        if (binds && ours.unbounded) {
+          ours = theirs;
+        } else if (binds && row.combine == Combine::kIntersect) {
+          TypeOf(row.key).intersect(ours, theirs);
+        }
+        break;
+      case Combine::kOnIfEither:
+        ours.number |= theirs.number;
+        break;
+      case Combine::kTopmost:
+        ours = theirs;
+        break;
+    }
+  }
+}
+
+Policy Sum(const std::vector<Layer>& layers, LayerSet binding) {
+  Policy sum = Policy::AllowingAll();
+  sum[Key::kAccept] = layers.back().policy[Key::kAccept];
+  sum[Key::kMode] = layers.back().policy[Key::kMode];
+  for (size_t i = layers.size(); i-- > 0;) Bound(sum, layers[i].policy, (binding >> i & 1) != 0);
+  return sum;
+}
+
+}  // namespace
+
+Layers::Layers(std::vector<Layer> layers) {
+  auto compiled = std::make_shared<Compiled>();
+  LayerSet own = 0;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (layers[i].policy.enforce()) compiled->enforcing |= 1U << i;
+    if (layers[i].kind >= Layer::Kind::kJob) own |= 1U << i;
+  }
+  compiled->enforced = Sum(layers, compiled->enforcing);
+  compiled->combined = Sum(layers, UINT32_MAX);
+  compiled->settings = Sum(layers, compiled->enforcing | own);
+  compiled->layers = std::move(layers);
+  compiled_ = std::move(compiled);
+}
+
+const Layer& Layers::job() const {
+  return *std::ranges::find(all(), Layer::Kind::kJob, &Layer::kind);
+}
+
+Layers Layers::WithOptions(const std::vector<std::string>& devices,
+                           const std::vector<std::string>& gpus) const {
+  if (devices.empty() && gpus.empty()) return *this;
+  Policy options = Policy::AllowingAll();
+  for (const Key key : {Key::kMode, Key::kAccept}) options[key] = job().policy[key];
+  options[Key::kDevices] = {.unbounded = devices.empty(), .entries = devices};
+  options[Key::kGpuDevices] = {.unbounded = gpus.empty(), .entries = gpus};
+  std::vector<Layer> layers = all();
+  layers.push_back({Layer::Kind::kOptions, "", std::move(options)});
+  return Layers(std::move(layers));
+}
+
+Layers Layers::WithJobValue(Key key, Value value) const {
+  std::vector<Layer> layers = all();
+  std::ranges::find(layers, Layer::Kind::kJob, &Layer::kind)->policy[key] = std::move(value);
+  return Layers(std::move(layers));
+}
+
+LayerSet Layers::Refusing(const Need& need) const {
+  if (need.refused_by) return *need.refused_by;
+  LayerSet refusing = 0;
+  for (size_t i = 0; i < all().size(); ++i) {
+    if (!all()[i].policy.Allows(need)) refusing |= 1U << i;
+  }
+  return refusing;
+}
+
+const Layer* Layers::Deciding(const Need& need) const {
+  LayerSet refusing = RowOf(need.key).IsFixed() ? 0 : Refusing(need);
+  if (AnyEnforces(refusing)) refusing &= compiled_->enforcing;
+  const auto index = static_cast<size_t>(std::countr_zero(refusing));
+  return index < all().size() ? &all()[index] : nullptr;
+}
+
+}  // namespace rdmashim::policy
