@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <future>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/numbers.h"
@@ -15,6 +14,7 @@
 #include "absl/strings/str_split.h"
 #include "base/capabilities.h"
 #include "base/files.h"
+#include "base/threads.h"
 
 namespace rdmashim {
 namespace {
@@ -65,10 +65,13 @@ absl::StatusOr<Credentials> Credentials::Read(pid_t thread) {
 }
 
 bool Credentials::Impersonate(const std::function<void()>& work) const {
+  if (fsuid == geteuid() && fsgid == getegid() && groups == OwnGroups() &&
+      (EffectiveCapabilities() & ~capabilities) == 0) {
+    work();
+    return true;
+  }
   bool ran = false;
-  // A thread of its own, because rdma_cm serves only the very credentials that opened its file, and
-  // a thread that changes them never gets those back.
-  std::async(std::launch::async, [&] {
+  OnScratchThread([&] {
     // By system call: glibc's setgroups changes every thread.
     if (groups != OwnGroups() && syscall(SYS_setgroups, groups.size(), groups.data()) != 0) return;
     setfsgid(fsgid);
@@ -81,7 +84,7 @@ bool Credentials::Impersonate(const std::function<void()>& work) const {
     }
     work();
     ran = true;
-  }).get();
+  });
   return ran;
 }
 

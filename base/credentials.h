@@ -17,7 +17,7 @@ namespace rdmashim {
 struct Credentials {
   static absl::StatusOr<Credentials> Read(pid_t thread);
 
-  // Runs `work` on a scratch thread that has the caller's rights to files. Returns whether it ran.
+  // Runs `work` with no rights to files but the caller's. Returns whether it ran.
   [[nodiscard]] bool Impersonate(const std::function<void()>& work) const;
 
   pid_t process = 0;

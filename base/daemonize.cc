@@ -61,8 +61,8 @@ void ForkUnderResumingParent() {
 }
 
 void RaiseLimits() {
-  for (const auto resource :
-       {RLIMIT_NOFILE, RLIMIT_FSIZE, RLIMIT_AS, RLIMIT_DATA, RLIMIT_CPU, RLIMIT_STACK}) {
+  for (const auto resource : {RLIMIT_NOFILE, RLIMIT_FSIZE, RLIMIT_AS, RLIMIT_DATA, RLIMIT_CPU,
+                              RLIMIT_STACK, RLIMIT_NPROC, RLIMIT_SIGPENDING, RLIMIT_RTTIME}) {
     rlimit limit{};
     getrlimit(resource, &limit);
     limit.rlim_cur = limit.rlim_max;

@@ -3,11 +3,15 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <ctime>
+#include <future>
 #include <mutex>
 #include <thread>
 #include <utility>
+#include "base/limits.h"
+#include "base/log.h"
 
 namespace rdmashim {
 namespace {
@@ -23,6 +27,13 @@ void Mask(int how, int signal) {
 
 }  // namespace
 
+void ReportNoThread() {
+  static std::atomic<bool> said = false;
+  if (said.exchange(true)) return;
+  Log(LogLevel::kError, std::string("the broker cannot start a thread") + LimitRemedy(EAGAIN) +
+                            ", or that on memory (`ulimit -v`)");
+}
+
 bool StartDetached(std::function<void()> work) {
   try {
     std::thread([work = std::move(work)] {
@@ -33,7 +44,17 @@ bool StartDetached(std::function<void()> work) {
     }).detach();
     return true;
   } catch (const std::exception&) {
+    ReportNoThread();
     return false;
+  }
+}
+
+void OnScratchThread(const std::function<void()>& work) {
+  try {
+    std::async(std::launch::async, work).get();
+  } catch (const std::system_error&) {
+    ReportNoThread();
+    throw;
   }
 }
 

@@ -8,8 +8,16 @@
 
 namespace rdmashim {
 
+// Says, once, which limits can be the cause.
+void ReportNoThread();
+
 // Returns false, and does not throw, if the system has no thread to give.
 bool StartDetached(std::function<void()> work);
+
+// Runs `work` on a thread of its own, and waits for it. That is for what changes credentials:
+// rdma_cm serves only the very ones that opened its file, and a thread never gets those back.
+// Throws std::system_error if there is no thread.
+void OnScratchThread(const std::function<void()>& work);
 
 // Runs `work` on a thread that never exits, and waits for it. It must not block.
 Result OnLastingThread(const std::function<Result()>& work);

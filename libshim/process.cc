@@ -6,12 +6,14 @@
 
 #include <cstring>
 
+#include "base/limits.h"
 #include "base/signals.h"
 #include "base/unique_fd.h"
 #include "libshim/channel.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/user_memory.h"
+#include "verbs/text.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -41,6 +43,11 @@ class SetUpLock {
 Result Map(uintptr_t address, size_t size, int protection, int flags, int fd, size_t offset,
            int on_fork) {
   const Result mapped = Syscall(SYS_mmap, address, size, protection, flags, long{fd}, offset);
+  if (mapped == -ENOMEM) {
+    verbs::Text text;
+    Report(LogLevel::kError,
+           text.Add("cannot map %zu KiB%s", size / 1024, LimitRemedy(ENOMEM)).view());
+  }
   if (mapped < 0) return mapped;
   Syscall(SYS_munlock, mapped, size);  // after mlockall, it would count against the program
   const Result advised = Syscall(SYS_madvise, mapped, size, on_fork);
@@ -110,7 +117,9 @@ Result Process::MapWindow() {
   const Result received = Call{.op = Op::kWindow, .session = session}.Send();
   if (received < 0) return received;
   const UniqueFd memfd(received);
-  if (MapSlots(memfd.get()) < 0) {
+  const Result mapped = MapSlots(memfd.get());
+  if (mapped == -ENOMEM) return mapped;
+  if (mapped < 0) {
     Report(
         LogLevel::kError,
         "cannot map the sealed window; the program must leave the lowest 2 MiB of addresses free");

@@ -13,6 +13,7 @@
 #include "base/capabilities.h"
 #include "base/fd_passing.h"
 #include "base/fingerprint.h"
+#include "base/limits.h"
 #include "base/proc_folder.h"
 #include "base/spawn.h"
 #include "protocol/call.h"
@@ -27,6 +28,11 @@ using verbs::Text;
 const char* Reason() {
   static constinit std::array<char, 64> buffer{};
   return strerror_r(errno, buffer.data(), buffer.size());
+}
+
+void CannotReadProc(Text& error) {
+  error.Add("cannot read /proc/self: %s%s", Reason(),
+            errno == EMFILE ? LimitRemedy(errno) : "; mount /proc");
 }
 
 UniqueFd OpenReadOnly(const char* path, int flags = 0) {
@@ -102,10 +108,11 @@ bool StartBroker(const char* program, std::span<const char* const> arguments, co
   const std::array<const char*, 2> environment = {level.c_str(), nullptr};
 
   if (!SpawnOrphan(program, argv.data(), environment.data(), theirs.get())) {
-    error.Add(
-        "cannot start the broker %s: %s; keep rdmashim and librdmashim.so as they were built "
-        "or installed",
-        program, Reason());
+    const char* const remedy = LimitRemedy(errno);
+    error.Add("cannot start the broker %s: %s%s", program, Reason(),
+              *remedy != '\0'
+                  ? remedy
+                  : "; keep rdmashim and librdmashim.so as they were built or installed");
     return false;
   }
   return true;
@@ -125,7 +132,7 @@ UniqueFd Confine(const Confinement& confinement, int ruleset, Text& error) {
   // Landlock and capabilities apply to one thread only.
   int threads = 0;
   if (!ForEachNumber("/proc/self/task", [&](int /*tid*/) { ++threads; })) {
-    error.Add("cannot read /proc/self: %s; mount /proc", Reason());
+    CannotReadProc(error);
     return {};
   }
   if (threads != 1) {
@@ -149,7 +156,7 @@ UniqueFd Confine(const Confinement& confinement, int ruleset, Text& error) {
 
 UniqueFd InstallFilter(const Confinement& confinement, Text& error) {
   if (!CloseInheritedNodes(confinement)) {
-    error.Add("cannot read /proc/self: %s; mount /proc", Reason());
+    CannotReadProc(error);
     return {};
   }
   const sock_fprog program{confinement.instructions,
@@ -174,7 +181,10 @@ bool EnterNewSandbox(const char* program, std::span<const char* const> arguments
   UniqueFd ruleset;
   if (!ReceiveWithFd(channel.get(), &confinement, sizeof confinement, ruleset) ||
       confinement.version != protocol::kVersion) {
-    error.Add("the broker %s died, or is of another version; reinstall rdmashim", program);
+    error.Add(
+        "the broker %s died, or is of another version; check `ulimit -v` and `ulimit -n`, or "
+        "reinstall rdmashim",
+        program);
     return false;
   }
   if (confinement.instructions == 0) return false;
