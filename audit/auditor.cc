@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "base/log.h"
 #include "policy/types.h"
 
 namespace rdmashim::audit {
@@ -26,6 +27,10 @@ std::string HostName() {
   utsname names{};
   uname(&names);
   return names.nodename;
+}
+
+std::string Now() {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", absl::Now(), absl::UTCTimeZone());
 }
 
 // Whether 10, 100, 1000... lies in (before, after].
@@ -60,24 +65,27 @@ std::string NewSandboxId() {
   return absl::StrFormat("%012x", id);
 }
 
-Auditor::Auditor(std::string sandbox_id, std::string policy_hash, std::optional<AuditLog> log,
-                 bool record_all)
+Auditor::Auditor(std::string sandbox_id, const std::string& policy_hash,
+                 std::optional<Destination> log, bool record_all)
     : sandbox_id_(std::move(sandbox_id)),
-      host_(HostName()),
-      policy_hash_(std::move(policy_hash)),
-      record_all_(record_all),
-      log_(std::move(log)) {}
-
-Json Auditor::Header() const {
-  return {{"version", kFormatVersion},
-          {"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", absl::Now(), absl::UTCTimeZone())},
-          {"host", host_},
-          {"sandbox", sandbox_id_},
-          {"policy", policy_hash_}};
+      header_({{"version", kFormatVersion},
+               {"time", ""},
+               {"host", HostName()},
+               {"sandbox", sandbox_id_},
+               {"policy", policy_hash}}),
+      record_all_(record_all) {
+  if (!log) return;
+  log_ = std::make_shared<AuditLog>(*std::move(log), [header = header_](uint64_t lost) {
+    Json gap = header;
+    gap["time"] = Now();
+    gap["lost"] = lost;
+    return Dump(gap);
+  });
 }
 
 Json Auditor::MakeRecord(const Event& event) const {
-  Json record = Header();
+  Json record = header_;
+  record["time"] = Now();
   record["pid"] = event.who.process;
   record["program"] = event.who.program;
   if (event.who.rank) record["rank"] = *event.who.rank;
@@ -100,21 +108,9 @@ Json Auditor::MakeRecord(const Event& event) const {
 void Auditor::Write(Series& series) {
   const uint64_t count = series.count - std::exchange(series.written, series.count);
   if (!log_ || count == 0) return;
-  if (lost_ > lost_and_logged_) {
-    Json gap = Header();
-    gap["lost"] = lost_ - lost_and_logged_;
-    if (log_->Write(Dump(gap)) == 0) lost_and_logged_ = lost_;
-  }
-  series.record["time"] = Header()["time"];
+  series.record["time"] = Now();
   series.record["count"] = count;
-  const int error = log_->Write(Dump(series.record));
-  if (error == 0) return;
-  if (lost_ == lost_and_logged_) {
-    loss_notice_ =
-        absl::StrCat("cannot write the audit log ", log_->destination(), ": ", strerror(error),
-                     "; the job goes on, and records are lost until there is room");
-  }
-  lost_ += count;
+  log_->Write(Dump(series.record), count);
 }
 
 std::string Auditor::Record(const Event& event) {
@@ -161,10 +157,10 @@ std::string Auditor::Record(const Event& event) {
       if (!shown) absl::StrAppend(&message, " (", tally.count, " such refusals so far)");
     }
   }
-  if (!loss_notice_.empty()) {
-    absl::StrAppend(&message,
-                    message.empty() ? "" : "\nrdmashim: ", std::exchange(loss_notice_, ""));
+  if (const std::string notice = log_ ? log_->TakeNotice() : ""; !notice.empty()) {
+    absl::StrAppend(&message, message.empty() ? "" : "\nrdmashim: ", notice);
   }
+
   return message;
 }
 
@@ -176,8 +172,15 @@ void Auditor::FlushLocked() {
 }
 
 void Auditor::Flush() {
-  const std::lock_guard lock(mutex_);
-  FlushLocked();
+  {
+    const std::lock_guard lock(mutex_);
+    FlushLocked();
+  }
+  constexpr std::chrono::seconds kPatience(10);
+  if (const uint64_t missing = log_ ? log_->Drain(kPatience) : 0; missing != 0) {
+    Log(LogLevel::kWarn, absl::StrCat("the audit log lacks ", missing,
+                                      " records, and could not be told so; check audit.file"));
+  }
 }
 
 void Auditor::Learn(std::span<const policy::Need> needs) {
@@ -192,7 +195,9 @@ std::string Auditor::Learnt() {
 
 Json Auditor::Summary() {
   const std::lock_guard lock(mutex_);
-  return {{"refusals", refusals_}, {"recent_refusals", recent_}, {"audit_records_lost", lost_}};
+  return {{"refusals", refusals_},
+          {"recent_refusals", recent_},
+          {"audit_records_lost", log_ ? log_->lost() : 0}};
 }
 
 }  // namespace rdmashim::audit

@@ -44,7 +44,7 @@ class Auditor {
  public:
   static constexpr int kFormatVersion = 1;
 
-  Auditor(std::string sandbox_id, std::string policy_hash, std::optional<AuditLog> log,
+  Auditor(std::string sandbox_id, const std::string& policy_hash, std::optional<Destination> log,
           bool record_all);
 
   [[nodiscard]] const std::string& sandbox_id() const { return sandbox_id_; }
@@ -55,7 +55,7 @@ class Auditor {
   void Learn(std::span<const policy::Need> needs);
   std::string Learnt();
 
-  // Writes the counts of repeats that are not in the log yet.
+  // Writes the counts of repeats that are not in the log yet, and waits for a slow reader.
   void Flush();
 
   // The counts of refusals by rule, the latest ones, and how many records were lost.
@@ -75,25 +75,22 @@ class Auditor {
   };
 
   // These need the mutex.
-  [[nodiscard]] Json Header() const;
+
   [[nodiscard]] Json MakeRecord(const Event& event) const;
   void Write(Series& series);
   void FlushLocked();
 
   const std::string sandbox_id_;
-  const std::string host_;
-  const std::string policy_hash_;
+  const Json header_;  // what every record begins with
   const bool record_all_;
 
   std::mutex mutex_;
-  std::optional<AuditLog> log_;
+  std::shared_ptr<AuditLog> log_;  // null if there is none
   absl::flat_hash_map<std::string, Series> series_;
   absl::flat_hash_map<std::string, Tally> tallies_;
   std::map<std::string, uint64_t> refusals_;
   std::deque<Json> recent_;
-  uint64_t lost_ = 0;
-  uint64_t lost_and_logged_ = 0;
-  std::string loss_notice_;
+
   policy::Learner learner_;
 };
 

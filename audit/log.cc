@@ -1,62 +1,89 @@
 #include "audit/log.h"
 
-#include <fcntl.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-#include <syslog.h>
-
 #include <cstring>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "policy/policy.h"
+#include "base/limits.h"
+#include "base/threads.h"
 
 namespace rdmashim::audit {
-namespace {
 
-// Not through syslog(3), which blocks and does not say when a message is lost. It is addressed anew
-// each time, as the daemon may have been restarted.
-constexpr sockaddr_un kSyslogAddress = {AF_UNIX, "/dev/log"};
-const sockaddr* SyslogAddress() { return reinterpret_cast<const sockaddr*>(&kSyslogAddress); }
-
-}  // namespace
-
-absl::StatusOr<AuditLog> AuditLog::Open(const std::string& destination) {
-  if (destination == policy::kSyslog) {
-    UniqueFd link(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    if (connect(link.get(), SyslogAddress(), sizeof kSyslogAddress) == 0) {
-      return AuditLog(destination, std::move(link));
-    }
-    return absl::UnavailableError(absl::StrCat("cannot reach syslog at /dev/log: ", strerror(errno),
-                                               "; start it, or set audit.file to a path"));
+void AuditLog::Settle(const Entry& entry, int error) {
+  if (error == 0) return;
+  if (unmarked_ == 0 && !entry.is_gap) {
+    notice_ = absl::StrCat("cannot write the audit log ", destination_.name(), ": ",
+                           error == ENOBUFS ? "its reader is too slow" : strerror(error),
+                           "; the job goes on, and records are lost until there is room",
+                           LimitRemedy(error));
   }
-  UniqueFd file(open(destination.c_str(),
-                     O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, 0600));
-  if (file) return AuditLog(destination, std::move(file));
-  return absl::UnavailableError(absl::StrCat("cannot open the audit log ", destination, ": ",
-                                             strerror(errno),
-                                             "; set audit.file to a writable path"));
+  unmarked_ += entry.count;
+  if (!entry.is_gap) lost_ += entry.count;
 }
 
-int AuditLog::Write(const std::string& record) {
-  if (destination_ == policy::kSyslog) {
-    const std::string message =
-        absl::StrCat("<", LOG_AUTHPRIV | LOG_NOTICE, ">rdmashim[", getpid(), "]: ", record);
-    return sendto(fd_.get(), message.data(), message.size(), 0, SyslogAddress(),
-                  sizeof kSyslogAddress) < 0
-               ? errno
-               : 0;
+void AuditLog::Submit(Entry entry) {
+  int error = queue_.empty() ? destination_.TrySend(entry.text) : EAGAIN;
+  if (error == EAGAIN && queued_bytes_ + entry.text.size() > kMostQueuedBytes) error = ENOBUFS;
+  const auto send = [self = shared_from_this()] { self->SendQueued(); };
+  if (error != EAGAIN || (queue_.empty() && !StartDetached(send))) {
+    return Settle(entry, error);
   }
-  // In one write, so that sandboxes can share a file.
-  const std::string line = absl::StrCat(torn_ ? "\n" : "", record, "\n");
-  const ssize_t written = write(fd_.get(), line.data(), line.size());
-  if (written < 0) return errno;
-  torn_ = static_cast<size_t>(written) < line.size();
-  return torn_ ? ENOSPC : 0;
+  queued_bytes_ += entry.text.size();
+  queue_.push_back(std::move(entry));
 }
 
-absl::StatusOr<std::optional<AuditLog>> OpenAuditLog(const policy::Policy& policy) {
-  if (policy.audit_file().empty()) return std::optional<AuditLog>();
-  absl::StatusOr<AuditLog> log = AuditLog::Open(policy.audit_file());
+void AuditLog::MarkGap() {
+  const uint64_t count = std::exchange(unmarked_, 0);
+  if (count != 0) Submit({make_gap_(count), count, true});
+}
+
+void AuditLog::SendQueued() {
+  std::unique_lock lock(mutex_);
+  while (!queue_.empty()) {
+    const Entry& entry = queue_.front();  // adding to a deque moves no element
+    lock.unlock();
+    const int error = destination_.Send(entry.text);
+    lock.lock();
+    if (error == EAGAIN) continue;
+    Settle(entry, error);
+    // While the queue is not empty, so that no second thread starts.
+    if (error == 0 && queue_.size() == 1) MarkGap();
+    queued_bytes_ -= entry.text.size();
+    queue_.pop_front();
+    sent_.notify_all();
+  }
+}
+
+void AuditLog::Write(std::string record, uint64_t count) {
+  const std::lock_guard lock(mutex_);
+  // A gap's record is short, and would take each little room that comes free in a full queue.
+  if (queued_bytes_ < kMostQueuedBytes / 2) MarkGap();
+  Submit({std::move(record), count, false});
+}
+
+uint64_t AuditLog::Drain(std::chrono::milliseconds patience) {
+  std::unique_lock lock(mutex_);
+  MarkGap();
+  while (!queue_.empty() && sent_.wait_for(lock, patience) == std::cv_status::no_timeout) {
+  }
+  uint64_t missing = unmarked_;
+  for (const Entry& entry : queue_) missing += entry.count;
+  return missing;
+}
+
+uint64_t AuditLog::lost() {
+  const std::lock_guard lock(mutex_);
+  return lost_;
+}
+
+std::string AuditLog::TakeNotice() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(notice_, "");
+}
+
+absl::StatusOr<std::optional<Destination>> OpenAuditLog(const policy::Policy& policy) {
+  if (policy.audit_file().empty()) return std::optional<Destination>();
+  absl::StatusOr<Destination> log = Destination::Open(policy.audit_file());
   if (!log.ok()) return log.status();
   return std::optional(*std::move(log));
 }

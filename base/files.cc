@@ -71,6 +71,15 @@ absl::StatusOr<std::string> ReadWholeFile(const std::string& path, size_t most) 
   return text;
 }
 
+bool WriteAll(int fd, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = TEMP_FAILURE_RETRY(write(fd, text.data(), text.size()));
+    if (written < 0) return false;
+    text.remove_prefix(static_cast<size_t>(written));
+  }
+  return true;
+}
+
 std::optional<dev_t> NodeNumber(int fd) {
   struct stat status {};
   if (fstat(fd, &status) != 0 || !S_ISCHR(status.st_mode)) return std::nullopt;

@@ -30,6 +30,9 @@ std::string Canonical(const std::string& path);
 // Stops soon after `most` bytes.
 absl::StatusOr<std::string> ReadWholeFile(const std::string& path, size_t most = SIZE_MAX);
 
+// Sets errno if it fails.
+bool WriteAll(int fd, std::string_view text);
+
 // The device number of `fd`, if it is a character device.
 std::optional<dev_t> NodeNumber(int fd);
 

@@ -4,8 +4,6 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
-#include <fstream>
-
 #include "absl/strings/str_cat.h"
 #include "audit/status_socket.h"
 #include "base/capabilities.h"
@@ -13,6 +11,7 @@
 #include "base/daemonize.h"
 #include "base/exit_status.h"
 #include "base/fd_passing.h"
+#include "base/files.h"
 #include "base/log.h"
 #include "base/threads.h"
 #include "broker/dispatch.h"
@@ -37,11 +36,9 @@ void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
   _exit(kFailureStatus);
 }
 
-[[noreturn]] void End(Sandbox& sandbox, const Options& options) {
+[[noreturn]] void End(Sandbox& sandbox, const UniqueFd& learnt) {
   sandbox.auditor.Flush();
-  if (!sandbox.config.learning) _exit(0);
-  std::ofstream file(options.learn, std::ios::app);
-  _exit((file << sandbox.auditor.Learnt()).flush() ? 0 : kFailureStatus);
+  _exit(!learnt || WriteAll(learnt.get(), sandbox.auditor.Learnt()) ? 0 : kFailureStatus);
 }
 
 // Returns the listener.
@@ -66,11 +63,16 @@ void RunDaemon(UniqueFd channel, Options options) {
   RaiseLimits();
   BlockAllSignals();
   channel = TakeOverStandardFds(std::move(channel));
-  // Before detaching: the policy's path may be relative, or name one of the program's fds.
+  // Before detaching: these paths may be relative, or name one of the program's fds.
   absl::StatusOr<policy::PolicyFiles> policy =
       policy::LoadPolicy({.job = options.policy, .learning = !options.learn.empty()});
   if (!policy.ok()) GiveUp(channel.get(), policy.status());
-  Detach({channel.get()});
+  absl::StatusOr<std::optional<audit::Destination>> log =
+      audit::OpenAuditLog(policy->layers.settings());
+  if (!log.ok()) GiveUp(channel.get(), log.status());
+  const UniqueFd learnt(
+      options.learn.empty() ? -1 : open(options.learn.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
+  Detach({channel.get(), learnt.get(), *log ? (*log)->fd() : -1, *log ? (*log)->folder_fd() : -1});
   ForkUnderResumingParent();
   // CAP_SYS_PTRACE stays only to read the maps of a program that has changed its user.
   const uint64_t dropped = kForbiddenCapabilities & ~CapabilityBit(CAP_SYS_PTRACE);
@@ -84,9 +86,6 @@ void RunDaemon(UniqueFd channel, Options options) {
       absl::StrCat("broker ", getpid(), " serves ",
                    options.policy.empty() ? "the default policy" : options.policy));
 
-  absl::StatusOr<std::optional<audit::AuditLog>> log =
-      audit::OpenAuditLog(config->layers().settings());
-  if (!log.ok()) GiveUp(channel.get(), log.status());
   const auto listener = std::make_shared<const Listener>(Handshake(channel.get(), *config));
 
   Sandbox sandbox(audit::NewSandboxId(), *std::move(config), *std::move(log));
@@ -94,7 +93,7 @@ void RunDaemon(UniqueFd channel, Options options) {
   UniqueFd first_process;
   ReleaseStderrWith(program, sandbox.loop, first_process);
   ServeStatus(sandbox, audit::ListenForStatus(sandbox.auditor.sandbox_id()), program);
-  if (!Serve(sandbox, listener, [&] { End(sandbox, options); }) ||
+  if (!Serve(sandbox, listener, [&] { End(sandbox, learnt); }) ||
       !SendWithFd(channel.get(), "", 1, -1)) {
     _exit(kFailureStatus);
   }

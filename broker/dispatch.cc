@@ -47,7 +47,7 @@ constexpr auto kHandlers = [] {
       {Op::kLookupFolder, kNone, kServe,
        [](S s, C c) { c.Reply(s.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
       {Op::kView, kNone, kServe, [](S s, C c) { GiveView(c, s.config); }},
-      {Op::kFlush, kNone, kServe, [](S s, C c) { s.auditor.Flush(); c.Reply(0); }},
+      {Op::kFlush, kNone, kRefuse, [](S s, C c) { s.auditor.Flush(); c.Reply(0); }},
       {Op::kOpenFile, kNone, kRefuse, [](S s, C c) { OpenFile(c, s.config.landlock); }},
       {Op::kAttach, kNone, kRefuse, [](S s, C c) { Attach(c, s.config, s.sessions); }},
       {Op::kWindow, kRequired, kRefuse, [](S, C c) { GiveWindow(c); }},

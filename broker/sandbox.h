@@ -18,7 +18,7 @@
 namespace rdmashim::broker {
 
 struct Sandbox {
-  Sandbox(std::string id, Config settled, std::optional<audit::AuditLog> log)
+  Sandbox(std::string id, Config settled, std::optional<audit::Destination> log)
       : config(std::move(settled)),
         auditor(std::move(id), config.policy_hash, std::move(log),
                 config.layers().settings().audit_all()) {}

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "audit/destination.h"
 #include "audit/replay.h"
 #include "audit/status_report.h"
 #include "base/failure.h"
@@ -97,6 +98,11 @@ void AddGpuNodes(const grant::GpuGrant& gpus, Json& nodes) {
 std::vector<std::string> AllNotes(const policy::Layers& layers, const grant::RdmaGrant& grant) {
   std::vector<std::string> notes = policy::Notes(layers);
   notes.insert(notes.end(), grant.warnings().begin(), grant.warnings().end());
+  const std::string log = layers.settings().audit_file();
+  if (const absl::Status status = log.empty() ? absl::OkStatus() : audit::Destination::Check(log);
+      !status.ok()) {
+    notes.push_back(absl::StrCat("no job would start here: ", status.message()));
+  }
   const auto lacks_lids = [](const policy::Layer& layer) {
     return layer.policy.Restricts(Key::kPeers) && layer.policy[Key::kPeers].numbers.empty();
   };

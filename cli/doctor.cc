@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "audit/destination.h"
 #include "base/json.h"
 #include "base/printable.h"
 #include "broker/ledger/uverbs.h"
@@ -52,15 +53,20 @@ class Findings {
     all.push_back(holds ? Finding{bad.name, State::kOk, good} : bad);
   }
 
+  // The status's message has the cause and then, after a semicolon, the remedy.
+  void Add(const absl::Status& status, const std::string& good, const std::string& name,
+           State state) {
+    const std::string message(status.message());
+    Add(status.ok(), good,
+        {name, state, message.substr(0, message.find(';')), message.substr(message.find(';') + 1)});
+  }
+
   std::vector<Finding> all;
 };
 
 void CheckKernel(Findings& findings) {
-  const absl::Status host = sandbox::CheckHost();
-  const std::string message(host.message());
-  findings.Add(host.ok(), "it has all that rdmashim needs",
-               {"kernel", State::kFail, message.substr(0, message.find(';')),
-                message.substr(message.find(';') + 1)});
+  findings.Add(sandbox::CheckHost(), "it has all that rdmashim needs", "kernel", State::kFail);
+
   uint32_t action = SECCOMP_RET_USER_NOTIF;
   findings.Add(syscall(SYS_seccomp, SECCOMP_GET_ACTION_AVAIL, 0, &action) == 0,
                "commands can be sent to a broker",
@@ -98,6 +104,11 @@ void CheckSetUp(Findings& findings) {
                  {"ceiling", State::kFail, std::string(ceiling.message()),
                   StrCat("edit ", policy::kCeilingPath)});
   }
+  const absl::StatusOr<policy::PolicyFiles> site = policy::LoadPolicy({});
+  const std::string log = site.ok() ? site->layers.settings().audit_file() : "";
+  const std::string tried = log.empty() ? std::string(policy::kSyslog) : log;
+  findings.Add(audit::Destination::Check(tried), "records can go to " + tried, "audit_log",
+               log.empty() ? State::kWarn : State::kFail);
   rlimit memlock{};
   getrlimit(RLIMIT_MEMLOCK, &memlock);
   findings.Add(memlock.rlim_cur == RLIM_INFINITY, "unlimited",

@@ -8,12 +8,13 @@
 #include <cstring>
 #include <filesystem>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/exec.h"
 #include "base/failure.h"
+#include "base/files.h"
 #include "base/json.h"
+#include "base/limits.h"
 #include "base/printable.h"
 #include "broker/configure.h"
 #include "cli/run.h"
@@ -76,6 +77,43 @@ absl::StatusOr<std::string> Heading(const std::vector<std::string>& accept,
                       Printable(absl::StrJoin(command, " ")), "\n", line);
 }
 
+constexpr std::string_view kStandardOutput = "-";
+
+absl::Status CannotWrite(const std::string& output) {
+  return absl::FailedPreconditionError(absl::StrCat("cannot write ", output, ": ", strerror(errno),
+                                                    "; give -o a writable file",
+                                                    LimitRemedy(errno)));
+}
+
+// Before the command runs, which may take hours. It leaves no file behind, and opens no pipe.
+absl::Status CheckOutput(const std::string& output) {
+  if (output == kStandardOutput) return absl::OkStatus();
+  std::error_code error;
+  const bool is_folder = fs::is_directory(output, error);
+  const std::string written = Exists(output) ? output : fs::absolute(output).parent_path().native();
+  errno = EISDIR;
+  return !is_folder && access(written.c_str(), W_OK) == 0 ? absl::OkStatus() : CannotWrite(output);
+}
+
+// Into what is there, as a shell's > does, so that links, modes and owners stay. The room is taken
+// first, so that a full disk leaves an older policy whole.
+absl::Status WriteOutput(const std::string& output, const std::string& text) {
+  if (output == kStandardOutput) {
+    return WriteAll(STDOUT_FILENO, text) ? absl::OkStatus() : CannotWrite("the standard output");
+  }
+  const UniqueFd file(open(output.c_str(), O_WRONLY | O_CREAT | O_NOCTTY | O_CLOEXEC, 0666));
+  struct stat status {};
+  if (!file || fstat(file.get(), &status) != 0) return CannotWrite(output);
+  const bool regular = S_ISREG(status.st_mode);
+  if (regular && fallocate(file.get(), FALLOC_FL_KEEP_SIZE, 0, std::ssize(text)) != 0 &&
+      (errno == ENOSPC || errno == EDQUOT)) {
+    return CannotWrite(output);
+  }
+  const bool written =
+      WriteAll(file.get(), text) && (!regular || ftruncate(file.get(), std::ssize(text)) == 0);
+  return written ? absl::OkStatus() : CannotWrite(output);
+}
+
 }  // namespace
 
 int Learn(const std::string& output, const std::vector<std::string>& accept,
@@ -83,39 +121,30 @@ int Learn(const std::string& output, const std::vector<std::string>& accept,
   if (sandbox::IsConfined()) {
     return Fail("already in a sandbox, whose policy would hide needs; learn outside it");
   }
-
   const absl::StatusOr<std::string> heading = Heading(accept, command);
   if (!heading.ok()) return Fail(heading.status());
-  // Beside the output, so that an older policy there is replaced whole or not at all.
-  std::string draft = fs::absolute(output).native() + ".XXXXXX";
-  const UniqueFd file(mkostemp(draft.data(), O_CLOEXEC));
-  if (!file || fs::is_directory(output)) {
-    if (file) unlink(draft.c_str());
-    return Fail(absl::StrCat("cannot write ", output, ": ", strerror(file ? EISDIR : errno),
-                             "; give -o a writable file"));
-  }
-  const absl::Cleanup remove_draft = [&] { unlink(draft.c_str()); };
-  const mode_t mask = umask(0);
-  umask(mask);
-  fchmod(file.get(), 0666 & ~mask);
-  std::ignore = write(file.get(), heading->data(), heading->size());
+  if (const absl::Status status = CheckOutput(output); !status.ok()) return Fail(status);
+  const UniqueFd file(memfd_create("policy", MFD_CLOEXEC));
+  if (!WriteAll(file.get(), *heading)) return Fail(CannotWrite(output));
+  const std::string draft = absl::StrCat("/proc/", getpid(), "/fd/", file.get());
 
   unsetenv("RDMASHIM_POLICY");
   const UniqueFd failure(memfd_create("failure", MFD_CLOEXEC));
   const int status =
       RunToTheEnd({.policy = accept.empty() ? "" : draft, .learn = draft}, command, failure.get());
   if (lseek(failure.get(), 0, SEEK_END) > 0) return status;
-
-  // The broker writes gpu.dmabuf last. Without this check, a file that was cut short would be
+  // The broker writes the GPU keys last. Without this check, a text that was cut short would be
   // installed as the policy.
-  const absl::StatusOr<policy::Policy> learnt =
-      policy::ParsePolicy(policy::ReadPolicyText(draft).value_or(""), draft);
+  const std::string text = policy::ReadPolicyText(draft).value_or("");
+  const absl::StatusOr<policy::Policy> learnt = policy::ParsePolicy(text, draft);
   if (!learnt.ok() || !(*learnt)[policy::Key::kDmabuf].set_in_file) {
     return Fail(
-        "nothing was learnt: the broker was killed, the sandbox still runs, or the disk is full");
+        "nothing was learnt: the broker was killed, the sandbox still runs, or `ulimit -f` is too "
+        "low");
   }
-  if (rename(draft.c_str(), output.c_str()) != 0) {
-    return Fail(absl::ErrnoToStatus(errno, "cannot write " + output));
+  if (const absl::Status written = WriteOutput(output, text); !written.ok()) {
+    Log(LogLevel::kError, "what was learnt follows\n" + text);
+    return Fail(written);
   }
   if (status != 0) {
     Log(LogLevel::kWarn, absl::StrCat("the command ended with status ", status, ", so ", output,

@@ -80,7 +80,8 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
 
   CLI::App& learn =
       *app.add_subcommand("learn", "Run a command, and write the tightest policy for that run");
-  AddFile(learn, "-o,--output", given.file, "Where to write the policy")->required();
+  AddFile(learn, "-o,--output", given.file, "Where to write the policy; - is the standard output")
+      ->required();
   learn
       .add_option("--accept", given.accept,
                   "Do without this guarantee, as the policy's accept does")

@@ -11,6 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "audit/log.h"
 #include "base/capabilities.h"
 #include "base/log.h"
 #include "host/installation.h"
@@ -53,6 +54,18 @@ absl::StatusOr<policy::PolicyFiles> PolicyOf(const OciSpec& spec) {
   if (!name.ok()) return name.status();
   return policy::LoadPolicy(
       {name->empty() ? "" : absl::StrCat("/etc/rdmashim/policies/", *name, ".toml")});
+}
+
+// The runtime's standard streams become the container's, unless that gets a terminal. The engine
+// then reads them to their end, and would wait for the broker.
+absl::StatusOr<std::optional<audit::Destination>> OpenLog(const policy::Policy& policy,
+                                                          const OciSpec& spec) {
+  if (spec.HasTerminal() && audit::Destination::IsInherited(policy.audit_file())) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "audit.file cannot be ", policy.audit_file(),
+        " for a container with a terminal; start it without one, or log to a file or to syslog"));
+  }
+  return audit::OpenAuditLog(policy);
 }
 
 // Libraries find their devices by stat. These are the real numbers in a mount where none opens.
@@ -131,6 +144,9 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<host::H
       sandbox::MakeConfinement(config->guarded, broker::FilterFor(*config, 0), false);
   if (!confinement.ok()) return confinement.status();
 
+  absl::StatusOr<std::optional<audit::Destination>> log = OpenLog(policy->layers.settings(), spec);
+  if (!log.ok()) return log.status();
+
   UniqueFd lock;
   const absl::StatusOr<std::string> folder = MakeStateFolder(line.id(), line.Last({"root"}), lock);
   if (!folder.ok()) return folder.status();
@@ -145,7 +161,7 @@ absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<host::H
     // A runtime runs poststop hooks in the bundle, at `delete`.
     status = StartBroker({*folder, spec.HasPoststopHooks() && line.subcommand() == "create",
                           std::move(lock), std::move(server), *policy, options, *confinement,
-                          spec.Capabilities()});
+                          spec.Capabilities(), *std::move(log)});
   }
   if (status.ok()) {
     status = JoinContainer(ContainerSocket(*folder, SocketEnd::kConnected));

@@ -176,7 +176,9 @@ void RunContainerDaemon(Container container) {
   BlockAllSignals();
 
   container.server = TakeOverStandardFds(std::move(container.server));
-  Detach({container.server.get(), container.lock.get()});
+  std::optional<audit::Destination>& log = container.log;
+  Detach({container.server.get(), container.lock.get(), log ? log->fd() : -1,
+          log ? log->folder_fd() : -1});
   ForkUnderResumingParent();
   // Again, so that a client learns this process's id from the socket.
   listen(container.server.get(), 64);
@@ -190,13 +192,10 @@ void RunContainerDaemon(Container container) {
   Acknowledge(client);
 
   client = AwaitHook(container, *listener, request);
-  // Before Begin enters the container's namespaces, where the host could reach neither of these.
+  // Before Begin enters the container's namespaces, where the host could not reach it.
   const std::string id = audit::NewSandboxId();
   UniqueFd status_server = audit::ListenForStatus(id);
-  absl::StatusOr<std::optional<audit::AuditLog>> log =
-      audit::OpenAuditLog(container.policy.layers.settings());
-  absl::StatusOr<broker::Config> config =
-      log.ok() ? Begin(container, request.container) : log.status();
+  absl::StatusOr<broker::Config> config = Begin(container, request.container);
   ContainerReply reply{};
   if (!config.ok()) {
     Log(LogLevel::kError, std::string(config.status().message()));
@@ -209,7 +208,7 @@ void RunContainerDaemon(Container container) {
     End(container, kFailureStatus);
   }
 
-  broker::Sandbox sandbox(id, *std::move(config), *std::move(log));
+  broker::Sandbox sandbox(id, *std::move(config), std::move(log));
   broker::ServeStatus(sandbox, std::move(status_server), request.container);
   const auto end = [&] {
     sandbox.auditor.Flush();

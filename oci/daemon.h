@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <string>
 
+#include "audit/destination.h"
 #include "audit/log.h"
 #include "base/unix_socket.h"
 #include "broker/configure.h"
@@ -36,6 +37,7 @@ struct Container {
   broker::Options options;
   protocol::Confinement confinement;
   uint64_t capabilities;  // the container's bounding set
+  std::optional<audit::Destination> log;
 };
 
 // The edited copy of the process file of the `exec` that this process started.

@@ -330,6 +330,8 @@ bool OciSpec::HasUserNamespace() const {
                              [](const Json& one) { return Text(one, "type") == "user"; });
 }
 
+bool OciSpec::HasTerminal() const { return Field(json_.at("process"), "terminal", false); }
+
 std::string OciSpec::MountLabel() const { return Text(json_.at("linux"), "mountLabel"); }
 
 bool OciSpec::HasPoststopHooks() const { return !List("/hooks/poststop").empty(); }

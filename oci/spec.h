@@ -42,6 +42,7 @@ class OciSpec {
   [[nodiscard]] uint64_t Capabilities() const;
   [[nodiscard]] bool HasPoststopHooks() const;
   [[nodiscard]] bool HasUserNamespace() const;
+  [[nodiscard]] bool HasTerminal() const;
   [[nodiscard]] std::string MountLabel() const;  // for SELinux
 
   void RemoveDevices(const Host& host);

@@ -1,37 +1,108 @@
+// Each record reaches the audit log, or is counted there.
+#include <fcntl.h>
 #include <gmock/gmock.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
+#include <filesystem>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "audit/log.h"
+#include "base/files.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {
 namespace {
 
-TEST(AuditLog, IsForItsOwnerAlone) {
-  const Scratch folder;
-  const std::string path = folder.path() + "/log";
+class AuditLogTest : public testing::Test {
+ protected:
+  static std::shared_ptr<audit::AuditLog> Open(const std::string& name) {
+    return std::make_shared<audit::AuditLog>(
+        audit::Destination::Open(name).value(),
+        [](uint64_t lost) { return absl::StrCat("lost ", lost); });
+  }
+
+  const Scratch folder_;
+  const std::string path_ = folder_.path() + "/log";
+};
+
+TEST_F(AuditLogTest, IsForItsOwnerAlone) {
   const mode_t mask = umask(0);
-  EXPECT_TRUE(audit::AuditLog::Open(path).ok());
+  Open(path_);
   umask(mask);
   struct stat status {};
-  ASSERT_EQ(stat(path.c_str(), &status), 0);
+  ASSERT_EQ(stat(path_.c_str(), &status), 0);
   EXPECT_EQ(status.st_mode & 0777, 0600);
 }
 
-TEST(AuditLog, ARecordThatIsCutShortDoesNotSpoilTheNext) {
-  const Scratch folder;
-  const std::string path = folder.path() + "/log";
-  audit::AuditLog log = audit::AuditLog::Open(path).value();
+TEST_F(AuditLogTest, ARecordThatIsCutShortIsCountedAndDoesNotSpoilTheNext) {
+  const auto log = Open(path_);
   rlimit before{};
   getrlimit(RLIMIT_FSIZE, &before);
   const rlimit three_bytes = {3, before.rlim_max};
+  const auto handler = signal(SIGXFSZ, SIG_IGN);
   setrlimit(RLIMIT_FSIZE, &three_bytes);
-  const int error = log.Write("first");
+  log->Write("first", 2);
   setrlimit(RLIMIT_FSIZE, &before);
-  EXPECT_EQ(error, ENOSPC);
-  EXPECT_EQ(log.Write("second"), 0);
-  EXPECT_EQ(ReadFile(path), "fir\nsecond\n");
+  std::ignore = signal(SIGXFSZ, handler);
+  EXPECT_THAT(log->TakeNotice(), testing::HasSubstr("ulimit -f"));
+  EXPECT_EQ(log->Drain({}), 0);
+  log->Write("second", 1);
+  EXPECT_EQ(ReadFile(path_), "fir\nlost 2\nsecond\n");
+}
+
+TEST_F(AuditLogTest, FollowsEachKindOfRotationButNoLink) {
+  namespace fs = std::filesystem;
+  const auto log = Open(path_);
+  log->Write("old", 1);
+  fs::rename(path_, path_ + ".1");
+  log->Write("after a rename", 1);
+  EXPECT_EQ(ReadFile(path_ + ".1") + ReadFile(path_), "old\nafter a rename\n");
+  fs::remove(path_);
+  log->Write("after a removal", 1);
+  EXPECT_EQ(ReadFile(path_), "after a removal\n");
+  fs::resize_file(path_, 0);
+  log->Write("after a truncation", 1);
+  EXPECT_EQ(ReadFile(path_), "after a truncation\n");
+
+  const std::string other = folder_.Write("other", "");
+  for (const auto make : {symlink, link}) {
+    fs::remove(path_);
+    ASSERT_EQ(make(other.c_str(), path_.c_str()), 0);
+    log->Write("steered", 1);
+  }
+  EXPECT_EQ(ReadFile(other), "");
+  EXPECT_EQ(log->lost(), 2);
+}
+
+TEST_F(AuditLogTest, SharesItsPlaceInAFileWithTheProgram) {
+  const UniqueFd output(open(path_.c_str(), O_WRONLY | O_CREAT, 0600));
+  Open(absl::StrCat("/dev/fd/", output.get()))->Write("record", 1);
+  WriteAll(output.get(), "program\n");
+  EXPECT_EQ(ReadFile(path_), "record\nprogram\n");
+}
+
+TEST_F(AuditLogTest, AReaderThatStallsHoldsNobodyUpAndLearnsWhatItMissed) {
+  ASSERT_EQ(mkfifo(path_.c_str(), 0600), 0);
+  const UniqueFd keeps_it_open(open(path_.c_str(), O_RDONLY | O_NONBLOCK));
+  auto log = Open(path_);
+  const std::string record(999, 'x');
+  const size_t total = audit::AuditLog::kMostQueuedBytes / 1000 + 500;
+  for (size_t i = 0; i < total; ++i) log->Write(record, 1);
+  const uint64_t lost = log->lost();
+  EXPECT_THAT(lost, testing::AllOf(testing::Gt(0), testing::Le(500)));
+  EXPECT_GT(log->Drain(std::chrono::milliseconds(1)), lost);
+
+  std::string text;
+  std::thread reader([&] { text = ReadWholeFile(path_).value(); });
+  EXPECT_EQ(log->Drain(std::chrono::seconds(30)), 0);
+  log.reset();
+  reader.join();
+  const std::vector<std::string> lines = absl::StrSplit(text, '\n', absl::SkipEmpty());
+  EXPECT_EQ(std::ranges::count(lines, record), total - lost);
+  EXPECT_EQ(lines.back(), absl::StrCat("lost ", lost));
 }
 
 }  // namespace
