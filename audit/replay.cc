@@ -1,10 +1,10 @@
 #include "audit/replay.h"
 
 #include <cstring>
-#include <fstream>
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "audit/log_lines.h"
 #include "base/json_integer.h"
 #include "policy/explain.h"
 #include "policy/types.h"
@@ -19,31 +19,17 @@ class Replay {
   explicit Replay(const Layers& layers) : layers_(layers) {}
 
   absl::Status Read(const std::string& path) {
-    std::ifstream file(path);
-    std::string line;
-    for (size_t number = 1; std::getline(file, line); ++number) {
-      // Syslog puts its own words before the record.
-      const Json record =
-          Json::parse(line.substr(std::min(line.find('{'), line.size())), nullptr, false);
-      if (record.is_object() && record.contains("version") &&
-          record["version"] != Auditor::kFormatVersion) {
-        return absl::InvalidArgumentError(
-            absl::StrCat(path, ":", number, ": this record is of version ",
-                         record["version"].dump(), "; use a newer rdmashim"));
-      }
-      if (line.find_first_not_of(" \r\t") != std::string::npos && !Add(record)) {
-        unreadable_.push_back(number);
-      }
-    }
-    if (!file.eof()) {
-      return absl::NotFoundError(
-          absl::StrCat("cannot read the audit log ", path, ": ", strerror(errno)));
-    }
-    if (commands_ == 0 && !unreadable_.empty()) {
+    absl::Status status = ForEachLogLine(
+        path, [&](size_t number, const LogLine& line) { return Take(path, number, line); });
+    if (!status.ok() || has_record_) return status;
+    if (!unreadable_.empty()) {
       return absl::InvalidArgumentError(
-          path + " holds no audit record; name a file that audit.file wrote");
+          absl::StrCat(path, " holds no audit record that can be read: ", cause_));
     }
-    return absl::OkStatus();
+    if (other_lines_ == 0) return status;
+    return absl::InvalidArgumentError(path +
+                                      " holds no audit record of version 1; name a file that "
+                                      "audit.file wrote, or use a newer rdmashim");
   }
 
   [[nodiscard]] Json Report() const {
@@ -53,10 +39,34 @@ class Replay {
             {"has_allowed_commands", has_allowed_},
             {"lost", lost_},
             {"unreadable_lines", unreadable_},
+            {"unreadable_cause", cause_},
+            {"other_lines", other_lines_},
             {"would_refuse", refusals}};
   }
 
  private:
+  absl::Status Take(const std::string& path, size_t number, const LogLine& line) {
+    const Json& record = line.record;
+    if (record.contains("version") && record["version"] != Auditor::kFormatVersion) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(path, ":", number, ": this record is of version ",
+                       Dump(record["version"]).substr(0, 20), "; use a newer rdmashim"));
+    }
+    if (line.kind == LogLine::Kind::kOther) {
+      ++other_lines_;
+    } else if (line.kind == LogLine::Kind::kRecord && Add(record)) {
+      has_record_ = true;
+    } else {
+      if (unreadable_.empty()) {
+        cause_ = !line.cause.empty()
+                     ? line.cause
+                     : "a field is missing or unknown; remove it, or use a newer rdmashim";
+      }
+      unreadable_.push_back(number);
+    }
+    return absl::OkStatus();
+  }
+
   // Returns whether it is a record.
   bool Add(const Json& record) try {
     if (record.contains("lost")) {
@@ -64,7 +74,7 @@ class Replay {
       return true;
     }
     const auto count = IntegerIn<uint64_t>(record.at("count"), "count");
-    for (const Json& item : record.at("needs")) {
+    for (const Json& item : record.at("needs").get_ref<const Json::array_t&>()) {
       const std::string value = item.at("value");
       const std::string pci_address = item.value("pci_address", "");
       std::optional<policy::Need> need = policy::ParseNeed(item.at("key"), value);
@@ -106,7 +116,10 @@ class Replay {
   const Layers& layers_;
   uint64_t commands_ = 0;
   uint64_t lost_ = 0;
+  uint64_t other_lines_ = 0;
+  bool has_record_ = false;
   bool has_allowed_ = false;
+  std::string cause_;  // of the first unreadable line
   std::vector<size_t> unreadable_;
   std::map<std::string, Json> refusals_;
   std::map<std::string, uint64_t> highest_;

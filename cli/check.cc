@@ -150,6 +150,10 @@ void PrintReplay(const Json& replay) {
     std::cout << "note: " << lines.size() << " lines are no records, the first being line "
               << lines[0] << "\n";
   }
+  if (replay["other_lines"] != 0) {
+    std::cout << "note: " << replay["other_lines"]
+              << " lines are other programs', and were skipped\n";
+  }
 }
 
 void Print(const Json& report) {
@@ -199,7 +203,15 @@ int Check(const policy::PolicySources& sources, const std::string& against, Outp
   } else {
     Print(report);
   }
-  return against.empty() || report["against"]["would_refuse"].empty() ? 0 : 1;
+  if (against.empty()) return 0;
+  const Json& replay = report["against"];
+  int status = 0;
+  if (!replay["unreadable_lines"].empty()) {
+    status = Fail(absl::StrCat(against, ":", replay["unreadable_lines"][0].dump(),
+                               ": this line may hold records, and cannot be read: ",
+                               replay["unreadable_cause"].get<std::string>()));
+  }
+  return replay["would_refuse"].empty() ? status : 1;
 }
 
 }  // namespace rdmashim::cli
