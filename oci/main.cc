@@ -16,6 +16,7 @@
 #include "oci/daemon.h"
 #include "oci/spec.h"
 #include "oci/state.h"
+#include "oci/strict_json.h"
 
 namespace rdmashim::oci {
 namespace {
@@ -87,8 +88,13 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder, const Wor
   const std::string file = line.Last({"process", "p"});
   const absl::StatusOr<std::string> text = file.empty() ? "" : ReadWholeFile(file);
   if (!text.ok()) return text.status();
-  json process =
-      file.empty() ? json{{"env", spec->json().at("process").at("env")}} : json::parse(*text);
+  const absl::StatusOr<json> parsed =
+      file.empty() ? json{{"env", spec->json().at("process").at("env")}} : ParseStrictly(*text);
+  if (!parsed.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot read ", file, ": ", parsed.status().message()));
+  }
+  json process = *parsed;
   absl::Status status = spec->CheckProcess(process);
   status.Update(spec->CheckProcess({{"capabilities", {{"added", line.Values({"cap", "c"})}}}}));
   if (status.ok()) status = JoinContainer(link);

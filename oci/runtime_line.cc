@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <array>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/files.h"
 
 namespace rdmashim::oci {
@@ -131,7 +133,10 @@ RuntimeLine::Words RuntimeLine::Command() const {
 std::string RealRuntime() {
   const char* set_in_file = getenv("RDMASHIM_RUNTIME");
   if (set_in_file != nullptr && *set_in_file != '\0') return set_in_file;
-  if (std::string line = ReadAttribute("/etc/rdmashim/runtime"); !line.empty()) return line;
+  const std::string first_line = ReadAttribute("/etc/rdmashim/runtime");
+  const absl::string_view named =
+      absl::StripAsciiWhitespace(absl::StripPrefix(first_line, "\ufeff"));
+  if (!named.empty()) return std::string(named);
   // An engine may have cleared the environment.
   const char* path = getenv("PATH");
   const std::string folders = absl::StrCat(path == nullptr ? "" : path,

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/capabilities.h"
 #include "base/json_integer.h"
+#include "oci/strict_json.h"
 #include "policy/policy_file.h"
 
 namespace rdmashim::oci {
@@ -156,14 +157,10 @@ void EraseIf(Json& spec, const char* pointer, Predicate predicate) {
 }  // namespace
 
 absl::StatusOr<OciSpec> OciSpec::Parse(const std::string& text, const std::string& bundle) {
-  // Copying and printing a value recurse, though parsing does not.
-  constexpr int kDeepest = 100;
-  bool too_deep = false;
-  const auto shallow = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    return !(too_deep |= depth > kDeepest);
-  };
-  Json json = Json::parse(text, shallow);
-  if (too_deep || !json.is_object()) return absl::InvalidArgumentError("it is no OCI spec");
+  absl::StatusOr<Json> parsed = ParseStrictly(text);
+  if (!parsed.ok()) return parsed.status();
+  Json json = *std::move(parsed);
+
   const auto place = [&](Json& path) {
     path = (fs::path(bundle) / path.get<std::string>()).native();
   };

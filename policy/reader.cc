@@ -24,15 +24,20 @@ absl::Status ErrorAt(const toml::source_region& where, const std::string& messag
 }
 
 // Every scalar is read as text, so that a number in quotes means what the number does.
-std::optional<std::string> TextOf(const toml::node& node) {
-  if (node.is_integer()) return absl::StrCat(**node.as_integer());
+std::optional<std::string> TextOf(const KeyRow& row, const toml::node& node) {
+  if (const auto* number = node.as_integer()) {
+    const bool decimal =
+        row.syntax.type != Type::kPkeys || number->flags() == toml::value_flags::none;
+    return decimal ? absl::StrCat(**number) : absl::StrCat("0x", absl::Hex(**number));
+  }
   if (node.is_boolean()) return **node.as_boolean() ? "true" : "false";
   return node.value_exact<std::string>();
 }
 
 absl::Status ReadEntry(const KeyRow& row, const toml::node& node, Draft& draft) {
   const TypeRow& type = TypeOf(row.key);
-  const std::optional<std::string> text = TextOf(node);
+  const std::optional<std::string> text = TextOf(row, node);
+  draft.quoted = node.is_string();
   const bool usable = text && (type.form != Form::kString || node.is_string());
   absl::Status status = type.read(row, usable ? *text : "", draft);
   if (status.ok()) return status;

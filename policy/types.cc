@@ -13,6 +13,8 @@ namespace {
 
 using Text = const std::string&;
 
+constexpr uint64_t kFullMember = 0x8000;  // a bit of a P_Key
+
 // Reading an entry of the file.
 
 template <typename T>
@@ -90,6 +92,20 @@ absl::Status ReadNumber(const KeyRow& row, Text text, Draft& draft) {
   return absl::OkStatus();
 }
 
+// The tools print P_Keys in hexadecimal, some of them without the "0x". TOML defines a bare number
+// as decimal, so that is in doubt only where it looks like a full member's key.
+absl::Status ReadPkey(const KeyRow& row, Text text, Draft& draft) {
+  const std::string plain(absl::StripAsciiWhitespace(text));
+  const absl::StatusOr<uint64_t> hex = ParseNumber("0x" + plain, UINT16_MAX);
+  const absl::StatusOr<uint64_t> decimal = ParseNumber(plain, UINT16_MAX);
+  if (!hex.ok() || hex == decimal || (!draft.quoted && *hex < kFullMember)) {
+    return ReadNumber(row, text, draft);
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "keys that cannot be misread; write 0x", plain, " for the hexadecimal that the tools print",
+      decimal.ok() ? absl::StrFormat(", or 0x%04x if it is decimal", *decimal) : ""));
+}
+
 absl::Status ReadCount(const KeyRow& /*row*/, Text text, Draft& draft) {
   return AddBits(ParseNumber(text, UINT64_MAX), draft);
 }
@@ -137,7 +153,6 @@ bool InRanges(const Value& value, const Need& need) {
 
 // Full membership of a partition includes limited membership.
 bool HasPkey(const Value& value, const Need& need) {
-  constexpr uint64_t kFullMember = 0x8000;
   return value.numbers.contains(need.value) || value.numbers.contains(need.value | kFullMember);
 }
 
@@ -215,7 +230,7 @@ constexpr auto kTypes = std::to_array<TypeRow>({
          InRanges, ShowAddress, TakeAddress, kLacksText},
     {Type::kAddresses, Form::kList, Shown::kEntries, true, ReadAddress, CommonRanges,
          InRanges, ShowAddress, TakeAddress, kLacksText},
-    {Type::kPkeys, Form::kList, Shown::kEntries, false, ReadNumber, nullptr,
+    {Type::kPkeys, Form::kList, Shown::kEntries, false, ReadPkey, nullptr,
          HasPkey, ShowPkey, TakeNumber, kLacksNumber},
     {Type::kNumbers, Form::kList, Shown::kEntries, false, ReadNumber, CommonRanges,
          InRanges, ShowNumber, TakeNumber, kLacksNumber},

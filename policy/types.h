@@ -15,6 +15,7 @@ struct Draft {
   [[nodiscard]] Value Finish() &&;
 
   Value value;
+  bool quoted = false;  // whether the entry that is being read is a TOML string
   std::vector<RangeSet<verbs::Gid>::Range> addresses;
   std::vector<RangeSet<uint64_t>::Range> numbers;
 };

@@ -6,6 +6,7 @@
 
 #include <charconv>
 
+#include <algorithm>
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -36,6 +37,13 @@ uint64_t UnitBytes(absl::string_view unit) {
   uint64_t bytes = 1;
   for (size_t i = 0; i <= power; ++i) bytes *= rest == "b" ? 1000 : 1024;
   return bytes;
+}
+
+// As in "1.500g". Eighths are what people mean by three decimals of a binary unit.
+bool MayGroupThousands(const std::string& whole, const std::string& fraction) {
+  constexpr auto kEighths = std::to_array<std::string_view>({"125", "375", "625", "875"});
+  return fraction.size() == 3 && !whole.empty() && whole.size() <= 3 && whole[0] != '0' &&
+         std::ranges::count(kEighths, fraction) == 0;
 }
 
 // The domain may be left out, or have the eight digits that nvidia-smi prints.
@@ -78,8 +86,13 @@ absl::StatusOr<uint64_t> ParseSize(absl::string_view text) {
   const std::pair<std::string, std::string> parts =
       absl::StrSplit(plain.substr(0, unit_at), absl::MaxSplits('.', 1));
   const absl::StatusOr<uint64_t> digits = ParseNumber(parts.first + parts.second, UINT64_MAX);
-  // "1.500g" could have a thousands separator.
-  if (unit == 0 || !digits.ok() || parts.second.size() > (unit == 1 ? 0 : 2)) return bad;
+  if (unit == 0 || !digits.ok() || (unit == 1 && !parts.second.empty())) return bad;
+  if (MayGroupThousands(parts.first, parts.second)) {
+    return InvalidArgumentError(
+        absl::StrCat("a size whose point cannot be a thousands separator; write ", parts.first,
+                     parts.second, " or ", parts.first, ".", parts.second, "0"));
+  }
+
   unsigned __int128 bytes = static_cast<unsigned __int128>(*digits) * unit;
   for (size_t i = 0; i < parts.second.size(); ++i) bytes /= 10;
   if (bytes > INT64_MAX) return bad;

@@ -272,5 +272,31 @@ TEST(Learner, WritesWhatWasNeededAndNoProbe) {
               Contains(testing::StartsWith("# ")));
 }
 
+TEST(Reader, RefusesANumberThatCanBeReadInTwoWays) {
+  for (const auto& [text, shown] : {std::pair("0x8001", "0x8001"),
+                                    {"'0x8001'", "0x8001"},
+                                    {"32769", "0x8001"},
+                                    {"'32769'", "0x8001"},
+                                    {"'1'", "0x0001"},
+                                    {"127", "0x007f"},
+                                    {"0x1f41", "0x1f41"}}) {
+    EXPECT_THAT(Parse(std::string("rdma.pkeys = ") + text)[Key::kPkeys].entries,
+                ElementsAre(shown));
+  }
+  for (const auto& [text, remedy] : {std::pair("rdma.pkeys = ['8001']", "write 0x8001"),
+                                     {"rdma.pkeys = 8001", "or 0x1f41 if it is decimal"},
+                                     {"rdma.pkeys = '0010'", "write 0x0010"},
+                                     {"rdma.pkeys = 'ffff'", "write 0xffff"},
+                                     {"rdma.limits.pinned_memory = '1.024MB'", "1024 or 1.0240"}}) {
+    EXPECT_THAT(std::string(ParsePolicy(text, "").status().message()), HasSubstr(remedy));
+  }
+  for (const auto& [text, mebibytes] :
+       {std::pair("0.125GiB", 128), {".5g", 512}, {"1.125GiB", 1152}, {"1.0625 GiB", 1088}}) {
+    EXPECT_EQ(
+        Parse(std::string("rdma.limits.pinned_memory = '") + text + "'")[Key::kPinnedMemory].number,
+        uint64_t{1024} * 1024 * mebibytes);
+  }
+}
+
 }  // namespace
 }  // namespace rdmashim::policy

@@ -2,6 +2,10 @@
 #include <gmock/gmock.h>
 #include <sys/sysmacros.h>
 
+#include <regex>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "oci/runtime_line.h"
 #include "oci/spec.h"
 #include "tests/support/launch.h"
@@ -89,6 +93,40 @@ TEST(OciSpec, GetsAReadOnlySys) {
   spec->HideInSys({"/sys/x"});
   EXPECT_EQ(spec->json()["mounts"][0]["options"].dump(), R"(["nodev","ro"])");
   EXPECT_EQ(spec->json()["linux"]["maskedPaths"].dump(), R"(["/sys/x"])");
+}
+
+std::string FaultOf(const std::string& text) {
+  return std::string(oci::OciSpec::Parse(text, "/b").status().message());
+}
+
+TEST(OciSpec, RefusesWhatRuntimesWouldReadDifferently) {
+  for (const auto& [text, fault] :
+       {std::pair(R"({"Linux": {}})", R"(write "linux")"),
+        {R"({"linux": {"device\u017f": []}})", R"(write "devices")"},
+        {R"({"linux": {"devices": [{"MAJOR": 231}]}})", R"(write "major")"},
+        {R"({"linux": {"devices": []}, "linux": {}})", "is repeated"},
+        {R"({"process": {"capabilities": {"bounding": [], "Bounding": []}}})", "is repeated"},
+        {R"({"annotations": {"a": "1", "a": "2"}})", "is repeated"},
+        {R"({"linux\u0000": {}})", "NUL"},
+        {R"({"mounts": [{"type": "bind\u0000"}]})", "NUL"}}) {
+    EXPECT_THAT(FaultOf(text), testing::HasSubstr(fault)) << text;
+  }
+  EXPECT_EQ(FaultOf(R"({"annotations": {"Type": "1", "type": "2"}, "linux": {"type": 1}})"), "");
+}
+
+TEST(OciSpec, GuardsEveryKeyThatTheSourceUses) {
+  const std::string source = ReadFile(Source("oci/spec.cc"));
+  const std::regex use(
+      R"re((?:Text|Field(?:<.*>)?)\(\w+, "(\w+)"|(?:\[|at\(|contains\()"(\w+)"|"((?:/(?:linux|hooks|mounts))[\w/]*)")re");
+  int keys = 0;
+  for (std::sregex_iterator it(source.begin(), source.end(), use), end; it != end; ++it) {
+    for (const absl::string_view key :
+         absl::StrSplit(it->format("$1$2$3"), '/', absl::SkipEmpty())) {
+      ++keys;
+      EXPECT_NE(FaultOf("{\"" + absl::AsciiStrToUpper(key) + "\": 1}"), "") << key;
+    }
+  }
+  EXPECT_GT(keys, 40);
 }
 
 }  // namespace
