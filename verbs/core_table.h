@@ -10,6 +10,7 @@ namespace core {
 #define M RDMASHIM_MEMBER
 
 constexpr Param Access(const Param& param) { return param.As(Role::kAccess, Format::kAccess); }
+constexpr Param Iova(const Param& param) { return param.As(Role::kIova, Format::kHex); }
 constexpr Param Start(const Param& param) { return param.As(Role::kStart, Format::kHex); }
 constexpr Param Length(const Param& param) { return param.As(Role::kLength); }
 constexpr Param QpType(const Param& param) { return param.As(Role::kQpType, Format::kQpType); }
@@ -129,7 +130,9 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Legacy("reg_mr", IB_USER_VERBS_CMD_REG_MR, sizeof(ib_uverbs_reg_mr),
            sizeof(ib_uverbs_reg_mr_resp),
            {M(ib_uverbs_reg_mr, pd_handle), Start(M(ib_uverbs_reg_mr, start)),
-            Length(M(ib_uverbs_reg_mr, length)), Access(M(ib_uverbs_reg_mr, access_flags))})
+            Length(M(ib_uverbs_reg_mr, length)),
+            Iova(Member("", offsetof(ib_uverbs_reg_mr, hca_va), 8)),
+            Access(M(ib_uverbs_reg_mr, access_flags))})
         .WithPayload()
         .Creates(Resource::kMr),
     Legacy("rereg_mr", IB_USER_VERBS_CMD_REREG_MR, sizeof(ib_uverbs_rereg_mr),
@@ -141,17 +144,18 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Access(M(ib_uverbs_rereg_mr, access_flags)).When(kReregAccess)})
         .WithPayload(),
     // Its outputs are all mandatory, so the tail has no room to add the address or the fd.
-    Method("REG_MR", UVERBS_OBJECT_MR, kMethodRegMr,
-           {New(0), Handle(1, "pd_handle"), Handle(2, "dma_handle"), In(3), Start(In(4, "addr")),
-            Length(In(5, "length")).ZeroIfAbsent(8), Access(In(6, "access_flags")).ZeroIfAbsent(4),
-            Fd(7, "fd").As(Role::kDmabufFd), In(8, "fd_offset"), Out(9), Out(10)})
+    Method(
+        "REG_MR", UVERBS_OBJECT_MR, kMethodRegMr,
+        {New(0), Handle(1, "pd_handle"), Handle(2, "dma_handle"), Iova(In(3)), Start(In(4, "addr")),
+         Length(In(5, "length")).ZeroIfAbsent(8), Access(In(6, "access_flags")).ZeroIfAbsent(4),
+         Fd(7, "fd").As(Role::kDmabufFd), In(8, "fd_offset"), Out(9), Out(10)})
         .Creates(Resource::kMr),
     Method("REG_DMABUF_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR,
            {New(UVERBS_ATTR_REG_DMABUF_MR_HANDLE),
             Handle(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, "pd_handle"),
             In(UVERBS_ATTR_REG_DMABUF_MR_OFFSET, "offset"),
             Length(In(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, "length")).ZeroIfAbsent(8),
-            In(UVERBS_ATTR_REG_DMABUF_MR_IOVA),
+            Iova(In(UVERBS_ATTR_REG_DMABUF_MR_IOVA)).ZeroIfAbsent(8),
             In(UVERBS_ATTR_REG_DMABUF_MR_FD, "fd").As(Role::kDmabufFd).ZeroIfAbsent(4),
             Access(In(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, "access_flags")).ZeroIfAbsent(4),
             Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY), Out(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY)})

@@ -68,6 +68,7 @@ enum class Role : uint8_t {
   kHandle,  // the object that the command acts on
   kAccess,
   kStart,
+  kIova,  // the address by which the NIC knows a region's start
   kLength,
   kDmabufFd,
   kQpType,

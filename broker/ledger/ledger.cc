@@ -25,13 +25,13 @@ uint16_t ObjectOf(Resource resource) {
 }
 
 // Returns whether these are all of the context's regions.
-bool AddRegions(const Uverbs& file, Regions::CountByLength& counts) {
+bool AddRegions(const Uverbs& file, std::vector<Extent>& extents) {
   const std::optional<std::vector<uint32_t>> handles = file.List(UVERBS_OBJECT_MR);
   if (!handles) return false;
   for (const uint32_t handle : *handles) {
-    uint64_t length = 0;
-    const Result result = file.RegionLength(handle, length);
-    if (result == 0) ++counts[length];
+    Extent extent;
+    const Result result = file.QueryRegion(handle, extent);
+    if (result == 0) extents.push_back(extent);
     if (result != 0 && result != -ENOENT) return false;
   }
   return true;
@@ -44,11 +44,15 @@ Cost::Cost(const verbs::Request& request)
       replaces(request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_REREG_MR))) {
   if (object != Resource::kMr && !replaces) return;
   const bool on_demand = (request.Number(Role::kAccess).value_or(0) & verbs::kAccessOnDemand) != 0;
-  std::optional<uint64_t> start = request.Number(Role::kStart);
-  if (!start && request.Read(Role::kDmabufFd)) start = 0;
+  const std::optional<uint64_t> start = request.Number(Role::kStart);
+  const bool pinned = (start || request.Read(Role::kDmabufFd)) && !on_demand;
   // Without a new range, no driver turns an on-demand or dma-buf region into a pinned one.
   if (const std::optional<uint64_t> length = request.Number(Role::kLength)) {
-    region = start && !on_demand ? Region::Pinned(*start, *length) : Region{*length};
+    const uint64_t iova = request.Number(Role::kIova).value_or(0);
+    // After reg_mr the kernel's core sets the address. Elsewhere a driver may report another.
+    const bool exact = request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_REG_MR));
+    region = pinned ? Region{{*length, start.value_or(iova)}, true}
+                    : Region{{*length, exact ? iova : Region::kAnyIova}};
   }
 }
 
@@ -98,9 +102,9 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call) {
   const std::lock_guard lock(mutex_);
   // A failed registration stays in the table until a recount. On-demand ones never reach the
   // limit and so never cause one, and would grow the table without end.
-  if (pins && regions_.lengths() > prune_regions_at_) {
+  if (pins && regions_.entries() > prune_regions_at_) {
     Recount(Resource::kPinnedBytes);
-    prune_regions_at_ = 2 * regions_.lengths() + 1024;
+    prune_regions_at_ = 2 * regions_.entries() + 1024;
   }
   bool allowed = true;
   for (policy::Need& need : levels) {
@@ -154,14 +158,14 @@ Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
   const bool unpins = resource == Resource::kMr && Counts(Resource::kPinnedBytes);
   if (!Counts(resource) && !unpins) return destroy();
 
-  // Held so that the handle still means the region whose length was read.
+  // Held so that the handle still means the region that was queried.
   std::optional<KeyedMutex::Lock> same_region;
   if (unpins) same_region.emplace(region_handles_, handle);
   std::unique_lock lock(mutex_);
   const auto recounts = recounts_;
   lock.unlock();
-  uint64_t length = 0;
-  const bool measured = unpins && file.RegionLength(handle, length) == 0;
+  Extent extent;
+  const bool measured = unpins && file.QueryRegion(handle, extent) == 0;
   if (const Result result = destroy(); result != 0) return result;
 
   // A recount during the destroy may already have left the object out, and it must not be
@@ -170,7 +174,7 @@ Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
   const auto current = [&](Resource one) { return recounts[Index(one)] == recounts_[Index(one)]; };
   uint64_t& objects = objects_[Index(resource)];
   if (current(resource) && objects > 0) --objects;
-  if (current(Resource::kPinnedBytes) && measured) regions_.Remove(length);
+  if (current(Resource::kPinnedBytes) && measured) regions_.Remove(extent);
   if (recounts != recounts_) stale_.set();
   return 0;
 }
@@ -196,13 +200,11 @@ std::function<void()> Ledger::PrepareRefund(const Uverbs& file) {
       held[Index(resource)] = file.List(object).value_or(std::vector<uint32_t>{}).size();
     }
   }
-  Regions::CountByLength counts;
-  if (Counts(Resource::kPinnedBytes)) AddRegions(file, counts);
-  return [this, held, counts] {
+  std::vector<Extent> extents;
+  if (Counts(Resource::kPinnedBytes)) AddRegions(file, extents);
+  return [this, held, extents] {
     for (size_t i = 0; i < kResources; ++i) objects_[i] -= std::min(objects_[i], held[i]);
-    for (const auto& [length, count] : counts) {
-      for (uint64_t i = 0; i < count; ++i) regions_.Remove(length);
-    }
+    for (const Extent& extent : extents) regions_.Remove(extent);
   };
 }
 
@@ -249,13 +251,14 @@ bool Ledger::RecountObjects(Resource resource) {
 bool Ledger::RecountRegions() {
   const std::optional<std::vector<Uverbs>> files = contexts_.Files();
   if (!files) return false;
-  Regions::CountByLength counts;
+  std::vector<Extent> extents;
   for (const PendingCharge& charge : in_flight_) {
-    if (charge.cost.region && charge.cost.region->length != 0) ++counts[charge.cost.region->length];
+    if (charge.cost.region && charge.cost.region->length != 0)
+      extents.push_back(*charge.cost.region);
   }
   return std::ranges::all_of(*files,
-                             [&](const Uverbs& file) { return AddRegions(file, counts); }) &&
-         regions_.LowerTo(counts);
+                             [&](const Uverbs& file) { return AddRegions(file, extents); }) &&
+         regions_.LowerTo(extents);
 }
 
 }  // namespace rdmashim::broker

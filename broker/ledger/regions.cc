@@ -11,55 +11,80 @@ uint64_t PageSize() { return static_cast<uint64_t>(getpagesize()); }
 
 }  // namespace
 
-Region Region::Pinned(uint64_t start, uint64_t length) {
+bool Extent::Straddles() const {
   const uint64_t page = PageSize();
-  return {length, true, length != 0 && start % page + (length - 1) % page >= page};
+  return length != 0 && iova % page + (length - 1) % page >= page;
 }
 
 Regions::Wide Regions::Cost(uint64_t length, const Group& group) {
   const Wide pages = (Wide{length} + PageSize() - 1) / PageSize();
-  return (pages * group.pinned + group.straddling) * PageSize();
+  return (pages * group.count + group.straddling) * PageSize();
 }
 
 void Regions::Set(uint64_t length, Group& group, Group changed) {
-  changed.pinned = std::min(changed.pinned, changed.count);
-  changed.straddling = std::min(changed.straddling, changed.pinned);
+  changed.straddling = std::min(changed.straddling, changed.count);
   bytes_ = bytes_ - Cost(length, group) + Cost(length, changed);
-  group = changed;
+  group.count = changed.count;
+  group.straddling = changed.straddling;
 }
 
 uint64_t Regions::BytesWith(const Region& region) const {
-  if (groups_.size() >= kMostLengths && !groups_.contains(region.length)) return UINT64_MAX;
-  return Saturate(bytes_ + Cost(region.length, {1, region.pinned, region.straddles}));
+  const bool known = region.pinned ? pinned_.contains(region.length)
+                                   : unpinned_.contains(Place(region.length, region.iova));
+  if (entries() >= kMostEntries && !known) return UINT64_MAX;
+  return Saturate(bytes_ + (region.pinned ? Cost(region.length, {1, region.Straddles()}) : 0));
 }
 
 void Regions::Add(const Region& region) {
   if (region.length == 0) return;  // which is also what a driver that does not tell says
-  Group& group = groups_[region.length];
-  Set(region.length, group,
-      {group.count + 1, group.pinned + (region.pinned ? 1 : 0),
-       group.straddling + (region.straddles ? 1 : 0)});
+  if (!region.pinned) {
+    ++unpinned_[{region.length, region.iova}];
+    return;
+  }
+  Group& group = pinned_[region.length];
+  Set(region.length, group, {group.count + 1, group.straddling + (region.Straddles() ? 1 : 0)});
 }
 
-void Regions::Remove(uint64_t length) {
-  const auto found = groups_.find(length);
-  if (found == groups_.end()) return;
+void Regions::Remove(const Extent& extent) {
+  const auto found = pinned_.find(extent.length);
+  for (const uint64_t iova : {extent.iova, Region::kAnyIova}) {
+    const auto free = unpinned_.find({extent.length, iova});
+    if (free == unpinned_.end()) continue;
+    if (--free->second == 0) unpinned_.erase(free);
+    if (found != pinned_.end()) found->second.unsure |= iova == Region::kAnyIova;
+    return;
+  }
+  if (found == pinned_.end()) return;
   Group& group = found->second;
-  Set(length, group, {group.count - 1, group.pinned, group.straddling});
-  if (group.count == 0) groups_.erase(found);
+  const bool straddled = extent.Straddles() && group.straddling != 0 && !group.unsure;
+
+  Set(extent.length, group, {group.count - 1, group.straddling - (straddled ? 1 : 0)});
+  if (group.count == 0) pinned_.erase(found);
 }
 
-bool Regions::LowerTo(const CountByLength& counts) {
-  if (!std::ranges::all_of(counts,
-                           [&](const auto& item) { return groups_.contains(item.first); })) {
-    return false;
+bool Regions::LowerTo(const std::vector<Extent>& present) {
+  absl::flat_hash_map<uint64_t, Group> groups;
+  absl::flat_hash_map<Place, uint64_t> places;
+  for (const Extent& extent : present) {
+    bool known = pinned_.contains(extent.length);
+    for (const uint64_t iova : {extent.iova, Region::kAnyIova}) {
+      if (!unpinned_.contains({extent.length, iova})) continue;
+      ++places[{extent.length, iova}];
+      known = true;
+    }
+    if (!known) return false;
+
+    Group& group = groups[extent.length];
+    group = {group.count + 1, group.straddling + (extent.Straddles() ? 1 : 0)};
   }
-  for (auto& [length, group] : groups_) {
-    const auto found = counts.find(length);
-    const uint64_t most = found == counts.end() ? 0 : found->second;
-    Set(length, group, {std::min(group.count, most), group.pinned, group.straddling});
+  for (auto& [length, group] : pinned_) {
+    const Group most = groups[length];
+    Set(length, group,
+        {std::min(group.count, most.count), std::min(group.straddling, most.straddling)});
   }
-  absl::erase_if(groups_, [](const auto& item) { return item.second.count == 0; });
+  for (auto& [place, count] : unpinned_) count = std::min(count, places[place]);
+  absl::erase_if(pinned_, [](const auto& item) { return item.second.count == 0; });
+  absl::erase_if(unpinned_, [](const auto& item) { return item.second == 0; });
   return true;
 }
 

@@ -86,13 +86,14 @@ std::optional<std::vector<uint32_t>> Uverbs::List(uint16_t object) const {
   return std::vector(handles.begin(), handles.begin() + total);
 }
 
-Result Uverbs::RegionLength(uint64_t handle, uint64_t& length) const {
+Result Uverbs::QueryRegion(uint64_t handle, Extent& extent) const {
   uint32_t key = 0;
   return Send(fd, &Builder(driver, UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR)
                        .Handle(UVERBS_ATTR_QUERY_MR_HANDLE, handle)
                        .Out(UVERBS_ATTR_QUERY_MR_RESP_LKEY, key)
                        .Out(UVERBS_ATTR_QUERY_MR_RESP_RKEY, key)
-                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LENGTH, length));
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LENGTH, extent.length)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_IOVA, extent.iova));
 }
 
 UniqueFd Uverbs::NewChannel() const {

@@ -8,6 +8,7 @@
 
 #include "base/result.h"
 #include "base/unique_fd.h"
+#include "broker/ledger/regions.h"
 #include "verbs/request.h"
 
 namespace rdmashim::broker {
@@ -32,7 +33,7 @@ struct Uverbs {
   // short.
   [[nodiscard]] std::optional<std::vector<uint32_t>> List(uint16_t object) const;
 
-  Result RegionLength(uint64_t handle, uint64_t& length) const;
+  Result QueryRegion(uint64_t handle, Extent& extent) const;
 
   // A new completion channel. It polls as POLLERR once the context has gone, and does not keep the
   // context alive. Fails with EINVAL if the file has no context yet.
