@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/openat2.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -69,6 +70,17 @@ absl::StatusOr<std::string> ReadWholeFile(const std::string& path, size_t most) 
   }
   if (size < 0) return absl::ErrnoToStatus(errno, "cannot read " + path);
   return text;
+}
+
+UniqueFd OpenInRoot(int root, const std::string& path, int flags) {
+  open_how how = {
+      .flags = static_cast<uint64_t>(flags | O_CLOEXEC), .mode = 0, .resolve = RESOLVE_IN_ROOT};
+  // It fails with EAGAIN if a mount or a rename, anywhere, may have misled a "..".
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    UniqueFd file(syscall(SYS_openat2, root, path.c_str(), &how, sizeof how));
+    if (file || errno != EAGAIN) return file;
+  }
+  return {};
 }
 
 bool WriteAll(int fd, std::string_view text) {

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/path.h"
+#include "base/unique_fd.h"
 
 namespace rdmashim {
 
@@ -29,6 +30,9 @@ std::string Canonical(const std::string& path);
 
 // Stops soon after `most` bytes.
 absl::StatusOr<std::string> ReadWholeFile(const std::string& path, size_t most = SIZE_MAX);
+
+// Opens `path` as a process whose root is that folder would: no link leads out of it.
+UniqueFd OpenInRoot(int root, const std::string& path, int flags);
 
 // Sets errno if it fails.
 bool WriteAll(int fd, std::string_view text);

@@ -14,10 +14,10 @@ std::atomic<LogLevel> threshold = LogLevel::kWarn;
 
 void SetLogLevel(LogLevel level) { threshold = level; }
 
-void Log(LogLevel level, std::string_view message) {
+void Log(LogLevel level, std::string_view message, int fd) {
   if (level > threshold) return;
   const std::string line = "rdmashim: " + std::string(message) + "\n";
-  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
+  [[maybe_unused]] const ssize_t written = write(fd, line.data(), line.size());
 }
 
 }  // namespace rdmashim

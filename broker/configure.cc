@@ -8,6 +8,7 @@
 #include "host/nodes.h"
 #include "policy/words.h"
 #include "protocol/window.h"
+#include "sandbox/automounts.h"
 #include "sandbox/filter.h"
 #include "sandbox/requirements.h"
 
@@ -29,6 +30,7 @@ std::vector<std::string> ReadOnlyFolders(const grant::GpuGrant& gpus) {
 absl::Status BuildView(Config& config, const Options& options) {
   sysfs::Selection selection = config.grant.Selection();
   selection.is_one_rank = options.is_one_rank;
+  selection.spare_folders = config.spare_folders.path();
   config.hidden_functions = selection.hidden_functions;
   const sysfs::BuiltView view(selection);
   absl::StatusOr<SharedMemory> memory = SharedMemory::Create("rdmashim-view", view.bytes().size(),
@@ -64,11 +66,17 @@ absl::Status BuildRuleset(Config& config) {
   }
   const absl::StatusOr<std::string> mounts = ReadWholeFile("/proc/self/mountinfo");
   if (!mounts.ok()) return mounts.status();
+  const std::vector<std::string> hidden = host::NodePaths(*mounts);
+  config.automounts = sandbox::HoldAutomounts(host::ParseMounts(*mounts), hidden, config.warnings);
   absl::StatusOr<sandbox::LandlockRuleset> landlock = sandbox::LandlockRuleset::Build(
-      abi, host::NodePaths(*mounts), config.guarded, ReadOnlyFolders(config.grant.gpus));
+      abi, hidden, config.guarded, ReadOnlyFolders(config.grant.gpus));
   if (!landlock.ok()) return landlock.status();
   config.landlock = *std::move(landlock);
-  return absl::OkStatus();
+  config.spare_folders = sandbox::SpareFolders::Make();
+  absl::Status status;
+  for (const std::string& path : config.spare_folders.Paths())
+    status.Update(config.landlock->AllowFolder(path));
+  return status;
 }
 
 }  // namespace

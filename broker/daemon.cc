@@ -37,7 +37,7 @@ void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
 }
 
 [[noreturn]] void End(Sandbox& sandbox, const UniqueFd& learnt) {
-  sandbox.auditor.Flush();
+  sandbox.Finish();
   _exit(!learnt || WriteAll(learnt.get(), sandbox.auditor.Learnt()) ? 0 : kFailureStatus);
 }
 
@@ -46,12 +46,16 @@ UniqueFd Handshake(int channel, Config& config) {
   const int abi = config.landlock ? sandbox::LandlockAbi() : 0;
   const absl::StatusOr<protocol::Confinement> confinement =
       sandbox::MakeConfinement(config.guarded, FilterFor(config, abi), abi != 0);
-  if (!confinement.ok()) GiveUp(channel, confinement.status());
+  if (!confinement.ok()) {
+    config.spare_folders.Remove();
+    GiveUp(channel, confinement.status());
+  }
   const UniqueFd ruleset = config.landlock ? config.landlock->TakeFd() : UniqueFd();
   char byte = 0;
   UniqueFd listener;
   if (!SendWithFd(channel, &*confinement, sizeof *confinement, ruleset.get()) ||
       !ReceiveWithFd(channel, &byte, 1, listener) || !listener) {
+    config.spare_folders.Remove();
     _exit(kFailureStatus);  // the process has printed the reason
   }
   return listener;
@@ -95,6 +99,7 @@ void RunDaemon(UniqueFd channel, Options options) {
   ServeStatus(sandbox, audit::ListenForStatus(sandbox.auditor.sandbox_id()), program);
   if (!Serve(sandbox, listener, [&] { End(sandbox, learnt); }) ||
       !SendWithFd(channel.get(), "", 1, -1)) {
+    sandbox.Finish();
     _exit(kFailureStatus);
   }
   channel = UniqueFd();

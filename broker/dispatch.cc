@@ -10,6 +10,7 @@
 #include "broker/serve/export.h"
 #include "broker/serve/gpu.h"
 #include "broker/serve/new_files.h"
+#include "broker/serve/own_ruleset.h"
 #include "broker/serve/process.h"
 #include "protocol/call.h"
 
@@ -47,8 +48,8 @@ constexpr auto kHandlers = [] {
       {Op::kLookupFolder, kNone, kServe,
        [](S s, C c) { c.Reply(s.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
       {Op::kView, kNone, kServe, [](S s, C c) { GiveView(c, s.config); }},
-      {Op::kFlush, kNone, kRefuse, [](S s, C c) { s.auditor.Flush(); c.Reply(0); }},
-      {Op::kOpenFile, kNone, kRefuse, [](S s, C c) { OpenFile(c, s.config.landlock); }},
+      {Op::kFinish, kNone, kRefuse, [](S s, C c) { s.Finish(); c.Reply(0); }},
+      {Op::kOpenFile, kNone, kRefuse, [](S s, C c) { OpenFile(c, s.config, s.own_rulesets, s.recorder); }},
       {Op::kAttach, kNone, kRefuse, [](S s, C c) { Attach(c, s.config, s.sessions); }},
       {Op::kWindow, kRequired, kRefuse, [](S, C c) { GiveWindow(c); }},
       {Op::kAwaitEvent, kRequired, kRefuse, [](S, C c) { AwaitCmEvent(c); }},
@@ -115,6 +116,18 @@ Result RefuseAsStuck(Sandbox& sandbox, const Call& call) {
   return sandbox.recorder.Refuse(call, {ENOMEM, reason}, {"request"});
 }
 
+// The trapped calls that are no ioctl.
+void DispatchOther(Sandbox& sandbox, const Call& call, const seccomp_data& data) {
+  switch (data.nr) {
+    case SYS_socket:
+      return sandbox.netlink.Open(call, static_cast<int>(data.args[1]));
+    case SYS_landlock_restrict_self:
+      return NoteOwnRuleset(call, sandbox.config, sandbox.own_rulesets);
+    default:
+      return KeepLabel(call, sandbox.own_rulesets);
+  }
+}
+
 void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
               const seccomp_notif& received, bool stuck) {
   const auto& [fd, request, operand, selector_word, session_id, sequence] = received.data.args;
@@ -126,7 +139,7 @@ void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
                .session = nullptr,
                .slot = selector.slot};
   sandbox.ledger.EndEarlierCalls(call.notification);
-  if (received.data.nr == SYS_socket) return sandbox.netlink.Open(call, static_cast<int>(request));
+  if (received.data.nr != SYS_ioctl) return DispatchOther(sandbox, call, received.data);
 
   const auto* handler = std::ranges::find(kHandlers, selector.op, &Handler::op);
   const bool verbs_ioctl = static_cast<uint32_t>(request) == RDMA_VERBS_IOCTL;

@@ -8,6 +8,7 @@
 #include "audit/auditor.h"
 #include "base/event_loop.h"
 #include "broker/core/config.h"
+#include "broker/core/own_rulesets.h"
 #include "broker/core/sessions.h"
 #include "broker/ledger/ledger.h"
 #include "broker/serve/cm.h"
@@ -23,11 +24,18 @@ struct Sandbox {
         auditor(std::move(id), config.policy_hash, std::move(log),
                 config.layers().settings().audit_all()) {}
 
+  // Leaves nothing behind that the broker's death would lose or strand.
+  void Finish() {
+    config.spare_folders.Remove();
+    auditor.Flush();
+  }
+
   const Config config;
   audit::Auditor auditor;
   EventLoop loop;
   Ledger ledger{config.layers(), config.collects_all_needs()};
   Sessions sessions{loop};
+  OwnRulesets own_rulesets;
 
   const NeedsContext needs_context{config.layers(), config.rules, config.grant.rdma,
                                    config.collects_all_needs()};
@@ -36,7 +44,7 @@ struct Sandbox {
 
   const VerbsService verbs{needs_context, quota, ledger, recorder};
   CmService cm{needs_context, sessions, recorder};
-  const NodeService nodes{config, sessions, ledger, loop, recorder};
+  const NodeService nodes{config, sessions, own_rulesets, ledger, loop, recorder};
   NetlinkService netlink{config, sessions, recorder};
 };
 

@@ -17,6 +17,7 @@
 #include "cli/reports.h"
 #include "host/gpus.h"
 #include "host/installation.h"
+#include "host/mounts.h"
 #include "host/netlink.h"
 #include "host/nodes.h"
 #include "host/rdma_devices.h"
@@ -117,6 +118,17 @@ void CheckSetUp(Findings& findings) {
                 "ulimit -l unlimited, or docker run --ulimit memlock=-1"});
 }
 
+void CheckMounts(Findings& findings) {
+  const std::vector<std::string> late = host::UnmountedInRoot(
+      "/etc/fstab", host::ParseMounts(ReadWholeFile("/proc/self/mountinfo").value_or("")));
+  findings.Add(late.empty(),
+               "all that /etc/fstab puts directly in / is mounted, or is an automount",
+               {"mounts", State::kWarn,
+                StrCat("a sandbox cannot run programs from ", absl::StrJoin(late, ", "),
+                       " if it starts before that is mounted"),
+                "mount it first, or add x-systemd.automount to its line in /etc/fstab"});
+}
+
 void CheckDevice(const host::RdmaDevice& device, Findings& findings) {
   const std::string name = "device " + device.name;
   const std::string path = StrCat(host::kNodeFolder, "/", device.node);
@@ -158,11 +170,9 @@ void CheckRdma(Findings& findings) {
   findings.Add(
       host::CmNodeNumber().has_value(), "the connection manager is loaded",
       {"rdma_cm", State::kWarn, "the connection manager is not loaded", "modprobe rdma_ucm"});
-  const host::Answer system = host::AskKernel(RDMA_NLDEV_CMD_SYS_GET, false, {});
-  if (system.messages.empty()) return;
-  const host::Attributes settings = host::Attributes::Parse(system.messages[0].body);
   findings.Holds("netns_mode",
-                 settings.Text(RDMA_NLDEV_SYS_ATTR_NETNS_MODE).empty()
+                 host::HasExclusiveNamespaces()
+
                      ? "exclusive: move a container's device in with `rdma dev set NAME netns NS`"
                      : "shared: every network namespace has every device");
 }
@@ -203,7 +213,8 @@ void CheckNvidia(Findings& findings) {
 
 int Doctor(Output output) {
   Findings findings;
-  for (const auto check : {CheckKernel, CheckSetUp, CheckRdma, CheckNvidia}) check(findings);
+  for (const auto check : {CheckKernel, CheckSetUp, CheckMounts, CheckRdma, CheckNvidia})
+    check(findings);
   Json checks = Json::array();
   for (Finding& finding : findings.all) {
     finding.remedy.erase(0, finding.remedy.find_first_not_of(' '));

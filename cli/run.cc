@@ -79,7 +79,7 @@ int Run(broker::Options options, sandbox::Named policy_named,
   if (!first_process) return Exec(command);
   // The broker is this process's child now, and must not become the command's.
   const int status = Supervise(command);
-  sandbox::FlushAuditLog();
+  sandbox::FinishSandbox();
   return status;
 }
 

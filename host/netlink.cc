@@ -120,6 +120,12 @@ Answer AskKernel(unsigned command, bool dump, const Attributes& attributes) {
   }
 }
 
+bool HasExclusiveNamespaces() {
+  const Answer answer = AskKernel(RDMA_NLDEV_CMD_SYS_GET, false, {});
+  return !answer.messages.empty() &&
+         Attributes::Parse(answer.messages[0].body).Text(RDMA_NLDEV_SYS_ATTR_NETNS_MODE).empty();
+}
+
 std::string DeviceName(uint32_t device_index) {
   const Answer answer = AskKernel(RDMA_NLDEV_CMD_GET, false,
                                   Attributes().Add(RDMA_NLDEV_ATTR_DEV_INDEX, device_index));

@@ -64,6 +64,9 @@ struct Answer {
 
 Answer AskKernel(unsigned command, bool dump, const Attributes& attributes);
 
+// Whether each RDMA device is in one network namespace, and not in all.
+bool HasExclusiveNamespaces();
+
 // Empty if there is no such device.
 std::string DeviceName(uint32_t device_index);
 

@@ -8,35 +8,12 @@
 #include <optional>
 #include <set>
 
-#include "absl/strings/escaping.h"
-#include "absl/strings/str_split.h"
+#include "host/mounts.h"
 
 namespace rdmashim::host {
 namespace {
 
 namespace fs = std::filesystem;
-
-struct Mount {
-  std::string device;
-  fs::path root;  // within its file system
-  fs::path point;
-  std::string type;
-};
-
-std::vector<Mount> ParseMounts(const std::string& mountinfo) {
-  std::vector<Mount> mounts;
-  for (const absl::string_view line : absl::StrSplit(mountinfo, '\n')) {
-    const std::vector<std::string> fields = absl::StrSplit(line, ' ');
-    const auto dash = std::ranges::find(fields, "-");
-    if (dash - fields.begin() < 6 || fields.end() - dash < 2) continue;
-    std::string root;
-    std::string point;
-    absl::CUnescape(fields[3], &root);  // the kernel writes white space as octal escapes
-    absl::CUnescape(fields[4], &point);
-    mounts.push_back({fields[2], root, point, dash[1]});
-  }
-  return mounts;
-}
 
 // If `path` is `from` or lies below it, the same place below `to`.
 std::optional<fs::path> Rebase(const fs::path& path, const fs::path& from, const fs::path& to) {

@@ -114,5 +114,10 @@ void FindCommand(Path& path) {
   errno = saved;
 }
 
+[[gnu::destructor]] void Finish() {
+  // The view is empty if there is no broker to tell.
+  if (view != &kEmptyView && Syscall(SYS_getpid) == 1) sandbox::FinishSandbox();
+}
+
 }  // namespace
 }  // namespace rdmashim::shim

@@ -13,6 +13,7 @@
 #include "libshim/channel.h"
 #include "libshim/device_fds.h"
 #include "libshim/gpu_client.h"
+#include "libshim/late_files.h"
 #include "libshim/next.h"
 #include "libshim/visibility.h"
 
@@ -32,16 +33,9 @@ Result OpenThroughBroker(int folder, const char* path, int flags) {
     if (known < 0 && known != -ENOENT) return known == -ENODEV ? -EACCES : known;
     return OpenNode(status.st_rdev, flags);
   }
-  if (!S_ISREG(status.st_mode)) return -EACCES;
-
-  // Perhaps a new file in /, which Landlock lets the program create and then not open.
-  const Call call = {
-      .op = Op::kOpenFile, .fd = found.get(), .operand = static_cast<uint32_t>(flags)};
-  Result result = call.Ask();
-  const UniqueFd file(result);
-  if (!file) return result == -ENOSYS ? -EACCES : result;
-  result = Syscall(SYS_dup3, file.get(), found.get(), flags & O_CLOEXEC);
-  return result < 0 ? result : found.release();
+  // Of a FIFO, the broker only says why it does not open.
+  const bool may_be_late = S_ISREG(status.st_mode) || S_ISFIFO(status.st_mode);
+  return may_be_late ? OpenLateFile(std::move(found), flags) : -EACCES;
 }
 
 // Why this thread's last open of a node failed, until libibverbs has been told.

@@ -1,7 +1,6 @@
 #include "oci/create.h"
 
 #include <fcntl.h>
-#include <linux/openat2.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -33,13 +32,11 @@ Host ReadHost() {
   return host;
 }
 
-// musl's loader cannot load the shim, so no program in such an image would start. RESOLVE_IN_ROOT
-// keeps the image's links from leading to the host's files.
+// musl's loader cannot load the shim, so no program in such an image would start.
 absl::Status CheckImage(const std::string& root) {
   const UniqueFd folder(open(root.c_str(), O_PATH | O_CLOEXEC));
   const auto has = [&](const char* path) {
-    open_how how = {.flags = O_PATH | O_CLOEXEC, .mode = 0, .resolve = RESOLVE_IN_ROOT};
-    return static_cast<bool>(UniqueFd(syscall(SYS_openat2, folder.get(), path, &how, sizeof how)));
+    return static_cast<bool>(OpenInRoot(folder.get(), path, O_PATH));
   };
   if (!has("etc/ld.so.cache") &&
       (has("lib/ld-musl-x86_64.so.1") || has("lib/ld-musl-aarch64.so.1"))) {

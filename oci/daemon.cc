@@ -211,7 +211,7 @@ void RunContainerDaemon(Container container) {
   broker::Sandbox sandbox(id, *std::move(config), std::move(log));
   broker::ServeStatus(sandbox, std::move(status_server), request.container);
   const auto end = [&] {
-    sandbox.auditor.Flush();
+    sandbox.Finish();
     End(container, 0);
   };
   if (!broker::Serve(sandbox, listener, end) ||

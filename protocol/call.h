@@ -36,7 +36,7 @@ enum class Op : uint8_t {
   kLookupNode,    // operand: a device number. ENOENT: hidden. ENODEV: none of ours
   kLookupFolder,  // operand: the inode of a device's folder in /sys. ENOENT: hidden
   kView,          // returns the memfd of a sysfs::View
-  kFlush,         // write the counts that the audit log still lacks
+  kFinish,        // PID 1 is about to exit, and so to kill the broker
   kOpenFile,      // fd: an O_PATH fd of a file that Landlock has no rule for; operand: open flags
   kAttach,        // starts a session; returns the mailbox's memfd
 

@@ -201,7 +201,7 @@ bool EnterNewSandbox(const char* program, std::span<const char* const> arguments
   return true;
 }
 
-void FlushAuditLog() { Ask(protocol::Op::kFlush, 0); }
+void FinishSandbox() { Ask(protocol::Op::kFinish, 0); }
 
 UniqueFd FetchView() { return UniqueFd(Ask(protocol::Op::kView, 0)); }
 

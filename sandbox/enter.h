@@ -27,8 +27,9 @@ UniqueFd Confine(const protocol::Confinement& confinement, int ruleset, verbs::T
 // Its last step alone, for an OCI runtime, which keeps its privileges.
 UniqueFd InstallFilter(const protocol::Confinement& confinement, verbs::Text& error);
 
-// For a PID 1 that is about to exit, and so to kill the broker.
-void FlushAuditLog();
+// For a PID 1 that is about to exit, and so to kill the broker before it has written its last
+// records and removed its spare folders.
+void FinishSandbox();
 
 // The memfd of the sandbox's sysfs::View. None if the broker is dead.
 UniqueFd FetchView();

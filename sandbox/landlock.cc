@@ -26,9 +26,8 @@ UniqueFd OpenPath(const std::string& path, struct stat& status) {
 }
 
 UniqueFd OpenBeneath(int folder, const fs::path& path, struct stat& status) {
-  open_how how{.flags = O_PATH | O_CLOEXEC,
-               .mode = 0,
-               .resolve = RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS | RESOLVE_NO_XDEV};
+  open_how how{
+      .flags = O_PATH | O_CLOEXEC, .mode = 0, .resolve = RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS};
   UniqueFd fd(syscall(SYS_openat2, folder, path.c_str(), &how, sizeof how));
   return fd && fstat(fd.get(), &status) == 0 ? std::move(fd) : UniqueFd();
 }
@@ -136,7 +135,13 @@ absl::Status LandlockRuleset::Allow(int fd, uint64_t rights, const std::string& 
   return absl::OkStatus();
 }
 
-UniqueFd LandlockRuleset::FindNewFile(const std::string& path) const {
+absl::Status LandlockRuleset::AllowFolder(const std::string& path) {
+  struct stat status {};
+  const UniqueFd folder = OpenPath(path, status);
+  return S_ISDIR(status.st_mode) ? Allow(folder.get(), file_rights_, path) : absl::OkStatus();
+}
+
+LandlockRuleset::NewFile LandlockRuleset::FindNewFile(const std::string& path) const {
   fs::path entry = path;
   while (entry.has_relative_path() &&
          std::ranges::find(split_, entry.parent_path().native()) == split_.end()) {
@@ -153,7 +158,7 @@ UniqueFd LandlockRuleset::FindNewFile(const std::string& path) const {
   if (entry != path) {
     found = OpenBeneath(found.get(), fs::path(path).lexically_relative(entry), status);
   }
-  return found && S_ISREG(status.st_mode) ? std::move(found) : UniqueFd();
+  return {std::move(found), entry};
 }
 
 }  // namespace rdmashim::sandbox

@@ -1,7 +1,8 @@
 // The Landlock ruleset that keeps the device nodes from being opened.
 //
 // Landlock only allows. So each folder above a hidden path is "split": it has no rule of its own,
-// and each of its other entries has one. An entry that appears in a split folder later has none.
+// and each of its other entries has one. An entry that appears in a split folder later has none,
+// and nor has a file system that is later mounted on one.
 #pragma once
 
 #include <sys/stat.h>
@@ -33,11 +34,18 @@ class LandlockRuleset {
                                                std::span<const protocol::NodePattern> guarded,
                                                const std::vector<std::string>& read_only = {});
 
+  // Gives a folder a rule of its own, which goes with it if it is renamed.
+  absl::Status AllowFolder(const std::string& path);
+
   [[nodiscard]] UniqueFd TakeFd() { return std::move(fd_); }
 
-  // An O_PATH fd of `path`, if it is a regular file that is, or lies below, an entry that appeared
-  // in a split folder after the ruleset was built. Follows no link and crosses no mount.
-  [[nodiscard]] UniqueFd FindNewFile(const std::string& path) const;
+  struct NewFile {
+    UniqueFd fd;        // O_PATH
+    std::string entry;  // the one that has no rule
+  };
+  // Finds `path` if it is, or lies below, an entry of a split folder that has appeared or been
+  // mounted on since the ruleset was built. Follows no link.
+  [[nodiscard]] NewFile FindNewFile(const std::string& path) const;
 
  private:
   using Inode = std::pair<dev_t, ino_t>;

@@ -43,8 +43,9 @@ struct View {
   bool lists_devices;  // whether an RDMA device is hidden unless it is kept
   bool lists_gids;     // likewise
 
-  bool
-      is_one_rank;  // whether the sandbox holds one rank of a job, and sees the others from outside
+  // Two more things that the shim needs before it has a session.
+  bool is_one_rank;                    // the job's other ranks on this node are outside the sandbox
+  std::array<char, 32> spare_folders;  // the path of sandbox::SpareFolders
 
   uint32_t kept_inodes;     // of the granted devices' folders, which a rename does not change
   uint32_t dropped_inodes;  // of the other devices'

@@ -171,6 +171,7 @@ class Builder {
     const std::vector<GidRange> gids = selection_.gids.value_or(std::vector<GidRange>{});
     head_.lists_devices = selection_.devices.has_value();
     head_.is_one_rank = selection_.is_one_rank;
+    selection_.spare_folders.copy(head_.spare_folders.data(), head_.spare_folders.size() - 1);
     head_.lists_gids = selection_.gids.has_value();
     if (head_.lists_devices) {
       head_.watched_inodes = {InodeOf(selection_.root + "/class/infiniband"),

@@ -31,7 +31,12 @@ struct Call {
   // Runs `work` with the caller's rights to files, and returns its result. -EACCES if it cannot.
   [[nodiscard]] Result AsCaller(const std::function<Result()>& work) const;
 
-  // Leaves a line for the shim to show. Without a session it goes to the broker's own stderr.
+  // A duplicate of one of the caller's fds. Empty, with errno set, if the broker may not have it.
+  [[nodiscard]] UniqueFd CopyFd(int number) const;
+  // Whether the caller's fd is known not to be open.
+  [[nodiscard]] bool IsClosed(int number) const;
+
+  // Leaves a line for the shim to show. Without a session the broker writes it itself.
   void LeaveMessage(std::string_view message) const;
 };
 

@@ -13,6 +13,7 @@
 #include "protocol/handshake.h"
 #include "sandbox/guarded_nodes.h"
 #include "sandbox/landlock.h"
+#include "sandbox/spare_folders.h"
 
 namespace rdmashim::broker {
 
@@ -43,6 +44,8 @@ struct Config {
   bool learning = false;
   std::vector<protocol::NodePattern> guarded{};
   std::optional<sandbox::LandlockRuleset> landlock{};
+  std::vector<UniqueFd> automounts{};
+  sandbox::SpareFolders spare_folders{};
   std::optional<SharedMemory> view{};           // a sysfs::View
   std::vector<std::string> hidden_functions{};  // the PCI functions that the view leaves out
   std::vector<std::string> warnings{};

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "broker/core/caller_namespaces.h"
 #include "broker/stages/cm_needs.h"
 #include "broker/stages/request_needs.h"
 #include "host/netlink.h"
@@ -60,6 +61,8 @@ class CmService::Facts : public CmFacts {
   [[nodiscard]] bool OnlyBrokerMayBindLowPorts() const override {
     return OnlyBrokerHas(CAP_NET_BIND_SERVICE, caller_);
   }
+
+  [[nodiscard]] bool CallerSharesNetwork() const override { return SharesNetwork(caller_); }
 
  private:
   CmService& service_;

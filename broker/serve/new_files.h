@@ -1,14 +1,15 @@
 // Opening an ordinary file that Landlock has no rule for, as it appeared after the sandbox began.
 #pragma once
 
-#include <optional>
-
 #include "broker/core/call.h"
-#include "sandbox/landlock.h"
+#include "broker/core/config.h"
+#include "broker/core/own_rulesets.h"
+#include "broker/stages/record.h"
 
 namespace rdmashim::broker {
 
 // Op::kOpenFile.
-void OpenFile(const Call& call, const std::optional<sandbox::LandlockRuleset>& landlock);
+void OpenFile(const Call& call, const Config& config, OwnRulesets& rulesets,
+              const Recorder& recorder);
 
 }  // namespace rdmashim::broker

@@ -8,10 +8,12 @@
 #include "absl/strings/str_cat.h"
 #include "base/capabilities.h"
 #include "base/files.h"
+#include "broker/core/caller_namespaces.h"
 #include "broker/core/fd_limit.h"
 #include "broker/core/passed_fds.h"
 #include "broker/stages/gpu_needs.h"
 #include "broker/stages/needs.h"
+#include "host/netlink.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -78,6 +80,9 @@ Result NodeService::Open(const Call& call) const {
 }
 
 Executed NodeService::OpenRdma(const Call& call, const grant::RdmaNode& node) const {
+  if (node.device && !SharesNetwork(call.notification.thread) && host::HasExclusiveNamespaces()) {
+    return Executed::Refusal(EPERM, kOtherNetwork);
+  }
   UniqueFd fd;
   if (Executed opened = OpenPath(call, node.path, O_RDWR, fd); opened.result != 0) return opened;
   if (fcntl(fd.get(), F_SETSIG, NextTag()) != 0) return {-errno};
@@ -113,6 +118,17 @@ Executed NodeService::OpenGpu(const Call& call, const grant::GpuNode& node) cons
 // fail.
 Executed NodeService::OpenPath(const Call& call, const std::string& path, int access,
                                UniqueFd& fd) const {
+  const pid_t thread = call.notification.thread;
+  if (const auto allowed = own_rulesets_.Of(thread); allowed && !allowed->contains(call.operand)) {
+    return Executed::Refusal(
+        EACCES,
+        "the process's own Landlock ruleset forbids it, or the broker may not see that ruleset; "
+        "open the device before landlock_restrict_self");
+  }
+  if (!HasNodeInRoot(thread, path, call.operand)) {
+    return Executed::Refusal(ENOENT,
+                             "the process's root folder does not have it; mount /dev there");
+  }
   const int rights = access == O_RDONLY ? R_OK : R_OK | W_OK;
   const auto check_host_mode = [&]() -> Result {
     return syscall(SYS_faccessat2, AT_FDCWD, path.c_str(), rights, AT_EACCESS) == 0 ? 0 : -errno;

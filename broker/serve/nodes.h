@@ -6,6 +6,7 @@
 #include "base/event_loop.h"
 #include "broker/core/call.h"
 #include "broker/core/config.h"
+#include "broker/core/own_rulesets.h"
 #include "broker/core/sessions.h"
 #include "broker/ledger/ledger.h"
 #include "broker/stages/record.h"
@@ -14,9 +15,14 @@ namespace rdmashim::broker {
 
 class NodeService {
  public:
-  NodeService(const Config& config, Sessions& sessions, Ledger& ledger, EventLoop& loop,
-              Recorder recorder)
-      : config_(config), sessions_(sessions), ledger_(ledger), loop_(loop), recorder_(recorder) {}
+  NodeService(const Config& config, Sessions& sessions, OwnRulesets& own_rulesets, Ledger& ledger,
+              EventLoop& loop, Recorder recorder)
+      : config_(config),
+        sessions_(sessions),
+        own_rulesets_(own_rulesets),
+        ledger_(ledger),
+        loop_(loop),
+        recorder_(recorder) {}
 
   // Op::kOpenNode.
   [[nodiscard]] Result Open(const Call& call) const;
@@ -34,6 +40,7 @@ class NodeService {
 
   const Config& config_;
   Sessions& sessions_;
+  OwnRulesets& own_rulesets_;
   Ledger& ledger_;
   EventLoop& loop_;
   const Recorder recorder_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "broker/core/caller_namespaces.h"
 #include "broker/stages/path_needs.h"
 
 namespace rdmashim::broker {
@@ -69,6 +70,10 @@ rdma_ucm_set_option OptionOf(const Request& request) {
 // AF_IB works.
 Needs FeatureNeeds(const CmFacts& facts, const Request& request) {
   Needs needs;
+  // An id belongs to the network namespace of the thread that makes it.
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID)) && !facts.CallerSharesNetwork()) {
+    needs.Add(policy::Violation{ENODEV, kOtherNetwork});
+  }
   const std::optional<verbs::Bytes> source = request.Read(Role::kSource);
   const bool reaches_out =
       request.Read(Role::kDestination) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN));

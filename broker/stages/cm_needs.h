@@ -25,6 +25,7 @@ class CmFacts {
   [[nodiscard]] virtual bool OwnsQp(const CmAddresses& id, uint32_t qp_number) const = 0;
   // Whether the broker may bind a port below 1024, and the caller may not.
   [[nodiscard]] virtual bool OnlyBrokerMayBindLowPorts() const = 0;
+  [[nodiscard]] virtual bool CallerSharesNetwork() const = 0;
 };
 
 // Whether ids' devices and addresses could matter in this sandbox.

@@ -202,6 +202,8 @@ struct OneId : CmFacts {
   }
   [[nodiscard]] bool OnlyBrokerMayBindLowPorts() const override { return true; }
 
+  [[nodiscard]] bool CallerSharesNetwork() const override { return true; }
+
   CmAddresses id{};
   bool has_tos = false;
 };

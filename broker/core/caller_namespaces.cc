@@ -1,0 +1,33 @@
+#include "broker/core/caller_namespaces.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "base/files.h"
+#include "host/mounts.h"
+
+namespace rdmashim::broker {
+
+bool HasNodeInRoot(pid_t thread, const std::string& path, dev_t number) {
+  const std::string folder = absl::StrCat("/proc/", thread);
+  if (const UniqueFd root(open((folder + "/root").c_str(), O_PATH | O_CLOEXEC)); root) {
+    return NodeNumber(OpenInRoot(root.get(), path, O_PATH).get()) == number;
+  }
+  // That takes ptrace access. Anyone may read which mounts lie below a process's root.
+  struct stat node {};
+  if (stat(path.c_str(), &node) != 0) return false;
+  const std::string device = absl::StrCat(major(node.st_dev), ":", minor(node.st_dev));
+  return std::ranges::count(host::ParseMounts(ReadWholeFile(folder + "/mountinfo").value_or("")),
+                            device, &host::Mount::device) != 0;
+}
+
+// Each namespace has its own inodes in /proc/PID/net, which unlike /proc/PID/ns anyone may see.
+bool SharesNetwork(pid_t thread) {
+  return InodeOf(absl::StrCat("/proc/", thread, "/net/dev")) == InodeOf("/proc/self/net/dev");
+}
+
+}  // namespace rdmashim::broker

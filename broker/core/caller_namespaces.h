@@ -1,0 +1,19 @@
+// The kernel looks paths and addresses up in the namespaces of the thread that asks. The broker
+// asks in its own, so it must not serve a process that has shut itself out of those.
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+
+namespace rdmashim::broker {
+
+// Whether the node with this number is at `path` for the thread too.
+bool HasNodeInRoot(pid_t thread, const std::string& path, dev_t number);
+
+bool SharesNetwork(pid_t thread);
+
+inline constexpr const char* kOtherNetwork =
+    "the process has left the sandbox's network namespace; start a sandbox in the new one";
+
+}  // namespace rdmashim::broker

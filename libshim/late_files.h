@@ -1,0 +1,22 @@
+// Files that the sandbox's Landlock ruleset has no rule for, as they appeared in / or were mounted
+// there after it began. sandbox/landlock.h says why.
+#pragma once
+
+#include "base/result.h"
+#include "base/unique_fd.h"
+
+namespace rdmashim::shim {
+
+// Has the broker open the file that the O_PATH fd `found` names, under that same fd number.
+Result OpenLateFile(UniqueFd found, int flags);
+
+// Neither of these changes errno.
+
+// The broker cannot open a file for the kernel's exec, or for the loader. Says so, once, if `path`
+// is such a file.
+void ExplainIfLate(const char* path);
+
+// If the folder that has just been made is in /, puts one that has a rule in its place.
+void ReplaceWithSpareFolder(int folder, const char* path);
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,36 @@
+// Empty folders that have a Landlock rule, for a program that makes a folder in /.
+//
+// A new folder there has no rule (see landlock.h), but a rule follows its inode. So the shim
+// renames a spare one over the folder that the program has just made. They are named 0, 1 and so
+// on.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/unique_fd.h"
+
+namespace rdmashim::sandbox {
+
+class SpareFolders {
+ public:
+  // None if / cannot be written. Also removes those of brokers that were killed.
+  static SpareFolders Make();
+
+  SpareFolders() = default;
+  SpareFolders(SpareFolders&&) = default;
+  SpareFolders& operator=(SpareFolders&&) = default;
+  ~SpareFolders() { Remove(); }
+
+  // The folder that holds them, or empty.
+  [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] std::vector<std::string> Paths() const;
+  // Those that have not been used.
+  void Remove() const;
+
+ private:
+  std::string path_;
+  UniqueFd lock_;  // of that folder, which shows that its broker lives
+};
+
+}  // namespace rdmashim::sandbox
