@@ -59,6 +59,8 @@ add_library(shim SHARED ${wrapper_sources})
 target_compile_options(shim PRIVATE ${no_cxx_runtime} -fno-delete-null-pointer-checks)
 target_compile_definitions(shim PRIVATE RDMASHIM_LIB_TO_BIN="${lib_to_bin}/")
 target_link_libraries(shim PRIVATE shim_client)
+# Its wrapper must end in a jump, in any kind of build.
+set_source_files_properties(libshim/wrap_dlopen.cc PROPERTIES COMPILE_OPTIONS "-O2;-foptimize-sibling-calls")
 target_link_options(shim PRIVATE -Wl,--as-needed -Wl,--no-undefined -Wl,-z,initfirst -Wl,-z,nodelete
                     -Wl,--version-script=${PROJECT_SOURCE_DIR}/libshim/exports.map)
 set_target_properties(shim PROPERTIES OUTPUT_NAME rdmashim

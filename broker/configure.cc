@@ -103,7 +103,8 @@ absl::StatusOr<Config> Configure(policy::PolicyFiles files, const Options& optio
 sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
   sandbox::FilterOptions options = {
       .refuse_ioctl_only_opens = landlock_abi != 0 && landlock_abi < sandbox::kLandlockAbiWithIoctl,
-      .refuse_io_uring = !config.layers().settings().Accepts(policy::kNetlinkView)};
+      .refuse_io_uring = !config.layers().settings().Accepts(policy::kNetlinkView),
+      .first_netlink_fd = config.first_netlink_fd};
   if (config.grant.gpus.reachable()) {
     options.gpu_requests = nvidia::TrappedRequests(
         config.collects_all_needs()

@@ -69,7 +69,7 @@ constexpr auto kHandlers = [] {
   });
   // clang-format on
 }();
-static_assert(kHandlers.size() + 1 == static_cast<size_t>(Op::kCount), "all but Op::kGpu");
+static_assert(kHandlers.size() + 2 == static_cast<size_t>(Op::kCount), "all but kGpu and kNetlink");
 
 Result RunOrFail(Once run, Sandbox& sandbox, const Call& call) {
   try {
@@ -120,11 +120,15 @@ Result RefuseAsStuck(Sandbox& sandbox, const Call& call) {
 void DispatchOther(Sandbox& sandbox, const Call& call, const seccomp_data& data) {
   switch (data.nr) {
     case SYS_socket:
-      return sandbox.netlink.Open(call, static_cast<int>(data.args[1]));
+      return sandbox.netlink.Open(call, static_cast<int>(data.args[1]),
+                                  data.args[3] == Selector{.op = Op::kNetlink}.Pack());
     case SYS_landlock_restrict_self:
       return NoteOwnRuleset(call, sandbox.config, sandbox.own_rulesets);
-    default:
+    case SYS_setrlimit:
+    case SYS_prlimit64:
       return KeepLabel(call, sandbox.own_rulesets);
+    default:
+      return sandbox.bare_netlink.Answer(call, data);
   }
 }
 

@@ -45,7 +45,8 @@ struct Sandbox {
   const VerbsService verbs{needs_context, quota, ledger, recorder};
   CmService cm{needs_context, sessions, recorder};
   const NodeService nodes{config, sessions, own_rulesets, ledger, loop, recorder};
-  NetlinkService netlink{config, sessions, recorder};
+  BareNetlink bare_netlink{config.first_netlink_fd, recorder};
+  NetlinkService netlink{config, sessions, bare_netlink, recorder};
 };
 
 }  // namespace rdmashim::broker

@@ -12,7 +12,9 @@
 #include "absl/strings/str_join.h"
 #include "audit/destination.h"
 #include "base/json.h"
+#include "base/path.h"
 #include "base/printable.h"
+#include "base/program.h"
 #include "broker/ledger/uverbs.h"
 #include "cli/reports.h"
 #include "host/gpus.h"
@@ -209,12 +211,53 @@ void CheckNvidia(Findings& findings) {
       {"peermem", State::kWarn, "there is no GPUDirect route at all", "modprobe nvidia-peermem"});
 }
 
+void CheckProgram(const std::string& name, Findings& findings) {
+  std::array<char, PATH_MAX> buffer{};
+  const char* found = FindOnPath(name.c_str(), getenv("PATH"), buffer);
+  std::string path = found == nullptr ? name : found;
+  Program program = Program::Read(path.c_str());
+  if (program.kind == Program::Kind::kScript) {
+    const bool by_env = BaseName(program.interpreter.data()) == "env" && program.argument != 0;
+    found = by_env ? FindOnPath(&program.interpreter[program.argument], getenv("PATH"), buffer)
+                   : nullptr;
+    path = found == nullptr ? program.interpreter.data() : found;
+    program = Program::Read(path.c_str());
+  }
+  const auto add = [&](State state, const char* text, const char* remedy) {
+    findings.all.push_back({"program", state, StrCat(path, " ", text), remedy});
+  };
+  struct stat status {};
+  const bool changes_user =
+      stat(path.c_str(), &status) == 0 && (status.st_mode & (S_ISUID | S_ISGID)) != 0;
+  if (program.kind == Program::Kind::kStatic) {
+    add(State::kFail,
+        "is static: LD_PRELOAD leaves it unconfined, and in a sandbox it can use no device",
+        "link it dynamically, against glibc");
+  } else if (program.kind == Program::Kind::kMusl) {
+    add(State::kFail, "uses musl, which cannot load the shim",
+        "build it against glibc 2.28 or later");
+  } else if (program.kind == Program::Kind::k32Bit) {
+    add(State::kFail, "is a 32-bit program, which cannot run in a sandbox", "build it for 64 bits");
+  } else if (program.kind != Program::Kind::kGlibc) {
+    add(State::kFail, "is no program that can be read", "name its file, or a command on PATH");
+  } else if (HasFileCapabilities(path.c_str()) || changes_user) {
+    add(State::kFail,
+        changes_user
+            ? "is setuid or setgid, so the loader ignores LD_PRELOAD and it runs unconfined"
+            : "has a file capability, so the loader ignores LD_PRELOAD and it runs unconfined",
+        "start it with `rdmashim run`, where it gains no privilege, or under rdmashim-runtime");
+  } else {
+    add(State::kOk, "loads the shim", "");
+  }
+}
+
 }  // namespace
 
-int Doctor(Output output) {
+int Doctor(const std::string& program, Output output) {
   Findings findings;
   for (const auto check : {CheckKernel, CheckSetUp, CheckMounts, CheckRdma, CheckNvidia})
     check(findings);
+  if (!program.empty()) CheckProgram(program, findings);
   Json checks = Json::array();
   for (Finding& finding : findings.all) {
     finding.remedy.erase(0, finding.remedy.find_first_not_of(' '));

@@ -105,7 +105,10 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
       ->type_name("DIR");
   AddJson(topo, given.output);
 
-  AddJson(*app.add_subcommand("doctor", "Check this host, and say how to mend it"), given.output);
+  CLI::App& doctor = *app.add_subcommand("doctor", "Check this host, and say how to mend it");
+  AddFile(doctor, "program", given.file, "Check too that this program loads the shim")
+      ->type_name("PROGRAM");
+  AddJson(doctor, given.output);
 
   // What the shim and `run` start. It is no part of the interface.
   CLI::App& daemon = *app.add_subcommand("broker")->group("");
@@ -120,7 +123,7 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   if (name == "check") return Check({given.file, given.tenants}, given.against, given.output);
   if (name == "learn") return Learn(given.file, given.accept, given.command);
   if (name == "status") return Status(given.output);
-  if (name == "doctor") return Doctor(given.output);
+  if (name == "doctor") return Doctor(given.file, given.output);
   if (name == "topo") {
     // A sandbox has applied its own policy already, and the file may since have moved.
     if (subcommand.count("--policy") == 0 && sandbox::IsConfined()) given.options.policy.clear();

@@ -17,8 +17,8 @@ int Check(const policy::PolicySources& sources, const std::string& against, Outp
 // `rdmashim topo`. `capture` holds a copy of /sys, or is empty for the host's own.
 int Topo(const broker::Options& options, const std::string& capture, Output output);
 
-// `rdmashim doctor`. 1 means that a check failed.
-int Doctor(Output output);
+// `rdmashim doctor`. `program` may be empty. 1 means that a check failed.
+int Doctor(const std::string& program, Output output);
 
 // `rdmashim status`.
 int Status(Output output);

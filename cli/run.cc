@@ -8,6 +8,7 @@
 #include "base/exec.h"
 #include "base/failure.h"
 #include "base/init.h"
+#include "base/program.h"
 #include "host/installation.h"
 #include "host/software.h"
 #include "sandbox/enter.h"
@@ -38,6 +39,16 @@ bool Enter(const std::string& self, const broker::Options& options, sandbox::Nam
     arguments.insert(arguments.end(), {"--gpu", gpu.c_str()});
   }
   return sandbox::EnterNewSandbox(self.c_str(), arguments, getenv("RDMASHIM_LOG"), error);
+}
+
+std::vector<std::string> WithLoaderIfNeeded(const std::vector<std::string>& command) {
+  std::array<char, PATH_MAX> buffer{};
+  const char* const name = command[0].c_str();
+  const ThroughLoader loader(FindOnPath(name, getenv("PATH"), buffer), name);
+  if (loader.words().empty()) return command;
+  std::vector<std::string> words(loader.words().begin(), loader.words().end());
+  words.insert(words.end(), command.begin() + 1, command.end());
+  return words;
 }
 
 }  // namespace
@@ -76,9 +87,10 @@ int Run(broker::Options options, sandbox::Named policy_named,
   } else if (!options.policy.empty()) {
     setenv("RDMASHIM_POLICY", options.policy.c_str(), 1);
   }
-  if (!first_process) return Exec(command);
+  const std::vector<std::string> words = WithLoaderIfNeeded(command);
+  if (!first_process) return Exec(words);
   // The broker is this process's child now, and must not become the command's.
-  const int status = Supervise(command);
+  const int status = Supervise(words);
   sandbox::FinishSandbox();
   return status;
 }

@@ -6,7 +6,7 @@
 
 add_folder(base
   ALLOCATION_FREE capabilities exit_status fd_passing fingerprint limits log_level path proc_folder
-                  result signals spawn subreaper unique_fd)
+                  program result signals spawn subreaper unique_fd)
 add_folder(protocol
   ALLOCATION_FREE call handshake mailbox netlink_socket window)
 add_folder(verbs

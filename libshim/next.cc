@@ -3,7 +3,10 @@
 #include <elf.h>
 #include <link.h>
 
+#include <sys/mman.h>
 #include <cstdint>
+#include <span>
+#include "libshim/result.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -31,9 +34,41 @@ class Symbols {
 
   // The default version of a function, or null.
   [[nodiscard]] void* Find(const char* name) const {
+    const Elf64_Sym* const symbol = Entry(name);
+    if (symbol == nullptr) return nullptr;
+    const Elf64_Addr address = base_ + symbol->st_value;
+    if (ELF64_ST_TYPE(symbol->st_info) != STT_GNU_IFUNC) return At<void>(address);
+    return At<void*(uint64_t)>(address)(0);
+  }
+
+  // Makes later look-ups of a plain function find `target`. Libraries that are bound already keep
+  // what they have.
+  void Redirect(const char* name, const void* target) const {
+    auto* const symbol = const_cast<Elf64_Sym*>(Entry(name));
+    if (ELF64_ST_TYPE(symbol->st_info) != STT_FUNC) return;
+    const auto address = reinterpret_cast<Elf64_Addr>(&symbol->st_value);
+    const auto* const header = At<const Elf64_Ehdr>(base_);
+    for (const Elf64_Phdr& segment :
+         std::span(At<const Elf64_Phdr>(base_ + header->e_phoff), header->e_phnum)) {
+      if (segment.p_type != PT_LOAD || address - base_ - segment.p_vaddr >= segment.p_memsz)
+        continue;
+      // The page may hold code too, which other threads are running.
+      const int rights = PROT_READ | ((segment.p_flags & PF_X) != 0 ? PROT_EXEC : 0) |
+                         ((segment.p_flags & PF_W) != 0 ? PROT_WRITE : 0);
+      const Elf64_Addr page = address & -static_cast<Elf64_Addr>(getpagesize());
+      if (Syscall(SYS_mprotect, page, size_t{1}, rights | PROT_WRITE) != 0) return;
+      std::atomic_ref(symbol->st_value) = reinterpret_cast<Elf64_Addr>(target) - base_;
+      Syscall(SYS_mprotect, page, size_t{1}, rights);
+    }
+  }
+
+  [[nodiscard]] bool IsLibc() const { return Entry("gnu_get_libc_version") != nullptr; }
+
+ private:
+  [[nodiscard]] const Elf64_Sym* Entry(const char* name) const {
     if (gnu_hash_ == nullptr) {
       for (uint32_t index = 0; old_hash_ != nullptr && index < old_hash_[1]; ++index) {
-        if (void* const found = IfNamed(index, name)) return found;
+        if (const Elf64_Sym* const found = IfNamed(index, name)) return found;
       }
       return nullptr;
     }
@@ -46,19 +81,18 @@ class Symbols {
     const uint32_t* const buckets = gnu_hash_ + 4 + 2 * gnu_hash_[2];
     const uint32_t* const hashes = buckets + gnu_hash_[0];
     for (uint32_t index = buckets[hash % gnu_hash_[0]]; index != 0; ++index) {
-      if (void* const found = IfNamed(index, name)) return found;
+      if (const Elf64_Sym* const found = IfNamed(index, name)) return found;
       if ((hashes[index - first] & 1) != 0) break;
     }
     return nullptr;
   }
 
- private:
   template <typename T>
   static T* At(Elf64_Addr address) {
     return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
 
-  [[nodiscard]] void* IfNamed(uint32_t index, const char* name) const {
+  [[nodiscard]] const Elf64_Sym* IfNamed(uint32_t index, const char* name) const {
     constexpr Elf64_Half kNotDefault = 0x8000;
     const Elf64_Sym& symbol = table_[index];
     if (symbol.st_shndx == SHN_UNDEF ||
@@ -66,9 +100,7 @@ class Symbols {
         !Equal(names_ + symbol.st_name, name)) {
       return nullptr;
     }
-    const Elf64_Addr address = base_ + symbol.st_value;
-    if (ELF64_ST_TYPE(symbol.st_info) != STT_GNU_IFUNC) return At<void>(address);
-    return At<void*(uint64_t)>(address)(0);
+    return &symbol;
   }
 
   Elf64_Addr base_;
@@ -90,15 +122,39 @@ const link_map* OwnFile() {
 
 // The files up to libc were loaded with the program, and never go, so the list needs no lock.
 void* FindNext(const char* name) {
+  // Before glibc 2.34 it is in libdl, which may come after libc.
+  const bool may_follow_libc = Equal(name, "dlopen");
   bool after_us = false;
   for (const link_map* file = _r_debug.r_map; file != nullptr; file = file->l_next) {
     const Symbols symbols(*file);
-    const bool is_libc = symbols.Find("gnu_get_libc_version") != nullptr;
+    const bool is_libc = symbols.IsLibc();
     void* const found = after_us || is_libc ? symbols.Find(name) : nullptr;
-    if (found != nullptr || is_libc) return found;
+    if (found != nullptr || (is_libc && !may_follow_libc)) return found;
     after_us |= file->l_ld == _DYNAMIC;
   }
   return nullptr;
+}
+
+// The linker defines these.
+extern "C" [[gnu::visibility("hidden")]] NextAddress __start_rdmashim_next[],
+    __stop_rdmashim_next[];
+
+void PointLibcAtWrappers() {
+  // A second caller does not wait, as it may be a signal handler or hold the loader's lock.
+  static constinit std::atomic<bool> begun = false;
+  const link_map* libc = _r_debug.r_map;
+  while (libc != nullptr && !Symbols(*libc).IsLibc()) libc = libc->l_next;
+  if (libc == nullptr || OwnFile() == nullptr || begun.exchange(true)) return;
+  const int saved = errno;
+  const Symbols theirs(*libc);
+  const Symbols ours(*OwnFile());
+  for (NextAddress& next : std::span(+__start_rdmashim_next, +__stop_rdmashim_next)) {
+    // If another library comes between, it may yet look libc's up, and would call itself.
+    const void* const real = next.Get();
+    if (real != nullptr && real == theirs.Find(next.name))
+      theirs.Redirect(next.name, ours.Find(next.name));
+  }
+  errno = saved;
 }
 
 const char* OwnPath() {

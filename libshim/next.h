@@ -12,41 +12,43 @@ void* FindNext(const char* name);
 // The path by which the loader found this library.
 const char* OwnPath();
 
-template <typename Function>
-class Next {
- public:
-  constexpr explicit Next(const char* name) : name_(name) {}
+// Makes libc's own symbol table lead to the wrappers, for a library that looks there first.
+void PointLibcAtWrappers();
 
+// All of these lie in one section, as a table.
+struct alignas(16) NextAddress {
+  void* Get() {
+    void* found = address.load(std::memory_order_relaxed);
+    if (found == nullptr) [[unlikely]] {
+      // It cannot replace what another thread has found, as libc's table may have changed since.
+      address.compare_exchange_strong(found, FindNext(name));
+      found = address.load(std::memory_order_relaxed);
+    }
+    return found;
+  }
+
+  const char* name;
+  std::atomic<void*> address = nullptr;
+};
+
+template <typename Function>
+struct Next : NextAddress {
   // Not every glibc has every function.
-  explicit operator bool() { return get() != nullptr; }
+  explicit operator bool() { return Get() != nullptr; }
 
   template <typename... Args>
   auto operator()(Args... args) {
-    return get()(args...);
+    return reinterpret_cast<Function*>(Get())(args...);
   }
-
- private:
-  Function* get() {
-    Function* function = function_.load(std::memory_order_relaxed);
-    if (function == nullptr) [[unlikely]] {
-      function = reinterpret_cast<Function*>(FindNext(name_));
-      function_.store(function, std::memory_order_relaxed);
-    }
-    return function;
-  }
-
-  const char* name_;
-  std::atomic<Function*> function_ = nullptr;
 };
-
-}  // namespace rdmashim::shim
 
 // Begins the definition of the wrapper of `name`, in which real_<name> is the next definition. The
 // wrappers are all that the library exports. They go by assembler name, as the headers declare them
 // in ways that differ from one glibc to the next.
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
-#define RDMASHIM_WRAP(Type, name, parameters)                                           \
-  static constinit Next<Type parameters> real_##name(#name);                            \
-  extern "C" [[gnu::visibility("default")]] Type wrap_##name parameters __asm__(#name); \
+#define RDMASHIM_WRAP(Type, name, parameters)                                                      \
+  [[gnu::used, gnu::section("rdmashim_next")]] static constinit Next<Type parameters> real_##name{ \
+      {#name}};                                                                                    \
+  extern "C" [[gnu::visibility("default")]] Type wrap_##name parameters __asm__(#name);            \
   Type wrap_##name parameters
 // NOLINTEND(bugprone-macro-parentheses)

@@ -3,6 +3,7 @@
 // The library is linked with -z initfirst, so this runs before any other library can start a thread
 // or open a device. That is before libc's own constructor too, so getenv does not work yet.
 #include <fcntl.h>
+#include <sys/auxv.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -15,6 +16,7 @@
 
 #include <algorithm>
 #include "base/exit_status.h"
+#include "libshim/preload.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/visibility.h"
@@ -85,6 +87,17 @@ void FindCommand(Path& path) {
 [[gnu::constructor]] void Start(int /*argc*/, char** /*argv*/, char** environment) {
   const int saved = errno;
 
+  const bool confined = sandbox::IsConfined();
+  // A container's /etc/ld.so.preload also reaches a program that root starts there with nsenter.
+  if (!confined && OwnPath() != nullptr &&
+      std::string_view(OwnPath()) == protocol::kShimInContainer &&
+      Variable(environment, "LD_PRELOAD") == nullptr) {
+    errno = saved;
+    return;
+  }
+  SetUpPreload(OwnPath(), environment);
+  // A setuid program must not read or write files that its caller names.
+  if (getauxval(AT_SECURE) != 0) environment = nullptr;
   const char* log_level = Variable(environment, "RDMASHIM_LOG");
   const std::optional<LogLevel> level = ParseLogLevel(log_level);
   if (!level) Stop(kBadLogLevel);
@@ -95,7 +108,7 @@ void FindCommand(Path& path) {
   const char* policy = Variable(environment, "RDMASHIM_POLICY");
   verbs::Text error;
   UniqueFd rules;
-  if (sandbox::IsConfined()) {
+  if (confined) {
     if (!sandbox::JoinSandbox(policy, sandbox::Named::kMaybeInherited, rules, error))
       Stop(error.view());
     if (policy != nullptr) MakeAbsolute(environment, policy);

@@ -58,9 +58,10 @@ RDMASHIM_WRAP(int, socket, (int domain, int type, int protocol)) {
     return real_socket(domain, type, protocol);
   }
   const auto attempt = [&] {
-    const int fd = real_socket(domain, type, protocol);
-    return fd < 0 ? -errno : fd;
+    return Syscall(SYS_socket, domain, type, protocol,
+                   protocol::Selector{.op = protocol::Op::kNetlink}.Pack());
   };
+
   return static_cast<int>(ToLibc([&] { return Uninterrupted(attempt); }));
 }
 

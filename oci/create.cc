@@ -15,6 +15,7 @@
 #include "base/log.h"
 #include "host/installation.h"
 #include "oci/daemon.h"
+#include "oci/preload_file.h"
 #include "oci/spec.h"
 #include "oci/state.h"
 
@@ -101,15 +102,16 @@ absl::Status WriteBundle(const std::string& folder, const broker::Config& config
   spec.RemoveDevices({host::HostNodes(), config.guarded});
   // /run is often noexec, which a user namespace cannot undo. A mount keeps its file too, if an
   // upgrade replaces it and does not write into it.
-  spec.AddMount(spec.HasUserNamespace() ? files->library : shim, kShimInContainer);
+  spec.AddMount(spec.HasUserNamespace() ? files->library : shim, protocol::kShimInContainer);
   spec.Preload();
+  if (absl::Status status = AddPreloadFile(folder, spec); !status.ok()) return status;
   spec.HideInSys(HiddenFolders(config));
   spec.AddHook({files->command, kHookSubcommand, folder});
   std::erase_if(nodes,
                 [&](const host::HostNode& node) { return config.LookUpNode(node.number) != 0; });
   if (absl::Status status = AddInertNodes(folder, nodes, spec); !status.ok()) return status;
   if (const std::string label = spec.MountLabel(); !label.empty()) {
-    for (const fs::path& file : fs::directory_iterator(folder)) {
+    for (const fs::path& file : fs::recursive_directory_iterator(folder)) {
       lsetxattr(file.c_str(), "security.selinux", label.c_str(), label.size() + 1, 0);
     }
   }

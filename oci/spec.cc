@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/capabilities.h"
 #include "base/json_integer.h"
+#include "base/path.h"
 #include "oci/strict_json.h"
 #include "policy/policy_file.h"
 
@@ -333,6 +334,27 @@ std::string OciSpec::MountLabel() const { return Text(json_.at("linux"), "mountL
 
 bool OciSpec::HasPoststopHooks() const { return !List("/hooks/poststop").empty(); }
 
+OciSpec::Origin OciSpec::OriginOf(const std::string& path) const {
+  Origin origin = {Text(json_.at("root"), "path"), path};
+  const Json mounts = List("/mounts");
+  for (size_t i = 0; i < mounts.size(); ++i) {
+    const std::string point = Normal(Text(mounts[i], "destination"));
+    if (!IsWithin(path, point)) continue;
+    origin = {IsBind(mounts[i]) ? Text(mounts[i], "source") : "", path.substr(point.size()), i,
+              IsReadOnly(mounts[i])};
+  }
+  return origin;
+}
+
+void OciSpec::ReplaceWithOverlay(size_t mount, const std::string& upper, const std::string& lower) {
+  Json& entry = json_["mounts"][mount];
+  Json options = {"ro", absl::StrCat("lowerdir=", upper, ":", lower)};
+  for (const char* option : {"nosuid", "nodev", "noexec"}) {
+    if (HasOption(entry, option)) options.push_back(option);
+  }
+  entry.update({{"type", "overlay"}, {"source", "overlay"}, {"options", options}});
+}
+
 void OciSpec::RemoveDevices(const Host& host) {
   EraseIf(json_, kDevices, [&](const Json& one) { return IsGuardedEntry(host, one); });
   EraseIf(json_, "/mounts", [&](const Json& one) { return !NodesOf(host, one).empty(); });
@@ -366,9 +388,10 @@ void OciSpec::PreloadIn(Json& process) {
     auto& text = entry.get_ref<std::string&>();
     if (!text.starts_with(kName)) continue;
     found = true;
-    if (!absl::StrContains(text, kShimInContainer)) absl::StrAppend(&text, ":", kShimInContainer);
+    if (!absl::StrContains(text, protocol::kShimInContainer))
+      absl::StrAppend(&text, ":", protocol::kShimInContainer);
   }
-  if (!found) process["env"].push_back(std::string(kName) + kShimInContainer);
+  if (!found) process["env"].push_back(std::string(kName) + protocol::kShimInContainer);
 }
 
 }  // namespace rdmashim::oci

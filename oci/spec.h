@@ -1,5 +1,5 @@
 // Reading and editing a container's OCI spec. A tenant may have chosen any string in it, so none is
-// opened, run or written to; a mount's source, which the engine vouches for, is only looked at.
+// run or written to; a mount's source, which the engine vouches for, is only read.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -12,9 +12,6 @@
 #include "sandbox/guarded_nodes.h"
 
 namespace rdmashim::oci {
-
-// Where a container finds the shim. /dev is the runtime's own tmpfs, so the image is not touched.
-inline constexpr const char* kShimInContainer = "/dev/rdmashim/librdmashim.so";
 
 struct Host {
   std::vector<host::HostNode> nodes;
@@ -45,7 +42,18 @@ class OciSpec {
   [[nodiscard]] bool HasTerminal() const;
   [[nodiscard]] std::string MountLabel() const;  // for SELinux
 
+  // Where a path of the container comes from.
+  struct Origin {
+    std::string source;  // the image or a bind mount's source; empty for a new file system
+    std::string rest;    // the path within it
+    std::optional<size_t> mount{};
+    bool read_only = false;
+  };
+  [[nodiscard]] Origin OriginOf(const std::string& path) const;
+
   void RemoveDevices(const Host& host);
+  // Read-only.
+  void ReplaceWithOverlay(size_t mount, const std::string& upper, const std::string& lower);
   // Read-only. A device node in such a mount stats as itself and cannot be opened.
   void AddMount(const std::string& source, const std::string& destination);
   void HideInSys(const std::vector<std::string>& folders);

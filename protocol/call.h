@@ -15,7 +15,7 @@ namespace rdmashim::protocol {
 // broker of different versions refuse to work together.
 inline constexpr uint16_t kVersion = 3;
 
-// The ioctl request of every op but kSealed and kGpu. No driver uses this type byte with this size.
+// The ioctl request of every op that is no real call. No driver uses this type byte with this size.
 inline constexpr uint32_t kCallRequest = 0x3ffffd01;
 
 // The filter itself answers an ioctl with this request, and a munmap of this address, with
@@ -38,7 +38,8 @@ enum class Op : uint8_t {
   kView,          // returns the memfd of a sysfs::View
   kFinish,        // PID 1 is about to exit, and so to kill the broker
   kOpenFile,      // fd: an O_PATH fd of a file that Landlock has no rule for; operand: open flags
-  kAttach,        // starts a session; returns the mailbox's memfd
+  kNetlink,  // the real socket call, for RDMA netlink: the shim will make the socket look like one
+  kAttach,   // starts a session; returns the mailbox's memfd
 
   // With a session.
   kWindow,      // returns the window's memfd

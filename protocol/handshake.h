@@ -12,6 +12,9 @@
 
 namespace rdmashim::protocol {
 
+// Where a container finds the shim. /dev is the runtime's own tmpfs, so the image is not touched.
+inline constexpr const char* kShimInContainer = "/dev/rdmashim/librdmashim.so";
+
 // The device numbers n for which (n & mask) == value.
 struct NodePattern {
   uint64_t value;

@@ -77,6 +77,14 @@ std::vector<Rule> Rules(const FilterOptions& options) {
   for (const auto& [value, mask] : options.gpu_requests) {
     rules.push_back({SCMP_ACT_NOTIFY, SCMP_SYS(ioctl), {Masked(1, mask, value)}});
   }
+  for (const int call : {SCMP_SYS(bind), SCMP_SYS(connect), SCMP_SYS(setsockopt),
+                         SCMP_SYS(getsockname), SCMP_SYS(recvfrom), SCMP_SYS(recvmsg)}) {
+    if (options.first_netlink_fd == 0) break;
+    rules.push_back({SCMP_ACT_NOTIFY,
+                     call,
+                     {Masked(0, static_cast<uint32_t>(-kNetlinkFds),
+                             static_cast<uint32_t>(options.first_netlink_fd))}});
+  }
   // A shrinking brk unmaps whatever lies in its way, but brk(0) only asks. A rule compares each
   // argument once, so "in the window and not 0" takes a rule for each bit.
   for (uint64_t bit = 1; bit < protocol::kWindowEnd; bit <<= 1) {
@@ -113,6 +121,15 @@ absl::StatusOr<std::vector<sock_filter>> Export(scmp_filter_ctx context) {
 }
 
 }  // namespace
+
+int FirstNetlinkFd() {
+  // The kernel's table of a process's fds takes 8 bytes for each number up to the highest.
+  constexpr rlim_t kHighest = 1 << 19;
+  constexpr rlim_t kLowest = 1024;
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_max < kLowest) return 0;
+  return (static_cast<int>(std::min(files.rlim_max, kHighest)) - kNetlinkFds) & -kNetlinkFds;
+}
 
 absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options) {
   // libseccomp would probe the kernel for notifications. Installing the filter is the real test.

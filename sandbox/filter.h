@@ -13,6 +13,13 @@
 
 namespace rdmashim::sandbox {
 
+// A program without the shim gets its RDMA netlink sockets under these fd numbers, where the filter
+// traps the calls that carry an address. They are the highest that it may have, so that no other
+// socket is likely to be slowed.
+inline constexpr int kNetlinkFds = 16;
+// 0 if the limit on fds is too low to spare them.
+int FirstNetlinkFd();
+
 struct FilterOptions {
   // Landlock ignores an open with access mode 3, which yields an fd good for ioctl alone. From ABI
   // 5 it refuses the ioctl instead. Before that, the filter must refuse the open, and with it the
@@ -23,6 +30,7 @@ struct FilterOptions {
   bool refuse_io_uring = true;
 
   std::vector<nvidia::RequestPattern> gpu_requests{};
+  int first_netlink_fd = 0;  // 0: there are none
 };
 
 absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options);

@@ -11,6 +11,7 @@
 #include "grant/grant.h"
 #include "policy/policy.h"
 #include "protocol/handshake.h"
+#include "sandbox/filter.h"
 #include "sandbox/guarded_nodes.h"
 #include "sandbox/landlock.h"
 #include "sandbox/spare_folders.h"
@@ -44,6 +45,7 @@ struct Config {
   bool learning = false;
   std::vector<protocol::NodePattern> guarded{};
   std::optional<sandbox::LandlockRuleset> landlock{};
+  int first_netlink_fd = sandbox::FirstNetlinkFd();
   std::vector<UniqueFd> automounts{};
   sandbox::SpareFolders spare_folders{};
   std::optional<SharedMemory> view{};           // a sysfs::View

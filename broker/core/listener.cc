@@ -46,19 +46,23 @@ void Listener::Continue(uint64_t id) const {
   TEMP_FAILURE_RETRY(ioctl(fd(), SECCOMP_IOCTL_NOTIF_SEND, &response));
 }
 
-Result Listener::Add(uint64_t id, int fd, bool close_on_exec, uint32_t flags) const {
+Result Listener::Add(uint64_t id, int fd, bool close_on_exec, uint32_t flags, int number) const {
   seccomp_notif_addfd request{.id = id,
                               .flags = flags,
                               .srcfd = static_cast<uint32_t>(fd),
-                              .newfd = 0,
+                              .newfd = static_cast<uint32_t>(number),
                               .newfd_flags = close_on_exec ? uint32_t{O_CLOEXEC} : 0};
-  const int number = ioctl(fd_.get(), SECCOMP_IOCTL_NOTIF_ADDFD, &request);
-  if (number >= 0) return number;
+  const int added = ioctl(fd_.get(), SECCOMP_IOCTL_NOTIF_ADDFD, &request);
+  if (added >= 0) return added;
   return errno == ENOENT || errno == ESRCH ? -EINTR : -errno;
 }
 
 Result Listener::AddFd(uint64_t id, int fd, bool close_on_exec) const {
   return Add(id, fd, close_on_exec, 0);
+}
+
+Result Listener::SetFd(uint64_t id, int fd, int number, bool close_on_exec) const {
+  return Add(id, fd, close_on_exec, SECCOMP_ADDFD_FLAG_SETFD, number);
 }
 
 void Listener::ReplyWithFd(uint64_t id, int fd, bool close_on_exec) const {

@@ -39,11 +39,14 @@ class Listener {
   // Gives the caller a duplicate of `fd`, and returns its number there. -EINTR: abandoned.
   [[nodiscard]] Result AddFd(uint64_t id, int fd, bool close_on_exec) const;
 
+  // The same, under this number, whatever was there.
+  [[nodiscard]] Result SetFd(uint64_t id, int fd, int number, bool close_on_exec) const;
   // The same, as the call's result, so that a repeated call cannot be left with two.
   void ReplyWithFd(uint64_t id, int fd, bool close_on_exec) const;
 
  private:
-  [[nodiscard]] Result Add(uint64_t id, int fd, bool close_on_exec, uint32_t flags) const;
+  [[nodiscard]] Result Add(uint64_t id, int fd, bool close_on_exec, uint32_t flags,
+                           int number = 0) const;
 
   UniqueFd fd_;
 };

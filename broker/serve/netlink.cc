@@ -45,8 +45,8 @@ bool Bind(const UniqueFd& socket, NetlinkName::End end, uint32_t port) {
   return bind(socket.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0;
 }
 
-// Returns the port id, or minus an errno.
-Result MakePair(UniqueFd& ours, UniqueFd& theirs) {
+// Returns the port id, or minus an errno. Only the shim has a use for the names.
+Result MakePair(bool named, UniqueFd& ours, UniqueFd& theirs) {
   // The names are shared with every other sandbox of this network namespace.
   constexpr int kAttempts = 8;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
@@ -56,8 +56,8 @@ Result MakePair(UniqueFd& ours, UniqueFd& theirs) {
     theirs = UniqueFd(pair[1]);
     uint32_t port = 0;
     if (getrandom(&port, sizeof port, 0) == sizeof port && port != 0 &&
-        Bind(ours, NetlinkName::End::kBroker, port) &&
-        Bind(theirs, NetlinkName::End::kProgram, port)) {
+        (!named || (Bind(ours, NetlinkName::End::kBroker, port) &&
+                    Bind(theirs, NetlinkName::End::kProgram, port)))) {
       return port;
     }
   }
@@ -87,25 +87,30 @@ sysfs::NetlinkView NetlinkService::ViewFor(const Call& call) const {
           .refused = refused};
 }
 
-void NetlinkService::Open(const Call& call, int type) {
+void NetlinkService::Open(const Call& call, int type, bool from_shim) {
   const int kind = type & ~(SOCK_CLOEXEC | SOCK_NONBLOCK);
   if (kind != SOCK_RAW && kind != SOCK_DGRAM) return call.Reply(-ESOCKTNOSUPPORT);
 
   const auto ours = std::make_shared<UniqueFd>();
   UniqueFd theirs;
-  const Result port = MakePair(*ours, theirs);
+  const Result port = MakePair(from_shim, *ours, theirs);
   if (port < 0) return call.Reply(port);
   if ((type & SOCK_NONBLOCK) != 0) fcntl(theirs.get(), F_SETFL, O_NONBLOCK);
 
   const auto serve = [this, call, ours, port] {
-    const absl::Cleanup leave = [&] { sockets_.Remove(ours->get()); };
+    const absl::Cleanup leave = [&] {
+      bare_.Forget(static_cast<uint32_t>(port));
+      sockets_.Remove(ours->get());
+    };
     ServeNetlink(ViewFor(call), ours->get(), static_cast<uint32_t>(port));
   };
   if (!sockets_.Add(ours->get()) || !StartDetached(serve)) {
     sockets_.Remove(ours->get());
     return call.Reply(-ENOBUFS);
   }
-  call.listener->ReplyWithFd(call.notification.id, theirs.get(), (type & SOCK_CLOEXEC) != 0);
+  const bool close_on_exec = (type & SOCK_CLOEXEC) != 0;
+  if (!from_shim) return bare_.Give(call, theirs.get(), static_cast<uint32_t>(port), close_on_exec);
+  call.listener->ReplyWithFd(call.notification.id, theirs.get(), close_on_exec);
 }
 
 }  // namespace rdmashim::broker

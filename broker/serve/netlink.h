@@ -5,6 +5,7 @@
 #include "broker/core/config.h"
 #include "broker/core/netlink_sockets.h"
 #include "broker/core/sessions.h"
+#include "broker/serve/bare_netlink.h"
 #include "broker/stages/record.h"
 #include "sysfs_overlay/netlink_view.h"
 
@@ -13,17 +14,18 @@ namespace rdmashim::broker {
 // Thread-safe.
 class NetlinkService {
  public:
-  NetlinkService(const Config& config, Sessions& sessions, Recorder recorder)
-      : config_(config), sessions_(sessions), recorder_(recorder) {}
+  NetlinkService(const Config& config, Sessions& sessions, BareNetlink& bare, Recorder recorder)
+      : config_(config), sessions_(sessions), bare_(bare), recorder_(recorder) {}
 
   // The trapped socket(AF_NETLINK, type, NETLINK_RDMA).
-  void Open(const Call& call, int type);
+  void Open(const Call& call, int type, bool from_shim);
 
  private:
   [[nodiscard]] sysfs::NetlinkView ViewFor(const Call& call) const;
 
   const Config& config_;
   Sessions& sessions_;
+  BareNetlink& bare_;
   const Recorder recorder_;
   NetlinkSockets sockets_;
 };

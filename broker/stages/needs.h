@@ -38,7 +38,9 @@ inline policy::Need DeviceNeed(const grant::GrantedDevice& device, bool probe = 
 }
 
 inline policy::Violation DirectCall() {
-  return {EACCES, "it was made directly; call libc's ioctl, with librdmashim.so preloaded"};
+  return {EACCES,
+          "it was made directly; call libc's ioctl with librdmashim.so preloaded, as `rdmashim "
+          "doctor PROGRAM` checks"};
 }
 
 }  // namespace rdmashim::broker
