@@ -17,4 +17,8 @@ struct Identity {
   std::optional<uint32_t> rank;  // from its launcher's environment variable
 };
 
+// Whether a launcher outside started the process as one of several ranks on this node. A batch
+// script, or a pod with one rank, has a rank number too, but all that it starts shares its sandbox.
+bool IsOneOfSeveralRanks(pid_t process);
+
 }  // namespace rdmashim::audit

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -73,6 +74,16 @@ void RaiseLimits() {
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, size_t{1} << 20);
   pthread_setattr_default_np(&attributes);
+}
+
+void AvoidStarving() {
+  cpu_set_t all;
+  std::memset(&all, 0xff, sizeof all);
+  sched_setaffinity(0, sizeof all, &all);
+  sched_param priority{};
+  if (sched_getparam(0, &priority) != 0 || priority.sched_priority == 0) return;
+  ++priority.sched_priority;
+  sched_setparam(0, &priority);  // if the limit allows
 }
 
 absl::Status Harden(uint64_t dropped_capabilities) {

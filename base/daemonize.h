@@ -26,6 +26,10 @@ void ForkUnderResumingParent();
 // The broker inherits the program's resource limits, and takes what the program could have.
 void RaiseLimits();
 
+// The broker also inherits the program's cores and priority. A program that spins on its one core
+// would starve it, so it takes every core of its cpuset and, in real time, the next priority up.
+void AvoidStarving();
+
 // Before any thread starts: threads must share the very credentials that open the nodes.
 absl::Status Harden(uint64_t dropped_capabilities);
 

@@ -13,7 +13,7 @@ namespace rdmashim::broker {
 struct Options {
   std::string policy{};  // a path; empty for the default policy
   grant::Narrowing narrowing{};
-  bool is_one_rank = false;  // a launcher started the sandbox as one rank of a job
+  bool is_one_rank = false;  // a launcher started the sandbox as one of several ranks on this node
   std::string learn{};       // if set, allow everything, and add what was learnt to this file
 };
 

@@ -65,6 +65,7 @@ UniqueFd Handshake(int channel, Config& config) {
 
 void RunDaemon(UniqueFd channel, Options options) {
   RaiseLimits();
+  AvoidStarving();
   BlockAllSignals();
   channel = TakeOverStandardFds(std::move(channel));
   // Before detaching: these paths may be relative, or name one of the program's fds.
@@ -82,7 +83,7 @@ void RunDaemon(UniqueFd channel, Options options) {
   const uint64_t dropped = kForbiddenCapabilities & ~CapabilityBit(CAP_SYS_PTRACE);
   if (const absl::Status status = Harden(dropped); !status.ok()) GiveUp(channel.get(), status);
   const pid_t program = PeerOf(channel.get()).pid;
-  options.is_one_rank = audit::Identity::Of(program).rank.has_value();
+  options.is_one_rank = audit::IsOneOfSeveralRanks(program);
   absl::StatusOr<Config> config = Configure(*std::move(policy), options);
   if (!config.ok()) GiveUp(channel.get(), config.status());
   for (const std::string& warning : config->warnings) Log(LogLevel::kWarn, warning);

@@ -1,6 +1,7 @@
 #include "libshim/doorbell.h"
 
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 
 namespace rdmashim::shim {
@@ -13,6 +14,11 @@ size_t Hash(int fd, uint32_t qp_handle) { return qp_handle + static_cast<size_t>
 
 std::atomic<uint64_t>& ReadyEntry(Process& process, int fd, uint32_t qp_handle) {
   return process.ready_qps[Hash(fd, qp_handle) % process.ready_qps.size()];
+}
+
+bool IsRealTime() {
+  const Result policy = Syscall(SYS_sched_getscheduler, 0) & ~SCHED_RESET_ON_FORK;
+  return policy == SCHED_FIFO || policy == SCHED_RR || policy == SCHED_DEADLINE;
 }
 
 }  // namespace
@@ -35,6 +41,10 @@ bool RingWithoutWaiting(Process& process, int fd, uint32_t qp_handle) {
       (thread & FUTEX_OWNER_DIED) != 0) {
     return false;
   }
+  // A real-time thread that goes on to spin would keep the doorbell thread off its core. On the
+  // slow way it waits. With a ring pending, that thread has been woken by one that was not
+  // real-time.
+  if (doorbells.pending == 0 && IsRealTime()) return false;
   for (size_t probe = 0; probe < Doorbells::kCapacity; ++probe) {
     const size_t index = (Hash(fd, qp_handle) + probe) % Doorbells::kCapacity;
     uint64_t found = 0;

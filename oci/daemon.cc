@@ -12,11 +12,10 @@
 #include <filesystem>
 #include <fstream>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "audit/status_socket.h"
 #include "base/capabilities.h"
+#include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/exit_status.h"
 #include "base/fd_passing.h"
@@ -86,24 +85,12 @@ UniqueFd AwaitHook(const Container& container, const broker::Listener& listener,
   }
 }
 
-std::string DeviceCgroupOf(pid_t process) {
-  std::string folder;
-  std::ifstream lines(absl::StrCat("/proc/", process, "/cgroup"));
-  for (std::string line; std::getline(lines, line);) {
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3) continue;
-    if (absl::StrContains(fields[1], "devices")) return "/sys/fs/cgroup/" + fields[1] + fields[2];
-    if (fields[1].empty()) folder = "/sys/fs/cgroup" + fields[2];
-  }
-  return folder;
-}
-
 // The cgroup is all that stops a node being made, or reopened through /proc/self/fd. A runtime may
 // ignore the spec's rules, and a hook may add to them, so a process goes there and tries.
 absl::Status CheckDeviceCgroup(pid_t process, std::span<const protocol::NodePattern> guarded) {
   const pid_t child = fork();
   if (child == 0) {
-    if (!(std::ofstream(DeviceCgroupOf(process) + "/cgroup.procs") << "0").flush()) _exit(1);
+    if (!(std::ofstream(CgroupOf(process, "devices") + "/cgroup.procs") << "0").flush()) _exit(1);
     for (const host::HostNode& node : host::HostNodes()) {
       if (!sandbox::IsAmong(guarded, node.number)) continue;
       for (const int right : {R_OK, W_OK}) {
@@ -123,10 +110,14 @@ absl::Status CheckDeviceCgroup(pid_t process, std::span<const protocol::NodePatt
 absl::Status EnterNetwork(pid_t process) {
   const UniqueFd network(
       open(absl::StrCat("/proc/", process, "/ns/net").c_str(), O_RDONLY | O_CLOEXEC));
+  const UniqueFd cgroups(syscall(SYS_open_tree, AT_FDCWD, kCgroupMount,
+                                 OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | AT_RECURSIVE));
   if (setns(network.get(), CLONE_NEWNET) != 0 || unshare(CLONE_NEWNS) != 0 ||
       mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr) != 0 ||
       umount2("/sys", MNT_DETACH) != 0 ||
-      mount("sysfs", "/sys", "sysfs", MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC, nullptr) != 0) {
+      mount("sysfs", "/sys", "sysfs", MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC, nullptr) != 0 ||
+      syscall(SYS_move_mount, cgroups.get(), "", AT_FDCWD, kCgroupMount, MOVE_MOUNT_F_EMPTY_PATH) !=
+          0) {
     return absl::ErrnoToStatus(errno, "the broker cannot enter the container's network namespace");
   }
   return absl::OkStatus();
@@ -136,8 +127,9 @@ absl::StatusOr<broker::Config> Begin(const Container& container, pid_t process) 
   absl::Status status = CheckDeviceCgroup(
       process, std::span(container.confinement.guarded).first(container.confinement.patterns));
   if (status.ok()) status = EnterNetwork(process);
-  // These are for reading /proc and opening nodes for a caller. No command uses them.
-  constexpr uint64_t kOwn = CapabilityBit(CAP_SYS_PTRACE) | CapabilityBit(CAP_DAC_OVERRIDE);
+  // These are for reading /proc, opening nodes and setting a caller's limits. No command uses them.
+  constexpr uint64_t kOwn = CapabilityBit(CAP_SYS_PTRACE) | CapabilityBit(CAP_DAC_OVERRIDE) |
+                            CapabilityBit(CAP_SYS_RESOURCE);
   if (status.ok()) {
     status = Harden(~(kOwn | (container.capabilities & ~kForbiddenCapabilities)));
   }
@@ -173,6 +165,7 @@ UniqueFd ContainerSocket(const std::string& folder, SocketEnd end) {
 
 void RunContainerDaemon(Container container) {
   RaiseLimits();
+  AvoidStarving();
   BlockAllSignals();
 
   container.server = TakeOverStandardFds(std::move(container.server));

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "base/cgroups.h"
 #include "verbs/builder.h"
 #include "verbs/layout.h"
 #include "verbs/table.h"
@@ -30,8 +31,8 @@ const verbs::Vendor* Uverbs::FindVendor(int fd) {
   return nullptr;
 }
 
-Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs,
-                   uint32_t& written) const {
+Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, uint32_t& written,
+                   int cgroup) const {
   // The same layout as in the window, in the broker's private memory.
   const size_t head_bytes = verbs::HeadBytes(request);
   std::vector<std::byte> buffer(head_bytes + request.attributes.size() * sizeof(ib_uverbs_attr));
@@ -50,7 +51,9 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs,
     output += verbs::AlignPayload(attr.len);
   }
 
-  const Result result = Send(fd, boundary - verbs::HeaderToBoundary(request));
+  std::byte* const header = boundary - verbs::HeaderToBoundary(request);
+  const Result result =
+      cgroup < 0 ? Send(fd, header) : IoctlInCgroup(cgroup, fd, RDMA_VERBS_IOCTL, header);
   written = 0;
   for (size_t i = 0; i < count; ++i) {
     if ((tail[i].flags & UVERBS_ATTR_F_VALID_OUTPUT) != 0) written |= 1U << i;

@@ -23,8 +23,9 @@ struct Uverbs {
 
   // Runs a program's request on the broker's copy of it. Its outputs go to `outputs`, packed as
   // verbs::OutputBytes says and zeroed beforehand, and `written` gets a bit for each that the
-  // kernel filled.
-  Result Run(const verbs::Request& request, std::span<std::byte> outputs, uint32_t& written) const;
+  // kernel filled. `cgroup` is the cgroup.procs of the cgroup to run it in, or -1.
+  Result Run(const verbs::Request& request, std::span<std::byte> outputs, uint32_t& written,
+             int cgroup) const;
 
   // Rings a QP's send doorbell.
   [[nodiscard]] Result Ring(uint32_t qp_handle) const;

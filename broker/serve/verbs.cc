@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "broker/core/rdma_cgroup.h"
 #include "broker/stages/answers.h"
 #include "broker/stages/path_needs.h"
 #include "broker/stages/request_needs.h"
@@ -36,6 +37,24 @@ Needs WindowNeeds(const Call& call, const SlotState& slot) {
     needs.Add(policy::Violation{EACCES, std::string(mapped.message())});
   } else if (slot.reader != 0 && slot.reader != thread && !IsGone(slot.reader)) {
     needs.Add(policy::Violation{EBUSY, "another thread may still be using its slot"});
+  }
+  return needs;
+}
+
+// Opens the cgroup.procs of the cgroup that the request's new object must be charged to, if any.
+Needs CgroupNeeds(const Call& call, const Request& request, UniqueFd& cgroup) {
+  Needs needs;
+  if (request.command->creates == verbs::Resource::kNone) return needs;
+  const std::string folder = RdmaCgroupToJoin(call.notification.thread);
+  if (!folder.empty())
+    cgroup = UniqueFd(open((folder + "/cgroup.procs").c_str(), O_WRONLY | O_CLOEXEC));
+  if (!call.listener->IsPending(call.notification.id)) {  // the thread may have gone
+    needs.Silence();
+    needs.Fail(-EINTR);
+  } else if (!folder.empty() && !cgroup) {
+    needs.Add(policy::Violation{EAGAIN,
+                                "the broker may not join the process's cgroup, whose rdma.max "
+                                "would not hold; start the sandbox inside that cgroup"});
   }
   return needs;
 }
@@ -103,15 +122,17 @@ Result VerbsService::Run(const Call& call) const {
   if (file == nullptr) return -protocol::kUnknownFile;
 
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
-  Needs needs = NeedsToRun(call, decoded, *file);
+  UniqueFd cgroup;
+  Needs needs = NeedsToRun(call, decoded, *file, cgroup);
   const Verdict verdict = policy::Judge(context_.layers, needs);
-  const Result result = verdict.runs() ? Execute(call, decoded.request, *file) : verdict.error;
+  const Result result =
+      verdict.runs() ? Execute(call, decoded.request, *file, cgroup) : verdict.error;
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
   return result;
 }
 
 Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded,
-                               const VerbsFile& file) const {
+                               const VerbsFile& file, UniqueFd& cgroup) const {
   const Request& request = decoded.request;
   Needs needs = RequestNeeds(context_.rules, decoded, &file.device(),
                              RightsWereProposed(*call.session, decoded));
@@ -119,21 +140,22 @@ Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded,
     needs.Append(BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread));
   }
   if (context_.Passes(needs)) needs.Append(PathNeeds(context_, request, file.device()));
+  if (context_.Passes(needs)) needs.Append(CgroupNeeds(call, request, cgroup));
   if (context_.Passes(needs)) needs.Append(quota_.Charge(request, AsWorker(call)));
   return needs;
 }
 
-Result VerbsService::Execute(const Call& call, const Request& request,
-                             const VerbsFile& file) const {
+Result VerbsService::Execute(const Call& call, const Request& request, const VerbsFile& file,
+                             const UniqueFd& cgroup) const {
   if (verbs::IsSharedDoorbell(request)) call.session->doorbell_thread().Start();
   call.session->doorbell_thread().Flush();
 
   // Not in the mailbox, where the program could read the answer before it has been edited.
   std::vector<std::byte> outputs(verbs::OutputBytes(request));
   uint32_t written = 0;
-  Result result = ledger_.Refund(request.command->destroys, file.uverbs(),
-                                 request.Number(Role::kHandle).value_or(0),
-                                 [&] { return file.uverbs().Run(request, outputs, written); });
+  Result result = ledger_.Refund(
+      request.command->destroys, file.uverbs(), request.Number(Role::kHandle).value_or(0),
+      [&] { return file.uverbs().Run(request, outputs, written, cgroup.get()); });
   if (quota_.Counts(request)) {
     ledger_.End(AsWorker(call));
     if (result != 0) ledger_.MarkStale();

@@ -28,10 +28,10 @@ class VerbsService {
   [[nodiscard]] policy::Needs NeedsToSeal(const Call& call, const DecodedRequest& decoded,
                                           const VerbsFile* file, const SlotState& slot) const;
   [[nodiscard]] policy::Needs NeedsToRun(const Call& call, const DecodedRequest& decoded,
-                                         const VerbsFile& file) const;
+                                         const VerbsFile& file, UniqueFd& cgroup) const;
   void WriteToWindow(const Call& call, const verbs::Request& request, SlotState& slot) const;
   [[nodiscard]] Result Execute(const Call& call, const verbs::Request& request,
-                               const VerbsFile& file) const;
+                               const VerbsFile& file, const UniqueFd& cgroup) const;
 
   const NeedsContext context_;
   const Quota quota_;

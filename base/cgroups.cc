@@ -1,0 +1,56 @@
+#include "base/cgroups.h"
+
+#include <sched.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "base/files.h"
+#include "base/signals.h"
+
+namespace rdmashim {
+
+std::string CgroupOf(pid_t process, const std::string& controller) {
+  std::string folder;
+  const std::string text = ReadWholeFile(absl::StrCat("/proc/", process, "/cgroup")).value_or("");
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (fields.size() != 3) continue;
+    const std::string path = fields[2] == "/" ? "" : fields[2];
+    if (absl::StrContains(fields[1], controller))
+      return absl::StrCat(kCgroupMount, "/", fields[1], path);
+    if (fields[1].empty()) folder = kCgroupMount + path;
+  }
+  return folder;
+}
+
+Result IoctlInCgroup(int members, int fd, unsigned long request, void* argument) {
+  struct Errand {
+    int members, fd;
+    unsigned long request;
+    void* argument;
+    Result result = -EIO;  // if it is killed
+    alignas(16) std::array<char, 16384> stack{};
+  } errand = {members, fd, request, argument};
+  // It makes system calls only, while this thread waits.
+  const auto run = [](void* pointer) {
+    Errand& own = *static_cast<Errand*>(pointer);
+    const bool done = syscall(SYS_write, own.members, "0", 1L) == 1 &&
+                      syscall(SYS_ioctl, own.fd, own.request, own.argument) == 0;
+    own.result = done ? 0 : -errno;
+    return 0;
+  };
+  const BlockedSignals blocked;
+  const int child = clone(run, errand.stack.end(), CLONE_VM | CLONE_FILES | CLONE_VFORK, &errand);
+  if (child < 0) return -errno;
+  waitpid(child, nullptr, __WCLONE);
+  return errand.result;
+}
+
+}  // namespace rdmashim

@@ -1,0 +1,21 @@
+// Finding a process's cgroup, and making a call from inside it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+
+#include "base/result.h"
+
+namespace rdmashim {
+
+inline constexpr const char* kCgroupMount = "/sys/fs/cgroup";
+
+// The folder of the cgroup in which this controller governs the process, under cgroup v1 or v2.
+std::string CgroupOf(pid_t process, const std::string& controller);
+
+// Makes the ioctl in a short-lived process that shares this one's memory and fds, and has joined
+// the cgroup whose cgroup.procs is open as `members`. A thread alone cannot be in another cgroup.
+Result IoctlInCgroup(int members, int fd, unsigned long request, void* argument);
+
+}  // namespace rdmashim
