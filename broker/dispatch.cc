@@ -62,6 +62,7 @@ constexpr auto kHandlers = [] {
       {Op::kClose, kRequired, kServe, nullptr, [](S, C c) { return CloseNode(c); }},
       {Op::kVerbs, kRequired, kRefuse, nullptr, [](S s, C c) { return s.verbs.Run(c); }},
       {Op::kCm, kRequired, kRefuse, nullptr, [](S s, C c) { return s.cm.Run(c); }},
+      {Op::kPassMaps, kRequired, kRefuse, nullptr, [](S s, C c) { return s.verbs.ReceiveMaps(c); }},
       {Op::kPassMemory, kRequired, kRefuse, nullptr,
        [](S s, C c) { return ReceiveMemory(c, s.recorder); }},
       {Op::kExport, kRequired, kRefuse, nullptr,
@@ -151,17 +152,22 @@ void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
     call.Reply(-protocol::kVersionMismatch);
     return;
   }
+  const bool from_shim = Selector::IsOne(selector_word);
+  // A real ioctl on an fd that is not open is no command. libcuda makes one as it exits.
+  if (!from_shim && static_cast<uint32_t>(request) != protocol::kCallRequest && !stuck &&
+      call.IsClosed(call.fd)) {
+    return call.Reply(-EBADF);
+  }
   if (!verbs_ioctl && static_cast<uint32_t>(request) != protocol::kCallRequest) {
-    if (Selector::IsOne(selector_word) && selector.op == Op::kGpu &&
-        selector.slot < protocol::kSlots) {
+    if (from_shim && selector.op == Op::kGpu && selector.slot < protocol::kSlots) {
       call.session = sandbox.sessions.Find(session_id);
     }
     if (stuck) return call.Reply(RefuseAsStuck(sandbox, call));
     return VetGpuIoctl(call, static_cast<uint32_t>(request), sandbox.config.layers(),
                        sandbox.config.grant.gpus.driver(), sandbox.recorder);
   }
-  if (!Selector::IsOne(selector_word) || handler == kHandlers.end() ||
-      verbs_ioctl != (selector.op == Op::kSealed) || selector.slot >= protocol::kSlots) {
+  if (!from_shim || handler == kHandlers.end() || verbs_ioctl != (selector.op == Op::kSealed) ||
+      selector.slot >= protocol::kSlots) {
     call.Reply(sandbox.recorder.Refuse(call, DirectCall(), {"ioctl", {{"fd", call.fd}}}));
     return;
   }

@@ -46,6 +46,7 @@ struct Process {
   std::atomic<uint32_t> setting_up;  // a futex
   std::atomic<protocol::Mailbox*> mailbox;
   std::atomic<bool> window_mapped;
+  std::atomic<bool> passes_maps;  // the broker may not read them itself
   pid_t pid;
   uint64_t session;
   bool early_check;

@@ -7,6 +7,7 @@
 
 #include "base/fd_passing.h"
 #include "libshim/channel.h"
+#include "libshim/idle_thread.h"
 #include "libshim/report.h"
 #include "libshim/user_memory.h"
 #include "policy/rules.h"
@@ -111,11 +112,22 @@ ib_uverbs_attr* Slot::tail() const {
   return static_cast<ib_uverbs_attr*>(ToPointer(protocol::TailAddress(index_)));
 }
 
+[[gnu::noinline]] Result Slot::SendWithMaps(int fd, uint64_t address) {
+  process_.passes_maps = true;
+  // A handler that left by longjmp would leave the thread without its stack.
+  const BlockedSignals blocked;
+  const IdleThread thread;
+  Result result = PassFds({thread.OpenMaps().get()});
+  if (result == 0) result = Send(Op::kPassMaps, -1);
+  return result < 0 ? result : Send(Op::kSealed, fd, address, RDMA_VERBS_IOCTL);
+}
+
 Result Slot::SendSealed(int fd, const verbs::Request& request) {
   mailbox().wants_done = mailbox().refused = false;
-  const Result result =
-      Send(Op::kSealed, fd, protocol::TailAddress(index_) - verbs::HeaderToBoundary(request),
-           RDMA_VERBS_IOCTL);
+  const uint64_t address = protocol::TailAddress(index_) - verbs::HeaderToBoundary(request);
+  Result result = process_.passes_maps ? -protocol::kAsksForMaps
+                                       : Send(Op::kSealed, fd, address, RDMA_VERBS_IOCTL);
+  if (result == -protocol::kAsksForMaps) result = SendWithMaps(fd, address);
   const bool keep = index_ < kKeptSlots && !mailbox().wants_done;
   process_.slots[index_].reader = keep ? thread_ : 0;
   const bool by_policy = mailbox().refused;

@@ -44,6 +44,7 @@ class Slot {
 
  private:
   bool TryTake(pid_t reader);
+  Result SendWithMaps(int fd, uint64_t address);
 
   Process& process_;
   const pid_t thread_;

@@ -29,8 +29,10 @@ RDMASHIM_OWN(int, snprintf, (char* to, size_t room, const char* format, ...)) {
   return size;
 }
 
-RDMASHIM_OWN(int, clone, (int (*function)(void*), void* stack, int flags, void* argument)) {
-  return __clone(function, stack, flags, argument);
+RDMASHIM_OWN(int, clone,
+             (int (*function)(void*), void* stack, int flags, void* argument, pid_t* parent_id,
+              void* tls, pid_t* child_id)) {
+  return __clone(function, stack, flags, argument, parent_id, tls, child_id);
 }
 
 RDMASHIM_OWN(char*, strerror_r, (int error, char* to, size_t room)) {

@@ -30,6 +30,8 @@ RDMASHIM_WRAP(int, ioctl, (int fd, unsigned long request, ...)) {
     if (const nvidia::Escape* escape = FindInspectedEscape(fd, number)) {
       return static_cast<int>(ToLibc([&] { return GpuIoctl(fd, number, *escape, argument); }));
     }
+    // The broker cannot always see that an fd is closed, and would report the call.
+    if (nvidia::FindEscape(number) != nullptr && syscall(SYS_fcntl, fd, F_GETFD) < 0) return -1;
   }
   if (number != RDMA_VERBS_IOCTL) [[likely]] {
     return real_ioctl(fd, request, argument);

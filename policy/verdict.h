@@ -33,6 +33,10 @@ class Needs {
   void Add(Violation violation);
   void Append(Needs more);
 
+  // A library is only looking.
+  void MarkProbes() {
+    for (Need& need : list_) need.probe = true;
+  }
   // The command must not run, and fails as the kernel would fail it. That is no refusal.
   void Fail(Result error) { failure_ = error; }
   // No record is to be made: the caller has been told already, or will ask again.

@@ -29,6 +29,7 @@ inline constexpr int kUnknownFile = 0xd5e;  // the broker lacks a file: pass it,
 inline constexpr int kVersionMismatch = 0xd5f;
 inline constexpr int kRefusedInStatus = 0xd60;  // the shim is to say so as the NVIDIA driver would
 inline constexpr int kAsksForMemory = 0xd61;    // the broker may not read the caller's memory
+inline constexpr int kAsksForMaps = 0xd62;      // or its maps
 
 enum class Op : uint8_t {
   // Without a session.
@@ -56,6 +57,7 @@ enum class Op : uint8_t {
   kDone,    // the kSealed call has returned; operand: whether it failed
 
   kGpu,         // the real NVIDIA ioctl: the broker reads its argument and lets it go on
+  kPassMaps,    // after kOpenFdSocket, with the maps of a thread that lives until kSealed returns
   kPassMemory,  // after kOpenFdSocket, with /proc/self/mem
   kExport,      // after kOpenFdSocket, with a GPU, nvidiactl and a dma-buf; operand: the escape's
                 // request

@@ -31,6 +31,7 @@ struct SlotState {
   // The thread whose system call may still be reading the sealed part, or 0.
   pid_t reader = 0;
 
+  UniqueFd maps;       // from Op::kPassMaps
   UniqueFd fd_socket;  // the broker's end of Op::kOpenFdSocket's socket
 };
 

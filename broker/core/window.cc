@@ -7,6 +7,8 @@
 
 #include <array>
 
+#include <filesystem>
+
 #include "absl/status/status.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -62,11 +64,8 @@ std::span<std::byte> Window::Sealed(size_t slot) const {
 
 absl::Status Window::CheckMapped(pid_t thread, size_t slot) const {
   const UniqueFd maps(open(absl::StrCat("/proc/", thread, "/maps").c_str(), O_RDONLY | O_CLOEXEC));
-  if (!maps) {
-    return absl::PermissionDeniedError(
-        absl::StrCat("the broker cannot read the caller's /proc/", thread, "/maps (",
-                     strerror(errno), "); the program must stay dumpable, and its file readable"));
-  }
+  if (!maps) return absl::UnavailableError("cannot open maps");
+
   std::array<char, 64> name{};
   MapQuery query = {.query_addr = protocol::SealedAddress(slot),
                     .vma_name_size = name.size(),
@@ -81,12 +80,30 @@ absl::Status Window::CheckMapped(pid_t thread, size_t slot) const {
     return ours ? absl::OkStatus() : NotMapped();
   }
 
+  return CheckMappedIn(maps.get(), slot);
+}
+
+bool Window::IsMapsOfAThread(int maps, pid_t process) {
+  std::error_code error;
+  const std::filesystem::path path =
+      std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", maps), error);
+  const std::filesystem::path tasks = absl::StrCat("/proc/", process, "/task");
+  struct stat passed {};
+  struct stat real {};
+  return path.filename() == "maps" && path.parent_path().parent_path() == tasks &&
+         path.parent_path().filename() != absl::StrCat(process) && fstat(maps, &passed) == 0 &&
+         stat(path.c_str(), &real) == 0 && passed.st_dev == real.st_dev &&
+         passed.st_ino == real.st_ino;
+}
+
+// By reading, as PROCMAP_QUERY would answer for a thread that has gone.
+absl::Status Window::CheckMappedIn(int maps, size_t slot) const {
   // The kernel formats only as many lines as are read, and the window's come first.
   std::array<char, protocol::kSlots * kMapsBytesPerSlot> buffer;
   const size_t wanted = (slot + 1) * kMapsBytesPerSlot;
   size_t size = 0;
   while (size < wanted) {
-    const ssize_t got = read(maps.get(), &buffer[size], wanted - size);
+    const ssize_t got = pread(maps, &buffer[size], wanted - size, static_cast<off_t>(size));
     if (got <= 0) break;
     size += static_cast<size_t>(got);
   }

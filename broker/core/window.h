@@ -22,7 +22,15 @@ class Window {
   // Checks that the thread's address space shows that part, shared, at its fixed address. The
   // filter then keeps it there until the thread is gone. Nothing is remembered, because an exec,
   // which the broker does not see, gives the same thread another address space.
+  // kUnavailable if the broker may not read the thread's maps.
   [[nodiscard]] absl::Status CheckMapped(pid_t thread, size_t slot) const;
+
+  // The same for a process that has changed its user or is not dumpable, and so has opened `maps`
+  // itself. Such a file stays with the address space that it was opened on, even after an exec. But
+  // an exec ends every thread id of a process but the first, and the file of a thread that has gone
+  // cannot be read. So the file must be that of another thread than the first; see IsMapsOfAThread.
+  [[nodiscard]] absl::Status CheckMappedIn(int maps, size_t slot) const;
+  static bool IsMapsOfAThread(int maps, pid_t process);
 
  private:
   Window(SharedMemory memory, dev_t device, ino_t inode)

@@ -7,6 +7,7 @@
 #include "broker/core/caller_namespaces.h"
 #include "broker/stages/cm_needs.h"
 #include "broker/stages/request_needs.h"
+#include "host/interfaces.h"
 #include "host/netlink.h"
 #include "protocol/call.h"
 #include "verbs/describe.h"
@@ -29,6 +30,18 @@ std::string Show(const __kernel_sockaddr_storage& sockaddr) {
   verbs::DescribeValue(text, {.name = "", .format = verbs::Format::kSockaddr},
                        verbs::BytesOf(sockaddr));
   return std::string(text.view());
+}
+
+// Edits the broker's copy, before it is judged.
+void SetSource(DecodedRequest& decoded, verbs::Bytes source) {
+  if (source.empty()) return;
+  const verbs::Bytes place = *decoded.request.Read(Role::kSource);
+  std::ranges::copy(source, decoded.bytes.begin() + (place.data() - decoded.bytes.data()));
+  if (decoded.request.Is(CmKey(RDMA_USER_CM_CMD_RESOLVE_ADDR))) {
+    verbs::Store(std::span(decoded.bytes)
+                     .subspan(sizeof(rdma_ucm_cmd_hdr) + offsetof(rdma_ucm_resolve_addr, src_size)),
+                 static_cast<uint16_t>(source.size()));
+  }
 }
 
 }  // namespace
@@ -64,6 +77,10 @@ class CmService::Facts : public CmFacts {
 
   [[nodiscard]] bool CallerSharesNetwork() const override { return SharesNetwork(caller_); }
 
+  [[nodiscard]] std::vector<std::vector<std::byte>> LocalAddresses(int family) const override {
+    return host::InterfaceAddresses(family);
+  }
+
  private:
   CmService& service_;
   CmChannel channel_;
@@ -75,7 +92,9 @@ Result CmService::Run(const Call& call) {
   if (file == nullptr) return -protocol::kUnknownFile;
   const CmChannel channel = {file->fd()};
 
-  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeCm);
+  const Facts facts(*this, channel, call.notification.thread);
+  DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeCm);
+  if (!decoded.error) SetSource(decoded, SourceForLoopback(context_, facts, decoded.request));
   const Request& request = decoded.request;
   // Held until the command has run. Otherwise another thread could change the id after the verdict,
   // or destroy it and have its number reused.
@@ -85,7 +104,7 @@ Result CmService::Run(const Call& call) {
   }
   Needs needs = RequestNeeds(context_.rules, decoded, nullptr, false);
   if (context_.Passes(needs)) {
-    needs.Append(CmNeeds(context_, Facts(*this, channel, call.notification.thread), request));
+    needs.Append(CmNeeds(context_, facts, request));
   }
   const Verdict verdict = policy::Judge(context_.layers, needs);
   const Result result = verdict.runs() ? Execute(call, request, channel) : verdict.error;

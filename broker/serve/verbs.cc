@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "broker/core/passed_fds.h"
 #include "broker/core/rdma_cgroup.h"
 #include "broker/stages/answers.h"
 #include "broker/stages/path_needs.h"
@@ -27,12 +28,19 @@ bool RightsWereProposed(Session& session, const DecodedRequest& decoded) {
 Needs WindowNeeds(const Call& call, const SlotState& slot) {
   Needs needs;
   const pid_t thread = call.notification.thread;
-  const absl::Status mapped = call.session->window().CheckMapped(thread, call.slot);
+  const Window& window = call.session->window();
+  absl::Status mapped = window.CheckMapped(thread, call.slot);
+  if (absl::IsUnavailable(mapped) && slot.maps && HasThread(call.session->process(), thread)) {
+    mapped = window.CheckMappedIn(slot.maps.get(), call.slot);
+  }
   // If the call was abandoned meanwhile, the thread may have gone on to an exec, so that those were
   // another program's maps, or to a newer call, whose request the kernel is reading from this slot.
   if (!call.listener->IsPending(call.notification.id)) {
     needs.Silence();
     needs.Fail(-EINTR);
+  } else if (absl::IsUnavailable(mapped)) {
+    needs.Silence();
+    needs.Fail(-protocol::kAsksForMaps);
   } else if (!mapped.ok()) {
     needs.Add(policy::Violation{EACCES, std::string(mapped.message())});
   } else if (slot.reader != 0 && slot.reader != thread && !IsGone(slot.reader)) {
@@ -103,6 +111,21 @@ void VerbsService::WriteToWindow(const Call& call, const Request& request, SlotS
   slot.reader = call.notification.thread;
   verbs::WriteHead(request, call.session->window().Sealed(call.slot),
                    protocol::TailAddress(call.slot));
+}
+
+Result VerbsService::ReceiveMaps(const Call& call) const {
+  UniqueFd maps = ReceivePassedFd(TakeFdSocket(call));
+  if (!Window::IsMapsOfAThread(maps.get(), call.session->process())) {
+    return recorder_.Refuse(call,
+                            {EACCES,
+                             "the broker cannot read this process's maps; keep it dumpable, or let "
+                             "it start a thread and read /proc"},
+                            {"request"});
+  }
+  SlotState& slot = call.session->slot(call.slot);
+  const std::lock_guard lock(slot.mutex);
+  std::swap(slot.maps, maps);
+  return 0;
 }
 
 void VerbsService::FinishSealed(const Call& call) const {

@@ -18,6 +18,8 @@ class VerbsService {
   // Op::kSealed. Vets the request, writes it to the window, and lets the caller's ioctl go on.
   void Seal(const Call& call) const;
 
+  // Op::kPassMaps.
+  [[nodiscard]] Result ReceiveMaps(const Call& call) const;
   // Op::kDone.
   void FinishSealed(const Call& call) const;
 

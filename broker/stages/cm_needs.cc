@@ -1,6 +1,7 @@
 #include "broker/stages/cm_needs.h"
 
 #include <endian.h>
+#include <netinet/in.h>
 
 #include <algorithm>
 
@@ -90,12 +91,18 @@ Needs FeatureNeeds(const CmFacts& facts, const Request& request) {
 Needs DestinationNeeds(const NeedsContext& context, const CmFacts& facts, verbs::Bytes sockaddr) {
   const std::optional<Endpoint> peer = verbs::ParseSockaddr(sockaddr);
   if (!peer) return {};
-  return PeerNeeds(context, {.key = Key::kPeers, .address = peer->gid}, [&] {
-    // An address is a port's own if it can be bound there. On InfiniBand and iWARP no GID says so.
+  // An address is a port's own if it can be bound there. On InfiniBand and iWARP no GID says so.
+  std::optional<grant::GrantedDevice> owner;
+  Needs needs = PeerNeeds(context, {.key = Key::kPeers, .address = peer->gid}, [&] {
+    if (peer->IsAny()) return true;
     CmAddresses bound{};
-    return peer->IsAny() || (facts.TryBind(sockaddr, bound) == 0 && bound.port_num != 0 &&
-                             !DeviceOf(context, bound).hidden);
+    if (facts.TryBind(sockaddr, bound) == 0 && bound.port_num != 0)
+      owner = DeviceOf(context, bound);
+    // The kernel reports a link-local peer without its scope, and that cannot be bound.
+    return owner ? !owner->hidden : IsGidOfGrantedPort(context.grant, peer->gid);
   });
+  if (owner && owner->hidden) needs.MarkProbes();  // as in SourceNeeds
+  return needs;
 }
 
 Needs LocalEndNeeds(const NeedsContext& context, const CmAddresses& id) {
@@ -117,7 +124,13 @@ Needs SourceNeeds(const NeedsContext& context, const CmFacts& facts, verbs::Byte
   CmAddresses bound{};
   Needs failed;
   failed.Fail(facts.TryBind(sockaddr, bound));
-  return failed.failure() != 0 ? std::move(failed) : LocalEndNeeds(context, bound);
+  if (failed.failure() != 0) return failed;
+  // Libraries bind to each address of the host in turn, to find those that have a device. With a
+  // hidden device an address has none, and one that asks for no port is only being tried.
+  const bool looks = source->port == 0 || DeviceOf(context, bound).hidden;
+  Needs needs = LocalEndNeeds(context, bound);
+  if (looks) needs.MarkProbes();
+  return needs;
 }
 
 Needs OptionNeeds(const NeedsContext& context, const Request& request, const CmAddresses& id) {
@@ -217,6 +230,27 @@ Needs CmNeeds(const NeedsContext& context, const CmFacts& facts, const Request& 
   return needs;
 }
 
+std::vector<std::byte> SourceForLoopback(const NeedsContext& context, const CmFacts& facts,
+                                         const Request& request) {
+  const std::optional<verbs::Bytes> source = request.Read(Role::kSource);
+  const std::optional<verbs::Bytes> destination = request.Read(Role::kDestination);
+  if (!source || !destination || !context.grant.hides()) return {};
+  const std::optional<Endpoint> from = verbs::ParseSockaddr(*source);
+  const std::optional<Endpoint> to = verbs::ParseSockaddr(*destination);
+  if (!to || !to->IsAny() || (from && !from->IsAny())) return {};
+  for (std::vector<std::byte>& address :
+       facts.LocalAddresses(verbs::Load<sa_family_t>(*destination))) {
+    CmAddresses bound{};
+    if (facts.TryBind(address, bound) != 0 || bound.port_num == 0 ||
+        !context.Passes(LocalEndNeeds(context, bound)))
+      continue;
+    verbs::Store(std::span(address).subspan(offsetof(sockaddr_in, sin_port)),
+                 htobe16(from.value_or(Endpoint{}).port));
+    return address;
+  }
+  return {};
+}
+
 Needs CmIdNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddresses& id) {
   if (id.port_num == 0) return {};
   Needs needs = LocalEndNeeds(context, id);
@@ -224,6 +258,10 @@ Needs CmIdNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddre
   const verbs::Bytes destination = verbs::BytesOf(id.dst_addr);
   const std::optional<Endpoint> peer = verbs::ParseSockaddr(destination);
   if (peer && !peer->IsAny()) needs.Append(DestinationNeeds(context, facts, destination));
+  // Some libraries try the host's addresses by resolving them, and not by binding.
+  const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
+  if (peer && source && peer->gid == source->gid && DeviceOf(context, id).hidden)
+    needs.MarkProbes();
   return needs;
 }
 

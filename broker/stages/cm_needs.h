@@ -26,6 +26,8 @@ class CmFacts {
   // Whether the broker may bind a port below 1024, and the caller may not.
   [[nodiscard]] virtual bool OnlyBrokerMayBindLowPorts() const = 0;
   [[nodiscard]] virtual bool CallerSharesNetwork() const = 0;
+  // The sockaddrs of the host's interfaces.
+  [[nodiscard]] virtual std::vector<std::vector<std::byte>> LocalAddresses(int family) const = 0;
 };
 
 // Whether ids' devices and addresses could matter in this sandbox.
@@ -39,6 +41,11 @@ bool SetsTypeOfService(const verbs::Request& request);
 // that id locked until the request has run.
 policy::Needs CmNeeds(const NeedsContext& context, const CmFacts& facts,
                       const verbs::Request& request);
+
+// For a loopback destination the kernel picks the host's first device, which may be hidden. This is
+// the source address that makes it pick a granted one; empty if the request is of another kind.
+std::vector<std::byte> SourceForLoopback(const NeedsContext& context, const CmFacts& facts,
+                                         const verbs::Request& request);
 
 // The needs of an id as it stands: its device, addresses and partition.
 policy::Needs CmIdNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddresses& id);

@@ -27,9 +27,8 @@ bool AnyGrantedPort(const grant::RdmaGrant& grant, Predicate predicate) {
 }
 
 Needs GidNeeds(const NeedsContext& context, const Gid& gid) {
-  return PeerNeeds(context, {.key = Key::kPeers, .address = gid}, [&] {
-    return AnyGrantedPort(context.grant, [&](const Port& port) { return port.HasGid(gid); });
-  });
+  return PeerNeeds(context, {.key = Key::kPeers, .address = gid},
+                   [&] { return IsGidOfGrantedPort(context.grant, gid); });
 }
 
 Needs LidNeeds(const NeedsContext& context, uint16_t lid) {
@@ -43,6 +42,10 @@ bool SameSubnet(const Gid& one, const Gid& other) {
 }
 
 }  // namespace
+
+bool IsGidOfGrantedPort(const grant::RdmaGrant& grant, const Gid& gid) {
+  return AnyGrantedPort(grant, [&](const Port& port) { return port.HasGid(gid); });
+}
 
 Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRef<bool()> is_self) {
   Needs needs;

@@ -20,6 +20,8 @@ policy::Needs PathNeeds(const NeedsContext& context, const verbs::Request& reque
 policy::Needs PathNeeds(const NeedsContext& context, const host::Port& port,
                         const verbs::Path& path, const std::optional<verbs::Gid>& source);
 
+bool IsGidOfGrantedPort(const grant::RdmaGrant& grant, const verbs::Gid& gid);
+
 // `peer`, if peers matter at all. `is_self` is slow, and is asked only if the answer matters.
 policy::Needs PeerNeeds(const NeedsContext& context, policy::Need peer,
                         absl::FunctionRef<bool()> is_self);

@@ -204,6 +204,10 @@ struct OneId : CmFacts {
 
   [[nodiscard]] bool CallerSharesNetwork() const override { return true; }
 
+  [[nodiscard]] std::vector<std::vector<std::byte>> LocalAddresses(int /*family*/) const override {
+    return {};
+  }
+
   CmAddresses id{};
   bool has_tos = false;
 };
