@@ -10,6 +10,7 @@
 #include <mutex>
 #include <thread>
 #include <utility>
+
 #include "base/limits.h"
 #include "base/log.h"
 

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 #include <cstring>
-
 #include <filesystem>
+
 #include "absl/strings/str_cat.h"
 #include "base/exec.h"
 #include "base/failure.h"

@@ -4,7 +4,9 @@
 #include <sys/stat.h>
 
 #include <atomic>
+#include <cstdio>
 #include <cstring>
+#include <tuple>
 
 #include "libshim/channel.h"
 #include "libshim/report.h"

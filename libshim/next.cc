@@ -2,10 +2,11 @@
 
 #include <elf.h>
 #include <link.h>
-
 #include <sys/mman.h>
+
 #include <cstdint>
 #include <span>
+
 #include "libshim/result.h"
 
 namespace rdmashim::shim {

@@ -42,6 +42,8 @@ struct Next : NextAddress {
   }
 };
 
+}  // namespace rdmashim::shim
+
 // Begins the definition of the wrapper of `name`, in which real_<name> is the next definition. The
 // wrappers are all that the library exports. They go by assembler name, as the headers declare them
 // in ways that differ from one glibc to the next.

@@ -7,15 +7,14 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstring>
 #include <string_view>
 
-#include "libshim/next.h"
-
-#include <algorithm>
 #include "base/exit_status.h"
+#include "libshim/next.h"
 #include "libshim/preload.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"

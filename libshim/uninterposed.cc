@@ -3,6 +3,8 @@
 // Clang links a sanitizer into the program, where it is not yet ready when the constructor runs. So
 // the library has unexported definitions of its own, which call libc by its other names for them.
 // For the same reason start-up makes its system calls by `syscall`.
+#include <sys/types.h>
+
 #include <cstdarg>
 #include <cstddef>
 

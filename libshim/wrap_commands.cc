@@ -1,4 +1,6 @@
 // ioctl and write: the two ways to command a device.
+#include <fcntl.h>
+
 #include <cstdarg>
 
 #include "libshim/cm_client.h"

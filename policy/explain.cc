@@ -1,6 +1,7 @@
 #include "policy/explain.h"
 
 #include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"

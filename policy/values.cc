@@ -4,9 +4,9 @@
 #include <fnmatch.h>
 #include <strings.h>
 
+#include <algorithm>
 #include <charconv>
 
-#include <algorithm>
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"

@@ -45,7 +45,9 @@ add_executable(crowd programs/crowd.cc)
 target_link_libraries(crowd PRIVATE shim_client)
 add_executable(quirks programs/quirks.cc)
 target_link_libraries(quirks PRIVATE static_seccomp)
-add_dependencies(unit_tests crowd quirks)
+add_executable(starter programs/starter.cc)
+add_dependencies(unit_tests crowd quirks starter)
+add_library(deep_plugin MODULE programs/deep_plugin.cc)
 add_library(early_thread MODULE programs/early_thread.cc)
 
 # One program, built as others build theirs.
@@ -93,7 +95,9 @@ add_executable(guest_tests ${guest_sources})
 target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma)
 # libibverbs' ibv_reg_mr macro mixes two enums.
 target_compile_options(guest_tests PRIVATE -Wno-deprecated-enum-enum-conversion)
-add_dependencies(guest_tests early_thread)
+add_dependencies(guest_tests deep_plugin early_thread starter)
+# It loads a plug-in by its RUNPATH.
+set_property(TARGET guest_tests PROPERTY BUILD_RPATH $ORIGIN)
 set_target_properties(guest_tests PROPERTIES CROSSCOMPILING_EMULATOR "${guest};run"
                       UNITY_BUILD ${RDMASHIM_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 
@@ -104,16 +108,33 @@ function(discover_guest_tests label cores filter)
 endfunction()
 # These race threads against each other, so each has the two-core guest and the host to itself.
 set(races *Races.*)
-# These take the same path whoever runs them, so only the soak repeats them as root.
-set(again_as_root Cm Commands Concurrency Doorbell GpuDirect Invisible Ledger PathCalls Paths Policy)
-list(TRANSFORM again_as_root APPEND .*/Root)
-list(JOIN again_as_root : again_as_root)
-string(APPEND again_as_root :Perftest.*_Root:PingPong.*_Root:View.Perftest*/Root:Quota.TheLedger*/Root)
+# Root has no other way through these than any user, so only the soak repeats them as root.
+set(in_soak Audit Cm Commands Concurrency Doorbell GpuDirect GpuNodes HonestUse Invisible Ledger
+    Lifetime LostShim Netlink PathCalls Paths Policy Quota Stock View)
+list(TRANSFORM in_soak APPEND .*/Root)
+list(APPEND in_soak Perftest.*_Root PingPong.*_Root)
+# These are long, and shorter tests cover their features.
+list(APPEND in_soak Faults.ASoak* RootQuota.AFullList* RootStock.RdmaCores* View.Perftest*)
+list(JOIN in_soak : in_soak)
+set(races_in_soak ConcurrencyRaces.*/Root:WindowRaces.*/Root)
 
-discover_guest_tests(guest 1 -Gpu*:Soak*:Captured*:${races}:${again_as_root})
-discover_guest_tests(guest 2 ${races} RUN_SERIAL ON)
-discover_guest_tests(gpudirect 1 Gpu*-${again_as_root})
-discover_guest_tests(soak 1 Soak*:${again_as_root})
+discover_guest_tests(guest 1 -Gpu*:Soak*:Captured*:${races}:${in_soak})
+discover_guest_tests(guest 2 ${races}-${races_in_soak} RUN_SERIAL ON)
+discover_guest_tests(gpudirect 1 Gpu*-${in_soak})
+discover_guest_tests(soak 1 Soak*:${in_soak})
+discover_guest_tests(soak 2 ${races_in_soak} RUN_SERIAL ON)
+
+# Debian 12's own kernel, 6.1, has an older Landlock and no PROCMAP_QUERY. It gets a guest to itself.
+set(on_older_kernel Cm.* Escape.Raw* Escape.OpeningANode* HonestUse.* LostShim.* Policy.* Quota.*
+    RootHonestUse.* OwnFiles.* Window.* PingPong.* SoakIwarp.*)
+list(JOIN on_older_kernel : on_older_kernel)
+add_test(NAME OlderKernel.RunsTheMainGuardsAndPrograms
+         COMMAND ${python} ${here}/vm/guest.py run sh -c "uname -r | grep '^6\\.1\\.' && exec \"$@\"" sh
+                 $<TARGET_FILE:guest_tests> --gtest_brief=1
+                 --gtest_filter=${on_older_kernel}-Cm.*/Root:Policy.*/Root:Quota.*/Root:*_Root)
+set_tests_properties(OlderKernel.RunsTheMainGuardsAndPrograms PROPERTIES LABELS soak RUN_SERIAL ON
+                     ENVIRONMENT RDMASHIM_VM_KERNEL=linux-image-amd64)
+
 if(DEFINED ENV{RDMASHIM_TEST_TOPOLOGIES})
   discover_guest_tests(guest 1 Captured*)
 endif()

@@ -6,7 +6,6 @@
 #include <sys/sysmacros.h>
 
 #include <array>
-
 #include <filesystem>
 
 #include "absl/status/status.h"

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "audit/status_socket.h"
+#include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
@@ -151,6 +152,61 @@ TEST_P(Audit, SyslogGetsTheRecords) {
   const Outcome replay =
       Rdmashim({"check", folder.Write("p", kNoWrites), "--against", folder.Write("log", message)});
   EXPECT_THAT(replay.out, HasSubstr("1  reg_mr: rdma.remote_access"));
+}
+
+TEST_P(RootAudit, ASlowSyslogGetsEveryRecordAndAnAbsentOneIsReported) {
+  const Scratch folder;
+  if (IsOuter()) {
+    EXPECT_THAT(Rdmashim({"check", folder.Write("p", "audit.file = 'syslog'")}).out,
+                HasSubstr("cannot reach syslog"));
+    EXPECT_THAT(Rdmashim({"doctor"}).out, ContainsRegex("warn +audit_log +cannot reach syslog"));
+  }
+  const HostChange cleanup("true", "rm /dev/log");
+  const UniqueFd daemon(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const sockaddr_un address = {AF_UNIX, "/dev/log"};
+  std::ignore = bind(daemon.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address);
+  // Nothing is read until the program has ended. The socket holds ten or so.
+  constexpr int kRefusals = 60;
+  Confined(std::string("audit.file = 'syslog'\nrdma.peers = []"), [] {
+    ibv_pd* pd = ibv_alloc_pd(OpenDevice());
+    for (int i = 1; i <= kRefusals; ++i) {
+      ibv_ah_attr path = PathTo(("203.0.113." + std::to_string(i)).c_str());
+      EXPECT_EQ(ibv_create_ah(pd, &path), nullptr);
+    }
+    EXPECT_EQ(OwnStatus()["audit_records_lost"], 0);
+  });
+  int received = 0;
+  EXPECT_TRUE(Eventually([&] {
+    for (char byte = 0; recv(daemon.get(), &byte, 1, MSG_DONTWAIT) == 1;) ++received;
+    return received == kRefusals;
+  })) << received;
+}
+
+TEST_P(RootAudit, RecordsReachTheStandardOutputOfAJobOrAContainer) {
+  const std::string policy = "rdma.qp_types = []\naudit.file = '/dev/stdout'";
+  const std::string command = "ibv_rc_pingpong -d rxe0 -g 1";
+  const Scratch folder;
+  EXPECT_THAT(Shell(Built("rdmashim") + " run --policy " + folder.Write("p", policy) + " " +
+                    command + " | cat"),
+              HasSubstr(R"("verdict":"refused")"));
+  const SiteFile ceiling("policy.toml", policy);
+  Bundle bundle("crun", {kNode0}, command);
+  Launch piped = bundle.Running();
+  piped.argv = Join({"sh", "-c", "\"$@\" | cat", "sh"}, piped.argv);
+  EXPECT_THAT(Execute(piped).out, HasSubstr(R"("verdict":"refused")"));
+  bundle.spec["process"]["terminal"] = true;
+  EXPECT_THAT(bundle.Run().err, HasSubstr("for a container with a terminal"));
+}
+
+TEST_P(RootAudit, LearnWritesIntoWhatIsThere) {
+  const Scratch folder;
+  EXPECT_EQ(
+      Shell("cd " + folder.path() + "; learn() { " + Built("rdmashim") +
+            " learn -o $1 true; };"
+            "seq 9999 >real; chmod 640 real; chown nobody real; ln real hard; ln -s real link;"
+            "mknod sink c 1 3; learn link; learn sink; learn - | cmp - hard; ls -A;"
+            "stat -c '%F %a %U' real; stat -c %F link sink"),
+      "hard\nlink\nreal\nsink\nregular file 640 nobody\nsymbolic link\ncharacter special file\n");
 }
 
 TEST_P(Audit, AuditModeLogsAndAllows) {

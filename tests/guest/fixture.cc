@@ -1,6 +1,8 @@
 #include "tests/guest/fixture.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -89,7 +91,9 @@ void StopOwnBroker() {
 
 void ExecSelf(const char* variable) {
   setenv(variable, "1", 1);
-  if (!testing::Test::HasFailure()) execl("/proc/self/exe", "again", OwnFilter().c_str(), nullptr);
+  const std::string filter = OwnFilter();
+  const std::array<const char*, 3> argv = {"again", filter.c_str(), nullptr};
+  if (!testing::Test::HasFailure()) syscall(SYS_execve, "/proc/self/exe", argv.data(), environ);
   std::ignore = fflush(nullptr);
   _exit(1);
 }
@@ -138,6 +142,23 @@ HostChange::HostChange(const std::string& make, std::string undo) {
 
 HostChange::~HostChange() {
   if (!undo_.empty()) Shell(undo_);
+}
+
+Outcome RunAround(Launch launch, const std::string& before, const std::function<void()>& between,
+                  const std::string& after) {
+  const Scratch folder;
+  const std::string gate = folder.path() + "/gate";
+  mkfifo(gate.c_str(), 0644);
+  const UniqueFd writer(open(gate.c_str(), O_RDWR | O_CLOEXEC));
+  launch.argv = {"sh", "-c", before + "\necho waits; read -r _ <" + gate + "\n" + after};
+  Child job(launch);
+  EXPECT_TRUE(Eventually([&] { return job.OutputSoFar().ends_with("waits\n"); }));
+  const size_t said = job.OutputSoFar().size();
+  between();
+  WriteAll(writer.get(), "\n");
+  Outcome outcome = job.Wait();
+  outcome.out.erase(0, said);
+  return outcome;
 }
 
 std::string UserName(const testing::TestParamInfo<User>& info) {

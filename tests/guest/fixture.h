@@ -45,6 +45,7 @@ long BrokerWakeUps();
 void StopOwnBroker();
 
 // Starts the current body again in a new program image, with this variable set.
+// It is by system call, so the shim does not put itself back in LD_PRELOAD.
 [[noreturn]] void ExecSelf(const char* variable);
 
 // Runs the body in a forked child, and expects it to pass.
@@ -69,6 +70,10 @@ class HostChange {
  private:
   std::string undo_;
 };
+
+// Runs two pieces of a shell script in one sandbox, and `between` outside it while that waits.
+Outcome RunAround(Launch launch, const std::string& before, const std::function<void()>& between,
+                  const std::string& after);
 
 // The errno of a call that returned -1 or null; 0 if it succeeded.
 inline int ErrorOf(long result) { return result < 0 ? errno : 0; }

@@ -326,5 +326,21 @@ TEST_P(Quota, TheLedgerAgreesWithTheKernelAfterEveryRandomStep) {
   });
 }
 
+TEST_P(Quota, BriefUnalignedRegionsLeaveNoChargeBesideAlignedOnes) {
+  Confined("rdma.limits.pinned_memory = '88KiB'", [] {
+    ibv_pd* pd = ibv_alloc_pd(OpenDevice());
+    alignas(4096) static std::array<char, 8192> pages;
+    int held = 0;
+    while (ibv_reg_mr(pd, pages.data(), 4096, 0) != nullptr) {
+      ++held;
+      ibv_mr* brief = ibv_reg_mr(pd, &pages[64], 4096, 0);
+      EXPECT_EQ(brief != nullptr, held <= 20) << held;
+      if (brief != nullptr) ibv_dereg_mr(brief);
+    }
+    EXPECT_EQ(held, 22);
+    EXPECT_EQ(StatusField("VmPin"), 88);
+  });
+}
+
 }  // namespace
 }  // namespace rdmashim::test

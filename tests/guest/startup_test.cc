@@ -234,7 +234,7 @@ TEST_P(RootStartup, TheBrokerOpensNothingButLateRegularFiles) {
       EXPECT_GE(located, 0) << path;
       return ErrorOf(syscall(SYS_ioctl, located, protocol::kCallRequest, O_RDONLY, selector, 0, 0));
     };
-    std::filesystem::create_directory("/late");
+    syscall(SYS_mkdirat, AT_FDCWD, "/late", 0755);  // libc's would get a folder that has a rule
     std::ofstream("/late/file") << "text";
     std::filesystem::create_symlink(kNode0, "/late/link");
     mkfifo("/late/fifo", 0600);
@@ -248,13 +248,15 @@ TEST_P(RootStartup, TheBrokerOpensNothingButLateRegularFiles) {
   });
 }
 
-TEST_P(Startup, AProgramThatHidesItsMapsIsRefusedWithAReason) {
+TEST_P(Startup, AProgramThatHidesItsMapsIsServedOrToldWhyNot) {
   const Outcome outcome = Confined("", [] {
     ibv_context* context = OpenDevice();
     prctl(PR_SET_DUMPABLE, 0);
+    EXPECT_EQ(ErrorOf(ibv_alloc_pd(context)), 0);
+    BreakSyscall(SYS_clone, EPERM);
     EXPECT_EQ(ErrorOf(ibv_alloc_pd(context)), IsRoot() ? 0 : EACCES);
   });
-  EXPECT_EQ(absl::StrContains(outcome.err, "must stay dumpable"), !IsRoot());
+  EXPECT_EQ(absl::StrContains(outcome.err, "keep it dumpable"), !IsRoot());
 }
 
 }  // namespace

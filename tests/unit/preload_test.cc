@@ -81,5 +81,38 @@ TEST(Preload, TopoInASandboxNeedsNoPolicyFile) {
   EXPECT_EQ(outcome.status, 0) << outcome;
 }
 
+TEST(Preload, EveryWayToStartAProgramKeepsTheShimAndShowsTheEnvironmentThatWasGiven) {
+  for (const char* way :
+       {"execve", "execv", "execvp", "execvpe", "execl", "execlp", "execle", "fexecve", "execveat",
+        "posix_spawn", "posix_spawnp", "system", "popen"}) {
+    for (const std::string given : {"", "A=1", "LD_PRELOAD=", "LD_PRELOAD=libm.so.6"}) {
+      Launch launch = {.argv = {Built("starter"), way}};
+      if (!given.empty()) launch.argv.push_back(given);
+      const std::string environment = (given.empty() ? "" : " " + given) + "\n";
+      const Outcome outcome = Execute(launch);
+      EXPECT_EQ(outcome.out + outcome.err, "shim" + environment) << way;
+      launch.mode = Mode::kNative;
+      EXPECT_EQ(Execute(launch).out, "bare" + environment) << way;
+    }
+  }
+}
+
+TEST(Preload, OnlyOneOfSeveralRanksLosesSingleCopyTransfers) {
+  using Words = std::vector<std::string>;
+  for (const auto& [variables, is_one] : std::vector<std::pair<Words, bool>>{
+           {{"SLURM_PROCID=0", "SLURM_NTASKS=8"}, false},  // a batch script
+           {{"RANK=3", "WORLD_SIZE=4"}, false},            // a pod
+           {{"SLURM_STEP_NUM_TASKS=4", "SLURM_STEP_TASKS_PER_NODE=1(x4)", "PMIX_RANK=1"}, false},
+           {{"OMPI_COMM_WORLD_RANK=1", "OMPI_COMM_WORLD_LOCAL_SIZE=1"}, false},
+           {{"SLURM_STEP_NUM_TASKS=11", "SLURM_STEP_TASKS_PER_NODE=1,10"}, true},
+           {{"OMPI_COMM_WORLD_RANK=1", "OMPI_COMM_WORLD_LOCAL_SIZE=2"}, true},
+           {{"PMI_RANK=0"}, true}}) {
+    EXPECT_EQ(
+        Execute({.argv = {Built("starter"), "getenv", "UCX_MODULES"}, .env = variables}).status,
+        is_one ? 1 : 0)
+        << variables[0];
+  }
+}
+
 }  // namespace
 }  // namespace rdmashim::test

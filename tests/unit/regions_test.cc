@@ -1,10 +1,10 @@
 // Soft-RoCE has no on-demand regions, so the accounting for them is tested here.
-#include <random>
-
 #include "broker/ledger/regions.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
+
+#include <random>
 
 #include "broker/ledger/ledger.h"
 #include "tests/unit/wire.h"

@@ -1,10 +1,9 @@
 // Verdicts on requests that Soft-RoCE cannot carry out, in the forms that vendors' libraries send.
-#include "policy/rules.h"
-
 #include <gtest/gtest.h>
 #include <rdma/mlx5-abi.h>
 #include <rdma/mlx5_user_ioctl_cmds.h>
 
+#include "policy/rules.h"
 #include "tests/unit/wire.h"
 
 namespace rdmashim::policy {

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
-PACKAGE = "linux-image-6.12-amd64"
+USUAL_PACKAGE = "linux-image-6.12-amd64"
+PACKAGE = os.environ.get("RDMASHIM_VM_KERNEL", USUAL_PACKAGE)
 MODULES = ("virtio_pci", "virtio_console", "9p", "9pnet_virtio", "overlay", "crc32_generic",
-           "rdma_rxe", "rdma_ucm", "ib_umad", "dummy", "veth", "macvlan")
+           "rdma_rxe", "rdma_ucm", "ib_umad", "dummy", "veth", "macvlan", "autofs4", "siw")
 TOOL_PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
 
 
@@ -86,7 +87,7 @@ def build(work: Path, target: Path) -> None:
 def prepare() -> Boot:
     """Builds the files once for each version of this script, and keeps them in the user's cache."""
     recipe = b"".join((HERE / name).read_bytes() for name in ("image.py", "init.sh"))
-    recipe += os.environ.get("RDMASHIM_VM_KERNEL_DEB", "").encode()
+    recipe += (PACKAGE + os.environ.get("RDMASHIM_VM_KERNEL_DEB", "")).encode()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rdmashim"
     folder = cache / f"guest-{hashlib.sha256(recipe).hexdigest()[:12]}"
     if not folder.exists():

@@ -37,6 +37,8 @@ def prepare(boot: image.Boot) -> Path:
     sources = sorted(SOURCE.glob("[!.]*"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     folder = boot.kernel.parent / f"standin-{digest[:12]}"
+    if image.PACKAGE != image.USUAL_PACKAGE:  # they are written for that kernel alone
+        folder.mkdir(exist_ok=True)
     if folder.exists():
         return folder
     headers = fetch_headers(boot)

@@ -1,0 +1,63 @@
+// iWARP, on the kernel's software driver for it, siw.
+#include <gmock/gmock.h>
+
+#include "tests/guest/fixture.h"
+#include "tests/guest/rdma.h"
+#include "tests/guest/stock.h"
+
+namespace rdmashim::test {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr const char* kSiwAddress = "203.0.113.1";
+
+class SoakIwarp : public GuestTest {
+  const HostChange device_{
+      "ip link add iw type dummy; ip address add 203.0.113.1/24 dev iw; ip link set iw up;"
+      "rdma link add siw0 type siw netdev iw; chmod 666 /dev/infiniband/*",
+      "rdma link del siw0; ip link del iw"};
+};
+INSTANTIATE_TEST_SUITE_P(, SoakIwarp, testing::Values(User::kNobody), UserName);
+
+TEST_P(SoakIwarp, RpingMovesDataUnderEachRuleThatAllowsIt) {
+  for (const auto& [policy, refusal] :
+       {std::pair("rdma = {devices = 'siw0', peers = 'self', limits.qps = 1}", ""),
+        {"rdma.peers = '192.0.2.0/24'", "rdma.peers"},
+        {"rdma.traffic_classes = 8", "rdma.traffic_classes"},
+        {"rdma.remote_access = []", "rdma.remote_access"}}) {
+    const uint16_t port = FreshPort();
+    const Words rping = {"rping", "-a", kSiwAddress, "-p", std::to_string(port), "-C", "3", "-V"};
+    const Pair pair =
+        RunPair({.argv = Join(rping, {"-s"}), .user = GetParam()},
+                {.argv = Join(rping, {"-c"}), .user = GetParam(), .policy = policy}, port);
+    EXPECT_EQ(pair.client.status == 0, *refusal == '\0') << policy << pair.client << pair.server;
+    EXPECT_EQ(pair.client.Messages().empty(), *refusal == '\0');
+    EXPECT_THAT(pair.client.err, HasSubstr(refusal));
+  }
+}
+
+TEST_P(SoakIwarp, AnotherTenantsQpCannotBeConnected) {
+  Launch launch;
+  if (IsOuter()) {
+    ibv_pd* pd = ibv_alloc_pd(OpenDevice("siw0"));
+    ibv_qp* qp = CreateQp(pd, ibv_create_cq(pd->context, 4, nullptr, nullptr, 0));
+    ASSERT_NE(qp, nullptr);
+    launch.env = {"THEIR_QP=" + std::to_string(qp->qp_num)};
+  }
+  const Outcome outcome = NativeAndConfined(
+      "",
+      [](bool confined) {
+        rdma_cm_id* listener = CreateId(rdma_create_event_channel());
+        SocketAddress address(kSiwAddress, confined ? 7530 : 7531);
+        ASSERT_EQ(rdma_bind_addr(listener, address.get()) | rdma_listen(listener, 1), 0);
+        EXPECT_EQ(Connect(CreateId(rdma_create_event_channel()), address, "",
+                          std::stoul(getenv("THEIR_QP"))),
+                  confined ? EACCES : 0);
+      },
+      launch);
+  EXPECT_THAT(outcome.err, HasSubstr("no live thread of this sandbox made QP"));
+}
+
+}  // namespace
+}  // namespace rdmashim::test
