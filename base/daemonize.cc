@@ -47,7 +47,7 @@ void Detach(std::initializer_list<int> kept) {
   std::ignore = chdir("/");
 }
 
-void ForkUnderResumingParent() {
+void ForkUnderResumingParent(void (*clean_up)()) {
   std::ignore = signal(SIGCHLD, SIG_DFL);
   const pid_t broker = fork();
   if (broker <= 0) return;  // if fork fails, the broker runs with no such parent
@@ -58,6 +58,7 @@ void ForkUnderResumingParent() {
   while (TEMP_FAILURE_RETRY(waitpid(broker, &status, WUNTRACED)) == broker && WIFSTOPPED(status)) {
     kill(broker, SIGCONT);
   }
+  if (WIFSIGNALED(status) && clean_up != nullptr) clean_up();
   _exit(0);
 }
 

@@ -21,7 +21,8 @@ void Detach(std::initializer_list<int> kept);
 
 // Forks, and returns in the child. The parent, which `ps` shows as rdmashim-minder, stays only to
 // send it SIGCONT when it is stopped. Otherwise one SIGSTOP would hang every command of the job.
-void ForkUnderResumingParent();
+// If it is killed, the parent calls `clean_up`.
+void ForkUnderResumingParent(void (*clean_up)() = nullptr);
 
 // The broker inherits the program's resource limits, and takes what the program could have.
 void RaiseLimits();

@@ -59,9 +59,9 @@ Program Program::Read(const char* path) {
   if (header.e_ident[EI_CLASS] != ELFCLASS64) return {Kind::k32Bit};
 
   Program program = {Kind::kStatic};
-  // The loader's name comes before every loadable segment.
+
   Elf64_Phdr segment{};
-  for (size_t i = 0; i < header.e_phnum && segment.p_type != PT_LOAD; ++i) {
+  for (size_t i = 0; i < header.e_phnum; ++i) {
     if (!ReadAt(file, header.e_phoff + i * sizeof segment, segment)) return {};
     if (segment.p_type != PT_INTERP) continue;
     ReadAt(file, segment.p_offset, program.interpreter, program.interpreter.size() - 1);
@@ -112,7 +112,14 @@ ThroughLoader::ThroughLoader(const char* path, const char* argv0) {
     words_[count_++] = file;
     if (script_.argument != 0) words_[count_++] = file + script_.argument;
   } else if (strcmp(LastName(argv0), LastName(path)) != 0) {
-    words_[count_++] = "--argv0";  // of glibc 2.33, so it is not given without need
+    // Up to glibc 2.33, which brought this option, the loader is a link to ld-2.NN.so.
+    std::array<char, 256> target{};
+    syscall(SYS_readlinkat, AT_FDCWD, words_[0], target.data(), target.size() - 1);
+    if (strstr(target.data(), "ld-2.") != nullptr) {
+      count_ = 0;
+      return;
+    }
+    words_[count_++] = "--argv0";
     words_[count_++] = argv0;
   }
   words_[count_++] = path;

@@ -67,9 +67,15 @@ absl::Status BuildRuleset(Config& config) {
   const absl::StatusOr<std::string> mounts = ReadWholeFile("/proc/self/mountinfo");
   if (!mounts.ok()) return mounts.status();
   const std::vector<std::string> hidden = host::NodePaths(*mounts);
-  config.automounts = sandbox::HoldAutomounts(host::ParseMounts(*mounts), hidden, config.warnings);
+  config.automounts = sandbox::HoldAutomounts(host::ParseMounts(*mounts), hidden);
+  for (const std::string& point : config.automounts.unanswered) {
+    config.warnings.push_back(
+        "the automount " + point +
+        " does not answer, so no program there can be run in this sandbox; check its server");
+  }
   absl::StatusOr<sandbox::LandlockRuleset> landlock = sandbox::LandlockRuleset::Build(
-      abi, hidden, config.guarded, ReadOnlyFolders(config.grant.gpus));
+      abi, hidden, config.guarded, ReadOnlyFolders(config.grant.gpus),
+      config.automounts.unanswered);
   if (!landlock.ok()) return landlock.status();
   config.landlock = *std::move(landlock);
   config.spare_folders = sandbox::SpareFolders::Make();

@@ -42,7 +42,7 @@ void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
 }
 
 // Returns the listener.
-UniqueFd Handshake(int channel, Config& config) {
+UniqueFd Handshake(int channel, const Config& config) {
   const int abi = config.landlock ? sandbox::LandlockAbi() : 0;
   const absl::StatusOr<protocol::Confinement> confinement =
       sandbox::MakeConfinement(config.guarded, FilterFor(config, abi), abi != 0);
@@ -50,10 +50,10 @@ UniqueFd Handshake(int channel, Config& config) {
     config.spare_folders.Remove();
     GiveUp(channel, confinement.status());
   }
-  const UniqueFd ruleset = config.landlock ? config.landlock->TakeFd() : UniqueFd();
+  const int ruleset = config.landlock ? config.landlock->fd() : -1;
   char byte = 0;
   UniqueFd listener;
-  if (!SendWithFd(channel, &*confinement, sizeof *confinement, ruleset.get()) ||
+  if (!SendWithFd(channel, &*confinement, sizeof *confinement, ruleset) ||
       !ReceiveWithFd(channel, &byte, 1, listener) || !listener) {
     config.spare_folders.Remove();
     _exit(kFailureStatus);  // the process has printed the reason
@@ -78,7 +78,7 @@ void RunDaemon(UniqueFd channel, Options options) {
   const UniqueFd learnt(
       options.learn.empty() ? -1 : open(options.learn.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
   Detach({channel.get(), learnt.get(), *log ? (*log)->fd() : -1, *log ? (*log)->folder_fd() : -1});
-  ForkUnderResumingParent();
+  ForkUnderResumingParent(sandbox::SpareFolders::RemoveStale);
   // CAP_SYS_PTRACE stays only to read the maps of a program that has changed its user.
   const uint64_t dropped = kForbiddenCapabilities & ~CapabilityBit(CAP_SYS_PTRACE);
   if (const absl::Status status = Harden(dropped); !status.ok()) GiveUp(channel.get(), status);

@@ -118,17 +118,19 @@ Result RefuseAsStuck(Sandbox& sandbox, const Call& call) {
 }
 
 // The trapped calls that are no ioctl.
-void DispatchOther(Sandbox& sandbox, const Call& call, const seccomp_data& data) {
+void DispatchOther(Sandbox& sandbox, const Call& call, const seccomp_data& data, bool stuck) {
   switch (data.nr) {
     case SYS_socket:
       return sandbox.netlink.Open(call, static_cast<int>(data.args[1]),
                                   data.args[3] == Selector{.op = Op::kNetlink}.Pack());
     case SYS_landlock_restrict_self:
+      if (stuck) return call.Reply(RefuseAsStuck(sandbox, call));
       return NoteOwnRuleset(call, sandbox.config, sandbox.own_rulesets);
     case SYS_setrlimit:
     case SYS_prlimit64:
       return KeepLabel(call, sandbox.own_rulesets);
     default:
+      if (stuck) return call.ContinueUnless(0);
       return sandbox.bare_netlink.Answer(call, data);
   }
 }
@@ -144,7 +146,7 @@ void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
                .session = nullptr,
                .slot = selector.slot};
   sandbox.ledger.EndEarlierCalls(call.notification);
-  if (received.data.nr != SYS_ioctl) return DispatchOther(sandbox, call, received.data);
+  if (received.data.nr != SYS_ioctl) return DispatchOther(sandbox, call, received.data, stuck);
 
   const auto* handler = std::ranges::find(kHandlers, selector.op, &Handler::op);
   const bool verbs_ioctl = static_cast<uint32_t>(request) == RDMA_VERBS_IOCTL;

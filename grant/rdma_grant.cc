@@ -81,7 +81,13 @@ GrantedDevice RdmaGrant::Judge(const RdmaDevice& device) const {
   }
   // It has been removed and made again. Software devices may share a GUID, and differ only in name.
   if (any_twin) return With(device, same_name.value_or(*any_twin));
-  return With(device, Match(device) | (is_container_ ? policy::kContainerSpec : 0));
+  // A VF gets a new GUID each time that it is handed out, and may still be another tenant's.
+  policy::LayerSet refused = Match(device) | (is_container_ ? policy::kContainerSpec : 0);
+  for (const GrantedDevice& known : initial_) {
+    if (!device.pci_address.empty() && known.pci_address == device.pci_address)
+      refused |= known.refused_by;
+  }
+  return With(device, refused);
 }
 
 std::vector<GrantedDevice> RdmaGrant::Present() const {

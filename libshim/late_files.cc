@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstring>
@@ -17,7 +18,7 @@
 namespace rdmashim::shim {
 namespace {
 
-using ShortName = std::array<char, 48>;
+using ShortName = std::array<char, 64>;
 
 ShortName LinkTo(const UniqueFd& file) {
   ShortName link;
@@ -65,30 +66,43 @@ Result AskToOpenAsCreator(const UniqueFd& found, int flags) {
   Report(LogLevel::kWarn, text.view());
 }
 
-[[gnu::noinline]] void UseSpare(int folder, const char* path) {
-  const UniqueFd made(
-      Syscall(SYS_openat, folder, path, O_PATH | O_NOFOLLOW | O_DIRECTORY | O_CLOEXEC));
-  struct stat parent {};
+bool IsInRoot(int folder, const char* path) {
+  std::string_view parent = path;
+  parent.remove_suffix(parent.size() - (parent.find_last_not_of('/') + 1));
+  parent.remove_suffix(parent.size() - (parent.rfind('/') + 1));
+  std::array<char, 256> name{};
+  if (parent.size() + 1 >= name.size()) return false;
+  *std::ranges::copy(parent, name.begin()).out = '.';
+  struct stat found {};
   struct stat root {};
+  return Syscall(SYS_newfstatat, folder, name.data(), &found, 0) == 0 &&
+         Syscall(SYS_newfstatat, AT_FDCWD, "/", &root, 0) == 0 && found.st_dev == root.st_dev &&
+         found.st_ino == root.st_ino;
+}
+
+[[gnu::noinline]] bool UseSpare(int folder, const char* path, mode_t mode, unsigned rename_flags) {
+  // A trial folder shows what the umask leaves of the mode, and who would own it.
+  ShortName name;
+  const char* const spares = view->spare_folders.data();
+  std::ignore = snprintf(name.data(), name.size(), "%s/t%ld", spares, Syscall(SYS_gettid));
   struct stat wanted {};
-  if (Syscall(SYS_newfstatat, made.get(), "..", &parent, 0) != 0 ||
-      Syscall(SYS_newfstatat, AT_FDCWD, "/", &root, 0) != 0 || parent.st_dev != root.st_dev ||
-      parent.st_ino != root.st_ino || Syscall(SYS_fstat, made.get(), &wanted) != 0) {
-    return;
-  }
+  if (!IsInRoot(folder, path) || Syscall(SYS_mkdirat, AT_FDCWD, name.data(), mode) != 0)
+    return false;
+  Syscall(SYS_newfstatat, AT_FDCWD, name.data(), &wanted, 0);
+  Syscall(SYS_unlinkat, AT_FDCWD, name.data(), AT_REMOVEDIR);
+
   constexpr int kMostSpares = 32;
   for (int number = 0; number < kMostSpares; ++number) {
-    ShortName spare;
-    std::ignore = snprintf(spare.data(), spare.size(), "%s/%d", view->spare_folders.data(), number);
-    // Another process may have taken it. The rename fails if the folder is no longer empty.
-    const Result result = Syscall(SYS_renameat2, AT_FDCWD, spare.data(), folder, path, 0);
-    if (result == -ENOENT) continue;
-    if (result != 0) return;
+    std::ignore = snprintf(name.data(), name.size(), "%s/%d", spares, number);
+    const Result result = Syscall(SYS_renameat2, AT_FDCWD, name.data(), folder, path, rename_flags);
+    if (result == -ENOENT) continue;  // another process has taken it
+    if (result != 0) return false;
     Syscall(SYS_fchownat, folder, path, wanted.st_uid, wanted.st_gid, AT_SYMLINK_NOFOLLOW);
     Syscall(SYS_fchmodat, folder, path, wanted.st_mode);
     Syscall(SYS_utimensat, folder, path, nullptr, AT_SYMLINK_NOFOLLOW);
-    return;
+    return true;
   }
+  return false;
 }
 
 }  // namespace
@@ -109,10 +123,20 @@ void ExplainIfLate(const char* path) {
   errno = saved;
 }
 
-void ReplaceWithSpareFolder(int folder, const char* path) {
+bool MakeFromSpareFolder(int folder, const char* path, mode_t mode) {
+  if (view->spare_folders[0] == '\0') return false;
+  const int saved = errno;
+  // ENOENT also shows that the pointer is good.
+  const bool made = Syscall(SYS_faccessat, folder, path, F_OK) == -ENOENT &&
+                    UseSpare(folder, path, mode, RENAME_NOREPLACE);
+  errno = saved;
+  return made;
+}
+
+void ReplaceWithSpareFolder(const char* path) {
   if (view->spare_folders[0] == '\0') return;
   const int saved = errno;
-  UseSpare(folder, path);
+  UseSpare(AT_FDCWD, path, S_IRWXU, 0);
   errno = saved;
 }
 

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
+#include <utility>
 
 #include "libshim/result.h"
 
@@ -46,7 +48,7 @@ class Symbols {
   // what they have.
   void Redirect(const char* name, const void* target) const {
     auto* const symbol = const_cast<Elf64_Sym*>(Entry(name));
-    if (ELF64_ST_TYPE(symbol->st_info) != STT_FUNC) return;
+    if (symbol == nullptr || ELF64_ST_TYPE(symbol->st_info) != STT_FUNC) return;
     const auto address = reinterpret_cast<Elf64_Addr>(&symbol->st_value);
     const auto* const header = At<const Elf64_Ehdr>(base_);
     for (const Elf64_Phdr& segment :
@@ -62,8 +64,6 @@ class Symbols {
       Syscall(SYS_mprotect, page, size_t{1}, rights);
     }
   }
-
-  [[nodiscard]] bool IsLibc() const { return Entry("gnu_get_libc_version") != nullptr; }
 
  private:
   [[nodiscard]] const Elf64_Sym* Entry(const char* name) const {
@@ -119,6 +119,18 @@ const link_map* OwnFile() {
   return file;
 }
 
+// Before glibc 2.34, libpthread and libdl define some of these functions too.
+template <typename Visitor>
+void ForEachPartOfGlibc(Visitor visit) {
+  for (const link_map* file = _r_debug.r_map; file != nullptr; file = file->l_next) {
+    const std::string_view path = file->l_name;
+    if (path.ends_with("/libc.so.6") || path.ends_with("/libpthread.so.0") ||
+        path.ends_with("/libdl.so.2")) {
+      visit(Symbols(*file));
+    }
+  }
+}
+
 }  // namespace
 
 // The files up to libc were loaded with the program, and never go, so the list needs no lock.
@@ -128,7 +140,7 @@ void* FindNext(const char* name) {
   bool after_us = false;
   for (const link_map* file = _r_debug.r_map; file != nullptr; file = file->l_next) {
     const Symbols symbols(*file);
-    const bool is_libc = symbols.IsLibc();
+    const bool is_libc = symbols.Find("gnu_get_libc_version") != nullptr;
     void* const found = after_us || is_libc ? symbols.Find(name) : nullptr;
     if (found != nullptr || (is_libc && !may_follow_libc)) return found;
     after_us |= file->l_ld == _DYNAMIC;
@@ -141,20 +153,24 @@ extern "C" [[gnu::visibility("hidden")]] NextAddress __start_rdmashim_next[],
     __stop_rdmashim_next[];
 
 void PointLibcAtWrappers() {
-  // A second caller does not wait, as it may be a signal handler or hold the loader's lock.
-  static constinit std::atomic<bool> begun = false;
-  const link_map* libc = _r_debug.r_map;
-  while (libc != nullptr && !Symbols(*libc).IsLibc()) libc = libc->l_next;
-  if (libc == nullptr || OwnFile() == nullptr || begun.exchange(true)) return;
+  // Its callback runs under the loader's lock, so the list of files holds still, and a second
+  // caller waits until the first is done.
+  const auto point = [](dl_phdr_info* /*first*/, size_t /*size*/, void* /*data*/) {
+    static constinit bool done = false;
+    if (std::exchange(done, true) || OwnFile() == nullptr) return 1;
+    for (NextAddress& next : std::span(+__start_rdmashim_next, +__stop_rdmashim_next)) {
+      // If another library comes between, it may yet look glibc's up, and would call itself.
+      const void* const real = next.Get();
+      bool is_glibcs = false;
+      ForEachPartOfGlibc([&](const Symbols& part) { is_glibcs |= part.Find(next.name) == real; });
+      if (real == nullptr || !is_glibcs) continue;
+      const void* const wrapper = Symbols(*OwnFile()).Find(next.name);
+      ForEachPartOfGlibc([&](const Symbols& part) { part.Redirect(next.name, wrapper); });
+    }
+    return 1;
+  };
   const int saved = errno;
-  const Symbols theirs(*libc);
-  const Symbols ours(*OwnFile());
-  for (NextAddress& next : std::span(+__start_rdmashim_next, +__stop_rdmashim_next)) {
-    // If another library comes between, it may yet look libc's up, and would call itself.
-    const void* const real = next.Get();
-    if (real != nullptr && real == theirs.Find(next.name))
-      theirs.Redirect(next.name, ours.Find(next.name));
-  }
+  dl_iterate_phdr(point, nullptr);
   errno = saved;
 }
 

@@ -1,6 +1,8 @@
 #include "libshim/preload.h"
 
 #include <fcntl.h>
+#include <link.h>
+#include <sys/auxv.h>
 
 #include <algorithm>
 #include <array>
@@ -9,6 +11,7 @@
 #include <string_view>
 
 #include "libshim/result.h"
+#include "libshim/user_memory.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -63,6 +66,18 @@ void RememberOwnPath(std::string_view library) {
     own_path[0] = '\0';
 }
 
+// By the note that holds its build id.
+bool IsGoProgram() {
+  const auto* const first = static_cast<const Elf64_Phdr*>(ToPointer(getauxval(AT_PHDR)));
+  return std::ranges::any_of(std::span(first, getauxval(AT_PHNUM)), [](const Elf64_Phdr& segment) {
+    constexpr std::string_view kTypeAndName("\4\0\0\0Go\0\0", 8);
+    const auto* const notes =
+        static_cast<const char*>(ToPointer(_r_debug.r_map->l_addr + segment.p_vaddr));
+    return segment.p_type == PT_NOTE &&
+           std::string_view(notes, segment.p_memsz).find(kTypeAndName) != std::string_view::npos;
+  });
+}
+
 }  // namespace
 
 void SetUpPreload(const char* library, char** environment) {
@@ -70,7 +85,8 @@ void SetUpPreload(const char* library, char** environment) {
   RememberOwnPath(library);
 
   std::string_view entry = PreloadOf(environment);
-  if (!entry.ends_with(kMark)) return;
+  // Go starts its children by system call, so only the variable can pass the shim on.
+  if (!entry.ends_with(kMark) || IsGoProgram()) return;
   entry.remove_suffix(kMark.size());
   if (!entry.ends_with(library)) return;
   entry.remove_suffix(strlen(library));

@@ -9,6 +9,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
+#include <tuple>
 
 #include "base/program.h"
 #include "libshim/late_files.h"
@@ -29,6 +30,22 @@ const char* SearchPath() {
   return nullptr;
 }
 
+// musl's loader would stop at the shim.
+bool UsesMusl(const char* path) {
+  const Program program = Program::Read(path);
+  const bool is_script = program.kind == Program::Kind::kScript;
+  return (is_script ? Program::Read(program.interpreter.data()) : program).kind ==
+         Program::Kind::kMusl;
+}
+
+bool UsesMusl(int folder, const char* path) {
+  if (folder == AT_FDCWD || path[0] == '/') return UsesMusl(path);
+  std::array<char, 512> link;
+  std::ignore = snprintf(link.data(), link.size(), "/proc/thread-self/fd/%d%s%s", folder,
+                         path[0] == '\0' ? "" : "/", path);
+  return UsesMusl(link.data());
+}
+
 // `start` takes a file, the arguments and the environment, and returns an errno.
 template <typename Start>
 [[gnu::noinline]] int StartWithShim(const char* name, Search search, List argv, List envp,
@@ -36,8 +53,8 @@ template <typename Start>
   const int saved = errno;
   std::array<char, 1024> buffer;
   const char* const path = search == Search::kNo ? name : FindOnPath(name, SearchPath(), buffer);
-  // musl's loader would stop at the shim.
-  if (path != nullptr && LacksShim(envp) && Program::Read(path).kind != Program::Kind::kMusl) {
+
+  if (path != nullptr && LacksShim(envp) && !UsesMusl(path)) {
     envp = WithShim(envp, __builtin_alloca(RoomWithShim(envp)));
   }
   const ThroughLoader loader(path, argv == nullptr ? nullptr : argv[0]);
@@ -135,14 +152,15 @@ RDMASHIM_WRAP_LISTED(execlp, real_execvpe, Search::kOnPath, environ)
 RDMASHIM_WRAP_LISTED(execle, real_execve, Search::kNo, va_arg(rest, List))
 
 RDMASHIM_WRAP(int, fexecve, (int fd, List argv, List envp)) {
-  if (envp != nullptr && LacksShim(envp))
+  if (envp != nullptr && LacksShim(envp) && !UsesMusl(fd, ""))
     envp = WithShim(envp, __builtin_alloca(RoomWithShim(envp)));
   return real_fexecve(fd, argv, envp);
 }
 
 // With an older glibc, a program may still find it here by dlsym.
 RDMASHIM_WRAP(int, execveat, (int folder, const char* path, List argv, List envp, int flags)) {
-  if (LacksShim(envp)) envp = WithShim(envp, __builtin_alloca(RoomWithShim(envp)));
+  if (path != nullptr && LacksShim(envp) && !UsesMusl(folder, path))
+    envp = WithShim(envp, __builtin_alloca(RoomWithShim(envp)));
   if (real_execveat) return real_execveat(folder, path, argv, envp, flags);
   return static_cast<int>(syscall(SYS_execveat, folder, path, argv, envp, flags));
 }

@@ -9,11 +9,6 @@
 namespace rdmashim::shim {
 namespace {
 
-int FinishFolder(int result, int folder, const char* path) {
-  if (result == 0) ReplaceWithSpareFolder(folder, path);
-  return result;
-}
-
 // libc opens these itself. If Landlock refused that, the file is there, and `name` has its name.
 int FinishTemporary(int fd, const char* name, int flags) {
   if (fd >= 0 || errno != EACCES) [[likely]] {
@@ -29,16 +24,16 @@ int FinishTemporary(int fd, const char* name, int flags) {
 }  // namespace
 
 RDMASHIM_WRAP(int, mkdir, (const char* path, mode_t mode)) {
-  return FinishFolder(real_mkdir(path, mode), AT_FDCWD, path);
+  return MakeFromSpareFolder(AT_FDCWD, path, mode) ? 0 : real_mkdir(path, mode);
 }
 
 RDMASHIM_WRAP(int, mkdirat, (int folder, const char* path, mode_t mode)) {
-  return FinishFolder(real_mkdirat(folder, path, mode), folder, path);
+  return MakeFromSpareFolder(folder, path, mode) ? 0 : real_mkdirat(folder, path, mode);
 }
 
 RDMASHIM_WRAP(char*, mkdtemp, (char* name)) {
   char* const made = real_mkdtemp(name);
-  if (made != nullptr) ReplaceWithSpareFolder(AT_FDCWD, made);
+  if (made != nullptr) ReplaceWithSpareFolder(made);
   return made;
 }
 

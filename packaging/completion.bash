@@ -9,16 +9,16 @@ _rdmashim() {
   case ${COMP_WORDS[COMP_CWORD - 1]} in
     --device) words=$(ls /sys/class/infiniband 2>/dev/null) ;;
     --gpu) words=$(ls /proc/driver/nvidia/gpus 2>/dev/null) ;;
-    --policy | --against | --output | -o | --sysfs-root) return ;;
+    --policy | --tenant | --against | --output | -o | --sysfs-root) return ;;
     *)
       case $COMP_CWORD:${COMP_WORDS[1]} in
         1:*) words='run check learn status topo doctor --help --version' ;;
         *:run) words='--policy --device --gpu --help --' ;;
-        *:check) [[ $word != -* ]] || words='--against --json --help' ;;
+        *:check) [[ $word != -* ]] || words='--tenant --against --json --help' ;;
         *:learn) words='--output --accept --help --' ;;
         *:status) words='--json --prometheus --help' ;;
         *:topo) words='--policy --device --gpu --sysfs-root --json --help' ;;
-        *:doctor) words='--json --help' ;;
+        *:doctor) [[ $word != -* ]] || words='--json --help' ;;
       esac
       ;;
   esac

@@ -8,9 +8,9 @@ shift words
 ((CURRENT--))
 case $words[1] in
   run) _arguments -S $grant '*::command:_normal' ;;
-  check) _arguments '--against:log:_files' --json ':policy:_files' ;;
+  check) _arguments '*--tenant:tenant:' '--against:log:_files' --json ':policy:_files' ;;
   learn) _arguments -S {-o,--output}':policy:_files' '*--accept:guarantee:' '*::command:_normal' ;;
   status) _arguments --json --prometheus ;;
   topo) _arguments $grant '--sysfs-root:capture:_directories' --json ;;
-  doctor) _arguments --json ;;
+  doctor) _arguments --json '::program:_command_names -e' ;;
 esac

@@ -95,10 +95,12 @@ absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources) {
   const bool has_only_ceiling =
       sources.job.empty() && !sources.learning && layers[0].kind == Layer::Kind::kCeiling;
   if (has_only_ceiling) {
-    // The default policy has no opinion on these.
-    for (const Key key : {Key::kAccept, Key::kDmabuf}) {
-      if (layers[0].policy[key].number != 0) job[key] = layers[0].policy[key];
-    }
+    // The default policy leaves these to a ceiling that is enforced.
+    const Policy& ceiling = layers[0].policy;
+    if (ceiling.enforce()) job[Key::kAccept] = ceiling[Key::kAccept];
+    if (ceiling.enforce() && ceiling[Key::kDmabuf].number != 0)
+      job[Key::kDmabuf] = ceiling[Key::kDmabuf];
+
   } else if (sources.learning) {
     const Value accept = job[Key::kAccept];
     job = Policy::AllowingAll();

@@ -89,8 +89,8 @@ absl::StatusOr<uint64_t> ParseSize(absl::string_view text) {
   if (unit == 0 || !digits.ok() || (unit == 1 && !parts.second.empty())) return bad;
   if (MayGroupThousands(parts.first, parts.second)) {
     return InvalidArgumentError(
-        absl::StrCat("a size whose point cannot be a thousands separator; write ", parts.first,
-                     parts.second, " or ", parts.first, ".", parts.second, "0"));
+        absl::StrCat("a size such as \"1.5g\", whose point cannot be a thousands separator; write ",
+                     parts.first, parts.second, " or ", parts.first, ".", parts.second, "0"));
   }
 
   unsigned __int128 bytes = static_cast<unsigned __int128>(*digits) * unit;

@@ -10,9 +10,8 @@
 
 namespace rdmashim::sandbox {
 
-std::vector<UniqueFd> HoldAutomounts(const std::vector<host::Mount>& mounts,
-                                     const std::vector<std::string>& hidden,
-                                     std::vector<std::string>& warnings) {
+Automounts HoldAutomounts(const std::vector<host::Mount>& mounts,
+                          const std::vector<std::string>& hidden) {
   // Side by side, and not for ever: a server that is down must not stop a job that never uses it.
   constexpr std::chrono::seconds kTimeout(10);
   std::vector<std::pair<std::string, std::future<UniqueFd>>> pending;
@@ -29,17 +28,15 @@ std::vector<UniqueFd> HoldAutomounts(const std::vector<host::Mount>& mounts,
     if (StartDetached([task] { (*task)(); })) pending.emplace_back(point, std::move(result));
   }
   const auto deadline = std::chrono::steady_clock::now() + kTimeout;
-  std::vector<UniqueFd> held;
+  Automounts automounts;
   for (auto& [point, result] : pending) {
     if (result.wait_until(deadline) == std::future_status::ready) {
-      held.push_back(result.get());
+      automounts.held.push_back(result.get());
     } else {
-      warnings.push_back(
-          "the automount " + point +
-          " does not answer, so no program there can be run in this sandbox; check its server");
+      automounts.unanswered.push_back(point);
     }
   }
-  return held;
+  return automounts;
 }
 
 }  // namespace rdmashim::sandbox

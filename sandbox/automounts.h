@@ -13,9 +13,13 @@
 
 namespace rdmashim::sandbox {
 
-// `hidden` is as for LandlockRuleset::Build. Each mount stays for as long as its fd is open.
-std::vector<UniqueFd> HoldAutomounts(const std::vector<host::Mount>& mounts,
-                                     const std::vector<std::string>& hidden,
-                                     std::vector<std::string>& warnings);
+struct Automounts {
+  std::vector<UniqueFd> held;           // each mount stays for as long as its fd is open
+  std::vector<std::string> unanswered;  // any look-up of these would now wait
+};
+
+// `hidden` is as for LandlockRuleset::Build.
+Automounts HoldAutomounts(const std::vector<host::Mount>& mounts,
+                          const std::vector<std::string>& hidden);
 
 }  // namespace rdmashim::sandbox

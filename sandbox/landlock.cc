@@ -3,11 +3,13 @@
 #include <fcntl.h>
 #include <linux/landlock.h>
 #include <linux/openat2.h>
+#include <sys/prctl.h>
 
 #include <algorithm>
 #include <filesystem>
 
 #include "absl/status/status.h"
+#include "base/threads.h"
 #include "sandbox/guarded_nodes.h"
 
 namespace rdmashim::sandbox {
@@ -32,6 +34,12 @@ UniqueFd OpenBeneath(int folder, const fs::path& path, struct stat& status) {
   return fd && fstat(fd.get(), &status) == 0 ? std::move(fd) : UniqueFd();
 }
 
+bool IsMountRoot(const UniqueFd& file) {
+  struct statx status {};
+  return statx(file.get(), "", AT_EMPTY_PATH, 0, &status) == 0 &&
+         (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+}
+
 }  // namespace
 
 int LandlockAbi() {
@@ -42,8 +50,9 @@ int LandlockAbi() {
 
 absl::StatusOr<LandlockRuleset> LandlockRuleset::Build(
     int abi, const std::vector<std::string>& hidden, std::span<const protocol::NodePattern> guarded,
-    const std::vector<std::string>& read_only) {
+    const std::vector<std::string>& read_only, const std::vector<std::string>& skipped) {
   LandlockRuleset ruleset;
+  ruleset.skipped_ = skipped;
   for (const std::string& path : read_only) {
     ruleset.read_only_.insert(path);
     for (fs::path above = path; above.has_relative_path();) {
@@ -87,6 +96,7 @@ absl::Status LandlockRuleset::Split(const std::string& folder,
   split_.push_back(folder);
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
+    if (std::ranges::count(skipped_, it->path().native()) != 0) continue;
     struct stat status {};
     const UniqueFd entry = OpenPath(it->path(), status);
     const Inode inode(status.st_dev, status.st_ino);
@@ -141,6 +151,20 @@ absl::Status LandlockRuleset::AllowFolder(const std::string& path) {
   return S_ISDIR(status.st_mode) ? Allow(folder.get(), file_rights_, path) : absl::OkStatus();
 }
 
+// A ruleset cannot be asked, so a thread takes it on and tries.
+bool LandlockRuleset::Forbids(const UniqueFd& file) const {
+  const auto opens = [link = "/proc/self/fd/" + std::to_string(file.get())] {
+    return static_cast<bool>(UniqueFd(open(link.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC)));
+  };
+  if (!opens()) return false;
+  bool forbids = false;
+  OnScratchThread([&] {
+    forbids = prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+              syscall(SYS_landlock_restrict_self, fd_.get(), 0) == 0 && !opens();
+  });
+  return forbids;
+}
+
 LandlockRuleset::NewFile LandlockRuleset::FindNewFile(const std::string& path) const {
   fs::path entry = path;
   while (entry.has_relative_path() &&
@@ -154,10 +178,13 @@ LandlockRuleset::NewFile LandlockRuleset::FindNewFile(const std::string& path) c
   if (!folder || !above_hidden_.contains(Inode(status.st_dev, status.st_ino))) return {};
   UniqueFd found = OpenBeneath(folder.get(), entry.filename(), status);
   const Inode inode(status.st_dev, status.st_ino);
-  if (!found || allowed_.contains(inode) || above_hidden_.contains(inode)) return {};
+  // A file system that has been mounted again has lost its rule, and may have kept its numbers.
+  const bool had_rule = allowed_.contains(inode);
+  if (!found || above_hidden_.contains(inode) || (had_rule && !IsMountRoot(found))) return {};
   if (entry != path) {
     found = OpenBeneath(found.get(), fs::path(path).lexically_relative(entry), status);
   }
+  if (had_rule && !(found && S_ISREG(status.st_mode) && Forbids(found))) return {};
   return {std::move(found), entry};
 }
 

@@ -30,14 +30,16 @@ class LandlockRuleset {
   // Uses no right newer than `abi`. Besides the hidden paths, any guarded node that stands directly
   // in a split folder is left without a rule.
   // Nothing below the `read_only` folders can be written, nor any file directly above them.
+  // The `skipped` entries are not looked at, and get no rule.
   static absl::StatusOr<LandlockRuleset> Build(int abi, const std::vector<std::string>& hidden,
                                                std::span<const protocol::NodePattern> guarded,
-                                               const std::vector<std::string>& read_only = {});
+                                               const std::vector<std::string>& read_only = {},
+                                               const std::vector<std::string>& skipped = {});
 
   // Gives a folder a rule of its own, which goes with it if it is renamed.
   absl::Status AllowFolder(const std::string& path);
 
-  [[nodiscard]] UniqueFd TakeFd() { return std::move(fd_); }
+  [[nodiscard]] int fd() const { return fd_.get(); }
 
   struct NewFile {
     UniqueFd fd;        // O_PATH
@@ -52,6 +54,7 @@ class LandlockRuleset {
   using Inodes = absl::flat_hash_set<Inode>;
 
   absl::Status Split(const std::string& folder, std::span<const protocol::NodePattern> guarded);
+  [[nodiscard]] bool Forbids(const UniqueFd& file) const;
   absl::Status SplitWrites(const std::string& folder);
   absl::Status Allow(int fd, uint64_t rights, const std::string& path);
 
@@ -63,6 +66,7 @@ class LandlockRuleset {
   absl::flat_hash_set<std::string> read_only_;
   absl::flat_hash_set<std::string> above_read_only_;
   std::vector<std::string> split_;
+  std::vector<std::string> skipped_;
 };
 
 }  // namespace rdmashim::sandbox

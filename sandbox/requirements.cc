@@ -1,6 +1,7 @@
 #include "sandbox/requirements.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -21,6 +22,11 @@ absl::Status CheckHost() {
   // The newest call that rdmashim cannot do without; SECCOMP_ADDFD_FLAG_SEND came with it.
   if (madvise(nullptr, 0, MADV_POPULATE_READ) != 0) {
     return absl::FailedPreconditionError("this kernel is too old; rdmashim needs Linux 5.14");
+  }
+  // With fewer, listing the host would fail here and there, and pass for a host with less in it.
+  constexpr rlim_t kFewestFds = 20;
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_max < kFewestFds) {
+    return absl::FailedPreconditionError("the broker needs at least 20 fds; raise `ulimit -n`");
   }
   // With 0, a heap could begin at address 0, and the brk(0) that the filter allows would unmap it.
   uint64_t lowest = 0;

@@ -48,13 +48,19 @@ void RemoveSpares(const UniqueFd& folder, const std::string& path) {
 
 }  // namespace
 
-SpareFolders SpareFolders::Make() {
-  SpareFolders spares;
-  if (access("/", W_OK) != 0) return spares;
+void SpareFolders::RemoveStale() {
+  if (access("/", W_OK) != 0) return;
   const std::string place = PlaceForSpares();
   for (const std::string& name : ListSubfolders(place)) {
     if (name.starts_with(kSparesPrefix)) RemoveSpares(LockOwnFolder(place + name), place + name);
   }
+}
+
+SpareFolders SpareFolders::Make() {
+  SpareFolders spares;
+  if (access("/", W_OK) != 0) return spares;
+  RemoveStale();
+  const std::string place = PlaceForSpares();
   // Another broker that starts may take a folder for a stale one before it is locked.
   for (int attempt = 0; attempt < 3; ++attempt) {
     std::string path = absl::StrCat(place, kSparesPrefix, "XXXXXX");

@@ -1,8 +1,7 @@
 // Empty folders that have a Landlock rule, for a program that makes a folder in /.
 //
 // A new folder there has no rule (see landlock.h), but a rule follows its inode. So the shim
-// renames a spare one over the folder that the program has just made. They are named 0, 1 and so
-// on.
+// renames a spare one to where the program wants a folder. They are named 0, 1 and so on.
 #pragma once
 
 #include <string>
@@ -14,8 +13,10 @@ namespace rdmashim::sandbox {
 
 class SpareFolders {
  public:
-  // None if / cannot be written. Also removes those of brokers that were killed.
+  // None if / cannot be written.
   static SpareFolders Make();
+  // Removes those of brokers that were killed.
+  static void RemoveStale();
 
   SpareFolders() = default;
   SpareFolders(SpareFolders&&) = default;

@@ -46,7 +46,9 @@ target_link_libraries(crowd PRIVATE shim_client)
 add_executable(quirks programs/quirks.cc)
 target_link_libraries(quirks PRIVATE static_seccomp)
 add_executable(starter programs/starter.cc)
-add_dependencies(unit_tests crowd quirks starter)
+add_executable(starter_with_go_note programs/starter.cc)
+target_compile_definitions(starter_with_go_note PRIVATE WITH_GO_NOTE)
+add_dependencies(unit_tests crowd quirks starter starter_with_go_note)
 add_library(deep_plugin MODULE programs/deep_plugin.cc)
 add_library(early_thread MODULE programs/early_thread.cc)
 
@@ -80,6 +82,8 @@ add_test(NAME Package.Builds COMMAND ${CMAKE_CPACK_COMMAND} -B package
          WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
 set_tests_properties(Guest.Starts Package.Builds PROPERTIES FIXTURES_SETUP guest)
 set_tests_properties(Guest.Stops PROPERTIES FIXTURES_CLEANUP guest)
+add_test(NAME Siw.Builds COMMAND ${python} ${here}/vm/siw.py ${PROJECT_BINARY_DIR}/siw.ko)
+set_tests_properties(Siw.Builds PROPERTIES LABELS soak FIXTURES_SETUP siw)
 
 # A command that runs as root in a guest.
 function(add_guest_test)
@@ -118,15 +122,17 @@ list(APPEND in_soak Faults.ASoak* RootQuota.AFullList* RootStock.RdmaCores* View
 list(JOIN in_soak : in_soak)
 set(races_in_soak ConcurrencyRaces.*/Root:WindowRaces.*/Root)
 
-discover_guest_tests(guest 1 -Gpu*:Soak*:Captured*:${races}:${in_soak})
+discover_guest_tests(guest 1 -Gpu*:Iwarp*:Soak*:Captured*:${races}:${in_soak})
 discover_guest_tests(guest 2 ${races}-${races_in_soak} RUN_SERIAL ON)
 discover_guest_tests(gpudirect 1 Gpu*-${in_soak})
 discover_guest_tests(soak 1 Soak*:${in_soak})
 discover_guest_tests(soak 2 ${races_in_soak} RUN_SERIAL ON)
+add_guest_test(NAME Iwarp.RunsOnSiw LABEL soak FIXTURE siw
+               COMMAND $<TARGET_FILE:guest_tests> --gtest_brief=1 --gtest_filter=Iwarp.*)
 
 # Debian 12's own kernel, 6.1, has an older Landlock and no PROCMAP_QUERY. It gets a guest to itself.
 set(on_older_kernel Cm.* Escape.Raw* Escape.OpeningANode* HonestUse.* LostShim.* Policy.* Quota.*
-    RootHonestUse.* OwnFiles.* Window.* PingPong.* SoakIwarp.*)
+    RootHonestUse.* OwnFiles.* Window.* PingPong.* )
 list(JOIN on_older_kernel : on_older_kernel)
 add_test(NAME OlderKernel.RunsTheMainGuardsAndPrograms
          COMMAND ${python} ${here}/vm/guest.py run sh -c "uname -r | grep '^6\\.1\\.' && exec \"$@\"" sh

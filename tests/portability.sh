@@ -24,23 +24,28 @@ in_guest env "LD_PRELOAD=$work/prefix/lib/librdmashim.so" sh -ec \
   'grep -q "Seccomp:.2" /proc/self/status; run="ib_write_bw -x 1 -F -n 20"; $run & sleep 3; $run 127.0.0.1; wait $!' |
   tail -n 3
 
-echo "The shim confines a program on glibc 2.28"
+echo "The shim confines a program and its deep-bound plug-in on glibc 2.28"
 micromamba create -qy -p "$work/conda" -c conda-forge sysroot_linux-64=2.28 >/dev/null
 old=$work/conda/x86_64-conda-linux-gnu/sysroot
 cat >old.c <<'END'
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <gnu/libc-version.h>
 #include <stdio.h>
 #include <sys/stat.h>
+int Opens(void) { return open("/dev/infiniband/uverbs0", O_RDWR) >= 0; }
 int main(void) {
   struct stat status;
-  const int opens = open("/dev/infiniband/uverbs0", O_RDWR) >= 0;
+  int (*deep)(void) = dlsym(dlopen("./deep.so", RTLD_NOW | RTLD_DEEPBIND), "Opens");
+  const int opens = Opens() && deep();
   const int hidden = stat("/sys/class/infiniband/rxe1", &status) != 0;
   printf("glibc %s: rxe0 opens %d, rxe1 hidden %d\n", gnu_get_libc_version(), opens, hidden);
   return !(opens && hidden);
 }
 END
-cc --sysroot="$old" -B"$old/usr/lib64" -L"$old/usr/lib64" -isystem "$old/usr/include" old.c -o old
+old_cc=(cc --sysroot="$old" -B"$old/usr/lib64" -L"$old/usr/lib64" -isystem "$old/usr/include" old.c)
+"${old_cc[@]}" -lpthread -ldl -o old
+"${old_cc[@]}" -lpthread -ldl -shared -fPIC -o deep.so
 in_guest prefix/bin/rdmashim run --device rxe0 -- \
   "$old/lib64/ld-linux-x86-64.so.2" --library-path "$old/lib64" ./old
 

@@ -144,11 +144,11 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Access(M(ib_uverbs_rereg_mr, access_flags)).When(kReregAccess)})
         .WithPayload(),
     // Its outputs are all mandatory, so the tail has no room to add the address or the fd.
-    Method(
-        "REG_MR", UVERBS_OBJECT_MR, kMethodRegMr,
-        {New(0), Handle(1, "pd_handle"), Handle(2, "dma_handle"), Iova(In(3)), Start(In(4, "addr")),
-         Length(In(5, "length")).ZeroIfAbsent(8), Access(In(6, "access_flags")).ZeroIfAbsent(4),
-         Fd(7, "fd").As(Role::kDmabufFd), In(8, "fd_offset"), Out(9), Out(10)})
+    Method("REG_MR", UVERBS_OBJECT_MR, kMethodRegMr,
+           {New(0), Handle(1, "pd_handle"), Handle(2, "dma_handle"), Iova(In(3)).ZeroIfAbsent(8),
+            Start(In(4, "addr")), Length(In(5, "length")).ZeroIfAbsent(8),
+            Access(In(6, "access_flags")).ZeroIfAbsent(4), Fd(7, "fd").As(Role::kDmabufFd),
+            In(8, "fd_offset"), Out(9), Out(10)})
         .Creates(Resource::kMr),
     Method("REG_DMABUF_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR,
            {New(UVERBS_ATTR_REG_DMABUF_MR_HANDLE),

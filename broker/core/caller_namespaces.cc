@@ -12,14 +12,14 @@
 
 namespace rdmashim::broker {
 
-bool HasNodeInRoot(pid_t thread, const std::string& path, dev_t number) {
-  const std::string folder = absl::StrCat("/proc/", thread);
-  if (const UniqueFd root(open((folder + "/root").c_str(), O_PATH | O_CLOEXEC)); root) {
-    return NodeNumber(OpenInRoot(root.get(), path, O_PATH).get()) == number;
-  }
-  // That takes ptrace access. Anyone may read which mounts lie below a process's root.
+bool HasNodeInRoot(pid_t thread, const std::string& path) {
   struct stat node {};
   if (stat(path.c_str(), &node) != 0) return false;
+  const std::string folder = absl::StrCat("/proc/", thread);
+  if (const UniqueFd root(open((folder + "/root").c_str(), O_PATH | O_CLOEXEC)); root) {
+    return NodeNumber(OpenInRoot(root.get(), path, O_PATH).get()) == node.st_rdev;
+  }
+  // That takes ptrace access. Anyone may read which mounts lie below a process's root.
   const std::string device = absl::StrCat(major(node.st_dev), ":", minor(node.st_dev));
   return std::ranges::count(host::ParseMounts(ReadWholeFile(folder + "/mountinfo").value_or("")),
                             device, &host::Mount::device) != 0;

@@ -8,8 +8,8 @@
 
 namespace rdmashim::broker {
 
-// Whether the node with this number is at `path` for the thread too.
-bool HasNodeInRoot(pid_t thread, const std::string& path, dev_t number);
+// Whether the thread has the same device at `path` as the broker has.
+bool HasNodeInRoot(pid_t thread, const std::string& path);
 
 bool SharesNetwork(pid_t thread);
 

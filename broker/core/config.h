@@ -11,6 +11,7 @@
 #include "grant/grant.h"
 #include "policy/policy.h"
 #include "protocol/handshake.h"
+#include "sandbox/automounts.h"
 #include "sandbox/filter.h"
 #include "sandbox/guarded_nodes.h"
 #include "sandbox/landlock.h"
@@ -46,7 +47,7 @@ struct Config {
   std::vector<protocol::NodePattern> guarded{};
   std::optional<sandbox::LandlockRuleset> landlock{};
   int first_netlink_fd = sandbox::FirstNetlinkFd();
-  std::vector<UniqueFd> automounts{};
+  sandbox::Automounts automounts{};
   sandbox::SpareFolders spare_folders{};
   std::optional<SharedMemory> view{};           // a sysfs::View
   std::vector<std::string> hidden_functions{};  // the PCI functions that the view leaves out

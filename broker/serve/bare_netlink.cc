@@ -15,7 +15,8 @@ namespace rdmashim::broker {
 namespace {
 
 // Through /proc/PID/mem, which stays with the address space that it was opened on. With a thread
-// id, a late write could go to whichever process had that id by then.
+// id, a late write could go to whichever process had that id by then. The price is that a read-only
+// private page is written too, as the program could do for itself.
 bool WriteAddress(const Call& call, uint64_t address, uint64_t size_address, uint32_t port) {
   const UniqueFd memory(
       open(absl::StrCat("/proc/", call.notification.thread, "/mem").c_str(), O_RDWR | O_CLOEXEC));
@@ -37,9 +38,10 @@ Result BareNetlink::Place(const Call& call, int socket, bool close_on_exec) cons
   for (int fd = first_fd_; fd < first_fd_ + sandbox::kNetlinkFds; ++fd) {
     if (!call.IsClosed(fd) || !call.listener->IsPending(call.notification.id)) continue;
     // The kernel gives no fd at or above the soft limit, but lets one stay there.
-    const rlimit raised = {files.rlim_max, files.rlim_max};
-    const bool raises = files.rlim_cur <= static_cast<rlim_t>(fd) &&
-                        prlimit(thread, RLIMIT_NOFILE, &raised, nullptr) == 0;
+    const rlim_t needed = static_cast<rlim_t>(fd) + 1;
+    const rlimit raised = {needed, std::max(files.rlim_max, needed)};
+    const bool raises =
+        files.rlim_cur < needed && prlimit(thread, RLIMIT_NOFILE, &raised, nullptr) == 0;
     const Result result = call.listener->SetFd(call.notification.id, socket, fd, close_on_exec);
     if (raises) prlimit(thread, RLIMIT_NOFILE, &files, nullptr);
     return result;
@@ -55,7 +57,9 @@ void BareNetlink::Give(const Call& call, int socket, uint32_t port, bool close_o
   const Result fd = Place(call, socket, close_on_exec);
   lock.unlock();
   if (fd >= 0) return call.Reply(fd);
-  SayItLacksTheShim(call);
+  Explain(call,
+          "the broker cannot serve its netlink calls; do not lower `ulimit -Hn` inside the "
+          "sandbox, and keep it dumpable");
   call.listener->ReplyWithFd(call.notification.id, socket, close_on_exec);
 }
 
@@ -64,14 +68,12 @@ void BareNetlink::Forget(uint32_t port) {
   absl::erase_if(ports_, [port](const auto& item) { return item.second == port; });
 }
 
-void BareNetlink::SayItLacksTheShim(const Call& call) const {
+void BareNetlink::Explain(const Call& call, const char* consequence) const {
   if (!call.listener->IsPending(call.notification.id)) return;
   const audit::Identity who = audit::Identity::Of(call.notification.thread);
-  recorder_.Refuse(call,
-                   {ENODEV, absl::StrCat(Printable(who.program),
-                                         " runs without librdmashim.so, and so can use no device; "
-                                         "`rdmashim doctor PROGRAM` says why")},
-                   {"netlink"});
+  const std::string reason =
+      absl::StrCat(Printable(who.program), " runs without librdmashim.so, so ", consequence);
+  recorder_.Refuse(call, {ENODEV, reason}, {"netlink"});
 }
 
 void BareNetlink::Answer(const Call& call, const seccomp_data& data) {
@@ -103,9 +105,12 @@ void BareNetlink::Answer(const Call& call, const seccomp_data& data) {
       break;
     default:
       // recvmsg is how libnl and so libibverbs read, and they insist on the size.
-      served = false;
+      Explain(call, "it can use no device; `rdmashim doctor PROGRAM` says why");
   }
-  if (!served) SayItLacksTheShim(call);
+  if (!served)
+    Explain(call,
+            "its netlink calls need the broker to have ptrace access; set kernel.yama.ptrace_scope "
+            "to 0");
   call.ContinueUnless(0);
 }
 

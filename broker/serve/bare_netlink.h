@@ -29,7 +29,7 @@ class BareNetlink {
 
  private:
   Result Place(const Call& call, int socket, bool close_on_exec) const;
-  void SayItLacksTheShim(const Call& call) const;
+  void Explain(const Call& call, const char* consequence) const;
 
   const int first_fd_;
   const Recorder recorder_;

@@ -125,10 +125,6 @@ Executed NodeService::OpenPath(const Call& call, const std::string& path, int ac
         "the process's own Landlock ruleset forbids it, or the broker may not see that ruleset; "
         "open the device before landlock_restrict_self");
   }
-  if (!HasNodeInRoot(thread, path, call.operand)) {
-    return Executed::Refusal(ENOENT,
-                             "the process's root folder does not have it; mount /dev there");
-  }
   const int rights = access == O_RDONLY ? R_OK : R_OK | W_OK;
   const auto check_host_mode = [&]() -> Result {
     return syscall(SYS_faccessat2, AT_FDCWD, path.c_str(), rights, AT_EACCESS) == 0 ? 0 : -errno;
@@ -136,6 +132,10 @@ Executed NodeService::OpenPath(const Call& call, const std::string& path, int ac
   const Result permitted = config_.grant.nodes ? CheckSpecMode(call, *config_.grant.nodes, rights)
                                                : call.AsCaller(check_host_mode);
   if (permitted != 0) return {permitted};
+  if (!HasNodeInRoot(thread, path)) {
+    return Executed::Refusal(ENOENT,
+                             "the process's root folder does not have it; mount /dev there");
+  }
   fd = UniqueFd(
       open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.open_flags() & O_NONBLOCK)));
   if (!fd) return {-errno};

@@ -101,7 +101,7 @@ Needs DestinationNeeds(const NeedsContext& context, const CmFacts& facts, verbs:
     // The kernel reports a link-local peer without its scope, and that cannot be bound.
     return owner ? !owner->hidden : IsGidOfGrantedPort(context.grant, peer->gid);
   });
-  if (owner && owner->hidden) needs.MarkProbes();  // as in SourceNeeds
+  if (owner && owner->hidden && peer->port == 0) needs.MarkProbes();  // as in CmIdNeeds
   return needs;
 }
 
@@ -117,7 +117,8 @@ Needs LocalEndNeeds(const NeedsContext& context, const CmAddresses& id) {
   return needs;
 }
 
-Needs SourceNeeds(const NeedsContext& context, const CmFacts& facts, verbs::Bytes sockaddr) {
+Needs SourceNeeds(const NeedsContext& context, const CmFacts& facts, verbs::Bytes sockaddr,
+                  const std::optional<Endpoint>& peer) {
   const std::optional<Endpoint> source = verbs::ParseSockaddr(sockaddr);
   if (!source || source->IsAny()) return {};
   // A bind cannot be undone, so another id is bound first, to see which device it would get.
@@ -125,11 +126,13 @@ Needs SourceNeeds(const NeedsContext& context, const CmFacts& facts, verbs::Byte
   Needs failed;
   failed.Fail(facts.TryBind(sockaddr, bound));
   if (failed.failure() != 0) return failed;
-  // Libraries bind to each address of the host in turn, to find those that have a device. With a
-  // hidden device an address has none, and one that asks for no port is only being tried.
-  const bool looks = source->port == 0 || DeviceOf(context, bound).hidden;
   Needs needs = LocalEndNeeds(context, bound);
-  if (looks) needs.MarkProbes();
+  // Libraries bind to each address of the host in turn, to find those that have a device, and with
+  // a hidden device an address has none. Any other refusal is reported, as it may be a client's.
+  const bool only_looks = DeviceOf(context, bound).hidden
+                              ? !peer || peer->port == 0
+                              : !peer && source->port == 0 && context.Passes(needs);
+  if (only_looks) needs.MarkProbes();
   return needs;
 }
 
@@ -223,7 +226,8 @@ Needs CmNeeds(const NeedsContext& context, const CmFacts& facts, const Request& 
   const std::optional<uint64_t> id = request.Number(Role::kHandle);
   if (needs.failure() != 0 || !WatchesCmId(context, request)) return needs;
   const auto address = [&](Role role) { return request.Read(role).value_or(verbs::Bytes{}); };
-  needs.Append(SourceNeeds(context, facts, address(Role::kSource)));
+  needs.Append(SourceNeeds(context, facts, address(Role::kSource),
+                           verbs::ParseSockaddr(address(Role::kDestination))));
   if (needs.failure() != 0) return needs;
   needs.Append(DestinationNeeds(context, facts, address(Role::kDestination)));
   needs.Append(UseNeeds(context, facts, request, static_cast<uint32_t>(*id)));
@@ -258,9 +262,9 @@ Needs CmIdNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddre
   const verbs::Bytes destination = verbs::BytesOf(id.dst_addr);
   const std::optional<Endpoint> peer = verbs::ParseSockaddr(destination);
   if (peer && !peer->IsAny()) needs.Append(DestinationNeeds(context, facts, destination));
-  // Some libraries try the host's addresses by resolving them, and not by binding.
+  // Some libraries try the host's addresses by resolving them, with no port.
   const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
-  if (peer && source && peer->gid == source->gid && DeviceOf(context, id).hidden)
+  if (peer && peer->port == 0 && source && peer->gid == source->gid && DeviceOf(context, id).hidden)
     needs.MarkProbes();
   return needs;
 }

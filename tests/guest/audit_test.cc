@@ -335,6 +335,7 @@ TEST_P(Audit, LearnWritesTheTightestPolicyThatReplays) {
 TEST_P(Audit, LearnKeepsAnOlderFileIfItLearnsNothing) {
   const Scratch folder;
   const std::string file = folder.Write("kept.toml", "# mine\n");
+  chmod(file.c_str(), 0666);
   EXPECT_EQ(Rdmashim({"learn", "-o", file, "--", "no-such-command"}, GetParam()).status, 127);
   EXPECT_EQ(ReadFile(file), "# mine\n");
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);

@@ -87,7 +87,7 @@ TEST_P(Cm, AHiddenDeviceCannotBeBoundOrReached) {
     id->verbs = OpenDevice();
     EXPECT_EQ(ErrorOf(rdma_resolve_route(id, 5000)), confined ? ENODEV : 0);
   });
-  EXPECT_THAT(outcome.Messages(), Contains(HasSubstr("rdma.devices does not have \"rxe1\"")));
+  EXPECT_THAT(outcome.Messages(), Contains(HasSubstr("rdma.devices leaves out rxe1")));
 }
 
 TEST_P(Cm, AWildcardListenerHearsOnlyGrantedDevices) {

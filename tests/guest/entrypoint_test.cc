@@ -109,8 +109,11 @@ TEST(Entrypoint, WorksUnderPodmansDefaultProfileAsDoesTheRuntime) {
 TEST(Doctor, SaysWhatHoldsAndHowToMendTheRest) {
   const Outcome sound = Rdmashim({"doctor"});
   EXPECT_EQ(sound.status, 0);
-  EXPECT_THAT(sound.out, AllOf(ContainsRegex("ok +hidden_nodes"), ContainsRegex("ok +device rxe0"),
-                               ContainsRegex("netns_mode +shared"), Not(HasSubstr("to mend"))));
+  EXPECT_THAT(sound.out,
+              AllOf(ContainsRegex("ok +hidden_nodes"), ContainsRegex("ok +device rxe0"),
+                    ContainsRegex("netns_mode +shared"), ContainsRegex("warn +audit_log")));
+  EXPECT_EQ(sound.out.find("to mend"), sound.out.rfind("to mend"))
+      << "only that there is no syslog";
   const StandIns hardware("610.43.02");
   const Outcome sick = Execute(
       {.argv = {Built("rdmashim"), "doctor", "--json"}, .mode = Mode::kNative, .before_exec = [] {

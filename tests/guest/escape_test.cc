@@ -159,7 +159,7 @@ TEST_P(Escape, OpeningForIoctlAloneWhereLandlockIsTooOldToGovernIt) {
           {}, {.refuse_ioctl_only_opens = filter_abi == 1, .refuse_io_uring = false}, true);
       ASSERT_TRUE(landlock.ok() && confinement.ok());
       verbs::Text error;
-      ASSERT_TRUE(sandbox::Confine(*confinement, landlock->TakeFd().get(), error)) << error.view();
+      ASSERT_TRUE(sandbox::Confine(*confinement, landlock->fd(), error)) << error.view();
 
       const bool guarded = filter_abi == 1;
       EXPECT_EQ(RawOpen(kNode0), EACCES);
@@ -345,9 +345,9 @@ TEST_P(RootEscape, AHiddenNodeUnderAGrantedOnesNameDoesNotOpen) {
 TEST_P(RootEscape, LandlockAloneKeepsANodeFromBeingMade) {
   Inside({.mode = Mode::kNative}, [] {
     EXPECT_EQ(ErrorOf(mknod("before", S_IFCHR, makedev(231, 192))), 0);
-    const UniqueFd ruleset =
-        sandbox::LandlockRuleset::Build(sandbox::LandlockAbi(), {host::kNodeFolder}, {})->TakeFd();
-    ASSERT_EQ(syscall(SYS_landlock_restrict_self, ruleset.get(), 0), 0);
+    const auto ruleset =
+        sandbox::LandlockRuleset::Build(sandbox::LandlockAbi(), {host::kNodeFolder}, {});
+    ASSERT_EQ(syscall(SYS_landlock_restrict_self, ruleset->fd(), 0), 0);
     EXPECT_EQ(ErrorOf(mknod("after", S_IFCHR, makedev(231, 192))), EACCES);
   });
 }

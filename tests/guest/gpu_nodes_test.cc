@@ -273,7 +273,7 @@ print(client != 0))"};
       Rdmashim({"check", folder.Write("p.toml", "gpu = {devices = 0, capabilities = 'utility'}"),
                 "--against", log.path()})
           .out,
-      AllOf(HasSubstr("gpu.devices does not have 1"), HasSubstr("\"graphics\""),
+      AllOf(HasSubstr("gpu.devices leaves out 1"), HasSubstr("\"graphics\""),
             Not(HasSubstr("\"compute\""))));
 }
 

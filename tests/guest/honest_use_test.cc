@@ -29,11 +29,17 @@ using testing::IsEmpty;
 RDMASHIM_GUEST_SUITE(HonestUse);
 RDMASHIM_ROOT_SUITE(RootHonestUse);
 
+rdma_cm_id* SynchronousId() {
+  rdma_cm_id* id = nullptr;
+  if (rdma_create_id(nullptr, &id, nullptr, RDMA_PS_TCP) != 0) std::abort();
+  return id;
+}
+
 // The device that resolving gives, if a connection request then arrives.
 std::string DeviceThatReaches(sockaddr* address) {
   rdma_event_channel* server = rdma_create_event_channel();
   rdma_cm_id* listener = CreateId(server);
-  rdma_cm_id* id = CreateId(nullptr);
+  rdma_cm_id* id = SynchronousId();
   if (rdma_bind_addr(listener, address) != 0 || rdma_listen(listener, 1) != 0 ||
       rdma_resolve_addr(id, nullptr, address, 5000) != 0 || rdma_resolve_route(id, 5000) != 0) {
     return strerror(errno);
@@ -63,7 +69,7 @@ TEST_P(HonestUse, LoopbackResolvesToAGrantedDevice) {
         sockaddr_in6 six = {AF_INET6, htons(7521), 0, in6addr_loopback, 0};
         SocketAddress four("127.0.0.1", 7521);
         for (sockaddr* address : {four.get(), reinterpret_cast<sockaddr*>(&six)}) {
-          rdma_cm_id* id = CreateId(nullptr);
+          rdma_cm_id* id = SynchronousId();
           ASSERT_EQ(ErrorOf(rdma_resolve_addr(id, nullptr, address, 5000)), 0);
           EXPECT_STREQ(id->verbs->device->name, confined ? "rxe1" : "rxe0");
         }
@@ -78,7 +84,7 @@ TEST_P(HonestUse, AScanOfTheHostsAddressesFindsTheGrantedDeviceAndLogsNothing) {
         const auto scan = [](const std::function<int(rdma_cm_id*, const char*)>& attempt) {
           std::string found;
           for (const char* address : {kAddress0, kAddress1}) {
-            rdma_cm_id* id = CreateId(nullptr);
+            rdma_cm_id* id = SynchronousId();
             if (attempt(id, address) == 0 && id->verbs != nullptr) found += id->verbs->device->name;
             rdma_destroy_id(id);
           }
@@ -149,6 +155,7 @@ TEST_P(RootHonestUse, OnlyTheMapsOfALiveSecondThreadAreBelieved) {
     RawClient client;
     client.MapSlot(0);
     const int fd = client.OpenContext(kNode0);
+    client.Call(protocol::Op::kDone, -1);  // so that another thread may have the slot
     const auto pass = [&](const std::string& path) {
       const UniqueFd socket(client.Call(protocol::Op::kOpenFdSocket, -1));
       SendWithFd(socket.get(), "", 1, UniqueFd(open(path.c_str(), O_RDONLY)).get());

@@ -12,15 +12,16 @@ using testing::HasSubstr;
 
 constexpr const char* kSiwAddress = "203.0.113.1";
 
-class SoakIwarp : public GuestTest {
+class Iwarp : public GuestTest {
   const HostChange device_{
-      "ip link add iw type dummy; ip address add 203.0.113.1/24 dev iw; ip link set iw up;"
-      "rdma link add siw0 type siw netdev iw; chmod 666 /dev/infiniband/*",
+      "test -e /sys/module/siw || insmod " + Built("siw.ko") +
+          "; ip link add iw type dummy; ip address add 203.0.113.1/24 dev iw; ip link set iw up;"
+          "rdma link add siw0 type siw netdev iw; chmod 666 /dev/infiniband/*",
       "rdma link del siw0; ip link del iw"};
 };
-INSTANTIATE_TEST_SUITE_P(, SoakIwarp, testing::Values(User::kNobody), UserName);
+INSTANTIATE_TEST_SUITE_P(, Iwarp, testing::Values(User::kNobody), UserName);
 
-TEST_P(SoakIwarp, RpingMovesDataUnderEachRuleThatAllowsIt) {
+TEST_P(Iwarp, RpingMovesDataUnderEachRuleThatAllowsIt) {
   for (const auto& [policy, refusal] :
        {std::pair("rdma = {devices = 'siw0', peers = 'self', limits.qps = 1}", ""),
         {"rdma.peers = '192.0.2.0/24'", "rdma.peers"},
@@ -37,7 +38,7 @@ TEST_P(SoakIwarp, RpingMovesDataUnderEachRuleThatAllowsIt) {
   }
 }
 
-TEST_P(SoakIwarp, AnotherTenantsQpCannotBeConnected) {
+TEST_P(Iwarp, AnotherTenantsQpCannotBeConnected) {
   Launch launch;
   if (IsOuter()) {
     ibv_pd* pd = ibv_alloc_pd(OpenDevice("siw0"));

@@ -1,5 +1,6 @@
 // The site's files and the job's own, as layers of a running sandbox.
 #include <gmock/gmock.h>
+#include <sys/syscall.h>
 
 #include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
@@ -36,10 +37,13 @@ TEST_P(SiteLayers, AJobInAuditModeIsLoggedAndTheCeilingStillHolds) {
 
 TEST_P(SiteLayers, ACeilingInAuditModeLoosensNothing) {
   std::optional<SiteFile> ceiling;
-  if (IsOuter()) ceiling.emplace("policy.toml", "mode = 'audit'\nrdma.qp_types = ['raw_packet']");
+  if (IsOuter())
+    ceiling.emplace("policy.toml",
+                    "mode = 'audit'\naccept = 'netlink_view'\nrdma.qp_types = ['raw_packet']");
   const Outcome outcome = Inside({}, [] {
     ibv_pd* pd = ibv_alloc_pd(OpenDevice());
     ibv_cq* cq = ibv_create_cq(pd->context, 1, nullptr, nullptr, 0);
+    EXPECT_EQ(ErrorOf(syscall(SYS_io_uring_setup, 1, nullptr)), ENOSYS);
     EXPECT_NE(CreateQp(pd, cq), nullptr);
     EXPECT_EQ(CreateQp(pd, cq, IBV_QPT_RAW_PACKET), nullptr);
   });

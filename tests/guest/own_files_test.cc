@@ -45,6 +45,17 @@ TEST_P(OwnFiles, AFileSystemThatIsMountedLaterCanBeReadAndWritten) {
   }
 }
 
+TEST_P(OwnFiles, AFileSystemThatIsMountedAgainCanBeReadAndWritten) {
+  const std::string mount = "mount -t tmpfs data /data; echo samples >/data/input";
+  const HostChange folder("mkdir /data; " + mount, "umount /data; rmdir /data");
+  const std::string numbers = Shell("stat -c %d:%i /data");
+  const Outcome outcome = RunAround(
+      {.mode = Mode::kRun}, "", [&] { Shell("umount /data; " + mount); },
+      std::string("cd /data; ") + kUsesFiles);
+  EXPECT_EQ(outcome.out + outcome.err, "samples\nedited\n");
+  EXPECT_EQ(Shell("stat -c %d:%i /data"), numbers) << "as a disk would have";
+}
+
 TEST_P(OwnFiles, ALaterMountOfProcOrSysOrDevGivesNothingAway) {
   const HostChange folders("mkdir /p /s /d", "rmdir /p /s /d");
   const auto mount = [] {
@@ -95,7 +106,16 @@ TEST_P(OwnFiles, AutomountsComeExpireAndComeAgain) {
   const Outcome outcome = RunAround(
       {.mode = Mode::kRun, .user = User::kNobody}, use, [&] { expire("/indirect/tools", 0); }, use);
   EXPECT_EQ(outcome.out + outcome.err, "ran\nran\n");
-  expire("/direct", 1);  // once the sandbox has gone
+  expire("/direct", 1);     // once the sandbox has gone
+  if (Rounds(0, 1) != 0) {  // a server that is down costs ten seconds
+    kill(daemon.pid(), SIGSTOP);
+    const Outcome waited = Execute({.argv = {"echo", "ran"}, .mode = Mode::kRun});
+    kill(daemon.pid(), SIGCONT);
+    EXPECT_EQ(waited.out, "ran\n");
+    EXPECT_THAT(waited.Messages(), ElementsAre(HasSubstr("/direct does not answer")));
+    EXPECT_TRUE(Eventually([&] { return mounts("/direct") == 2; }));
+    expire("/direct", 1);
+  }
   kill(daemon.pid(), SIGTERM);
   daemon.Wait();
   Shell("rm -df /direct /indirect");
@@ -103,9 +123,9 @@ TEST_P(OwnFiles, AutomountsComeExpireAndComeAgain) {
 
 TEST_P(OwnFiles, ANewFolderInTheRootIsLikeAnyOtherAndNothingElseIsLeft) {
   const std::string script =
-      "umask 027; mkdir -p /work/in; t=$(mktemp -d /made.XXXXXX); stat -c '%a %U %h' /work $t;"
-      "for at in /work/in $t; do cd $at; cp /bin/true tool; ./tool; mkfifo pipe; true 3<>pipe;"
-      "busybox sh -c 'echo static >file; busybox cat file'; done; rm -r /work $t";
+      "umask 027; t=$(mktemp -d /made.XXXXXX); mkdir -p $t.2/in; stat -c '%a %U %h' $t.2 $t;"
+      "for at in $t.2/in $t; do cd $at; cp /bin/true tool; ./tool; mkfifo pipe; true 3<>pipe;"
+      "busybox sh -c 'echo static >file; busybox cat file'; done; rm -r $t.2 $t";
   const std::string listing = Shell("ls -A / /tmp /var/tmp | grep -v ^.rdmashim-");
   for (const Mode mode : {Mode::kNative, Mode::kPreload, Mode::kRun}) {
     const Outcome outcome = Execute({.argv = {"sh", "-ec", script}, .mode = mode});
@@ -116,7 +136,10 @@ TEST_P(OwnFiles, ANewFolderInTheRootIsLikeAnyOtherAndNothingElseIsLeft) {
 
 TEST_P(OwnFiles, TheNextSandboxRemovesWhatAKilledBrokerLeft) {
   const auto spares = [] { return Shell("ls -A /var/tmp | grep -c ^.rdmashim- || true"); };
-  Confined("", [] { kill(OwnBroker(), SIGKILL); });
+  Confined("", [] {
+    StopOwnBroker();  // its parent would remove them
+    kill(OwnBroker(), SIGKILL);
+  });
   ASSERT_TRUE(Eventually([] { return FindBroker("") == 0; }));
   EXPECT_EQ(spares(), "1\n");
   Execute({.argv = {"true"}});

@@ -211,7 +211,7 @@ TEST_P(RootOwnLimits, ALimitThatIsTooLowIsNamed) {
                                     {"--nproc=5", "ulimit -u"},
                                     {"--fsize=1024000", "ulimit -f"},
                                     {"--nofile=5", "ulimit -n"},
-                                    {"--nofile=12", "ulimit -"},
+                                    {"--nofile=20", "ulimit -"},
                                     {"--as=12000000", "ulimit -v"}}) {
     // A user of its own each time, whose earlier brokers cannot count.
     static int user = 6100;

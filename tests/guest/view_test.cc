@@ -196,8 +196,10 @@ TEST_P(View, TheRulesCannotBeAlteredForOthers) {
 TEST_P(RootView, AKilledSandboxLeavesNoFileOrMount) {
   const auto traces = [] {
     return Shell(
-        "find /run /dev/shm /tmp -xdev -maxdepth 1 ! -name 'rdmashim-test-*'; cat /proc/mounts");
+        "find /run /dev/shm /tmp /var/tmp -xdev -maxdepth 1 ! -name 'rdmashim-test-*'; cat "
+        "/proc/mounts");
   };
+  ASSERT_TRUE(Eventually([] { return FindBroker("") == 0; }));
   const std::string before = traces();
   Child child({.argv = {"sh", "-c", "ls /sys/class/infiniband; ls -A; exec sleep 60"},
                .policy = kOnlyRxe0});
@@ -207,7 +209,7 @@ TEST_P(RootView, AKilledSandboxLeavesNoFileOrMount) {
   kill(broker, SIGKILL);
   kill(child.pid(), SIGKILL);
   child.Wait();
-  EXPECT_EQ(traces(), before);
+  EXPECT_TRUE(Eventually([&] { return traces() == before; })) << traces();
 }
 
 TEST_P(View, AuditModeHidesNothing) {

@@ -15,6 +15,13 @@
 #include <string>
 #include <utility>
 
+#ifdef WITH_GO_NOTE
+// The note in which Go's linker puts a build id.
+__asm__(
+    ".pushsection .note.go.buildid, \"a\", @note; .balign 4; .long 4, 4, 4; .ascii "
+    "\"Go\\0\\0none\"; .popsection");
+#endif
+
 namespace {
 
 int Report() {

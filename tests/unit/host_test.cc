@@ -100,6 +100,8 @@ TEST_F(GrantTest, StaysWithTheHardwareWhenADriverRestartSwapsNamesAndNumbers) {
   AddDevice(1, "mlx5_1", "0000:0000:0000:0001", "0000:1a:00.0");
   EXPECT_FALSE(Grants(grant, 0) || grant.ShowsName("mlx5_0"));
   EXPECT_TRUE(Grants(grant, 1) && grant.ShowsName("mlx5_1"));
+  AddDevice(0, "mlx5_0", "0000:0000:0000:0009", "0000:1b:00.0");
+  EXPECT_FALSE(Grants(grant, 0)) << "with a new GUID";
 }
 
 TEST_F(GrantTest, NewHardwareIsMatchedWhenItAppearsButNeverJoinsAContainer) {

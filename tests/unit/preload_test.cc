@@ -97,6 +97,11 @@ TEST(Preload, EveryWayToStartAProgramKeepsTheShimAndShowsTheEnvironmentThatWasGi
   }
 }
 
+TEST(Preload, AGoProgramKeepsTheVariableForItsChildren) {
+  EXPECT_EQ(Execute({.argv = {Built("starter_with_go_note"), "execve"}}).out,
+            "shim LD_PRELOAD=" + Built("librdmashim.so") + "::\n");
+}
+
 TEST(Preload, OnlyOneOfSeveralRanksLosesSingleCopyTransfers) {
   using Words = std::vector<std::string>;
   for (const auto& [variables, is_one] : std::vector<std::pair<Words, bool>>{

@@ -32,6 +32,14 @@ def fetch_headers(boot: image.Boot) -> Path:
     return top / f"usr/src/linux-headers-{boot.release}"
 
 
+def make_modules(boot: image.Boot, source: Path, *settings: str) -> None:
+    headers = fetch_headers(boot)
+    # The folder's own makefile names the common one by where it would be installed.
+    common = next(headers.parent.glob("*-common")) / "Makefile"
+    image.call("make", "-C", headers, "-f", common, f"-j{os.cpu_count()}", f"M={source}",
+               "CONFIG_DEBUG_INFO_BTF_MODULES=", *settings, "modules")
+
+
 def prepare(boot: image.Boot) -> Path:
     """Returns a folder with the modules, which are built once for each version of their source."""
     sources = sorted(SOURCE.glob("[!.]*"))
@@ -41,15 +49,11 @@ def prepare(boot: image.Boot) -> Path:
         folder.mkdir(exist_ok=True)
     if folder.exists():
         return folder
-    headers = fetch_headers(boot)
     print("Building the stand-in modules...", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=folder.parent) as work:
         for path in sources:
             shutil.copy(path, work)
-        # The folder's own makefile names the common one by where it would be installed.
-        common = next(headers.parent.glob("*-common")) / "Makefile"
-        image.call("make", "-C", headers, "-f", common, f"-j{os.cpu_count()}", f"M={work}",
-                   "CONFIG_DEBUG_INFO_BTF_MODULES=", "modules")
+        make_modules(boot, Path(work))
         (Path(work) / "done").mkdir()
         for module in Path(work).glob("*.ko"):
             shutil.copy(module, Path(work) / "done")
