@@ -69,13 +69,13 @@ int Run(broker::Options options, sandbox::Named policy_named,
         "what `docker exec` or `kubectl exec` starts in this container is outside the "
         "sandbox; to confine that too, use rdmashim-runtime");
   }
-  // So that it means the same to a descendant in another folder. One that was relative is new.
-  if (!options.policy.empty() && options.policy[0] != '/') {
-    options.policy = std::filesystem::absolute(options.policy);
-    policy_named = sandbox::Named::kAnew;
-  }
+  // A relative path may name another file than it did for the sandbox that this is in.
+  const bool relative = !options.policy.empty() && options.policy[0] != '/';
+  if (relative) policy_named = sandbox::Named::kAnew;
   verbs::Text error;
   if (!Enter(files->command, options, policy_named, error)) return Fail(error.view());
+  // So that it means the same to a descendant in another folder.
+  if (relative) options.policy = std::filesystem::absolute(options.policy);
 
   // Last, as some libraries, such as AddressSanitizer's, insist on being first.
   const char* preloaded = getenv("LD_PRELOAD");

@@ -45,18 +45,17 @@ using Path = std::array<char, PATH_MAX + 64>;
 
 // Makes a relative RDMASHIM_POLICY absolute, in the environment too, so that it means the same to a
 // descendant in another folder.
-const char* MakeAbsolute(char** environment, const char* policy) {
+void MakeAbsolute(char** environment, const char* policy) {
   constexpr std::string_view kName = "RDMASHIM_POLICY=";
   static constinit std::array<char, PATH_MAX> entry{};
   char* const value = std::ranges::copy(kName, entry.begin()).out;
   const size_t room = entry.size() - kName.size();
   const Result size = policy[0] == '/' ? -1 : Syscall(SYS_getcwd, value, room);
-  if (size <= 0 || static_cast<size_t>(size) + strlen(policy) >= room) return policy;
+  if (size <= 0 || static_cast<size_t>(size) + strlen(policy) >= room) return;
   value[size - 1] = '/';
   std::copy_n(policy, strlen(policy) + 1, value + size);
   while (*environment != policy - kName.size()) ++environment;
   *environment = entry.data();
-  return value;
 }
 
 // The command stands beside the library in a build tree, and at a fixed distance once installed.
@@ -110,9 +109,7 @@ void FindCommand(Path& path) {
   if (confined) {
     if (!sandbox::JoinSandbox(policy, sandbox::Named::kMaybeInherited, rules, error))
       Stop(error.view());
-    if (policy != nullptr) MakeAbsolute(environment, policy);
   } else {
-    if (policy != nullptr) policy = MakeAbsolute(environment, policy);
     Path command{};
     FindCommand(command);
     const std::array<const char*, 2> arguments = {"--policy", policy};
@@ -122,6 +119,7 @@ void FindCommand(Path& path) {
     }
     rules = sandbox::FetchView();
   }
+  if (policy != nullptr) MakeAbsolute(environment, policy);
   LoadView(rules);
   errno = saved;
 }

@@ -109,10 +109,13 @@ absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources) {
   }
   const size_t named = has_only_ceiling ? 0 : layers.size() - 1;
   const std::string path = layers[named].path;
+  // As the sandbox exports it.
+  std::error_code error;
+  const std::string absolute = std::filesystem::absolute(path, error);
   return PolicyFiles{Layers(std::move(layers)),
                      path,
                      absl::StrFormat("%016x", hashes[named]),
-                     {HashOf(path), hashes[named]}};
+                     {HashOf(absolute), hashes[named]}};
 }
 
 }  // namespace rdmashim::policy
