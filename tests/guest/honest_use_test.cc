@@ -20,6 +20,7 @@
 #include "tests/guest/records.h"
 #include "tests/guest/requests.h"
 #include "tests/guest/standin.h"
+#include "tests/guest/stock.h"
 
 namespace rdmashim::test {
 namespace {
@@ -45,7 +46,8 @@ std::string DeviceThatReaches(sockaddr* address) {
     return strerror(errno);
   }
   rdma_conn_param parameters{};
-  parameters.qp_num = 77;
+  // The kernel takes a second connection from the same GUID and QP number for a stale one.
+  parameters.qp_num = FreshPort();
   rdma_migrate_id(id, rdma_create_event_channel());
   if (rdma_connect(id, &parameters) != 0) return strerror(errno);
   return NextEvent(server) == RDMA_CM_EVENT_CONNECT_REQUEST ? id->verbs->device->name

@@ -126,12 +126,13 @@ TEST_P(OwnFiles, ANewFolderInTheRootIsLikeAnyOtherAndNothingElseIsLeft) {
       "umask 027; t=$(mktemp -d /made.XXXXXX); mkdir -p $t.2/in; stat -c '%a %U %h' $t.2 $t;"
       "for at in $t.2/in $t; do cd $at; cp /bin/true tool; ./tool; mkfifo pipe; true 3<>pipe;"
       "busybox sh -c 'echo static >file; busybox cat file'; done; rm -r $t.2 $t";
-  const std::string listing = Shell("ls -A / /tmp /var/tmp | grep -v ^.rdmashim-");
+  const std::string list = "ls -A / /tmp /var/tmp | grep -v ^rdmashim-test-";  // the shell's own
+  const std::string listing = Shell(list + R"( | grep -v '^\.rdmashim-')");
   for (const Mode mode : {Mode::kNative, Mode::kPreload, Mode::kRun}) {
     const Outcome outcome = Execute({.argv = {"sh", "-ec", script}, .mode = mode});
     EXPECT_EQ(outcome.out + outcome.err, "750 root 3\n700 root 2\nstatic\nstatic\n");
   }
-  EXPECT_TRUE(Eventually([&] { return Shell("ls -A / /tmp /var/tmp") == listing; }));
+  EXPECT_TRUE(Eventually([&] { return Shell(list) == listing; }));
 }
 
 TEST_P(OwnFiles, TheNextSandboxRemovesWhatAKilledBrokerLeft) {

@@ -98,7 +98,8 @@ def process_names(programs):
 def observe(programs):
     """Returns each output under the name of its stored file. It needs the stand-ins."""
     found = {}
-    with held_job(programs, "audited-job", "every-need", RANK="7") as mpi_defaults:
+    with held_job(programs, "audited-job", "every-need", RANK="7",
+                  OMPI_COMM_WORLD_RANK="7") as mpi_defaults:
         found["status.json"] = programs.output("rdmashim", "status", "--json")
         found["metrics.txt"] = programs.output("rdmashim", "status", "--prometheus")
     found["audit.jsonl"] = (Path("job.jsonl").read_text() + log_of_full_disk(programs) +
