@@ -106,7 +106,8 @@ bool LacksShim(char* const* environment) {
   std::string_view list = PreloadOf(environment);
   list.remove_prefix(std::min(list.size(), kPreload.size()));
   while (!list.empty()) {
-    const std::string_view one = {list.data(), std::min(list.find_first_of(": "), list.size())};
+    const std::string_view one = {list.begin(),
+                                  list.begin() + std::min(list.find_first_of(": "), list.size())};
     if (one.starts_with('/') && one.ends_with(name)) return false;
     list.remove_prefix(std::min(one.size() + 1, list.size()));
   }

@@ -59,7 +59,7 @@ template <typename Start>
   }
   const ThroughLoader loader(path, argv == nullptr ? nullptr : argv[0]);
   errno = saved;
-  if (loader.words().empty()) return start(name, argv, envp);
+  if (argv == nullptr || loader.words().empty()) return start(name, argv, envp);
 
   size_t count = 1;
   while (argv[count] != nullptr) ++count;

@@ -184,7 +184,7 @@ LandlockRuleset::NewFile LandlockRuleset::FindNewFile(const std::string& path) c
   if (entry != path) {
     found = OpenBeneath(found.get(), fs::path(path).lexically_relative(entry), status);
   }
-  if (had_rule && !(found && S_ISREG(status.st_mode) && Forbids(found))) return {};
+  if (had_rule && (!found || !S_ISREG(status.st_mode) || !Forbids(found))) return {};
   return {std::move(found), entry};
 }
 

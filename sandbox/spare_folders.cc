@@ -66,7 +66,8 @@ SpareFolders SpareFolders::Make() {
     std::string path = absl::StrCat(place, kSparesPrefix, "XXXXXX");
     UniqueFd lock = mkdtemp(path.data()) == nullptr ? UniqueFd() : LockOwnFolder(path);
     int made = 0;
-    while (made < kSpares && mkdirat(lock.get(), absl::StrCat(made).c_str(), 0700) == 0) ++made;
+    while (lock && made < kSpares && mkdirat(lock.get(), absl::StrCat(made).c_str(), 0700) == 0)
+      ++made;
     if (made == 0) {
       rmdir(path.c_str());
       continue;

@@ -13,7 +13,7 @@ namespace rdmashim::broker {
 class VerbsService {
  public:
   VerbsService(NeedsContext context, Quota quota, Ledger& ledger, Recorder recorder)
-      : context_(context), quota_(quota), ledger_(ledger), recorder_(recorder) {}
+      : context_(context), quota_(std::move(quota)), ledger_(ledger), recorder_(recorder) {}
 
   // Op::kSealed. Vets the request, writes it to the window, and lets the caller's ioctl go on.
   void Seal(const Call& call) const;

@@ -144,7 +144,7 @@ int CountAddressHandles() {
 
 TEST_P(RootOwnLimits, AnRdmaCgroupBoundsAddressHandles) {
   if (getenv("IN_CONTAINER") != nullptr) {
-    std::cout << "made " << CountAddressHandles() << std::endl;
+    std::cout << "made " << CountAddressHandles() << "\n" << std::flush;
     return;
   }
   // The limit is on the parent.

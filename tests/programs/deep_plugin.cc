@@ -4,7 +4,7 @@
 
 namespace {
 
-int OpenNode() { return open("/dev/infiniband/uverbs0", O_RDWR); }
+int OpenNode() noexcept { return open("/dev/infiniband/uverbs0", O_RDWR); }
 
 const int early_fd = OpenNode();
 
