@@ -44,6 +44,7 @@ include(cmake/add_folder.cmake)
 include(cmake/folders.cmake)
 target_compile_definitions(rdmashim_host PRIVATE RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
 target_link_libraries(rdmashim_policy PRIVATE header_toml)
+target_link_libraries(rdmashim_cli PRIVATE header_toml)
 target_link_libraries(rdmashim_sandbox PUBLIC static_seccomp)
 
 # The benchmarks and fuzzers call the client's code without being wrapped by it.
@@ -77,6 +78,7 @@ target_link_libraries(rdmashim-runtime PRIVATE rdmashim_oci ${static_link})
 # glibc crashes at the start of a static PIE that has one, as it would with Abseil outside /usr.
 set_target_properties(rdmashim rdmashim-runtime PROPERTIES SKIP_BUILD_RPATH ON)
 
+include(cmake/slurm_modules.cmake)
 include(cmake/packaging.cmake)
 
 if(BUILD_TESTING)

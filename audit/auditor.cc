@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include <algorithm>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -66,14 +67,15 @@ std::string NewSandboxId() {
 }
 
 Auditor::Auditor(std::string sandbox_id, const std::string& policy_hash,
-                 std::optional<Destination> log, bool record_all)
-    : sandbox_id_(std::move(sandbox_id)),
+                 std::optional<Destination> log, bool record_all, const Json& owner)
+    : owner_(owner),
       header_({{"version", kFormatVersion},
                {"time", ""},
                {"host", HostName()},
-               {"sandbox", sandbox_id_},
+               {"sandbox", std::move(sandbox_id)},
                {"policy", policy_hash}}),
       record_all_(record_all) {
+  header_.update(owner);
   if (!log) return;
   log_ = std::make_shared<AuditLog>(*std::move(log), [header = header_](uint64_t lost) {
     Json gap = header;
@@ -193,11 +195,22 @@ std::string Auditor::Learnt() {
   return learner_.Write();
 }
 
-Json Auditor::Summary() {
+Json Auditor::EmptySummary() {
+  return {
+      {"refusals", Json::object()}, {"recent_refusals", Json::array()}, {"audit_records_lost", 0}};
+}
+
+void Auditor::AddSummaryTo(Json& summary) {
+  const auto add = [](Json& counts, const std::string& key, uint64_t count) {
+    counts[key] = counts.value(key, uint64_t{0}) + count;
+  };
   const std::lock_guard lock(mutex_);
-  return {{"refusals", refusals_},
-          {"recent_refusals", recent_},
-          {"audit_records_lost", log_ ? log_->lost() : 0}};
+  for (const auto& [rule, count] : refusals_) add(summary["refusals"], rule, count);
+  add(summary, "audit_records_lost", log_ ? log_->lost() : 0);
+  auto& recent = summary["recent_refusals"].get_ref<Json::array_t&>();
+  recent.insert(recent.end(), recent_.begin(), recent_.end());
+  std::ranges::stable_sort(recent, {}, [](const Json& record) { return record.value("time", ""); });
+  recent.erase(recent.begin(), recent.end() - std::min<ssize_t>(std::ssize(recent), kMostRecent));
 }
 
 }  // namespace rdmashim::audit

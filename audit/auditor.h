@@ -44,10 +44,11 @@ class Auditor {
  public:
   static constexpr int kFormatVersion = 1;
 
+  // Each record carries the fields of `owner`.
   Auditor(std::string sandbox_id, const std::string& policy_hash, std::optional<Destination> log,
-          bool record_all);
+          bool record_all, const Json& owner = Json::object());
 
-  [[nodiscard]] const std::string& sandbox_id() const { return sandbox_id_; }
+  [[nodiscard]] const Json& owner() const { return owner_; }
 
   // Returns what to tell the caller, which is mostly nothing.
   std::string Record(const Event& event);
@@ -59,7 +60,8 @@ class Auditor {
   void Flush();
 
   // The counts of refusals by rule, the latest ones, and how many records were lost.
-  Json Summary();
+  static Json EmptySummary();
+  void AddSummaryTo(Json& summary);
 
  private:
   // Events that are alike.
@@ -80,8 +82,8 @@ class Auditor {
   void Write(Series& series);
   void FlushLocked();
 
-  const std::string sandbox_id_;
-  const Json header_;  // what every record begins with
+  const Json owner_;
+  Json header_;  // what every record begins with
   const bool record_all_;
 
   std::mutex mutex_;

@@ -52,7 +52,7 @@ std::optional<std::string> ReadAll(int fd) {
 std::optional<Json> Ask(const std::string& name) {
   const UniqueFd link = StatusSocket(name, SocketEnd::kConnected);
   const ucred peer = PeerOf(link.get());
-  if (!link || (geteuid() != 0 && peer.uid != geteuid())) return std::nullopt;
+  if (!link || (geteuid() != 0 && peer.uid != geteuid() && peer.uid != 0)) return std::nullopt;
   const std::optional<std::string> answer = ReadAll(link.get());
   if (answer == "") return std::nullopt;
   try {
@@ -63,6 +63,10 @@ std::optional<Json> Ask(const std::string& name) {
     sandbox["sandbox"] = name.substr(kStatusSocketPrefix.size());
     sandbox["uid"] = peer.uid;
     sandbox["broker_pid"] = peer.pid;
+    // Only an engine can say whose it is, and its brokers are root's.
+    for (const char* field : kOwnerFields) {
+      if (peer.uid != 0) sandbox.erase(field);
+    }
     std::ignore = StatusText(sandbox);
     return sandbox;
   } catch (const Json::exception&) {

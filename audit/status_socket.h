@@ -20,7 +20,7 @@ UniqueFd StatusSocket(std::string_view name, SocketEnd end);
 // A sandbox whose socket cannot be made runs all the same, and is not listed.
 UniqueFd ListenForStatus(const std::string& sandbox_id);
 
-// The well-formed answers of this user's brokers, or for root of everyone's.
+// The well-formed answers of this user's brokers and jobs, or for root of everyone's.
 absl::StatusOr<Json> AskBrokers();
 
 }  // namespace rdmashim::audit

@@ -8,6 +8,8 @@
 #include <array>
 #include <vector>
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -28,6 +30,13 @@ std::string CgroupOf(pid_t process, const std::string& controller) {
     if (fields[1].empty()) folder = kCgroupMount + path;
   }
   return folder;
+}
+
+absl::Status MoveToCgroup(pid_t process, const std::string& folder) {
+  mkdir(folder.c_str(), 0755);
+  const UniqueFd members(open((folder + "/cgroup.procs").c_str(), O_WRONLY | O_CLOEXEC));
+  if (members && WriteAll(members.get(), absl::StrCat(process))) return absl::OkStatus();
+  return absl::ErrnoToStatus(errno, "cannot enter the cgroup " + folder);
 }
 
 Result IoctlInCgroup(int members, int fd, unsigned long request, void* argument) {

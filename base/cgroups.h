@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "absl/status/status.h"
 #include "base/result.h"
 
 namespace rdmashim {
@@ -13,6 +14,9 @@ inline constexpr const char* kCgroupMount = "/sys/fs/cgroup";
 
 // The folder of the cgroup in which this controller governs the process, under cgroup v1 or v2.
 std::string CgroupOf(pid_t process, const std::string& controller);
+
+// Makes the cgroup if it is not there, and moves the process into it.
+absl::Status MoveToCgroup(pid_t process, const std::string& folder);
 
 // Makes the ioctl in a short-lived process that shares this one's memory and fds, and has joined
 // the cgroup whose cgroup.procs is open as `members`. A thread alone cannot be in another cgroup.

@@ -11,7 +11,9 @@
 #include <climits>
 #include <memory>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "base/unique_fd.h"
 
 namespace rdmashim {
@@ -38,6 +40,10 @@ std::string ReadAttribute(const std::string& path) {
   std::array<char, 4096> text;
   const ssize_t size = std::max<ssize_t>(read(file.get(), text.data(), text.size()), 0);
   return {text.data(), std::find(text.data(), text.data() + size, '\n')};
+}
+
+std::string ReadSetting(const std::string& path) {
+  return std::string(absl::StripAsciiWhitespace(absl::StripPrefix(ReadAttribute(path), "\ufeff")));
 }
 
 bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
@@ -90,6 +96,12 @@ bool WriteAll(int fd, std::string_view text) {
     text.remove_prefix(static_cast<size_t>(written));
   }
   return true;
+}
+
+absl::Status WritePrivateFile(const std::string& path, std::string_view text) {
+  const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  if (file && WriteAll(file.get(), text)) return absl::OkStatus();
+  return absl::ErrnoToStatus(errno, "cannot write " + path);
 }
 
 std::optional<dev_t> NodeNumber(int fd) {

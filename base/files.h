@@ -14,6 +14,9 @@
 
 namespace rdmashim {
 
+// The first line of a file that a person wrote, without a byte order mark or surrounding space.
+std::string ReadSetting(const std::string& path);
+
 // An attribute's first line.
 std::string ReadAttribute(const std::string& path);
 
@@ -36,6 +39,9 @@ UniqueFd OpenInRoot(int root, const std::string& path, int flags);
 
 // Sets errno if it fails.
 bool WriteAll(int fd, std::string_view text);
+
+// Makes or replaces a file that only its owner can read.
+absl::Status WritePrivateFile(const std::string& path, std::string_view text);
 
 // The device number of `fd`, if it is a character device.
 std::optional<dev_t> NodeNumber(int fd);

@@ -45,14 +45,17 @@ absl::Status BuildView(Config& config, const Options& options) {
   return absl::OkStatus();
 }
 
-absl::Status BuildRuleset(Config& config) {
+absl::Status ListGuarded(Config& config) {
   const absl::StatusOr<std::string> devices = ReadWholeFile("/proc/devices");
   if (!devices.ok()) return devices.status();
   config.guarded = sandbox::NodePatterns(*devices, host::CmNodeNumber());
-
   for (const unsigned number : config.grant.gpus.GuardedMajors(*devices)) {
     config.guarded.push_back(sandbox::AllOfMajor(number));
   }
+  return absl::OkStatus();
+}
+
+absl::Status BuildRuleset(Config& config) {
   // A container's device cgroup keeps it from the nodes.
   if (config.grant.nodes) return absl::OkStatus();
 
@@ -99,7 +102,10 @@ absl::StatusOr<Config> Configure(policy::PolicyFiles files, const Options& optio
                    .policy_path = std::move(files.path),
                    .policy_hash = std::move(files.hash),
                    .fingerprints = std::move(files.fingerprints),
-                   .learning = !options.learn.empty()};
+                   .learning = !options.learn.empty(),
+                   .shared = options.shared,
+                   .job_nodes = std::move(files.job_nodes)};
+  if (absl::Status status = ListGuarded(config); !status.ok()) return status;
 
   if (absl::Status status = BuildRuleset(config); !status.ok()) return status;
   if (absl::Status status = BuildView(config, options); !status.ok()) return status;
@@ -111,9 +117,11 @@ sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
       .refuse_ioctl_only_opens = landlock_abi != 0 && landlock_abi < sandbox::kLandlockAbiWithIoctl,
       .refuse_io_uring = !config.layers().settings().Accepts(policy::kNetlinkView),
       .first_netlink_fd = config.first_netlink_fd};
-  if (config.grant.gpus.reachable()) {
+  // A member without GPUs could be sent another's fd.
+  const grant::GpuGrant& gpus = config.grant.gpus;
+  if (gpus.reachable() || (config.shared && !gpus.gpus().empty())) {
     options.gpu_requests = nvidia::TrappedRequests(
-        config.collects_all_needs()
+        config.collects_all_needs() || !gpus.reachable()
             ? 0
             : config.layers().combined()[policy::Key::kGpuCapabilities].number,
         config.grant.gpus.driver());
@@ -122,6 +130,23 @@ sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
     }
   }
   return options;
+}
+
+absl::StatusOr<protocol::Confinement> ConfinementFor(const Config& config) {
+  return sandbox::MakeConfinement(config.guarded, FilterFor(config, 0), false);
+}
+
+absl::StatusOr<protocol::Confinement> ConfinementFor(const policy::Layers& layers) {
+  Config config = {
+      .grant = grant::Grant(layers, {}, host::ListGpus()), .rules = {}, .shared = true};
+  if (absl::Status status = ListGuarded(config); !status.ok()) return status;
+  return ConfinementFor(config);
+}
+
+absl::StatusOr<protocol::Confinement> ConfinementWithoutBroker() {
+  policy::Policy nothing;
+  nothing[policy::Key::kGpuDevices] = {};
+  return ConfinementFor(policy::Layers(nothing));
 }
 
 }  // namespace rdmashim::broker

@@ -15,6 +15,7 @@
 #include "base/log.h"
 #include "base/threads.h"
 #include "broker/dispatch.h"
+#include "broker/sandbox.h"
 #include "broker/status.h"
 #include "protocol/call.h"
 
@@ -38,7 +39,7 @@ void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
 
 [[noreturn]] void End(Sandbox& sandbox, const UniqueFd& learnt) {
   sandbox.Finish();
-  _exit(!learnt || WriteAll(learnt.get(), sandbox.auditor.Learnt()) ? 0 : kFailureStatus);
+  _exit(!learnt || WriteAll(learnt.get(), sandbox.first()->auditor->Learnt()) ? 0 : kFailureStatus);
 }
 
 // Returns the listener.
@@ -96,15 +97,16 @@ void RunDaemon(UniqueFd channel, Options options) {
   Sandbox sandbox(audit::NewSandboxId(), *std::move(config), *std::move(log));
 
   UniqueFd first_process;
-  ReleaseStderrWith(program, sandbox.loop, first_process);
-  ServeStatus(sandbox, audit::ListenForStatus(sandbox.auditor.sandbox_id()), program);
-  if (!Serve(sandbox, listener, [&] { End(sandbox, learnt); }) ||
+  ReleaseStderrWith(program, sandbox.common().loop, first_process);
+  sandbox.NoteProcess(program);
+  ServeStatus(sandbox, audit::ListenForStatus(sandbox.id()));
+  if (!Serve(sandbox.first(), listener, [&] { End(sandbox, learnt); }) ||
       !SendWithFd(channel.get(), "", 1, -1)) {
     sandbox.Finish();
     _exit(kFailureStatus);
   }
   channel = UniqueFd();
-  while (true) sandbox.loop.Step();
+  while (true) sandbox.common().loop.Step();
 }
 
 }  // namespace rdmashim::broker

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "broker/core/passed_fds.h"
 #include "broker/core/workers.h"
+#include "broker/nested.h"
 #include "broker/serve/export.h"
 #include "broker/serve/gpu.h"
 #include "broker/serve/new_files.h"
@@ -23,8 +24,8 @@ using protocol::Selector;
 enum class SessionUse : uint8_t { kNone, kRequired };
 enum class WhenStuck : uint8_t { kRefuse, kServe };
 
-using Repeatable = void (*)(Sandbox&, const Call&);
-using Once = Result (*)(Sandbox&, const Call&);
+using Repeatable = void (*)(Member&, const Call&);
+using Once = Result (*)(Member&, const Call&);
 
 // An op either answers for itself, and may safely be repeated, or has effects and runs once.
 struct Handler {
@@ -35,46 +36,47 @@ struct Handler {
   Once once = nullptr;
 };
 
-// Each row hands its op only the parts of the sandbox that it uses.
+// Each row hands its op only the parts of the member that it uses.
 constexpr auto kHandlers = [] {
   using enum SessionUse;
   using enum WhenStuck;
-  using S = Sandbox&;
+  using M = Member&;
   using C = const Call&;
   // clang-format off
   return std::to_array<Handler>({
-      {Op::kHello, kNone, kServe, [](S s, C c) { Hello(c, s.config, s.sessions); }},
-      {Op::kLookupNode, kNone, kServe, [](S s, C c) { c.Reply(s.config.LookUpNode(c.operand)); }},
+      {Op::kHello, kNone, kServe, [](M m, C c) { Hello(c, m.config, m.common.sessions); }},
+      {Op::kLookupNode, kNone, kServe, [](M m, C c) { c.Reply(m.config.LookUpNode(c.operand)); }},
       {Op::kLookupFolder, kNone, kServe,
-       [](S s, C c) { c.Reply(s.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
-      {Op::kView, kNone, kServe, [](S s, C c) { GiveView(c, s.config); }},
-      {Op::kFinish, kNone, kRefuse, [](S s, C c) { s.Finish(); c.Reply(0); }},
-      {Op::kOpenFile, kNone, kRefuse, [](S s, C c) { OpenFile(c, s.config, s.own_rulesets, s.recorder); }},
-      {Op::kAttach, kNone, kRefuse, [](S s, C c) { Attach(c, s.config, s.sessions); }},
-      {Op::kWindow, kRequired, kRefuse, [](S, C c) { GiveWindow(c); }},
-      {Op::kAwaitEvent, kRequired, kRefuse, [](S, C c) { AwaitCmEvent(c); }},
-      {Op::kSealed, kRequired, kRefuse, [](S s, C c) { s.verbs.Seal(c); }},
-      {Op::kDone, kRequired, kServe, [](S s, C c) { s.verbs.FinishSealed(c); }},
+       [](M m, C c) { c.Reply(m.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
+      {Op::kView, kNone, kServe, [](M m, C c) { GiveView(c, m.config); }},
+      {Op::kFinish, kNone, kRefuse, [](M m, C c) { m.Finish(); c.Reply(0); }},
+      {Op::kOpenFile, kNone, kRefuse, [](M m, C c) { OpenFile(c, m.config, m.common.own_limits, m.recorder); }},
+      {Op::kAttach, kNone, kRefuse, [](M m, C c) { Attach(c, m.config, m.common.sessions); }},
+      {Op::kWindow, kRequired, kRefuse, [](M, C c) { GiveWindow(c); }},
+      {Op::kAwaitEvent, kRequired, kRefuse, [](M, C c) { AwaitCmEvent(c); }},
+      {Op::kSealed, kRequired, kRefuse, [](M m, C c) { m.verbs.Seal(c); }},
+      {Op::kDone, kRequired, kServe, [](M m, C c) { m.verbs.FinishSealed(c); }},
 
-      {Op::kOpenNode, kRequired, kRefuse, nullptr, [](S s, C c) { return s.nodes.Open(c); }},
-      {Op::kOpenFdSocket, kRequired, kRefuse, nullptr, [](S, C c) { return OpenFdSocket(c); }},
-      {Op::kAdopt, kRequired, kRefuse, nullptr, [](S s, C c) { return s.nodes.Adopt(c); }},
-      {Op::kClose, kRequired, kServe, nullptr, [](S, C c) { return CloseNode(c); }},
-      {Op::kVerbs, kRequired, kRefuse, nullptr, [](S s, C c) { return s.verbs.Run(c); }},
-      {Op::kCm, kRequired, kRefuse, nullptr, [](S s, C c) { return s.cm.Run(c); }},
-      {Op::kPassMaps, kRequired, kRefuse, nullptr, [](S s, C c) { return s.verbs.ReceiveMaps(c); }},
+      {Op::kOpenNode, kRequired, kRefuse, nullptr, [](M m, C c) { return m.nodes.Open(c); }},
+      {Op::kOpenFdSocket, kRequired, kRefuse, nullptr, [](M, C c) { return OpenFdSocket(c); }},
+      {Op::kAdopt, kRequired, kRefuse, nullptr, [](M m, C c) { return m.nodes.Adopt(c); }},
+      {Op::kClose, kRequired, kServe, nullptr, [](M, C c) { return CloseNode(c); }},
+      {Op::kVerbs, kRequired, kRefuse, nullptr, [](M m, C c) { return m.verbs.Run(c); }},
+      {Op::kCm, kRequired, kRefuse, nullptr, [](M m, C c) { return m.cm.Run(c); }},
+      {Op::kPassMaps, kRequired, kRefuse, nullptr, [](M m, C c) { return m.verbs.ReceiveMaps(c); }},
       {Op::kPassMemory, kRequired, kRefuse, nullptr,
-       [](S s, C c) { return ReceiveMemory(c, s.recorder); }},
+       [](M m, C c) { return ReceiveMemory(c, m.recorder); }},
       {Op::kExport, kRequired, kRefuse, nullptr,
-       [](S s, C c) { return ExportDmabuf(c, s.config.layers(), s.config.grant.gpus, s.recorder); }},
+       [](M m, C c) { return ExportDmabuf(c, m.config.layers(), m.config.grant.gpus, m.recorder); }},
   });
   // clang-format on
 }();
-static_assert(kHandlers.size() + 2 == static_cast<size_t>(Op::kCount), "all but kGpu and kNetlink");
+static_assert(kHandlers.size() + 3 == static_cast<size_t>(Op::kCount),
+              "all but kGpu, kNetlink and kNarrow");
 
-Result RunOrFail(Once run, Sandbox& sandbox, const Call& call) {
+Result RunOrFail(Once run, Member& member, const Call& call) {
   try {
-    return run(sandbox, call);
+    return run(member, call);
   } catch (const std::exception&) {
     return -ENOMEM;  // out of memory or threads
   }
@@ -82,7 +84,7 @@ Result RunOrFail(Once run, Sandbox& sandbox, const Call& call) {
 
 // A signal makes the kernel abandon a notification and send it again. The sequence number tells
 // such a repeat from a new call. The repeat gets the first one's result, whenever that is ready.
-void RunOnce(Once run, Sandbox& sandbox, const Call& call, uint64_t sequence) {
+void RunOnce(Once run, Member& member, const Call& call, uint64_t sequence) {
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
   if (!call.listener->IsPending(call.notification.id)) return;
@@ -97,7 +99,7 @@ void RunOnce(Once run, Sandbox& sandbox, const Call& call, uint64_t sequence) {
     slot.sequence = sequence;
     slot.running = true;
     lock.unlock();
-    const Result result = RunOrFail(run, sandbox, call);
+    const Result result = RunOrFail(run, member, call);
     lock.lock();
     slot.running = false;
     slot.result = result;
@@ -108,101 +110,116 @@ void RunOnce(Once run, Sandbox& sandbox, const Call& call, uint64_t sequence) {
   call.listener->Reply(id, result);
 }
 
-Result RefuseAsStuck(Sandbox& sandbox, const Call& call) {
+Result RefuseAsStuck(Member& member, const Call& call) {
   if (call.session == nullptr) return -ENOMEM;  // finding out who it is could block too
   call.mailbox().refused = true;
   const std::string reason =
       absl::StrCat(Workers::kMostCommands,
                    " commands are stuck in the broker; see dmesg for a hung device or file system");
-  return sandbox.recorder.Refuse(call, {ENOMEM, reason}, {"request"});
+  return member.recorder.Refuse(call, {ENOMEM, reason}, {"request"});
 }
 
 // The trapped calls that are no ioctl.
-void DispatchOther(Sandbox& sandbox, const Call& call, const seccomp_data& data, bool stuck) {
+void DispatchOther(Member& member, const Call& call, const seccomp_data& data, bool stuck) {
   switch (data.nr) {
     case SYS_socket:
-      return sandbox.netlink.Open(call, static_cast<int>(data.args[1]),
-                                  data.args[3] == Selector{.op = Op::kNetlink}.Pack());
+      return member.netlink.Open(call, static_cast<int>(data.args[1]),
+                                 data.args[3] == Selector{.op = Op::kNetlink}.Pack());
     case SYS_landlock_restrict_self:
-      if (stuck) return call.Reply(RefuseAsStuck(sandbox, call));
-      return NoteOwnRuleset(call, sandbox.config, sandbox.own_rulesets);
+      if (stuck) return call.Reply(RefuseAsStuck(member, call));
+      return NoteOwnRuleset(call, member.config, member.common.own_limits);
     case SYS_setrlimit:
     case SYS_prlimit64:
-      return KeepLabel(call, sandbox.own_rulesets);
+      return KeepLabel(call, member.common.own_limits);
     default:
       if (stuck) return call.ContinueUnless(0);
-      return sandbox.bare_netlink.Answer(call, data);
+      return member.bare_netlink.Answer(call, data);
   }
 }
 
-void Dispatch(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
+// A real NVIDIA ioctl, or another driver's that has the same number.
+void DispatchGpu(Member& member, const Call& call, uint32_t request, bool stuck) {
+  if (stuck) return call.Reply(RefuseAsStuck(member, call));
+  const Config& config = member.config;
+  if (!config.grant.gpus.reachable() && call.MayBeAmong(config.guarded, call.fd)) {
+    return call.Reply(member.recorder.Refuse(call, HasNoDevice(), {"ioctl", {{"fd", call.fd}}}));
+  }
+  VetGpuIoctl(call, request, config.layers(), config.grant.gpus.driver(), member.recorder);
+}
+
+void DispatchOp(Member& member, const Handler& handler, const Call& call, uint64_t sequence,
+                bool stuck) {
+  if (handler.session == SessionUse::kRequired && call.session == nullptr) {
+    return call.Reply(-ESTALE);
+  }
+  const bool refuse = stuck && handler.when_stuck == WhenStuck::kRefuse;
+  if (handler.once != nullptr) {
+    RunOnce(refuse ? RefuseAsStuck : handler.once, member, call, sequence);
+  } else if (refuse) {
+    call.Reply(RefuseAsStuck(member, call));
+  } else {
+    handler.repeatable(member, call);
+  }
+}
+
+void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const Listener>& listener,
               const seccomp_notif& received, bool stuck) {
-  const auto& [fd, request, operand, selector_word, session_id, sequence] = received.data.args;
+  const auto& [fd, word, operand, selector_word, session_id, sequence] = received.data.args;
+  const auto request = static_cast<uint32_t>(word);
   const Selector selector = Selector::Unpack(selector_word);
   Call call = {.listener = listener,
                .notification = {static_cast<pid_t>(received.pid), received.id},
                .fd = static_cast<int>(fd),
                .operand = operand,
                .session = nullptr,
-               .slot = selector.slot};
-  sandbox.ledger.EndEarlierCalls(call.notification);
-  if (received.data.nr != SYS_ioctl) return DispatchOther(sandbox, call, received.data, stuck);
+               .slot = selector.slot,
+               .services = root};
+  Member* const found = MemberOf(call.notification.thread, *root);
+  if (found == nullptr) return call.Reply(-EACCES);
+  Member& member = *found;
+  member.common.ledger.EndEarlierCalls(call.notification);
+  if (received.data.nr != SYS_ioctl) return DispatchOther(member, call, received.data, stuck);
 
-  const auto* handler = std::ranges::find(kHandlers, selector.op, &Handler::op);
-  const bool verbs_ioctl = static_cast<uint32_t>(request) == RDMA_VERBS_IOCTL;
-  if (Selector::IsOne(selector_word) && selector.version != protocol::kVersion) {
-    call.Reply(-protocol::kVersionMismatch);
-    return;
-  }
   const bool from_shim = Selector::IsOne(selector_word);
+  if (from_shim && selector.version != protocol::kVersion) {
+    return call.Reply(-protocol::kVersionMismatch);
+  }
   // A real ioctl on an fd that is not open is no command. libcuda makes one as it exits.
-  if (!from_shim && static_cast<uint32_t>(request) != protocol::kCallRequest && !stuck &&
-      call.IsClosed(call.fd)) {
+  if (!from_shim && request != protocol::kCallRequest && !stuck && call.IsClosed(call.fd)) {
     return call.Reply(-EBADF);
   }
-  if (!verbs_ioctl && static_cast<uint32_t>(request) != protocol::kCallRequest) {
-    if (from_shim && selector.op == Op::kGpu && selector.slot < protocol::kSlots) {
-      call.session = sandbox.sessions.Find(session_id);
-    }
-    if (stuck) return call.Reply(RefuseAsStuck(sandbox, call));
-    return VetGpuIoctl(call, static_cast<uint32_t>(request), sandbox.config.layers(),
-                       sandbox.config.grant.gpus.driver(), sandbox.recorder);
+  const bool well_formed = from_shim && selector.slot < protocol::kSlots;
+  const bool verbs_ioctl = request == RDMA_VERBS_IOCTL;
+  if (!verbs_ioctl && request != protocol::kCallRequest) {
+    if (well_formed && selector.op == Op::kGpu)
+      call.session = member.common.sessions.Find(session_id);
+    return DispatchGpu(member, call, request, stuck);
   }
-  if (!from_shim || handler == kHandlers.end() || verbs_ioctl != (selector.op == Op::kSealed) ||
-      selector.slot >= protocol::kSlots) {
-    call.Reply(sandbox.recorder.Refuse(call, DirectCall(), {"ioctl", {{"fd", call.fd}}}));
-    return;
+  if (well_formed && !verbs_ioctl && selector.op == Op::kNarrow) {
+    return stuck ? call.Reply(RefuseAsStuck(member, call)) : Narrow(call, *root);
   }
-  if (handler->session == SessionUse::kRequired) {
-    call.session = sandbox.sessions.Find(session_id);
-    if (call.session == nullptr) {
-      call.Reply(-ESTALE);
-      return;
-    }
+  const auto* handler = std::ranges::find(kHandlers, selector.op, &Handler::op);
+  if (!well_formed || handler == kHandlers.end() || verbs_ioctl != (selector.op == Op::kSealed)) {
+    return call.Reply(member.recorder.Refuse(call, DirectCall(), {"ioctl", {{"fd", call.fd}}}));
   }
-  const bool refuse = stuck && handler->when_stuck == WhenStuck::kRefuse;
-  if (handler->once != nullptr) {
-    RunOnce(refuse ? RefuseAsStuck : handler->once, sandbox, call, sequence);
-  } else if (refuse) {
-    call.Reply(RefuseAsStuck(sandbox, call));
-  } else {
-    handler->repeatable(sandbox, call);
-  }
+  if (handler->session == SessionUse::kRequired)
+    call.session = member.common.sessions.Find(session_id);
+  DispatchOp(member, *handler, call, sequence, stuck);
 }
 
 }  // namespace
 
-bool Serve(Sandbox& sandbox, const std::shared_ptr<const Listener>& listener,
+bool Serve(const std::shared_ptr<Member>& member, const std::shared_ptr<const Listener>& listener,
            std::function<void()> hung_up) {
   const auto workers = std::make_shared<Workers>(
-      listener, [&sandbox, listener](const seccomp_notif& call, bool stuck) {
-        Dispatch(sandbox, listener, call, stuck);
+      listener, [member, listener](const seccomp_notif& call, bool stuck) {
+        Dispatch(member, listener, call, stuck);
       });
-  return sandbox.loop.Once(listener->fd(), 0,
-                           [workers, hung_up = std::move(hung_up)] {
-                             hung_up();
-                             workers->Stop();
-                           }) != 0 &&
+  return member->common.loop.Once(listener->fd(), 0,
+                                  [workers, hung_up = std::move(hung_up)] {
+                                    hung_up();
+                                    workers->Stop();
+                                  }) != 0 &&
          workers->Start();
 }
 

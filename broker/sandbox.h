@@ -1,52 +1,56 @@
-// All the state of one broker, and which part of it each service is given. Nothing below this
-// folder sees the whole.
+// All the state of one broker.
 #pragma once
 
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
-#include "audit/auditor.h"
-#include "base/event_loop.h"
-#include "broker/core/config.h"
-#include "broker/core/own_rulesets.h"
-#include "broker/core/sessions.h"
-#include "broker/ledger/ledger.h"
-#include "broker/serve/cm.h"
-#include "broker/serve/netlink.h"
-#include "broker/serve/nodes.h"
-#include "broker/serve/verbs.h"
+#include "broker/member.h"
 
 namespace rdmashim::broker {
 
-struct Sandbox {
-  Sandbox(std::string id, Config settled, std::optional<audit::Destination> log)
-      : config(std::move(settled)),
-        auditor(std::move(id), config.policy_hash, std::move(log),
-                config.layers().settings().audit_all()) {}
+// Thread-safe. It must last until the broker exits.
+class Sandbox {
+ public:
+  // `owner` has the fields that say whose it is, such as job and user. The engine gave them.
+  Sandbox(std::string id, Config first, std::optional<audit::Destination> log,
+          const Json& owner = Json::object());
 
-  // Leaves nothing behind that the broker's death would lose or strand.
-  void Finish() {
-    config.spare_folders.Remove();
-    auditor.Flush();
+  [[nodiscard]] const std::string& id() const { return id_; }
+  [[nodiscard]] Common& common() { return common_; }
+  // Its layers and its owner are the sandbox's.
+  [[nodiscard]] const std::shared_ptr<Member>& first() const { return first_; }
+
+  // 0 until one has begun.
+  [[nodiscard]] pid_t first_process() const { return first_process_; }
+  void NoteProcess(pid_t process) {
+    pid_t none = 0;
+    first_process_.compare_exchange_strong(none, process);
   }
 
-  const Config config;
-  audit::Auditor auditor;
-  EventLoop loop;
-  Ledger ledger{config.layers(), config.collects_all_needs()};
-  Sessions sessions{loop};
-  OwnRulesets own_rulesets;
+  // It lasts as long as it is held.
+  std::shared_ptr<Member> Add(Config config, std::optional<audit::Destination> log,
+                              const Json& owner);
+  std::vector<std::shared_ptr<Member>> Members();
 
-  const NeedsContext needs_context{config.layers(), config.rules, config.grant.rdma,
-                                   config.collects_all_needs()};
-  const Quota quota{config.layers(), ledger, sessions, config.collects_all_needs()};
-  const Recorder recorder{config, auditor};
+  // Auditor::AddSummaryTo, over all the members that it has had.
+  Json Summary();
+  // Member::Finish, for each.
+  void Finish();
 
-  const VerbsService verbs{needs_context, quota, ledger, recorder};
-  CmService cm{needs_context, sessions, recorder};
-  const NodeService nodes{config, sessions, own_rulesets, ledger, loop, recorder};
-  BareNetlink bare_netlink{config.first_netlink_fd, recorder};
-  NetlinkService netlink{config, sessions, bare_netlink, recorder};
+ private:
+  const std::string id_;
+  Common common_;
+  std::atomic<pid_t> first_process_ = 0;
+
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Member>> members_;
+  std::vector<std::shared_ptr<audit::Auditor>> auditors_;  // until their summaries are in `ended_`
+  Json ended_ = audit::Auditor::EmptySummary();
+
+  const std::shared_ptr<Member> first_;
 };
 
 }  // namespace rdmashim::broker

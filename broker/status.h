@@ -7,9 +7,9 @@
 
 namespace rdmashim::broker {
 
-struct Sandbox;
+class Sandbox;
 
-// Answers each client of `server`, from audit::ListenForStatus, that is root or the broker's user.
-void ServeStatus(Sandbox& sandbox, UniqueFd server, pid_t first_process);
+// `server` is from audit::ListenForStatus. Root and `user` may ask.
+void ServeStatus(Sandbox& sandbox, UniqueFd server, uid_t user = geteuid());
 
 }  // namespace rdmashim::broker

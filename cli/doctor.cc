@@ -17,6 +17,7 @@
 #include "base/printable.h"
 #include "base/program.h"
 #include "broker/ledger/uverbs.h"
+#include "cli/findings.h"
 #include "cli/reports.h"
 #include "host/gpus.h"
 #include "host/installation.h"
@@ -36,37 +37,7 @@ namespace {
 
 using absl::StrCat;
 
-enum class State : uint8_t { kOk, kWarn, kFail };
 constexpr std::array<const char*, 3> kStates = {"ok", "warn", "fail"};
-
-struct Finding {
-  std::string name;
-  State state;
-  std::string text;
-  std::string remedy{};
-};
-
-class Findings {
- public:
-  void Holds(const std::string& name, const std::string& text) {
-    all.push_back({name, State::kOk, text});
-  }
-
-  // One or the other.
-  void Add(bool holds, const std::string& good, const Finding& bad) {
-    all.push_back(holds ? Finding{bad.name, State::kOk, good} : bad);
-  }
-
-  // The status's message has the cause and then, after a semicolon, the remedy.
-  void Add(const absl::Status& status, const std::string& good, const std::string& name,
-           State state) {
-    const std::string message(status.message());
-    Add(status.ok(), good,
-        {name, state, message.substr(0, message.find(';')), message.substr(message.find(';') + 1)});
-  }
-
-  std::vector<Finding> all;
-};
 
 void CheckKernel(Findings& findings) {
   findings.Add(sandbox::CheckHost(), "it has all that rdmashim needs", "kernel", State::kFail);
@@ -256,7 +227,8 @@ void CheckProgram(const std::string& name, Findings& findings) {
 
 int Doctor(const std::string& program, Output output) {
   Findings findings;
-  for (const auto check : {CheckKernel, CheckSetUp, CheckMounts, CheckRdma, CheckNvidia})
+  for (const auto check :
+       {CheckKernel, CheckSetUp, CheckMounts, CheckRdma, CheckNvidia, CheckEngines})
     check(findings);
   if (!program.empty()) CheckProgram(program, findings);
   Json checks = Json::array();

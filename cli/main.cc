@@ -9,6 +9,7 @@
 #include "cli/run.h"
 #include "policy/values.h"
 #include "sandbox/enter.h"
+#include "slurm/commands.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -58,6 +59,7 @@ struct Arguments {
   std::string file;
   std::string against;
   std::string sysfs_root;
+  std::string name;
   Output output = Output::kText;
   int channel = -1;
 };
@@ -110,11 +112,23 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
       ->type_name("PROGRAM");
   AddJson(doctor, given.output);
 
-  // What the shim and `run` start. It is no part of the interface.
+  CLI::App& addresses =
+      *app.add_subcommand("addresses", "Print this node's line for /etc/rdmashim/hosts");
+  addresses.add_option("--name", given.name, "The node's name; by default the short host name")
+      ->type_name("NAME");
+  AddJson(addresses, given.output);
+}
+
+// These are no part of the interface.
+void AddHiddenSubcommands(CLI::App& app, Arguments& given) {
+  // What the shim and `run` start.
   CLI::App& daemon = *app.add_subcommand("broker")->group("");
   AddSandboxOptions(daemon, given.options);
   daemon.add_option("--learn", given.options.learn);
   daemon.add_option("channel", given.channel)->required();
+
+  // What the Slurm plug-in runs.
+  AddCommand(*app.add_subcommand("slurm")->group(""), given.command);
 }
 
 int Perform(const CLI::App& subcommand, Arguments& given) {
@@ -123,6 +137,8 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   if (name == "check") return Check({given.file, given.tenants}, given.against, given.output);
   if (name == "learn") return Learn(given.file, given.accept, given.command);
   if (name == "status") return Status(given.output);
+  if (name == "addresses") return Addresses(given.name, given.output);
+  if (name == "slurm") return slurm::Perform(given.command);
   if (name == "doctor") return Doctor(given.file, given.output);
   if (name == "topo") {
     // A sandbox has applied its own policy already, and the file may since have moved.
@@ -146,6 +162,7 @@ int Main(int argc, char** argv) {
   Arguments given;
   if (const char* policy = getenv("RDMASHIM_POLICY")) given.options.policy = policy;
   AddSubcommands(app, given);
+  AddHiddenSubcommands(app, given);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -20,6 +20,9 @@ int Topo(const broker::Options& options, const std::string& capture, Output outp
 // `rdmashim doctor`. `program` may be empty. 1 means that a check failed.
 int Doctor(const std::string& program, Output output);
 
+// `rdmashim addresses`. An empty name stands for the host's.
+int Addresses(std::string name, Output output);
+
 // `rdmashim status`.
 int Status(Output output);
 

@@ -18,26 +18,20 @@ namespace {
 
 bool Enter(const std::string& self, const broker::Options& options, sandbox::Named named,
            verbs::Text& error) {
-  if (sandbox::IsConfined()) {
-    if (options.narrowing.devices.empty() && options.narrowing.gpus.empty()) {
-      UniqueFd view;
-      return sandbox::JoinSandbox(options.policy.empty() ? nullptr : options.policy.c_str(), named,
-                                  view, error);
-    }
-    error.Add(
-        "already in a sandbox, whose devices cannot be changed; leave --device and --gpu out to "
-        "join it, or start outside it");
-    return false;
-  }
   std::vector<const char*> arguments;
-  if (!options.policy.empty()) arguments = {"--policy", options.policy.c_str()};
-  if (!options.learn.empty()) arguments.insert(arguments.end(), {"--learn", options.learn.c_str()});
   for (const std::string& device : options.narrowing.devices) {
     arguments.insert(arguments.end(), {"--device", device.c_str()});
   }
   for (const std::string& gpu : options.narrowing.gpus) {
     arguments.insert(arguments.end(), {"--gpu", gpu.c_str()});
   }
+  const char* const policy = options.policy.empty() ? nullptr : options.policy.c_str();
+  if (UniqueFd view; sandbox::IsConfined()) {
+    return sandbox::JoinSandbox(policy, named, view, error) &&
+           (arguments.empty() || sandbox::NarrowDevices(arguments, error));
+  }
+  if (policy != nullptr) arguments.insert(arguments.begin(), {"--policy", policy});
+  if (!options.learn.empty()) arguments.insert(arguments.end(), {"--learn", options.learn.c_str()});
   return sandbox::EnterNewSandbox(self.c_str(), arguments, getenv("RDMASHIM_LOG"), error);
 }
 
@@ -81,9 +75,10 @@ int Run(broker::Options options, sandbox::Named policy_named,
   const char* preloaded = getenv("LD_PRELOAD");
   const bool others = preloaded != nullptr && *preloaded != '\0';
   setenv("LD_PRELOAD", (others ? absl::StrCat(preloaded, ":", library) : library).c_str(), 1);
-  if (joins) {
+  if (joins && policy_named == sandbox::Named::kAnew &&
+      !sandbox::ObeysPolicyAt(options.policy.c_str())) {
     // Its descendants would otherwise read this file again, which may be a pipe or be gone.
-    if (policy_named == sandbox::Named::kAnew) unsetenv("RDMASHIM_POLICY");
+    unsetenv("RDMASHIM_POLICY");
   } else if (!options.policy.empty()) {
     setenv("RDMASHIM_POLICY", options.policy.c_str(), 1);
   }

@@ -2,7 +2,7 @@
 set(no_cxx_runtime -fno-exceptions -fno-rtti -fno-threadsafe-statics -fasynchronous-unwind-tables
                    -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS)
 
-# Makes the library rdmashim_FOLDER from a folder's sources, but for its main.cc. See folders.cmake.
+# Makes the library rdmashim_FOLDER from a folder's sources, but for each main.cc. See folders.cmake.
 function(add_folder folder)
   cmake_parse_arguments(PARSE_ARGV 1 row USES_ALL_ABOVE "" "USES;ALLOCATION_FREE")
   if(row_USES_ALL_ABOVE)
@@ -14,7 +14,7 @@ function(add_folder folder)
   string(REPLACE / _ target rdmashim_${folder})
 
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  list(FILTER sources EXCLUDE REGEX "[/_]main\\.cc$")
   if(NOT sources)
     add_library(${target} INTERFACE)
     return()

@@ -1,12 +1,12 @@
 # The layout. Each folder is one static library, and may include only itself and what it USES.
 # `./dev lint` reads these rows to check that; docs/architecture.md says what each folder is for.
 #
-# ALLOCATION_FREE names the files, without .h or .cc, that libshim may use. They are compiled without
-# the C++ runtime, and may include only each other.
+# ALLOCATION_FREE names the files, without .h or .cc, that libshim and Slurm's modules may use. They
+# are compiled without the C++ runtime, and may include only each other.
 
 add_folder(base
   ALLOCATION_FREE capabilities exit_status fd_passing fingerprint limits log_level path proc_folder
-                  program result signals spawn subreaper unique_fd)
+                  program result signals spawn subreaper unique_fd unix_socket)
 add_folder(protocol
   ALLOCATION_FREE call handshake mailbox netlink_socket window)
 add_folder(verbs
@@ -32,4 +32,6 @@ add_folder(broker/stages USES_ALL_ABOVE)
 add_folder(broker/serve USES_ALL_ABOVE)
 add_folder(broker USES_ALL_ABOVE)
 add_folder(oci USES_ALL_ABOVE)
+add_folder(slurm USES_ALL_ABOVE
+  ALLOCATION_FREE messages pam_main spank_main task)
 add_folder(cli USES_ALL_ABOVE)

@@ -58,6 +58,12 @@ bool Grant::IsMissingFromSpec(dev_t number) const {
   return nodes && std::ranges::count(*nodes, number, &host::HostNode::number) == 0;
 }
 
+std::string Grant::SourceOf(const std::string& path) const {
+  if (!nodes) return path;
+  const auto found = std::ranges::find(*nodes, path, &host::HostNode::path);
+  return found == nodes->end() ? path : found->source();
+}
+
 NodeState Grant::StateOf(dev_t number) const {
   const auto state = [](bool hidden) { return hidden ? NodeState::kHidden : NodeState::kShown; };
   if (IsMissingFromSpec(number)) return NodeState::kUnknown;

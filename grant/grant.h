@@ -20,7 +20,8 @@ namespace rdmashim::grant {
 struct Narrowing {
   std::vector<std::string> devices{};  // --device
   std::vector<std::string> gpus{};     // --gpu
-  // For a container: the nodes in its spec. It has no others, in audit mode either.
+  // For a container, the nodes in its spec, and for a task, those that Slurm allocated. It has no
+  // others, in audit mode either.
   std::optional<std::vector<host::HostNode>> nodes{};
 };
 
@@ -48,6 +49,9 @@ struct Grant {
 
   // Whether this is a container whose spec lacks the node.
   [[nodiscard]] bool IsMissingFromSpec(dev_t number) const;
+
+  // Where the host has the node that the sandbox has at `path`.
+  [[nodiscard]] std::string SourceOf(const std::string& path) const;
 
   [[nodiscard]] NodeState StateOf(dev_t number) const;
 

@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 
+#include "base/files.h"
 #include "host/mounts.h"
 
 namespace rdmashim::host {
@@ -20,6 +21,24 @@ std::optional<fs::path> Rebase(const fs::path& path, const fs::path& from, const
   const fs::path rest = path.lexically_relative(from);
   if (rest.empty() || *rest.begin() == "..") return std::nullopt;
   return rest == "." ? to : to / rest;
+}
+
+void AddNodesBelow(const std::string& root, std::vector<HostNode>& nodes) {
+  for (const std::string folder : {kNodeFolders[0], "/dev", kNodeFolders[1], kNodeFolders[2]}) {
+    // A privileged container has a stale copy of every node that the host had when it began.
+    if (!root.empty() && folder == kNodeFolder) continue;
+    for (const std::string& name : ListFolder(root + folder)) {
+      if (folder == "/dev" && !name.starts_with("nvidia") && name != "gdrdrv") continue;
+      const std::string path = fs::path(folder) / name;
+      struct stat status {};
+      if (lstat((root + path).c_str(), &status) != 0 || !S_ISCHR(status.st_mode) ||
+          std::ranges::count(nodes, path, &HostNode::path) != 0) {
+        continue;
+      }
+      nodes.push_back(
+          {path, status.st_rdev, status.st_mode & 0666, status.st_uid, status.st_gid, root});
+    }
+  }
 }
 
 }  // namespace
@@ -53,26 +72,23 @@ std::vector<std::string> NodePaths(const std::string& mountinfo) {
       if (Rebase(mount.root, folder, "/")) paths.insert(mount.point);
     }
   }
+  if (const fs::path driver = NvidiaDriverRoot() + "/dev";
+      std::ranges::count(mounts, driver, &Mount::point) != 0) {
+    paths.insert(driver / "*");
+    for (const fs::path folder : kNodeFolders) paths.insert(driver / folder.filename());
+  }
   return {paths.begin(), paths.end()};
+}
+
+std::string NvidiaDriverRoot() {
+  const std::string named = ReadSetting("/etc/rdmashim/nvidia-driver-root");
+  return named.empty() ? "/run/nvidia/driver" : named;
 }
 
 std::vector<HostNode> HostNodes() {
   std::vector<HostNode> nodes;
-  for (const std::string folder : {kNodeFolders[0], "/dev", kNodeFolders[1], kNodeFolders[2]}) {
-    std::set<std::string> paths;
-    std::error_code error;
-    for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
-      const std::string& path = it->path().native();
-      if (folder != "/dev" || path.starts_with("/dev/nvidia") || path == "/dev/gdrdrv") {
-        paths.insert(path);
-      }
-    }
-    for (const std::string& path : paths) {
-      struct stat status {};
-      if (lstat(path.c_str(), &status) != 0 || !S_ISCHR(status.st_mode)) continue;
-      nodes.push_back({path, status.st_rdev, status.st_mode & 0666, status.st_uid, status.st_gid});
-    }
-  }
+  AddNodesBelow("", nodes);
+  AddNodesBelow(NvidiaDriverRoot(), nodes);
   return nodes;
 }
 

@@ -15,6 +15,10 @@ inline constexpr const char* kNodeFolder = "/dev/infiniband";
 inline constexpr std::array<const char*, 3> kNodeFolders = {kNodeFolder, "/dev/nvidia-caps",
                                                             "/dev/nvidia-caps-imex-channels"};
 
+// Where NVIDIA's GPU Operator mounts its driver's container: the first line of
+// /etc/rdmashim/nvidia-driver-root, or the Operator's default.
+std::string NvidiaDriverRoot();
+
 // Every path at which a mount in `mountinfo` shows a node folder or a part of it. A chroot with
 // its own mount of /dev is such a place, and Landlock would let it through under its parent's rule.
 // A last name of "*" stands for whichever guarded nodes are in that folder.
@@ -26,9 +30,13 @@ struct HostNode {
   mode_t mode;
   uid_t user;
   gid_t group;
+  std::string root{};  // on the host it is at root + path
+
+  [[nodiscard]] std::string source() const { return root + path; }
 };
 
-// The RDMA and NVIDIA nodes in /dev, sorted by folder and name.
+// The RDMA and NVIDIA nodes in /dev, sorted by folder and name, and then those that are only in the
+// /dev of NvidiaDriverRoot.
 std::vector<HostNode> HostNodes();
 
 }  // namespace rdmashim::host

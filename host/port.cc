@@ -49,21 +49,41 @@ std::optional<uint16_t> Port::PkeyAt(unsigned index) const {
   return ReadHex(absl::StrCat("pkeys/", index));
 }
 
-bool Port::HasGid(const Gid& gid) const {
+template <typename Visitor>
+bool Port::AnyGid(Visitor visit) const {
   // A table has up to a thousand slots, and the kernel fills the lowest free one.
   constexpr unsigned kLongestGap = 64;
   for (unsigned index = 0, gap = 0; gap < kLongestGap; ++index) {
     const std::optional<Gid> found = GidAt(index);
-    if (found == gid) return true;
+    if (found && visit(*found)) return true;
     gap = found ? 0 : gap + 1;
   }
   return false;
 }
 
-bool Port::HasLid(uint16_t lid) const {
+bool Port::HasGid(const Gid& gid) const {
+  return AnyGid([&](const Gid& one) { return one == gid; });
+}
+
+std::vector<Port::Gid> Port::Gids() const {
+  std::vector<Gid> gids;
+  AnyGid([&](const Gid& one) {
+    gids.push_back(one);
+    return false;
+  });
+  return gids;
+}
+
+std::optional<std::pair<uint32_t, uint32_t>> Port::Lids() const {
   const uint32_t base = ReadHex("lid").value_or(0);
-  const uint32_t low_bits = ReadHex("lid_mask_count").value_or(0) % 8;
-  return base != 0 && base >> low_bits == uint32_t{lid} >> low_bits;
+  const uint32_t low_bits = (1U << ReadHex("lid_mask_count").value_or(0) % 8) - 1;
+  if (base == 0) return std::nullopt;
+  return std::pair(base & ~low_bits, base | low_bits);
+}
+
+bool Port::HasLid(uint16_t lid) const {
+  const auto lids = Lids();
+  return lids && lids->first <= lid && lid <= lids->second;
 }
 
 }  // namespace rdmashim::host

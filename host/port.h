@@ -28,7 +28,13 @@ class Port {
   [[nodiscard]] bool HasGid(const Gid& gid) const;
   [[nodiscard]] bool HasLid(uint16_t lid) const;
 
+  [[nodiscard]] std::vector<Gid> Gids() const;
+  // The first and the last.
+  [[nodiscard]] std::optional<std::pair<uint32_t, uint32_t>> Lids() const;
+
  private:
+  template <typename Visitor>
+  bool AnyGid(Visitor visit) const;
   [[nodiscard]] std::optional<uint32_t> ReadHex(const std::string& name) const;
 
   std::string folder_;

@@ -3,7 +3,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <sys/stat.h>
+#include "libshim/channel.h"
 #include "libshim/next.h"
+#include "libshim/result.h"
 #include "libshim/visibility.h"
 
 namespace rdmashim::shim {
@@ -17,6 +20,21 @@ int KernelStat(int folder, const char* path, void* buffer, int flags) {
 // Given some room, EINVAL says that the path is no link.
 ssize_t UnlessHiddenLink(ssize_t result, int folder, const char* path, size_t room) {
   return UnlessHidden(result, folder, path, static_cast<int>(room) > 0 ? EINVAL : 0);
+}
+
+// A device cgroup says EPERM once the node's mode has allowed the access. UCX would then pass over
+// a device that the broker would open for it.
+int AsTheBrokerOpens(int result, int folder, const char* path) {
+  if (result == 0 || errno != EPERM) [[likely]] {
+    return UnlessHidden(result, folder, path);
+  }
+  struct stat status {};
+  const bool node =
+      Syscall(SYS_newfstatat, folder, path, &status, 0) == 0 && S_ISCHR(status.st_mode);
+  const Result known =
+      node ? Call{.op = protocol::Op::kLookupNode, .operand = status.st_rdev}.Ask() : -ENODEV;
+  errno = known == -ENOENT ? ENOENT : EPERM;
+  return known == 0 ? 0 : -1;
 }
 
 }  // namespace
@@ -60,11 +78,6 @@ RDMASHIM_WRAP_STAT_AT(fstatat64, __fxstatat64)
 // clang-format off
 RDMASHIM_WRAP_QUERY(int, statx, at, (int at, const char* path, int flags, unsigned mask, void* to),
                     (at, path, flags, mask, to))
-RDMASHIM_WRAP_QUERY(int, access, AT_FDCWD, (const char* path, int mode), (path, mode))
-RDMASHIM_WRAP_QUERY(int, eaccess, AT_FDCWD, (const char* path, int mode), (path, mode))
-RDMASHIM_WRAP_QUERY(int, euidaccess, AT_FDCWD, (const char* path, int mode), (path, mode))
-RDMASHIM_WRAP_QUERY(int, faccessat, at, (int at, const char* path, int mode, int flags),
-                    (at, path, mode, flags))
 RDMASHIM_WRAP_QUERY(int, statfs, AT_FDCWD, (const char* path, void* to), (path, to))
 RDMASHIM_WRAP_QUERY(int, statfs64, AT_FDCWD, (const char* path, void* to), (path, to))
 RDMASHIM_WRAP_QUERY(int, statvfs, AT_FDCWD, (const char* path, void* to), (path, to))
@@ -78,6 +91,22 @@ RDMASHIM_WRAP_QUERY(ssize_t, listxattr, AT_FDCWD, (const char* path, char* to, s
 RDMASHIM_WRAP_QUERY(ssize_t, llistxattr, AT_FDCWD, (const char* path, char* to, size_t size),
                     (path, to, size))
 // clang-format on
+
+RDMASHIM_WRAP(int, access, (const char* path, int mode)) {
+  return AsTheBrokerOpens(real_access(path, mode), AT_FDCWD, path);
+}
+
+RDMASHIM_WRAP(int, eaccess, (const char* path, int mode)) {
+  return AsTheBrokerOpens(real_eaccess(path, mode), AT_FDCWD, path);
+}
+
+RDMASHIM_WRAP(int, euidaccess, (const char* path, int mode)) {
+  return AsTheBrokerOpens(real_euidaccess(path, mode), AT_FDCWD, path);
+}
+
+RDMASHIM_WRAP(int, faccessat, (int at, const char* path, int mode, int flags)) {
+  return AsTheBrokerOpens(real_faccessat(at, path, mode, flags), at, path);
+}
 
 RDMASHIM_WRAP(ssize_t, readlink, (const char* path, char* to, size_t size)) {
   return UnlessHiddenLink(real_readlink(path, to, size), AT_FDCWD, path, size);

@@ -1,10 +1,7 @@
 #include "oci/create.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
-#include <sys/xattr.h>
 
 #include <filesystem>
 
@@ -12,10 +9,12 @@
 #include "absl/strings/str_cat.h"
 #include "audit/log.h"
 #include "base/capabilities.h"
+#include "base/json_message.h"
 #include "base/log.h"
 #include "host/installation.h"
+#include "oci/bundle.h"
 #include "oci/daemon.h"
-#include "oci/preload_file.h"
+#include "oci/owner.h"
 #include "oci/spec.h"
 #include "oci/state.h"
 
@@ -47,129 +46,167 @@ absl::Status CheckImage(const std::string& root) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<policy::PolicyFiles> PolicyOf(const OciSpec& spec) {
-  const absl::StatusOr<std::string> name = spec.PolicyName();
-  if (!name.ok()) return name.status();
-  return policy::LoadPolicy(
-      {name->empty() ? "" : absl::StrCat("/etc/rdmashim/policies/", *name, ".toml")});
-}
-
 // The runtime's standard streams become the container's, unless that gets a terminal. The engine
 // then reads them to their end, and would wait for the broker.
-absl::StatusOr<std::optional<audit::Destination>> OpenLog(const policy::Policy& policy,
-                                                          const OciSpec& spec) {
-  if (spec.HasTerminal() && audit::Destination::IsInherited(policy.audit_file())) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "audit.file cannot be ", policy.audit_file(),
-        " for a container with a terminal; start it without one, or log to a file or to syslog"));
-  }
-  return audit::OpenAuditLog(policy);
+absl::Status CheckLog(const std::string& file, const OciSpec& spec) {
+  if (!spec.HasTerminal() || !audit::Destination::IsInherited(file)) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "audit.file cannot be ", file,
+      " for a container with a terminal; start it without one, or log to a file or to syslog"));
 }
 
-// Libraries find their devices by stat. These are the real numbers in a mount where none opens.
-absl::Status AddInertNodes(const std::string& folder, const std::vector<host::HostNode>& nodes,
-                           OciSpec& spec) {
-  for (const host::HostNode& node : nodes) {
-    const std::string file = absl::StrCat(folder, "/node-", node.number);
-    if (mknod(file.c_str(), S_IFCHR, node.number) != 0 ||
-        chown(file.c_str(), node.user, node.group) != 0 || chmod(file.c_str(), node.mode) != 0) {
-      return absl::ErrnoToStatus(errno, "cannot make " + file);
-    }
-    spec.AddMount(file, node.path);
-  }
-  return absl::OkStatus();
-}
+// A container that is being made.
+struct Creation {
+  OciSpec& spec;
+  bool has_devices;
+  std::vector<std::string> tenants;
+  Description description;
+  UniqueFd lock{};
+};
 
-std::vector<std::string> HiddenFolders(const broker::Config& config) {
-  std::vector<std::string> folders = config.hidden_functions;
-  for (const grant::GrantedDevice& device : config.grant.rdma.initial()) {
-    if (device.hidden) {
-      folders.push_back(Canonical(device.folder));
-    }
-  }
-  std::erase(folders, "");
-  return folders;
-}
+absl::Status StartOwnBroker(Creation& made, bool for_pod) {
+  const Description& described = made.description;
+  absl::StatusOr<policy::PolicyFiles> policy = policy::LoadPolicy({.tenants = made.tenants});
+  if (policy.ok()) policy = described.WithPolicies(*std::move(policy));
+  if (!policy.ok()) return policy.status();
+  const broker::Options options = {.narrowing = {.nodes = described.nodes}, .shared = for_pod};
+  const absl::StatusOr<broker::Config> config = broker::Configure(*policy, options);
+  if (!config.ok()) return config.status();
+  for (const std::string& warning : config->warnings) Log(LogLevel::kInfo, warning);
+  const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementFor(*config);
+  if (!confinement.ok()) return confinement.status();
+  const policy::Policy& settings = policy->layers.settings();
+  if (absl::Status status = CheckLog(settings.audit_file(), made.spec); !status.ok()) return status;
+  absl::StatusOr<std::optional<audit::Destination>> log = audit::OpenAuditLog(settings);
+  if (!log.ok()) return log.status();
 
-// The engine's bundle is left as it is. The shim is copied, so that an upgrade does not touch it.
-absl::Status WriteBundle(const std::string& folder, const broker::Config& config,
-                         std::vector<host::HostNode> nodes, OciSpec& spec) {
   const absl::StatusOr<host::Installation> files = host::FindInstallation();
   if (!files.ok()) return files.status();
-  const std::string shim = folder + "/librdmashim.so";
-  fs::copy_file(files->library, shim);
-  fs::permissions(shim, fs::perms(0555));
-  spec.RemoveDevices({host::HostNodes(), config.guarded});
-  // /run is often noexec, which a user namespace cannot undo. A mount keeps its file too, if an
-  // upgrade replaces it and does not write into it.
-  spec.AddMount(spec.HasUserNamespace() ? files->library : shim, protocol::kShimInContainer);
-  spec.Preload();
-  if (absl::Status status = AddPreloadFile(folder, spec); !status.ok()) return status;
-  spec.HideInSys(HiddenFolders(config));
-  spec.AddHook({files->command, kHookSubcommand, folder});
-  std::erase_if(nodes,
-                [&](const host::HostNode& node) { return config.LookUpNode(node.number) != 0; });
-  if (absl::Status status = AddInertNodes(folder, nodes, spec); !status.ok()) return status;
-  if (const std::string label = spec.MountLabel(); !label.empty()) {
-    for (const fs::path& file : fs::recursive_directory_iterator(folder)) {
-      lsetxattr(file.c_str(), "security.selinux", label.c_str(), label.size() + 1, 0);
-    }
-  }
-  return WriteJson(folder + "/config.json", spec.json());
-}
+  BundlePlan plan = BundlePlan::For(*config);
+  plan.command = files->command;
+  plan.shim = plan.installed_shim = files->library;
+  if (absl::Status status = WriteBundle(described.folder, plan, made.has_devices, made.spec);
+      !status.ok())
+    return status;
+  UniqueFd server = ContainerSocket(described.folder, SocketEnd::kListening);
+  if (!server) return absl::ErrnoToStatus(errno, "cannot listen in " + described.folder);
 
-// Forks twice, as this process becomes the runtime, which must not find the broker as its child.
-absl::Status StartBroker(Container container) {
+  // Twice, as this process becomes the runtime, which must not find the broker as its child.
   const pid_t child = fork();
   if (child == 0) {
-    if (fork() == 0) RunContainerDaemon(std::move(container));
+    if (fork() == 0) {
+      RunContainerDaemon(
+          {described, std::move(made.lock), std::move(server), *confinement},
+          {*policy, options, for_pod ? broker::kCommandCapabilities : made.spec.Capabilities(),
+           files->library, *std::move(log)});
+    }
     _exit(0);
   }
   if (child < 0) return absl::ErrnoToStatus(errno, "cannot start the broker");
   waitpid(child, nullptr, 0);
-  return absl::OkStatus();
+  return JoinContainer(ContainerSocket(described.folder, SocketEnd::kConnected));
 }
 
-absl::Status Confine(RuntimeLine& line, OciSpec& spec, const std::vector<host::HostNode>& nodes) {
-  const absl::StatusOr<policy::PolicyFiles> policy = PolicyOf(spec);
-  if (!policy.ok()) return policy.status();
-  broker::Options options = {.narrowing = {.nodes = nodes}};
-  const absl::StatusOr<broker::Config> config = broker::Configure(*policy, options);
-  if (!config.ok()) return config.status();
-  for (const std::string& warning : config->warnings) {
-    Log(LogLevel::kInfo, warning);
+// See Kind::kAdd.
+absl::Status AddToPod(Creation& made, const UniqueFd& pod) {
+  const ContainerRequest request = {ContainerRequest::Kind::kAdd};
+  UniqueFd none;
+  const bool sent = SendWithFd(pod.get(), &request, sizeof request, -1) &&
+                    SendJson(pod, nlohmann::json(made.description), made.lock.get());
+  const nlohmann::json reply = sent ? ReceiveJson(pod, none) : Json();
+  if (!reply.is_object()) {
+    return absl::UnavailableError("the pod's broker has died; delete the pod, and start it again");
   }
-  const absl::StatusOr<protocol::Confinement> confinement =
-      sandbox::MakeConfinement(config->guarded, broker::FilterFor(*config, 0), false);
-  if (!confinement.ok()) return confinement.status();
+  if (reply.contains("error"))
+    return absl::FailedPreconditionError(reply["error"].get<std::string>());
+  const std::string log = reply.at("audit_file");
+  absl::Status status = CheckLog(log, made.spec);
+  if (status.ok()) status = MarkAsInPod(made.description.folder);
+  if (status.ok())
+    status = WriteBundle(made.description.folder, reply.at("plan"), made.has_devices, made.spec);
+  if (!status.ok()) return status;
+  if (audit::Destination::IsInherited(log)) {
+    const absl::StatusOr<audit::Destination> stream = audit::Destination::Open(log);
+    if (!stream.ok()) return stream.status();
+    SendWithFd(pod.get(), "", 1, stream->fd());
+  }
+  return JoinContainer(pod);
+}
 
-  absl::StatusOr<std::optional<audit::Destination>> log = OpenLog(policy->layers.settings(), spec);
-  if (!log.ok()) return log.status();
+absl::Status Confine(RuntimeLine& line, const Owner& owner, Creation& made) {
+  const std::string root = line.Last({"root"});
+  // A pod that began under an earlier release has no broker, and each container gets its own.
+  const std::string pod = owner.pod_id == line.id() ? "" : FolderOfPod(owner.pod_id, root);
+  const UniqueFd link = pod.empty() ? UniqueFd() : ContainerSocket(pod, SocketEnd::kConnected);
+  if (link) BecomeBuildOf(PeerOf(link.get()).pid, line);
 
-  UniqueFd lock;
-  const absl::StatusOr<std::string> folder = MakeStateFolder(line.id(), line.Last({"root"}), lock);
+  const absl::StatusOr<std::string> folder = MakeStateFolder(line.id(), root, made.lock);
   if (!folder.ok()) return folder.status();
   absl::Cleanup remove = [&] {
     std::error_code ignored;
     fs::remove_all(*folder, ignored);
   };
-  absl::Status status = WriteBundle(*folder, *config, nodes, spec);
-  UniqueFd server = ContainerSocket(*folder, SocketEnd::kListening);
-  if (status.ok() && !server) status = absl::ErrnoToStatus(errno, "cannot listen in " + *folder);
-  if (status.ok()) {
-    // A runtime runs poststop hooks in the bundle, at `delete`.
-    status = StartBroker({*folder, spec.HasPoststopHooks() && line.subcommand() == "create",
-                          std::move(lock), std::move(server), *policy, options, *confinement,
-                          spec.Capabilities(), *std::move(log)});
-  }
-  if (status.ok()) {
-    status = JoinContainer(ContainerSocket(*folder, SocketEnd::kConnected));
-  }
+  made.description.folder = *folder;
+  absl::Status status =
+      pod.empty() ? StartOwnBroker(made, owner.pod_id == line.id()) : AddToPod(made, link);
   if (!status.ok()) return status;
   std::move(remove).Cancel();
   line.Remove({"bundle", "b", "config"});
   line.Add("bundle", *folder);
   return absl::OkStatus();
+}
+
+absl::Status CheckLine(const RuntimeLine& line) {
+  if (line.subcommand() == "restore" || !line.Values({"f"}).empty()) {
+    return absl::FailedPreconditionError(
+        "cannot confine a container that is restored or named by -f; use create or run, and "
+        "--config");
+  }
+  if (geteuid() != 0 || (EffectiveCapabilities() & CapabilityBit(CAP_SYS_ADMIN)) == 0) {
+    return absl::FailedPreconditionError(
+        "cannot confine a rootless container, which has no device cgroup; run the engine as "
+        "root, or make `rdmashim run --` the entrypoint");
+  }
+  if (std::ranges::count(line.policies(), "") != 0) {
+    return absl::InvalidArgumentError("--rdmashim-policy is empty; give it a policy's name");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Prepare(RuntimeLine& line, OciSpec& spec) {
+  const std::string runtime = RealRuntime();
+  if (!IsPlainRuntime(runtime) && spec.AsksForGpus()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("cannot confine this container: it asks for GPUs, which ", runtime,
+                     " could add after rdmashim has looked; have NVIDIA's runtime call "
+                     "rdmashim-runtime, and that call runc"));
+  }
+  const Host host = ReadHost();
+  const bool has_devices = spec.HasDevices(host);
+  const absl::StatusOr<Owner> owner = Owner::Of(spec, line);
+  // A container without the filter could use a device fd that another in its pod sends it.
+  const bool shares_devices = owner.ok() && !owner->pod_id.empty() && !host.nodes.empty();
+  if (!has_devices && !shares_devices && !IsNvidiaRuntime(runtime)) return false;
+
+  const absl::StatusOr<std::vector<host::HostNode>> nodes = spec.Devices(host);
+  const absl::StatusOr<std::string> annotated = spec.PolicyName();
+  for (const absl::Status& status :
+       {owner.status(), nodes.status(), spec.CheckConfinable(), CheckLine(line),
+        has_devices ? CheckImage(spec.json().at("root").at("path")) : absl::OkStatus(),
+        annotated.status()}) {
+    if (!status.ok()) return status;
+  }
+  // A runtime runs poststop hooks in the bundle, at `delete`.
+  Creation made = {spec,
+                   has_devices,
+                   owner->tenants,
+                   {.keeps_folder = spec.HasPoststopHooks() && line.subcommand() == "create",
+                    .owner = owner->fields,
+                    .nodes = *nodes,
+                    .policies = line.policies()}};
+  made.description.policies.push_back(*annotated);
+  if (absl::Status status = Confine(line, *owner, made); !status.ok()) return status;
+  return true;
 }
 
 }  // namespace
@@ -181,29 +218,9 @@ absl::StatusOr<bool> PrepareContainer(RuntimeLine& line) {
   if (!text.ok()) return text.status();
   try {
     absl::StatusOr<OciSpec> spec = OciSpec::Parse(*text, bundle);
-    if (!spec.ok()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("cannot read ", path, ": ", spec.status().message()));
-    }
-    const Host host = ReadHost();
-    if (!spec->HasDevices(host)) return false;
-    const absl::StatusOr<std::vector<host::HostNode>> nodes = spec->Devices(host);
-    absl::Status status = nodes.status();
-    status.Update(spec->CheckConfinable());
-    if (line.subcommand() == "restore" || !line.Values({"f"}).empty()) {
-      status.Update(
-          absl::FailedPreconditionError("cannot confine a container that is restored or named by "
-                                        "-f; use create or run, and --config"));
-    }
-    if (geteuid() != 0 || (EffectiveCapabilities() & CapabilityBit(CAP_SYS_ADMIN)) == 0) {
-      status.Update(absl::FailedPreconditionError(
-          "cannot confine a rootless container, which has no device cgroup; run the engine as "
-          "root, or make `rdmashim run --` the entrypoint"));
-    }
-    if (status.ok()) status = CheckImage(spec->json().at("root").at("path"));
-    if (status.ok()) status = Confine(line, *spec, *nodes);
-    if (!status.ok()) return status;
-    return true;
+    if (spec.ok()) return Prepare(line, *spec);
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot read ", path, ": ", spec.status().message()));
   } catch (const nlohmann::json::exception& error) {
     return absl::InvalidArgumentError(absl::StrCat("cannot read ", path, ": ", error.what()));
   }

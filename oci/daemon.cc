@@ -3,108 +3,33 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sched.h>
-#include <sys/epoll.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/wait.h>
 
-#include <filesystem>
-#include <fstream>
+#include <atomic>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "audit/log.h"
+#include "audit/state_folders.h"
+#include "audit/status_report.h"
 #include "audit/status_socket.h"
-#include "base/capabilities.h"
 #include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/exit_status.h"
-#include "base/fd_passing.h"
+#include "base/json_message.h"
 #include "base/log.h"
+#include "base/poll_now.h"
 #include "base/threads.h"
 #include "broker/dispatch.h"
+#include "broker/sandbox.h"
 #include "broker/status.h"
-#include "host/nodes.h"
+#include "oci/state.h"
 
 namespace rdmashim::oci {
 namespace {
 
 using Kind = ContainerRequest::Kind;
-
-[[noreturn]] void End(const Container& container, int status) {
-  std::error_code ignored;
-  if (!container.keeps_folder || status != 0) {
-    std::filesystem::remove_all(container.folder, ignored);
-  }
-  _exit(status);
-}
-
-UniqueFd Accept(const Container& container) {
-  UniqueFd client(accept4(container.server.get(), nullptr, nullptr, SOCK_CLOEXEC));
-  const timeval timeout = {30, 0};
-  setsockopt(client.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
-  return client;
-}
-
-ContainerRequest ReceiveRequest(const UniqueFd& client) {
-  ContainerRequest request{};
-  UniqueFd none;
-  const bool heard =
-      PeerOf(client.get()).uid == 0 && ReceiveWithFd(client.get(), &request, sizeof request, none);
-  return heard ? request : ContainerRequest{};
-}
-
-std::shared_ptr<const broker::Listener> TakeListener(const Container& container,
-                                                     const UniqueFd& client) {
-  char byte = 0;
-  UniqueFd listener;
-  if (!SendWithFd(client.get(), &container.confinement, sizeof container.confinement, -1) ||
-      !ReceiveWithFd(client.get(), &byte, 1, listener) || !listener) {
-    return nullptr;
-  }
-  return std::make_shared<const broker::Listener>(std::move(listener));
-}
-
-void Acknowledge(const UniqueFd& client) { SendWithFd(client.get(), "", 1, -1); }
-
-// Until the hook calls, only the runtime and the host's hooks run, and they may do as they would.
-// No node is handed out.
-UniqueFd AwaitHook(const Container& container, const broker::Listener& listener,
-                   ContainerRequest& request) {
-  while (true) {
-    std::array<pollfd, 2> waits = {
-        {{listener.fd(), POLLIN, 0}, {container.server.get(), POLLIN, 0}}};
-    poll(waits.data(), waits.size(), -1);
-    if ((waits[0].revents & POLLHUP) != 0) End(container, kFailureStatus);
-    if (waits[0].revents != 0) {
-      if (const std::optional<seccomp_notif> call = listener.Receive()) listener.Continue(call->id);
-      continue;
-    }
-    UniqueFd hook = Accept(container);
-    request = ReceiveRequest(hook);
-    if (request.kind == Kind::kBegin) return hook;
-  }
-}
-
-// The cgroup is all that stops a node being made, or reopened through /proc/self/fd. A runtime may
-// ignore the spec's rules, and a hook may add to them, so a process goes there and tries.
-absl::Status CheckDeviceCgroup(pid_t process, std::span<const protocol::NodePattern> guarded) {
-  const pid_t child = fork();
-  if (child == 0) {
-    if (!(std::ofstream(CgroupOf(process, "devices") + "/cgroup.procs") << "0").flush()) _exit(1);
-    for (const host::HostNode& node : host::HostNodes()) {
-      if (!sandbox::IsAmong(guarded, node.number)) continue;
-      for (const int right : {R_OK, W_OK}) {
-        if (access(node.path.c_str(), right) == 0 || errno != EPERM) _exit(1);
-      }
-    }
-    _exit(0);
-  }
-  int status = 1;
-  if (child > 0 && waitpid(child, &status, 0) == child && status == 0) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      "the container's device cgroup does not keep it from the nodes; turn cgroups on, and have no "
-      "hook add devices");
-}
 
 // rdma_cm works in the caller's network namespace, and /sys shows that of whoever mounted it.
 absl::Status EnterNetwork(pid_t process) {
@@ -123,98 +48,218 @@ absl::Status EnterNetwork(pid_t process) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<broker::Config> Begin(const Container& container, pid_t process) {
-  absl::Status status = CheckDeviceCgroup(
-      process, std::span(container.confinement.guarded).first(container.confinement.patterns));
+absl::StatusOr<broker::Config> Begin(const Container& first, const DaemonSettings& settings,
+                                     pid_t process) {
+  absl::Status status = first.CheckDeviceCgroup(process);
+  if (status.ok() && settings.options.shared) status = EnterPodCgroup(process);
   if (status.ok()) status = EnterNetwork(process);
-  // These are for reading /proc, opening nodes and setting a caller's limits. No command uses them.
-  constexpr uint64_t kOwn = CapabilityBit(CAP_SYS_PTRACE) | CapabilityBit(CAP_DAC_OVERRIDE) |
-                            CapabilityBit(CAP_SYS_RESOURCE);
-  if (status.ok()) {
-    status = Harden(~(kOwn | (container.capabilities & ~kForbiddenCapabilities)));
-  }
+  if (status.ok()) status = Harden(~(broker::kOwnCapabilities | settings.capabilities));
   if (!status.ok()) return status;
-  return broker::Configure(container.policy, container.options);
+  return broker::Configure(settings.policy, settings.options);
 }
 
-// Each `exec` brings a listener of its own for the same sandbox.
-void ServeJoins(const Container& container, broker::Sandbox& sandbox) {
-  while (true) {
-    const auto client = std::make_shared<UniqueFd>(Accept(container));
-    const auto serve = [&container, &sandbox, client] {
-      const std::string file = ExecFile(container.folder, PeerOf(client->get()).pid);
-      if (ReceiveRequest(*client).kind != Kind::kJoin) return;
-      const std::shared_ptr<const broker::Listener> listener = TakeListener(container, *client);
-      if (listener && broker::Serve(sandbox, listener, [file] { unlink(file.c_str()); })) {
-        Acknowledge(*client);
-      }
-    };
-    if (!*client || !StartDetached(serve)) usleep(100'000);  // out of fds or threads
+// In the order in which reports show them.
+Json OwnerOf(const Description& description) {
+  Json owner = Json::object();
+  for (const char* field : audit::kOwnerFields) {
+    if (description.owner.contains(field)) owner[field] = description.owner[field];
   }
+  return owner;
+}
+
+// Serves the containers once the first has begun, and exits when the last has ended.
+class Daemon {
+ public:
+  Daemon(std::shared_ptr<const Container> first, const DaemonSettings& settings,
+         broker::Sandbox& sandbox)
+      : first_(std::move(first)), settings_(settings), sandbox_(sandbox) {}
+
+  // The container has begun. Returns false if there is no thread to serve it.
+  bool Serve(const std::shared_ptr<const Container>& container,
+             const std::shared_ptr<broker::Member>& member,
+             const std::shared_ptr<const broker::Listener>& listener) {
+    const auto end = [=, this] {
+      member->Finish();
+      if (container != first_) container->RemoveFolder(true);
+      shutdown(container->server.get(), SHUT_RDWR);
+      Release();
+    };
+    // Off the loop's thread, as a log's reader may be slow.
+    const auto hung_up = [end] {
+      if (!StartDetached(end)) end();
+    };
+    ++holders_;
+    if (!broker::Serve(member, listener, hung_up)) return false;
+    return StartDetached([=, this] { AcceptAll(container, member); });
+  }
+
+ private:
+  void Release() {
+    if (--holders_ != 0) return;
+    sandbox_.Finish();
+    first_->RemoveFolder(true);
+    _exit(0);
+  }
+
+  void AcceptAll(const std::shared_ptr<const Container>& container,
+                 const std::shared_ptr<broker::Member>& member) {
+    while ((PollNow(container->server.get(), POLLRDHUP) & POLLRDHUP) == 0) {
+      const auto client = std::make_shared<UniqueFd>(AcceptRoot(container->server));
+      const auto answer = [=, this] {
+        const Kind kind = Container::Receive(*client).kind;
+        if (kind == Kind::kJoin) ServeExec(*container, member, *client);
+        if (kind == Kind::kAdd && settings_.options.shared) Add(*client);
+      };
+      if (!*client || !StartDetached(answer)) usleep(10'000);  // it may be out of fds or threads
+    }
+  }
+
+  // Each `exec` brings a listener of its own.
+  static void ServeExec(const Container& container, const std::shared_ptr<broker::Member>& member,
+                        const UniqueFd& client) {
+    const std::string file = ExecFile(container.description.folder, PeerOf(client.get()).pid);
+    const std::shared_ptr<const broker::Listener> listener = container.TakeListener(client);
+    if (listener && broker::Serve(member, listener, [file] { unlink(file.c_str()); })) {
+      Container::Acknowledge(client);
+    }
+  }
+
+  // The pod's layers are those that it began with. Only the container's own files are read now.
+  absl::StatusOr<broker::Config> Prepare(Container& container,
+                                         std::optional<audit::Destination>& log) const {
+    const Description& described = container.description;
+    absl::StatusOr<policy::PolicyFiles> policy = described.WithPolicies(settings_.policy);
+    if (!policy.ok()) return policy.status();
+    absl::StatusOr<broker::Config> config = broker::Configure(
+        *std::move(policy), {.narrowing = {.nodes = described.nodes}, .shared = true});
+    if (!config.ok()) return config;
+    const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementFor(*config);
+    if (!confinement.ok()) return confinement.status();
+    container.confinement = *confinement;
+    container.server = ContainerSocket(described.folder, SocketEnd::kListening);
+    if (!container.server)
+      return absl::ErrnoToStatus(errno, "cannot listen in " + described.folder);
+    if (const policy::Policy& settings = config->layers().settings();
+        !audit::Destination::IsInherited(settings.audit_file())) {
+      absl::StatusOr<std::optional<audit::Destination>> opened = audit::OpenAuditLog(settings);
+      if (!opened.ok()) return opened.status();
+      log = *std::move(opened);
+    }
+    return config;
+  }
+
+  // Sends the plan, and takes the container's own stream if that is the log.
+  bool Offer(const UniqueFd& client, const broker::Config& config,
+             std::optional<audit::Destination>& log) const {
+    BundlePlan plan = BundlePlan::For(config);
+    plan.command = absl::StrCat("/proc/", getpid(), "/exe");
+    plan.shim = ShimIn(first_->description.folder);
+    plan.installed_shim = settings_.installed_shim;
+    const std::string file = config.layers().settings().audit_file();
+    if (!SendJson(client, nlohmann::json{{"plan", plan}, {"audit_file", file}})) return false;
+    if (!audit::Destination::IsInherited(file)) return true;
+    char byte = 0;
+    UniqueFd stream;
+    if (!ReceiveWithFd(client.get(), &byte, 1, stream)) return false;
+    absl::StatusOr<audit::Destination> opened =
+        audit::Destination::Open(absl::StrCat("/dev/fd/", stream.get()));
+    if (opened.ok()) log = *std::move(opened);
+    return opened.ok();
+  }
+
+  void Add(const UniqueFd& client) {
+    const auto container = std::make_shared<Container>();
+    const nlohmann::json described = ReceiveJson(client, container->lock);
+    if (!described.is_object()) return;
+    container->description = described;
+    ++holders_;
+    const absl::Cleanup release = [this] { Release(); };
+    std::optional<audit::Destination> log;
+    absl::StatusOr<broker::Config> config = Prepare(*container, log);
+    if (!config.ok()) SendJson(client, {{"error", std::string(config.status().message())}});
+    if (!config.ok() || !Offer(client, *config, log) ||
+        Container::Receive(client).kind != Kind::kJoin)
+      return;
+
+    absl::Cleanup remove = [&] { container->RemoveFolder(false); };
+    const std::shared_ptr<const broker::Listener> listener = container->TakeListener(client);
+    if (!listener) return;
+    Container::Acknowledge(client);
+    pid_t process = 0;
+    const UniqueFd hook = container->AwaitHook(*listener, process);
+    if (!hook) return;
+    absl::Status status = container->CheckDeviceCgroup(process);
+    if (status.ok() &&
+        !Serve(container,
+               sandbox_.Add(*std::move(config), std::move(log), OwnerOf(container->description)),
+               listener)) {
+      status = absl::ResourceExhaustedError(
+          "the pod's broker has no thread; raise the pod's limit on processes");
+    }
+    Container::AnswerHook(hook, status, *listener);
+    if (status.ok()) std::move(remove).Cancel();
+  }
+
+  const std::shared_ptr<const Container> first_;
+  const DaemonSettings& settings_;
+  broker::Sandbox& sandbox_;
+  std::atomic<int> holders_ = 0;  // the containers that run or are being added
+};
+
+[[noreturn]] void GiveUp(const Container& first) {
+  first.RemoveFolder(false);
+  _exit(kFailureStatus);
 }
 
 }  // namespace
 
-std::string ExecFile(const std::string& folder, pid_t runtime) {
-  return absl::StrCat(folder, "/exec-", runtime, ".json");
-}
-
-UniqueFd ContainerSocket(const std::string& folder, SocketEnd end) {
-  return UnixSocket(SOCK_SEQPACKET, folder + "/socket", end);
-}
-
-void RunContainerDaemon(Container container) {
+void RunContainerDaemon(Container container, DaemonSettings settings) {
   RaiseLimits();
   AvoidStarving();
   BlockAllSignals();
 
   container.server = TakeOverStandardFds(std::move(container.server));
-  std::optional<audit::Destination>& log = container.log;
-  Detach({container.server.get(), container.lock.get(), log ? log->fd() : -1,
-          log ? log->folder_fd() : -1});
+  const auto first = std::make_shared<const Container>(std::move(container));
+  std::optional<audit::Destination>& log = settings.log;
+  Detach(
+      {first->server.get(), first->lock.get(), log ? log->fd() : -1, log ? log->folder_fd() : -1});
   ForkUnderResumingParent();
   // Again, so that a client learns this process's id from the socket.
-  listen(container.server.get(), 64);
+  listen(first->server.get(), 64);
 
-  pollfd first = {container.server.get(), POLLIN, 0};
-  ContainerRequest request{};
-  UniqueFd client = poll(&first, 1, 30'000) == 1 ? Accept(container) : UniqueFd();
+  pollfd runtime = {first->server.get(), POLLIN, 0};
+  UniqueFd client = poll(&runtime, 1, 30'000) == 1 ? AcceptRoot(first->server) : UniqueFd();
   const std::shared_ptr<const broker::Listener> listener =
-      ReceiveRequest(client).kind == Kind::kJoin ? TakeListener(container, client) : nullptr;
-  if (!listener) End(container, kFailureStatus);
-  Acknowledge(client);
+      Container::Receive(client).kind == Kind::kJoin ? first->TakeListener(client) : nullptr;
+  if (!listener) GiveUp(*first);
+  Container::Acknowledge(client);
 
-  client = AwaitHook(container, *listener, request);
+  pid_t process = 0;
+  client = first->AwaitHook(*listener, process);
+  if (!client) GiveUp(*first);
   // Before Begin enters the container's namespaces, where the host could not reach it.
   const std::string id = audit::NewSandboxId();
   UniqueFd status_server = audit::ListenForStatus(id);
-  absl::StatusOr<broker::Config> config = Begin(container, request.container);
-  ContainerReply reply{};
-  if (!config.ok()) {
-    Log(LogLevel::kError, std::string(config.status().message()));
-    config.status().message().copy(reply.data(), reply.size() - 1);
-    SendWithFd(client.get(), &reply, sizeof reply, -1);
-    // The runtime still needs its bundle, to take the container down.
-    pollfd hung_up = {listener->fd(), 0, 0};
+  const Json owner = OwnerOf(first->description);
+  absl::StatusOr<broker::Config> config = Begin(*first, settings, process);
+  const absl::Status status =
+      config.ok() ? audit::MarkServing(first->description.folder, id, owner) : config.status();
+  if (!status.ok()) {
+    Log(LogLevel::kError, std::string(status.message()));
     PointAtNull(STDERR_FILENO);
-    poll(&hung_up, 1, 30'000);
-    End(container, kFailureStatus);
+    Container::AnswerHook(client, status, *listener);
+    GiveUp(*first);
   }
 
-  broker::Sandbox sandbox(id, *std::move(config), std::move(log));
-  broker::ServeStatus(sandbox, std::move(status_server), request.container);
-  const auto end = [&] {
-    sandbox.Finish();
-    End(container, 0);
-  };
-  if (!broker::Serve(sandbox, listener, end) ||
-      !StartDetached([&] { ServeJoins(container, sandbox); })) {
-    End(container, kFailureStatus);
-  }
+  broker::Sandbox sandbox(id, *std::move(config), std::move(log), owner);
+  sandbox.NoteProcess(process);
+  broker::ServeStatus(sandbox, std::move(status_server));
+  Daemon daemon(first, settings, sandbox);
+  if (!daemon.Serve(first, sandbox.first(), listener)) GiveUp(*first);
   PointAtNull(STDERR_FILENO);  // the engine reads the runtime's output to its end
-  SendWithFd(client.get(), &reply, sizeof reply, -1);
+  Container::AnswerHook(client, status, *listener);
   client = UniqueFd();
-  while (true) sandbox.loop.Step();
+  while (true) sandbox.common().loop.Step();
 }
 
 }  // namespace rdmashim::oci

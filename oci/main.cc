@@ -1,6 +1,4 @@
 // rdmashim-runtime, the wrapper around runc or crun. docs/containers.md says what it does.
-#include <fcntl.h>
-#include <sys/stat.h>
 
 #include <fstream>
 #include <iostream>
@@ -11,12 +9,10 @@
 #include "base/failure.h"
 #include "base/fd_passing.h"
 #include "base/json_integer.h"
-#include "host/nodes.h"
+#include "oci/container.h"
 #include "oci/create.h"
-#include "oci/daemon.h"
-#include "oci/spec.h"
+#include "oci/exec.h"
 #include "oci/state.h"
-#include "oci/strict_json.h"
 
 namespace rdmashim::oci {
 namespace {
@@ -65,58 +61,6 @@ absl::StatusOr<std::string> FolderOf(const RuntimeLine& line) {
   return found == candidates.end() ? "" : *found;
 }
 
-// After an upgrade, the build that started the container serves it to the end.
-void BecomeBuildOf(pid_t broker, const Words& words) {
-  const std::string theirs = absl::StrCat("/proc/", broker, "/exe");
-  struct stat old {};
-  struct stat own {};
-  if (stat(theirs.c_str(), &old) != 0 || stat("/proc/self/exe", &own) != 0 ||
-      (old.st_dev == own.st_dev && old.st_ino == own.st_ino)) {
-    return;
-  }
-  Words command = {theirs};
-  command.insert(command.end(), words.begin(), words.end());
-  _exit(Exec(command));
-}
-
-absl::Status PrepareExec(RuntimeLine& line, const std::string& folder, const Words& words) {
-  const UniqueFd link = ContainerSocket(folder, SocketEnd::kConnected);
-  if (link) BecomeBuildOf(PeerOf(link.get()).pid, words);
-  const absl::StatusOr<OciSpec> spec =
-      OciSpec::Parse(ReadWholeFile(folder + "/config.json").value_or("{}"), folder);
-  if (!spec.ok()) return spec.status();
-  const std::string file = line.Last({"process", "p"});
-  const absl::StatusOr<std::string> text = file.empty() ? "" : ReadWholeFile(file);
-  if (!text.ok()) return text.status();
-  const absl::StatusOr<json> parsed =
-      file.empty() ? json{{"env", spec->json().at("process").at("env")}} : ParseStrictly(*text);
-  if (!parsed.ok()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("cannot read ", file, ": ", parsed.status().message()));
-  }
-  json process = *parsed;
-  absl::Status status = spec->CheckProcess(process);
-  status.Update(spec->CheckProcess({{"capabilities", {{"added", line.Values({"cap", "c"})}}}}));
-  if (status.ok()) status = JoinContainer(link);
-  if (!status.ok()) return status;
-
-  if (file.empty()) {
-    for (const std::string& variable : line.Values({"env", "e"})) {
-      process["env"].push_back(variable);
-    }
-  }
-  OciSpec::PreloadIn(process);
-  if (file.empty()) {
-    for (const std::string variable : process["env"]) {
-      if (variable.starts_with("LD_PRELOAD=")) line.Add("env", variable);
-    }
-    return absl::OkStatus();
-  }
-  line.Remove({"process", "p"});
-  line.Add("process", ExecFile(folder, getpid()));
-  return WriteJson(ExecFile(folder, getpid()), process);
-}
-
 int Main(const Words& words) {
   if (const auto level = ParseLogLevel(getenv("RDMASHIM_LOG"))) {
     SetLogLevel(*level);
@@ -124,7 +68,7 @@ int Main(const Words& words) {
   if (words.size() == 2 && words[0] == kHookSubcommand) return Hook(words[1]);
   RuntimeLine line(words);
   Words untouched = {RealRuntime()};
-  untouched.insert(untouched.end(), words.begin(), words.end());
+  untouched.insert(untouched.end(), line.given().begin(), line.given().end());
   const std::string& subcommand = line.subcommand();
   if (line.id().empty()) return Exec(untouched);
 
@@ -141,7 +85,7 @@ int Main(const Words& words) {
   }
   if (subcommand == "delete" && !folder.ok()) RemoveStaleFolders(line.id(), line.Last({"root"}));
   if (subcommand == "delete" || folder.value_or("-").empty()) return Exec(untouched);
-  const absl::Status status = folder.ok() ? PrepareExec(line, *folder, words) : folder.status();
+  const absl::Status status = folder.ok() ? PrepareExec(line, *folder) : folder.status();
   return status.ok() ? Exec(line.Command()) : FailFor(line, status);
 }
 

@@ -5,17 +5,19 @@
 #include <algorithm>
 #include <array>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "base/files.h"
+#include "base/path.h"
 
 namespace rdmashim::oci {
 namespace {
 
+constexpr std::string_view kPolicyOption = "rdmashim-policy";
+
 // The options that take a value: the global ones, and those of create, run, restore and exec.
-constexpr auto kTakeValue = std::to_array<std::string_view>({"root",
+constexpr auto kTakeValue = std::to_array<std::string_view>({kPolicyOption,
+                                                             "root",
                                                              "log",
                                                              "log-format",
                                                              "log-level",
@@ -75,6 +77,15 @@ size_t RuntimeLine::ReadOption(const Words& words, size_t at, std::vector<Option
 RuntimeLine::RuntimeLine(Words words) {
   size_t at = 0;
   while (at < words.size() && IsOption(words[at])) at = ReadOption(words, at, globals_);
+  for (const Option& option : globals_) {
+    if (option.name == kPolicyOption) {
+      policies_.push_back(option.value);
+    } else {
+      given_.insert(given_.end(), option.words.begin(), option.words.end());
+    }
+  }
+  std::erase_if(globals_, [](const Option& one) { return one.name == kPolicyOption; });
+  given_.insert(given_.end(), words.begin() + static_cast<ssize_t>(at), words.end());
   if (at < words.size()) subcommand_ = words[at++];
   // After an exec's id comes its command. Elsewhere options may follow the id.
   for (bool ended = false; at < words.size();) {
@@ -133,10 +144,7 @@ RuntimeLine::Words RuntimeLine::Command() const {
 std::string RealRuntime() {
   const char* set_in_file = getenv("RDMASHIM_RUNTIME");
   if (set_in_file != nullptr && *set_in_file != '\0') return set_in_file;
-  const std::string first_line = ReadAttribute("/etc/rdmashim/runtime");
-  const absl::string_view named =
-      absl::StripAsciiWhitespace(absl::StripPrefix(first_line, "\ufeff"));
-  if (!named.empty()) return std::string(named);
+  if (std::string named = ReadSetting("/etc/rdmashim/runtime"); !named.empty()) return named;
   // An engine may have cleared the environment.
   const char* path = getenv("PATH");
   const std::string folders = absl::StrCat(path == nullptr ? "" : path,
@@ -149,6 +157,14 @@ std::string RealRuntime() {
     }
   }
   return "runc";
+}
+
+bool IsPlainRuntime(const std::string& runtime) {
+  return BaseName(runtime) == "runc" || BaseName(runtime) == "crun";
+}
+
+bool IsNvidiaRuntime(const std::string& runtime) {
+  return BaseName(runtime).starts_with("nvidia-container-runtime");
 }
 
 }  // namespace rdmashim::oci

@@ -16,6 +16,11 @@ class RuntimeLine {
 
   explicit RuntimeLine(Words words);
 
+  // The values of --rdmashim-policy, a global option that the real runtime is never given.
+  [[nodiscard]] const Words& policies() const { return policies_; }
+  // The line as it came, but for that option.
+  [[nodiscard]] const Words& given() const { return given_; }
+
   [[nodiscard]] const std::string& subcommand() const { return subcommand_; }
   // The subcommand's first operand.
   [[nodiscard]] const std::string& id() const { return id_; }
@@ -42,6 +47,8 @@ class RuntimeLine {
 
   static size_t ReadOption(const Words& words, size_t at, std::vector<Option>& options);
 
+  Words policies_;
+  Words given_;
   std::vector<Option> globals_;
   std::string subcommand_;
   std::vector<Option> options_;
@@ -51,5 +58,8 @@ class RuntimeLine {
 
 // $RDMASHIM_RUNTIME, or else the first line of /etc/rdmashim/runtime, or else runc or crun.
 std::string RealRuntime();
+// Whether that is runc or crun, which add nothing to a spec, and whether it is NVIDIA's.
+bool IsPlainRuntime(const std::string& runtime);
+bool IsNvidiaRuntime(const std::string& runtime);
 
 }  // namespace rdmashim::oci

@@ -10,6 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "base/capabilities.h"
 #include "base/json_integer.h"
 #include "base/path.h"
@@ -83,9 +84,10 @@ std::vector<host::HostNode> NodesOf(const Host& host, const Json& mount) {
   std::error_code error;
   const fs::path folder = fs::canonical(Text(mount, "source"), error);
   for (const host::HostNode& node : host.nodes) {
-    const bool brought = S_ISCHR(source.st_mode)
-                             ? source.st_rdev == node.number
-                             : folder != "/dev" && folder == fs::path(node.path).parent_path();
+    const bool brought =
+        S_ISCHR(source.st_mode)
+            ? source.st_rdev == node.number
+            : folder != node.root + "/dev" && folder == fs::path(node.source()).parent_path();
     if (brought && sandbox::IsAmong(host.guarded, node.number)) nodes.push_back(node);
   }
   return nodes;
@@ -231,8 +233,14 @@ absl::StatusOr<std::vector<host::HostNode>> OciSpec::Devices(const Host& host) c
                            : absl::StrCat("has ", major(found->number), ":", minor(found->number)),
                        "; make the spec again from this host's devices"));
     }
-    add({found->path, number, Field(device, "fileMode", found->mode) & 0666,
-         Field(device, "uid", found->user), Field(device, "gid", found->group)});
+    host::HostNode node = *found;
+    // In a user namespace the runtime cannot make a node. It mounts the host's, as that is.
+    if (!HasUserNamespace()) {
+      node.mode = Field(device, "fileMode", node.mode) & 0666;
+      node.user = Field(device, "uid", node.user);
+      node.group = Field(device, "gid", node.group);
+    }
+    add(node);
   }
   // Without a rule, a mounted node would not have opened either.
   for (const host::HostNode& node : host.nodes) {
@@ -242,6 +250,30 @@ absl::StatusOr<std::vector<host::HostNode>> OciSpec::Devices(const Host& host) c
     return !sandbox::IsAmong(host.guarded, node.number);
   });
   return nodes;
+}
+
+bool OciSpec::AsksForGpus() const {
+  const auto by_variable = [](const std::string& entry) {
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(entry, absl::MaxSplits('=', 1));
+    // With CUDA_VERSION alone, an old image gets every GPU.
+    constexpr auto kNames = std::to_array<std::string_view>(
+        {"NVIDIA_VISIBLE_DEVICES", "NVIDIA_IMEX_CHANNELS", "DOCKER_RESOURCE_GPU", "CUDA_VERSION"});
+    return std::ranges::count(kNames, parts.first) != 0 && !parts.second.empty() &&
+           parts.second != "void";
+  };
+  const auto by_mount = [](const Json& mount) {
+    return IsWithin(Normal(Text(mount, "destination")), "/var/run/nvidia-container-devices");
+  };
+  const auto annotations = Field(json_, "annotations", Json::object_t());
+  return std::ranges::any_of(List("/process/env"), by_variable) ||
+         std::ranges::any_of(List("/mounts"), by_mount) ||
+         std::ranges::any_of(annotations,
+                             [](const auto& one) { return one.first.starts_with("cdi.k8s.io/"); });
+}
+
+std::string OciSpec::Annotation(const char* name) const {
+  return Text(Field(json_, "annotations", Json::object()), name);
 }
 
 absl::StatusOr<std::string> OciSpec::PolicyName() const {
@@ -330,6 +362,8 @@ bool OciSpec::HasUserNamespace() const {
 
 bool OciSpec::HasTerminal() const { return Field(json_.at("process"), "terminal", false); }
 
+bool OciSpec::HasShim() const { return OriginOf(protocol::kShimInContainer).rest.empty(); }
+
 std::string OciSpec::MountLabel() const { return Text(json_.at("linux"), "mountLabel"); }
 
 bool OciSpec::HasPoststopHooks() const { return !List("/hooks/poststop").empty(); }
@@ -365,7 +399,9 @@ void OciSpec::AddMount(const std::string& source, const std::string& destination
   json_["mounts"].push_back({{"destination", destination},
                              {"type", "bind"},
                              {"source", source},
-                             {"options", {"bind", "ro", "nosuid", "nodev", "exec"}}});
+                             {"options",
+                              {"bind", "ro", "nosuid", "nodev",
+                               destination == protocol::kShimInContainer ? "exec" : "noexec"}}});
 }
 
 void OciSpec::HideInSys(const std::vector<std::string>& folders) {

@@ -32,6 +32,11 @@ class OciSpec {
   // The host's nodes that it is given, with the owners and modes that it would see.
   [[nodiscard]] absl::StatusOr<std::vector<host::HostNode>> Devices(const Host& host) const;
 
+  // Whether NVIDIA's container runtime would give it GPUs.
+  [[nodiscard]] bool AsksForGpus() const;
+
+  // Empty if it has none such.
+  [[nodiscard]] std::string Annotation(const char* name) const;
   // The name in the rdmashim.policy annotation, or empty.
   [[nodiscard]] absl::StatusOr<std::string> PolicyName() const;
 
@@ -40,6 +45,7 @@ class OciSpec {
   [[nodiscard]] bool HasPoststopHooks() const;
   [[nodiscard]] bool HasUserNamespace() const;
   [[nodiscard]] bool HasTerminal() const;
+  [[nodiscard]] bool HasShim() const;
   [[nodiscard]] std::string MountLabel() const;  // for SELinux
 
   // Where a path of the container comes from.
@@ -54,7 +60,8 @@ class OciSpec {
   void RemoveDevices(const Host& host);
   // Read-only.
   void ReplaceWithOverlay(size_t mount, const std::string& upper, const std::string& lower);
-  // Read-only. A device node in such a mount stats as itself and cannot be opened.
+  // Read-only. A device node in such a mount stats as itself and cannot be opened. Only the shim's
+  // allows exec, as a user namespace cannot lift the noexec of /run.
   void AddMount(const std::string& source, const std::string& destination);
   void HideInSys(const std::vector<std::string>& folders);
   void AddHook(const std::vector<std::string>& command);

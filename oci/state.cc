@@ -7,24 +7,29 @@
 #include <csignal>
 #include <filesystem>
 
+#include <set>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "audit/state_folders.h"
+#include "base/cgroups.h"
+#include "base/exec.h"
 #include "base/fd_passing.h"
+#include "base/files.h"
 #include "base/fingerprint.h"
-#include "oci/daemon.h"
-#include "sandbox/enter.h"
+#include "base/path.h"
+#include "oci/container.h"
 
 namespace rdmashim::oci {
 namespace {
 
-constexpr const char* kStateRoot = "/run/rdmashim";
+using audit::kStateRoot;
 
 std::string PrefixOf(const std::string& id) {
   return absl::StrFormat("%016x-", Fingerprint(id.data(), id.size()));
 }
 
-UniqueFd OpenFolder(const std::string& folder) {
-  return UniqueFd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+bool HasRoot(const std::string& folder, const std::string& root) {
+  return ReadAttribute(folder + "/root") == nlohmann::json(root).dump();
 }
 
 }  // namespace
@@ -34,7 +39,7 @@ absl::StatusOr<std::string> MakeStateFolder(const std::string& id, const std::st
                                             UniqueFd& lock) {
   std::string folder = absl::StrCat(kStateRoot, "/", PrefixOf(id), "XXXXXX");
   if ((mkdir(kStateRoot, 0711) == 0 || errno == EEXIST) && mkdtemp(folder.data()) != nullptr) {
-    lock = OpenFolder(folder);
+    lock = audit::OpenStateFolder(folder);
   }
   if (!lock || fchmod(lock.get(), 0711) != 0 || flock(lock.get(), LOCK_EX) != 0) {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot make a folder in ", kStateRoot));
@@ -51,56 +56,69 @@ std::vector<std::string> StateFolders(const std::string& id) {
   return folders;
 }
 
+std::string FolderOfPod(const std::string& pod_id, const std::string& root) {
+  if (pod_id.empty()) return "";
+  const std::vector<std::string> folders = StateFolders(pod_id);
+  const auto found =
+      std::ranges::find_if(folders, [&](const std::string& one) { return HasRoot(one, root); });
+  return found == folders.end() ? "" : *found;
+}
+
+absl::Status MarkAsInPod(const std::string& folder) {
+  return WritePrivateFile(folder + "/in-pod", "");
+}
+
+absl::Status EnterPodCgroup(pid_t pause) {
+  // Under cgroup v2 these are one.
+  std::set<std::string> cgroups;
+  for (const char* controller : {"memory", "cpuacct", "pids"}) {
+    const std::string theirs = CgroupOf(pause, controller);
+    if (!theirs.empty()) cgroups.insert(absl::StrCat(ParentOf(theirs), "/rdmashim-", getpid()));
+  }
+  absl::Status status;
+  for (const std::string& cgroup : cgroups) {
+    status.Update(MoveToCgroup(getpid(), cgroup));
+    // If that parent could not be forked, this is the engine's process.
+    if (ReadAttribute(absl::StrCat("/proc/", getppid(), "/comm")) == "rdmashim-minder") {
+      status.Update(MoveToCgroup(getppid(), cgroup));
+    }
+  }
+  return status;
+}
+
 void RemoveStaleFolders(const std::string& id, const std::string& root) {
   for (const std::string& folder : StateFolders(id)) {
-    if (ReadAttribute(folder + "/root") == nlohmann::json(root).dump() &&
-        flock(OpenFolder(folder).get(), LOCK_EX | LOCK_NB) == 0) {
-      RemoveStateFolder(folder);
-    }
+    if (HasRoot(folder, root) && audit::AwaitUnlocked(folder, 0)) RemoveStateFolder(folder);
   }
 }
 
 void RemoveStateFolder(const std::string& folder) {
-  const UniqueFd lock = OpenFolder(folder);
-  for (int waits = 0; lock && waits < 500 && flock(lock.get(), LOCK_EX | LOCK_NB) != 0; ++waits) {
-    usleep(10'000);
-  }
+  audit::AwaitUnlocked(folder, 5);
   const pid_t broker = PeerOf(ContainerSocket(folder, SocketEnd::kConnected).get()).pid;
-  if (broker > 0) kill(broker, SIGKILL);
+  if (broker > 0 && !Exists(folder + "/in-pod")) kill(broker, SIGKILL);
   std::error_code ignored;
   std::filesystem::remove_all(folder, ignored);
 }
 
 absl::Status WriteJson(const std::string& path, const nlohmann::json& json) {
-  const std::string text = json.dump();
-  const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
-  errno = file ? ENOSPC : errno;
-  if (file && write(file.get(), text.data(), text.size()) == std::ssize(text)) {
-    return absl::OkStatus();
-  }
-  return absl::ErrnoToStatus(errno, "cannot write " + path);
+  return WritePrivateFile(path, json.dump());
 }
 
-absl::Status JoinContainer(const UniqueFd& broker) {
-  const auto dead = [] {
-    return absl::UnavailableError("the container's broker does not answer; restart the container");
-  };
-  const timeval timeout = {30, 0};
-  setsockopt(broker.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
-  const ContainerRequest request = {ContainerRequest::Kind::kJoin};
-  protocol::Confinement confinement{};
-  UniqueFd none;
-  if (!SendWithFd(broker.get(), &request, sizeof request, -1) ||
-      !ReceiveWithFd(broker.get(), &confinement, sizeof confinement, none)) {
-    return dead();
+void BecomeBuildOf(pid_t broker, const RuntimeLine& line) {
+  const std::string theirs = absl::StrCat("/proc/", broker, "/exe");
+  struct stat old {};
+  struct stat own {};
+  if (stat(theirs.c_str(), &old) != 0 || stat("/proc/self/exe", &own) != 0 ||
+      (old.st_dev == own.st_dev && old.st_ino == own.st_ino)) {
+    return;
   }
-  verbs::Text error;
-  const UniqueFd listener = sandbox::InstallFilter(confinement, error);
-  if (!listener) return absl::FailedPreconditionError(error.c_str());
-  char byte = 0;
-  const bool served = SendWithFd(broker.get(), &byte, 1, listener.get()) &&
-                      ReceiveWithFd(broker.get(), &byte, 1, none);
-  return served ? absl::OkStatus() : dead();
+  RuntimeLine::Words command = {theirs};
+  // An `exec` has no use for the option, and the first release does not know it.
+  for (const std::string& name : line.policies()) {
+    if (line.subcommand() != "exec") command.push_back("--rdmashim-policy=" + name);
+  }
+  command.insert(command.end(), line.given().begin(), line.given().end());
+  _exit(Exec(command));
 }
 
 }  // namespace rdmashim::oci

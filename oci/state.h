@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/unique_fd.h"
+#include "oci/runtime_line.h"
 
 namespace rdmashim::oci {
 
@@ -20,6 +21,16 @@ absl::StatusOr<std::string> MakeStateFolder(const std::string& id, const std::st
 // Those of containers with this id. Runtimes with different roots may each have one.
 std::vector<std::string> StateFolders(const std::string& id);
 
+// That of the pod with this pause container; empty if there is none.
+std::string FolderOfPod(const std::string& pod_id, const std::string& root);
+
+// Says that the folder's broker is a pod's, which must outlive this container.
+absl::Status MarkAsInPod(const std::string& folder);
+
+// Moves the broker and its parent to a cgroup beside the pause container's, so that the pod pays
+// for them. It goes when the kubelet removes the pod's.
+absl::Status EnterPodCgroup(pid_t pause);
+
 // Removes those of a container that the runtime does not have, unless it is being made.
 void RemoveStaleFolders(const std::string& id, const std::string& root);
 
@@ -29,7 +40,8 @@ void RemoveStateFolder(const std::string& folder);
 // For root alone, as an environment may hold secrets.
 absl::Status WriteJson(const std::string& path, const nlohmann::json& json);
 
-// Puts this process under the filter of the broker at the other end.
-absl::Status JoinContainer(const UniqueFd& broker);
+// After an upgrade, the build that started a broker serves its containers to the end. Returns if
+// that is this build.
+void BecomeBuildOf(pid_t broker, const RuntimeLine& line);
 
 }  // namespace rdmashim::oci

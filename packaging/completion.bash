@@ -12,12 +12,13 @@ _rdmashim() {
     --policy | --tenant | --against | --output | -o | --sysfs-root) return ;;
     *)
       case $COMP_CWORD:${COMP_WORDS[1]} in
-        1:*) words='run check learn status topo doctor --help --version' ;;
+        1:*) words='run check learn status topo doctor addresses --help --version' ;;
         *:run) words='--policy --device --gpu --help --' ;;
         *:check) [[ $word != -* ]] || words='--tenant --against --json --help' ;;
         *:learn) words='--output --accept --help --' ;;
         *:status) words='--json --prometheus --help' ;;
         *:topo) words='--policy --device --gpu --sysfs-root --json --help' ;;
+        *:addresses) words='--name --json --help' ;;
         *:doctor) [[ $word != -* ]] || words='--json --help' ;;
       esac
       ;;

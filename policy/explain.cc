@@ -66,8 +66,9 @@ std::string Explain(const Layers& layers, const Need& need) {
   if (row.IsFixed()) return absl::Substitute(std::string(row.text), key, value);
   const Layer* layer = layers.Deciding(need);
   if (layer == nullptr) {
-    return absl::StrCat(key, " has only the container's devices, and not ", value,
-                        "; use one of those");
+    return absl::StrCat(key,
+                        " has only the devices that the container or the job was given, and not ",
+                        value, "; use one of those");
   }
   if (layer->kind < Layer::Kind::kJob) {
     return absl::StrCat(key, " of ", NameOfSiteLayer(*layer), " does not allow ", value,
@@ -94,6 +95,11 @@ std::vector<std::string> Notes(const Layers& layers) {
     notes.push_back("rdma.qp_types names " + Quoted(unconnected) +
                     ", with which a program can address the NIC itself; the path rules hold for "
                     "connected QPs only");
+  }
+  if (std::ranges::any_of(layers.all(), [](const Layer& layer) {
+        return std::ranges::count(layer.policy[Key::kPeers].entries, kJobPeers) != 0;
+      })) {
+    notes.emplace_back("in rdma.peers, \"job\" has addresses only under the Slurm plug-in");
   }
   if (policy[Key::kDevx].number != 0) {
     notes.emplace_back(

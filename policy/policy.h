@@ -68,4 +68,8 @@ class Policy {
 
 inline constexpr std::string_view kSyslog = "syslog";
 
+// Entries of rdma.peers that name nodes; see hosts.h.
+inline constexpr std::string_view kJobPeers = "job";
+inline constexpr std::string_view kHostPeers = "host:";
+
 }  // namespace rdmashim::policy

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "policy/hosts.h"
 #include "policy/values.h"
 
 namespace rdmashim::policy {
@@ -79,6 +80,9 @@ absl::Status ReadAddress(const KeyRow& row, Text text, Draft& draft) {
       draft.value.entries.emplace_back(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text)));
   const bool peer = row.syntax.type == Type::kPeers;
   if (peer && plain.starts_with("lid:")) return Append(ParseLids(plain.substr(4)), draft.numbers);
+  if (peer && plain.starts_with(kHostPeers))
+    return ExpandHostList(plain.substr(kHostPeers.size())).status();
+  if (peer && plain == kJobPeers) return absl::OkStatus();
   if (!peer || plain != "self") return Append(ParsePrefix(plain), draft.addresses);
   draft.value.self = true;
   return absl::OkStatus();

@@ -61,6 +61,11 @@ enum class Op : uint8_t {
   kPassMemory,  // after kOpenFdSocket, with /proc/self/mem
   kExport,      // after kOpenFdSocket, with a GPU, nvidiactl and a dma-buf; operand: the escape's
                 // request
+
+  // Without a session. Puts the process and its descendants under a further policy. `fd` is a memfd
+  // with the options of `rdmashim run`, each ended by a NUL, then a NUL, then the policy's text.
+  // EXDEV: this sandbox cannot. EINVAL: the memfd now begins with the reason.
+  kNarrow,
   kCount,
 };
 

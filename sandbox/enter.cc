@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include <sys/mman.h>
 #include "base/capabilities.h"
 #include "base/fd_passing.h"
 #include "base/fingerprint.h"
@@ -65,23 +66,50 @@ bool CloseInheritedNodes(const Confinement& confinement) {
   });
 }
 
-long Ask(protocol::Op op, uint64_t operand) {
-  return TEMP_FAILURE_RETRY(syscall(SYS_ioctl, -1, uint64_t{protocol::kCallRequest}, operand,
+long Ask(protocol::Op op, uint64_t operand, int fd = -1) {
+  return TEMP_FAILURE_RETRY(syscall(SYS_ioctl, fd, uint64_t{protocol::kCallRequest}, operand,
                                     protocol::Selector{.op = op}.Pack(), 0L, 0L));
 }
 
-uint64_t FingerprintOfFile(const char* path) {
+bool Put(const UniqueFd& file, const char* data, size_t size) {
+  return syscall(SYS_write, file.get(), data, size) == static_cast<long>(size);
+}
+
+// Reads it once, as it may be a pipe. Returns its fingerprint, or 0 if it cannot.
+uint64_t CopyPolicy(const char* path, const UniqueFd& copy) {
   const UniqueFd file = OpenReadOnly(path, O_NONBLOCK);
+  syscall(SYS_fcntl, file.get(), F_SETFL, 0L);
   uint64_t hash = Fingerprint(nullptr, 0);
   std::array<char, 4096> chunk;
-  constexpr int kMostChunks = 257;  // beyond the largest policy
-  long size = -1;
-  for (int i = 0; file && i < kMostChunks; ++i) {
-    size = syscall(SYS_read, file.get(), chunk.data(), chunk.size());
-    if (size <= 0) break;
+  constexpr size_t kLargestPolicy = 1 << 20;
+  for (size_t total = 0; total <= kLargestPolicy;) {
+    const long size = TEMP_FAILURE_RETRY(syscall(SYS_read, file.get(), chunk.data(), chunk.size()));
+    if (size == 0) return hash;
+    if (size < 0 || !Put(copy, chunk.data(), static_cast<size_t>(size))) break;
     hash = Fingerprint(chunk.data(), static_cast<uint64_t>(size), hash);
+    total += static_cast<size_t>(size);
   }
-  return size == 0 ? hash : 1;
+  return 0;
+}
+
+// A memfd for Op::kNarrow, as far as the policy's text.
+UniqueFd BeginRequest(std::span<const char* const> options) {
+  UniqueFd request(syscall(SYS_memfd_create, "rdmashim-policy", MFD_CLOEXEC));
+  const bool written = std::ranges::all_of(
+      options, [&](const char* word) { return Put(request, word, strlen(word) + 1); });
+  return written && Put(request, "", 1) ? std::move(request) : UniqueFd();
+}
+
+// Returns 0 or an errno. It explains each but EXDEV.
+int SendRequest(const UniqueFd& request, Text& error) {
+  if (Ask(protocol::Op::kNarrow, 0, request.get()) == 0) return 0;
+  const int cause = errno;
+  std::array<char, 900> why{};
+  if (cause == EINVAL && syscall(SYS_pread64, request.get(), why.data(), why.size() - 1, 0L) > 0) {
+    error.Add("%s", why.data());
+    return cause;
+  }
+  return EXDEV;
 }
 
 bool StartBroker(const char* program, std::span<const char* const> arguments, const char* log_level,
@@ -207,23 +235,43 @@ UniqueFd FetchView() { return UniqueFd(Ask(protocol::Op::kView, 0)); }
 
 bool ShowsNewFolder(uint64_t inode) { return Ask(protocol::Op::kLookupFolder, inode) == 0; }
 
+bool ObeysPolicyAt(const char* path) {
+  return static_cast<bool>(UniqueFd(Ask(protocol::Op::kHello, Fingerprint(path, strlen(path)))));
+}
+
 bool JoinSandbox(const char* policy, Named named, UniqueFd& view, Text& error) {
+  // With a dead broker the process is confined all the same, and is told when it wants a device.
   const auto differs = [&](uint64_t fingerprint) {
     view = UniqueFd(Ask(protocol::Op::kHello, fingerprint));
     return !view && errno == EXDEV;
   };
+  if (policy == nullptr) return !differs(0);
   // A sandbox exports an absolute path. A relative one means another file in each folder.
-  const bool by_path = policy == nullptr || (named == Named::kMaybeInherited && policy[0] == '/');
-  if ((!by_path || differs(policy == nullptr ? 0 : Fingerprint(policy, strlen(policy)))) &&
-      differs(FingerprintOfFile(policy))) {
-    error.Add(
-        "already in a sandbox, whose policy is not %s; name no policy to join it, or start "
-        "outside it",
-        policy);
-    return false;
+  if (named == Named::kMaybeInherited && policy[0] == '/' &&
+      !differs(Fingerprint(policy, strlen(policy)))) {
+    return true;
   }
-  // With a dead broker the process is confined all the same, and is told when it wants a device.
-  return true;
+  const UniqueFd request = BeginRequest(std::array{"--policy", policy});
+  const uint64_t fingerprint = CopyPolicy(policy, request);
+  if (!differs(fingerprint == 0 ? 1 : fingerprint)) return true;
+  const int refusal = fingerprint == 0 ? EXDEV : SendRequest(request, error);
+  if (refusal == EXDEV) {
+    error.Add(
+        "already in a sandbox, whose policy is not %s%s; name no policy to join it, or start "
+        "outside it",
+        policy, fingerprint == 0 ? ", which cannot be read" : "");
+  }
+  return refusal == 0 && !differs(0);
+}
+
+bool NarrowDevices(std::span<const char* const> options, Text& error) {
+  const int refusal = SendRequest(BeginRequest(options), error);
+  if (refusal == EXDEV) {
+    error.Add(
+        "already in a sandbox, whose devices cannot be changed; leave --device and --gpu out to "
+        "join it, or start outside it");
+  }
+  return refusal == 0;
 }
 
 }  // namespace rdmashim::sandbox

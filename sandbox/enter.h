@@ -42,8 +42,15 @@ bool ShowsNewFolder(uint64_t inode);
 enum class Named : uint8_t { kMaybeInherited, kAnew };
 
 // Tells the broker that a new program image runs in this process. `policy` is the path of the
-// policy that the image was asked to run under, or null. Fails if that is not the sandbox's.
-// Gives what FetchView would, to save a call.
+// policy that the image was asked to run under, or null. If that is not the sandbox's,
+// it becomes a further layer for this process and its descendants. That fails except in a job or a
+// pod. Gives what FetchView would, to save a call.
 bool JoinSandbox(const char* policy, Named named, UniqueFd& view, verbs::Text& error);
+
+// The same for --device and --gpu, each followed by its value.
+bool NarrowDevices(std::span<const char* const> options, verbs::Text& error);
+
+// Whether one of this process's layers was read from that path.
+bool ObeysPolicyAt(const char* path);
 
 }  // namespace rdmashim::sandbox

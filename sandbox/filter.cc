@@ -61,7 +61,7 @@ std::vector<Rule> Rules(const FilterOptions& options) {
        {IntIs(0, SECCOMP_SET_MODE_FILTER), HasBits(1, SECCOMP_FILTER_FLAG_NEW_LISTENER)}},
 
       // The broker opens files for a process, and so must know what that has forbidden itself. It
-      // labels such a process with this limit; see broker/core/own_rulesets.h.
+      // labels such a process with this limit; see broker/core/own_limits.h.
       {SCMP_ACT_NOTIFY, SCMP_SYS(landlock_restrict_self), {}},
       {SCMP_ACT_NOTIFY, SCMP_SYS(setrlimit), {IntIs(0, RLIMIT_LOCKS)}},
       {SCMP_ACT_NOTIFY, SCMP_SYS(prlimit64), {IntIs(1, RLIMIT_LOCKS), {2, SCMP_CMP_NE, 0, 0}}},

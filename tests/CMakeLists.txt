@@ -49,6 +49,12 @@ add_executable(starter programs/starter.cc)
 add_executable(starter_with_go_note programs/starter.cc)
 target_compile_definitions(starter_with_go_note PRIVATE WITH_GO_NOTE)
 add_dependencies(unit_tests crowd quirks starter starter_with_go_note)
+foreach(name escapee escapee_static)
+  add_executable(${name} programs/escapee.cc)
+  target_link_libraries(${name} PRIVATE rdmashim_base -Wl,--as-needed)
+endforeach()
+target_link_options(escapee_static PRIVATE -static-pie)
+set_target_properties(escapee_static PROPERTIES SKIP_BUILD_RPATH ON)
 add_library(deep_plugin MODULE programs/deep_plugin.cc)
 add_library(early_thread MODULE programs/early_thread.cc)
 
@@ -99,7 +105,7 @@ add_executable(guest_tests ${guest_sources})
 target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma)
 # libibverbs' ibv_reg_mr macro mixes two enums.
 target_compile_options(guest_tests PRIVATE -Wno-deprecated-enum-enum-conversion)
-add_dependencies(guest_tests deep_plugin early_thread starter)
+add_dependencies(guest_tests deep_plugin early_thread escapee escapee_static starter)
 # It loads a plug-in by its RUNPATH.
 set_property(TARGET guest_tests PROPERTY BUILD_RPATH $ORIGIN)
 set_target_properties(guest_tests PROPERTIES CROSSCOMPILING_EMULATOR "${guest};run"

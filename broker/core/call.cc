@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "sandbox/guarded_nodes.h"
 
 namespace rdmashim::broker {
 
@@ -42,6 +43,12 @@ bool Call::IsClosed(int number) const {
   struct stat status {};
   return lstat(absl::StrCat(folder, number).c_str(), &status) != 0 && errno == ENOENT &&
          Exists(folder);
+}
+
+bool Call::MayBeAmong(std::span<const protocol::NodePattern> nodes, int number) const {
+  struct stat status {};
+  return stat(absl::StrCat("/proc/", notification.thread, "/fd/", number).c_str(), &status) != 0 ||
+         (S_ISCHR(status.st_mode) && sandbox::IsAmong(nodes, status.st_rdev));
 }
 
 void Call::LeaveMessage(std::string_view message) const {

@@ -5,10 +5,12 @@
 #include <memory>
 #include <string_view>
 
+#include <span>
 #include "base/credentials.h"
 #include "broker/core/listener.h"
 #include "broker/core/session.h"
 #include "broker/ledger/notification.h"
+#include "protocol/handshake.h"
 
 namespace rdmashim::broker {
 
@@ -19,6 +21,7 @@ struct Call {
   uint64_t operand;
   std::shared_ptr<Session> session;  // if the op has one
   size_t slot;
+  std::shared_ptr<void> services{};  // keeps those alive for a thread that outlasts the call
 
   [[nodiscard]] int open_flags() const { return fd; }  // for Op::kOpenNode
   [[nodiscard]] protocol::Slot& mailbox() const { return session->mailbox().slots[slot]; }
@@ -35,6 +38,8 @@ struct Call {
   [[nodiscard]] UniqueFd CopyFd(int number) const;
   // Whether the caller's fd is known not to be open.
   [[nodiscard]] bool IsClosed(int number) const;
+  // Whether it is one of these nodes, or cannot be seen.
+  [[nodiscard]] bool MayBeAmong(std::span<const protocol::NodePattern> nodes, int number) const;
 
   // Leaves a line for the shim to show. Without a session the broker writes it itself.
   void LeaveMessage(std::string_view message) const;

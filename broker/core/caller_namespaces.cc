@@ -12,9 +12,9 @@
 
 namespace rdmashim::broker {
 
-bool HasNodeInRoot(pid_t thread, const std::string& path) {
+bool HasNodeInRoot(pid_t thread, const std::string& path, const std::string& source) {
   struct stat node {};
-  if (stat(path.c_str(), &node) != 0) return false;
+  if (stat(source.c_str(), &node) != 0) return false;
   const std::string folder = absl::StrCat("/proc/", thread);
   if (const UniqueFd root(open((folder + "/root").c_str(), O_PATH | O_CLOEXEC)); root) {
     return NodeNumber(OpenInRoot(root.get(), path, O_PATH).get()) == node.st_rdev;

@@ -8,8 +8,8 @@
 
 namespace rdmashim::broker {
 
-// Whether the thread has the same device at `path` as the broker has.
-bool HasNodeInRoot(pid_t thread, const std::string& path);
+// Whether the thread has the same device at `path` as the broker has at `source`.
+bool HasNodeInRoot(pid_t thread, const std::string& path, const std::string& source);
 
 bool SharesNetwork(pid_t thread);
 

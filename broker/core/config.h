@@ -44,6 +44,8 @@ struct Config {
   std::string policy_hash{};
   std::vector<uint64_t> fingerprints{};  // by which a nested launch names the same policy
   bool learning = false;
+  bool shared = false;  // as in Options
+  std::optional<std::string> job_nodes{};
   std::vector<protocol::NodePattern> guarded{};
   std::optional<sandbox::LandlockRuleset> landlock{};
   int first_netlink_fd = sandbox::FirstNetlinkFd();

@@ -20,6 +20,7 @@ class VerbsFile {
   VerbsFile& operator=(const VerbsFile&) = delete;
   ~VerbsFile();
 
+  [[nodiscard]] const SharedFd& fd() const { return fd_; }
   [[nodiscard]] Uverbs uverbs() const { return {fd_->get(), vendor_.driver}; }
   [[nodiscard]] const grant::GrantedDevice& device() const { return device_; }
   [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }

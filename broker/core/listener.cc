@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <sys/ioctl.h>
 
+#include <poll.h>
+#include <array>
 #include "base/poll_now.h"
 
 namespace rdmashim::broker {
@@ -55,6 +57,18 @@ Result Listener::Add(uint64_t id, int fd, bool close_on_exec, uint32_t flags, in
   const int added = ioctl(fd_.get(), SECCOMP_IOCTL_NOTIF_ADDFD, &request);
   if (added >= 0) return added;
   return errno == ENOENT || errno == ESRCH ? -EINTR : -errno;
+}
+
+bool Listener::AnswerAllUntil(int other, Result refusal) const {
+  while (true) {
+    std::array<pollfd, 2> waits = {{{fd(), POLLIN, 0}, {other, POLLIN, 0}}};
+    poll(waits.data(), waits.size(), -1);
+    if ((waits[0].revents & POLLHUP) != 0) return false;
+    if (waits[1].revents != 0) return true;
+    if (waits[0].revents == 0) continue;
+    const std::optional<seccomp_notif> call = Receive();
+    if (call) refusal == 0 ? Continue(call->id) : Reply(call->id, refusal);
+  }
 }
 
 Result Listener::AddFd(uint64_t id, int fd, bool close_on_exec) const {

@@ -36,6 +36,10 @@ class Listener {
   // Lets the kernel run the call.
   void Continue(uint64_t id) const;
 
+  // Until `other` can be read, lets every call run, or fails each with `refusal` if that is not 0.
+  // Returns false if no process is left under the filter.
+  [[nodiscard]] bool AnswerAllUntil(int other, Result refusal) const;
+
   // Gives the caller a duplicate of `fd`, and returns its number there. -EINTR: abandoned.
   [[nodiscard]] Result AddFd(uint64_t id, int fd, bool close_on_exec) const;
 

@@ -35,6 +35,14 @@ DeviceFile Session::Find(int fd) {
   return found == files_.end() ? DeviceFile{} : found->second;
 }
 
+std::vector<DeviceFile> Session::Files() {
+  const std::lock_guard lock(mutex_);
+  std::vector<DeviceFile> files;
+  files.reserve(files_.size());
+  for (const auto& [fd, file] : files_) files.push_back(file);
+  return files;
+}
+
 bool Session::IsFull() {
   const std::lock_guard lock(mutex_);
   return files_.size() >= kMostFiles;

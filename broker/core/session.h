@@ -55,6 +55,7 @@ class Session {
   // Files are kept under the program's fd numbers, as the shim reports them. A lie there can only
   // send a command to another of the same process's files, where it is judged as such.
   DeviceFile Find(int fd);
+  std::vector<DeviceFile> Files();
   static constexpr size_t kMostFiles = 1024;
   bool IsFull();
   void Put(int fd, DeviceFile file);

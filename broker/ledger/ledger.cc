@@ -57,9 +57,7 @@ Cost::Cost(const verbs::Request& request)
 }
 
 Ledger::Ledger(const policy::Layers& layers, bool count_all)
-    : layers_(layers),
-      count_all_(count_all),
-      contexts_([this](const Uverbs& file) { return PrepareRefund(file); }) {
+    : contexts_([this](const Uverbs& file) { return PrepareRefund(file); }) {
   for (const policy::KeyRow& row : policy::kKeys) {
     if (row.IsLimit())
       counted_[Index(row.syntax.resource)] = count_all || layers.combined().Restricts(row.key);
@@ -91,7 +89,8 @@ uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
                                             : objects_[Index(resource)] + 1;
 }
 
-std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call) {
+std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
+                                         const policy::Layers& layers, bool exact) {
   const bool pins = cost.region && Counts(Resource::kPinnedBytes);
   std::vector<policy::Need> levels;
   if (Counts(cost.object)) {
@@ -110,12 +109,12 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call) {
   for (policy::Need& need : levels) {
     const Resource resource = policy::RowOf(need.key).syntax.resource;
     need.value = LevelWith(cost, resource);
-    const bool over = !layers_.Allows(need);
-    if (layers_.Refuses(need) || ((over || count_all_) && stale_[Index(resource)])) {
+    const bool over = !layers.Allows(need);
+    if (layers.Refuses(need) || ((over || exact) && stale_[Index(resource)])) {
       Recount(resource);
       need.value = LevelWith(cost, resource);
     }
-    allowed &= !layers_.Refuses(need);
+    allowed &= !layers.Refuses(need);
   }
   if (!allowed) return levels;
 
@@ -259,6 +258,23 @@ bool Ledger::RecountRegions() {
   return std::ranges::all_of(*files,
                              [&](const Uverbs& file) { return AddRegions(file, extents); }) &&
          regions_.LowerTo(extents);
+}
+
+uint64_t Census::Used(Resource resource) {
+  const std::vector<Uverbs> files = contexts_.Files().value_or(std::vector<Uverbs>());
+  if (resource == Resource::kContext) return files.size();
+  uint64_t objects = 0;
+  std::vector<Extent> extents;
+  for (const Uverbs& file : files) {
+    if (resource == Resource::kPinnedBytes) {
+      AddRegions(file, extents);
+    } else {
+      objects += file.List(ObjectOf(resource)).value_or(std::vector<uint32_t>()).size();
+    }
+  }
+  Regions regions;
+  for (const Extent& extent : extents) regions.Add({extent, true});
+  return resource == Resource::kPinnedBytes ? regions.bytes() : objects;
 }
 
 }  // namespace rdmashim::broker

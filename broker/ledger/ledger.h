@@ -45,9 +45,11 @@ class Ledger {
   void Watch(const SharedFd& fd, uint32_t driver);
   void Unwatch(const SharedFd& fd);
 
-  // Returns the level that each counted resource would reach, as needs. Charges unless the policy
-  // refuses one of them. The charge stays in flight until its thread calls again, or End.
-  std::vector<policy::Need> Charge(const Cost& cost, Notification call);
+  // Returns the level that each counted resource would reach, as needs. Charges unless the caller's
+  // layers refuse one of them. The charge stays in flight until its thread calls again, or End.
+  // With `exact`, the levels are not merely bounds where a recount would lower them.
+  std::vector<policy::Need> Charge(const Cost& cost, Notification call,
+                                   const policy::Layers& layers, bool exact);
 
   // The thread has made this call, so its earlier ones are over.
   void EndEarlierCalls(Notification call);
@@ -82,8 +84,6 @@ class Ledger {
   bool RecountObjects(verbs::Resource resource);
   bool RecountRegions();
 
-  const policy::Layers layers_;
-  const bool count_all_;
   std::bitset<kResources> counted_;
   KeyedMutex region_handles_;
 
@@ -96,6 +96,17 @@ class Ledger {
   std::bitset<kResources> stale_;
   std::vector<PendingCharge> in_flight_;
   size_t prune_charges_at_ = 0;
+};
+
+// What some files hold at this moment, for the resources that no ledger counts. The kernel does not
+// say which regions pin nothing, so here all count as pinned.
+class Census {
+ public:
+  void Add(const SharedFd& fd, uint32_t driver) { contexts_.Watch(fd, driver); }
+  uint64_t Used(verbs::Resource resource);
+
+ private:
+  Contexts contexts_{nullptr};
 };
 
 }  // namespace rdmashim::broker

@@ -60,8 +60,8 @@ class CmService::Facts : public CmFacts {
   }
 
   [[nodiscard]] bool HasTypeOfService(uint32_t id) const override {
-    const std::lock_guard lock(service_.tos_mutex_);
-    return service_.ids_with_tos_.contains(id);
+    const std::lock_guard lock(service_.ids_.tos_mutex);
+    return service_.ids_.with_tos.contains(id);
   }
 
   [[nodiscard]] bool OwnsQp(const CmAddresses& id, uint32_t qp_number) const override {
@@ -100,7 +100,7 @@ Result CmService::Run(const Call& call) {
   // or destroy it and have its number reused.
   std::optional<KeyedMutex::Lock> same_id;
   if (!decoded.error && WatchesCmId(context_, request)) {
-    same_id.emplace(id_locks_, *request.Number(Role::kHandle));
+    same_id.emplace(ids_.locks, *request.Number(Role::kHandle));
   }
   Needs needs = RequestNeeds(context_.rules, decoded, nullptr, false);
   if (context_.Passes(needs)) {
@@ -145,11 +145,11 @@ Result CmService::Send(const Request& request, CmChannel channel, std::span<std:
                        int other_fd) {
   const bool creates = request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID));
   if (!creates && !SetsTypeOfService(request)) return channel.Run(request, response, other_fd);
-  const std::lock_guard lock(tos_mutex_);
+  const std::lock_guard lock(ids_.tos_mutex);
   const Result result = channel.Run(request, response, other_fd);
-  if (result == 0 && creates) ids_with_tos_.erase(verbs::Load<uint32_t>(response));
+  if (result == 0 && creates) ids_.with_tos.erase(verbs::Load<uint32_t>(response));
   if (result == 0 && !creates) {
-    ids_with_tos_.insert(static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
+    ids_.with_tos.insert(static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
   }
   return result;
 }
@@ -162,7 +162,7 @@ void CmService::VetEvent(const Call& call, CmChannel channel, std::span<std::byt
   const bool incoming = event.event == kConnectRequestEvent;
   if (!incoming && event.event != kAddressResolvedEvent) return;
 
-  const KeyedMutex::Lock same_id(id_locks_, event.id);
+  const KeyedMutex::Lock same_id(ids_.locks, event.id);
   CmAddresses id{};
   const bool known = channel.Query(event.id, id) == 0;
   Needs needs = CmIdNeeds(context_, Facts(*this, channel, call.notification.thread), id);

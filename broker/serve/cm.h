@@ -14,11 +14,19 @@
 
 namespace rdmashim::broker {
 
+// What a whole sandbox knows of its rdma_cm ids, as their files can pass between its members.
+struct CmIds {
+  KeyedMutex locks;
+  // The kernel cannot be asked which ids have been given a type of service.
+  std::mutex tos_mutex;
+  absl::flat_hash_set<uint32_t> with_tos;
+};
+
 // Thread-safe.
 class CmService {
  public:
-  CmService(NeedsContext context, Sessions& sessions, Recorder recorder)
-      : context_(context), sessions_(sessions), recorder_(recorder) {}
+  CmService(NeedsContext context, Sessions& sessions, CmIds& ids, Recorder recorder)
+      : context_(context), sessions_(sessions), ids_(ids), recorder_(recorder) {}
 
   // Op::kCm.
   Result Run(const Call& call);
@@ -34,12 +42,8 @@ class CmService {
 
   const NeedsContext context_;
   Sessions& sessions_;
+  CmIds& ids_;
   const Recorder recorder_;
-
-  KeyedMutex id_locks_;
-  // The kernel cannot be asked which ids have been given a type of service.
-  std::mutex tos_mutex_;
-  absl::flat_hash_set<uint32_t> ids_with_tos_;
 };
 
 // Op::kAwaitEvent.

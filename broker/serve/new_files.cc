@@ -24,7 +24,7 @@ bool IsOrdinaryFile(const UniqueFd& file) {
 
 }  // namespace
 
-void OpenFile(const Call& call, const Config& config, OwnRulesets& rulesets,
+void OpenFile(const Call& call, const Config& config, OwnLimits& own_limits,
               const Recorder& recorder) {
   constexpr int kPassed =
       O_ACCMODE | O_APPEND | O_TRUNC | O_NONBLOCK | O_SYNC | O_DIRECT | O_NOATIME;
@@ -34,7 +34,7 @@ void OpenFile(const Call& call, const Config& config, OwnRulesets& rulesets,
   const std::string path = std::filesystem::read_symlink(
       absl::StrCat("/proc/", call.notification.thread, "/fd/", call.fd), error);
   if (!config.landlock || error) return call.Reply(-EACCES);
-  const bool has_own_ruleset = rulesets.Of(call.notification.thread).has_value();
+  const bool has_own_ruleset = own_limits.Of(call.notification.thread).nodes.has_value();
 
   UniqueFd file;
   std::string entry;  // if that is why it is refused

@@ -3,13 +3,13 @@
 
 #include "broker/core/call.h"
 #include "broker/core/config.h"
-#include "broker/core/own_rulesets.h"
+#include "broker/core/own_limits.h"
 #include "broker/stages/record.h"
 
 namespace rdmashim::broker {
 
 // Op::kOpenFile.
-void OpenFile(const Call& call, const Config& config, OwnRulesets& rulesets,
+void OpenFile(const Call& call, const Config& config, OwnLimits& own_limits,
               const Recorder& recorder);
 
 }  // namespace rdmashim::broker

@@ -104,7 +104,7 @@ Executed NodeService::OpenGpu(const Call& call, const grant::GpuNode& node) cons
   Executed opened = OpenPath(call, node.path, access, fd);
   call.mailbox().file = {};
   static std::atomic<bool> checked = false;
-  if (!checked.exchange(true) && !Exists("/dev/nvidia-uvm")) {
+  if (!checked.exchange(true) && !Exists(config_.grant.SourceOf("/dev/nvidia-uvm"))) {
     call.LeaveMessage(
         "CUDA needs /dev/nvidia-uvm, and cannot load it from a sandbox; first run "
         "`nvidia-modprobe -u -c 0`");
@@ -119,7 +119,8 @@ Executed NodeService::OpenGpu(const Call& call, const grant::GpuNode& node) cons
 Executed NodeService::OpenPath(const Call& call, const std::string& path, int access,
                                UniqueFd& fd) const {
   const pid_t thread = call.notification.thread;
-  if (const auto allowed = own_rulesets_.Of(thread); allowed && !allowed->contains(call.operand)) {
+  if (const auto allowed = own_limits_.Of(thread).nodes;
+      allowed && !allowed->contains(call.operand)) {
     return Executed::Refusal(
         EACCES,
         "the process's own Landlock ruleset forbids it, or the broker may not see that ruleset; "
@@ -132,12 +133,13 @@ Executed NodeService::OpenPath(const Call& call, const std::string& path, int ac
   const Result permitted = config_.grant.nodes ? CheckSpecMode(call, *config_.grant.nodes, rights)
                                                : call.AsCaller(check_host_mode);
   if (permitted != 0) return {permitted};
-  if (!HasNodeInRoot(thread, path)) {
+  const std::string source = config_.grant.SourceOf(path);
+  if (!HasNodeInRoot(thread, path, source)) {
     return Executed::Refusal(ENOENT,
                              "the process's root folder does not have it; mount /dev there");
   }
   fd = UniqueFd(
-      open(path.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.open_flags() & O_NONBLOCK)));
+      open(source.c_str(), access | O_CLOEXEC | O_NOCTTY | (call.open_flags() & O_NONBLOCK)));
   if (!fd) return {-errno};
   if (NodeNumber(fd.get()) == call.operand) return {0};
   return Executed::Refusal(ENOENT, "it is not the node that the kernel names; remake it");

@@ -6,7 +6,7 @@
 #include "base/event_loop.h"
 #include "broker/core/call.h"
 #include "broker/core/config.h"
-#include "broker/core/own_rulesets.h"
+#include "broker/core/own_limits.h"
 #include "broker/core/sessions.h"
 #include "broker/ledger/ledger.h"
 #include "broker/stages/record.h"
@@ -15,11 +15,11 @@ namespace rdmashim::broker {
 
 class NodeService {
  public:
-  NodeService(const Config& config, Sessions& sessions, OwnRulesets& own_rulesets, Ledger& ledger,
+  NodeService(const Config& config, Sessions& sessions, OwnLimits& own_limits, Ledger& ledger,
               EventLoop& loop, Recorder recorder)
       : config_(config),
         sessions_(sessions),
-        own_rulesets_(own_rulesets),
+        own_limits_(own_limits),
         ledger_(ledger),
         loop_(loop),
         recorder_(recorder) {}
@@ -40,7 +40,7 @@ class NodeService {
 
   const Config& config_;
   Sessions& sessions_;
-  OwnRulesets& own_rulesets_;
+  OwnLimits& own_limits_;
   Ledger& ledger_;
   EventLoop& loop_;
   const Recorder recorder_;

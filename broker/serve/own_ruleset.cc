@@ -29,7 +29,7 @@ bool CanUseFolderOf(const host::HostNode& node, int root) {
 
 }  // namespace
 
-void NoteOwnRuleset(const Call& call, const Config& config, OwnRulesets& rulesets) {
+void NoteOwnRuleset(const Call& call, const Config& config, OwnLimits& own_limits) {
   const UniqueFd ruleset = call.CopyFd(call.fd);
   if (!ruleset && errno == EBADF) return call.ContinueUnless(0);
 
@@ -40,7 +40,7 @@ void NoteOwnRuleset(const Call& call, const Config& config, OwnRulesets& ruleset
 
   // A ruleset cannot be read, so a thread takes it on and tries. If the broker may not have it, as
   // under Yama, nothing is known to be allowed.
-  OwnRulesets::Nodes allowed;
+  OwnLimits::Nodes allowed;
   bool is_ruleset = true;
   OnScratchThread([&] {
     if (!ruleset || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0) return;
@@ -54,12 +54,12 @@ void NoteOwnRuleset(const Call& call, const Config& config, OwnRulesets& ruleset
     }
   });
   if (!call.listener->IsPending(call.notification.id)) return;
-  if (is_ruleset) rulesets.Add(thread, std::move(allowed));
+  if (is_ruleset) own_limits.AddRuleset(thread, std::move(allowed));
   call.ContinueUnless(0);
 }
 
-void KeepLabel(const Call& call, OwnRulesets& rulesets) {
-  call.ContinueUnless(rulesets.Of(call.notification.thread) ? -EPERM : 0);
+void KeepLabel(const Call& call, OwnLimits& own_limits) {
+  call.ContinueUnless(own_limits.Of(call.notification.thread) != OwnLimits::Label() ? -EPERM : 0);
 }
 
 }  // namespace rdmashim::broker

@@ -1,16 +1,16 @@
-// The trapped calls by which a program restricts itself with Landlock; see core/own_rulesets.h.
+// The trapped calls by which a program restricts itself with Landlock; see core/own_limits.h.
 #pragma once
 
 #include "broker/core/call.h"
 #include "broker/core/config.h"
-#include "broker/core/own_rulesets.h"
+#include "broker/core/own_limits.h"
 
 namespace rdmashim::broker {
 
 // landlock_restrict_self(fd).
-void NoteOwnRuleset(const Call& call, const Config& config, OwnRulesets& rulesets);
+void NoteOwnRuleset(const Call& call, const Config& config, OwnLimits& own_limits);
 
 // setrlimit or prlimit, of RLIMIT_LOCKS.
-void KeepLabel(const Call& call, OwnRulesets& rulesets);
+void KeepLabel(const Call& call, OwnLimits& own_limits);
 
 }  // namespace rdmashim::broker

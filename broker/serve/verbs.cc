@@ -100,6 +100,8 @@ Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
   const Request& request = decoded.request;
   Needs needs = RequestNeeds(context_.rules, decoded, file != nullptr ? &file->device() : nullptr,
                              RightsWereProposed(*call.session, decoded));
+  // The kernel would run it on whatever fd the process has been sent.
+  if (file == nullptr && context_.grant.HidesAll()) needs.Add(HasNoDevice());
   if (context_.Passes(needs)) needs.Append(SealedRouteNeeds(request, call.operand, call.slot));
   if (context_.Passes(needs)) needs.Append(WindowNeeds(call, slot));
   if (context_.Passes(needs)) needs.Append(quota_.Charge(request, call.notification));

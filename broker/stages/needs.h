@@ -37,6 +37,10 @@ inline policy::Need DeviceNeed(const grant::GrantedDevice& device, bool probe = 
           .refused_by = device.refused_by};
 }
 
+inline policy::Violation HasNoDevice() {
+  return {EACCES, "this process was given no such device; ask the scheduler for one"};
+}
+
 inline policy::Violation DirectCall() {
   return {EACCES,
           "it was made directly; call libc's ioctl with librdmashim.so preloaded, as `rdmashim "

@@ -16,10 +16,10 @@ policy::Needs Quota::Charge(const verbs::Request& request, Notification call) co
   // successor could be refused for objects that nobody has.
   if (exact_) sessions_.EndExited();
   const uint64_t ended = sessions_.ended();
-  std::vector<policy::Need> levels = ledger_.Charge(cost, call);
+  std::vector<policy::Need> levels = ledger_.Charge(cost, call, layers_, exact_);
   if (std::ranges::any_of(levels, [&](const auto& need) { return layers_.Refuses(need); })) {
     sessions_.EndExited();
-    if (sessions_.ended() != ended) levels = ledger_.Charge(cost, call);
+    if (sessions_.ended() != ended) levels = ledger_.Charge(cost, call, layers_, exact_);
   }
   for (const policy::Need& need : levels) needs.Add(need);
   return needs;

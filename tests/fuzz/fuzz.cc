@@ -19,6 +19,7 @@
 #include "nvidia/escapes.h"
 #include "oci/spec.h"
 #include "policy/explain.h"
+#include "policy/hosts.h"
 #include "policy/layers.h"
 #include "policy/reader.h"
 #include "sysfs_overlay/netlink_view.h"
@@ -61,7 +62,7 @@ void Cm(std::string_view input) {
 }
 
 // A real sandbox that records everything. No listener is behind it.
-broker::Sandbox& TheSandbox() {
+broker::Member& TheSandbox() {
   static broker::Sandbox& sandbox = *[] {
     SetLogLevel(LogLevel::kError);
     const policy::Policy policy =
@@ -74,12 +75,12 @@ broker::Sandbox& TheSandbox() {
     return new broker::Sandbox("fuzz", broker::Configure({policy::Layers(policy)}, options).value(),
                                audit::OpenAuditLog(policy).value());
   }();
-  return sandbox;
+  return *sandbox.first();
 }
 
 broker::Call MakeCall(uint64_t operand) {
   static const auto listener = std::make_shared<const broker::Listener>(UniqueFd());
-  static const auto session = TheSandbox().sessions.Start(getpid()).value();
+  static const auto session = TheSandbox().common.sessions.Start(getpid()).value();
   return {listener, {gettid(), 0}, -1, operand, session, 0};
 }
 
@@ -94,7 +95,7 @@ void Mailbox(std::string_view input) {
   doorbells.entries[0] = data.ConsumeIntegral<uint64_t>();
   input.copy(reinterpret_cast<char*>(slot.request.data()), slot.request.size());
   call.session->doorbell_thread().Flush();
-  const broker::Sandbox& sandbox = TheSandbox();
+  const broker::Member& sandbox = TheSandbox();
   for (const auto decoder : {verbs::DecodeVerbs, verbs::DecodeCm}) {
     const broker::DecodedRequest decoded = broker::Decode(slot, decoder);
     policy::Needs needs = broker::RequestNeeds(sandbox.config.rules, decoded, nullptr, false);
@@ -177,6 +178,15 @@ void Policy(std::string_view input) {
   }
 }
 
+void Hosts(std::string_view input) {
+  const absl::StatusOr<policy::Hosts> hosts = policy::Hosts::Parse(input, "hosts");
+  if (!hosts.ok()) Check(absl::StartsWith(hosts.status().message(), "hosts:"));
+  policy::Value peers;
+  hosts.value_or(policy::Hosts())
+      .AddTo(peers, std::string(input.substr(0, input.find(' '))))
+      .IgnoreError();
+}
+
 void Oci(std::string_view input) try {
   const oci::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
                           {sandbox::AllOfMajor(231)}};
@@ -185,6 +195,7 @@ void Oci(std::string_view input) try {
   Check(spec->PolicyName().value_or("").find('/') == std::string::npos);
   if (!spec->CheckConfinable().ok()) return;
   std::ignore = spec->Capabilities();
+  std::ignore = spec->AsksForGpus();
   spec->RemoveDevices(host);
   Check(!spec->HasDevices(host));
   spec->AddMount("/a", "/b");
@@ -203,7 +214,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const Target target =
       std::map<std::string, Target>{{"verbs", Verbs},   {"cm", Cm},           {"mailbox", Mailbox},
                                     {"nvidia", Nvidia}, {"netlink", Netlink}, {"paths", Paths},
-                                    {"policy", Policy}, {"oci", Oci}}
+                                    {"policy", Policy}, {"oci", Oci},         {"hosts", Hosts}}
           .at(getenv("RDMASHIM_FUZZ"));
   target({reinterpret_cast<const char*>(data), size});
   return 0;

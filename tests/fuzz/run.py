@@ -66,6 +66,7 @@ SEEDS = {
     "policy": [path.read_bytes() for path in sorted(ROOT.glob("examples/policies/*.toml"))] +
               [b"accept = ['610']\n[gpu]\ndevices = [0, '1a:00.0']\nimex_channels = 1\n",
                "\ufefe".encode()],
+    "hosts": [b"gpu01 10.0.0.1 fe80::/64 lid:1-4 # x\r\n", b"r[1-2]n[01-03,7],a "],
     "oci": [json.dumps(SPEC).replace("192", minor).encode() for minor in ("192", "1e100")],
 }
 

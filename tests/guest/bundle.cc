@@ -13,12 +13,12 @@ namespace fs = std::filesystem;
 
 Bundle::Bundle(std::string runtime, const Words& nodes, const std::string& script)
     : id(fs::path(folder.path()).filename()), runtime_(std::move(runtime)) {
-  const fs::path root = folder.path() + "/rootfs";
+  const fs::path image = folder.path() + "/rootfs";
   for (const char* name : {"usr", "etc", "proc", "sys", "dev", "tmp"}) {
-    fs::create_directories(root / name);
+    fs::create_directories(image / name);
   }
   for (const char* name : {"bin", "sbin", "lib", "lib64"}) {
-    fs::create_symlink(fs::path("usr") / name, root / name);
+    fs::create_symlink(fs::path("usr") / name, image / name);
   }
   spec = Json::parse(R"({
     "ociVersion": "1.0.2",
@@ -52,7 +52,7 @@ Bundle::Bundle(std::string runtime, const Words& nodes, const std::string& scrip
 }
 
 Bundle::~Bundle() {  // NOLINT(*-exception-escape): that would rightly end the test
-  if (fs::exists(state.path() + "/" + id)) Execute(Command({"delete", "--force", id}));
+  if (fs::exists(root + "/" + id)) Execute(Command({"delete", "--force", id}));
 }
 
 void Bundle::Mount(const std::string& source, const std::string& destination) {
@@ -64,7 +64,7 @@ void Bundle::Mount(const std::string& source, const std::string& destination) {
 
 Launch Bundle::Command(const Words& words, bool wrapped) {
   std::ignore = folder.Write("config.json", spec.dump());
-  return {.argv = Join({wrapped ? wrapper : runtime_, "--root", state.path()}, words),
+  return {.argv = Join({wrapped ? wrapper : runtime_, "--root", root}, words),
           .mode = Mode::kNative,
           .env = {"RDMASHIM_RUNTIME=" + runtime_}};
 }

@@ -32,6 +32,7 @@ class Bundle {
   Scratch state;
   std::string id;
   Json spec;
+  std::string root = state.path();  // the runtime's
   std::string wrapper = Built("rdmashim-runtime");
 
  private:

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <filesystem>
 
-#include "oci/daemon.h"
+#include "oci/container.h"
 #include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
@@ -161,7 +161,13 @@ TEST_P(Container, FailedStartsCrashesAndCyclesLeaveNothing) {
 
   ASSERT_NE(bundle.Start(), 0);
   kill(std::stoi(Shell("pgrep -x rdmashim-runtim")), SIGKILL);
-  EXPECT_THAT(bundle.Exec("true").err, HasSubstr("broker does not answer"));
+  EXPECT_TRUE(Eventually([] {
+    return Json::parse(Rdmashim({"status", "--json"}).out)["dead_sandboxes"].size() == 1;
+  }));
+  const Outcome orphaned =
+      bundle.Exec("/bin/grep Seccomp: /proc/self/status; /usr/bin/ibv_devinfo");
+  EXPECT_EQ(orphaned.out, "Seccomp:\t2\n");
+  EXPECT_THAT(orphaned.err, HasSubstr("broker"));
   EXPECT_EQ(Execute(bundle.Command({"delete", "--force", bundle.id})).status, 0);
 
   bundle.spec["process"]["args"] = {"/absent"};
@@ -185,6 +191,12 @@ TEST_P(CrunContainer, ANodeHasTheOwnerAndModeOfItsSpec) {
     bundle.spec["linux"]["devices"][0].update({{"fileMode", 0660}, {"gid", group}});
     EXPECT_EQ(bundle.Run().status == 0, group == 1000);
   }
+}
+
+// It asks access() first, which the device cgroup refuses.
+TEST_P(CrunContainer, UcxFindsItsDevice) {
+  Bundle bundle(GetParam(), {kNode1}, "ucx_info -d");
+  EXPECT_THAT(bundle.Run().out, AllOf(HasSubstr("Device: rxe1:1"), Not(HasSubstr("rxe0"))));
 }
 
 TEST_P(CrunContainer, AnImageWithMuslIsRefused) {

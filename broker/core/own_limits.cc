@@ -1,4 +1,4 @@
-#include "broker/core/own_rulesets.h"
+#include "broker/core/own_limits.h"
 
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -41,41 +41,52 @@ bool WriteLabel(pid_t thread, rlim_t label) {
   return written;
 }
 
-void KeepCommon(OwnRulesets::Nodes& nodes, const std::optional<OwnRulesets::Nodes>& other) {
+void KeepCommon(OwnLimits::Nodes& nodes, const std::optional<OwnLimits::Nodes>& other) {
   if (other) std::erase_if(nodes, [&](dev_t number) { return !other->contains(number); });
 }
 
 }  // namespace
 
-std::optional<OwnRulesets::Nodes> OwnRulesets::Find(std::optional<rlim_t> label) const {
-  if (!label) return Nodes();
-  const auto found = labels_.find(*label);
-  if (found == labels_.end()) return everyone_;
-  Nodes nodes = found->second;
-  KeepCommon(nodes, everyone_);
-  return nodes;
+OwnLimits::Label OwnLimits::Find(std::optional<rlim_t> limit) const {
+  if (!limit) return {Nodes(), kUnknownPolicy};
+  const auto found = labels_.find(*limit);
+  Label label = found == labels_.end() ? Label() : found->second;
+  if (!label.nodes) label.nodes = everyone_;
+  if (label.nodes) KeepCommon(*label.nodes, everyone_);
+  return label;
 }
 
-std::optional<OwnRulesets::Nodes> OwnRulesets::Of(pid_t thread) {
+OwnLimits::Label OwnLimits::Of(pid_t thread) {
   const std::lock_guard lock(mutex_);
-  return labels_.empty() ? everyone_ : Find(ReadLabel(thread));
+  return labels_.empty() ? Label{everyone_} : Find(ReadLabel(thread));
 }
 
-void OwnRulesets::Add(pid_t thread, Nodes allowed) {
+bool OwnLimits::Write(pid_t thread, std::optional<rlim_t> current, const Label& label) {
+  // A hard limit can only be lowered. Processes with the same limits share one, so there are few.
+  constexpr rlim_t kHighest = INT64_MAX;
+  rlim_t limit = std::min(current.value_or(0), kHighest);
+  while (limit != 0 && (labels_.contains(limit) ? labels_[limit] != label : limit == current)) {
+    --limit;
+  }
+  if (limit == 0 || !WriteLabel(thread, limit)) return false;
+  labels_[limit] = label;
+  return true;
+}
+
+void OwnLimits::AddRuleset(pid_t thread, Nodes allowed) {
   const std::lock_guard lock(mutex_);
   const std::optional<rlim_t> current = ReadLabel(thread);
   if (!current && IsGone(thread)) return;
-  KeepCommon(allowed, Find(current));
-  // A hard limit can only be lowered. Domains that allow the same share a label, so there are few.
-  constexpr rlim_t kHighest = INT64_MAX;
-  rlim_t label = std::min(current.value_or(0), kHighest);
-  while (label != 0 && (labels_.contains(label) ? labels_[label] != allowed : label == current))
-    --label;
-  if (label != 0 && WriteLabel(thread, label)) {
-    labels_[label] = std::move(allowed);
-  } else if (!IsGone(thread)) {
+  const Label label = Find(current);
+  KeepCommon(allowed, label.nodes);
+  if (!Write(thread, current, {allowed, label.policy}) && !IsGone(thread))
     everyone_ = std::move(allowed);
-  }
+}
+
+bool OwnLimits::SetPolicy(pid_t thread, uint64_t policy) {
+  const std::lock_guard lock(mutex_);
+  const std::optional<rlim_t> current = ReadLabel(thread);
+  return Write(thread, current, {Find(current).nodes, policy});
 }
 
 }  // namespace rdmashim::broker

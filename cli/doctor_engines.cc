@@ -1,0 +1,232 @@
+// The checks of `rdmashim doctor` on a node where an operator imposes sandboxes.
+#include <glob.h>
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "base/exec.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/path.h"
+#include "cli/findings.h"
+#include "oci/runtime_line.h"
+#include "policy/hosts.h"
+#include "policy/policy_file.h"
+#include "policy/toml.h"
+
+namespace rdmashim::cli {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+Strings Matching(const std::string& pattern) {
+  glob_t found{};
+  glob(pattern.c_str(), 0, nullptr, &found);
+  Strings paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return paths;
+}
+
+// The words of each line that has any, without comments.
+std::vector<Strings> LinesOf(const std::string& path) {
+  std::vector<Strings> lines;
+  const std::string text = ReadWholeFile(path).value_or("");
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    lines.push_back(absl::StrSplit(line.substr(0, line.find('#')), absl::ByAnyChar(" \t\r"),
+                                   absl::SkipEmpty()));
+  }
+  std::erase(lines, Strings());
+  return lines;
+}
+
+void CheckSiteFiles(Findings& findings) {
+  const size_t before = findings.all.size();
+  Strings files = Matching("/etc/rdmashim/policies/*.toml");
+  for (const std::string& path : Matching(absl::StrCat(policy::kTenantFolder, "/*"))) {
+    const bool is_kind = std::ranges::count(policy::kTenantKinds, BaseName(path)) != 0;
+    for (const std::string& file : is_kind ? Matching(path + "/*") : Strings{path}) {
+      if (is_kind && file.ends_with(".toml")) {
+        files.push_back(file);
+        continue;
+      }
+      findings.all.push_back({"site_files", State::kWarn, file + " binds no tenant",
+                              absl::StrCat("name it KIND/NAME.toml, where KIND is one of ",
+                                           absl::StrJoin(policy::kTenantKinds, ", "))});
+    }
+  }
+  // A bad ceiling has a finding of its own.
+  if (!policy::LoadPolicy({}).ok()) return;
+  std::vector<absl::Status> results = {Exists(policy::kHostsPath) ? policy::Hosts::Read().status()
+                                                                  : absl::OkStatus()};
+  for (const std::string& file : files)
+    results.push_back(policy::LoadPolicy({.job = file}).status());
+  for (const absl::Status& status : results) {
+    if (status.ok()) continue;
+    findings.all.push_back({"site_files", State::kFail, std::string(status.message()),
+                            "edit it; until then the jobs that it binds do not start"});
+  }
+  if (!files.empty() && findings.all.size() == before) {
+    findings.Holds("site_files", absl::StrCat("all ", files.size(),
+                                              " named policies and tenants' files are valid"));
+  }
+}
+
+bool IsWrapper(const std::string& path) { return BaseName(path) == "rdmashim-runtime"; }
+
+void CheckDocker(Findings& findings) {
+  constexpr const char* kPath = "/etc/docker/daemon.json";
+  if (!Exists(kPath) && !Exists("/run/docker.sock")) return;
+  const auto config = Json::parse(ReadWholeFile(kPath).value_or("{}"), nullptr, false);
+  Strings ours;
+  std::string usual;
+  try {
+    usual = config.value("default-runtime", "runc");
+    const Json runtimes = config.value("runtimes", Json::object());
+    for (const auto& [name, runtime] : runtimes.items()) {
+      if (IsWrapper(runtime.value("path", ""))) ours.push_back(name);
+    }
+  } catch (const Json::exception&) {
+    ours.clear();  // dockerd would not start with it either
+  }
+  findings.Add(std::ranges::count(ours, usual) != 0,
+               absl::StrCat("the default runtime, ", usual, ", confines containers"),
+               ours.empty()
+                   ? Finding{"docker", State::kWarn, "every container runs unconfined",
+                             absl::StrCat("merge examples/containers/daemon.json into ", kPath)}
+                   : Finding{"docker", State::kWarn,
+                             absl::StrCat("a container runs unconfined without --runtime=",
+                                          absl::StrJoin(ours, " or ")),
+                             absl::StrCat("set default-runtime in ", kPath)});
+}
+
+void CheckContainerd(Findings& findings) {
+  constexpr const char* kPath = "/etc/containerd/config.toml";
+  if (!Exists("/var/lib/kubelet")) return;
+  Strings ours;
+  Strings others;
+  // containerd's own dump has its imports and its defaults.
+  const std::string dumped = OutputOf({"containerd", "config", "dump"});
+  const toml::parse_result config =
+      toml::parse(dumped.empty() ? ReadWholeFile(kPath).value_or("") : dumped);
+  for (const char* plugin : {"io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"}) {
+    const toml::table* const runtimes =
+        config["plugins"][plugin]["containerd"]["runtimes"].as_table();
+    if (runtimes == nullptr) continue;
+    for (const auto& [name, runtime] : *runtimes) {
+      (IsWrapper(runtime.at_path("options.BinaryName").value_or(std::string())) ? ours : others)
+          .emplace_back(name.str());
+    }
+  }
+  findings.Add(!ours.empty(),
+               absl::StrCat("the handler ", absl::StrJoin(ours, " or "), " confines pods"),
+               {"containerd", State::kWarn, "every pod runs unconfined",
+                absl::StrCat("apply examples/kubernetes/install.yaml, or merge "
+                             "examples/containers/containerd.toml into ",
+                             kPath)});
+  if (ours.empty() || others.empty()) return;
+  findings.all.push_back(
+      {"admission", State::kWarn,
+       absl::StrCat("a pod with the handler ", absl::StrJoin(others, " or "),
+                    " runs unconfined, unless the cluster refuses it"),
+       "see that `kubectl get validatingadmissionpolicybinding rdmashim` finds it"});
+}
+
+void CheckRealRuntime(Findings& findings) {
+  const std::string runtime = oci::RealRuntime();
+  if (oci::IsPlainRuntime(runtime)) return;
+  findings.all.push_back(
+      {"real_runtime", State::kWarn,
+       absl::StrCat("containers that ask for GPUs are refused, as ", runtime,
+                    " could add them unseen"),
+       "name runc in /etc/rdmashim/runtime, and have NVIDIA's runtime call rdmashim-runtime"});
+}
+
+// Slurm follows includes to any depth, but sites have one level.
+bool RequiresPlugin(const std::string& path) {
+  std::vector<Strings> lines = LinesOf(path);
+  for (const Strings& words : LinesOf(path)) {
+    if (words.size() < 2 || words[0] != "include") continue;
+    for (const std::string& file :
+         Matching(words[1][0] == '/' ? words[1] : absl::StrCat(ParentOf(path), "/", words[1]))) {
+      std::ranges::copy(LinesOf(file), std::back_inserter(lines));
+    }
+  }
+  return std::ranges::any_of(lines, [](const Strings& words) {
+    return words.size() >= 2 && words[0] == "required" && BaseName(words[1]) == "spank_rdmashim.so";
+  });
+}
+
+void CheckPam(const char* name, const std::string& path, const char* what, Findings& findings) {
+  const auto is_ours = [](const Strings& words) {
+    return words.size() >= 3 && words[0] == "session" && words[1] == "required" &&
+           BaseName(words[2]) == "pam_rdmashim.so";
+  };
+  if (!Exists(path)) return;
+  findings.Add(std::ranges::any_of(LinesOf(path), is_ours), absl::StrCat(what, " are confined"),
+               {name, State::kWarn, absl::StrCat(what, " run unconfined"),
+                "add examples/slurm/pam.conf to " + path});
+}
+
+// A line of `scontrol show config` must hold a word, or else.
+struct SlurmSetting {
+  const char* key;
+  const char* word;
+  const char* otherwise;
+};
+constexpr auto kSlurmSettings = std::to_array<SlurmSetting>({
+    {"ProctrackType", "proctrack/cgroup", "no task starts"},
+    {"PrologFlags", "Contain", "no task starts"},
+    {"TaskPlugin", "cgroup", "every job has every device that its layers allow"},
+    {"ConstrainDevices", "yes", "every job has every device that its layers allow"},
+    {"AccountingStorageEnforce", "associations",
+     "a user may name any account, and so escape an account's file"},
+    {"AccountingStorageEnforce", "qos", "a user may name any QOS, and so escape a QOS's file"},
+});
+
+void CheckSlurm(Findings& findings) {
+  constexpr auto kSigns =
+      std::to_array({"/run/slurmd.pid", "/usr/sbin/slurmd", "/usr/local/sbin/slurmd"});
+  if (std::ranges::none_of(kSigns, Exists)) return;
+  std::map<std::string, std::string> config;
+  const std::string text = OutputOf({"scontrol", "show", "config"});
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    const std::pair<absl::string_view, absl::string_view> parts =
+        absl::StrSplit(line, absl::MaxSplits('=', 1));
+    config.emplace(absl::StripAsciiWhitespace(parts.first),
+                   absl::StripAsciiWhitespace(parts.second));
+  }
+  if (text.empty()) {
+    findings.all.push_back({"slurm", State::kWarn, "its set-up cannot be checked",
+                            "see why `scontrol show config` fails"});
+    return;
+  }
+  const std::string& named = config["PlugStackConfig"];
+  const std::string stack =
+      named.starts_with("/") ? named : ParentOf(config["SLURM_CONF"]) + "/plugstack.conf";
+  findings.Add(RequiresPlugin(stack), "the plug-in confines every task",
+               {"slurm", State::kWarn, "every job runs unconfined",
+                "add examples/slurm/plugstack.conf to " + stack});
+  for (const auto& [key, word, otherwise] : kSlurmSettings) {
+    if (absl::StrContains(config[key], word)) continue;
+    findings.all.push_back(
+        {"slurm_settings", State::kWarn, otherwise, absl::StrCat("put ", word, " in ", key)});
+  }
+  CheckPam("slurm_logins", "/etc/pam.d/sshd", "logins", findings);
+  CheckPam("slurm_login_files", Exists("/etc/pam.d/su-l") ? "/etc/pam.d/su-l" : "/etc/pam.d/su",
+           "the login files that `sbatch --export=NONE` reads", findings);
+}
+
+}  // namespace
+
+void CheckEngines(Findings& findings) {
+  for (const auto check :
+       {CheckSiteFiles, CheckDocker, CheckContainerd, CheckRealRuntime, CheckSlurm})
+    check(findings);
+}
+
+}  // namespace rdmashim::cli

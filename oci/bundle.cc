@@ -1,0 +1,68 @@
+#include "oci/bundle.h"
+
+#include <sys/stat.h>
+#include <sys/xattr.h>
+
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "base/files.h"
+#include "oci/preload_file.h"
+#include "oci/state.h"
+
+namespace rdmashim::oci {
+namespace {
+
+// Libraries find their devices by stat. These are the real numbers in a mount where none opens.
+absl::Status AddInertNodes(const std::string& folder, const std::vector<host::HostNode>& nodes,
+                           OciSpec& spec) {
+  for (const host::HostNode& node : nodes) {
+    const std::string file = absl::StrCat(folder, "/node-", node.number);
+    if (mknod(file.c_str(), S_IFCHR, node.number) != 0 ||
+        chown(file.c_str(), node.user, node.group) != 0 || chmod(file.c_str(), node.mode) != 0) {
+      return absl::ErrnoToStatus(errno, "cannot make " + file);
+    }
+    spec.AddMount(file, node.path);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+BundlePlan BundlePlan::For(const broker::Config& config) {
+  BundlePlan plan = {config.guarded, *config.grant.nodes, config.hidden_functions};
+  std::erase_if(plan.shown,
+                [&](const host::HostNode& node) { return config.LookUpNode(node.number) != 0; });
+  for (const grant::GrantedDevice& device : config.grant.rdma.initial()) {
+    if (device.hidden) plan.hidden_folders.push_back(Canonical(device.folder));
+  }
+  std::erase(plan.hidden_folders, "");
+  return plan;
+}
+
+absl::Status WriteBundle(const std::string& folder, const BundlePlan& plan, bool with_shim,
+                         OciSpec& spec) {
+  namespace fs = std::filesystem;
+  fs::copy_file(plan.shim, ShimIn(folder));
+  fs::permissions(ShimIn(folder), fs::perms(0555));
+  spec.RemoveDevices({host::HostNodes(), plan.guarded});
+  if (with_shim) {
+    // /run is often noexec, which a user namespace cannot undo. A mount keeps its file too, if an
+    // upgrade replaces it and does not write into it.
+    spec.AddMount(spec.HasUserNamespace() ? plan.installed_shim : ShimIn(folder),
+                  protocol::kShimInContainer);
+    spec.Preload();
+    if (absl::Status status = AddPreloadFile(folder, spec); !status.ok()) return status;
+  }
+  spec.HideInSys(plan.hidden_folders);
+  spec.AddHook({plan.command, kHookSubcommand, folder});
+  if (absl::Status status = AddInertNodes(folder, plan.shown, spec); !status.ok()) return status;
+  if (const std::string label = spec.MountLabel(); !label.empty()) {
+    for (const fs::path& file : fs::recursive_directory_iterator(folder)) {
+      lsetxattr(file.c_str(), "security.selinux", label.c_str(), label.size() + 1, 0);
+    }
+  }
+  return WriteJson(folder + "/config.json", spec.json());
+}
+
+}  // namespace rdmashim::oci

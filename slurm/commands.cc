@@ -1,0 +1,199 @@
+#include "slurm/commands.h"
+
+#include <linux/magic.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include <filesystem>
+#include <map>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "audit/state_folders.h"
+#include "base/cgroups.h"
+#include "base/failure.h"
+#include "base/fd_passing.h"
+#include "base/files.h"
+#include "base/path.h"
+#include "base/unix_socket.h"
+#include "broker/configure.h"
+#include "sandbox/device_cgroup.h"
+#include "slurm/daemon.h"
+#include "slurm/messages.h"
+
+namespace rdmashim::slurm {
+namespace {
+
+using Facts = std::map<std::string, std::string>;
+
+// In a job's folder: a link to the cgroup that holds its steps, which need not have its id in it.
+constexpr const char* kJobCgroup = "/cgroup";
+
+std::string FolderOfJob(uint32_t job) { return absl::StrCat(kJobFolder, job); }
+std::string BrokerCgroup(uint32_t job) { return absl::StrCat(kCgroupMount, "/rdmashim-job-", job); }
+
+template <typename T>
+absl::Status Print(const T& value) {
+  return WriteAll(STDOUT_FILENO, {reinterpret_cast<const char*>(&value), sizeof value})
+             ? absl::OkStatus()
+             : absl::ErrnoToStatus(errno, "cannot answer");
+}
+
+void Epilog(uint32_t job) {
+  const std::string folder = FolderOfJob(job);
+  const Request stop = {.kind = Request::Kind::kStop};
+  SendWithFd(UnixSocket(SOCK_SEQPACKET, folder + kJobSocket, SocketEnd::kConnected).get(), &stop,
+             sizeof stop, -1);
+  constexpr int kSecondsToFlush = 15;
+  audit::AwaitUnlocked(folder, kSecondsToFlush);
+  WritePrivateFile(BrokerCgroup(job) + "/cgroup.kill", "1").IgnoreError();
+  for (int waits = 0; waits < 500 && rmdir(BrokerCgroup(job).c_str()) != 0 && errno == EBUSY;
+       ++waits)
+    usleep(10'000);
+  std::error_code ignored;
+  std::filesystem::remove_all(folder, ignored);
+}
+
+absl::Status CheckSetUp(const Facts& facts) {
+  if (struct statfs mount{};
+      statfs(kCgroupMount, &mount) != 0 || mount.f_type != CGROUP2_SUPER_MAGIC) {
+    return absl::FailedPreconditionError(
+        "this node does not use cgroup v2, which rdmashim needs under Slurm; ask its "
+        "administrator");
+  }
+  // Otherwise the first step starts the prolog, with a list of nodes that the user has written.
+  if (!facts.contains("contained")) {
+    return absl::FailedPreconditionError(
+        "slurm.conf lacks PrologFlags=Contain, which rdmashim needs; ask the cluster's "
+        "administrator");
+  }
+  if (!facts.contains("qos")) {
+    return absl::UnavailableError("slurmctld did not say which QOS this job has; submit it again");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StartJob(uint32_t job, Facts facts, UniqueFd lock) {
+  if (absl::Status status = CheckSetUp(facts); !status.ok()) return status;
+  const std::string& user = facts["SLURM_JOB_USER"];
+  uid_t uid = 0;
+  if (user.empty() || !absl::SimpleAtoi(facts["SLURM_JOB_UID"], &uid)) {
+    return absl::NotFoundError(
+        "Slurm did not say whose job this is; check that the node knows the user");
+  }
+  // A job that was submitted to several partitions has its own first.
+  const std::string& partitions = facts["SLURM_JOB_PARTITION"];
+  policy::PolicySources sources = {.job_nodes = facts["SLURM_NODELIST"]};
+  for (const auto& [kind, name] :
+       {std::pair("partition/", partitions.substr(0, partitions.find(','))),
+        {"qos/", facts["qos"]},
+        {"account/", facts["SLURM_JOB_ACCOUNT"]},
+        {"user/", user}}) {
+    if (!name.empty()) sources.tenants.push_back(kind + name);
+  }
+  absl::StatusOr<policy::PolicyFiles> policy = policy::LoadPolicy(sources);
+  if (policy.ok()) policy = policy::WithNamedPolicy(*std::move(policy), facts["policy"]);
+  if (!policy.ok()) return policy.status();
+  return StartJobDaemon({FolderOfJob(job),
+                         BrokerCgroup(job),
+                         {{"job", absl::StrCat(job)}, {"user", user}},
+                         uid,
+                         *policy},
+                        std::move(lock));
+}
+
+absl::Status Prolog(uint32_t job, std::span<const std::string> entries) {
+  Epilog(job);  // of a run before a requeue, if slurmd missed its end
+  const std::string folder = FolderOfJob(job);
+  mkdir(audit::kStateRoot, 0711);
+  UniqueFd lock = mkdir(folder.c_str(), 0700) == 0 ? audit::OpenStateFolder(folder) : UniqueFd();
+  if (!lock || flock(lock.get(), LOCK_EX) != 0)
+    return absl::ErrnoToStatus(errno, "cannot make " + folder);
+  Facts facts;
+  for (const std::string& entry : entries)
+    facts.insert(absl::StrSplit(entry, absl::MaxSplits('=', 1)));
+  absl::Status status = StartJob(job, std::move(facts), std::move(lock));
+  if (!status.ok())
+    WritePrivateFile(folder + kJobError, std::string(status.message())).IgnoreError();
+  return status;
+}
+
+// A step's cgroup has slurmstepd and its task epilogs in `slurm`, and the tasks in `user`.
+absl::Status Guard(uint32_t job, const std::string& policy) {
+  const std::string own = CgroupOf(getpid(), "devices");
+  if (BaseName(own) != "slurm") {
+    return absl::FailedPreconditionError(
+        "slurmstepd is in no step's cgroup; set ProctrackType=proctrack/cgroup");
+  }
+  Answer answer;
+  const absl::StatusOr<protocol::Confinement> confinement =
+      AskBroker(job, policy.c_str(), answer) ? answer.confinement
+                                             : broker::ConfinementWithoutBroker();
+  if (!confinement.ok()) return confinement.status();
+  const std::string step = ParentOf(own);
+  if (absl::Status status = sandbox::DenyToUsers(step, sandbox::GuardedBy(*confinement));
+      !status.ok())
+    return status;
+  // The first step makes it. Without it, a login would find no job and have no devices.
+  std::ignore = symlink(ParentOf(step).c_str(), (FolderOfJob(job) + kJobCgroup).c_str());
+  return Print(*confinement);
+}
+
+absl::Status PrepareLogin() {
+  const std::string own = CgroupOf(getppid(), "devices");
+  for (const std::string& name : ListFolder(audit::kStateRoot)) {
+    const std::string folder = absl::StrCat(audit::kStateRoot, "/", name);
+    const std::string cgroup = folder.starts_with(kJobFolder) ? Canonical(folder + kJobCgroup) : "";
+    Login login{};
+    if (!cgroup.empty() && IsWithin(own, cgroup) &&
+        absl::SimpleAtoi(folder.substr(strlen(kJobFolder)), &login.job)) {
+      return Print(login);
+    }
+  }
+  const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementWithoutBroker();
+  if (!confinement.ok()) return confinement.status();
+  // Below its own cgroup, so that the limits there still hold, and so that it goes with that one.
+  const std::string below = own + "/rdmashim-no-devices";
+  mkdir(below.c_str(), 0755);
+  const UniqueFd lock = audit::OpenStateFolder(below);
+  flock(lock.get(), LOCK_EX);
+  absl::Status status = MoveToCgroup(getppid(), below);
+  if (!status.ok()) return status;
+  const std::vector<protocol::NodePattern> guarded = sandbox::GuardedBy(*confinement);
+  const absl::StatusOr<sandbox::AllowedNodes> allowed =
+      sandbox::ProbeDeviceCgroup(getppid(), guarded);
+  if (!allowed.ok() || !allowed->to_others.empty()) status = sandbox::DenyToUsers(below, guarded);
+  return status.ok() ? Print(Login{0, *confinement}) : status;
+}
+
+absl::Status Dispatch(const std::vector<std::string>& words) {
+  if (words[0] == "login") return PrepareLogin();
+  if (words[0] == "filter") {
+    const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementWithoutBroker();
+    return confinement.ok() ? Print(*confinement) : confinement.status();
+  }
+  uint32_t job = 0;
+  if (words.size() >= 2 && absl::SimpleAtoi(words[1], &job)) {
+    if (words[0] == "prolog") return Prolog(job, std::span(words).subspan(2));
+    if (words[0] == "guard" && words.size() == 3) return Guard(job, words[2]);
+    if (words[0] == "epilog") {
+      Epilog(job);
+      return absl::OkStatus();
+    }
+  }
+  return absl::InvalidArgumentError("the plug-in is of another version; reinstall rdmashim");
+}
+
+}  // namespace
+
+int Perform(const std::vector<std::string>& words) {
+  // su runs the PAM module with its caller's real uid, who could then signal this process.
+  if (geteuid() != 0 || setresuid(0, 0, 0) != 0) return Fail("only Slurm runs this subcommand");
+  const absl::Status status = Dispatch(words);
+  return status.ok() ? 0 : Fail(status);
+}
+
+}  // namespace rdmashim::slurm

@@ -1,0 +1,207 @@
+#include "slurm/daemon.h"
+
+#include <sys/socket.h>
+
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "audit/log.h"
+#include "audit/state_folders.h"
+#include "audit/status_socket.h"
+#include "base/cgroups.h"
+#include "base/daemonize.h"
+#include "base/exit_status.h"
+#include "base/fd_passing.h"
+#include "base/threads.h"
+#include "base/unix_socket.h"
+#include "broker/configure.h"
+#include "broker/dispatch.h"
+#include "broker/sandbox.h"
+#include "broker/status.h"
+#include "host/installation.h"
+#include "sandbox/device_cgroup.h"
+#include "slurm/messages.h"
+
+namespace rdmashim::slurm {
+namespace {
+
+Error ErrorOf(const absl::Status& status) {
+  Error error{};
+  status.message().copy(error.data(), error.size() - 1);
+  return error;
+}
+
+absl::StatusOr<std::optional<audit::Destination>> OpenJobLog(const policy::Layers& layers) {
+  const std::string file = layers.settings().audit_file();
+  if (!audit::Destination::IsInherited(file)) return audit::OpenAuditLog(layers.settings());
+  return absl::FailedPreconditionError(absl::StrCat(
+      "audit.file cannot be ", file,
+      " under Slurm, where a job's broker outlives each stream; log to a file or to syslog"));
+}
+
+absl::StatusOr<broker::Config> ConfigureWith(policy::PolicyFiles files,
+                                             std::vector<host::HostNode> nodes) {
+  return broker::Configure(std::move(files),
+                           {.narrowing = {.nodes = std::move(nodes)}, .shared = true});
+}
+
+// Thread-safe. Each task has a listener of its own, and those with the same policy and devices are
+// one member of the sandbox.
+class Tasks {
+ public:
+  Tasks(const Job& job, std::string shim, broker::Sandbox& sandbox)
+      : job_(job), shim_(std::move(shim)), sandbox_(sandbox) {}
+
+  void Converse(const UniqueFd& client) {
+    Request request;
+    UniqueFd listener;
+    if (!ReceiveWithFd(client.get(), &request, sizeof request, listener) ||
+        request.version != kMessageVersion)
+      return;
+    if (request.kind == Request::Kind::kStop) {
+      sandbox_.Finish();
+      audit::MarkEnded(job_.folder);
+      _exit(0);
+    }
+    request.policy.back() = '\0';
+    const absl::StatusOr<Step*> step = StepWith(request.policy.data());
+    Answer answer = {.error = ErrorOf(step.status())};
+    shim_.copy(answer.shim.data(), answer.shim.size() - 1);
+    if (step.ok()) answer.confinement = (*step)->confinement;
+    char byte = 0;
+    if (SendWithFd(client.get(), &answer, sizeof answer, -1) && step.ok() &&
+        ReceiveWithFd(client.get(), &byte, 1, listener) && listener) {
+      Serve(**step, client, std::make_shared<const broker::Listener>(std::move(listener)));
+    }
+  }
+
+ private:
+  // The steps that have one --rdma-policy.
+  struct Step {
+    policy::PolicyFiles policy;
+    protocol::Confinement confinement;
+    std::map<std::vector<dev_t>, std::shared_ptr<broker::Member>> members{};
+  };
+
+  absl::StatusOr<Step*> StepWith(const std::string& name) {
+    const std::lock_guard lock(mutex_);
+    if (const auto known = steps_.find(name); known != steps_.end()) return &known->second;
+    const absl::StatusOr<policy::PolicyFiles> policy = policy::WithNamedPolicy(job_.policy, name);
+    const absl::StatusOr<protocol::Confinement> confinement =
+        policy.ok() ? broker::ConfinementFor(policy->layers) : policy.status();
+    if (!confinement.ok()) return confinement.status();
+    return &steps_.try_emplace(name, *policy, *confinement).first->second;
+  }
+
+  // Slurm's own device programs say what it allocated, and they judge root like any user.
+  absl::StatusOr<std::shared_ptr<broker::Member>> MemberFor(Step& step, pid_t task) {
+    const absl::StatusOr<sandbox::AllowedNodes> allowed =
+        sandbox::ProbeDeviceCgroup(task, sandbox::GuardedBy(step.confinement));
+    if (!allowed.ok()) return allowed.status();
+    if (!allowed->to_others.empty()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("the step's cgroup does not keep it from ", allowed->to_others[0].path,
+                       "; Slurm needs cgroup v2 and ProctrackType=proctrack/cgroup"));
+    }
+    std::vector<dev_t> numbers;
+    std::ranges::transform(allowed->to_root, std::back_inserter(numbers), &host::HostNode::number);
+    const std::lock_guard lock(mutex_);
+    if (const auto known = step.members.find(numbers); known != step.members.end())
+      return known->second;
+    absl::StatusOr<broker::Config> config = ConfigureWith(step.policy, allowed->to_root);
+    absl::StatusOr<std::optional<audit::Destination>> log =
+        config.ok() ? OpenJobLog(config->layers()) : config.status();
+    if (!log.ok()) return log.status();
+    return step.members[numbers] = sandbox_.Add(*std::move(config), *std::move(log), job_.owner);
+  }
+
+  void Serve(Step& step, const UniqueFd& client,
+             const std::shared_ptr<const broker::Listener>& listener) {
+    char byte = 0;
+    UniqueFd none;
+    // Once it has dropped root, the user's other processes may trace it. So nothing is let through.
+    if (!listener->AnswerAllUntil(client.get(), -EACCES)) return;
+    if (!ReceiveWithFd(client.get(), &byte, 1, none)) return;
+    const pid_t task = PeerOf(client.get()).pid;
+    const absl::StatusOr<std::shared_ptr<broker::Member>> member = MemberFor(step, task);
+    absl::Status status = member.status();
+    if (status.ok() && !broker::Serve(*member, listener, [] {})) {
+      status = absl::ResourceExhaustedError("the job's broker has no thread; start fewer tasks");
+    }
+    if (status.ok()) sandbox_.NoteProcess(task);
+    const Error error = ErrorOf(status);
+    SendWithFd(client.get(), &error, sizeof error, -1);
+  }
+
+  const Job& job_;
+  const std::string shim_;
+  broker::Sandbox& sandbox_;
+  std::mutex mutex_;
+  std::map<std::string, Step> steps_;
+};
+
+// Returns only if it cannot serve. It closes `starter` once it does.
+absl::Status RunJobDaemon(const Job& job, UniqueFd& starter) {
+  const absl::StatusOr<host::Installation> files = host::FindInstallation();
+  if (!files.ok()) return files.status();
+  // Out of slurmd's cgroup, which a restart may empty, and of the job's, where no node opens.
+  if (absl::Status status = MoveToCgroup(getpid(), job.cgroup); !status.ok()) return status;
+  ForkUnderResumingParent();
+  // CAP_SETUID is for trying a task's cgroup as a user.
+  if (absl::Status status = Harden(
+          ~(broker::kOwnCapabilities | broker::kCommandCapabilities | CapabilityBit(CAP_SETUID)));
+      !status.ok())
+    return status;
+  absl::StatusOr<broker::Config> config = ConfigureWith(job.policy, {});
+  absl::Status status = config.ok() ? OpenJobLog(config->layers()).status() : config.status();
+  const std::string id = audit::NewSandboxId();
+  if (status.ok()) status = audit::MarkServing(job.folder, id, job.owner);
+  if (!status.ok()) return status;
+  const UniqueFd server =
+      UnixSocket(SOCK_SEQPACKET, job.folder + kJobSocket, SocketEnd::kListening);
+  if (!server) return absl::ErrnoToStatus(errno, "cannot listen in " + job.folder);
+
+  broker::Sandbox sandbox(id, *std::move(config), std::nullopt, job.owner);
+  broker::ServeStatus(sandbox, audit::ListenForStatus(id), job.user);
+  Tasks tasks(job, files->library, sandbox);
+  const auto accept_all = [&] {
+    while (true) {
+      const auto client = std::make_shared<UniqueFd>(AcceptRoot(server));
+      if (!*client || !StartDetached([&tasks, client] { tasks.Converse(*client); })) usleep(10'000);
+    }
+  };
+  if (!StartDetached(accept_all)) _exit(kFailureStatus);
+  const Error none{};
+  SendWithFd(starter.get(), &none, sizeof none, -1);
+  starter = UniqueFd();
+  while (true) sandbox.common().loop.Step();
+}
+
+}  // namespace
+
+absl::Status StartJobDaemon(const Job& job, UniqueFd lock) {
+  std::array<int, 2> pair{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot start the broker");
+  }
+  const UniqueFd ours(pair[0]);
+  UniqueFd theirs(pair[1]);
+  if (fork() == 0) {
+    RaiseLimits();
+    AvoidStarving();
+    BlockAllSignals();
+    Detach({theirs.get(), lock.get()});
+    PointAtNull(STDERR_FILENO);
+    const Error error = ErrorOf(RunJobDaemon(job, theirs));
+    audit::MarkEnded(job.folder);
+    SendWithFd(theirs.get(), &error, sizeof error, -1);
+    _exit(kFailureStatus);
+  }
+  theirs = UniqueFd();
+  Error error{};
+  if (!ReceiveWithFd(ours.get(), &error, sizeof error, theirs))
+    return absl::InternalError("the job's broker died as it started");
+  return error[0] == '\0' ? absl::OkStatus() : absl::FailedPreconditionError(error.data());
+}
+
+}  // namespace rdmashim::slurm

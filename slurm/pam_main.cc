@@ -1,0 +1,56 @@
+// pam_rdmashim.so, for the user's code that Slurm runs outside any task: a login that
+// pam_slurm_adopt has put in a job, and the login files that slurmd reads for `sbatch
+// --export=NONE`.
+#include <security/pam_ext.h>
+#include <security/pam_modules.h>
+#include <security/pam_modutil.h>
+
+#include "sandbox/enter.h"
+#include "slurm/task.h"
+
+namespace rdmashim::slurm {
+namespace {
+
+int Refuse(pam_handle_t* pam, const char* why) {
+  pam_error(pam, "rdmashim: %s", why);
+  return PAM_SESSION_ERR;
+}
+
+int OpenSession(pam_handle_t* pam) {
+  const char* name = nullptr;
+  pam_get_user(pam, &name, nullptr);
+  const passwd* const user = name == nullptr ? nullptr : pam_modutil_getpwnam(pam, name);
+  if ((user != nullptr && user->pw_uid == 0) || sandbox::IsConfined()) return PAM_SUCCESS;
+
+  Login login{};
+  if (!RunCommand(std::array{"login"}, std::as_writable_bytes(std::span(&login, 1)))) {
+    return Refuse(pam, "cannot confine this login; have `rdmashim doctor` run on this node");
+  }
+  if (login.job == 0) {
+    return ConfineWithoutBroker(login.confinement) ? PAM_SUCCESS
+                                                   : Refuse(pam, "cannot install the filter");
+  }
+  Task task;
+  if (!task.Confine(login.job, "") || !task.Begin()) return Refuse(pam, task.error());
+  constexpr std::string_view kName = "LD_PRELOAD=";
+  std::array<char, 16384> entry{};
+  const char* const given = pam_getenv(pam, "LD_PRELOAD");
+  snprintf(entry.data(), entry.size(), "LD_PRELOAD=%s", given == nullptr ? "" : given);
+  return task.AddShim(std::span(entry).subspan(kName.size())) ? pam_putenv(pam, entry.data())
+                                                              : PAM_BUF_ERR;
+}
+
+}  // namespace
+}  // namespace rdmashim::slurm
+
+extern "C" [[gnu::visibility("default")]] int pam_sm_open_session(pam_handle_t* pam, int /*flags*/,
+                                                                  int /*argc*/,
+                                                                  const char** /*argv*/) {
+  return rdmashim::slurm::OpenSession(pam);
+}
+
+extern "C" [[gnu::visibility("default")]] int pam_sm_close_session(pam_handle_t* /*pam*/,
+                                                                   int /*flags*/, int /*argc*/,
+                                                                   const char** /*argv*/) {
+  return PAM_SUCCESS;
+}

@@ -1,0 +1,170 @@
+// spank_rdmashim.so, the SPANK plug-in. docs/slurm.md says what each hook is for.
+//
+// Slurm drains the node if a prolog, an epilog or a batch script's launch fails. So those hooks
+// always succeed, and it is the task that fails, with the reason on the user's stderr.
+#include <glob.h>
+#include <pthread.h>
+#include <slurm/slurm.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "base/exit_status.h"
+#include "slurm/task.h"
+
+// The header declares the hooks, and not with C's linkage.
+#pragma GCC visibility push(default)
+extern "C" {
+#include <slurm/spank.h>
+
+[[gnu::weak]] extern slurm_conf_t slurm_conf;  // Slurm's daemons export it
+
+extern const char plugin_name[] = "rdmashim";
+extern const char plugin_type[] = "spank";
+extern const unsigned plugin_version = SLURM_VERSION_NUMBER;
+}
+#pragma GCC visibility pop
+
+namespace rdmashim::slurm {
+namespace {
+
+using verbs::Text;
+
+constinit decltype(Request::policy) policy_name{};
+constinit Task task;
+constinit protocol::Confinement for_later_children{};
+
+int TakePolicy(int /*value*/, const char* name, int /*remote*/) {
+  // An unset shell variable must not quietly select no policy.
+  if (name == nullptr || *name == '\0' || strlen(name) >= policy_name.size()) {
+    slurm_error("rdmashim: --rdma-policy takes the name of a file in /etc/rdmashim/policies");
+    return -1;
+  }
+  std::copy_n(name, strlen(name) + 1, policy_name.begin());
+  return 0;
+}
+
+constinit spank_option policy_option = {
+    const_cast<char*>("rdma-policy"),
+    const_cast<char*>("NAME"),
+    const_cast<char*>("put the job under /etc/rdmashim/policies/NAME.toml"),
+    1,
+    0,
+    TakePolicy};
+
+uint32_t JobOf(spank_t spank) {
+  uint32_t job = 0;
+  spank_get_item(spank, S_JOB_ID, &job);
+  return job;
+}
+
+const char* Variable(const char* name) {
+  const char* const value = getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// Before 26.05 only the controller knows it, and that is asked only if a file could need it.
+Text QosOf(uint32_t job) {
+  Text qos;
+  glob_t files{};
+  const bool needed = glob("/etc/rdmashim/tenants/qos/*", 0, nullptr, &files) != GLOB_NOMATCH;
+  globfree(&files);
+  if (getenv("SLURM_JOB_QOS") != nullptr || !needed)
+    return qos.Add("qos=%s", Variable("SLURM_JOB_QOS"));
+  job_info_msg_t* info = nullptr;
+  if (slurm_load_job(&info, job, SHOW_ALL) != SLURM_SUCCESS) return qos;
+  // The answer for an array's last task has the others too.
+  for (const slurm_job_info_t& one : std::span(info->job_array, info->record_count)) {
+    if (one.job_id == job) qos.Add("qos=%s", one.qos == nullptr ? "" : one.qos);
+  }
+  slurm_free_job_info_msg(info);
+  return qos;
+}
+
+// The prolog's environment comes from the controller, unlike a step's. It can be too long for a
+// Text, so each entry is passed as it is.
+const char* EntryOf(const char* name) {
+  const char* const value = getenv(name);
+  return value == nullptr ? "" : value - strlen(name) - 1;
+}
+
+void Prolog(spank_t spank) {
+  char* policy = nullptr;
+  spank_option_getopt(spank, &policy_option, &policy);
+  const bool contained =
+      &slurm_conf != nullptr && (slurm_conf.prolog_flags & PROLOG_FLAG_CONTAIN) != 0;
+  if (!RunCommand(std::array{"prolog", Text().Add("%u", JobOf(spank)).c_str(),
+                             Text().Add("policy=%s", policy == nullptr ? "" : policy).c_str(),
+                             contained ? "contained=" : "", QosOf(JobOf(spank)).c_str(),
+                             EntryOf("SLURM_JOB_USER"), EntryOf("SLURM_JOB_UID"),
+                             EntryOf("SLURM_JOB_ACCOUNT"), EntryOf("SLURM_JOB_PARTITION"),
+                             EntryOf("SLURM_NODELIST")})) {
+    slurm_error("rdmashim: job %u has no broker, so none of its tasks will start here",
+                JobOf(spank));
+  }
+}
+
+// slurmstepd runs a task epilog, which the user may choose, in a child for which there is no hook.
+void ConfineLaterChild() {
+  if (!ConfineWithoutBroker(for_later_children)) _exit(kFailureStatus);
+}
+
+// By the first call slurmstepd has forked all its tasks.
+void GuardStep(spank_t spank) {
+  static constinit bool done = false;
+  if (std::exchange(done, true)) return;
+  if (!RunCommand(std::array{"guard", Text().Add("%u", JobOf(spank)).c_str(),
+                             const_cast<const char*>(policy_name.data())},
+                  std::as_writable_bytes(std::span(&for_later_children, 1)))) {
+    slurm_error("rdmashim: cannot guard a step of job %u; run `rdmashim doctor`", JobOf(spank));
+  }
+  pthread_atfork(nullptr, nullptr, ConfineLaterChild);
+}
+
+// For a batch script, and for srun, stderr is the user's by now.
+int BeginTask(spank_t spank) {
+  std::array<char, 16384> preload{};
+  const bool begun = task.Begin();
+  if (begun &&
+      spank_getenv(spank, "LD_PRELOAD", preload.data(), preload.size()) != ESPANK_NOSPACE &&
+      task.AddShim(preload) &&
+      spank_setenv(spank, "LD_PRELOAD", preload.data(), 1) == ESPANK_SUCCESS) {
+    return 0;
+  }
+  dprintf(STDERR_FILENO, "rdmashim: %s\n",
+          begun ? "LD_PRELOAD has no room for the shim; shorten it" : task.error());
+  _exit(kFailureStatus);
+}
+
+}  // namespace
+}  // namespace rdmashim::slurm
+
+using namespace rdmashim::slurm;
+
+int slurm_spank_init(spank_t spank, int /*argc*/, char** /*argv*/) {
+  spank_option_register(spank, &policy_option);
+  return 0;
+}
+
+int slurm_spank_job_prolog(spank_t spank, int /*argc*/, char** /*argv*/) {
+  Prolog(spank);
+  return 0;
+}
+
+int slurm_spank_task_init_privileged(spank_t spank, int /*argc*/, char** /*argv*/) {
+  if (task.Confine(JobOf(spank), policy_name.data())) return 0;
+  slurm_error("rdmashim: %s", task.error());
+  return -1;
+}
+
+int slurm_spank_task_post_fork(spank_t spank, int /*argc*/, char** /*argv*/) {
+  GuardStep(spank);
+  return 0;
+}
+
+int slurm_spank_task_init(spank_t spank, int /*argc*/, char** /*argv*/) { return BeginTask(spank); }
+
+int slurm_spank_job_epilog(spank_t spank, int /*argc*/, char** /*argv*/) {
+  RunCommand(std::array{"epilog", Text().Add("%u", JobOf(spank)).c_str()});
+  return 0;
+}

@@ -1,0 +1,97 @@
+#include "slurm/task.h"
+
+#include <dlfcn.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <cstring>
+
+#include "base/fd_passing.h"
+#include "sandbox/enter.h"
+
+namespace rdmashim::slurm {
+namespace {
+
+// It stands beside a module in a build tree, and at a fixed distance once installed.
+verbs::Text FindCommand() {
+  Dl_info module{};
+  dladdr(reinterpret_cast<void*>(&FindCommand), &module);
+  const char* const slash = strrchr(module.dli_fname, '/');
+  const int length = slash == nullptr ? 0 : static_cast<int>(slash - module.dli_fname);
+  verbs::Text path;
+  path.Add("%.*s/rdmashim", length, module.dli_fname);
+  if (access(path.c_str(), X_OK) == 0) return path;
+  return verbs::Text().Add("%.*s/%s/rdmashim", length, module.dli_fname, RDMASHIM_MODULES_TO_BIN);
+}
+
+}  // namespace
+
+bool RunCommand(std::span<const char* const> words, std::span<std::byte> output) {
+  const verbs::Text command = FindCommand();
+  std::array<const char*, 16> argv = {command.c_str(), "slurm", "--"};
+  std::ranges::copy(words, argv.begin() + 3);
+  const UniqueFd file(memfd_create("output", MFD_CLOEXEC));
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, file.get(), STDOUT_FILENO);
+  // In a setuid program, such as su, the environment is the caller's.
+  std::array<char*, 1> environment = {nullptr};
+  pid_t child = 0;
+  const int error = posix_spawn(&child, argv[0], &actions, nullptr, const_cast<char**>(argv.data()),
+                                environment.data());
+  posix_spawn_file_actions_destroy(&actions);
+  int status = 1;
+  return file && error == 0 && TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) == child &&
+         status == 0 && pread(file.get(), output.data(), output.size(), 0) == std::ssize(output);
+}
+
+bool ConfineWithoutBroker(const protocol::Confinement& confinement) {
+  if (confinement.instructions == 0) return false;
+  if (geteuid() != 0) prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+  verbs::Text error;
+  return static_cast<bool>(sandbox::InstallFilter(confinement, error));
+}
+
+void Task::SetError(const char* text) { CopyText(text, answer_.error); }
+
+bool Task::Confine(uint32_t job, const char* policy) {
+  UniqueFd link = AskBroker(job, policy, answer_);
+  if (!link) {
+    // Another plug-in may run the user's code before Begin stops the task.
+    return RunCommand(std::array{"filter"},
+                      std::as_writable_bytes(std::span(&answer_.confinement, 1))) &&
+           ConfineWithoutBroker(answer_.confinement);
+  }
+  verbs::Text error;
+  const UniqueFd listener = sandbox::InstallFilter(answer_.confinement, error);
+  if (!listener) {
+    SetError(error.c_str());
+    return false;
+  }
+  SendWithFd(link.get(), "", 1, listener.get());
+  broker_ = link.release();
+  return true;
+}
+
+bool Task::Begin() {
+  const UniqueFd link(std::exchange(broker_, -1));
+  if (answer_.error[0] != '\0') return false;
+  UniqueFd none;
+  if (!SendWithFd(link.get(), "", 1, -1) ||
+      !ReceiveWithFd(link.get(), &answer_.error, sizeof answer_.error, none)) {
+    SetError(kNoBroker);
+  }
+  return answer_.error[0] == '\0';
+}
+
+// Last, as some libraries insist on being first. A step inherits the batch script's value.
+bool Task::AddShim(std::span<char> preload) const {
+  if (strstr(preload.data(), answer_.shim.data()) != nullptr) return true;
+  const std::span<char> rest = preload.subspan(strlen(preload.data()));
+  return snprintf(rest.data(), rest.size(), "%s%s", preload[0] == '\0' ? "" : ":",
+                  answer_.shim.data()) < std::ssize(rest);
+}
+
+}  // namespace rdmashim::slurm
