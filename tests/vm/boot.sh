@@ -5,12 +5,15 @@ export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/root
 trap 'echo o >/proc/sysrq-trigger; sleep 10' EXIT
 
 mount -o remount,noexec,nodev /run # as on Debian
-echo localhost >/proc/sys/kernel/hostname
+name=node${node_number:?}
+[ "$node_number" != 0 ] || name=localhost node_number=1
+echo "$name" >/proc/sys/kernel/hostname
 ip link set lo up
+[ ! -e /sys/class/net/eth0 ] || ip link set eth0 name rd0
 number=0
-for address in 192.0.2.1 198.51.100.1; do
-  ip link add rd$number type dummy
-  ip address add $address/24 dev rd$number
+for network in 192.0.2 198.51.100; do
+  [ -e /sys/class/net/rd$number ] || ip link add rd$number type dummy
+  ip address add "$network.$node_number/24" dev rd$number
   ip link set rd$number up
   rdma link add rxe$number type rxe netdev rd$number
   number=$((number + 1))

@@ -29,6 +29,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import image
 import standin
@@ -64,21 +65,41 @@ class GuestError(Exception):
     pass
 
 
-def qemu_command(state: Path, boot: image.Boot) -> list[str]:
+class Extras(NamedTuple):
+    """What a guest may have beyond the usual."""
+    layer: Path | None = None  # a tree that is laid over this machine's files
+    node: int = 0  # from 1: it is nodeN, and its links have addresses that end in N
+    cable: socket.socket | None = None  # rd0 is then a NIC, and this leads to another guest's
+
+    def qemu_options(self) -> list[str]:
+        options = ["-virtfs", share(self.layer, "extra")] if self.layer else []
+        if self.cable:
+            options += ["-netdev", f"socket,id=cable,fd={self.cable.fileno()}", "-device",
+                        f"virtio-net-pci,netdev=cable,romfile=,mac=52:54:00:00:00:{self.node:02x}"]
+        return options
+
+
+def share(folder: Path, tag: str) -> str:
+    path = str(folder).replace(",", ",,")
+    return f"local,security_model=none,readonly=on,multidevs=remap,path={path},mount_tag={tag}"
+
+
+def qemu_command(state: Path, boot: image.Boot, extras: Extras) -> list[str]:
     given = os.environ.get("RDMASHIM_VM_CPU")
     cores = 1 if state.name.startswith("one-core") else 2
     cpu = f"{given} -cpu max" if given else f"-accel tcg,thread=multi -smp {cores} -cpu {QUICK_CPU}"
-    share = "local,security_model=none,readonly=on,multidevs=remap"
-    modules = str(standin.prepare(boot)).replace(",", ",,")
+    options = (f"{KERNEL_OPTIONS} {'' if given else QUICK_OPTIONS} idle_seconds={IDLE_SECONDS} "
+               f"node_number={extras.node}")
     return [
         "qemu-system-x86_64", *shlex.split(cpu), "-m", "4G", "-M", "q35",
         "-nodefaults", "-display", "none", "-nic", "none", "-no-reboot",
         "-serial", "file:console", "-pidfile", str(state / "pid"),
         "-kernel", str(boot.kernel), "-initrd", str(boot.initrd),
-        "-append", f"{KERNEL_OPTIONS} {'' if given else QUICK_OPTIONS} idle_seconds={IDLE_SECONDS}",
-        "-virtfs", f"{share},path=/,mount_tag=root",
-        "-virtfs", f"{share},path={str(HERE).replace(',', ',,')},mount_tag=vm",
-        "-virtfs", f"{share},path={modules},mount_tag=standin",
+        "-append", options,
+        "-virtfs", share(Path("/"), "root"),
+        "-virtfs", share(HERE, "vm"),
+        "-virtfs", share(standin.prepare(boot), "standin"),
+        *extras.qemu_options(),
         *(word for device in PCI_DEVICES for word in ("-device", device)),
         "-device", "virtio-serial",
         "-chardev", "socket,id=agent,path=socket,server=on,wait=off",
@@ -105,8 +126,9 @@ def last_words(state: Path) -> str:
     return "\n".join(log.read_text(errors="replace")[-4000:] for log in logs)
 
 
-def run(state: Path, command: list[str]) -> int:
-    """Runs one command as root, relays its output, and returns its status."""
+def run(state: Path, command: list[str], output: BinaryIO | None = None) -> int:
+    """Runs one command as root, relays what it prints or puts that in `output`, and returns its
+    status."""
     job = time.time_ns()
     request = {
         "job": job,
@@ -125,8 +147,8 @@ def run(state: Path, command: list[str]) -> int:
                 reply = json.loads(line)
                 if "status" in reply:
                     return int(reply["status"])
-                stream = sys.stdout if reply["fd"] == 1 else sys.stderr
-                stream.buffer.write(base64.b64decode(reply["data"]))
+                stream = output or (sys.stdout if reply["fd"] == 1 else sys.stderr).buffer
+                stream.write(base64.b64decode(reply["data"]))
                 stream.flush()
     except (FileNotFoundError, ConnectionError) as error:
         raise GuestError(f"no guest runs in {state}: {error}\n{last_words(state)}") from error
@@ -145,7 +167,7 @@ def stop(state: Path) -> None:
         (state / "pid").unlink()
 
 
-def start(state: Path) -> None:
+def start(state: Path, extras: Extras = Extras()) -> None:
     boot = image.prepare()
     stop(state)
     state.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -153,8 +175,10 @@ def start(state: Path) -> None:
     console.write_text("")
     print("Booting the guest...", file=sys.stderr)
     with (state / "qemu.log").open("w") as log:
-        qemu = subprocess.Popen(qemu_command(state, boot), cwd=state, stdin=subprocess.DEVNULL,
-                                stdout=log, stderr=log, start_new_session=True)
+        qemu = subprocess.Popen(qemu_command(state, boot, extras), cwd=state,
+                                stdin=subprocess.DEVNULL, stdout=log, stderr=log,
+                                pass_fds=[extras.cable.fileno()] if extras.cable else [],
+                                start_new_session=True)
     deadline = time.monotonic() + BOOT_SECONDS
     while b"agent: ready" not in console.read_bytes():
         if qemu.poll() is not None or time.monotonic() > deadline:

@@ -15,7 +15,7 @@ USUAL_PACKAGE = "linux-image-6.12-amd64"
 PACKAGE = os.environ.get("RDMASHIM_VM_KERNEL", USUAL_PACKAGE)
 MODULES = ("virtio_pci", "virtio_console", "9p", "9pnet_virtio", "overlay", "crc32_generic",
            "rdma_rxe", "rdma_ucm", "ib_umad", "dummy", "veth", "macvlan", "autofs4",
-           "libcrc32c")
+           "libcrc32c", "virtio_net", "bridge")
 TOOL_PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
 
 

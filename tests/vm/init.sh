@@ -5,15 +5,21 @@ set -e
 /bin/busybox --install -s /bin
 for module in /modules/*.ko; do insmod "$module"; done
 
-mkdir /host /layer /new
+mkdir /host /extra /layer /new /sys
+mount -t sysfs sysfs /sys
 shared=trans=virtio,version=9p2000.L,msize=512000,ro,cache=loose
 mount -t 9p -o $shared root /host
 mount -t tmpfs tmpfs /layer
 mkdir /layer/upper /layer/work
-mount -t overlay -o lowerdir=/host,upperdir=/layer/upper,workdir=/layer/work overlay /new
+lower=/host
+if grep -q extra /sys/bus/virtio/devices/*/mount_tag; then
+  mount -t 9p -o $shared extra /extra
+  lower=/extra:/host
+fi
+mount -t overlay -o lowerdir=$lower,upperdir=/layer/upper,workdir=/layer/work overlay /new
 
 mount -t proc proc /new/proc
-mount -t sysfs sysfs /new/sys
+mount -o move /sys /new/sys
 mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
 mount -t devtmpfs devtmpfs /new/dev
 mount -t tmpfs -o mode=755 tmpfs /new/run

@@ -1,0 +1,149 @@
+"""Guests that stand for a cluster's nodes, and the base of each engine's checks."""
+
+import io
+import json
+import re
+import socket
+import statistics
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import guest
+import software
+
+HERE = Path(__file__).resolve().parent
+EXAMPLES = "/usr/share/doc/rdmashim/examples"
+MOST_ADDED_TO_A_START = 0.10
+# What escapee prints.
+ESCAPES = "open: works, sent fd: works"
+IS_STOPPED = r"open: (EPERM|EACCES|ENOENT), sent fd: (EACCES|ENOSYS)"
+
+
+class Result(NamedTuple):
+    status: int
+    text: str  # stdout and stderr together
+
+
+class Node:
+    def __init__(self, state, number):
+        self.state = state
+        self.name = f"node{number}"
+        self.address = f"192.0.2.{number}"
+
+    def attempt(self, script, seconds=180):
+        output = io.BytesIO()
+        status = guest.run(self.state, ["timeout", "-k", "5", str(seconds), "bash", "-ec",
+                                        f"cd /; . /run/vm-shell; {script}"], output)
+        return Result(status, output.getvalue().decode(errors="replace"))
+
+    def run(self, script, seconds=180):
+        status, text = self.attempt(script, seconds)
+        if status != 0:
+            raise AssertionError(f"on {self.name}, status {status} from: {script}\n{text}")
+        return text.strip()
+
+    def wait_for(self, script, seconds=120):
+        return self.run(f"until {{ {script}\n}} >/run/waited 2>&1; do sleep 0.5; "
+                        f"[ $SECONDS -lt {seconds} ] || {{ cat /run/waited; exit 1; }}; done; "
+                        "cat /run/waited", seconds + 60)
+
+    def write(self, path, text):
+        self.run(f"mkdir -p {Path(path).parent}; cat >{path} <<'END-OF-FILE'\n{text}\nEND-OF-FILE")
+
+    def status(self):
+        return json.loads(self.run("rdmashim status --json"))
+
+    def sandbox(self, **owner):
+        found, = [one for one in self.status()["sandboxes"] if owner.items() <= one.items()]
+        return found
+
+    def doctor(self):
+        checks = json.loads(self.attempt("rdmashim doctor --json").text)["checks"]
+        return {check["name"]: check for check in checks}
+
+    def received_packets(self):
+        return int(self.run("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts"))
+
+    def await_no_traces(self):
+        self.wait_for("! { ps -eo stat=,comm= | grep '^[^Z].* rdmashim'; ls -A /run/rdmashim; "
+                      "find /sys/fs/cgroup -name 'rdmashim-[j0-9]*'; } 2>/dev/null | grep .")
+
+
+class EngineTest(unittest.TestCase):
+    """Its tests share the guests, and run in the order in which they are written."""
+
+    debian_packages = ()
+    conda_packages = ()
+    cores = (1, 1)  # of each node
+    # run.py sets these.
+    build = files = None
+    keep = False
+    figures = []
+
+    @classmethod
+    def setUpClass(cls):
+        layer = software.debian_layer(cls.debian_packages)
+        cls.conda = cls.conda_packages and software.conda_prefix(cls.conda_packages)
+        cls.nodes = [
+            Node(cls.build / f"interop/{'one-core' if cores == 1 else 'two-cores'}-{cls.__name__}"
+                 f"{number}", number) for number, cores in enumerate(cls.cores, 1)]
+        ends = socket.socketpair()
+        for node in cls.nodes:
+            if not cls.keep:
+                cls.addClassCleanup(guest.stop, node.state)
+
+        def boot(node):
+            number = cls.nodes.index(node) + 1
+            guest.start(node.state, guest.Extras(layer, number, ends[number - 1]))
+            guest.run(node.state, ["cp", str(HERE / "shell.sh"), "/run/vm-shell"])
+            node.run(f"echo 'files={cls.files} here={HERE} conda={cls.conda or ''} "
+                     f"examples={EXAMPLES}' >>/run/vm-shell; . /run/vm-shell; prepare_node")
+
+        with ends[0], ends[1]:
+            cls.on_each(boot)
+        cls.start_engine()
+
+    @classmethod
+    def on_each(cls, work):
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(work, cls.nodes))
+
+    @classmethod
+    def run_on_each(cls, script, seconds=180):
+        return cls.on_each(lambda node: node.run(script, seconds))
+
+    def site_file(self, name, text):
+        for node in self.nodes:
+            node.write(f"/etc/rdmashim/{name}", text)
+            self.addCleanup(node.run, f"rm -f /etc/rdmashim/{name}")
+
+    def assert_fails(self, result, message):
+        self.assertNotEqual(result.status, 0, result.text)
+        self.assertIn(message, result.text)
+
+    def assert_transferred(self, text):
+        self.assertRegex(text, re.compile(r"^ *65536 +\d+ ", re.MULTILINE))
+        self.assertNotIn("rdmashim:", text)
+
+    def assert_adds_little(self, what, native, confined, rounds):
+        """Each is a function that starts one and returns the seconds that it took."""
+        for warm_up in (native, confined):
+            warm_up()
+        pairs = []
+        for number in range(rounds):
+            order = (native, confined) if number % 2 else (confined, native)
+            seconds = {start: start() for start in order}
+            pairs.append((seconds[native], seconds[confined]))
+        added = statistics.median(ours / theirs for theirs, ours in pairs) - 1
+        usual = statistics.median(theirs for theirs, _ in pairs)
+        self.figures.append(f"{what}: {usual:.2f} s natively, and {added:+.1%} under rdmashim "
+                            f"(the median of {rounds} pairs)")
+        self.assertLessEqual(added, MOST_ADDED_TO_A_START, pairs)
+
+
+def timed(node, script):
+    """By the guest's clock, which leaves out the trip there."""
+    began, ended = node.run(f"a=$EPOCHREALTIME; {script} >/dev/null; echo $a $EPOCHREALTIME").split()
+    return float(ended) - float(began)

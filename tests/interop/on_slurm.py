@@ -1,0 +1,282 @@
+"""docs/slurm.md, on Slurm. ann's account is physics, and bob's is biology."""
+
+import contextlib
+import json
+import re
+import shlex
+
+from cluster import ESCAPES, IS_STOPPED, EngineTest, timed
+
+PINGPONG = "ibv_rc_pingpong -d rxe0 -g 1 -n 5 -p"
+PERFTEST = "-d rxe0 -x 1 -F -n 20"
+UCX = ("OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any OMPI_MCA_btl=self "
+       "OMPI_MCA_oob_tcp_if_include=rd0 UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=rxe0:1 "
+       "UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n")
+SSH = "ssh -q -i /run/key -o StrictHostKeyChecking=no ann@node1"
+
+
+def as_user(script, user="ann"):
+    return (f"cd /home/{user}; files=$files examples=$examples conda=$conda HOME=$PWD setpriv "
+            f"--reuid={user} --regid={user} --init-groups bash -ec {shlex.quote(script)}")
+
+
+class Slurm(EngineTest):
+    debian_packages = ("slurmctld", "slurmd", "slurm-client", "slurmdbd", "munge", "mariadb-server",
+                       "libpam-slurm-adopt", "openssh-server", "autofs")
+    conda_packages = ("apptainer",)
+
+    @classmethod
+    def start_engine(cls):
+        cls.node = cls.nodes[0]
+        cls.run_on_each("bash $here/slurm.sh", 400)
+        hosts = "\n".join(cls.run_on_each("rdmashim addresses"))
+        cls.on_each(lambda node: node.write("/etc/rdmashim/hosts", hosts))
+        cls.node.wait_for("[ $(sinfo -hN -p main -t idle -o %T | grep -cx idle) = 2 ]", 200)
+
+    def tearDown(self):
+        self.node.run("scancel -u ann; scancel -u bob")
+        self.node.wait_for("! squeue -h | grep .")
+        self.on_each(lambda node: node.await_no_traces())
+        self.assertEqual(self.node.run("sinfo -hR"), "", "a node was drained")
+
+    def user(self, script, user="ann"):
+        return self.node.run(as_user(script, user))
+
+    def attempt(self, script, user="ann"):
+        return self.node.attempt(as_user(script, user))
+
+    def submit(self, options="-w node1", script="sleep 900", user="ann"):
+        job = self.user(f"sbatch --parsable {options} --wrap {shlex.quote(script)}", user)
+        self.node.wait_for(f"squeue -hj {job} -o %T | grep RUNNING && "
+                           f"squeue -h -s -j {job} | grep -F .batch")
+        return job
+
+    def batch(self, arguments):
+        return self.user(f"rm -f out; sbatch -Q -W -o out {arguments} || :; cat out")
+
+    @contextlib.contextmanager
+    def without_rdmashim(self):
+        files = "/etc/slurm/plugstack.conf /etc/pam.d/sshd /etc/pam.d/su-l"
+        self.node.run(f"sed -i '/^[rs].*rdmashim/s/^/#-/' {files}")
+        try:
+            yield
+        finally:
+            self.node.run(f"sed -i 's/^#-//' {files}")
+
+    def every_way_out(self):
+        """Yields the name of each, and what escapee printed there."""
+        escape = f"{self.files}/escapee_static /run/giver"
+        self.user(f"printf '#!/bin/sh\\n%s\\n' '{escape} >/home/ann/said' >script; chmod +x script")
+        said = "; cat said; rm said"
+        job = self.submit()
+        step = f"srun --jobid={job} --overlap"
+        for name, script in {
+            "a static program": f"srun -w node1 {escape}",
+            "--export=NONE": f"srun -w node1 --export=NONE {escape}",
+            "env -i": f"{step} env -i {self.files}/escapee /run/giver",
+            "--overlap": f"{step} {escape}",
+            "--task-prolog": f"{step} --task-prolog=$PWD/script true{said}",
+            "--task-epilog": f"{step} --task-epilog=$PWD/script true{said}",
+            "salloc": f"salloc -Q -w node1 srun {escape}",
+            "salloc's shell": "script -qec 'SHELL=$PWD/script salloc -Q -w node1' /dev/null" + said,
+            "the batch script": f"sbatch -Q -W -w node1 script{said}",
+            "the login files": "cp script .profile; sbatch -Q -W -w node1 --export=NONE --wrap true"
+                               f"; rm .profile{said}",
+        }.items():
+            yield name, self.user(script)
+        yield "an adopted login", self.node.run(f"{SSH} {escape}")
+
+    def test_a_user_finds_every_way_out_shut(self):
+        with self.without_rdmashim():
+            for name, text in self.every_way_out():
+                with self.subTest(name, plugin=False):
+                    self.assertIn(ESCAPES, text)
+            self.tearDown()
+        for name, text in self.every_way_out():
+            with self.subTest(name):
+                self.assertRegex(text, IS_STOPPED)
+
+    def test_perftest_runs_across_two_nodes_by_sbatch(self):
+        before = self.node.received_packets()
+        self.assert_transferred(self.batch(f"$examples/slurm/perftest.sbatch {PERFTEST}"))
+        self.assertGreater(self.node.received_packets() - before, 1000)
+
+    def test_open_mpi_runs_across_two_nodes_by_srun_and_by_mpirun(self):
+        for launch in (lambda: self.user(f"{UCX} srun -N2 --mpi=pmix $files/mpi_allreduce"),
+                       lambda: self.batch(f'-N2 --wrap "{UCX} mpirun -n 2 --map-by node '
+                                          '--bind-to none $files/mpi_allreduce"')):
+            before = self.node.received_packets()
+            text = launch()
+            self.assertIn("2 ranks agree", text)
+            self.assertNotIn("rdmashim:", text)
+            self.assertGreater(self.node.received_packets() - before, 500)
+
+    def test_a_job_has_one_quota_for_its_steps_and_logins_and_shows_its_owner(self):
+        self.site_file("tenants/account/physics.toml",
+                       "rdma.limits.qps = 2\naudit.file = '/run/log/audit'")
+        job = self.submit("-w node1 -n2", f"srun sh -c '{PINGPONG} 700$SLURM_PROCID'")
+        self.node.wait_for("ss -ltn | grep :7000 && ss -ltn | grep :7001")
+        for script in (as_user(f"srun --jobid={job} --overlap -n1 {PINGPONG} 7002"),
+                       f"{SSH} {PINGPONG} 7002"):
+            self.assert_fails(self.node.attempt(script), "rdma.limits.qps")
+        self.assertEqual(self.node.sandbox(job=job, user="ann")["used"]["qps"], 2)
+        self.assertIn(f'job="{job}",user="ann",resource="qps"}} 2',
+                      self.node.run("rdmashim status --prometheus"))
+        record = json.loads(self.node.run("tail -n 1 /run/log/audit"))
+        self.assertEqual((record["job"], record["user"]), (job, "ann"))
+        self.assertIn(f"job {job}", self.user("rdmashim status"))
+        self.assertEqual(self.user("rdmashim status", "bob"), "No live sandboxes.")
+
+    def test_the_grant_is_what_slurm_allocated_within_the_layers(self):
+        def devices(options):
+            return re.findall(r"rxe\d", self.user(f"srun -w node1 {options} ibv_devinfo -l"))
+
+        self.assertEqual(devices(""), ["rxe0"])
+        self.assertEqual(devices("--gres=nic:1"), ["rxe0", "rxe1"])
+        job = self.submit("-w node1 --gres=nic:1")
+        self.assertEqual(devices(f"--jobid={job} --overlap --gres=none"), ["rxe0"])
+        self.node.run(f"scancel {job}")
+        self.site_file("tenants/user/ann.toml", "rdma.devices = 'rxe1'")
+        self.assertEqual(devices("--gres=nic:1"), ["rxe1"])
+
+    def test_slurm_names_the_tenant_and_the_user_cannot(self):
+        tenants = ("partition/short", "qos/low", "account/physics", "user/ann")
+        for tenant in (*tenants, "partition/main", "qos/normal", "account/biology", "user/bob"):
+            self.site_file(f"tenants/{tenant}.toml", "")
+        forged = ",".join(f"{prefix}SLURM_JOB_{fact}" for prefix in ("", "SPANK_") for fact in (
+            "ACCOUNT=biology", "PARTITION=main", "QOS=normal", "USER=bob"))
+        job = self.submit(f"-w node1 -p short -q low --export=ALL,{forged}")
+        self.assertEqual([layer["file"] for layer in self.node.sandbox(job=job)["layers"]],
+                         [*(f"/etc/rdmashim/tenants/{tenant}.toml" for tenant in tenants), ""])
+        self.assert_fails(self.attempt("srun -A biology true"), "Invalid account")
+
+    def test_two_jobs_share_the_nics_and_reach_only_their_own_nodes(self):
+        for account in ("physics", "biology"):
+            self.site_file(f"tenants/account/{account}.toml",
+                           self.node.run("cat $examples/slurm/tenant.toml"))
+        users = ("ann", "bob")
+        for user in users:
+            self.user(f"rm -f out; sbatch -o out $examples/slurm/perftest.sbatch {PERFTEST}", user)
+        self.node.wait_for("[ $(rdmashim status | grep -c '  owner ') = 2 ]")
+        self.node.wait_for("! squeue -h | grep .")
+        for user in users:
+            self.assert_transferred(self.user("cat out", user))
+
+        def connect(port):
+            """Between ann's job on node1 and bob's on node2, which each start afresh."""
+            self.node.run(f"daemon bob{port} bash -c "
+                          + shlex.quote(as_user(f"srun -w node2 {PINGPONG} {port}", "bob")))
+            self.nodes[1].wait_for(f"ss -ltn | grep :{port}")
+            return self.attempt(f"srun -w node1 env SLURM_NODELIST=node[1-2] {PINGPONG} {port} node2")
+
+        before = self.nodes[1].received_packets()
+        self.assertNotEqual(connect(7010).status, 0)
+        self.node.wait_for("grep 'rdma.peers of .*biology.* 192.0.2.1' /run/log/bob7010")
+        self.site_file("tenants/account/biology.toml", "rdma.peers = 'host:node[1-2]'")
+        self.assertRegex(connect(7011).text, "rdma.peers of .*physics.* 192.0.2.2")
+        self.assertEqual(self.nodes[1].received_packets(), before)
+        self.site_file("tenants/account/physics.toml", "rdma.peers = ['job', 'host:node2']")
+        self.assertIn("5 iters", connect(7012).text)
+
+    def test_the_option_and_a_launch_of_the_users_own_narrow(self):
+        self.site_file("tenants/account/physics.toml", "rdma.limits.mrs = 0")
+        self.site_file("policies/no-pds.toml", "rdma.limits.pds = 0")
+        self.site_file("policies/wide.toml", "rdma.limits.mrs = 9")
+        self.user("echo 'rdma.limits.pds = 0' >own.toml")
+        step = f"srun --jobid={self.submit()} --overlap"
+        for launch, key in {f"{step} --rdma-policy=no-pds": "pds",
+                            f"{step} --rdma-policy=wide": "mrs",
+                            f"{step} rdmashim run --policy own.toml --": "pds",
+                            f"{step} env RDMASHIM_POLICY=own.toml": "pds",
+                            "salloc -Q --rdma-policy=no-pds srun": "pds",
+                            step: "mrs"}.items():
+            with self.subTest(launch):
+                self.assert_fails(self.attempt(f"{launch} {PINGPONG} 7020"), f"rdma.limits.{key}")
+        # The job's own is settled when it starts, whatever its steps say.
+        self.assertIn("rdma.limits.pds", self.batch(
+            f"-w node1 --rdma-policy=no-pds --wrap 'srun --rdma-policy=wide {PINGPONG} 7020'"))
+        self.assert_fails(self.attempt(f"{step} --rdma-policy=../policy true"), "no policy's name")
+
+    def test_setuid_programs_mounts_and_later_automounts_work(self):
+        job = self.submit()
+        self.node.run("""install -m 4755 /usr/bin/id /usr/local/bin/setuid-id
+            mkdir -p /srv/tools; cp /bin/echo /srv/tools
+            echo 'tools -fstype=bind :/srv/tools' >/run/map; echo '/auto /run/map' >/run/master""")
+        self.node.run("daemon late bash -c " + shlex.quote(as_user(
+            f"srun --jobid={job} --overlap bash -c 'touch begun; until [ -e /auto ]; do sleep 1; "
+            "done; until /auto/tools/echo automounted; do sleep 1; done'")))
+        self.node.wait_for("test -e /home/ann/begun")
+        self.node.run("daemon automount automount --foreground --dont-check-daemon /run/master")
+        self.node.wait_for("grep -x automounted /run/log/late")
+        self.assertEqual(self.user(f"srun --jobid={job} --overlap sh -ec 'setuid-id -u; unshare -rm "
+                                   "mount -t tmpfs tmpfs /mnt; echo mounted'"), "0\nmounted")
+
+    def test_apptainer_runs_a_container_that_has_the_jobs_devices(self):
+        text = self.user("srun -w node1 env PATH=$conda/bin:$PATH sh -c 'APPTAINERENV_LD_PRELOAD="
+                         "$LD_PRELOAD apptainer -q exec --bind $LD_PRELOAD $files/perftest sh -c "
+                         "\"ibv_devinfo; escapee_static /nowhere\"'")
+        self.assertEqual(re.findall(r"hca_id:\s+(\w+)", text), ["rxe0"], text)
+        self.assertIn("open: EPERM", text)
+
+    def test_a_bad_tenant_file_stops_only_that_tenants_new_jobs(self):
+        running = self.submit()
+        self.site_file("tenants/account/physics.toml", "rdma.peer = 'job'")
+        message = "/etc/rdmashim/tenants/account/physics.toml:1"
+        self.assert_fails(self.attempt("srun -N2 echo ran"), message)
+        self.assertRegex(self.batch("-w node1 --wrap 'echo ran'"), f"^rdmashim: {message}[^\n]*$")
+        self.assertIn("rxe0", self.user("srun ibv_devinfo", "bob"))
+        self.assertIn("rxe0", self.user(f"srun --jobid={running} --overlap ibv_devinfo"))
+
+    def test_each_end_of_a_job_leaves_nothing_and_harms_no_other(self):
+        limited = self.submit("-w node1 -t 1")
+        other = self.submit("-w node1", f"srun {PINGPONG} 7030", "bob")
+        self.node.wait_for("ss -ltn | grep :7030")
+
+        def await_gone(job):
+            self.node.wait_for(f"[ ! -e /run/rdmashim/job-{job} ] && "
+                               f"[ ! -e /sys/fs/cgroup/rdmashim-job-{job} ]")
+
+        cancelled = self.submit()
+        self.node.run(f"scancel {cancelled}")
+        await_gone(cancelled)
+
+        requeued = self.submit()
+        first = self.node.sandbox(job=requeued)["sandbox"]
+        self.node.run(f"scontrol requeue {requeued}")
+        await_gone(requeued)
+        self.node.wait_for(f"rdmashim status | grep 'job {requeued},' && squeue -h -s -j {requeued} | grep -F .batch")
+        self.assertNotEqual(self.node.sandbox(job=requeued)["sandbox"], first)
+
+        self.node.run("pid=$(cat /run/slurmd.pid); kill $pid; while kill -0 $pid && ! grep -q zombie "
+                      "/proc/$pid/status; do sleep 0.5; done; daemon slurmd slurmd -D")
+        self.node.wait_for("scontrol show slurmd")
+        self.assertIn("rxe0", self.user(f"srun --jobid={requeued} --overlap ibv_devinfo"))
+
+        self.node.run(f"kill -9 {self.node.sandbox(job=requeued)['broker_pid']}")
+        self.node.wait_for(f"rdmashim status --prometheus | grep 'broker_dead.*job=\"{requeued}\"'")
+        self.assert_fails(self.attempt(f"srun --jobid={requeued} --overlap true"), "not running")
+
+        self.node.wait_for(f"scontrol show job {limited} | grep TIMEOUT")
+        await_gone(limited)
+        self.assertIn("5 iters", self.user(f"srun --jobid={other} --overlap {PINGPONG} 7030 node1",
+                                           "bob"))
+
+    def test_doctor_says_what_would_run_unconfined(self):
+        def faults():
+            return {name: check["text"] for name, check in self.node.doctor().items()
+                    if name.startswith("slurm") and check["state"] != "ok"}
+
+        self.assertEqual(faults(), {})
+        with self.without_rdmashim():
+            found = faults()
+        self.assertEqual(set(found), {"slurm", "slurm_logins", "slurm_login_files"})
+        self.assertTrue(all("unconfined" in text for text in found.values()), found)
+
+    def test_it_adds_at_most_a_tenth_to_a_step(self):
+        step = as_user(f"srun --jobid={self.submit()} --overlap ibv_devinfo -l")
+
+        def native():
+            with self.without_rdmashim():
+                return timed(self.node, step)
+
+        self.assert_adds_little("srun", native, lambda: timed(self.node, step), 31)
