@@ -101,9 +101,9 @@ class Docker(EngineTest):
     def test_a_container_of_the_first_release_survives_an_upgrade(self):
         programs, = (self.build / "released").glob("1285665*/programs")
         self.site_file("policy.toml", "rdma.limits.qps = 1")
-        self.node.run(f"cp --remove-destination {programs}/rdmashim* /usr/bin; cp "
-                      f"--remove-destination {programs}/librdmashim.so $(find /usr/lib "
-                      "-maxdepth 2 -name librdmashim.so)")
+        self.addCleanup(self.node.run, "install_package")
+        self.node.run(f"cp --remove-destination {programs}/rdmashim* /usr/bin; "
+                      f"cp --remove-destination {programs}/librdmashim.so /usr/lib")
         self.start_holder("rdmashim")
         self.node.run("install_package")
         self.assertNotIn("container", self.node.sandbox())
