@@ -198,7 +198,8 @@ TEST(NvidiaChain, TheNodesMayBeOnlyInTheDriversContainer) {
   const HostChange moved(
       "mkdir -p /run/nvidia/driver/dev; mount -t tmpfs tmpfs /run/nvidia/driver/dev; "
       "mv /dev/nvidia1 /dev/nvidiactl /run/nvidia/driver/dev",
-      "mv /run/nvidia/driver/dev/* /dev; umount /run/nvidia/driver/dev");
+      // Moved back, they would outlast the module, as the kernel removes only the nodes that it made.
+      "umount /run/nvidia/driver/dev");
   EXPECT_EQ(bundle.Run(false).out, "opened\nescaped\n");
   const Outcome outcome = bundle.Run();
   EXPECT_EQ(outcome.out, "opened\n") << outcome;
