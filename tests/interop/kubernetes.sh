@@ -42,14 +42,17 @@ if [ "$HOSTNAME" = node1 ]; then
     --advertise-address 192.0.2.1 --service-cluster-ip-range 10.96.0.0/24 --allow-privileged \
     --token-auth-file /run/tokens --tls-cert-file "$files/certificate.pem" \
     --tls-private-key-file "$files/key.pem" --service-account-issuer https://node1 \
-    --service-account-{,signing-}key-file="$files/key.pem" --enable-priority-and-fairness=false \
+    --service-account-key-file "$files/certificate.pem" \
+    --service-account-signing-key-file "$files/key.pem" --enable-priority-and-fairness=false \
     --disable-admission-plugins ServiceAccount,TaintNodesByCondition
 fi
 for image in perftest installer; do
   until ctr -n k8s.io images import "$files/$image.tar" >/dev/null 2>&1; do sleep 1; done
 done
-until ss -ltn | grep -q :6443 || [ "$HOSTNAME" != node1 ]; do sleep 1; done
-until kubectl get --raw /readyz >/dev/null 2>&1; do sleep 10; done
+until kubectl get --raw /readyz >/dev/null 2>&1; do
+  [ "$HOSTNAME" != node1 ] || pgrep -x kube-apiserver >/dev/null || { tail /run/log/*; exit 1; }
+  sleep 10
+done
 if [ "$HOSTNAME" = node1 ]; then
   options=(--kubeconfig /root/.kube/config --leader-elect=false --secure-port 0)
   daemon controllers "$conda/bin/kube-controller-manager" "${options[@]}" --controllers daemonset
