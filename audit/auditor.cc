@@ -209,7 +209,7 @@ void Auditor::AddSummaryTo(Json& summary) {
   add(summary, "audit_records_lost", log_ ? log_->lost() : 0);
   auto& recent = summary["recent_refusals"].get_ref<Json::array_t&>();
   recent.insert(recent.end(), recent_.begin(), recent_.end());
-  std::ranges::stable_sort(recent, {}, [](const Json& record) { return record.value("time", ""); });
+  std::ranges::sort(recent, {}, [](const Json& record) { return record.value("time", ""); });
   recent.erase(recent.begin(), recent.end() - std::min<ssize_t>(std::ssize(recent), kMostRecent));
 }
 

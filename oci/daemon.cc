@@ -163,8 +163,9 @@ class Daemon {
     if (!ReceiveWithFd(client.get(), &byte, 1, stream)) return false;
     absl::StatusOr<audit::Destination> opened =
         audit::Destination::Open(absl::StrCat("/dev/fd/", stream.get()));
-    if (opened.ok()) log = *std::move(opened);
-    return opened.ok();
+    if (!opened.ok()) return false;
+    log = *std::move(opened);
+    return true;
   }
 
   void Add(const UniqueFd& client) {

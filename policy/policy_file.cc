@@ -77,7 +77,7 @@ absl::Status ParseLayer(Layer& layer, const std::string& text,
 // Returns the hash of its text.
 absl::StatusOr<uint64_t> ReadLayer(Layer& layer, const std::optional<std::string>& job_nodes) {
   const absl::StatusOr<std::string> text = layer.path.empty() ? "" : ReadPolicyText(layer.path);
-  const absl::Status status = text.ok() ? ParseLayer(layer, *text, job_nodes) : text.status();
+  absl::Status status = text.ok() ? ParseLayer(layer, *text, job_nodes) : text.status();
   if (!status.ok()) return status;
   return HashOf(*text);
 }

@@ -198,7 +198,7 @@ TEST(NvidiaChain, TheNodesMayBeOnlyInTheDriversContainer) {
   const HostChange moved(
       "mkdir -p /run/nvidia/driver/dev; mount -t tmpfs tmpfs /run/nvidia/driver/dev; "
       "mv /dev/nvidia1 /dev/nvidiactl /run/nvidia/driver/dev",
-      // Moved back, they would outlast the module, as the kernel removes only the nodes that it made.
+      // Moved back, they would outlast the module, as the kernel removes only its own nodes.
       "umount /run/nvidia/driver/dev");
   EXPECT_EQ(bundle.Run(false).out, "opened\nescaped\n");
   const Outcome outcome = bundle.Run();

@@ -145,5 +145,6 @@ class EngineTest(unittest.TestCase):
 
 def timed(node, script):
     """By the guest's clock, which leaves out the trip there."""
-    began, ended = node.run(f"a=$EPOCHREALTIME; {script} >/dev/null; echo $a $EPOCHREALTIME").split()
+    times = node.run(f"a=$EPOCHREALTIME; {script} >/dev/null; echo $a $EPOCHREALTIME")
+    began, ended = times.split()
     return float(ended) - float(began)

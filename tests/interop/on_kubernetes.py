@@ -52,9 +52,9 @@ class Kubernetes(EngineTest):
         software.make_busybox_root(root)
         image.call("dpkg-deb", "-x", *cls.files.glob("*.deb"), root / "package")
         software.save_image(root, "rdmashim-installer:latest", cls.files / "installer.tar")
-        image.call("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256",
-                   "-nodes", "-subj", "/CN=node1", "-keyout", "key.pem", "-out", "certificate.pem",
-                   cwd=cls.files)
+        image.call("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt",
+                   "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=node1", "-keyout", "key.pem",
+                   "-out", "certificate.pem", cwd=cls.files)
         super().setUpClass()
 
     @classmethod
@@ -63,7 +63,8 @@ class Kubernetes(EngineTest):
         cls.examples = HERE.parent.parent / "examples/kubernetes"
         cls.run_on_each("bash $here/kubernetes.sh", 600)
         cls.kubectl(f"apply -f {cls.examples}/install.yaml -f {cls.examples}/admission.yaml")
-        cls.on_each(lambda node: node.wait_for("grep rdmashim /etc/containerd/config.toml", 300))
+        cls.on_each(
+            lambda node: node.wait_for("grep rdmashim-runtime /etc/containerd/config.toml", 300))
         cls.hosts = "\n".join(cls.run_on_each("rdmashim addresses"))
         cls.create(*({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
                      for name in ("physics", "biology", "broken")))
@@ -109,8 +110,8 @@ class Kubernetes(EngineTest):
                                 ({"hostPID": True}, "with hostPID"),
                                 ({"volumes": [{"name": "shared", "hostPath": {"path": "/etc"}}]},
                                  "hostPath volume")):
-            self.assert_fails(
-                self.attempt_to_create(pod("physics", "open", container("main"), **fields)), message)
+            refused = pod("physics", "open", container("main"), **fields)
+            self.assert_fails(self.attempt_to_create(refused), message)
 
     def test_a_system_pod_is_exempt_and_there_every_container_escapes(self):
         self.create(pod_with_every_kind("kube-system", runtimeClassName=None))
@@ -132,8 +133,8 @@ class Kubernetes(EngineTest):
         self.kubectl("-n physics replace --raw /api/v1/namespaces/physics/pods/kinds/"
                      "ephemeralcontainers -f - <<<" + shlex.quote(json.dumps(
                          self.with_spec("physics", "kinds", patch["spec"]))))
-        self.assertRegex(self.node.wait_for("kubectl -n physics logs kinds -c debugger | grep open"),
-                         IS_STOPPED)
+        self.assertRegex(
+            self.node.wait_for("kubectl -n physics logs kinds -c debugger | grep open"), IS_STOPPED)
 
     def with_spec(self, namespace, name, fields):
         found = json.loads(self.kubectl(f"-n {namespace} get pod {name} -o json"))
@@ -147,7 +148,8 @@ class Kubernetes(EngineTest):
         sandbox, = self.node.status()["sandboxes"]
         self.assertEqual([sandbox[key] for key in ("namespace", "pod", "container")],
                          ["physics", "kinds", "main,plain,sidecar"])
-        self.assertEqual(sandbox["layers"][0]["file"], "/etc/rdmashim/tenants/namespace/physics.toml")
+        self.assertEqual(sandbox["layers"][0]["file"],
+                         "/etc/rdmashim/tenants/namespace/physics.toml")
         self.assertRegex(self.node.run("rdmashim status --prometheus"),
                          r'rdmashim_used\{.*namespace="physics",pod="kinds".*"pds"\} 1\n')
         record = json.loads(self.node.run("grep limits.qps /run/log/audit"))
@@ -205,5 +207,6 @@ class Kubernetes(EngineTest):
 
     def test_doctor_says_what_would_run_unconfined(self):
         checks = self.node.doctor()
-        self.assertEqual([checks[name]["state"] for name in ("site_files", "containerd")], ["ok"] * 2)
+        self.assertEqual([checks[name]["state"] for name in ("site_files", "containerd")],
+                         ["ok", "ok"])
         self.assertIn("handler runc runs unconfined", checks["admission"]["text"])

@@ -167,7 +167,8 @@ class Slurm(EngineTest):
             self.node.run(f"daemon bob{port} bash -c "
                           + shlex.quote(as_user(f"srun -w node2 {PINGPONG} {port}", "bob")))
             self.nodes[1].wait_for(f"ss -ltn | grep :{port}")
-            return self.attempt(f"srun -w node1 env SLURM_NODELIST=node[1-2] {PINGPONG} {port} node2")
+            return self.attempt(
+                f"srun -w node1 env SLURM_NODELIST=node[1-2] {PINGPONG} {port} node2")
 
         before = self.nodes[1].received_packets()
         self.assertNotEqual(connect(7010).status, 0)
@@ -208,8 +209,8 @@ class Slurm(EngineTest):
         self.node.wait_for("test -e /home/ann/begun")
         self.node.run("daemon automount automount --foreground --dont-check-daemon /run/master")
         self.node.wait_for("grep -x automounted /run/log/late")
-        self.assertEqual(self.user(f"srun --jobid={job} --overlap sh -ec 'setuid-id -u; unshare -rm "
-                                   "mount -t tmpfs tmpfs /mnt; echo mounted'"), "0\nmounted")
+        self.assertEqual(self.user(f"srun --jobid={job} --overlap sh -ec 'setuid-id -u; unshare "
+                                   "-rm mount -t tmpfs tmpfs /mnt; echo mounted'"), "0\nmounted")
 
     def test_apptainer_runs_a_container_that_has_the_jobs_devices(self):
         text = self.user("srun -w node1 env PATH=$conda/bin:$PATH sh -c 'APPTAINERENV_LD_PRELOAD="
@@ -244,11 +245,12 @@ class Slurm(EngineTest):
         first = self.node.sandbox(job=requeued)["sandbox"]
         self.node.run(f"scontrol requeue {requeued}")
         await_gone(requeued)
-        self.node.wait_for(f"rdmashim status | grep 'job {requeued},' && squeue -h -s -j {requeued} | grep -F .batch")
+        self.node.wait_for(f"rdmashim status | grep 'job {requeued},' && "
+                           f"squeue -h -s -j {requeued} | grep -F .batch")
         self.assertNotEqual(self.node.sandbox(job=requeued)["sandbox"], first)
 
-        self.node.run("pid=$(cat /run/slurmd.pid); kill $pid; while kill -0 $pid && ! grep -q zombie "
-                      "/proc/$pid/status; do sleep 0.5; done; daemon slurmd slurmd -D")
+        self.node.run("pid=$(cat /run/slurmd.pid); kill $pid; while kill -0 $pid && ! grep -q "
+                      "zombie /proc/$pid/status; do sleep 0.5; done; daemon slurmd slurmd -D")
         self.node.wait_for("scontrol show slurmd")
         self.assertIn("rxe0", self.user(f"srun --jobid={requeued} --overlap ibv_devinfo"))
 
