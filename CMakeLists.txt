@@ -44,7 +44,9 @@ include(cmake/add_folder.cmake)
 include(cmake/folders.cmake)
 target_compile_definitions(rdmashim_host PRIVATE RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
 target_link_libraries(rdmashim_policy PRIVATE header_toml)
-target_link_libraries(rdmashim_cli PRIVATE header_toml)
+target_link_libraries(rdmashim_cli PRIVATE header_toml static_ncurses)
+# Its macros must not reach other files.
+set_source_files_properties(cli/screen.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(rdmashim_sandbox PUBLIC static_seccomp)
 
 # The benchmarks and fuzzers call the client's code without being wrapped by it.

@@ -30,9 +30,7 @@ std::string HostName() {
   return names.nodename;
 }
 
-std::string Now() {
-  return absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", absl::Now(), absl::UTCTimeZone());
-}
+std::string Now() { return audit::FormatTime(absl::Now()); }
 
 // Whether 10, 100, 1000... lies in (before, after].
 bool PassesPowerOfTen(uint64_t before, uint64_t after) {
@@ -66,16 +64,36 @@ std::string NewSandboxId() {
   return absl::StrFormat("%012x", id);
 }
 
+std::string FormatTime(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", time, absl::UTCTimeZone());
+}
+
 Auditor::Auditor(std::string sandbox_id, const std::string& policy_hash,
-                 std::optional<Destination> log, bool record_all, const Json& owner)
+                 std::optional<Destination> log, const policy::Policy& settings, const Json& owner)
     : owner_(owner),
       header_({{"version", kFormatVersion},
                {"time", ""},
                {"host", HostName()},
                {"sandbox", std::move(sandbox_id)},
-               {"policy", policy_hash}}),
-      record_all_(record_all) {
+               {"policy", ""}}) {
   header_.update(owner);
+  Change(policy_hash, std::move(log), settings);
+}
+
+void Auditor::Change(const std::string& policy_hash, std::optional<Destination> log,
+                     const policy::Policy& settings) {
+  const std::lock_guard lock(mutex_);
+  // A refusal under the new policy is news, even if the old one made the same.
+  FlushLocked();
+  tallies_.clear();
+  header_["policy"] = policy_hash;
+  record_all_ = settings.audit_all();
+  records_flows_ = settings.audit_flows();
+  if (std::exchange(log_name_, settings.audit_file()) == settings.audit_file()) return;
+  if (log_) {
+    log_->Drain({});  // its own thread sends the rest
+    lost_earlier_ += std::exchange(log_, nullptr)->lost();
+  }
   if (!log) return;
   log_ = std::make_shared<AuditLog>(*std::move(log), [header = header_](uint64_t lost) {
     Json gap = header;
@@ -85,12 +103,27 @@ Auditor::Auditor(std::string sandbox_id, const std::string& policy_hash,
   });
 }
 
-Json Auditor::MakeRecord(const Event& event) const {
+Json Auditor::BeginRecord(const Identity& who) const {
   Json record = header_;
   record["time"] = Now();
-  record["pid"] = event.who.process;
-  record["program"] = event.who.program;
-  if (event.who.rank) record["rank"] = *event.who.rank;
+  record["pid"] = who.process;
+  record["program"] = who.program;
+  if (who.rank) record["rank"] = *who.rank;
+  return record;
+}
+
+bool Auditor::RecordOther(const char* event, const Identity& who, const Json& fields) {
+  const std::lock_guard lock(mutex_);
+  if (!log_) return false;
+  Json record = BeginRecord(who);
+  record["event"] = event;
+  record.update(fields);
+  log_->Write(Dump(record), 1);
+  return true;
+}
+
+Json Auditor::MakeRecord(const Event& event) const {
+  Json record = BeginRecord(event.who);
   if (!event.device.empty()) record["device"] = event.device;
   record["command"] = event.command;
   record["arguments"] = event.arguments;
@@ -174,12 +207,12 @@ void Auditor::FlushLocked() {
 }
 
 void Auditor::Flush() {
-  {
-    const std::lock_guard lock(mutex_);
-    FlushLocked();
-  }
+  std::unique_lock lock(mutex_);
+  FlushLocked();
+  const std::shared_ptr<AuditLog> log = log_;
+  lock.unlock();
   constexpr std::chrono::seconds kPatience(10);
-  if (const uint64_t missing = log_ ? log_->Drain(kPatience) : 0; missing != 0) {
+  if (const uint64_t missing = log ? log->Drain(kPatience) : 0; missing != 0) {
     Log(LogLevel::kWarn, absl::StrCat("the audit log lacks ", missing,
                                       " records, and could not be told so; check audit.file"));
   }
@@ -206,7 +239,7 @@ void Auditor::AddSummaryTo(Json& summary) {
   };
   const std::lock_guard lock(mutex_);
   for (const auto& [rule, count] : refusals_) add(summary["refusals"], rule, count);
-  add(summary, "audit_records_lost", log_ ? log_->lost() : 0);
+  add(summary, "audit_records_lost", lost_earlier_ + (log_ ? log_->lost() : 0));
   auto& recent = summary["recent_refusals"].get_ref<Json::array_t&>();
   recent.insert(recent.end(), recent_.begin(), recent_.end());
   std::ranges::sort(recent, {}, [](const Json& record) { return record.value("time", ""); });

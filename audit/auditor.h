@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -13,6 +14,7 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/time/time.h"
 #include "audit/identity.h"
 #include "audit/log.h"
 #include "base/json.h"
@@ -22,6 +24,9 @@
 namespace rdmashim::audit {
 
 std::string NewSandboxId();
+
+// As records have it.
+std::string FormatTime(absl::Time time);
 
 struct Event {
   const Identity& who;
@@ -46,12 +51,21 @@ class Auditor {
 
   // Each record carries the fields of `owner`.
   Auditor(std::string sandbox_id, const std::string& policy_hash, std::optional<Destination> log,
-          bool record_all, const Json& owner = Json::object());
+          const policy::Policy& settings, const Json& owner = Json::object());
+
+  // For a changed policy. `log` counts only if `settings` name another audit.file.
+  void Change(const std::string& policy_hash, std::optional<Destination> log,
+              const policy::Policy& settings);
 
   [[nodiscard]] const Json& owner() const { return owner_; }
 
   // Returns what to tell the caller, which is mostly nothing.
   std::string Record(const Event& event);
+
+  // Writes a record of something other than a command: "begin", "end", "apply" or "cut". Returns
+  // whether it has a log.
+  bool RecordOther(const char* event, const Identity& who, const Json& fields);
+  [[nodiscard]] bool records_flows() const { return records_flows_; }
 
   void Learn(std::span<const policy::Need> needs);
   std::string Learnt();
@@ -77,16 +91,19 @@ class Auditor {
   };
 
   // These need the mutex.
-
+  [[nodiscard]] Json BeginRecord(const Identity& who) const;
   [[nodiscard]] Json MakeRecord(const Event& event) const;
   void Write(Series& series);
   void FlushLocked();
 
   const Json owner_;
-  Json header_;  // what every record begins with
-  const bool record_all_;
+  std::atomic<bool> record_all_;
+  std::atomic<bool> records_flows_;
 
   std::mutex mutex_;
+  Json header_;  // what every record begins with
+  std::string log_name_;
+  uint64_t lost_earlier_ = 0;      // by the logs that it had before
   std::shared_ptr<AuditLog> log_;  // null if there is none
   absl::flat_hash_map<std::string, Series> series_;
   absl::flat_hash_map<std::string, Tally> tallies_;

@@ -13,7 +13,6 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr size_t kLongestLine = size_t{1} << 20;
-constexpr int kDeepest = 8;
 constexpr std::string_view kRecordStart = R"({"version":)";
 
 // By the bytes that such a file begins with.
@@ -30,16 +29,6 @@ constexpr auto kOtherFormats = std::to_array<std::pair<std::string_view, const c
 });
 
 LogLine Unreadable(const char* cause) { return {LogLine::Kind::kUnreadable, {}, cause}; }
-
-// Copying and printing a value recurse, though parsing does not.
-Json ParseShallow(std::string_view text) {
-  bool too_deep = false;
-  const auto shallow = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    return !(too_deep |= depth > kDeepest);
-  };
-  Json json = Json::parse(text, shallow, false);
-  return too_deep ? Json() : json;
-}
 
 LogLine Classify(const std::string& line) {
   for (const auto& [start, cause] : kOtherFormats) {

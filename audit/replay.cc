@@ -73,6 +73,7 @@ class Replay {
       lost_ += IntegerIn<uint64_t>(record["lost"], "lost");
       return true;
     }
+    if (record.contains("event")) return true;  // a flow or a change of policy needs nothing
     const auto count = IntegerIn<uint64_t>(record.at("count"), "count");
     for (const Json& item : record.at("needs").get_ref<const Json::array_t&>()) {
       const std::string value = item.at("value");

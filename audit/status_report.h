@@ -1,9 +1,10 @@
 // Brokers' answers to `rdmashim status`, for people and for Prometheus.
 #pragma once
 
-#include <string>
-
 #include <array>
+#include <string>
+#include <vector>
+
 #include "base/json.h"
 #include "policy/layers.h"
 
@@ -16,13 +17,22 @@ inline constexpr auto kOwnerFields =
 // From the top, as `status` and `check` give them.
 Json LayersToJson(const policy::Layers& layers);
 
-// A paragraph on one sandbox. Throws Json::exception if the answer is malformed.
+// Throws Json::exception if the answer is malformed. The rest take only those that are not.
+void CheckStatus(const Json& sandbox);
+
+// "job 7, user ann"; empty if it has no owner.
+std::string OwnerText(const Json& sandbox);
+// Each resource that it uses or has a limit on, and "3" or "3 of 8".
+std::vector<std::pair<std::string, std::string>> UseTexts(const Json& sandbox);
+// A line for each, the latest last.
+std::vector<std::string> RecentRefusalTexts(const Json& sandbox);
+
+// A paragraph on one sandbox.
 std::string StatusText(const Json& sandbox);
 
 // The same for one of DeadSandboxes.
 std::string DeadSandboxText(const Json& sandbox);
 
-// `sandboxes` are answers that StatusText has accepted.
 std::string StatusMetrics(const Json& sandboxes, const Json& dead);
 
 }  // namespace rdmashim::audit

@@ -53,6 +53,7 @@ absl::StatusOr<Credentials> Credentials::Read(pid_t thread) {
 
   Credentials caller;
   bool parsed = absl::SimpleAtoi(last("Tgid"), &caller.process) &&
+                absl::SimpleAtoi(last("PPid"), &caller.parent) &&
                 absl::SimpleAtoi(last("Uid"), &caller.fsuid) &&
                 absl::SimpleAtoi(last("Gid"), &caller.fsgid) &&
                 absl::SimpleHexAtoi(last("CapEff"), &caller.capabilities);

@@ -21,6 +21,7 @@ struct Credentials {
   [[nodiscard]] bool Impersonate(const std::function<void()>& work) const;
 
   pid_t process = 0;
+  pid_t parent = 0;
   uid_t fsuid = 0;
   gid_t fsgid = 0;
   std::vector<gid_t> groups;

@@ -27,10 +27,10 @@ std::vector<std::string> ReadOnlyFolders(const grant::GpuGrant& gpus) {
   return folders;
 }
 
-absl::Status BuildView(Config& config, const Options& options) {
+absl::Status BuildView(Config& config, const Config& start) {
   sysfs::Selection selection = config.grant.Selection();
-  selection.is_one_rank = options.is_one_rank;
-  selection.spare_folders = config.spare_folders.path();
+  selection.is_one_rank = config.is_one_rank;
+  selection.spare_folders = start.spare_folders.path();
   config.hidden_functions = selection.hidden_functions;
   const sysfs::BuiltView view(selection);
   absl::StatusOr<SharedMemory> memory = SharedMemory::Create("rdmashim-view", view.bytes().size(),
@@ -88,27 +88,46 @@ absl::Status BuildRuleset(Config& config) {
   return status;
 }
 
+policy::RequestRules RulesFor(const policy::Layers& layers) {
+  policy::RequestRules rules = layers.enforced().ToRequestRules();
+  rules.reserved_begin = protocol::kWindowBase;
+  rules.reserved_end = protocol::kWindowEnd;
+  return rules;
+}
+
 }  // namespace
 
 absl::StatusOr<Config> Configure(policy::PolicyFiles files, const Options& options) {
   if (absl::Status status = sandbox::CheckHost(); !status.ok()) return status;
   grant::Grant grant(files.layers, options.narrowing, host::ListGpus());
   if (absl::Status status = grant.gpus.CheckDriver(); !status.ok()) return status;
-  policy::RequestRules rules = grant.layers.enforced().ToRequestRules();
-  rules.reserved_begin = protocol::kWindowBase;
-  rules.reserved_end = protocol::kWindowEnd;
+  const policy::RequestRules rules = RulesFor(grant.layers);
   Config config = {.grant = std::move(grant),
                    .rules = rules,
-                   .policy_path = std::move(files.path),
-                   .policy_hash = std::move(files.hash),
-                   .fingerprints = std::move(files.fingerprints),
+                   .files = std::move(files),
+                   .narrowing = options.narrowing,
                    .learning = !options.learn.empty(),
                    .shared = options.shared,
-                   .job_nodes = std::move(files.job_nodes)};
+                   .is_one_rank = options.is_one_rank};
   if (absl::Status status = ListGuarded(config); !status.ok()) return status;
-
   if (absl::Status status = BuildRuleset(config); !status.ok()) return status;
-  if (absl::Status status = BuildView(config, options); !status.ok()) return status;
+  if (absl::Status status = BuildView(config, config); !status.ok()) return status;
+  return config;
+}
+
+absl::StatusOr<Config> Reconfigure(const Config& start, policy::PolicyFiles files) {
+  grant::Grant grant(files.layers, start.narrowing, start.grant);
+  const policy::RequestRules rules = RulesFor(grant.layers);
+  Config config = {.grant = std::move(grant),
+                   .rules = rules,
+                   .files = std::move(files),
+                   .narrowing = start.narrowing,
+                   .learning = start.learning,
+                   .shared = start.shared,
+                   .is_one_rank = start.is_one_rank,
+                   .guarded = start.guarded,
+                   .first_netlink_fd = start.first_netlink_fd};
+  if (absl::Status status = BuildView(config, start); !status.ok()) return status;
   return config;
 }
 

@@ -31,6 +31,9 @@ inline constexpr uint64_t kCommandCapabilities =
 // Errors name the cause and the remedy.
 absl::StatusOr<Config> Configure(policy::PolicyFiles files, const Options& options);
 
+// For processes that run already, and began under `start`.
+absl::StatusOr<Config> Reconfigure(const Config& start, policy::PolicyFiles files);
+
 // `landlock_abi` is the one that the ruleset was built for, or 0 if there is none.
 sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi);
 

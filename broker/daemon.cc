@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 
 #include "absl/strings/str_cat.h"
-#include "audit/status_socket.h"
 #include "base/capabilities.h"
 #include "base/credentials.h"
 #include "base/daemonize.h"
@@ -14,9 +13,9 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/threads.h"
+#include "broker/control.h"
 #include "broker/dispatch.h"
 #include "broker/sandbox.h"
-#include "broker/status.h"
 #include "protocol/call.h"
 
 namespace rdmashim::broker {
@@ -99,7 +98,7 @@ void RunDaemon(UniqueFd channel, Options options) {
   UniqueFd first_process;
   ReleaseStderrWith(program, sandbox.common().loop, first_process);
   sandbox.NoteProcess(program);
-  ServeStatus(sandbox, audit::ListenForStatus(sandbox.id()));
+  ServeControl(sandbox, audit::ListenAs(sandbox.id()));
   if (!Serve(sandbox.first(), listener, [&] { End(sandbox, learnt); }) ||
       !SendWithFd(channel.get(), "", 1, -1)) {
     sandbox.Finish();

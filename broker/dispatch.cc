@@ -3,6 +3,7 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <any>
 
 #include "absl/strings/str_cat.h"
 #include "broker/core/passed_fds.h"
@@ -24,8 +25,8 @@ using protocol::Selector;
 enum class SessionUse : uint8_t { kNone, kRequired };
 enum class WhenStuck : uint8_t { kRefuse, kServe };
 
-using Repeatable = void (*)(Member&, const Call&);
-using Once = Result (*)(Member&, const Call&);
+using Repeatable = void (*)(Member&, Generation&, const Call&);
+using Once = Result (*)(Generation&, const Call&);
 
 // An op either answers for itself, and may safely be repeated, or has effects and runs once.
 struct Handler {
@@ -36,47 +37,57 @@ struct Handler {
   Once once = nullptr;
 };
 
+// PID 1 is about to exit, which kills the broker. The flows are kept, in case that is a lie.
+void FinishAll(Member& member, const Call& call) {
+  member.common.RecordEnds(false);
+  member.Finish();
+  call.Reply(0);
+}
+
 // Each row hands its op only the parts of the member that it uses.
 constexpr auto kHandlers = [] {
   using enum SessionUse;
   using enum WhenStuck;
   using M = Member&;
+  using G = Generation&;
   using C = const Call&;
   // clang-format off
   return std::to_array<Handler>({
-      {Op::kHello, kNone, kServe, [](M m, C c) { Hello(c, m.config, m.common.sessions); }},
-      {Op::kLookupNode, kNone, kServe, [](M m, C c) { c.Reply(m.config.LookUpNode(c.operand)); }},
+      {Op::kHello, kNone, kServe, [](M, G g, C c) { Hello(c, g.config, g.common.sessions); }},
+      {Op::kLookupNode, kNone, kServe, [](M, G g, C c) { c.Reply(g.config.LookUpNode(c.operand)); }},
       {Op::kLookupFolder, kNone, kServe,
-       [](M m, C c) { c.Reply(m.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
-      {Op::kView, kNone, kServe, [](M m, C c) { GiveView(c, m.config); }},
-      {Op::kFinish, kNone, kRefuse, [](M m, C c) { m.Finish(); c.Reply(0); }},
-      {Op::kOpenFile, kNone, kRefuse, [](M m, C c) { OpenFile(c, m.config, m.common.own_limits, m.recorder); }},
-      {Op::kAttach, kNone, kRefuse, [](M m, C c) { Attach(c, m.config, m.common.sessions); }},
-      {Op::kWindow, kRequired, kRefuse, [](M, C c) { GiveWindow(c); }},
-      {Op::kAwaitEvent, kRequired, kRefuse, [](M, C c) { AwaitCmEvent(c); }},
-      {Op::kSealed, kRequired, kRefuse, [](M m, C c) { m.verbs.Seal(c); }},
-      {Op::kDone, kRequired, kServe, [](M m, C c) { m.verbs.FinishSealed(c); }},
+       [](M, G g, C c) { c.Reply(g.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
+      {Op::kView, kNone, kServe, [](M, G g, C c) { GiveView(c, g.config); }},
+      {Op::kFinish, kNone, kRefuse, [](M m, G, C c) { FinishAll(m, c); }},
+      {Op::kOpenFile, kNone, kRefuse,
+       [](M m, G, C c) { OpenFile(c, *m.start, m.common.own_limits, m.fixed_recorder); }},
+      {Op::kAttach, kNone, kRefuse,
+       [](M m, G g, C c) { Attach(c, g.config, m.common.sessions, m.auditor, m.id); }},
+      {Op::kWindow, kRequired, kRefuse, [](M, G, C c) { GiveWindow(c); }},
+      {Op::kAwaitEvent, kRequired, kRefuse, [](M, G, C c) { AwaitCmEvent(c); }},
+      {Op::kSealed, kRequired, kRefuse, [](M, G g, C c) { g.verbs.Seal(c); }},
+      {Op::kDone, kRequired, kServe, [](M, G g, C c) { g.verbs.FinishSealed(c); }},
 
-      {Op::kOpenNode, kRequired, kRefuse, nullptr, [](M m, C c) { return m.nodes.Open(c); }},
-      {Op::kOpenFdSocket, kRequired, kRefuse, nullptr, [](M, C c) { return OpenFdSocket(c); }},
-      {Op::kAdopt, kRequired, kRefuse, nullptr, [](M m, C c) { return m.nodes.Adopt(c); }},
-      {Op::kClose, kRequired, kServe, nullptr, [](M, C c) { return CloseNode(c); }},
-      {Op::kVerbs, kRequired, kRefuse, nullptr, [](M m, C c) { return m.verbs.Run(c); }},
-      {Op::kCm, kRequired, kRefuse, nullptr, [](M m, C c) { return m.cm.Run(c); }},
-      {Op::kPassMaps, kRequired, kRefuse, nullptr, [](M m, C c) { return m.verbs.ReceiveMaps(c); }},
+      {Op::kOpenNode, kRequired, kRefuse, nullptr, [](G g, C c) { return g.nodes.Open(c); }},
+      {Op::kOpenFdSocket, kRequired, kRefuse, nullptr, [](G, C c) { return OpenFdSocket(c); }},
+      {Op::kAdopt, kRequired, kRefuse, nullptr, [](G g, C c) { return g.nodes.Adopt(c); }},
+      {Op::kClose, kRequired, kServe, nullptr, [](G, C c) { return CloseNode(c); }},
+      {Op::kVerbs, kRequired, kRefuse, nullptr, [](G g, C c) { return g.verbs.Run(c); }},
+      {Op::kCm, kRequired, kRefuse, nullptr, [](G g, C c) { return g.cm.Run(c); }},
+      {Op::kPassMaps, kRequired, kRefuse, nullptr, [](G g, C c) { return g.verbs.ReceiveMaps(c); }},
       {Op::kPassMemory, kRequired, kRefuse, nullptr,
-       [](M m, C c) { return ReceiveMemory(c, m.recorder); }},
+       [](G g, C c) { return ReceiveMemory(c, g.recorder); }},
       {Op::kExport, kRequired, kRefuse, nullptr,
-       [](M m, C c) { return ExportDmabuf(c, m.config.layers(), m.config.grant.gpus, m.recorder); }},
+       [](G g, C c) { return ExportDmabuf(c, g.config.layers(), g.config.grant.gpus, g.recorder); }},
   });
   // clang-format on
 }();
 static_assert(kHandlers.size() + 3 == static_cast<size_t>(Op::kCount),
               "all but kGpu, kNetlink and kNarrow");
 
-Result RunOrFail(Once run, Member& member, const Call& call) {
+Result RunOrFail(Once run, Generation& services, const Call& call) {
   try {
-    return run(member, call);
+    return run(services, call);
   } catch (const std::exception&) {
     return -ENOMEM;  // out of memory or threads
   }
@@ -84,7 +95,7 @@ Result RunOrFail(Once run, Member& member, const Call& call) {
 
 // A signal makes the kernel abandon a notification and send it again. The sequence number tells
 // such a repeat from a new call. The repeat gets the first one's result, whenever that is ready.
-void RunOnce(Once run, Member& member, const Call& call, uint64_t sequence) {
+void RunOnce(Once run, Generation& services, const Call& call, uint64_t sequence) {
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
   if (!call.listener->IsPending(call.notification.id)) return;
@@ -99,7 +110,7 @@ void RunOnce(Once run, Member& member, const Call& call, uint64_t sequence) {
     slot.sequence = sequence;
     slot.running = true;
     lock.unlock();
-    const Result result = RunOrFail(run, member, call);
+    const Result result = RunOrFail(run, services, call);
     lock.lock();
     slot.running = false;
     slot.result = result;
@@ -110,55 +121,61 @@ void RunOnce(Once run, Member& member, const Call& call, uint64_t sequence) {
   call.listener->Reply(id, result);
 }
 
-Result RefuseAsStuck(Member& member, const Call& call) {
+Result RefuseAsStuck(Generation& services, const Call& call) {
   if (call.session == nullptr) return -ENOMEM;  // finding out who it is could block too
   call.mailbox().refused = true;
   const std::string reason =
       absl::StrCat(Workers::kMostCommands,
                    " commands are stuck in the broker; see dmesg for a hung device or file system");
-  return member.recorder.Refuse(call, {ENOMEM, reason}, {"request"});
+  return services.recorder.Refuse(call, {ENOMEM, reason}, {"request"});
 }
 
 // The trapped calls that are no ioctl.
-void DispatchOther(Member& member, const Call& call, const seccomp_data& data, bool stuck) {
+void DispatchOther(const std::shared_ptr<Generation>& services, Call call, const seccomp_data& data,
+                   bool stuck) {
+  OwnLimits& own_limits = services->common.own_limits;
   switch (data.nr) {
     case SYS_socket:
-      return member.netlink.Open(call, static_cast<int>(data.args[1]),
-                                 data.args[3] == Selector{.op = Op::kNetlink}.Pack());
+      call.services = std::make_shared<std::any>(std::pair(call.services, services));
+      return services->netlink.Open(call, static_cast<int>(data.args[1]),
+                                    data.args[3] == Selector{.op = Op::kNetlink}.Pack());
     case SYS_landlock_restrict_self:
-      if (stuck) return call.Reply(RefuseAsStuck(member, call));
-      return NoteOwnRuleset(call, member.config, member.common.own_limits);
+      if (stuck) return call.Reply(RefuseAsStuck(*services, call));
+      return NoteOwnRuleset(call, services->config, own_limits);
     case SYS_setrlimit:
     case SYS_prlimit64:
-      return KeepLabel(call, member.common.own_limits);
+      return KeepLabel(call, own_limits);
     default:
       if (stuck) return call.ContinueUnless(0);
-      return member.bare_netlink.Answer(call, data);
+      return services->bare_netlink.Answer(call, data);
   }
 }
 
 // A real NVIDIA ioctl, or another driver's that has the same number.
-void DispatchGpu(Member& member, const Call& call, uint32_t request, bool stuck) {
-  if (stuck) return call.Reply(RefuseAsStuck(member, call));
-  const Config& config = member.config;
+void DispatchGpu(Generation& services, const Call& call, uint32_t request, bool stuck) {
+  if (stuck) return call.Reply(RefuseAsStuck(services, call));
+  const Config& config = services.config;
   if (!config.grant.gpus.reachable() && call.MayBeAmong(config.guarded, call.fd)) {
-    return call.Reply(member.recorder.Refuse(call, HasNoDevice(), {"ioctl", {{"fd", call.fd}}}));
+    return call.Reply(services.recorder.Refuse(call, HasNoDevice(), {"ioctl", {{"fd", call.fd}}}));
   }
-  VetGpuIoctl(call, request, config.layers(), config.grant.gpus.driver(), member.recorder);
+  VetGpuIoctl(call, request, config.layers(), config.grant.gpus.driver(), services.recorder);
 }
 
 void DispatchOp(Member& member, const Handler& handler, const Call& call, uint64_t sequence,
                 bool stuck) {
+  // A change of policy does not wait for these, which give no device, and may block on a file.
+  const bool may_block = handler.op == Op::kOpenFile || handler.op == Op::kFinish;
+  const std::shared_ptr<Generation> services = may_block ? member.Current() : member.Enter();
   if (handler.session == SessionUse::kRequired && call.session == nullptr) {
     return call.Reply(-ESTALE);
   }
   const bool refuse = stuck && handler.when_stuck == WhenStuck::kRefuse;
   if (handler.once != nullptr) {
-    RunOnce(refuse ? RefuseAsStuck : handler.once, member, call, sequence);
+    RunOnce(refuse ? RefuseAsStuck : handler.once, *services, call, sequence);
   } else if (refuse) {
-    call.Reply(RefuseAsStuck(member, call));
+    call.Reply(RefuseAsStuck(*services, call));
   } else {
-    handler.repeatable(member, call);
+    handler.repeatable(member, *services, call);
   }
 }
 
@@ -178,7 +195,8 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
   if (found == nullptr) return call.Reply(-EACCES);
   Member& member = *found;
   member.common.ledger.EndEarlierCalls(call.notification);
-  if (received.data.nr != SYS_ioctl) return DispatchOther(member, call, received.data, stuck);
+  if (received.data.nr != SYS_ioctl)
+    return DispatchOther(member.Current(), call, received.data, stuck);
 
   const bool from_shim = Selector::IsOne(selector_word);
   if (from_shim && selector.version != protocol::kVersion) {
@@ -193,14 +211,15 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
   if (!verbs_ioctl && request != protocol::kCallRequest) {
     if (well_formed && selector.op == Op::kGpu)
       call.session = member.common.sessions.Find(session_id);
-    return DispatchGpu(member, call, request, stuck);
+    return DispatchGpu(*member.Enter(), call, request, stuck);
   }
   if (well_formed && !verbs_ioctl && selector.op == Op::kNarrow) {
-    return stuck ? call.Reply(RefuseAsStuck(member, call)) : Narrow(call, *root);
+    return stuck ? call.Reply(RefuseAsStuck(*member.Current(), call)) : Narrow(call, *root);
   }
   const auto* handler = std::ranges::find(kHandlers, selector.op, &Handler::op);
   if (!well_formed || handler == kHandlers.end() || verbs_ioctl != (selector.op == Op::kSealed)) {
-    return call.Reply(member.recorder.Refuse(call, DirectCall(), {"ioctl", {{"fd", call.fd}}}));
+    return call.Reply(
+        member.Current()->recorder.Refuse(call, DirectCall(), {"ioctl", {{"fd", call.fd}}}));
   }
   if (handler->session == SessionUse::kRequired)
     call.session = member.common.sessions.Find(session_id);

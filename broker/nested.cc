@@ -42,8 +42,8 @@ absl::StatusOr<Config> ConfigureNested(const Config& outer, const std::string& r
     return absl::InvalidArgumentError("the request is malformed; reinstall rdmashim");
   }
   Options options = {.narrowing = {.nodes = outer.grant.nodes}, .shared = true};
-  absl::StatusOr<policy::PolicyFiles> files = policy::PolicyFiles{
-      outer.layers(), outer.policy_path, outer.policy_hash, outer.fingerprints, outer.job_nodes};
+  absl::StatusOr<policy::PolicyFiles> files = outer.files;
+  files->layers = outer.layers();
   for (size_t i = 0; i < words.size() && files.ok(); i += 2) {
     if (words[i] == "--device") options.narrowing.devices.push_back(words[i + 1]);
     if (words[i] == "--gpu") options.narrowing.gpus.push_back(words[i + 1]);
@@ -65,35 +65,38 @@ absl::StatusOr<Config> ConfigureNested(const Config& outer, const std::string& r
 // Needs the mutex.
 Member* FindNested(Member& root, uint64_t key) {
   if (key == 0) return &root;
-  const auto found = std::ranges::find(root.nested, key, &Member::Nested::key);
+  const auto found =
+      std::ranges::find(root.nested, key, [](const auto& one) { return one.member->id; });
   return found == root.nested.end() ? nullptr : found->member.get();
 }
 
 // Returns its key.
 absl::StatusOr<uint64_t> FindOrAddNested(Member& root, uint64_t outer_key, std::string request) {
   constexpr size_t kMostNested = 64;
-  static std::atomic<uint64_t> last_key = 0;
-  const std::lock_guard lock(root.nested_mutex);
+  const std::scoped_lock lock(root.common.changing, root.nested_mutex);
   for (const Member::Nested& known : root.nested) {
-    if (known.outer == outer_key && known.request == request) return known.key;
+    if (known.outer == outer_key && known.request == request) return known.member->id;
   }
-  const Member* outer = FindNested(root, outer_key);
+  Member* const outer = FindNested(root, outer_key);
   if (outer == nullptr || root.nested.size() >= kMostNested) {
     return absl::ResourceExhaustedError(absl::StrCat("a step or a container may have ", kMostNested,
                                                      " different launches; start another"));
   }
-  absl::StatusOr<Config> config = ConfigureNested(outer->config, request);
+  const std::shared_ptr<Generation> around = outer->Current();
+  absl::StatusOr<Config> config = ConfigureNested(around->config, request);
   if (!config.ok()) return config.status();
-  root.nested.push_back({++last_key, outer_key, std::move(request),
+  const std::vector<policy::Layer>& layers = config->files.layers.all();
+  std::vector own_layers(layers.begin() + std::ssize(around->config.layers().all()), layers.end());
+  root.nested.push_back({outer_key, std::move(request), std::move(own_layers),
                          std::make_unique<Member>(root.common, *std::move(config), root.auditor)});
   root.has_nested = true;
-  return root.nested.back().key;
+  return root.nested.back().member->id;
 }
 
 }  // namespace
 
 void Narrow(const Call& call, Member& root) {
-  if (!root.config.shared) return call.Reply(-EXDEV);
+  if (!root.start->shared) return call.Reply(-EXDEV);
   // Only memory has seals. Reading any other file could block.
   const UniqueFd file = call.CopyFd(call.fd);
   constexpr size_t kMostBytes = (1 << 20) + (1 << 16);

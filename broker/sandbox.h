@@ -23,29 +23,41 @@ class Sandbox {
   // Its layers and its owner are the sandbox's.
   [[nodiscard]] const std::shared_ptr<Member>& first() const { return first_; }
 
-  // 0 until one has begun.
-  [[nodiscard]] pid_t first_process() const { return first_process_; }
-  void NoteProcess(pid_t process) {
-    pid_t none = 0;
-    first_process_.compare_exchange_strong(none, process);
-  }
+  // Without `container`, which may differ between its members.
+  [[nodiscard]] Json Owner() const;
+  // Its layers as they are now, from which a later member's begin.
+  [[nodiscard]] policy::PolicyFiles policy() const { return first_->Current()->config.files; }
 
-  // It lasts as long as it is held.
-  std::shared_ptr<Member> Add(Config config, std::optional<audit::Destination> log,
-                              const Json& owner);
+  // Of these only the first call counts. An imposed sandbox has all the processes in a cgroup.
+  void NoteProcess(pid_t process, const std::string& cgroup = "");
+  // 0 and empty until a process has begun.
+  std::pair<pid_t, std::string> FirstProcess();
+
+  // The member lasts as long as it is held. If the policy has changed since `config` was made, it
+  // is brought up to date.
+  absl::StatusOr<std::shared_ptr<Member>> Add(Config config, std::optional<audit::Destination> log,
+                                              const Json& owner);
   std::vector<std::shared_ptr<Member>> Members();
 
   // Auditor::AddSummaryTo, over all the members that it has had.
   Json Summary();
+  // The latest changes of policy.
+  void NoteChange(Json change);
+  Json Changes();
+
   // Member::Finish, for each.
   void Finish();
 
  private:
+  std::shared_ptr<Member> Make(Config config, std::optional<audit::Destination> log,
+                               const Json& owner);
+
   const std::string id_;
   Common common_;
-  std::atomic<pid_t> first_process_ = 0;
 
   std::mutex mutex_;
+  std::pair<pid_t, std::string> first_process_;
+  Json changes_ = Json::array();
   std::vector<std::weak_ptr<Member>> members_;
   std::vector<std::shared_ptr<audit::Auditor>> auditors_;  // until their summaries are in `ended_`
   Json ended_ = audit::Auditor::EmptySummary();

@@ -1,16 +1,11 @@
 #include "broker/status.h"
 
-#include <sys/epoll.h>
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <set>
-#include "absl/cleanup/cleanup.h"
+
 #include "absl/strings/str_join.h"
 #include "audit/status_report.h"
-#include "base/fd_passing.h"
-#include "base/threads.h"
-#include "broker/sandbox.h"
+#include "broker/connections/sample.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -21,7 +16,8 @@ void AddDevices(Sandbox& sandbox, Json& status) {
   std::set<unsigned> gpus;
   std::set<std::string> containers;
   for (const std::shared_ptr<Member>& member : sandbox.Members()) {
-    const grant::Grant& grant = member->config.grant;
+    const std::shared_ptr<Generation> now = member->Current();
+    const grant::Grant& grant = now->config.grant;
     for (const grant::GrantedDevice& device : grant.rdma.Present()) {
       if (device.granted()) devices.insert(device.name);
     }
@@ -36,7 +32,7 @@ void AddDevices(Sandbox& sandbox, Json& status) {
   if (!containers.empty()) status["container"] = absl::StrJoin(containers, ",");
 }
 
-void AddUse(Sandbox& sandbox, Json& status) {
+void AddUse(Sandbox& sandbox, const policy::Policy& settings, Json& status) {
   Ledger& ledger = sandbox.common().ledger;
   Census census;
   std::vector<DeviceFile> files;
@@ -49,7 +45,6 @@ void AddUse(Sandbox& sandbox, Json& status) {
   for (const DeviceFile& file : files) {
     if (file.verbs && !counts_all) census.Add(file.verbs->fd(), file.verbs->vendor().driver);
   }
-  const policy::Policy& settings = sandbox.first()->config.layers().settings();
   status["limits"] = Json::object();
   for (const policy::KeyRow& row : policy::kKeys) {
     if (!row.IsLimit()) continue;
@@ -62,57 +57,64 @@ void AddUse(Sandbox& sandbox, Json& status) {
   }
 }
 
+// On iWARP a QP's peer is known only to its id.
+void AddIwarpPeers(ConnectedIds& ids, std::vector<audit::Connection>& connections) {
+  std::map<std::pair<std::string, uint32_t>, audit::Connection> by_qp;
+  for (const auto& [number, id] : ids.All()) {
+    if (id.iwarp) by_qp[{id.device, id.qp}] = id.Describe();
+  }
+  for (audit::Connection& one : connections) {
+    auto found = by_qp.empty() || !one.qp ? decltype(by_qp)::node_type()
+                                          : by_qp.extract({one.device, *one.qp});
+    if (!found) continue;
+    found.mapped().state = one.state;
+    one = std::move(found.mapped());
+  }
+  for (auto& [qp, one] : by_qp) {
+    one.state = audit::kQpStateNames.back();
+    connections.push_back(std::move(one));
+  }
+}
+
+}  // namespace
+
+std::vector<audit::Connection> ConnectionsOf(Sandbox& sandbox, absl::Duration interval) {
+  Common& common = sandbox.common();
+  common.sessions.EndExited();
+  for (const std::shared_ptr<Session>& session : common.sessions.All())
+    session->TakeNewQps(common.qps);
+  std::vector<audit::Connection> connections =
+      SampleConnections(common.qps.All(), ContextFiles(common.ledger), interval);
+  AddIwarpPeers(common.cm_ids.connected, connections);
+  return connections;
+}
+
 Json StatusOf(Sandbox& sandbox) {
-  const pid_t first_process = sandbox.first_process();
-  const Config& config = sandbox.first()->config;
+  const auto [first_process, cgroup] = sandbox.FirstProcess();
+  const std::shared_ptr<Generation> now = sandbox.first()->Current();
+  const Config& config = now->config;
   Sessions& sessions = sandbox.common().sessions;
   sessions.EndExited();
   Json status = {{"version", 1},
                  {"sandbox", sandbox.id()},
                  {"pid", first_process},
                  {"program", first_process == 0 ? "" : audit::Identity::Of(first_process).program},
-                 {"policy_file", config.policy_path},
-                 {"policy", config.policy_hash},
+                 {"policy_file", config.files.path},
+                 {"policy", config.files.hash},
                  {"mode", config.learning                          ? "learn"
                           : config.layers().job().policy.enforce() ? "enforce"
                                                                    : "audit"},
                  {"layers", audit::LayersToJson(config.layers())},
+                 {"generation", config.files.generation},
+                 {"changes", sandbox.Changes()},
+                 {"cgroup", cgroup},
+                 {"view_inodes", sandbox.first()->Views()},
                  {"rdma_processes", sessions.All().size()}};
   status.update(sandbox.first()->auditor->owner());
   AddDevices(sandbox, status);
-  AddUse(sandbox, status);
+  AddUse(sandbox, config.layers().settings(), status);
   status.update(sandbox.Summary());
   return status;
-}
-
-void Answer(Sandbox& sandbox, int server, uid_t user) {
-  const UniqueFd client(accept4(server, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  if (!client) {
-    usleep(100'000);  // out of fds, and the client still waits
-    return;
-  }
-  const uid_t peer = PeerOf(client.get()).uid;
-  if (peer != 0 && peer != user) return;
-  // It fits the socket's buffer, so a client that does not read holds nothing up.
-  const std::string text = Dump(StatusOf(sandbox));
-  send(client.get(), text.data(), text.size(), MSG_NOSIGNAL);
-}
-
-// One client at a time, and off the loop's thread, as a recount can take a while.
-void AwaitClient(Sandbox& sandbox, const std::shared_ptr<UniqueFd>& server, uid_t user) {
-  std::ignore = sandbox.common().loop.Once(server->get(), EPOLLIN, [&sandbox, server, user] {
-    const auto answer = [&sandbox, server, user] {
-      const absl::Cleanup again = [&] { AwaitClient(sandbox, server, user); };
-      Answer(sandbox, server->get(), user);
-    };
-    if (!StartDetached(answer)) answer();
-  });
-}
-
-}  // namespace
-
-void ServeStatus(Sandbox& sandbox, UniqueFd server, uid_t user) {
-  if (server) AwaitClient(sandbox, std::make_shared<UniqueFd>(std::move(server)), user);
 }
 
 }  // namespace rdmashim::broker

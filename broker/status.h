@@ -1,15 +1,17 @@
-// Tells `rdmashim status` about this sandbox.
+// What the broker tells `rdmashim status`, `connections` and `top`.
 #pragma once
 
-#include <sys/types.h>
+#include <vector>
 
-#include "base/unique_fd.h"
+#include "absl/time/time.h"
+#include "audit/connection.h"
+#include "broker/sandbox.h"
 
 namespace rdmashim::broker {
 
-class Sandbox;
+Json StatusOf(Sandbox& sandbox);
 
-// `server` is from audit::ListenForStatus. Root and `user` may ask.
-void ServeStatus(Sandbox& sandbox, UniqueFd server, uid_t user = geteuid());
+// It takes about as long as `interval`, if there is a connection whose traffic can be measured.
+std::vector<audit::Connection> ConnectionsOf(Sandbox& sandbox, absl::Duration interval);
 
 }  // namespace rdmashim::broker

@@ -2,9 +2,11 @@
 #include <CLI/CLI.hpp>
 #include <cstdlib>
 
+#include "absl/strings/numbers.h"
 #include "base/failure.h"
 #include "base/log.h"
 #include "broker/daemon.h"
+#include "cli/change.h"
 #include "cli/reports.h"
 #include "cli/run.h"
 #include "policy/values.h"
@@ -60,6 +62,12 @@ struct Arguments {
   std::string against;
   std::string sysfs_root;
   std::string name;
+  std::optional<std::string> sandbox;
+  bool all = false;
+  audit::ControlRequest change;
+  TopLayout layout;
+  double rate_seconds = 0.25;
+  double refresh_seconds = 2;
   Output output = Output::kText;
   int channel = -1;
 };
@@ -119,6 +127,70 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
   AddJson(addresses, given.output);
 }
 
+CLI::Option* AddSandbox(CLI::App& app, Arguments& given) {
+  return app
+      .add_option("sandbox", given.sandbox,
+                  "Its id or the start of that, pid:N, job:N or pod:NAMESPACE/NAME")
+      ->type_name("SANDBOX")
+      ->check([](const std::string& text) { return text.empty() ? "name a sandbox" : ""; });
+}
+
+void AddInterval(CLI::App& app, double& seconds, const char* help) {
+  const auto check = [](const std::string& text) {
+    double given = 0;
+    const bool fits = absl::SimpleAtod(text, &given) && given >= 0.25 &&
+                      1000 * given <= audit::ControlRequest::kLongestIntervalMs;
+    return fits ? "" : "give a number of seconds from 0.25 to 60";
+  };
+  app.add_option("--interval", seconds, help)
+      ->type_name("SECONDS")
+      ->check(check)
+      ->capture_default_str();
+}
+
+void AddChoice(CLI::App& app, const char* name, size_t& index,
+               std::span<const std::string_view> words, const char* help) {
+  const auto take = [&index, words](const std::string& word) {
+    index = static_cast<size_t>(std::ranges::find(words, word) - words.begin());
+  };
+  app.add_option_function<std::string>(name, take, help)
+      ->check(CLI::IsMember(std::vector<std::string>(words.begin(), words.end())));
+}
+
+void AddSubcommandsForRunningSandboxes(CLI::App& app, Arguments& given) {
+  CLI::App& connections =
+      *app.add_subcommand("connections", "List each QP with its peer and its traffic");
+  AddSandbox(connections, given);
+  AddInterval(connections, given.rate_seconds, "Measure the rates for this long");
+  AddJson(connections, given.output);
+
+  CLI::App& top = *app.add_subcommand("top", "Watch the traffic, by sandbox and by peer");
+  AddChoice(top, "--by", given.layout.grouping, kTopGroupings, "What each line stands for");
+  AddChoice(top, "--sort", given.layout.order, kTopOrders, "What the lines are sorted by");
+  AddInterval(top, given.refresh_seconds, "Draw afresh this often, if that costs little");
+  AddJson(top, given.output);
+
+  CLI::App& apply =
+      *app.add_subcommand("apply", "Change a running sandbox's policy, and cut what that refuses");
+  CLI::Option* const sandbox = AddSandbox(apply, given);
+  AddFile(apply, "policy", given.file,
+          "The job's new policy; without it, only the site's files are read again");
+  apply.add_flag("--all", given.all, "Read the site's files again in every sandbox")->excludes(sandbox);
+  apply.add_flag("--dry-run", given.change.dry_run, "Only list what would be cut");
+  apply.add_flag("--keep", given.change.keep, "Cut no connection that exists");
+  AddJson(apply, given.output);
+
+  CLI::App& cut = *app.add_subcommand(
+      "cut", "End a sandbox's connections, and refuse new ones until the next apply");
+  AddSandbox(cut, given)->required();
+  cut.add_option("--peer", given.change.peers,
+                 "Only those to this address, prefix, lid:N or host:NAME")
+      ->type_name("ADDRESS")
+      ->allow_extra_args(false);
+  cut.add_flag("--dry-run", given.change.dry_run, "Only list what would be cut");
+  AddJson(cut, given.output);
+}
+
 // These are no part of the interface.
 void AddHiddenSubcommands(CLI::App& app, Arguments& given) {
   // What the shim and `run` start.
@@ -137,6 +209,15 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   if (name == "check") return Check({given.file, given.tenants}, given.against, given.output);
   if (name == "learn") return Learn(given.file, given.accept, given.command);
   if (name == "status") return Status(given.output);
+  if (name == "connections") return Connections(given.sandbox, given.rate_seconds, given.output);
+  if (name == "top") return Top(given.layout, given.refresh_seconds, given.output);
+  if (name == "apply" || name == "cut") {
+    using enum audit::ControlRequest::Command;
+    given.change.command = name == "cut" ? kCut : kApply;
+    if (!given.sandbox && !given.all)
+      return Fail("name a sandbox, or give --all");
+    return Change(given.sandbox, given.file, given.change, given.output);
+  }
   if (name == "addresses") return Addresses(given.name, given.output);
   if (name == "slurm") return slurm::Perform(given.command);
   if (name == "doctor") return Doctor(given.file, given.output);
@@ -162,6 +243,7 @@ int Main(int argc, char** argv) {
   Arguments given;
   if (const char* policy = getenv("RDMASHIM_POLICY")) given.options.policy = policy;
   AddSubcommands(app, given);
+  AddSubcommandsForRunningSandboxes(app, given);
   AddHiddenSubcommands(app, given);
   try {
     app.parse(argc, argv);

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "broker/configure.h"
+#include "cli/top_view.h"
 #include "policy/policy_file.h"
 
 namespace rdmashim::cli {
@@ -25,5 +27,11 @@ int Addresses(std::string name, Output output);
 
 // `rdmashim status`.
 int Status(Output output);
+
+// `rdmashim connections`, of one sandbox or of all, with rates over so many seconds.
+int Connections(const std::optional<std::string>& selector, double seconds, Output output);
+
+// `rdmashim top`, which is drawn afresh after so many seconds. Without a terminal it prints once.
+int Top(const TopLayout& layout, double seconds, Output output);
 
 }  // namespace rdmashim::cli

@@ -27,6 +27,7 @@ add_folder(grant USES host policy sysfs_overlay)
 add_folder(audit USES base policy)
 
 add_folder(broker/ledger USES_ALL_ABOVE)
+add_folder(broker/connections USES_ALL_ABOVE)
 add_folder(broker/core USES_ALL_ABOVE)
 add_folder(broker/stages USES_ALL_ABOVE)
 add_folder(broker/serve USES_ALL_ABOVE)

@@ -39,6 +39,14 @@ Grant::Grant(const policy::Layers& files, const Narrowing& narrowing,
       gpus(Narrowed(files, narrowing), std::move(host_gpus), root, NodeNumbers(narrowing)),
       layers(WithDmabufDefault(Narrowed(files, narrowing), rdma)) {}
 
+Grant::Grant(const policy::Layers& files, const Narrowing& narrowing, const Grant& earlier)
+    : sysfs_root(earlier.sysfs_root),
+      nodes(narrowing.nodes),
+      rdma(Narrowed(files, narrowing), earlier.rdma),
+      gpus(Narrowed(files, narrowing), {earlier.gpus.gpus().begin(), earlier.gpus.gpus().end()},
+           sysfs_root, NodeNumbers(narrowing)),
+      layers(WithDmabufDefault(Narrowed(files, narrowing), rdma)) {}
+
 std::optional<RdmaNode> Grant::FindRdmaNode(dev_t number) const {
   if (host::CmNodeNumber(sysfs_root) == number) {
     return RdmaNode{absl::StrCat(host::kNodeFolder, "/rdma_cm"), {}, rdma.HidesAll()};

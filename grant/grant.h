@@ -42,6 +42,8 @@ struct Grant {
   // `root` is where /sys is, and `host_gpus` are the GPUs found there.
   Grant(const policy::Layers& files, const Narrowing& narrowing, std::vector<host::Gpu> host_gpus,
         const std::string& root = "/sys");
+  // A running sandbox's, under other layers. It has the hardware that was found at its start.
+  Grant(const policy::Layers& files, const Narrowing& narrowing, const Grant& earlier);
 
   // The nodes that the broker opens for a program, granted or not.
   [[nodiscard]] std::optional<RdmaNode> FindRdmaNode(dev_t number) const;

@@ -35,12 +35,25 @@ RdmaGrant::RdmaGrant(policy::Layers layers, std::string sysfs,
     const bool listed = !nodes || std::ranges::count(*nodes, device.number) != 0;
     initial_.push_back(With(device, Match(device) | (listed ? 0 : policy::kContainerSpec)));
   }
+  CheckPatterns();
+}
+
+RdmaGrant::RdmaGrant(policy::Layers layers, const RdmaGrant& earlier)
+    : layers_(std::move(layers)), sysfs_(earlier.sysfs_), is_container_(earlier.is_container_) {
+  for (const GrantedDevice& device : earlier.initial_) {
+    initial_.push_back(With(device, Match(device) | (device.refused_by & policy::kContainerSpec)));
+  }
+  CheckPatterns();
+}
+
+void RdmaGrant::CheckPatterns() {
   for (const policy::Layer& layer : layers_.all()) {
     for (const std::string& pattern : layer.policy[policy::Key::kDevices].entries) {
       const bool found = std::ranges::any_of(initial_, [&](const RdmaDevice& one) {
         return policy::DeviceMatches(pattern, one.name, one.pci_address);
       });
-      expects_more_ |= !nodes && (!found || pattern.find_first_of("*?[") != std::string::npos);
+      expects_more_ |=
+          !is_container_ && (!found || pattern.find_first_of("*?[") != std::string::npos);
       if (found) continue;
       warnings_.push_back(absl::StrCat("no RDMA device matches \"", absl::CEscape(pattern),
                                        "\"; this host has ", Names(initial_)));

@@ -31,6 +31,8 @@ class RdmaGrant {
   // A container has only the devices whose numbers were in `nodes` at the start.
   explicit RdmaGrant(policy::Layers layers, std::string sysfs = "/sys",
                      const std::optional<std::vector<dev_t>>& nodes = std::nullopt);
+  // A running sandbox's, under other layers. They are matched against the devices at its start.
+  RdmaGrant(policy::Layers layers, const RdmaGrant& earlier);
 
   // One message for each pattern that matches no device.
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
@@ -45,6 +47,7 @@ class RdmaGrant {
   [[nodiscard]] const std::vector<GrantedDevice>& initial() const { return initial_; }
   [[nodiscard]] std::vector<GrantedDevice> Present() const;
 
+  [[nodiscard]] GrantedDevice Judge(const host::RdmaDevice& device) const;
   [[nodiscard]] std::optional<GrantedDevice> Find(dev_t number) const;
   [[nodiscard]] bool ShowsName(const std::string& name) const;
   // `inode` is that of a folder in one of /sys/class/infiniband*.
@@ -61,7 +64,7 @@ class RdmaGrant {
 
   [[nodiscard]] GrantedDevice With(const host::RdmaDevice& device, policy::LayerSet refused) const;
   [[nodiscard]] policy::LayerSet Match(const host::RdmaDevice& device) const;
-  [[nodiscard]] GrantedDevice Judge(const host::RdmaDevice& device) const;
+  void CheckPatterns();
 
   policy::Layers layers_;
   std::string sysfs_;

@@ -25,6 +25,14 @@ void Skip(std::string_view& bytes, size_t size) {
   bytes.remove_prefix(std::min<size_t>(NLMSG_ALIGN(size), bytes.size()));
 }
 
+Answer AskAboutQp(uint32_t device_index, uint32_t port, uint32_t qp_number) {
+  return AskKernel(RDMA_NLDEV_CMD_RES_QP_GET, false,
+                   Attributes()
+                       .Add(RDMA_NLDEV_ATTR_DEV_INDEX, device_index)
+                       .Add(RDMA_NLDEV_ATTR_PORT_INDEX, port)
+                       .Add(RDMA_NLDEV_ATTR_RES_LQPN, qp_number));
+}
+
 }  // namespace
 
 Attributes Attributes::Parse(std::string_view bytes) {
@@ -133,12 +141,12 @@ std::string DeviceName(uint32_t device_index) {
   return Attributes::Parse(answer.messages[0].body).Text(RDMA_NLDEV_ATTR_DEV_NAME);
 }
 
+bool HasQp(uint32_t device_index, uint32_t port, uint32_t qp_number) {
+  return !AskAboutQp(device_index, port, qp_number).messages.empty();
+}
+
 std::optional<pid_t> QpCreator(uint32_t device_index, uint32_t port, uint32_t qp_number) {
-  const Answer answer = AskKernel(RDMA_NLDEV_CMD_RES_QP_GET, false,
-                                  Attributes()
-                                      .Add(RDMA_NLDEV_ATTR_DEV_INDEX, device_index)
-                                      .Add(RDMA_NLDEV_ATTR_PORT_INDEX, port)
-                                      .Add(RDMA_NLDEV_ATTR_RES_LQPN, qp_number));
+  const Answer answer = AskAboutQp(device_index, port, qp_number);
   if (answer.messages.empty()) return std::nullopt;
   return Attributes::Parse(answer.messages[0].body).Number(RDMA_NLDEV_ATTR_RES_PID);
 }

@@ -70,6 +70,8 @@ bool HasExclusiveNamespaces();
 // Empty if there is no such device.
 std::string DeviceName(uint32_t device_index);
 
+bool HasQp(uint32_t device_index, uint32_t port, uint32_t qp_number);
+
 // The thread that created a QP on this port, if both still exist and the thread is in this PID
 // namespace.
 std::optional<pid_t> QpCreator(uint32_t device_index, uint32_t port, uint32_t qp_number);

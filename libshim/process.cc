@@ -11,7 +11,6 @@
 #include "base/unique_fd.h"
 #include "libshim/channel.h"
 #include "libshim/report.h"
-#include "libshim/settings.h"
 #include "libshim/user_memory.h"
 #include "verbs/text.h"
 
@@ -104,7 +103,6 @@ Result Process::Attach(Process*& process) {
   auto* mailbox = static_cast<protocol::Mailbox*>(ToPointer(static_cast<uint64_t>(address)));
   process->pid = static_cast<pid_t>(Syscall(SYS_getpid));
   process->session = mailbox->session;
-  process->early_check = mailbox->early_check && settings.early_check;
   process->rules = verbs::Load<policy::RequestRules>(mailbox->rules);
   process->mailbox = mailbox;
   return 0;

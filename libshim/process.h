@@ -49,7 +49,6 @@ struct Process {
   std::atomic<bool> passes_maps;  // the broker may not read them itself
   pid_t pid;
   uint64_t session;
-  bool early_check;
   policy::RequestRules rules;
   std::array<std::atomic<uint64_t>, static_cast<size_t>(policy::Key::kCount)> refusals;
 

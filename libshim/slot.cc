@@ -9,6 +9,7 @@
 #include "libshim/channel.h"
 #include "libshim/idle_thread.h"
 #include "libshim/report.h"
+#include "libshim/settings.h"
 #include "libshim/user_memory.h"
 #include "policy/rules.h"
 #include "verbs/layout.h"
@@ -58,7 +59,7 @@ bool Slot::TryTake(pid_t reader) {
 
 Result Slot::CheckEarly(const verbs::Request& request) const {
   mailbox().refused_early = 0;
-  if (!process_.early_check) return 0;
+  if (!settings.early_check || !process_.mailbox.load()->early_check) return 0;
   const std::optional<policy::Need> need = policy::FirstRefused(process_.rules, request);
   if (!need) return 0;
   if (need->probe) return -need->Error();

@@ -55,6 +55,22 @@ void ForEachOutput(const Request& request, Visitor visit) {
   }
 }
 
+// From the outputs of a command that has made one.
+protocol::NewQp NewQpOf(const Request& request, const ib_uverbs_attr* attrs) {
+  const auto output = [&](uint16_t id) -> verbs::Bytes {
+    const Attribute* found = request.FindAttribute(id);
+    if (found == nullptr) return {};
+    return {static_cast<const std::byte*>(ToPointer(found->wire.data)), found->wire.len};
+  };
+  if (request.command->key.family == verbs::Family::kLegacy) {
+    const auto response = verbs::Load<ib_uverbs_create_qp_resp>(output(UVERBS_ATTR_CORE_OUT));
+    return {response.qp_handle, response.qpn};
+  }
+  const Attribute* handle = request.FindAttribute(UVERBS_ATTR_CREATE_QP_HANDLE);
+  return {handle == nullptr ? 0 : static_cast<uint32_t>(attrs[handle->index].data),
+          verbs::Load<uint32_t>(output(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM))};
+}
+
 Result RunInCaller(const DeviceFd& device, Slot& slot, const Request& request,
                    ib_uverbs_attr* attrs) {
   if (const Result result = device.process->MapWindow(); result < 0) return result;
@@ -62,6 +78,9 @@ Result RunInCaller(const DeviceFd& device, Slot& slot, const Request& request,
   ForEachOutput(request, [&](const Attribute& output, size_t i) { tail[i] = output.wire; });
   const Result result = slot.SendSealed(device.fd, request);
   ForEachOutput(request, [&](const Attribute& output, size_t i) { attrs[output.index] = tail[i]; });
+  if (result == 0 && request.command->creates == verbs::Resource::kQp) {
+    slot.mailbox().new_qp = NewQpOf(request, attrs).Pack();
+  }
   return result;
 }
 

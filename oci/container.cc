@@ -13,14 +13,6 @@
 
 namespace rdmashim::oci {
 
-absl::StatusOr<policy::PolicyFiles> Description::WithPolicies(policy::PolicyFiles files) const {
-  absl::StatusOr<policy::PolicyFiles> with = std::move(files);
-  for (const std::string& name : policies) {
-    if (with.ok()) with = policy::WithNamedPolicy(*std::move(with), name);
-  }
-  return with;
-}
-
 std::string ExecFile(const std::string& folder, pid_t runtime) {
   return absl::StrCat(folder, "/exec-", runtime, ".json");
 }

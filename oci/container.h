@@ -32,9 +32,7 @@ struct ContainerRequest {
 
 using ContainerReply = std::array<char, 512>;  // why it cannot be confined, or empty
 
-struct Description {  // NOLINT(bugprone-exception-escape): moving a Json does not throw
-  [[nodiscard]] absl::StatusOr<policy::PolicyFiles> WithPolicies(policy::PolicyFiles files) const;
-
+struct Description {     // NOLINT(bugprone-exception-escape): moving a Json does not throw
   std::string folder{};  // the broker removes it at the end, unless `keeps_folder`
   bool keeps_folder = false;
   nlohmann::json owner;

@@ -67,7 +67,7 @@ struct Creation {
 absl::Status StartOwnBroker(Creation& made, bool for_pod) {
   const Description& described = made.description;
   absl::StatusOr<policy::PolicyFiles> policy = policy::LoadPolicy({.tenants = made.tenants});
-  if (policy.ok()) policy = described.WithPolicies(*std::move(policy));
+  if (policy.ok()) policy = policy::WithNamedPolicies(*std::move(policy), described.policies);
   if (!policy.ok()) return policy.status();
   const broker::Options options = {.narrowing = {.nodes = described.nodes}, .shared = for_pod};
   const absl::StatusOr<broker::Config> config = broker::Configure(*policy, options);

@@ -13,7 +13,6 @@
 #include "audit/log.h"
 #include "audit/state_folders.h"
 #include "audit/status_report.h"
-#include "audit/status_socket.h"
 #include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/exit_status.h"
@@ -21,9 +20,9 @@
 #include "base/log.h"
 #include "base/poll_now.h"
 #include "base/threads.h"
+#include "broker/control.h"
 #include "broker/dispatch.h"
 #include "broker/sandbox.h"
-#include "broker/status.h"
 #include "oci/state.h"
 
 namespace rdmashim::oci {
@@ -124,11 +123,12 @@ class Daemon {
     }
   }
 
-  // The pod's layers are those that it began with. Only the container's own files are read now.
+  // The pod's layers change only by `rdmashim apply`. Only the container's own files are read now.
   absl::StatusOr<broker::Config> Prepare(Container& container,
                                          std::optional<audit::Destination>& log) const {
     const Description& described = container.description;
-    absl::StatusOr<policy::PolicyFiles> policy = described.WithPolicies(settings_.policy);
+    absl::StatusOr<policy::PolicyFiles> policy =
+        policy::WithNamedPolicies(sandbox_.policy(), described.policies);
     if (!policy.ok()) return policy.status();
     absl::StatusOr<broker::Config> config = broker::Configure(
         *std::move(policy), {.narrowing = {.nodes = described.nodes}, .shared = true});
@@ -190,10 +190,12 @@ class Daemon {
     const UniqueFd hook = container->AwaitHook(*listener, process);
     if (!hook) return;
     absl::Status status = container->CheckDeviceCgroup(process);
-    if (status.ok() &&
-        !Serve(container,
-               sandbox_.Add(*std::move(config), std::move(log), OwnerOf(container->description)),
-               listener)) {
+    const absl::StatusOr<std::shared_ptr<broker::Member>> member =
+        status.ok()
+            ? sandbox_.Add(*std::move(config), std::move(log), OwnerOf(container->description))
+            : status;
+    status = member.status();
+    if (status.ok() && !Serve(container, *member, listener)) {
       status = absl::ResourceExhaustedError(
           "the pod's broker has no thread; raise the pod's limit on processes");
     }
@@ -240,7 +242,7 @@ void RunContainerDaemon(Container container, DaemonSettings settings) {
   if (!client) GiveUp(*first);
   // Before Begin enters the container's namespaces, where the host could not reach it.
   const std::string id = audit::NewSandboxId();
-  UniqueFd status_server = audit::ListenForStatus(id);
+  audit::Servers servers = audit::ListenAs(id);
   const Json owner = OwnerOf(first->description);
   absl::StatusOr<broker::Config> config = Begin(*first, settings, process);
   const absl::Status status =
@@ -253,8 +255,9 @@ void RunContainerDaemon(Container container, DaemonSettings settings) {
   }
 
   broker::Sandbox sandbox(id, *std::move(config), std::move(log), owner);
-  sandbox.NoteProcess(process);
-  broker::ServeStatus(sandbox, std::move(status_server));
+  const std::string cgroup = CgroupOf(process, "pids");
+  sandbox.NoteProcess(process, settings.options.shared ? ParentOf(cgroup) : cgroup);
+  broker::ServeControl(sandbox, std::move(servers));
   Daemon daemon(first, settings, sandbox);
   if (!daemon.Serve(first, sandbox.first(), listener)) GiveUp(*first);
   PointAtNull(STDERR_FILENO);  // the engine reads the runtime's output to its end

@@ -42,7 +42,7 @@ std::string NameOfSiteLayer(const Layer& layer) {
 
 void AddNotesOnLayers(const Layers& layers, std::vector<std::string>& notes) {
   for (const Layer& layer : layers.all()) {
-    if (layer.kind >= Layer::Kind::kJob) continue;
+    if (layer.kind == Layer::Kind::kCut || layer.kind >= Layer::Kind::kJob) continue;
     notes.push_back(NameOfSiteLayer(layer) +
                     (layer.policy.enforce() ? " bounds each list as well"
                                             : " is in audit mode: what it forbids is only logged"));
@@ -69,6 +69,10 @@ std::string Explain(const Layers& layers, const Need& need) {
     return absl::StrCat(key,
                         " has only the devices that the container or the job was given, and not ",
                         value, "; use one of those");
+  }
+  if (layer->kind == Layer::Kind::kCut) {
+    return absl::StrCat("since `rdmashim cut`, ", key, " does not allow ", value,
+                        "; `rdmashim apply` lifts that");
   }
   if (layer->kind < Layer::Kind::kJob) {
     return absl::StrCat(key, " of ", NameOfSiteLayer(*layer), " does not allow ", value,

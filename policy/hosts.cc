@@ -124,6 +124,9 @@ absl::StatusOr<Hosts> Hosts::Parse(std::string_view text, const std::string& pat
               : AddRange(ParsePrefix(IsAddress(word) ? word : ""), node.addresses);
       if (!status.ok()) return bad(word, "an address or lid:N, as `rdmashim addresses` prints");
     }
+    for (const auto& [first, last] : node.addresses) {
+      if (first == last) hosts.by_address_.try_emplace(first, words[0]);
+    }
   }
   return hosts;
 }
@@ -156,6 +159,22 @@ absl::Status Hosts::AddTo(Value& peers, const std::string& list) const {
   peers.addresses = RangeSet(std::move(all.addresses));
   peers.numbers = RangeSet(std::move(all.lids));
   return absl::OkStatus();
+}
+
+std::string Hosts::NameOf(const std::string& peer) const {
+  const auto find = [&](auto Node::*list, const auto& wanted) -> std::string {
+    if (!wanted.ok()) return "";
+    for (const auto& [name, node] : nodes_) {
+      for (const auto& [first, last] : node.*list) {
+        if (first <= wanted->first && wanted->first <= last) return name;
+      }
+    }
+    return "";
+  };
+  if (peer.starts_with("lid:")) return find(&Node::lids, ParseLids(peer.substr(4)));
+  const auto address = ParsePrefix(peer);
+  const auto known = address.ok() ? by_address_.find(address->first) : by_address_.end();
+  return known != by_address_.end() ? known->second : find(&Node::addresses, address);
 }
 
 absl::Status ResolvePeers(Policy& policy, const std::optional<std::string>& job_nodes) {

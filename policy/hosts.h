@@ -28,6 +28,9 @@ class Hosts {
   // Adds the addresses and LIDs of the nodes in the list. It is an error if one has no line.
   absl::Status AddTo(Value& peers, const std::string& list) const;
 
+  // The node that has this address or "lid:N"; empty if none has.
+  [[nodiscard]] std::string NameOf(const std::string& peer) const;
+
  private:
   struct Node {
     std::vector<RangeSet<verbs::Gid>::Range> addresses;
@@ -35,6 +38,8 @@ class Hosts {
   };
 
   std::map<std::string, Node> nodes_;
+  // Nearly every entry is a single address, and a report may look thousands up.
+  std::map<verbs::Gid, std::string> by_address_;
 };
 
 // Gives the "job" and "host:" entries of rdma.peers their addresses. Without `job_nodes`, "job"

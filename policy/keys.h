@@ -34,6 +34,7 @@ enum class Key : uint8_t {
   kGdrcopy,
   kAuditFile,
   kAuditRecord,
+  kAuditFlows,
   kContexts,
   kPds,
   kMrs,
@@ -118,6 +119,8 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
       {Key::kAuditFile, "audit.file", {kLogFile}, kUnbounded,
            kTopmost, kNothing, 0},
       {Key::kAuditRecord, "audit.record", {kChoice, kRecordChoices}, 0,
+           kOnIfEither, kNothing, 0},
+      {Key::kAuditFlows, "audit.flows", {kChoice, kBooleans}, 0,
            kOnIfEither, kNothing, 0},
 
       {Key::kContexts, "rdma.limits.contexts", limit(kMostObjects, Resource::kContext), kUnbounded,

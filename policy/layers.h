@@ -12,8 +12,9 @@ namespace rdmashim::policy {
 
 struct Layer {
   // From the top. The job's is the default policy if it has no path. A further one is that of a
-  // part of the job: a step, a container or a nested launch.
-  enum class Kind : uint8_t { kCeiling, kTenant, kJob, kFurther, kOptions };
+  // part of the job: a step, a container or a nested launch. `rdmashim cut` puts one above them
+  // all.
+  enum class Kind : uint8_t { kCut, kCeiling, kTenant, kJob, kFurther, kOptions };
 
   Kind kind;
   std::string path;

@@ -54,6 +54,7 @@ class Policy {
   // False in audit mode.
   [[nodiscard]] bool enforce() const { return (*this)[Key::kMode].number != 0; }
   [[nodiscard]] bool audit_all() const { return (*this)[Key::kAuditRecord].number != 0; }
+  [[nodiscard]] bool audit_flows() const { return (*this)[Key::kAuditFlows].number != 0; }
   // A path, or kSyslog; empty if there is no log.
   [[nodiscard]] std::string audit_file() const {
     return Restricts(Key::kAuditFile) ? (*this)[Key::kAuditFile].entries[0] : "";

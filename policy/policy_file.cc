@@ -54,32 +54,33 @@ absl::StatusOr<std::vector<Layer>> FindLayers(const PolicySources& sources) {
   return absl::InvalidArgumentError("there are too many tenants' files; name fewer tenants");
 }
 
-absl::Status ParseLayer(Layer& layer, const std::string& text,
+absl::Status ParseLayer(Layer& layer, const OwnPolicy& file,
                         const std::optional<std::string>& job_nodes) {
-  absl::StatusOr<Policy> policy = ParsePolicy(text, layer.path);
+  absl::StatusOr<Policy> policy = ParsePolicy(file.text, layer.path);
   if (!policy.ok()) return policy.status();
   if (const absl::Status status = ResolvePeers(*policy, job_nodes); !status.ok()) {
     return absl::InvalidArgumentError(
         absl::StrCat(layer.path, ": rdma.peers names nodes, and ", status.message()));
   }
   // The broker changes to /, where a relative path would name another file.
-  std::error_code error;
   if (policy->Restricts(Key::kAuditFile) && policy->audit_file() != kSyslog) {
-    (*policy)[Key::kAuditFile].entries = {std::filesystem::absolute(policy->audit_file(), error)};
-  }
-  if (error) {
-    return absl::ErrnoToStatus(error.value(), "cannot place audit.file; give an absolute path");
+    const auto path = std::filesystem::path(file.folder) / policy->audit_file();
+    if (path.is_relative()) {
+      return absl::NotFoundError(
+          "cannot place audit.file, as the working folder has gone; give an absolute path");
+    }
+    (*policy)[Key::kAuditFile].entries = {path};
   }
   layer.policy = *std::move(policy);
   return absl::OkStatus();
 }
 
 // Returns the hash of its text.
-absl::StatusOr<uint64_t> ReadLayer(Layer& layer, const std::optional<std::string>& job_nodes) {
-  const absl::StatusOr<std::string> text = layer.path.empty() ? "" : ReadPolicyText(layer.path);
-  absl::Status status = text.ok() ? ParseLayer(layer, *text, job_nodes) : text.status();
+absl::StatusOr<uint64_t> ReadLayer(Layer& layer, const absl::StatusOr<OwnPolicy>& file,
+                                   const std::optional<std::string>& job_nodes) {
+  absl::Status status = file.ok() ? ParseLayer(layer, *file, job_nodes) : file.status();
   if (!status.ok()) return status;
-  return HashOf(*text);
+  return HashOf(file->text);
 }
 
 absl::StatusOr<PolicyFiles> WithLayer(PolicyFiles files, Layer layer, uint64_t hash) {
@@ -98,22 +99,16 @@ absl::StatusOr<PolicyFiles> WithLayer(PolicyFiles files, Layer layer, uint64_t h
   return files;
 }
 
-}  // namespace
-
-bool IsPlainName(const std::string& name) {
-  const auto plain = [](char letter) {
-    return absl::ascii_isalnum(letter) || absl::StrContains("-_.", letter);
-  };
-  return !name.empty() && name.size() <= 100 && name[0] != '.' && std::ranges::all_of(name, plain);
-}
-
-absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources) {
+absl::StatusOr<PolicyFiles> LoadWith(const PolicySources& sources,
+                                     const absl::StatusOr<OwnPolicy>& own) {
   absl::StatusOr<std::vector<Layer>> found = FindLayers(sources);
   if (!found.ok()) return found.status();
   std::vector<Layer>& layers = *found;
   std::vector<uint64_t> hashes;
   for (Layer& layer : layers) {
-    const absl::StatusOr<uint64_t> hash = ReadLayer(layer, sources.job_nodes);
+    const absl::StatusOr<uint64_t> hash =
+        ReadLayer(layer, layer.kind == Layer::Kind::kJob ? own : OwnPolicy::Read(layer.path),
+                  sources.job_nodes);
     if (!hash.ok()) return hash.status();
     hashes.push_back(*hash);
   }
@@ -137,13 +132,47 @@ absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources) {
   const size_t named = has_only_ceiling ? 0 : layers.size() - 1;
   const std::string path = layers[named].path;
   // As the sandbox exports it.
+  const std::string absolute = path.empty() ? "" : std::filesystem::path(own->folder) / path;
+  return PolicyFiles{
+      Layers(std::move(layers)),         path,    absl::StrFormat("%016x", hashes[named]),
+      {HashOf(absolute), hashes[named]}, sources, *own};
+}
+
+}  // namespace
+
+bool IsPlainName(const std::string& name) {
+  const auto plain = [](char letter) {
+    return absl::ascii_isalnum(letter) || absl::StrContains("-_.", letter);
+  };
+  return !name.empty() && name.size() <= 100 && name[0] != '.' && std::ranges::all_of(name, plain);
+}
+
+absl::StatusOr<OwnPolicy> OwnPolicy::Read(const std::string& path) {
+  absl::StatusOr<std::string> text = path.empty() ? "" : ReadPolicyText(path);
+  if (!text.ok()) return text.status();
   std::error_code error;
-  const std::string absolute = std::filesystem::absolute(path, error);
-  return PolicyFiles{Layers(std::move(layers)),
-                     path,
-                     absl::StrFormat("%016x", hashes[named]),
-                     {HashOf(absolute), hashes[named]},
-                     sources.job_nodes};
+  return OwnPolicy{path, *std::move(text), std::filesystem::current_path(error)};
+}
+
+absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources) {
+  return LoadWith(sources, OwnPolicy::Read(sources.job));
+}
+
+absl::StatusOr<PolicyFiles> Reload(const PolicyFiles& earlier,
+                                   const std::optional<OwnPolicy>& own) {
+  PolicySources sources = earlier.sources;
+  if (own) sources.job = own->path;
+  absl::StatusOr<PolicyFiles> files = LoadWith(sources, own.value_or(earlier.own));
+  if (!files.ok()) return files;
+  files->generation = earlier.generation + 1;
+  files->replaced = own && earlier.own.path.empty() ? earlier.layers.job().path : earlier.replaced;
+  // The sandbox's processes still have the first policy's name in their environment.
+  files->fingerprints.insert(files->fingerprints.end(), earlier.fingerprints.begin(),
+                             earlier.fingerprints.end());
+  std::ranges::sort(files->fingerprints);
+  files->fingerprints.erase(std::ranges::unique(files->fingerprints).begin(),
+                            files->fingerprints.end());
+  return WithNamedPolicies(*std::move(files), earlier.names);
 }
 
 absl::StatusOr<PolicyFiles> WithNamedPolicy(PolicyFiles files, const std::string& name) {
@@ -158,16 +187,29 @@ absl::StatusOr<PolicyFiles> WithNamedPolicy(PolicyFiles files, const std::string
   Layer layer = {is_first ? Layer::Kind::kJob : Layer::Kind::kFurther,
                  absl::StrCat("/etc/rdmashim/policies/", name, ".toml"),
                  {}};
-  if (std::ranges::count(files.layers.all(), layer.path, &Layer::path) != 0) return files;
-  const absl::StatusOr<uint64_t> hash = ReadLayer(layer, files.job_nodes);
+  if (layer.path == files.replaced || std::ranges::count(files.names, name) != 0) return files;
+  const absl::StatusOr<uint64_t> hash =
+      ReadLayer(layer, OwnPolicy::Read(layer.path), files.sources.job_nodes);
   if (!hash.ok()) return hash.status();
+  files.names.push_back(name);
   return WithLayer(std::move(files), std::move(layer), *hash);
+}
+
+absl::StatusOr<PolicyFiles> WithNamedPolicies(PolicyFiles files,
+                                              const std::vector<std::string>& names) {
+  absl::StatusOr<PolicyFiles> with = std::move(files);
+  for (const std::string& name : names) {
+    if (with.ok()) with = WithNamedPolicy(*std::move(with), name);
+  }
+  return with;
 }
 
 absl::StatusOr<PolicyFiles> WithOwnPolicy(PolicyFiles files, const std::string& path,
                                           const std::string& text) {
   Layer layer = {Layer::Kind::kFurther, path, {}};
-  if (absl::Status status = ParseLayer(layer, text, files.job_nodes); !status.ok()) return status;
+  if (absl::Status status = ParseLayer(layer, {path, text, "/"}, files.sources.job_nodes);
+      !status.ok())
+    return status;
   // What the sandbox does without, it did without from its start.
   layer.policy[Key::kAccept] = files.layers.settings()[Key::kAccept];
   return WithLayer(std::move(files), std::move(layer), HashOf(text));

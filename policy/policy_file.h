@@ -1,11 +1,11 @@
 // Finds and reads the files that a sandbox's layers come from.
 #pragma once
 
+#include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include <array>
-#include <optional>
 #include "absl/status/statusor.h"
 #include "policy/layers.h"
 
@@ -15,6 +15,16 @@ inline constexpr const char* kCeilingPath = "/etc/rdmashim/policy.toml";
 inline constexpr const char* kTenantFolder = "/etc/rdmashim/tenants";
 inline constexpr auto kTenantKinds =
     std::to_array<const char*>({"namespace", "account", "partition", "qos", "user"});
+
+// A policy that is not the site's. It is read only once, as the job may be able to write its file.
+struct OwnPolicy {
+  // `path` is empty for the default policy.
+  static absl::StatusOr<OwnPolicy> Read(const std::string& path);
+
+  std::string path{};
+  std::string text{};
+  std::string folder{};  // in which relative paths begin; empty if it could not be found
+};
 
 struct PolicySources {
   std::string job{};                       // a path; empty for the default policy
@@ -30,14 +40,27 @@ struct PolicyFiles {
   std::string hash{};  // of the text
   // By which a nested launch names a policy that holds already.
   std::vector<uint64_t> fingerprints{};
-  std::optional<std::string> job_nodes{};
+
+  // What Reload starts from.
+  PolicySources sources{};
+  OwnPolicy own{};
+  std::vector<std::string> names{};  // as given to WithNamedPolicy
+  std::string replaced{};            // the named policy whose place `own` has taken
+  uint64_t generation = 0;           // how often the running sandbox's policy has been changed
 };
 
 absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources);
 
+// The next generation: with the site's files as they are now, and without any cut. `own` takes the
+// place of the job's policy.
+absl::StatusOr<PolicyFiles> Reload(const PolicyFiles& earlier, const std::optional<OwnPolicy>& own);
+
 // With the operator's /etc/rdmashim/policies/NAME.toml: as the job's policy if that is still the
 // default, and otherwise as a further layer. An empty name adds nothing.
 absl::StatusOr<PolicyFiles> WithNamedPolicy(PolicyFiles files, const std::string& name);
+
+absl::StatusOr<PolicyFiles> WithNamedPolicies(PolicyFiles files,
+                                              const std::vector<std::string>& names);
 
 // With a further layer that a program in the sandbox has handed in. `path` only names it.
 absl::StatusOr<PolicyFiles> WithOwnPolicy(PolicyFiles files, const std::string& path,

@@ -176,9 +176,10 @@ absl::StatusOr<Policy> ParsePolicy(std::string_view text, const std::string& pat
   if (policy.RestrictsPaths() && !policy[Key::kQpTypes].set_in_file) {
     policy[Key::kQpTypes].number &= ~kUnconnectedTypes;
   }
-  if (policy.audit_all() && policy.audit_file().empty()) {
-    return ErrorAt(parsed.table().at_path("audit.record").node()->source(),
-                   "audit.record has nowhere to write; set audit.file");
+  for (const Key key : {Key::kAuditRecord, Key::kAuditFlows}) {
+    if (policy[key].number == 0 || !policy.audit_file().empty()) continue;
+    return ErrorAt(parsed.table().at_path(NameOf(key)).node()->source(),
+                   NameOf(key) + " has nowhere to write; set audit.file");
   }
   return policy;
 }

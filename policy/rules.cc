@@ -33,13 +33,6 @@ uint32_t QpTypes(const Request& request) {
   return types | kRawPacket;
 }
 
-// A flush counts as a write. A memory window is bound on the data path, with any rights at all.
-uint32_t RightsOf(uint64_t access) {
-  if ((access & verbs::kAccessMwBind) != 0) return verbs::kAccessAllRemote;
-  return (access & verbs::kAccessAllRemote) |
-         ((access & verbs::kAccessFlush) != 0 ? verbs::kAccessRemoteWrite : 0);
-}
-
 bool OverlapsReserved(const RequestRules& rules, const Request& request) {
   const std::optional<uint64_t> start = request.Number(Role::kStart);
   if (!start) return false;
@@ -54,6 +47,13 @@ bool OverlapsReserved(const RequestRules& rules, const Request& request) {
 }
 
 }  // namespace
+
+// A flush counts as a write. A memory window is bound on the data path, with any rights at all.
+uint32_t RightsOf(uint64_t access) {
+  if ((access & verbs::kAccessMwBind) != 0) return verbs::kAccessAllRemote;
+  return (access & verbs::kAccessAllRemote) |
+         ((access & verbs::kAccessFlush) != 0 ? verbs::kAccessRemoteWrite : 0);
+}
 
 RequestedFeatures::RequestedFeatures(const RequestRules& rules, const Request& request)
     : qp_types(QpTypes(request)),

@@ -34,6 +34,9 @@ struct RequestRules {
 };
 static_assert(std::is_trivially_copyable_v<RequestRules>);
 
+// The bits of kRemoteRights that these access flags give.
+uint32_t RightsOf(uint64_t access);
+
 // What a request's bytes ask for, as sets.
 struct RequestedFeatures {
   RequestedFeatures(const RequestRules& rules, const verbs::Request& request);

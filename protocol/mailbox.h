@@ -25,10 +25,25 @@ struct FileInfo {
 };
 inline constexpr uint8_t kCmDriver = 0xff;
 
+// What the slot's last create_qp made. That command runs in the caller, and no later one tells the
+// broker a QP's number. It is only ever shown: no verdict rests on it.
+struct NewQp {
+  [[nodiscard]] constexpr uint64_t Pack() const {
+    return uint64_t{handle} << 32 | 1U << 24 | number;
+  }
+  static constexpr NewQp Unpack(uint64_t word) {
+    return {static_cast<uint32_t>(word >> 32), static_cast<uint32_t>(word & 0xffffff)};
+  }
+
+  uint32_t handle;
+  uint32_t number;
+};
+
 struct Slot {
   // From the shim.
   uint32_t request_bytes;
   uint32_t refused_early;  // how many like this one the shim has refused since it last sent one
+  std::atomic<uint64_t> new_qp;  // a NewQp, until the broker takes it
 
   // From the broker.
   FileInfo file;
@@ -59,8 +74,9 @@ struct Doorbells {
 
 struct Mailbox {
   uint64_t session;
-  bool early_check;                             // whether the shim may refuse by itself
-  bool hides_dmabuf;                            // whether GPUs are to say that they cannot export
+  // Whether the shim may refuse by `rules`. The broker takes that back when the policy changes.
+  std::atomic<bool> early_check;
+  std::atomic<bool> hides_dmabuf;               // whether GPUs are to say that they cannot export
   alignas(8) std::array<std::byte, 256> rules;  // a policy::RequestRules
   alignas(64) Doorbells doorbells;
   std::array<Slot, kSlots> slots;

@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "audit/log.h"
 #include "audit/state_folders.h"
-#include "audit/status_socket.h"
 #include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/exit_status.h"
@@ -15,9 +14,9 @@
 #include "base/threads.h"
 #include "base/unix_socket.h"
 #include "broker/configure.h"
+#include "broker/control.h"
 #include "broker/dispatch.h"
 #include "broker/sandbox.h"
-#include "broker/status.h"
 #include "host/installation.h"
 #include "sandbox/device_cgroup.h"
 #include "slurm/messages.h"
@@ -76,7 +75,7 @@ class Tasks {
   }
 
  private:
-  // The steps that have one --rdma-policy.
+  // The steps that have one --rdma-policy, and began under one generation of the job's.
   struct Step {
     policy::PolicyFiles policy;
     protocol::Confinement confinement;
@@ -85,12 +84,14 @@ class Tasks {
 
   absl::StatusOr<Step*> StepWith(const std::string& name) {
     const std::lock_guard lock(mutex_);
-    if (const auto known = steps_.find(name); known != steps_.end()) return &known->second;
-    const absl::StatusOr<policy::PolicyFiles> policy = policy::WithNamedPolicy(job_.policy, name);
+    const policy::PolicyFiles now = sandbox_.policy();
+    const std::pair key(now.generation, name);
+    if (const auto known = steps_.find(key); known != steps_.end()) return &known->second;
+    const absl::StatusOr<policy::PolicyFiles> policy = policy::WithNamedPolicy(now, name);
     const absl::StatusOr<protocol::Confinement> confinement =
         policy.ok() ? broker::ConfinementFor(policy->layers) : policy.status();
     if (!confinement.ok()) return confinement.status();
-    return &steps_.try_emplace(name, *policy, *confinement).first->second;
+    return &steps_.try_emplace(key, *policy, *confinement).first->second;
   }
 
   // Slurm's own device programs say what it allocated, and they judge root like any user.
@@ -112,7 +113,10 @@ class Tasks {
     absl::StatusOr<std::optional<audit::Destination>> log =
         config.ok() ? OpenJobLog(config->layers()) : config.status();
     if (!log.ok()) return log.status();
-    return step.members[numbers] = sandbox_.Add(*std::move(config), *std::move(log), job_.owner);
+    absl::StatusOr<std::shared_ptr<broker::Member>> member =
+        sandbox_.Add(*std::move(config), *std::move(log), job_.owner);
+    if (member.ok()) step.members[numbers] = *member;
+    return member;
   }
 
   void Serve(Step& step, const UniqueFd& client,
@@ -128,7 +132,8 @@ class Tasks {
     if (status.ok() && !broker::Serve(*member, listener, [] {})) {
       status = absl::ResourceExhaustedError("the job's broker has no thread; start fewer tasks");
     }
-    if (status.ok()) sandbox_.NoteProcess(task);
+    const std::string cgroup = CgroupOf(task, "pids");
+    if (status.ok()) sandbox_.NoteProcess(task, cgroup.substr(0, cgroup.rfind("/step_")));
     const Error error = ErrorOf(status);
     SendWithFd(client.get(), &error, sizeof error, -1);
   }
@@ -137,7 +142,7 @@ class Tasks {
   const std::string shim_;
   broker::Sandbox& sandbox_;
   std::mutex mutex_;
-  std::map<std::string, Step> steps_;
+  std::map<std::pair<uint64_t, std::string>, Step> steps_;
 };
 
 // Returns only if it cannot serve. It closes `starter` once it does.
@@ -162,7 +167,7 @@ absl::Status RunJobDaemon(const Job& job, UniqueFd& starter) {
   if (!server) return absl::ErrnoToStatus(errno, "cannot listen in " + job.folder);
 
   broker::Sandbox sandbox(id, *std::move(config), std::nullopt, job.owner);
-  broker::ServeStatus(sandbox, audit::ListenForStatus(id), job.user);
+  broker::ServeControl(sandbox, audit::ListenAs(id), job.user);
   Tasks tasks(job, files->library, sandbox);
   const auto accept_all = [&] {
     while (true) {

@@ -119,7 +119,7 @@ endfunction()
 # These race threads against each other, so each has the two-core guest and the host to itself.
 set(races *Races.*)
 # Root has no other way through these than any user, so only the soak repeats them as root.
-set(in_soak Audit Cm Commands Concurrency Doorbell GpuDirect GpuNodes HonestUse Invisible Ledger
+set(in_soak Audit ChangeGuard Cm Commands Concurrency Doorbell GpuDirect GpuNodes HonestUse Invisible Ledger
     Lifetime LostShim Netlink PathCalls Paths Policy Quota Stock View)
 list(TRANSFORM in_soak APPEND .*/Root)
 list(APPEND in_soak Perftest.*_Root PingPong.*_Root)

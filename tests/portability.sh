@@ -55,7 +55,7 @@ mkdir -p apt/lists/partial
 apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o "Dir::State=$work/apt"
   -o Dir::State::status=/dev/null -o "Dir::Cache=$work/apt" -o APT::Sandbox::User=root)
 "${apt[@]}" update
-"${apt[@]}" download libabsl-dev libseccomp-dev
+"${apt[@]}" download libabsl-dev libseccomp-dev libncurses-dev
 for package in *.deb; do dpkg-deb -x "$package" arm; done
 export PKG_CONFIG_SYSROOT_DIR=$work/arm PKG_CONFIG_LIBDIR=$work/arm/usr/lib/aarch64-linux-gnu/pkgconfig
 export PKG_CONFIG_ALLOW_SYSTEM_LIBS=1

@@ -59,8 +59,16 @@ inline constexpr uint32_t kQpPkeyIndex = 1U << 4;
 inline constexpr uint32_t kQpPort = 1U << 5;
 inline constexpr uint32_t kQpQkey = 1U << 6;
 inline constexpr uint32_t kQpAv = 1U << 7;
+inline constexpr uint32_t kQpRqPsn = 1U << 12;
 inline constexpr uint32_t kQpAltPath = 1U << 14;
+inline constexpr uint32_t kQpMinRnrTimer = 1U << 15;
+inline constexpr uint32_t kQpSqPsn = 1U << 16;
 inline constexpr uint32_t kQpDestQpn = 1U << 20;
+
+inline constexpr uint32_t kPsnMask = 0xffffff;
+
+// enum ib_qp_state
+enum class QpState : uint8_t { kReset, kInit, kRtr, kRts, kSqd, kSqe, kError };
 
 inline constexpr uint32_t kQpCreateSourceQpn = 1U << 8;  // enum ib_qp_create_flags
 inline constexpr uint32_t kControlledQkey = 1U << 31;    // IB_QP_SET_QKEY

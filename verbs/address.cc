@@ -30,6 +30,10 @@ bool IsIpv4(const Gid& gid) {
   return std::equal(gid.begin(), gid.begin() + kIpv4Offset, kIpv4Prefix.begin());
 }
 
+bool SameSubnet(const Gid& one, const Gid& other) {
+  return std::equal(one.begin(), one.begin() + sizeof(Gid) / 2, other.begin());
+}
+
 bool Endpoint::IsAny() const {
   if (IsIpv4(gid)) return gid == kIpv4Prefix || gid[kIpv4Offset] == 127;
   Gid loopback{};

@@ -24,6 +24,8 @@ struct Endpoint {
 
 // Where packets go, and how.
 struct Path {
+  auto operator<=>(const Path&) const = default;
+
   Gid dgid{};
   uint16_t dlid = 0;
   bool is_global = false;
@@ -44,6 +46,7 @@ std::optional<Endpoint> ParseSockaddr(Bytes sockaddr);
 size_t CopyWithoutPort(Bytes sockaddr, std::span<std::byte> copy);
 
 bool IsIpv4(const Gid& gid);
+bool SameSubnet(const Gid& one, const Gid& other);
 void AddGid(Text& text, const Gid& gid);
 
 }  // namespace rdmashim::verbs

@@ -251,6 +251,7 @@ struct Vendor {
   Name<12> name;
   uint8_t driver = kAnyDriver;
   bool shared_doorbell = false;  // any process may ring an empty post_send for another
+  bool live_psns = false;        // query_qp gives a connected QP's next sequence numbers
 };
 
 }  // namespace rdmashim::verbs

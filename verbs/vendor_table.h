@@ -14,12 +14,12 @@ namespace rdmashim::verbs {
 namespace vendor {
 
 inline constexpr auto kVendors = std::to_array<Vendor>({
-    {.name = "mlx5", .driver = RDMA_DRIVER_MLX5},
+    {.name = "mlx5", .driver = RDMA_DRIVER_MLX5, .live_psns = true},
     {.name = "efa", .driver = RDMA_DRIVER_EFA},
     // irdma has no methods of its own. Its queue memory goes through reg_mr.
     {.name = "irdma", .driver = RDMA_DRIVER_I40IW},
     {.name = "bnxt_re", .driver = RDMA_DRIVER_BNXT_RE},
-    {.name = "rxe", .driver = RDMA_DRIVER_RXE, .shared_doorbell = true},
+    {.name = "rxe", .driver = RDMA_DRIVER_RXE, .shared_doorbell = true, .live_psns = true},
     // siw reads short payloads from the memory of whichever process rings.
     {.name = "siw", .driver = RDMA_DRIVER_SIW},
 });

@@ -79,6 +79,20 @@ void CmChannel::Reject(uint32_t id) const {
   Send(fd, RDMA_USER_CM_CMD_REJECT, reject);
 }
 
+Result CmChannel::Disconnect(uint32_t id) const {
+  return Send(fd, RDMA_USER_CM_CMD_DISCONNECT, rdma_ucm_disconnect{id});
+}
+
+bool CmChannel::IsConnecting(uint32_t id) const {
+  const auto can_propose = [&](verbs::QpState state) {
+    ib_uverbs_qp_attr attributes{};
+    const rdma_ucm_init_qp_attr ask = {AddressOf(&attributes), id, static_cast<uint32_t>(state)};
+    return Send(fd, RDMA_USER_CM_CMD_INIT_QP_ATTR, ask, sizeof attributes) == 0;
+  };
+  // The attributes for sending come with the peer's answer.
+  return can_propose(verbs::QpState::kInit) && !can_propose(verbs::QpState::kRts);
+}
+
 Result CmChannel::TryBind(verbs::Bytes sockaddr, rdma_ucm_query_addr_resp& addresses) {
   // On a channel of its own, where the program cannot interfere with the id.
   const UniqueFd channel(open("/dev/infiniband/rdma_cm", O_RDWR | O_CLOEXEC));

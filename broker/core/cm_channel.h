@@ -26,6 +26,10 @@ struct CmChannel {
   // Turns a connection request away.
   void Reject(uint32_t id) const;
 
+  [[nodiscard]] Result Disconnect(uint32_t id) const;
+  // Whether the id has sent a request that has had no answer, and which the kernel will repeat.
+  [[nodiscard]] bool IsConnecting(uint32_t id) const;
+
   // What Query would say of a new id that was bound to this address, on any free port.
   [[nodiscard]] static Result TryBind(verbs::Bytes sockaddr, rdma_ucm_query_addr_resp& addresses);
 };

@@ -1,4 +1,4 @@
-// All that start-up settles. It does not change while the sandbox runs.
+// One generation of a policy, met with the host. It never changes: `rdmashim apply` makes another.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 #include "base/result.h"
 #include "base/shared_memory.h"
 #include "grant/grant.h"
-#include "policy/policy.h"
+#include "policy/policy_file.h"
 #include "protocol/handshake.h"
 #include "sandbox/automounts.h"
 #include "sandbox/filter.h"
@@ -40,20 +40,22 @@ struct Config {
 
   grant::Grant grant;
   policy::RequestRules rules;  // the enforcing layers', and the sealed window's addresses
-  std::string policy_path{};
-  std::string policy_hash{};
-  std::vector<uint64_t> fingerprints{};  // by which a nested launch names the same policy
+  policy::PolicyFiles files{grant.layers};
+  grant::Narrowing narrowing{};
+  // As in Options.
   bool learning = false;
-  bool shared = false;  // as in Options
-  std::optional<std::string> job_nodes{};
+  bool shared = false;
+  bool is_one_rank = false;
   std::vector<protocol::NodePattern> guarded{};
-  std::optional<sandbox::LandlockRuleset> landlock{};
   int first_netlink_fd = sandbox::FirstNetlinkFd();
-  sandbox::Automounts automounts{};
-  sandbox::SpareFolders spare_folders{};
   std::optional<SharedMemory> view{};           // a sysfs::View
   std::vector<std::string> hidden_functions{};  // the PCI functions that the view leaves out
   std::vector<std::string> warnings{};
+
+  // Only the first generation has these.
+  std::optional<sandbox::LandlockRuleset> landlock{};
+  sandbox::Automounts automounts{};
+  sandbox::SpareFolders spare_folders{};
 };
 
 }  // namespace rdmashim::broker

@@ -15,6 +15,14 @@ VerbsFile::VerbsFile(UniqueFd fd, grant::GrantedDevice device, const verbs::Vend
 
 VerbsFile::~VerbsFile() { ledger_.Unwatch(fd_); }
 
+std::shared_ptr<QpTable> VerbsFile::TableIn(QpTables& tables) {
+  const std::lock_guard lock(mutex_);
+  if (table_) return table_;
+  if (const SharedFd channel = ledger_.ChannelOf(fd_))
+    table_ = tables.Of(channel, device_, vendor_);
+  return table_;
+}
+
 void CmFile::ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Notification call) {
   const std::lock_guard lock(mutex_);
   if (!listener->IsPending(call.id)) return;  // or it would replace the thread's newer call

@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/event_loop.h"
+#include "broker/connections/qp_tables.h"
 #include "broker/core/listener.h"
 #include "broker/ledger/ledger.h"
 #include "grant/rdma_grant.h"
@@ -25,11 +26,16 @@ class VerbsFile {
   [[nodiscard]] const grant::GrantedDevice& device() const { return device_; }
   [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }
 
+  // Its context's. Null, with errno set, if it has none or that cannot be watched.
+  std::shared_ptr<QpTable> TableIn(QpTables& tables);
+
  private:
   const SharedFd fd_;
   const grant::GrantedDevice device_;
   const verbs::Vendor& vendor_;
   Ledger& ledger_;
+  std::mutex mutex_;
+  std::shared_ptr<QpTable> table_;
 };
 
 class CmFile : public std::enable_shared_from_this<CmFile> {

@@ -28,7 +28,7 @@ class OwnLimits {
     bool operator==(const Label&) const = default;
 
     std::optional<Nodes> nodes{};  // none if the process has no ruleset of its own
-    uint64_t policy = 0;           // a key of Member::nested; 0 if it has none of its own
+    uint64_t policy = 0;           // the id of a nested Member; 0 if it has none of its own
   };
   static constexpr uint64_t kUnknownPolicy = UINT64_MAX;
 

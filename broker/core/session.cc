@@ -1,12 +1,13 @@
 #include "broker/core/session.h"
 
 #include "absl/status/status.h"
+#include "absl/time/clock.h"
 #include "broker/core/fd_limit.h"
 
 namespace rdmashim::broker {
 
-absl::StatusOr<std::shared_ptr<Session>> Session::Create(pid_t process) {
-  UniqueFd pidfd(syscall(SYS_pidfd_open, process, 0));
+absl::StatusOr<std::shared_ptr<Session>> Session::Create(const Owner& owner) {
+  UniqueFd pidfd(syscall(SYS_pidfd_open, owner.identity.process, 0));
   if (!pidfd) return absl::ErrnoToStatus(errno, "pidfd_open");
   absl::StatusOr<SharedMemory> mailbox = SharedMemory::Create(
       "rdmashim-mailbox", sizeof(protocol::Mailbox), SharedMemory::Writers::kAnyone);
@@ -14,12 +15,12 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Create(pid_t process) {
   absl::StatusOr<Window> window = Window::Create();
   if (!window.ok()) return window.status();
   if (!MayKeep(window->fd())) return absl::ResourceExhaustedError(kOutOfFds);
-  return std::make_shared<Session>(process, std::move(pidfd), *std::move(mailbox),
+  return std::make_shared<Session>(owner, std::move(pidfd), *std::move(mailbox),
                                    *std::move(window));
 }
 
-Session::Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window)
-    : identity_(audit::Identity::Of(process)),
+Session::Session(const Owner& owner, UniqueFd pidfd, SharedMemory mailbox, Window window)
+    : owner_(std::make_shared<const Owner>(owner)),
       pidfd_(std::move(pidfd)),
       mailbox_(std::move(mailbox)),
       window_(std::move(window)),
@@ -46,6 +47,35 @@ std::vector<DeviceFile> Session::Files() {
 bool Session::IsFull() {
   const std::lock_guard lock(mutex_);
   return files_.size() >= kMostFiles;
+}
+
+void Session::TakeNewQp(size_t slot, QpTables& tables) {
+  const uint64_t word = mailbox().slots[slot].new_qp.exchange(0);
+  if (word == 0) return;
+  SlotState& state = slots_[slot];
+  const std::shared_ptr<VerbsFile> file = std::exchange(state.new_qp_file, {}).lock();
+  const std::shared_ptr<QpTable> table = file ? file->TableIn(tables) : nullptr;
+  if (!table) return;
+  const auto [handle, number] = protocol::NewQp::Unpack(word);
+  table->NoteNew(
+      handle,
+      {.owner = owner_, .since = state.new_qp_time, .number = number, .type = state.new_qp_type});
+}
+
+void Session::TakeNewQps(QpTables& tables) {
+  for (size_t slot = 0; slot < slots_.size(); ++slot) {
+    // Reading the mailbox of a slot that was never used would cost a page.
+    if ((qp_slots_ >> slot & 1) == 0 || mailbox().slots[slot].new_qp == 0) continue;
+    const std::lock_guard lock(slots_[slot].mutex);
+    TakeNewQp(slot, tables);
+  }
+}
+
+void Session::ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type) {
+  qp_slots_ |= uint64_t{1} << slot;
+  slots_[slot].new_qp_file = file;
+  slots_[slot].new_qp_type = type;
+  slots_[slot].new_qp_time = absl::Now();
 }
 
 void Session::NoteProposedAccess(uint32_t access) {

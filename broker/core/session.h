@@ -31,6 +31,11 @@ struct SlotState {
   // The thread whose system call may still be reading the sealed part, or 0.
   pid_t reader = 0;
 
+  // The last create_qp, of which the shim will give the handle and the number.
+  std::weak_ptr<VerbsFile> new_qp_file;
+  uint32_t new_qp_type = 0;
+  absl::Time new_qp_time;
+
   UniqueFd maps;       // from Op::kPassMaps
   UniqueFd fd_socket;  // the broker's end of Op::kOpenFdSocket's socket
 };
@@ -38,11 +43,12 @@ struct SlotState {
 // Thread-safe.
 class Session {
  public:
-  static absl::StatusOr<std::shared_ptr<Session>> Create(pid_t process);
-  Session(pid_t process, UniqueFd pidfd, SharedMemory mailbox, Window window);
+  static absl::StatusOr<std::shared_ptr<Session>> Create(const Owner& owner);
+  Session(const Owner& owner, UniqueFd pidfd, SharedMemory mailbox, Window window);
 
-  [[nodiscard]] pid_t process() const { return identity_.process; }
-  [[nodiscard]] const audit::Identity& identity() const { return identity_; }
+  [[nodiscard]] pid_t process() const { return identity().process; }
+  [[nodiscard]] const audit::Identity& identity() const { return owner_->identity; }
+  [[nodiscard]] const std::shared_ptr<const Owner>& owner() const { return owner_; }
   [[nodiscard]] int pidfd() const { return pidfd_.get(); }
   [[nodiscard]] int mailbox_fd() const { return mailbox_.fd(); }
   [[nodiscard]] protocol::Mailbox& mailbox() const {
@@ -62,6 +68,12 @@ class Session {
   void Drop(int fd);
   void DropAll();
 
+  // The shim says what a create_qp has made; see protocol::NewQp. The first two need the slot's
+  // mutex.
+  void ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type);
+  void TakeNewQp(size_t slot, QpTables& tables);
+  void TakeNewQps(QpTables& tables);
+
   // The QP access flags that rdma_cm has proposed to this process.
   void NoteProposedAccess(uint32_t access);
   bool IsProposedAccess(uint64_t access);
@@ -71,11 +83,13 @@ class Session {
   void SetMemory(UniqueFd memory);
 
  private:
-  const audit::Identity identity_;
+  const std::shared_ptr<const Owner> owner_;
   const UniqueFd pidfd_;
   const SharedMemory mailbox_;
   const Window window_;
   std::array<SlotState, protocol::kSlots> slots_;
+  std::atomic<uint64_t> qp_slots_ = 0;  // a bit for each that has made a QP
+  static_assert(protocol::kSlots <= 64);
 
   std::mutex mutex_;
   absl::flat_hash_map<int, DeviceFile> files_;

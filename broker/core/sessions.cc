@@ -39,16 +39,16 @@ void Sessions::EndIf(Predicate predicate) {
   for (; !ended.empty(); --closing_) ended.pop_back();
 }
 
-absl::StatusOr<std::shared_ptr<Session>> Sessions::Start(pid_t process) {
-  EndProcess(process);
-  absl::StatusOr<std::shared_ptr<Session>> session = Add(process);
+absl::StatusOr<std::shared_ptr<Session>> Sessions::Start(const Owner& owner) {
+  EndProcess(owner.identity.process);
+  absl::StatusOr<std::shared_ptr<Session>> session = Add(owner);
   if (!absl::IsResourceExhausted(session.status())) return session;
   EndExited();  // the room may be held by a process that has just died
-  return Add(process);
+  return Add(owner);
 }
 
-absl::StatusOr<std::shared_ptr<Session>> Sessions::Add(pid_t process) {
-  absl::StatusOr<std::shared_ptr<Session>> session = Session::Create(process);
+absl::StatusOr<std::shared_ptr<Session>> Sessions::Add(const Owner& owner) {
+  absl::StatusOr<std::shared_ptr<Session>> session = Session::Create(owner);
   if (!session.ok()) return session;
   uint64_t id = 0;
   if (getrandom(&id, sizeof id, 0) != sizeof id) return absl::ErrnoToStatus(errno, "getrandom");

@@ -24,7 +24,7 @@ class Sessions {
 
   // Replaces the process's earlier session. The id goes into the mailbox. It is random, so that one
   // process cannot name the files of another, which may be another user's.
-  absl::StatusOr<std::shared_ptr<Session>> Start(pid_t process);
+  absl::StatusOr<std::shared_ptr<Session>> Start(const Owner& owner);
 
   std::shared_ptr<Session> Find(uint64_t id);
 
@@ -43,7 +43,7 @@ class Sessions {
     EventLoop::Token watch;
   };
 
-  absl::StatusOr<std::shared_ptr<Session>> Add(pid_t process);
+  absl::StatusOr<std::shared_ptr<Session>> Add(const Owner& owner);
 
   template <typename Predicate>
   void EndIf(Predicate predicate);

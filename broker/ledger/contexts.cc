@@ -57,6 +57,23 @@ std::optional<std::vector<Uverbs>> Contexts::Files() {
   return files;
 }
 
+SharedFd Contexts::ChannelOf(const SharedFd& fd) {
+  const auto file = std::ranges::find(files_, fd, &File::fd);
+  const bool found = file != files_.end() && FindContext(*file) && file->context != nullptr;
+  return found ? file->context->channel : nullptr;
+}
+
+std::vector<LiveContext> Contexts::All() {
+  Reap();
+  for (File& file : files_) FindContext(file);
+  std::vector<LiveContext> all;
+  for (const Context& context : contexts_) {
+    const auto file = std::ranges::find(files_, &context, &File::context);
+    all.push_back({context.channel, file == files_.end() ? nullptr : file->fd});
+  }
+  return all;
+}
+
 bool Contexts::FindAllContexts() {
   return std::ranges::all_of(files_, [this](File& file) { return FindContext(file); });
 }
@@ -64,15 +81,17 @@ bool Contexts::FindAllContexts() {
 // Returns false if it cannot tell. Otherwise a null context means that the file holds no objects.
 bool Contexts::FindContext(File& file) {
   if (file.context != nullptr) return true;
-  const auto known = std::ranges::find_if(
-      contexts_, [&](const Context& context) { return file.uverbs().Owns(context.channel.get()); });
+  const auto known = std::ranges::find_if(contexts_, [&](const Context& context) {
+    return file.uverbs().Owns(context.channel->get());
+  });
   if (known != contexts_.end()) {
     file.context = &*known;
     known->refund = nullptr;  // its objects can be destroyed one by one again
     return true;
   }
   if (UniqueFd channel = file.uverbs().NewChannel()) {
-    file.context = &contexts_.emplace_back(Context{std::move(channel)});
+    file.context =
+        &contexts_.emplace_back(Context{std::make_shared<const UniqueFd>(std::move(channel))});
     if (unseen_contexts_ > 0) --unseen_contexts_;
     return true;
   }
@@ -81,7 +100,7 @@ bool Contexts::FindContext(File& file) {
 
 void Contexts::Reap() {
   contexts_.remove_if([this](const Context& context) {
-    if ((PollNow(context.channel.get(), 0) & POLLERR) == 0) return false;
+    if ((PollNow(context.channel->get(), 0) & POLLERR) == 0) return false;
     if (context.refund) context.refund();
     for (File& file : files_) {
       if (file.context == &context) file.context = nullptr;

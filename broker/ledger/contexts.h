@@ -15,6 +15,12 @@ namespace rdmashim::broker {
 
 using SharedFd = std::shared_ptr<const UniqueFd>;
 
+// A context that is alive.
+struct LiveContext {
+  SharedFd channel;  // see Uverbs::NewChannel; its address names the context
+  SharedFd fd;       // null if the program has said that it closed every file of it
+};
+
 // Not thread-safe.
 class Contexts {
  public:
@@ -44,9 +50,13 @@ class Contexts {
   // A file for each of them; nothing if one is alive that the program claims to have closed.
   std::optional<std::vector<Uverbs>> Files();
 
+  // Null if the file is not watched, or has no context yet.
+  SharedFd ChannelOf(const SharedFd& fd);
+  std::vector<LiveContext> All();
+
  private:
   struct Context {
-    UniqueFd channel;  // see Uverbs::NewChannel
+    SharedFd channel;
     std::function<void()> refund{};
   };
   struct File {

@@ -58,11 +58,27 @@ Cost::Cost(const verbs::Request& request)
 
 Ledger::Ledger(const policy::Layers& layers, bool count_all)
     : contexts_([this](const Uverbs& file) { return PrepareRefund(file); }) {
+  CountAlso(layers, count_all);
+  behind_.reset();
+}
+
+void Ledger::CountAlso(const policy::Layers& layers, bool count_all) {
+  const std::lock_guard lock(mutex_);
   for (const policy::KeyRow& row : policy::kKeys) {
-    if (row.IsLimit())
-      counted_[Index(row.syntax.resource)] = count_all || layers.combined().Restricts(row.key);
+    const Resource resource = row.syntax.resource;
+    if (!row.IsLimit() || Counts(resource)) continue;
+    if (!count_all && !layers.combined().Restricts(row.key)) continue;
+    counted_ |= 1U << Index(resource);
+    behind_.set(Index(resource));
   }
-  if (counted_.any()) counted_.set(Index(Resource::kContext));  // see Contexts::ExpectContext
+}
+
+bool Ledger::CatchUp() {
+  const std::lock_guard lock(mutex_);
+  for (size_t i = 0; i < kResources; ++i) {
+    if (behind_[i]) Recount(static_cast<Resource>(i));
+  }
+  return behind_.none();
 }
 
 bool Ledger::Counts(const Cost& cost) const {
@@ -71,17 +87,25 @@ bool Ledger::Counts(const Cost& cost) const {
 }
 
 void Ledger::Watch(const SharedFd& fd, uint32_t driver) {
-  if (counted_.none()) return;
   const std::lock_guard lock(mutex_);
   contexts_.Watch(fd, driver);
 }
 
 void Ledger::Unwatch(const SharedFd& fd) {
-  if (counted_.none()) return;
   std::vector<SharedFd> released;  // closed after the lock: tearing a context down takes time
   const std::lock_guard lock(mutex_);
   released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
   stale_.set();
+}
+
+SharedFd Ledger::ChannelOf(const SharedFd& fd) {
+  const std::lock_guard lock(mutex_);
+  return contexts_.ChannelOf(fd);
+}
+
+std::vector<LiveContext> Ledger::AllContexts() {
+  const std::lock_guard lock(mutex_);
+  return contexts_.All();
 }
 
 uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
@@ -131,7 +155,6 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
 }
 
 void Ledger::EndEarlierCalls(Notification call) {
-  if (counted_.none()) return;
   const std::lock_guard lock(mutex_);
   // A worker may come late to a notification that a signal has replaced. Without the comparison of
   // ids it would end the newer call's charge, and a recount could then miss that object.
@@ -224,6 +247,7 @@ void Ledger::Recount(Resource resource) {
   }
   if (resource == Resource::kPinnedBytes ? RecountRegions() : RecountObjects(resource)) {
     ++recounts_[Index(resource)];
+    behind_.reset(Index(resource));
     stale_[Index(resource)] = !in_flight_.empty();
   }
 }
@@ -243,7 +267,8 @@ bool Ledger::RecountObjects(Resource resource) {
       total += handles->size();
     }
   }
-  objects_[Index(resource)] = std::min(objects_[Index(resource)], total);
+  uint64_t& bound = objects_[Index(resource)];
+  bound = behind_[Index(resource)] ? total : std::min(bound, total);
   return true;
 }
 
@@ -255,9 +280,14 @@ bool Ledger::RecountRegions() {
     if (charge.cost.region && charge.cost.region->length != 0)
       extents.push_back(*charge.cost.region);
   }
-  return std::ranges::all_of(*files,
-                             [&](const Uverbs& file) { return AddRegions(file, extents); }) &&
-         regions_.LowerTo(extents);
+  if (!std::ranges::all_of(*files, [&](const Uverbs& file) { return AddRegions(file, extents); })) {
+    return false;
+  }
+  if (!behind_[Index(Resource::kPinnedBytes)]) return regions_.LowerTo(extents);
+  // The kernel does not say which regions pin nothing.
+  regions_ = {};
+  for (const Extent& extent : extents) regions_.Add({extent, true});
+  return true;
 }
 
 uint64_t Census::Used(Resource resource) {

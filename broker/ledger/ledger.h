@@ -9,6 +9,7 @@
 #include <sys/types.h>
 
 #include <array>
+#include <atomic>
 #include <bitset>
 #include <cstdint>
 #include <functional>
@@ -38,12 +39,21 @@ class Ledger {
   // With `count_all`, also what has no limit is counted.
   Ledger(const policy::Layers& layers, bool count_all);
 
-  [[nodiscard]] bool CountsAny() const { return counted_.any(); }
-  [[nodiscard]] bool Counts(verbs::Resource resource) const { return counted_[Index(resource)]; }
+  // For a changed policy: it counts this too from now on. CatchUp must follow once the commands
+  // that began earlier are over. That returns false if it cannot see all that the sandbox has.
+  void CountAlso(const policy::Layers& layers, bool count_all);
+  bool CatchUp();
+
+  [[nodiscard]] bool Counts(verbs::Resource resource) const {
+    return (counted_ >> Index(resource) & 1) != 0;
+  }
   [[nodiscard]] bool Counts(const Cost& cost) const;
 
   void Watch(const SharedFd& fd, uint32_t driver);
   void Unwatch(const SharedFd& fd);
+  // As in Contexts.
+  SharedFd ChannelOf(const SharedFd& fd);
+  std::vector<LiveContext> AllContexts();
 
   // Returns the level that each counted resource would reach, as needs. Charges unless the caller's
   // layers refuse one of them. The charge stays in flight until its thread calls again, or End.
@@ -84,7 +94,8 @@ class Ledger {
   bool RecountObjects(verbs::Resource resource);
   bool RecountRegions();
 
-  std::bitset<kResources> counted_;
+  // Contexts are always counted, or one could hide from a later change of policy.
+  std::atomic<uint32_t> counted_ = 1U << Index(verbs::Resource::kContext);
   KeyedMutex region_handles_;
 
   std::mutex mutex_;
@@ -94,6 +105,7 @@ class Ledger {
   size_t prune_regions_at_ = 0;
   std::array<uint64_t, kResources> recounts_{};
   std::bitset<kResources> stale_;
+  std::bitset<kResources> behind_;  // counted only since a change, and not recounted since
   std::vector<PendingCharge> in_flight_;
   size_t prune_charges_at_ = 0;
 };

@@ -99,6 +99,24 @@ Result Uverbs::QueryRegion(uint64_t handle, Extent& extent) const {
                        .Out(UVERBS_ATTR_QUERY_MR_RESP_IOVA, extent.iova));
 }
 
+Result Uverbs::QueryQp(uint32_t handle, ib_uverbs_query_qp_resp& answer) const {
+  ib_uverbs_query_qp command{};
+  command.qp_handle = handle;
+  command.attr_mask = verbs::kQpState | verbs::kQpRqPsn | verbs::kQpSqPsn;
+  return Send(fd, &Builder::Legacy(driver, IB_USER_VERBS_CMD_QUERY_QP)
+                       .In(UVERBS_ATTR_CORE_IN, verbs::BytesOf(command))
+                       .Out(UVERBS_ATTR_CORE_OUT, answer));
+}
+
+Result Uverbs::MoveQpToError(uint32_t handle) const {
+  ib_uverbs_modify_qp command{};
+  command.qp_handle = handle;
+  command.attr_mask = verbs::kQpState;
+  command.qp_state = static_cast<uint8_t>(verbs::QpState::kError);
+  return Send(fd, &Builder::Legacy(driver, IB_USER_VERBS_CMD_MODIFY_QP)
+                       .In(UVERBS_ATTR_CORE_IN, verbs::BytesOf(command)));
+}
+
 UniqueFd Uverbs::NewChannel() const {
   const ib_uverbs_create_comp_channel command{};
   ib_uverbs_create_comp_channel_resp response{};

@@ -36,6 +36,9 @@ struct Uverbs {
 
   Result QueryRegion(uint64_t handle, Extent& extent) const;
 
+  Result QueryQp(uint32_t handle, ib_uverbs_query_qp_resp& answer) const;
+  [[nodiscard]] Result MoveQpToError(uint32_t handle) const;
+
   // A new completion channel. It polls as POLLERR once the context has gone, and does not keep the
   // context alive. Fails with EINVAL if the file has no context yet.
   [[nodiscard]] UniqueFd NewChannel() const;

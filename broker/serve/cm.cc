@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "absl/time/clock.h"
 #include "broker/core/caller_namespaces.h"
 #include "broker/stages/cm_needs.h"
 #include "broker/stages/request_needs.h"
@@ -30,6 +31,13 @@ std::string Show(const __kernel_sockaddr_storage& sockaddr) {
   verbs::DescribeValue(text, {.name = "", .format = verbs::Format::kSockaddr},
                        verbs::BytesOf(sockaddr));
   return std::string(text.view());
+}
+
+bool ChangesConnectedIds(const Request& request) {
+  constexpr auto kCommands = std::to_array<uint32_t>(
+      {RDMA_USER_CM_CMD_CONNECT, RDMA_USER_CM_CMD_ACCEPT, RDMA_USER_CM_CMD_DISCONNECT,
+       RDMA_USER_CM_CMD_MIGRATE_ID, RDMA_USER_CM_CMD_DESTROY_ID});
+  return std::ranges::count(kCommands, request.command->key.id) != 0;
 }
 
 // Edits the broker's copy, before it is judged.
@@ -99,7 +107,7 @@ Result CmService::Run(const Call& call) {
   // Held until the command has run. Otherwise another thread could change the id after the verdict,
   // or destroy it and have its number reused.
   std::optional<KeyedMutex::Lock> same_id;
-  if (!decoded.error && WatchesCmId(context_, request)) {
+  if (!decoded.error && (WatchesCmId(context_, request) || ChangesConnectedIds(request))) {
     same_id.emplace(ids_.locks, *request.Number(Role::kHandle));
   }
   Needs needs = RequestNeeds(context_.rules, decoded, nullptr, false);
@@ -108,9 +116,34 @@ Result CmService::Run(const Call& call) {
   }
   const Verdict verdict = policy::Judge(context_.layers, needs);
   const Result result = verdict.runs() ? Execute(call, request, channel) : verdict.error;
+  if (result == 0 && ChangesConnectedIds(request)) NoteConnection(call, request, file);
   same_id.reset();
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
   return result;
+}
+
+void CmService::NoteConnection(const Call& call, const Request& request,
+                               const std::shared_ptr<CmFile>& file) {
+  const auto id = static_cast<uint32_t>(*request.Number(Role::kHandle));
+  ConnectedIds& connected = ids_.connected;
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_MIGRATE_ID))) return connected.Move(id, file);
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_DISCONNECT))) return connected.Remove(id, "disconnected");
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_DESTROY_ID))) return connected.Remove(id, "destroyed");
+  CmAddresses addresses{};
+  std::ignore = CmChannel{file->fd()}.Query(id, addresses);  // it has just connected
+  const grant::GrantedDevice device =
+      context_.grant.FindByGuid(be64toh(addresses.node_guid), addresses.ibdev_index);
+  connected.Add(id,
+                {file, call.session->owner(), absl::Now(), addresses, device.name, device.iwarp,
+                 static_cast<uint32_t>(request.Number(Role::kQpNumber).value_or(0) & 0xffffff)});
+}
+
+Needs CmService::NeedsOf(const ConnectedId& id) {
+  Needs needs;
+  needs.Add({.key = policy::Key::kRdmaCm});
+  if (id.iwarp) needs.Add({.key = policy::Key::kQpTypes, .value = policy::kRc});
+  needs.Append(CmIdNeeds(context_, Facts(*this, {-1}, getpid()), id.addresses));
+  return needs;
 }
 
 Result CmService::Execute(const Call& call, const Request& request, CmChannel channel) {

@@ -8,6 +8,7 @@
 #include "base/keyed_mutex.h"
 #include "broker/core/call.h"
 #include "broker/core/cm_channel.h"
+#include "broker/core/connected_ids.h"
 #include "broker/core/sessions.h"
 #include "broker/stages/needs.h"
 #include "broker/stages/record.h"
@@ -20,6 +21,7 @@ struct CmIds {
   // The kernel cannot be asked which ids have been given a type of service.
   std::mutex tos_mutex;
   absl::flat_hash_set<uint32_t> with_tos;
+  ConnectedIds connected;
 };
 
 // Thread-safe.
@@ -31,12 +33,17 @@ class CmService {
   // Op::kCm.
   Result Run(const Call& call);
 
+  // What a connection needs as it stands, for judging it by a changed policy.
+  [[nodiscard]] policy::Needs NeedsOf(const ConnectedId& id);
+
  private:
   class Facts;
 
   Result Execute(const Call& call, const verbs::Request& request, CmChannel channel);
   Result Send(const verbs::Request& request, CmChannel channel, std::span<std::byte> response,
               int other_fd);
+  void NoteConnection(const Call& call, const verbs::Request& request,
+                      const std::shared_ptr<CmFile>& file);
   void VetEvent(const Call& call, CmChannel channel, std::span<std::byte> response);
   void NarrowRights(Session& session, std::span<std::byte> response) const;
 

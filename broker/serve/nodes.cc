@@ -109,6 +109,7 @@ Executed NodeService::OpenGpu(const Call& call, const grant::GpuNode& node) cons
         "CUDA needs /dev/nvidia-uvm, and cannot load it from a sandbox; first run "
         "`nvidia-modprobe -u -c 0`");
   }
+  if (opened.result == 0 && node.need) given_.Note(*node.need);
   if (opened.result == 0) opened.result = GiveToCaller(call, fd.get());
   return opened;
 }

@@ -8,6 +8,7 @@
 #include "broker/core/config.h"
 #include "broker/core/own_limits.h"
 #include "broker/core/sessions.h"
+#include "broker/ledger/given.h"
 #include "broker/ledger/ledger.h"
 #include "broker/stages/record.h"
 
@@ -16,11 +17,12 @@ namespace rdmashim::broker {
 class NodeService {
  public:
   NodeService(const Config& config, Sessions& sessions, OwnLimits& own_limits, Ledger& ledger,
-              EventLoop& loop, Recorder recorder)
+              Given& given, EventLoop& loop, Recorder recorder)
       : config_(config),
         sessions_(sessions),
         own_limits_(own_limits),
         ledger_(ledger),
+        given_(given),
         loop_(loop),
         recorder_(recorder) {}
 
@@ -42,6 +44,7 @@ class NodeService {
   Sessions& sessions_;
   OwnLimits& own_limits_;
   Ledger& ledger_;
+  Given& given_;
   EventLoop& loop_;
   const Recorder recorder_;
 };

@@ -11,16 +11,19 @@ namespace rdmashim::broker {
 void Hello(const Call& call, const Config& config, Sessions& sessions) {
   // An exec has closed the process's device fds. Any that it kept are passed again when used.
   sessions.EndProcess(call.notification.thread);
-  const bool same = call.operand == 0 || std::ranges::count(config.fingerprints, call.operand) != 0;
+  const bool same =
+      call.operand == 0 || std::ranges::count(config.files.fingerprints, call.operand) != 0;
   if (!same) return call.Reply(-EXDEV);
   GiveView(call, config);
 }
 
-void Attach(const Call& call, const Config& config, Sessions& sessions) {
+void Attach(const Call& call, const Config& config, Sessions& sessions,
+            const std::shared_ptr<audit::Auditor>& auditor, uint64_t member) {
   const absl::StatusOr<Credentials> caller = call.ReadCredentials();
   if (absl::IsAborted(caller.status())) return;
   const absl::StatusOr<std::shared_ptr<Session>> session =
-      caller.ok() ? sessions.Start(caller->process) : caller.status();
+      caller.ok() ? sessions.Start({audit::Identity::Of(caller->process), auditor, member})
+                  : caller.status();
   if (!session.ok()) {
     Log(LogLevel::kError, absl::StrCat("cannot serve thread ", call.notification.thread, ": ",
                                        session.status().message()));

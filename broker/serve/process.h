@@ -9,7 +9,8 @@ namespace rdmashim::broker {
 
 // Each serves the op of its name; see protocol/call.h.
 void Hello(const Call& call, const Config& config, Sessions& sessions);
-void Attach(const Call& call, const Config& config, Sessions& sessions);
+void Attach(const Call& call, const Config& config, Sessions& sessions,
+            const std::shared_ptr<audit::Auditor>& auditor, uint64_t member);
 void GiveView(const Call& call, const Config& config);
 void GiveWindow(const Call& call);
 

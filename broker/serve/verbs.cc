@@ -18,12 +18,6 @@ using policy::Verdict;
 using verbs::Request;
 using verbs::Role;
 
-bool RightsWereProposed(Session& session, const DecodedRequest& decoded) {
-  // Only modify_qp has a Q_Key.
-  return !decoded.error && decoded.request.FindParam(Role::kQkey) != nullptr &&
-         session.IsProposedAccess(decoded.request.Number(Role::kAccess).value_or(0));
-}
-
 // Whether the slot's sealed part is in the caller's address space, and may be rewritten.
 Needs WindowNeeds(const Call& call, const SlotState& slot) {
   Needs needs;
@@ -74,19 +68,59 @@ Notification AsWorker(const Call& call) { return {gettid(), call.notification.id
 
 }  // namespace
 
+bool VerbsService::RightsWereProposed(Session& session, const DecodedRequest& decoded) const {
+  // Only modify_qp has a Q_Key.
+  if (decoded.error || decoded.request.FindParam(Role::kQkey) == nullptr) return false;
+  const uint64_t access = decoded.request.Number(Role::kAccess).value_or(0);
+  // A proposal may date from a looser policy.
+  return session.IsProposedAccess(access) &&
+         (!context_.has_changed || (access & context_.rules.ForbiddenAccess()) == 0);
+}
+
+// A file has the verdict of the policy that it was opened under. The result may be put in `room`.
+const grant::GrantedDevice& VerbsService::DeviceOf(
+    const VerbsFile& file, const DecodedRequest& decoded,
+    std::optional<grant::GrantedDevice>& room) const {
+  if (!context_.has_changed) return file.device();
+  room = context_.grant.Judge(file.device());
+  // A program may still give back what it has on a device that it has lost.
+  if (!decoded.error && decoded.request.command->destroys != verbs::Resource::kNone) {
+    room->refused_by = 0;
+  }
+  return *room;
+}
+
+// Needs the slot's mutex.
+void VerbsService::NoteGiven(const Call& call, const Request& request, const Needs& needs,
+                             const std::shared_ptr<VerbsFile>& file) const {
+  uint32_t type = 0;
+  for (const policy::Need& need : needs.list()) {
+    if (!need.probe) given_.Note(need);
+    if (need.key == policy::Key::kQpTypes) type = static_cast<uint32_t>(need.value);
+  }
+  if (request.command->creates != verbs::Resource::kQp) return;
+  if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_OPEN_QP))) given_.opened_qp = true;
+  call.session->ExpectNewQp(call.slot, file, type);
+}
+
 void VerbsService::Seal(const Call& call) const {
   call.session->doorbell_thread().Flush();
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
   // After a signal the thread may have made a newer call, whose mailbox this one would overwrite.
   if (!call.listener->IsPending(call.notification.id)) return;
+  call.session->TakeNewQp(call.slot, tables_);
   // For the record only: the fd may yet be swapped for another of the sandbox's.
   std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
 
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
-  Needs needs = NeedsToSeal(call, decoded, file.get(), slot);
+  std::optional<grant::GrantedDevice> room;
+  Needs needs = NeedsToSeal(call, decoded, file ? &DeviceOf(*file, decoded, room) : nullptr, slot);
   const Verdict verdict = policy::Judge(context_.layers, needs);
-  if (verdict.runs()) WriteToWindow(call, decoded.request, slot);
+  if (verdict.runs()) {
+    NoteGiven(call, decoded.request, needs, file);
+    WriteToWindow(call, decoded.request, slot);
+  }
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
 
   file.reset();  // before the answer, or the context could outlive the close that follows
@@ -96,12 +130,12 @@ void VerbsService::Seal(const Call& call) const {
 }
 
 Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
-                                const VerbsFile* file, const SlotState& slot) const {
+                                const grant::GrantedDevice* device, const SlotState& slot) const {
   const Request& request = decoded.request;
-  Needs needs = RequestNeeds(context_.rules, decoded, file != nullptr ? &file->device() : nullptr,
-                             RightsWereProposed(*call.session, decoded));
+  Needs needs =
+      RequestNeeds(context_.rules, decoded, device, RightsWereProposed(*call.session, decoded));
   // The kernel would run it on whatever fd the process has been sent.
-  if (file == nullptr && context_.grant.HidesAll()) needs.Add(HasNoDevice());
+  if (device == nullptr && context_.grant.HidesAll()) needs.Add(HasNoDevice());
   if (context_.Passes(needs)) needs.Append(SealedRouteNeeds(request, call.operand, call.slot));
   if (context_.Passes(needs)) needs.Append(WindowNeeds(call, slot));
   if (context_.Passes(needs)) needs.Append(quota_.Charge(request, call.notification));
@@ -148,23 +182,32 @@ Result VerbsService::Run(const Call& call) const {
 
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
   UniqueFd cgroup;
-  Needs needs = NeedsToRun(call, decoded, *file, cgroup);
+  std::optional<grant::GrantedDevice> room;
+  QpUpdate update(decoded, RightsWereProposed(*call.session, decoded), *call.session, *file,
+                  tables_);
+  Needs needs = NeedsToRun(call, decoded, *file, DeviceOf(*file, decoded, room), update, cgroup);
   const Verdict verdict = policy::Judge(context_.layers, needs);
   const Result result =
       verdict.runs() ? Execute(call, decoded.request, *file, cgroup) : verdict.error;
+  if (result == 0) update.Commit();
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
   return result;
 }
 
 Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded,
-                               const VerbsFile& file, UniqueFd& cgroup) const {
+                               const VerbsFile& file, const grant::GrantedDevice& device,
+                               const QpUpdate& update, UniqueFd& cgroup) const {
   const Request& request = decoded.request;
-  Needs needs = RequestNeeds(context_.rules, decoded, &file.device(),
-                             RightsWereProposed(*call.session, decoded));
+  Needs needs =
+      RequestNeeds(context_.rules, decoded, &device, RightsWereProposed(*call.session, decoded));
   if (context_.Passes(needs)) {
     needs.Append(BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread));
   }
-  if (context_.Passes(needs)) needs.Append(PathNeeds(context_, request, file.device()));
+  if (context_.Passes(needs)) needs.Append(PathNeeds(context_, request, device));
+  if (context_.Passes(needs)) {
+    needs.Append(
+        update.Needs(context_, static_cast<uint32_t>(given_.Under(policy::Key::kQpTypes))));
+  }
   if (context_.Passes(needs)) needs.Append(CgroupNeeds(call, request, cgroup));
   if (context_.Passes(needs)) needs.Append(quota_.Charge(request, AsWorker(call)));
   return needs;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "broker/core/call.h"
+#include "broker/ledger/given.h"
 #include "broker/ledger/ledger.h"
+#include "broker/serve/qp_update.h"
 #include "broker/stages/decode.h"
 #include "broker/stages/needs.h"
 #include "broker/stages/quota.h"
@@ -12,8 +14,14 @@ namespace rdmashim::broker {
 
 class VerbsService {
  public:
-  VerbsService(NeedsContext context, Quota quota, Ledger& ledger, Recorder recorder)
-      : context_(context), quota_(std::move(quota)), ledger_(ledger), recorder_(recorder) {}
+  VerbsService(NeedsContext context, Quota quota, Ledger& ledger, Given& given, QpTables& tables,
+               Recorder recorder)
+      : context_(context),
+        quota_(std::move(quota)),
+        ledger_(ledger),
+        given_(given),
+        tables_(tables),
+        recorder_(recorder) {}
 
   // Op::kSealed. Vets the request, writes it to the window, and lets the caller's ioctl go on.
   void Seal(const Call& call) const;
@@ -28,9 +36,16 @@ class VerbsService {
 
  private:
   [[nodiscard]] policy::Needs NeedsToSeal(const Call& call, const DecodedRequest& decoded,
-                                          const VerbsFile* file, const SlotState& slot) const;
+                                          const grant::GrantedDevice* device,
+                                          const SlotState& slot) const;
   [[nodiscard]] policy::Needs NeedsToRun(const Call& call, const DecodedRequest& decoded,
-                                         const VerbsFile& file, UniqueFd& cgroup) const;
+                                         const VerbsFile& file, const grant::GrantedDevice& device,
+                                         const QpUpdate& update, UniqueFd& cgroup) const;
+  const grant::GrantedDevice& DeviceOf(const VerbsFile& file, const DecodedRequest& decoded,
+                                       std::optional<grant::GrantedDevice>& room) const;
+  [[nodiscard]] bool RightsWereProposed(Session& session, const DecodedRequest& decoded) const;
+  void NoteGiven(const Call& call, const verbs::Request& request, const policy::Needs& needs,
+                 const std::shared_ptr<VerbsFile>& file) const;
   void WriteToWindow(const Call& call, const verbs::Request& request, SlotState& slot) const;
   [[nodiscard]] Result Execute(const Call& call, const verbs::Request& request,
                                const VerbsFile& file, const UniqueFd& cgroup) const;
@@ -38,6 +53,8 @@ class VerbsService {
   const NeedsContext context_;
   const Quota quota_;
   Ledger& ledger_;
+  Given& given_;
+  QpTables& tables_;
   const Recorder recorder_;
 };
 

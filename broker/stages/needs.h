@@ -26,6 +26,7 @@ struct NeedsContext {
   const grant::RdmaGrant& grant;
   bool collects_all_needs;  // needs are learnt or logged, so they count even where no rule asks for
                             // them
+  bool has_changed = false;  // what the sandbox holds may have been allowed by an earlier policy
 };
 
 // It points into `device`. With `probe`, the command only looks at the device.

@@ -37,8 +37,25 @@ Needs LidNeeds(const NeedsContext& context, uint16_t lid) {
   });
 }
 
-bool SameSubnet(const Gid& one, const Gid& other) {
-  return std::equal(one.begin(), one.begin() + sizeof(Gid) / 2, other.begin());
+Needs DevicePathNeeds(const NeedsContext& context, const host::RdmaDevice& device,
+                      const verbs::Path& path) {
+  const Port port(device, path.port);
+  std::optional<Gid> source;
+  if (path.is_global) source = port.GidAt(path.sgid_index).value_or(Gid{});
+  return PathNeeds(context, port, path, source);
+}
+
+// A later command can move the QP to another port and keep the index, which may name another
+// partition there. So the index must be allowed on every port.
+Needs PkeyNeeds(const NeedsContext& context, const host::RdmaDevice& device, uint16_t index) {
+  Needs needs;
+  if (!context.MustCollect(Key::kPkeys)) return needs;
+  const std::vector<Port> ports = Port::AllOf(device);
+  if (ports.empty()) needs.Add({.key = Key::kPkeys});
+  for (const Port& port : ports) {
+    needs.Add({.key = Key::kPkeys, .value = port.PkeyAt(index).value_or(0)});
+  }
+  return needs;
 }
 
 }  // namespace
@@ -64,7 +81,7 @@ Needs PathNeeds(const NeedsContext& context, const Port& port, const verbs::Path
   // InfiniBand switches go by LID, and only a router goes by GID. Elsewhere a LID means nothing.
   const bool by_lid = port.MayBeInfiniBand();
   if (by_lid) needs.Append(LidNeeds(context, path.dlid));
-  if (!by_lid || !port.IsInfiniBand() || (source && !SameSubnet(*source, path.dgid))) {
+  if (!by_lid || !port.IsInfiniBand() || (source && !verbs::SameSubnet(*source, path.dgid))) {
     needs.Append(GidNeeds(context, path.dgid));
   }
   if (source) {
@@ -81,23 +98,10 @@ Needs PathNeeds(const NeedsContext& context, const verbs::Request& request,
   if (!context.MustCollectPaths()) return needs;
 
   request.ForEach(Role::kPath, [&](const verbs::Param& param, verbs::Bytes value) {
-    const verbs::Path path = verbs::ParsePath(param, value);
-    const Port port(device, path.port);
-    std::optional<Gid> source;
-    if (path.is_global) source = port.GidAt(path.sgid_index).value_or(Gid{});
-    needs.Append(PathNeeds(context, port, path, source));
+    needs.Append(DevicePathNeeds(context, device, verbs::ParsePath(param, value)));
   });
-
-  // A later command can move the QP to another port and keep the index, which may name another
-  // partition there. So the index must be allowed on every port.
   request.ForEach(Role::kPkeyIndex, [&](const verbs::Param& /*param*/, verbs::Bytes value) {
-    if (!context.MustCollect(Key::kPkeys)) return;
-    const std::vector<Port> ports = Port::AllOf(device);
-    if (ports.empty()) needs.Add({.key = Key::kPkeys});
-    for (const Port& port : ports) {
-      needs.Add(
-          {.key = Key::kPkeys, .value = port.PkeyAt(verbs::Load<uint16_t>(value)).value_or(0)});
-    }
+    needs.Append(PkeyNeeds(context, device, verbs::Load<uint16_t>(value)));
   });
 
   if (const std::optional<verbs::Bytes> group = request.Read(Role::kGroupGid)) {
@@ -107,6 +111,26 @@ Needs PathNeeds(const NeedsContext& context, const verbs::Request& request,
       needs.Append(
           LidNeeds(context, static_cast<uint16_t>(request.Number(Role::kGroupLid).value_or(0))));
     }
+  }
+  return needs;
+}
+
+Needs QpNeeds(const NeedsContext& context, const QpSettings& qp, uint32_t types_made,
+              const host::RdmaDevice& device) {
+  Needs needs;
+  const uint32_t types = device.iwarp ? policy::kRc : qp.types;
+  needs.Add(
+      {.key = Key::kQpTypes, .value = (types & types_made) != 0 ? types & types_made : types});
+  for (const policy::Word& right : policy::kRemoteRights) {
+    if ((policy::RightsOf(qp.access) & right.value) == 0) continue;
+    needs.Add({.key = Key::kRemoteAccess, .value = right.value});
+  }
+  if (!context.MustCollectPaths()) return needs;
+  for (const auto& path : {qp.path, qp.alternate_path}) {
+    if (path) needs.Append(DevicePathNeeds(context, device, *path));
+  }
+  for (const auto& index : {qp.pkey_index, qp.alternate_pkey_index}) {
+    if (index) needs.Append(PkeyNeeds(context, device, *index));
   }
   return needs;
 }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "absl/functional/function_ref.h"
+#include "broker/connections/qp.h"
 #include "broker/stages/needs.h"
 #include "host/port.h"
 #include "verbs/address.h"
@@ -19,6 +20,10 @@ policy::Needs PathNeeds(const NeedsContext& context, const verbs::Request& reque
 // Of one path. `source` is the local GID, if the path has one.
 policy::Needs PathNeeds(const NeedsContext& context, const host::Port& port,
                         const verbs::Path& path, const std::optional<verbs::Gid>& source);
+
+// Of a QP as it stands. `types_made` are those that the sandbox has ever been allowed to make.
+policy::Needs QpNeeds(const NeedsContext& context, const QpSettings& qp, uint32_t types_made,
+                      const host::RdmaDevice& device);
 
 bool IsGidOfGrantedPort(const grant::RdmaGrant& grant, const verbs::Gid& gid);
 

@@ -5,7 +5,7 @@
 namespace rdmashim::broker {
 
 bool Quota::Counts(const verbs::Request& request) const {
-  return ledger_.CountsAny() && ledger_.Counts(Cost(request)) && !verbs::IsDmabufProbe(request);
+  return ledger_.Counts(Cost(request)) && !verbs::IsDmabufProbe(request);
 }
 
 policy::Needs Quota::Charge(const verbs::Request& request, Notification call) const {

@@ -62,7 +62,7 @@ void Cm(std::string_view input) {
 }
 
 // A real sandbox that records everything. No listener is behind it.
-broker::Member& TheSandbox() {
+broker::Generation& TheSandbox() {
   static broker::Sandbox& sandbox = *[] {
     SetLogLevel(LogLevel::kError);
     const policy::Policy policy =
@@ -75,12 +75,13 @@ broker::Member& TheSandbox() {
     return new broker::Sandbox("fuzz", broker::Configure({policy::Layers(policy)}, options).value(),
                                audit::OpenAuditLog(policy).value());
   }();
-  return *sandbox.first();
+  return *sandbox.first()->Current();
 }
 
 broker::Call MakeCall(uint64_t operand) {
   static const auto listener = std::make_shared<const broker::Listener>(UniqueFd());
-  static const auto session = TheSandbox().common.sessions.Start(getpid()).value();
+  static const auto session =
+      TheSandbox().common.sessions.Start({audit::Identity::Of(getpid()), nullptr, 0}).value();
   return {listener, {gettid(), 0}, -1, operand, session, 0};
 }
 
@@ -95,7 +96,7 @@ void Mailbox(std::string_view input) {
   doorbells.entries[0] = data.ConsumeIntegral<uint64_t>();
   input.copy(reinterpret_cast<char*>(slot.request.data()), slot.request.size());
   call.session->doorbell_thread().Flush();
-  const broker::Member& sandbox = TheSandbox();
+  const broker::Generation& sandbox = TheSandbox();
   for (const auto decoder : {verbs::DecodeVerbs, verbs::DecodeCm}) {
     const broker::DecodedRequest decoded = broker::Decode(slot, decoder);
     policy::Needs needs = broker::RequestNeeds(sandbox.config.rules, decoded, nullptr, false);

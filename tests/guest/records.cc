@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "absl/strings/str_split.h"
-#include "audit/status_socket.h"
+#include "audit/control_socket.h"
 
 namespace rdmashim::test {
 
@@ -31,18 +31,14 @@ Json OwnStatus() {
   static const std::string name = [] {
     for (const Json& sandbox : Json(Json::parse(Rdmashim({"status", "--json"}).out)["sandboxes"])) {
       if (sandbox["policy_file"] == getenv("RDMASHIM_POLICY")) {
-        return std::string(audit::kStatusSocketPrefix) + sandbox["sandbox"].get<std::string>();
+        return sandbox["sandbox"].get<std::string>();
       }
     }
     std::abort();
   }();
-  const UniqueFd link = audit::StatusSocket(name, SocketEnd::kConnected);
-  fcntl(link.get(), F_SETFL, 0);
+  const UniqueFd link = audit::ConnectTo(audit::kStatusSocketPrefix, name);
   std::string text;
-  std::array<char, 4096> chunk{};
-  for (ssize_t size = 0; (size = read(link.get(), chunk.data(), chunk.size())) > 0;) {
-    text.append(chunk.data(), static_cast<size_t>(size));
-  }
+  audit::ReadToEnd(link, LongestTimeout(), SIZE_MAX, text);
   return Json::parse(text);
 }
 

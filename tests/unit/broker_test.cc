@@ -69,7 +69,7 @@ TEST(Sessions, HaveIdsThatCannotBeGuessed) {
   uint64_t ones = 0;
   uint64_t zeros = 0;
   for (int i = 0; i < 64; ++i) {
-    const uint64_t id = sessions.Start(getpid()).value()->mailbox().session;
+    const uint64_t id = sessions.Start({{getpid(), "", {}}, nullptr, 0}).value()->mailbox().session;
     ones |= id;
     zeros |= ~id;
   }

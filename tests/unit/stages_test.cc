@@ -108,7 +108,7 @@ class Stages : public testing::Test {
                       {gettid(), 1},
                       -1,
                       0,
-                      Session::Create(getpid()).value(),
+                      Session::Create({audit::Identity::Of(getpid()), nullptr, 0}).value(),
                       0};
 
  private:
@@ -337,7 +337,7 @@ TEST_F(Stages, ARefusalIsRecordedAndAProbeOrAnAllowedCommandIsNot) {
   const std::string log = sys_.path() + "/log";
   Use("rdma.remote_access = 'read'\naudit.file = '" + log + "'");
   audit::Auditor auditor("id", "hash", audit::OpenAuditLog(config_->layers().settings()).value(),
-                         false);
+                         config_->layers().settings());
   const Recorder recorder(*config_, auditor);
   const auto record = [&](const DecodedRequest& decoded, Needs needs) {
     const policy::Verdict verdict = Judged(needs);
@@ -370,7 +370,7 @@ TEST_F(Stages, AnOwnAddressThatSourcesWithholdsIsNotSelf) {
 
 // Requests are read from it, so with any other file the broker would judge what the program likes.
 TEST_F(Stages, OnlyItsOwnMemoryIsTakenFromAProcess) {
-  audit::Auditor auditor("id", "hash", std::nullopt, false);
+  audit::Auditor auditor("id", "hash", std::nullopt, {});
   for (const auto& [path, result] :
        {std::pair("/proc/self/maps", -EACCES), {"/proc/self/mem", 0}}) {
     std::array<int, 2> ends{};

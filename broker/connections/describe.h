@@ -1,0 +1,43 @@
+// A connection in words, for reports and for flow records.
+#pragma once
+
+#include <map>
+#include <string>
+#include <tuple>
+
+#include "audit/connection.h"
+#include "broker/connections/qp.h"
+#include "host/port.h"
+
+namespace rdmashim::broker {
+
+// The fields that say whose it is, and since when.
+audit::Connection ConnectionOf(const Owner& owner, absl::Time since);
+
+// Describes the QPs of one device. It reads each local address from /sys only once.
+class QpDescriber {
+ public:
+  explicit QpDescriber(const host::RdmaDevice& device) : device_(device) {}
+
+  // All but its state and its traffic.
+  audit::Connection Describe(const Qp& qp);
+
+ private:
+  struct LocalEnd {
+    bool infiniband;
+    std::optional<verbs::Gid> gid;
+    std::string gid_text;
+    std::string lid_text;
+  };
+  const LocalEnd& LocalEndOf(const verbs::Path& path);
+
+  const host::RdmaDevice& device_;
+  std::map<std::tuple<uint8_t, bool, uint8_t>, LocalEnd> local_ends_;
+};
+
+// Write the flow records. Ask `owner.auditor->records_flows()` first.
+void RecordBegin(const Owner& owner, const audit::Connection& connection);
+void RecordEnd(const Owner& owner, const audit::Connection& connection, absl::Time began,
+               const char* reason);
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,74 @@
+// What the broker knows of one QP. It runs every modify_qp, so it knows where each one points.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/time/time.h"
+#include "audit/auditor.h"
+#include "policy/words.h"
+#include "verbs/address.h"
+#include "verbs/request.h"
+
+namespace rdmashim::broker {
+
+// The process that a connection is put down to.
+struct Owner {
+  audit::Identity identity;
+  std::shared_ptr<audit::Auditor> auditor;
+  uint64_t member;  // Member::id, whose layers it is judged by
+};
+
+struct SequenceNumbers {
+  bool operator==(const SequenceNumbers&) const = default;
+
+  uint32_t sent = 0;
+  uint32_t received = 0;
+};
+
+// All that decides whether a policy allows a QP. Some drivers keep a path through a reset, and take
+// the program's word for the present state, so nothing here is forgotten until it is replaced.
+struct QpSettings {
+  auto operator<=>(const QpSettings&) const = default;
+
+  // The types that it can be of. The kernel takes a peer's number only for a connected one.
+  uint32_t types = policy::kUnconnectedTypes;
+  uint32_t access = 0;  // unless rdma_cm proposed it
+  std::optional<verbs::Path> path{};
+  std::optional<verbs::Path> alternate_path{};
+  std::optional<uint16_t> pkey_index{};
+  std::optional<uint16_t> alternate_pkey_index{};
+};
+
+struct Qp {
+  // Takes in a modify_qp, as if it had succeeded.
+  void Modify(const verbs::Request& request, bool rights_were_proposed);
+
+  // Whether it may carry packets.
+  [[nodiscard]] bool IsLive() const {
+    return state >= verbs::QpState::kRtr && state != verbs::QpState::kError;
+  }
+  [[nodiscard]] bool HasConnectedType() const {
+    return settings.types != policy::kUnconnectedTypes;
+  }
+  [[nodiscard]] bool IsConnected() const { return IsLive() && HasConnectedType() && settings.path; }
+
+  std::shared_ptr<const Owner> owner;
+  absl::Time since{};                             // when it was connected, or else made
+  verbs::QpState state = verbs::QpState::kReset;  // as last commanded; it may have failed since
+  QpSettings settings{};
+  std::optional<uint32_t> peer_qp{};
+
+  // On the shim's word.
+  std::optional<uint32_t> number{};
+  uint32_t type = 0;
+
+  SequenceNumbers first{};                  // as the program set them
+  std::optional<SequenceNumbers> latest{};  // when somebody last looked
+  absl::Time still_since{};                 // when they were first seen to be so
+};
+
+bool IsModifyQp(const verbs::Request& request);
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,139 @@
+#include "broker/connections/sample.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <span>
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "broker/connections/describe.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Sequence numbers have 24 bits, and wrap in 1.4 s at 400 Gb/s. So samples are taken this far
+// apart,
+constexpr auto kStep = std::chrono::milliseconds(250);
+// and two that came further apart than this say nothing.
+constexpr auto kLongestStep = std::chrono::seconds(1);
+// The QPs that have not been reached after so long are reported without figures.
+constexpr auto kBudget = std::chrono::seconds(2);
+constexpr absl::Duration kStalledAfter = absl::Seconds(5);
+
+struct Sampled {
+  void Query(const ContextFiles& files);
+  void Conclude(audit::Connection& connection) const;
+
+  QpTable* table;
+  uint32_t handle;
+  SequenceNumbers first;
+  bool has_rates;
+
+  std::optional<verbs::QpState> state{};
+  bool gone = false;
+  Clock::time_point time{};
+  SequenceNumbers numbers{};
+  Clock::duration measured{};
+  uint64_t sent = 0;
+  uint64_t received = 0;
+};
+
+void Sampled::Query(const ContextFiles& files) {
+  const SharedFd fd = files.Of(table->channel());
+  ib_uverbs_query_qp_resp answer{};
+  const Result result =
+      fd ? Uverbs{fd->get(), table->vendor().driver}.QueryQp(handle, answer) : -EBADF;
+  if (result != 0) {
+    gone = result == -EINVAL || HasGone(table->channel(), 0);
+    return;
+  }
+  const SequenceNumbers now = {answer.sq_psn & verbs::kPsnMask, answer.rq_psn & verbs::kPsnMask};
+  const Clock::duration step = Clock::now() - time;
+  const auto found = static_cast<verbs::QpState>(answer.qp_state);
+  // The program sets the numbers as it changes the state.
+  if (state == found && step <= kLongestStep) {
+    measured += step;
+    sent += PacketsBetween(numbers.sent, now.sent);
+    received += PacketsBetween(numbers.received, now.received);
+  }
+  state = found;
+  numbers = now;
+  time += step;
+}
+
+void Sampled::Conclude(audit::Connection& connection) const {
+  const auto& names = audit::kQpStateNames;
+  connection.state =
+      state ? names[std::min<size_t>(static_cast<size_t>(*state), names.size() - 1)] : names.back();
+  if (!has_rates || measured == Clock::duration()) return;
+  const auto rate = [seconds = std::chrono::duration<double>(measured).count()](uint64_t packets) {
+    return static_cast<uint64_t>(std::ceil(static_cast<double>(packets) / seconds));
+  };
+  connection.sent_per_second = rate(sent);
+  connection.received_per_second = rate(received);
+  const absl::Duration still =
+      std::max(table->NoteSeen(handle, numbers, absl::Now()), absl::FromChrono(measured));
+  if (sent + received != 0 || numbers == first || state != verbs::QpState::kRts) {
+    connection.stalled = false;
+  } else if (still >= kStalledAfter) {
+    connection.stalled = true;
+  }
+}
+
+// Samples as many from the front as can be queried in one step, and returns how many that is.
+size_t SampleBatch(std::span<Sampled> all, const ContextFiles& files, int64_t steps) {
+  Clock::time_point next = Clock::now() + kStep;
+  size_t count = 0;
+  while (count < all.size() && (count == 0 || Clock::now() < next)) all[count++].Query(files);
+  const std::span batch = all.first(count);
+  if (std::ranges::none_of(batch, &Sampled::has_rates)) return count;
+  for (int64_t step = 0; step < steps; ++step, next += kStep) {
+    std::this_thread::sleep_until(next);
+    for (Sampled& one : batch) {
+      if (one.has_rates) one.Query(files);
+    }
+  }
+  return count;
+}
+
+}  // namespace
+
+uint32_t PacketsBetween(uint32_t before, uint32_t after) {
+  constexpr uint32_t kFurthestBack = 1U << 20;
+  const uint32_t packets = (after - before) & verbs::kPsnMask;
+  return packets > verbs::kPsnMask - kFurthestBack ? 0 : packets;
+}
+
+std::vector<audit::Connection> SampleConnections(
+    const std::vector<std::shared_ptr<QpTable>>& tables, const ContextFiles& files,
+    absl::Duration interval) {
+  std::vector<audit::Connection> connections;
+  std::vector<Sampled> samples;
+  for (const std::shared_ptr<QpTable>& table : tables) {
+    QpDescriber describer(table->device());
+    for (const auto& [handle, qp] : table->All()) {
+      connections.push_back(describer.Describe(qp));
+      const bool has_peer = !connections.back().peer.empty();
+      samples.push_back({table.get(), handle, qp.first, has_peer && table->vendor().live_psns});
+    }
+  }
+  const int64_t steps = std::max<int64_t>(interval / absl::FromChrono(kStep), 1);
+  const Clock::time_point last_start = Clock::now() + kBudget;
+  for (std::span rest(samples); !rest.empty() && Clock::now() < last_start;) {
+    rest = rest.subspan(SampleBatch(rest, files, steps));
+  }
+
+  std::vector<audit::Connection> present;
+  present.reserve(samples.size());
+  for (size_t i = 0; i < samples.size(); ++i) {
+    if (samples[i].gone) continue;
+    samples[i].Conclude(connections[i]);
+    present.push_back(std::move(connections[i]));
+  }
+  return present;
+}
+
+}  // namespace rdmashim::broker

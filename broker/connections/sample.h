@@ -1,0 +1,26 @@
+// Measures QPs' traffic by their packet sequence numbers, with no part in the data path.
+//
+// On hardware each query is a firmware command. So the broker samples only when it is asked, and
+// within a budget.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "audit/connection.h"
+#include "broker/connections/qp_tables.h"
+#include "broker/connections/reach.h"
+
+namespace rdmashim::broker {
+
+// How many packets lie between two sequence numbers. A retransmission steps back, which counts as
+// none.
+uint32_t PacketsBetween(uint32_t before, uint32_t after);
+
+// Describes every QP, with its rates over about `interval`.
+std::vector<audit::Connection> SampleConnections(
+    const std::vector<std::shared_ptr<QpTable>>& tables, const ContextFiles& files,
+    absl::Duration interval);
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,130 @@
+#include "broker/control.h"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include "absl/cleanup/cleanup.h"
+#include "audit/outside_proof.h"
+#include "base/capabilities.h"
+#include "base/credentials.h"
+#include "base/fd_passing.h"
+#include "base/threads.h"
+#include "broker/change.h"
+#include "broker/status.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using Command = audit::ControlRequest::Command;
+
+struct Client {
+  UniqueFd link;
+  ucred peer;
+  bool is_admin;  // root with CAP_SYS_ADMIN, which no confined process has
+};
+
+class ControlServer : public std::enable_shared_from_this<ControlServer> {
+ public:
+  ControlServer(Sandbox& sandbox, UniqueFd server, bool takes_requests, uid_t user)
+      : sandbox_(sandbox),
+        server_(std::move(server)),
+        takes_requests_(takes_requests),
+        user_(user) {}
+
+  void Await() {
+    std::ignore = sandbox_.common().loop.Once(server_.get(), EPOLLIN, [self = shared_from_this()] {
+      self->Accept();
+      self->Await();
+    });
+  }
+
+ private:
+  // A job's processes may have its user's id. They must not be able to keep root waiting.
+  static constexpr int kMostOtherClients = 16;
+
+  void Accept() {
+    const auto client = std::make_shared<Client>();
+    client->link = UniqueFd(accept4(server_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (!client->link) {
+      usleep(10'000);  // out of fds, and the client still waits
+      return;
+    }
+    client->peer = PeerOf(client->link.get());
+    if (client->peer.uid != 0 && client->peer.uid != user_) return;
+    const absl::StatusOr<Credentials> credentials = Credentials::Read(client->peer.pid);
+    client->is_admin = client->peer.uid == 0 && credentials.ok() &&
+                       (credentials->capabilities & CapabilityBit(CAP_SYS_ADMIN)) != 0;
+    const int counts = client->is_admin ? 0 : 1;
+    const auto answer = [this, client, counts] {
+      const absl::Cleanup leave = [&] { other_clients_ -= counts; };
+      Answer(*client);
+    };
+    if ((other_clients_ += counts) * counts > kMostOtherClients || !StartDetached(answer)) {
+      other_clients_ -= counts;
+      audit::SendAnswer(client->link,
+                        absl::UnavailableError("it has too many callers; ask again, or as root"));
+    }
+  }
+
+  void Answer(const Client& client) {
+    audit::LimitWaits(client.link);
+    UniqueFd proof;
+    const std::optional<audit::ControlRequest> request =
+        takes_requests_ ? audit::ReceiveRequest(client.link, proof) : audit::ControlRequest();
+    if (!request) return;
+    const bool is_outside = audit::ProvesOutside(proof, sandbox_.id());
+    const bool imposed = sandbox_.first()->start->grant.nodes.has_value();
+    // Root in another tenant's container.
+    if (imposed && client.peer.uid == 0 && !client.is_admin && !is_outside) return;
+
+    absl::StatusOr<Json> answer;
+    if (!request->Changes()) {
+      answer = Report(*request);
+    } else if (!is_outside) {
+      answer = absl::PermissionDeniedError(
+          "only a process outside every sandbox may change it; run this from a shell that is not "
+          "confined");
+    } else if (imposed && !client.is_admin) {
+      answer = absl::PermissionDeniedError("the site imposed it, so only root may change it");
+    } else {
+      answer = Change(sandbox_, *request, client.peer,
+                      [&] { return audit::SendConfirmation(client.link); });
+    }
+    audit::SendAnswer(client.link, answer);
+  }
+
+  Json Report(const audit::ControlRequest& request) {
+    const absl::Duration interval = absl::Milliseconds(request.interval_ms);
+    if (request.command == Command::kConnections) {
+      Json answer = sandbox_.Owner();
+      answer["connections"] = audit::PackConnections(ConnectionsOf(sandbox_, interval));
+      return answer;
+    }
+    if (request.command == Command::kStatus) return StatusOf(sandbox_);
+    Json status = StatusOf(sandbox_);
+    status["traffic"] = audit::SumConnections(ConnectionsOf(sandbox_, interval));
+    // By which `top` paces itself. This thread has done nothing else.
+    timespec spent{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &spent);
+    status["cost_us"] = absl::ToInt64Microseconds(absl::DurationFromTimespec(spent));
+    return status;
+  }
+
+  Sandbox& sandbox_;
+  const UniqueFd server_;
+  const bool takes_requests_;
+  const uid_t user_;
+  std::atomic<int> other_clients_ = 0;
+};
+
+}  // namespace
+
+void ServeControl(Sandbox& sandbox, audit::Servers servers, uid_t user) {
+  for (auto [server, takes_requests] :
+       {std::pair(&servers.status, false), {&servers.control, true}}) {
+    if (!*server) continue;
+    std::make_shared<ControlServer>(sandbox, std::move(*server), takes_requests, user)->Await();
+  }
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,34 @@
+// What the sandbox has ever been given, for telling what a tighter policy cannot take back.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "policy/need.h"
+
+namespace rdmashim::broker {
+
+// Thread-safe.
+class Given {
+ public:
+  void Note(const policy::Need& need) { bits_[static_cast<size_t>(need.key)] |= BitsOf(need); }
+  [[nodiscard]] bool Has(const policy::Need& need) const {
+    return (Under(need.key) & BitsOf(need)) != 0;
+  }
+  // For a key of words, their bits.
+  [[nodiscard]] uint64_t Under(policy::Key key) const { return bits_[static_cast<size_t>(key)]; }
+
+  // An XRC target QP that is opened by its number outlives the handle that connected it.
+  std::atomic<bool> opened_qp = false;
+
+ private:
+  static uint64_t BitsOf(const policy::Need& need) {
+    const bool words = policy::RowOf(need.key).syntax.type == policy::Type::kWords;
+    return words ? need.value : uint64_t{1} << std::min<uint64_t>(need.value, 63);
+  }
+
+  std::array<std::atomic<uint64_t>, policy::kKeyCount> bits_{};
+};
+
+}  // namespace rdmashim::broker

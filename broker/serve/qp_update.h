@@ -1,0 +1,34 @@
+// Keeps a QP's entry in step with a modify_qp or a destroy that the broker runs.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "broker/core/session.h"
+#include "broker/stages/decode.h"
+#include "broker/stages/needs.h"
+
+namespace rdmashim::broker {
+
+// For any other command it does nothing. While it lives, no other thread changes that QP.
+class QpUpdate {
+ public:
+  QpUpdate(const DecodedRequest& decoded, bool rights_were_proposed, Session& session,
+           VerbsFile& file, QpTables& tables);
+
+  // Those that the request does not show. A QP may have been made, or given its path, under an
+  // earlier policy; and without this a program could bring one that was cut back to life.
+  [[nodiscard]] policy::Needs Needs(const NeedsContext& context, uint32_t types_made) const;
+
+  // The command has succeeded.
+  void Commit();
+
+ private:
+  std::shared_ptr<QpTable> table_;
+  int error_ = 0;  // why a modify_qp has no table
+  uint32_t handle_ = 0;
+  std::optional<KeyedMutex::Lock> same_qp_;
+  std::optional<Qp> modified_;
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,135 @@
+// `rdmashim top`.
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <iostream>
+#include <mutex>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "base/failure.h"
+#include "base/threads.h"
+#include "cli/reports.h"
+#include "cli/screen.h"
+#include "cli/top_view.h"
+
+namespace rdmashim::cli {
+namespace {
+
+absl::StatusOr<std::vector<Reply>> AskForTraffic() {
+  return AskAllForStatus({.command = audit::ControlRequest::Command::kTraffic});
+}
+
+absl::Duration OwnCpuTime() {
+  timespec time{};
+  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+  return absl::DurationFromTimespec(time);
+}
+
+// Asks the brokers on a thread of its own, so that keys work meanwhile.
+struct Poller {
+  [[noreturn]] void Run(absl::Duration interval) {
+    // Watching is to take a twenty-fifth of a core at most, the brokers' part included.
+    constexpr int kIdleShare = 25;
+    BlockAllSignals();  // so that a resize wakes the thread that draws
+    while (true) {
+      const absl::Time began = absl::Now();
+      absl::Duration cost = -OwnCpuTime();
+      const std::vector<Reply> replies = AskForTraffic().value_or(std::vector<Reply>());
+      auto fresh = std::make_shared<const TopView>(replies, names);
+      cost += OwnCpuTime();
+      for (const auto& [id, answer] : replies) {
+        // Any user can pose as a broker, and must not be able to freeze the screen.
+        const uint64_t claimed = answer.ok() ? answer->value("cost_us", uint64_t{0}) : 0;
+        cost += absl::Microseconds(std::min<uint64_t>(claimed, 1'000'000));
+      }
+      const absl::Duration wait = std::max(interval, std::min(kIdleShare * cost, absl::Minutes(1)));
+      {
+        const std::lock_guard lock(mutex);
+        view = std::move(fresh);
+        period = wait;
+      }
+      eventfd_write(changed.get(), 1);
+      absl::SleepFor(began + wait - absl::Now());
+    }
+  }
+
+  PeerNames names;
+  const UniqueFd changed{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  std::mutex mutex;
+  std::shared_ptr<const TopView> view;
+  absl::Duration period;
+};
+
+// `first` is the first of the lines that scroll, and is kept within them.
+void DrawTop(const Screen& screen, Poller& poller, const TopLayout& layout, ssize_t& first) {
+  std::unique_lock lock(poller.mutex);
+  const std::shared_ptr<const TopView> view = poller.view;
+  const double seconds = absl::ToDoubleSeconds(poller.period);
+  lock.unlock();
+  screen.Clear();
+  screen.Put(0, view ? view->Headline() : "Asking the sandboxes...");
+  if (view) {
+    screen.Put(1, absl::StrFormat("q quits; g: by %s; s: sorted by %s; r: %s; every %.3g s",
+                                  std::string(kTopGroupings[layout.grouping]),
+                                  std::string(kTopOrders[layout.order]),
+                                  layout.reversed ? "reversed" : "reverses", seconds));
+    const std::vector<std::string> lines = view->Lines(layout);
+    screen.Put(2, lines[0], true);
+    const ssize_t room = std::max<ssize_t>(static_cast<ssize_t>(screen.Height()) - 3, 0);
+    first = std::max<ssize_t>(std::min(first, std::ssize(lines) - 1 - room), 0);
+    for (ssize_t row = 0; row < room && 1 + first + row < std::ssize(lines); ++row) {
+      screen.Put(static_cast<size_t>(3 + row), lines[static_cast<size_t>(1 + first + row)]);
+    }
+  }
+  screen.Show();
+}
+
+void RunTop(const Screen& screen, Poller& poller, TopLayout layout) {
+  for (ssize_t first = 0;;) {
+    DrawTop(screen, poller, layout, first);
+    std::array<pollfd, 2> waits = {{{STDIN_FILENO, POLLIN, 0}, {poller.changed.get(), POLLIN, 0}}};
+    poll(waits.data(), waits.size(), -1);
+    if ((waits[0].revents & (POLLHUP | POLLERR)) != 0) return;
+    eventfd_t ignored = 0;
+    eventfd_read(poller.changed.get(), &ignored);
+    const ssize_t page = std::max<ssize_t>(static_cast<ssize_t>(screen.Height()) - 4, 1);
+    for (int key = 0; (key = screen.NextKey()) != Screen::kNone;) {
+      if (key == 'q') return;
+      if (key == 'g') layout.grouping = (layout.grouping + 1) % kTopGroupings.size();
+      if (key == 's') layout.order = (layout.order + 1) % kTopOrders.size();
+      if (key == 'r') layout.reversed = !layout.reversed;
+      if (key == Screen::kDown || key == Screen::kUp) first += key == Screen::kDown ? 1 : -1;
+      if (key == Screen::kPageDown || key == Screen::kPageUp)
+        first += key == Screen::kPageDown ? page : -page;
+    }
+  }
+}
+
+}  // namespace
+
+int Top(const TopLayout& layout, double seconds, Output output) {
+  const auto poller = std::make_shared<Poller>();
+  const bool live =
+      output == Output::kText && isatty(STDIN_FILENO) != 0 && isatty(STDOUT_FILENO) != 0;
+  if (const std::unique_ptr<Screen> screen = live ? Screen::Open() : nullptr) {
+    if (!StartDetached([poller, seconds] { poller->Run(absl::Seconds(seconds)); }))
+      return kFailureStatus;
+    RunTop(*screen, *poller, layout);
+    return 0;
+  }
+  if (live)
+    Log(LogLevel::kWarn, "TERM names no terminal that can be drawn on, so this is printed once");
+  const absl::StatusOr<std::vector<Reply>> replies = AskForTraffic();
+  if (!replies.ok()) return Fail(replies.status());
+  const TopView view(*replies, poller->names);
+  if (output == Output::kJson) {
+    std::cout << Dump(view.json()) << '\n';
+    return 0;
+  }
+  std::cout << view.Headline() << '\n';
+  for (const std::string& line : view.Lines(layout)) std::cout << line << '\n';
+  return 0;
+}
+
+}  // namespace rdmashim::cli

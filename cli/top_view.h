@@ -1,0 +1,51 @@
+// What `rdmashim top` shows, apart from how it is drawn.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "audit/connection.h"
+#include "cli/brokers.h"
+#include "cli/peer_names.h"
+
+namespace rdmashim::cli {
+
+inline constexpr auto kTopGroupings = std::to_array<std::string_view>({"sandbox", "peer"});
+inline constexpr auto kTopOrders =
+    std::to_array<std::string_view>({"sent", "received", "connections", "stalled", "name"});
+
+// Indices into those.
+struct TopLayout {
+  size_t grouping = 0;
+  size_t order = 0;
+  bool reversed = false;
+};
+
+// A sandbox's or a peer's line.
+struct TopEntry {
+  std::string name;
+  audit::Traffic traffic{};
+  bool has_traffic = true;  // false for a sandbox of an earlier release
+  std::string remark{};
+  std::vector<std::string> details{};  // the lines under it
+};
+
+class TopView {
+ public:
+  // The replies are to Command::kTraffic.
+  TopView(const std::vector<Reply>& replies, PeerNames& names);
+
+  [[nodiscard]] std::string Headline() const;
+  // The first has the columns' names. All are printable ASCII.
+  [[nodiscard]] std::vector<std::string> Lines(const TopLayout& layout) const;
+  [[nodiscard]] const Json& json() const { return json_; }
+
+ private:
+  std::array<std::vector<TopEntry>, kTopGroupings.size()> entries_;
+  std::vector<std::string> faults_;
+  audit::Traffic total_;
+  Json json_;
+};
+
+}  // namespace rdmashim::cli
