@@ -81,8 +81,9 @@ long BrokerWakeUps() {
   return sum;
 }
 
-void StopOwnBroker() {
-  const pid_t broker = OwnBroker();
+void StopOwnBroker() { StopBroker(OwnBroker()); }
+
+void StopBroker(pid_t broker) {
   const auto parent = static_cast<pid_t>(StatusField("PPid", std::to_string(broker)));
   kill(parent, SIGKILL);
   EXPECT_TRUE(Eventually([&] { return StatusField("PPid", std::to_string(broker)) != parent; }));

@@ -16,8 +16,10 @@ namespace rdmashim::test {
 // the current test, runs up to the same call, runs the body there and exits. So whatever comes
 // before such a call runs in both processes, unless it is guarded by IsOuter.
 class GuestTest : public testing::TestWithParam<User> {
- protected:
+ public:
   static bool IsOuter();
+
+ protected:
   static bool IsRoot() { return GetParam() == User::kRoot; }
 
   // Runs the body in a process launched like this, expects it to pass, and returns its output.
@@ -41,7 +43,8 @@ pid_t OwnBroker();
 // How often its threads have gone to sleep.
 long BrokerWakeUps();
 
-// Kills its parent first, which would resume it.
+// Each kills its parent first, which would resume it.
+void StopBroker(pid_t broker);
 void StopOwnBroker();
 
 // Starts the current body again in a new program image, with this variable set.
@@ -85,6 +88,11 @@ std::string UserName(const testing::TestParamInfo<User>& info);
 #define RDMASHIM_GUEST_SUITE(name) \
   using name = GuestTest;          \
   INSTANTIATE_TEST_SUITE_P(, name, testing::Values(User::kRoot, User::kNobody), UserName)
+
+// For what takes no other way for root.
+#define RDMASHIM_USER_SUITE(name) \
+  using name = GuestTest;         \
+  INSTANTIATE_TEST_SUITE_P(, name, testing::Values(User::kNobody), UserName)
 
 // For what only root could do even natively, and what is too slow to do twice.
 #define RDMASHIM_ROOT_SUITE(name) \

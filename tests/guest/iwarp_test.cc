@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "tests/guest/fixture.h"
+#include "tests/guest/outside.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/stock.h"
 
@@ -36,6 +37,22 @@ TEST_P(Iwarp, RpingMovesDataUnderEachRuleThatAllowsIt) {
     EXPECT_EQ(pair.client.Messages().empty(), *refusal == '\0');
     EXPECT_THAT(pair.client.err, HasSubstr(refusal));
   }
+}
+
+TEST_P(Iwarp, AConnectionIsListedAndCut) {
+  const Outside outside;
+  Confined("", [] {
+    const CmPair pair({kSiwAddress, 7532});
+    const Json listed = Outside::Report({"connections"})["connections"];
+    ASSERT_EQ(listed.size(), 2) << listed;
+    EXPECT_EQ(listed[0]["peer"], kSiwAddress);
+    EXPECT_EQ(listed[0]["sent_per_second"], nullptr);
+    EXPECT_EQ(Outside::ReadyQps(), 2);
+    EXPECT_FALSE(Outside::Report({"cut", Outside::Self(), "--peer", kSiwAddress})["cut"].empty());
+    EXPECT_EQ(NextEvent(pair.client->channel), RDMA_CM_EVENT_DISCONNECTED);
+    EXPECT_EQ(NextEvent(pair.server->channel), RDMA_CM_EVENT_DISCONNECTED);
+    EXPECT_EQ(Outside::ReadyQps(), 0);
+  });
 }
 
 TEST_P(Iwarp, AnotherTenantsQpCannotBeConnected) {

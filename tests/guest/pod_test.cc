@@ -88,6 +88,32 @@ TEST_F(Pod, ALaunchInsideItIsAFurtherLayerForItsDescendantsAlone) {
   EXPECT_EQ(outcome.out, "rxe1\nrxe1\nrxe1\nrxe0 rxe1\n") << outcome;
 }
 
+TEST_F(Pod, OnlyRootOutsideItMayChangeItAndALaterContainerIsUnderTheChange) {
+  const SiteFile tenant("tenants/namespace/physics.toml", "");
+  ASSERT_NE(Add("", {}, kIdle).Start(), 0);
+  const std::string port = std::to_string(FreshPort());
+  Bundle& main = Add("main", {kNode0}, "ibv_rc_pingpong -g 1 -p " + port);
+  main.Mount(Built("rdmashim"), "/tmp/rdmashim");
+  ASSERT_NE(main.Start(), 0);
+  ASSERT_TRUE(Eventually([&] { return IsListening(std::stoi(port)); }));
+  const Json listed = Json::parse(Rdmashim({"connections", "pod:physics/train", "--json"}).out);
+  ASSERT_EQ(listed["connections"].size(), 1);
+  EXPECT_EQ(listed["connections"][0]["container"], "main");
+
+  const std::string id = listed["connections"][0]["sandbox"];
+  EXPECT_EQ(Rdmashim({"connections"}, User::kNobody).out, "No connections.\n");
+  EXPECT_EQ(Rdmashim({"cut", id}, User::kNobody).status, 125);
+  EXPECT_EQ(main.Exec("/tmp/rdmashim cut " + id).status, 125);
+  EXPECT_EQ(Sandboxes()[0]["generation"], 0);
+
+  EXPECT_EQ(Rdmashim({"cut", "pod:physics/train"}).status, 0);
+  Bundle& late = Add("late", {kNode0}, "ibv_rc_pingpong -g 1 -n 1 -p " + port + " 127.0.0.1");
+  EXPECT_THAT(late.Run().err, HasSubstr("since `rdmashim cut`"));
+  const SiteFile lowered("tenants/namespace/physics.toml", "rdma.limits.pds = 0");
+  EXPECT_EQ(Rdmashim({"apply", "--all"}).status, 0);
+  EXPECT_THAT(late.Run().err, HasSubstr("rdma.limits.pds"));
+}
+
 TEST_F(Pod, EachContainersOwnStreamIsItsLog) {
   const SiteFile tenant("tenants/namespace/physics.toml",
                         "rdma.limits.pds = 0\naudit.file = '/dev/stdout'");

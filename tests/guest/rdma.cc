@@ -58,11 +58,12 @@ ibv_ah_attr PathTo(const char* address) {
   return path;
 }
 
-int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const char* peer_address) {
+int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const char* peer_address, uint32_t first_psn) {
   ibv_qp_attr attr{};
   attr.qp_state = IBV_QPS_RTR;
   attr.path_mtu = IBV_MTU_1024;
   attr.dest_qp_num = peer_qp;
+  attr.rq_psn = first_psn;
   attr.min_rnr_timer = 12;
   attr.max_dest_rd_atomic = 1;
   attr.ah_attr = PathTo(peer_address);
@@ -71,15 +72,43 @@ int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const char* peer_address) {
                            IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
 }
 
-int MoveToRts(ibv_qp* qp) {
+int MoveToRts(ibv_qp* qp, uint32_t first_psn) {
   ibv_qp_attr attr{};
   attr.qp_state = IBV_QPS_RTS;
+  attr.sq_psn = first_psn;
   attr.timeout = 18;
   attr.retry_cnt = attr.rnr_retry = 7;
   attr.max_rd_atomic = 1;
   return ibv_modify_qp(qp, &attr,
                        IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
                            IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
+}
+
+int ConnectToItself(ibv_qp* qp, const char* address, uint32_t first_psn) {
+  ibv_qp_attr reset{};
+  int error = ibv_modify_qp(qp, &reset, IBV_QP_STATE);
+  if (error == 0) error = MoveToInit(qp, IBV_ACCESS_REMOTE_WRITE);
+  if (error == 0) error = MoveToRtr(qp, qp->qp_num, address, first_psn);
+  return error == 0 ? MoveToRts(qp, first_psn) : error;
+}
+
+int PostWrite(ibv_qp* qp, const ibv_mr* region) {
+  ibv_sge entry{};
+  ibv_send_wr request{};
+  request.opcode = IBV_WR_RDMA_WRITE;
+  if (region != nullptr) {
+    entry = {reinterpret_cast<uintptr_t>(region->addr), static_cast<uint32_t>(region->length),
+             region->lkey};
+    request.sg_list = &entry;
+    request.num_sge = 1;
+    request.wr.rdma = {entry.addr, region->rkey};
+  }
+  ibv_send_wr* bad = nullptr;
+  return ibv_post_send(qp, &request, &bad);
+}
+
+long PortCounter(const std::string& name) {
+  return std::stol(ReadFile("/sys/class/infiniband/rxe0/ports/1/hw_counters/" + name));
 }
 
 Loopback::Loopback(bool events, bool shared_receive, const char* device, const char* address)
@@ -168,6 +197,32 @@ int Connect(rdma_cm_id* id, SocketAddress address, const std::string& private_da
   parameters.private_data_len = static_cast<uint8_t>(private_data.size() + 1);
   parameters.qp_num = qp_number;
   return rdma_connect(id, &parameters) == 0 ? 0 : errno;
+}
+
+CmPair::CmPair(SocketAddress address) {
+  rdma_cm_id* listener = CreateId(rdma_create_event_channel());
+  EXPECT_EQ(rdma_bind_addr(listener, address.get()) | rdma_listen(listener, 1), 0);
+  const auto add_qp = [](rdma_cm_id* id) {
+    ibv_qp_init_attr attr{};
+    attr.cap = {1, 1, 1, 1, 0};
+    attr.qp_type = IBV_QPT_RC;
+    EXPECT_EQ(rdma_create_qp(id, nullptr, &attr), 0);
+  };
+  EXPECT_EQ(rdma_resolve_addr(client, nullptr, address.get(), 5000), 0);
+  EXPECT_EQ(NextEvent(client->channel), RDMA_CM_EVENT_ADDR_RESOLVED);
+  EXPECT_EQ(rdma_resolve_route(client, 5000), 0);
+  EXPECT_EQ(NextEvent(client->channel), RDMA_CM_EVENT_ROUTE_RESOLVED);
+  add_qp(client);
+  rdma_conn_param parameters{};
+  EXPECT_EQ(rdma_connect(client, &parameters), 0);
+  rdma_cm_event* request = nullptr;
+  if (rdma_get_cm_event(listener->channel, &request) != 0) std::abort();
+  server = request->id;
+  rdma_ack_cm_event(request);
+  add_qp(server);
+  EXPECT_EQ(rdma_accept(server, &parameters), 0);
+  EXPECT_EQ(NextEvent(client->channel), RDMA_CM_EVENT_ESTABLISHED);
+  EXPECT_EQ(NextEvent(server->channel), RDMA_CM_EVENT_ESTABLISHED);
 }
 
 long StatusField(const std::string& name, const std::string& process) {

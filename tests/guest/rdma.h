@@ -30,8 +30,17 @@ ibv_qp* CreateQp(ibv_pd* pd, ibv_cq* cq, ibv_qp_type type = IBV_QPT_RC, ibv_srq*
 
 // Each returns modify_qp's errno.
 int MoveToInit(ibv_qp* qp, unsigned access = 0);
-int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const char* peer_address = kAddress0);
-int MoveToRts(ibv_qp* qp);
+int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const char* peer_address = kAddress0,
+              uint32_t first_psn = 0);
+int MoveToRts(ibv_qp* qp, uint32_t first_psn = 0);
+// Resets it, and connects it to itself.
+int ConnectToItself(ibv_qp* qp, const char* address = kAddress0, uint32_t first_psn = 0);
+
+// An RDMA write of a region's bytes onto themselves, or of none. Returns post_send's errno.
+int PostWrite(ibv_qp* qp, const ibv_mr* region = nullptr);
+
+// One of the counters of rxe0, such as "sent_pkts".
+long PortCounter(const std::string& name);
 
 ibv_ah_attr PathTo(const char* address);
 
@@ -73,6 +82,14 @@ int NextEvent(rdma_event_channel* channel);
 // (negated) that stopped it.
 int Connect(rdma_cm_id* id, SocketAddress address, const std::string& private_data = "",
             uint32_t qp_number = 0);
+
+// Two ids that are connected to each other, each with a QP and a channel of its own.
+struct CmPair {
+  explicit CmPair(SocketAddress address);
+
+  rdma_cm_id* client = CreateId(rdma_create_event_channel());
+  rdma_cm_id* server = nullptr;
+};
 
 // A number from /proc/self/status, such as VmPin's kilobytes.
 long StatusField(const std::string& name, const std::string& process = "self");

@@ -1,0 +1,22 @@
+#include "broker/connections/sample.h"
+
+#include <gtest/gtest.h>
+
+namespace rdmashim::broker {
+namespace {
+
+TEST(PacketsBetween, CountsAcrossAWrap) {
+  EXPECT_EQ(PacketsBetween(5, 5), 0);
+  EXPECT_EQ(PacketsBetween(5, 12), 7);
+  EXPECT_EQ(PacketsBetween(0xfffffe, 3), 5);
+  // A second at 400 Gb/s, in packets of 4 KiB.
+  EXPECT_EQ(PacketsBetween(0xf00000, (0xf00000 + 12'200'000) & 0xffffff), 12'200'000);
+}
+
+TEST(PacketsBetween, ARetransmissionIsNoFlood) {
+  EXPECT_EQ(PacketsBetween(100, 40), 0);
+  EXPECT_EQ(PacketsBetween(3, 0xfffff0), 0);
+}
+
+}  // namespace
+}  // namespace rdmashim::broker
