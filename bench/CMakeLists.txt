@@ -6,3 +6,6 @@ target_link_libraries(benchmarks PRIVATE shim_client sysfs_tree benchmark::bench
 add_executable(scale scale.cc)
 pkg_check_modules(ibverbs REQUIRED IMPORTED_TARGET libibverbs)
 target_link_libraries(scale PRIVATE rdmashim_broker PkgConfig::ibverbs)
+
+add_executable(connected connected.cc)
+target_link_libraries(connected PRIVATE PkgConfig::ibverbs)

@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
-# Runs perftest's RDMA write test under the shim on the first active port: once with the default
-# policy, and once with a policy that forbids remote writes.
+# Runs perftest's RDMA write test under the shim on the first active port: with the default
+# policy, with a policy that forbids remote writes, and then without end, to be listed and cut.
 set -euo pipefail
 library=${1:?usage: demo.sh PATH/librdmashim.so}
+# Beside the library in a build folder, and in bin under a prefix.
+PATH=$(dirname "$library"):$(dirname "$library")/../bin:$PATH
 
 state=$(grep -l ACTIVE /sys/class/infiniband/*/ports/1/state | head -n 1)
 port=${state%/state}
 device=$(basename "${port%/ports/1}")
-test=(ib_write_bw -d "$device" -F -n 200)
+test=(ib_write_bw -d "$device" -F)
+length=(-n 200)
 # On RoCE, use an IPv4 address of the port.
 if gid=$(grep -ls '^0000:0000:0000:0000:0000:ffff:' "$port"/gids/* | tail -n 1) || [ -n "$gid" ]; then
   test+=(-x "$(basename "$gid")")
@@ -15,25 +18,29 @@ fi
 
 work=$(mktemp -d)
 server=
-trap '[ -z "$server" ] || kill "$server" 2>/dev/null; rm -r "$work"' EXIT
+client=
+trap 'jobs -p | xargs -r kill 2>/dev/null; rm -r "$work"' EXIT
 
-# The server's policy is always the default. Returns the client's status.
+# The server's policy is always the default. A third argument is a command to run meanwhile.
+# Returns the client's status.
 transfer() {
   local policy=$1 tcp_port=$2 status=0
-  LD_PRELOAD=$library "${test[@]}" -p "$tcp_port" >"$work/server" 2>&1 &
+  LD_PRELOAD=$library "${test[@]}" "${length[@]}" -p "$tcp_port" >"$work/server" 2>&1 &
   server=$!
   until ss -Hltn "sport = $tcp_port" | grep -q .; do
-    kill -0 "$server" 2>/dev/null || { cat "$work/server"; server=; exit 1; }
+    kill -0 "$server" 2>/dev/null || { cat "$work/server"; exit 1; }
     sleep 0.1
   done
-  RDMASHIM_POLICY=$policy LD_PRELOAD=$library "${test[@]}" -p "$tcp_port" localhost || status=$?
+  RDMASHIM_POLICY=$policy LD_PRELOAD=$library "${test[@]}" "${length[@]}" -p "$tcp_port" localhost &
+  client=$!
+  "${3:-true}"
+  wait "$client" || status=$?
   [ $status = 0 ] || kill "$server" 2>/dev/null || true
   wait "$server" || true
-  server=
   return $status
 }
 
-echo "==> LD_PRELOAD=librdmashim.so ${test[*]}"
+echo "==> LD_PRELOAD=librdmashim.so ${test[*]} ${length[*]}"
 transfer "" 18515
 
 echo
@@ -44,3 +51,18 @@ if transfer "$work/read-only.toml" 18516 2>"$work/errors" >/dev/null; then
   exit 1
 fi
 grep '^rdmashim: refused' "$work/errors"
+
+echo
+echo '==> A transfer without end: rdmashim connections, and then rdmashim cut'
+cut_client() {
+  until rdmashim connections "pid:$client" --json 2>/dev/null | grep -q '"sent_per_second":[1-9]'; do
+    kill -0 "$client" || exit 1
+  done
+  rdmashim connections "pid:$client" >&3 && rdmashim cut "pid:$client" >&3 || exit 1
+}
+length=(--run_infinitely)
+if transfer "" 18517 cut_client 3>&1 >/dev/null 2>"$work/errors"; then
+  echo "The transfer should have failed." >&2
+  exit 1
+fi
+echo "ib_write_bw says:$(grep -m 1 'Completion with error' "$work/errors")"

@@ -9,14 +9,20 @@ _rdmashim() {
   case ${COMP_WORDS[COMP_CWORD - 1]} in
     --device) words=$(ls /sys/class/infiniband 2>/dev/null) ;;
     --gpu) words=$(ls /proc/driver/nvidia/gpus 2>/dev/null) ;;
-    --policy | --tenant | --against | --output | -o | --sysfs-root) return ;;
+    --by) words='sandbox peer' ;;
+    --sort) words='sent received connections stalled name' ;;
+    --peer | --interval | --policy | --tenant | --against | --output | -o | --sysfs-root) return ;;
     *)
       case $COMP_CWORD:${COMP_WORDS[1]} in
-        1:*) words='run check learn status topo doctor addresses --help --version' ;;
+        1:*) words='run check learn status connections top apply cut topo doctor addresses --help --version' ;;
         *:run) words='--policy --device --gpu --help --' ;;
         *:check) [[ $word != -* ]] || words='--tenant --against --json --help' ;;
         *:learn) words='--output --accept --help --' ;;
         *:status) words='--json --prometheus --help' ;;
+        *:connections) words='--interval --json --help' ;;
+        *:top) words='--by --sort --interval --json --help' ;;
+        *:apply) [[ $word != -* ]] || words='--all --dry-run --keep --json --help' ;;
+        *:cut) words='--peer --dry-run --json --help' ;;
         *:topo) words='--policy --device --gpu --sysfs-root --json --help' ;;
         *:addresses) words='--name --json --help' ;;
         *:doctor) [[ $word != -* ]] || words='--json --help' ;;

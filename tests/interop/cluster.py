@@ -16,6 +16,8 @@ import software
 HERE = Path(__file__).resolve().parent
 EXAMPLES = "/usr/share/doc/rdmashim/examples"
 MOST_ADDED_TO_A_START = 0.10
+# It polls for ever, so it yields to all else on an emulated node.
+TRANSFER = "nice -n 10 ib_write_bw -x 1 -F -s 8192 -t 1 -Q 1 --run_infinitely -D 1000"
 # What escapee prints.
 ESCAPES = "open: works, sent fd: works"
 IS_STOPPED = r"open: (EPERM|EACCES|ENOENT), sent fd: (EACCES|ENOSYS)"
@@ -113,6 +115,30 @@ class EngineTest(unittest.TestCase):
     @classmethod
     def run_on_each(cls, script, seconds=180):
         return cls.on_each(lambda node: node.run(script, seconds))
+
+    @classmethod
+    def start_transfer(cls, on_node1, on_node2):
+        """From node1 to node2. Each argument is what that node's command begins with."""
+        client, server = cls.nodes
+        server.run(f"daemon server {on_node2} {TRANSFER}")
+        server.wait_for("ss -ltn | grep :18515")
+        client.run(f"daemon client {on_node1} {TRANSFER} {server.address}")
+        client.wait_for("rdma resource show qp | grep 'type RC state RTS'")
+
+    def assert_is_listed_and_cut(self, selector, **owner):
+        """Of a transfer that `start_transfer` began."""
+        client, server = self.nodes
+        row, = json.loads(client.run(f"rdmashim connections {selector} --interval 2 --json"))[
+            "connections"]
+        expected = {**owner, "state": "rts", "source": client.address, "peer": server.address}
+        self.assertEqual({key: row[key] for key in expected}, expected)
+        self.assertGreater(row["sent_per_second"], 0)
+        self.assertIn("1 connection cut",
+                      client.run(f"rdmashim cut {selector} --peer {server.address}"))
+        client.wait_for("grep -i 'completion with error' /run/log/client")
+        received = server.received_packets()
+        client.run("sleep 2")
+        self.assertEqual(server.received_packets(), received)
 
     def site_file(self, name, text):
         for node in self.nodes:

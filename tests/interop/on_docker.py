@@ -60,6 +60,13 @@ class Docker(EngineTest):
         self.assertGreater(server.received_packets() - before, 1000)
         server.await_no_traces()
 
+    def test_a_running_transfer_is_listed_and_cut(self):
+        run = f"docker run --rm --name transfer --runtime=rdmashim --network=host {DEVICE} perftest"
+        self.addCleanup(self.nodes[1].attempt, "docker rm -f transfer")
+        self.start_transfer(run, run)
+        pid = self.node.run("docker inspect -f '{{.State.Pid}}' transfer")
+        self.assert_is_listed_and_cut(f"pid:{pid}", container=self.node.run("docker ps -q"))
+
     def test_the_direct_routes_are_shut_also_to_exec(self):
         self.node.run("mkdir -p /run/giver; daemon giver timeout 200 $files/escapee give "
                       "/run/giver/socket")

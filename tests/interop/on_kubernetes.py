@@ -199,6 +199,12 @@ class Kubernetes(EngineTest):
         self.assert_transferred(
             self.execute("biology", client["pod"], f"{perftest} {self.node.address}").text)
         self.assertGreater(self.node.received_packets() - before, 1000)
+
+    def test_a_running_transfer_is_listed_and_cut(self):
+        pods = [node.sandbox(namespace="biology")["pod"] for node in self.nodes]
+        self.start_transfer(*(f"kubectl -n biology exec {name} --" for name in pods))
+        self.assert_is_listed_and_cut(f"pod:biology/{pods[0]}", namespace="biology", pod=pods[0],
+                                      container="perftest", peer_name="node2")
         self.delete_all()
 
     def test_a_key_that_leaves_the_configmap_leaves_the_nodes(self):

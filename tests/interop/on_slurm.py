@@ -101,6 +101,17 @@ class Slurm(EngineTest):
         self.assert_transferred(self.batch(f"$examples/slurm/perftest.sbatch {PERFTEST}"))
         self.assertGreater(self.node.received_packets() - before, 1000)
 
+    def test_a_running_transfer_is_listed_and_only_root_can_cut_it(self):
+        job = self.submit("-N2")
+        self.start_transfer(*(f"setpriv --reuid=ann --regid=ann --init-groups srun --jobid={job} "
+                              f"--overlap -N1 -n1 -w {node.name}" for node in self.nodes))
+        self.assertIn(f"job:{job}", self.user("rdmashim connections"))
+        self.assertEqual(self.user("rdmashim connections", "bob"), "No connections.")
+        self.assert_fails(self.attempt(f"rdmashim cut job:{job}"), "only root may change it")
+        self.assert_fails(self.attempt(f"srun --jobid={job} --overlap -N1 -n1 -w node1 "
+                                       f"rdmashim apply job:{job}"), "outside every sandbox")
+        self.assert_is_listed_and_cut(f"job:{job}", job=job, user="ann", rank=0, peer_name="node2")
+
     def test_open_mpi_runs_across_two_nodes_by_srun_and_by_mpirun(self):
         for launch in (lambda: self.user(f"{UCX} srun -N2 --mpi=pmix $files/mpi_allreduce"),
                        lambda: self.batch(f'-N2 --wrap "{UCX} mpirun -n 2 --map-by node '

@@ -15,9 +15,10 @@ import software  # noqa: E402
 from cluster import EngineTest  # noqa: E402
 from on_docker import Docker  # noqa: E402
 from on_kubernetes import Kubernetes  # noqa: E402
+from on_prometheus import Prometheus  # noqa: E402
 from on_slurm import Slurm  # noqa: E402
 
-ENGINES = {"docker": Docker, "kubernetes": Kubernetes, "slurm": Slurm}
+ENGINES = {"docker": Docker, "kubernetes": Kubernetes, "slurm": Slurm, "prometheus": Prometheus}
 MOST_SECONDS = 1200  # for each engine
 
 
