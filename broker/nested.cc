@@ -31,6 +31,7 @@ absl::Status CheckCanHold(const Config& outer, const Config& inner) {
   const policy::Policy& before = outer.layers().settings();
   const policy::Policy& after = inner.layers().settings();
   if (before.audit_file() != after.audit_file()) return settled(Key::kAuditFile);
+  if (before.audit_flows() != after.audit_flows()) return settled(Key::kAuditFlows);
   return before.audit_all() == after.audit_all() ? absl::OkStatus() : settled(Key::kAuditRecord);
 }
 

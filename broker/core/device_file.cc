@@ -13,7 +13,7 @@ VerbsFile::VerbsFile(UniqueFd fd, grant::GrantedDevice device, const verbs::Vend
   ledger_.Watch(fd_, vendor_.driver);
 }
 
-VerbsFile::~VerbsFile() { ledger_.Unwatch(fd_); }
+VerbsFile::~VerbsFile() { ledger_.Unwatch(std::move(fd_)); }
 
 std::shared_ptr<QpTable> VerbsFile::TableIn(QpTables& tables) {
   const std::lock_guard lock(mutex_);

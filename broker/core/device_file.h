@@ -30,7 +30,7 @@ class VerbsFile {
   std::shared_ptr<QpTable> TableIn(QpTables& tables);
 
  private:
-  const SharedFd fd_;
+  SharedFd fd_;
   const grant::GrantedDevice device_;
   const verbs::Vendor& vendor_;
   Ledger& ledger_;

@@ -91,11 +91,16 @@ void Ledger::Watch(const SharedFd& fd, uint32_t driver) {
   contexts_.Watch(fd, driver);
 }
 
-void Ledger::Unwatch(const SharedFd& fd) {
-  std::vector<SharedFd> released;  // closed after the lock: tearing a context down takes time
-  const std::lock_guard lock(mutex_);
-  released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
+void Ledger::Unwatch(SharedFd fd) {
+  std::unique_lock lock(mutex_);
+  std::vector<SharedFd> released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
   stale_.set();
+  // Without the lock, as tearing a context down takes time.
+  lock.unlock();
+  released.clear();
+  fd.reset();
+  lock.lock();
+  contexts_.Reap();
 }
 
 SharedFd Ledger::ChannelOf(const SharedFd& fd) {

@@ -50,7 +50,8 @@ class Ledger {
   [[nodiscard]] bool Counts(const Cost& cost) const;
 
   void Watch(const SharedFd& fd, uint32_t driver);
-  void Unwatch(const SharedFd& fd);
+  // Closes the file too, unless the caller keeps it.
+  void Unwatch(SharedFd fd);
   // As in Contexts.
   SharedFd ChannelOf(const SharedFd& fd);
   std::vector<LiveContext> AllContexts();

@@ -33,7 +33,7 @@ TEST_P(Change, ACutFlushesWorkAndRefusesNewConnectionsUntilTheNextApply) {
     EXPECT_EQ(report["cut"].size(), 2);
     EXPECT_EQ(loop.Receive(), kFlushed);
     EXPECT_EQ(ConnectToItself(loop.sender), EACCES);
-    EXPECT_EQ(ErrorOf(CreateQp(loop.pd, loop.cq, IBV_QPT_UD)), EACCES);
+    EXPECT_EQ(ErrorOf(CreateQp(loop.pd, loop.cq, IBV_QPT_UD)), EOPNOTSUPP);
     EXPECT_THAT(Outside::Rdmashim({"status"}).out, HasSubstr("a cut, until the next apply"));
 
     EXPECT_EQ(Outside::Rdmashim({"apply", Outside::Self()}).status, 0);
@@ -100,7 +100,7 @@ TEST_P(Change, APolicyCanBeWidenedAndLaterProgramsStartUnderIt) {
   const Outside outside;
   Confined("rdma = {devices = 'rxe0', qp_types = 'rc'}", [] {
     const Loopback loop;
-    EXPECT_EQ(ErrorOf(CreateQp(loop.pd, loop.cq, IBV_QPT_UC)), EACCES);
+    EXPECT_EQ(ErrorOf(CreateQp(loop.pd, loop.cq, IBV_QPT_UC)), EOPNOTSUPP);
     EXPECT_EQ(Outside::Apply("").status, 0);
     EXPECT_NE(CreateQp(loop.pd, loop.cq, IBV_QPT_UC), nullptr);
     EXPECT_THAT(Shell("ibv_devinfo"), HasSubstr("rxe1"));
@@ -155,9 +155,8 @@ TEST_P(Change, AuditModeBecomesEnforcementAndTheLogSaysWhoDidIt) {
     EXPECT_EQ(OwnStatus()["mode"], "enforce");
   });
   const std::vector<Json> records = log.Read();
-  const auto change = std::ranges::find(records, "apply", [](const Json& record) {
-    return record.value("event", "");
-  });
+  const auto change = std::ranges::find(
+      records, "apply", [](const Json& record) { return record.value("event", ""); });
   ASSERT_NE(change, records.end());
   EXPECT_EQ((*change)["uid"], kNobody);
   EXPECT_EQ((*change)["generation"], 1);
@@ -182,7 +181,7 @@ TEST_P(Change, ApplyAllReadsTheSitesFilesAgainAndNotTheJobs) {
     EXPECT_EQ(Outside::ReadyQps(), 2);
     EXPECT_EQ(OwnStatus()["limits"]["qps"]["limit"], 9);
     // The job's own file cannot widen the ceiling.
-    EXPECT_EQ(Outside::Apply("rdma.peers = '*'").status, 0);
+    EXPECT_EQ(Outside::Apply("rdma.peers = '0.0.0.0/0'").status, 0);
     EXPECT_EQ(ConnectToItself(both.second.sender, kAddress1), EACCES);
   });
 }

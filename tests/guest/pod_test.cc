@@ -107,7 +107,7 @@ TEST_F(Pod, OnlyRootOutsideItMayChangeItAndALaterContainerIsUnderTheChange) {
   EXPECT_EQ(Sandboxes()[0]["generation"], 0);
 
   EXPECT_EQ(Rdmashim({"cut", "pod:physics/train"}).status, 0);
-  Bundle& late = Add("late", {kNode0}, "ibv_rc_pingpong -g 1 -n 1 -p " + port + " 127.0.0.1");
+  Bundle& late = Add("late", {kNode0}, "ibv_ud_pingpong -g 1 -p 1 127.0.0.1");
   EXPECT_THAT(late.Run().err, HasSubstr("since `rdmashim cut`"));
   const SiteFile lowered("tenants/namespace/physics.toml", "rdma.limits.pds = 0");
   EXPECT_EQ(Rdmashim({"apply", "--all"}).status, 0);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_split.h"
 #include "audit/control_socket.h"
+#include "tests/guest/fixture.h"
 
 namespace rdmashim::test {
 
@@ -30,7 +31,7 @@ Json OwnStatus() {
   // Straight from the socket: starting a program for each of many steps would be slow.
   static const std::string name = [] {
     for (const Json& sandbox : Json(Json::parse(Rdmashim({"status", "--json"}).out)["sandboxes"])) {
-      if (sandbox["policy_file"] == getenv("RDMASHIM_POLICY")) {
+      if (sandbox["broker_pid"] == OwnBroker()) {
         return sandbox["sandbox"].get<std::string>();
       }
     }
