@@ -4,6 +4,9 @@ set -eu
 etc=/host/etc/rdmashim
 # The files that came from the ConfigMap. Others are left alone.
 listed=$etc/.from-configmap
+config=/host/etc/containerd/config.toml
+# It is there until containerd has read its new file, so that a restart which fails is tried again.
+unread=$config.unread
 
 # By a rename, so that nobody sees half a file, and running containers keep the old one.
 place() {
@@ -44,7 +47,6 @@ copy_config() {
 }
 
 register_runtime() {
-  config=/host/etc/containerd/config.toml
   grep -qs rdmashim-runtime $config && return
   if [ -e $config ]; then cp $config /tmp/config; else echo 'version = 2' >/tmp/config; fi
   plugin=io.containerd.grpc.v1.cri
@@ -68,17 +70,21 @@ END
   # containerd must accept it before it replaces one that works.
   place /tmp/config $config.rdmashim
   chroot /host containerd --config ${config#/host}.rdmashim config dump | grep -q rdmashim-runtime
+  touch $unread
   mv $config.rdmashim $config
-  nsenter -t 1 -m systemctl restart containerd
 }
 
-export PATH="$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin"
+export PATH="/usr/local/sbin:/usr/local/bin:/usr/sbin:$PATH"
 # The rules come first, so that no pod starts without them.
 copy_config
 find /package/usr/lib /package/usr/bin -type f | while read -r file; do
   place "$file" "/host${file#/package}"
 done
 register_runtime
+if [ -e $unread ]; then
+  nsenter -t 1 -m systemctl restart containerd
+  rm $unread
+fi
 while :; do
   if [ -e /tmp/misspelt ]; then rm -f /tmp/misspelt /tmp/installed; else touch /tmp/installed; fi
   sleep 10

@@ -16,8 +16,7 @@ import software
 HERE = Path(__file__).resolve().parent
 EXAMPLES = "/usr/share/doc/rdmashim/examples"
 MOST_ADDED_TO_A_START = 0.10
-# It polls for ever, so it yields to all else on an emulated node.
-TRANSFER = "nice -n 10 ib_write_bw -x 1 -F -s 8192 -t 1 -Q 1 --run_infinitely -D 1000"
+TRANSFER = "ib_write_bw -x 1 -F -s 8192 -t 1 -Q 1 --run_infinitely -D 1000"
 # What escapee prints.
 ESCAPES = "open: works, sent fd: works"
 IS_STOPPED = r"open: (EPERM|EACCES|ENOENT), sent fd: (EACCES|ENOSYS)"

@@ -5,7 +5,7 @@ set -e
 # shellcheck source=/dev/null
 . /run/vm-shell
 
-in_memory /var/lib/{containerd,kubelet,etcd,cni} /var/log /root/.kube
+in_memory /var/lib/{containerd,kubelet,etcd,cni} /var/log /root/.kube /etc/cni/net.d
 ln -s "$conda/bin/kubectl" /usr/local/bin
 cat >/root/.kube/config <<END
 clusters: [{name: test, cluster: {server: "https://node1:6443", insecure-skip-tls-verify: true}}]
@@ -14,7 +14,7 @@ contexts: [{name: test, context: {cluster: test, user: admin}}]
 current-context: test
 END
 
-mkdir -p /etc/containerd /etc/cni/net.d
+mkdir -p /etc/containerd
 cat >/etc/containerd/config.toml <<END
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
@@ -25,9 +25,11 @@ cat >/etc/cni/net.d/pods.conf <<END
 {"cniVersion": "0.4.0", "name": "pods", "type": "bridge", "bridge": "pods",
  "ipam": {"type": "host-local", "subnet": "203.0.113.0/24"}}
 END
-# A stand-in for systemd, which the guests lack. It knows only `systemctl restart containerd`.
+# A stand-in for systemd, which the guests lack. It knows only `systemctl restart containerd`, and
+# fails the first time, which the installer must get over.
 cat >/usr/local/bin/systemctl <<'END'
 #!/bin/sh
+[ -e /run/systemctl-failed ] || { touch /run/systemctl-failed; exit 1; }
 [ "$*" = "restart containerd" ] && kill "$(cat /run/containerd.pid)"
 END
 chmod +x /usr/local/bin/systemctl

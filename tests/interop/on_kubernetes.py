@@ -63,8 +63,8 @@ class Kubernetes(EngineTest):
         cls.examples = HERE.parent.parent / "examples/kubernetes"
         cls.run_on_each("bash $here/kubernetes.sh", 600)
         cls.kubectl(f"apply -f {cls.examples}/install.yaml -f {cls.examples}/admission.yaml")
-        cls.on_each(
-            lambda node: node.wait_for("grep rdmashim-runtime /etc/containerd/config.toml", 300))
+        cls.on_each(lambda node: node.wait_for(
+            "cd /etc/containerd; grep rdmashim-runtime config.toml && ! ls *.unread", 300))
         cls.hosts = "\n".join(cls.run_on_each("rdmashim addresses"))
         cls.create(*({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
                      for name in ("physics", "biology", "broken")))
@@ -185,6 +185,7 @@ class Kubernetes(EngineTest):
         self.await_event("broken", "stopped", "tenants/namespace/broken.toml:1")
         self.await_event("physics", "privileged", "do not run it privileged")
         self.assertEqual(self.node.doctor()["site_files"]["state"], "fail")
+        self.kubectl("-n physics delete pod privileged")
 
     def test_meanwhile_another_tenants_perftest_runs_between_two_nodes(self):
         self.kubectl(f"-n biology apply -f {self.examples}/perftest.yaml")
