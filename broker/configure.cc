@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/capabilities.h"
+#include "grant/other_nodes.h"
 #include "host/nodes.h"
 #include "policy/words.h"
 #include "protocol/window.h"
@@ -42,6 +43,8 @@ absl::Status BuildView(Config& config, const Config& start) {
        {&config.grant.rdma.warnings(), &config.grant.gpus.warnings(), &view.warnings()}) {
     config.warnings.insert(config.warnings.end(), list->begin(), list->end());
   }
+  std::ranges::move(grant::OpenNodeWarnings(config.layers(), false),
+                    std::back_inserter(config.warnings));
   return absl::OkStatus();
 }
 
@@ -51,6 +54,9 @@ absl::Status ListGuarded(Config& config) {
   config.guarded = sandbox::NodePatterns(*devices, host::CmNodeNumber());
   for (const unsigned number : config.grant.gpus.GuardedMajors(*devices)) {
     config.guarded.push_back(sandbox::AllOfMajor(number));
+  }
+  for (const host::OtherDriver& driver : grant::ShutDrivers(config.layers())) {
+    std::ranges::copy(sandbox::NodePatterns(*devices, driver), std::back_inserter(config.guarded));
   }
   return absl::OkStatus();
 }
@@ -69,7 +75,8 @@ absl::Status BuildRuleset(Config& config) {
   }
   const absl::StatusOr<std::string> mounts = ReadWholeFile("/proc/self/mountinfo");
   if (!mounts.ok()) return mounts.status();
-  const std::vector<std::string> hidden = host::NodePaths(*mounts);
+  const std::vector<std::string> hidden =
+      host::NodePaths(*mounts, config.layers().Refuses({.key = policy::Key::kDri}));
   config.automounts = sandbox::HoldAutomounts(host::ParseMounts(*mounts), hidden);
   for (const std::string& point : config.automounts.unanswered) {
     config.warnings.push_back(

@@ -1,6 +1,7 @@
 #include "broker/leftovers.h"
 
 #include "absl/strings/str_cat.h"
+#include "grant/other_nodes.h"
 #include "host/port.h"
 #include "policy/types.h"
 
@@ -33,7 +34,9 @@ void AddRegions(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
     return vendor != nullptr && Uverbs{context.fd->get(), vendor->driver}.List(UVERBS_OBJECT_MR) ==
                                     std::vector<uint32_t>();
   };
-  if (std::ranges::all_of(common.ledger.AllContexts(), has_no_region)) return;
+  if (std::ranges::all_of(common.ledger.AllContexts(), has_no_region) &&
+      !common.given.Has({.key = Key::kDevx, .value = policy::kDevxVetted}))
+    return;
   for (const policy::Word& right : policy::kRemoteRights) {
     if (!AnyLoses(common, plan, {.key = Key::kRemoteAccess, .value = right.value})) continue;
     leftovers.insert(absl::StrCat("regions that were registered with the remote right \"",
@@ -92,6 +95,13 @@ void AddAccepted(const Step& step, Leftovers& leftovers) {
     leftovers.insert(
         absl::StrCat("it began with \"netlink_view\" accepted, and keeps io_uring", kRestart));
   }
+  for (const grant::OtherNode& other : grant::OtherNodes()) {
+    if (start.LookUpNode(other.node.number) == -ENODEV &&
+        step.after->config.layers().Refuses({.key = other.key})) {
+      leftovers.insert(
+          absl::StrCat(policy::NameOf(other.key), " holds only from a start", kRestart));
+    }
+  }
   if (dropped(policy::kHiddenNodes) && !start.landlock && !start.grant.nodes) {
     leftovers.insert(
         absl::StrCat("it began without Landlock, and can open the nodes itself", kRestart));
@@ -101,11 +111,20 @@ void AddAccepted(const Step& step, Leftovers& leftovers) {
 }  // namespace
 
 void AddUnseenTraffic(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
-  for (const auto& [key, what] : {std::pair(Key::kDevx, "QPs that were made with DEVX"),
-                                  {Key::kFlowSteering, "flow steering rules"}}) {
-    if (AnyLoses(common, plan, {.key = key})) {
+  for (const auto& [need, what] :
+       {std::pair(Need{.key = Key::kDevx, .value = policy::kDevxUnvetted},
+                  "objects that DEVX made unvetted"),
+        {Need{.key = Key::kFlowSteering}, "flow steering rules"}}) {
+    if (AnyLoses(common, plan, need))
       leftovers.insert(absl::StrCat(what, " go on working", kRestart));
-    }
+  }
+  const auto refuses_dc = [](const auto& item) {
+    const policy::Layers& layers = item.second.after->config.layers();
+    return layers.enforced()[Key::kDevx].number == 0 ||
+           layers.Refuses({.key = Key::kQpTypes, .value = policy::kDriverType});
+  };
+  if (common.given.made_dct && std::ranges::any_of(plan.steps(), refuses_dc)) {
+    leftovers.insert(absl::StrCat("DC targets that were made with DEVX go on receiving", kRestart));
   }
   if (common.given.opened_qp) {
     leftovers.insert(absl::StrCat(

@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "base/printable.h"
 #include "broker/configure.h"
+#include "grant/other_nodes.h"
 #include "policy/types.h"
 
 namespace rdmashim::broker {
@@ -27,6 +28,10 @@ absl::Status CheckCanHold(const Config& outer, const Config& inner) {
         inner.layers().combined()[key].number != outer.layers().combined()[key].number) {
       return settled(key);
     }
+  }
+  for (const grant::OtherNode& other : grant::OtherNodes()) {
+    const policy::Need need = {.key = other.key};
+    if (inner.layers().Refuses(need) && !outer.layers().Refuses(need)) return settled(other.key);
   }
   const policy::Policy& before = outer.layers().settings();
   const policy::Policy& after = inner.layers().settings();

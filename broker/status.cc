@@ -50,7 +50,9 @@ void AddUse(Sandbox& sandbox, const policy::Policy& settings, Json& status) {
     if (!row.IsLimit()) continue;
     const verbs::Resource resource = row.syntax.resource;
     const std::string name(row.short_name());
-    const uint64_t used = ledger.Counts(resource) ? ledger.Used(resource) : census.Used(resource);
+    const uint64_t used = ledger.Counts(resource)
+                              ? ledger.Used(resource)
+                              : census.Used(resource) + ledger.DevxUsed(resource);
     status["used"][name] = used;
     if (settings.Restricts(row.key))
       status["limits"][name] = {{"used", used}, {"limit", settings[row.key].number}};

@@ -44,20 +44,32 @@ class TableSweep {
     // A process that has just closed its context or exited may still be taking that down.
     constexpr int kPatience = 200;
     for (const auto& [handle, listed] : table_.All()) {
-      if (!listed.IsLive() || !RuleAgainst(listed)) continue;
+      if (!listed.firmware_number && (!listed.IsLive() || !RuleAgainst(listed))) continue;
       if (!fd && HasGone(table_.channel(), std::exchange(waited_, true) ? 0 : kPatience)) return;
       // The program may have pointed it at an allowed peer meanwhile.
       const KeyedMutex::Lock same_qp(table_.handles(), handle);
-      const std::optional<Qp> qp = table_.Find(handle);
+      std::optional<Qp> qp = table_.Find(handle);
+      if (qp && qp->firmware_number && fd) AskFirmware(*fd, handle, *qp);
       const std::optional<Key> rule = qp && qp->IsLive() ? RuleAgainst(*qp) : std::nullopt;
       if (rule) End(fd, handle, *qp, *rule);
     }
   }
 
  private:
+  // Which of a command's fields firmware takes is not published, so the table may be wrong.
+  void AskFirmware(const UniqueFd& fd, uint32_t handle, Qp& qp) const {
+    verbs::Inbox found;
+    if (Uverbs{fd.get(), table_.vendor().driver}.QueryFirmwareQp(handle, *qp.firmware_number,
+                                                                 found) != 0)
+      return;
+    qp.settings = {};
+    qp.Modify(found, table_.device());
+  }
+
   // Many QPs are alike, and judging one reads /sys.
   std::optional<Key> RuleAgainst(const Qp& qp) {
-    const auto [found, fresh] = rules_.try_emplace({qp.owner->member, qp.settings});
+    const auto [found, fresh] =
+        rules_.try_emplace({qp.owner->member, qp.firmware_number.has_value(), qp.settings});
     if (fresh) found->second = JudgeQp(qp);
     return found->second;
   }
@@ -75,7 +87,7 @@ class TableSweep {
       return name(
           " has UD or other unconnected QPs, which can send to any peer; cut without --peer");
     }
-    policy::Needs needs = QpNeeds(context, qp.settings, types_made_, device);
+    policy::Needs needs = QpNeeds(context, qp, types_made_, device);
     needs.Add(DeviceNeed(device));
     const policy::Verdict verdict = policy::Judge(context.layers, needs);
     if (verdict.refused()) return verdict.cause.key;
@@ -99,8 +111,10 @@ class TableSweep {
     audit::Connection connection = describer_.Describe(qp);
     connection.rule = policy::NameOf(rule);
     if (options_.ends) {
-      const Result result =
-          fd ? Uverbs{fd->get(), table_.vendor().driver}.MoveQpToError(handle) : -EBADF;
+      const Uverbs file = {fd ? fd->get() : -1, table_.vendor().driver};
+      const Result result = qp.firmware_number
+                                ? file.MoveFirmwareQpToError(handle, *qp.firmware_number)
+                                : file.MoveQpToError(handle);
       if (result != 0) {
         result_.not_taken_back.insert(
             absl::StrCat(Whose(*qp.owner, connection.device), " is still connected to ",
@@ -122,7 +136,7 @@ class TableSweep {
   const Sweep::Options options_;
   Sweep& result_;
   QpDescriber describer_{table_.device()};
-  std::map<std::pair<uint64_t, QpSettings>, std::optional<Key>> rules_;
+  std::map<std::tuple<uint64_t, bool, QpSettings>, std::optional<Key>> rules_;
   bool waited_ = false;
 };
 

@@ -71,7 +71,8 @@ absl::StatusOr<Json> ParseAnswer(const std::string& text, const std::string& san
 }
 
 std::optional<absl::StatusOr<Json>> AskOne(const std::string& sandbox,
-                                           const ControlRequest& request, const AnswerCheck& check) {
+                                           const ControlRequest& request,
+                                           const AnswerCheck& check) {
   UniqueFd link = audit::ConnectTo(audit::kControlSocketPrefix, sandbox);
   if (!link && errno == EAGAIN)
     return absl::UnavailableError("its broker takes no more calls; it may be stopped");

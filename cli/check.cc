@@ -15,7 +15,9 @@
 #include "base/printable.h"
 #include "broker/configure.h"
 #include "broker/ledger/uverbs.h"
+#include "cli/device_notes.h"
 #include "cli/reports.h"
+#include "grant/other_nodes.h"
 #include "host/nodes.h"
 #include "host/port.h"
 #include "policy/explain.h"
@@ -36,6 +38,8 @@ Json Setting(const policy::KeyRow& row, const policy::Value& value) {
   if (value.unbounded) return nullptr;
   if (shown == Shown::kEntries) return value.entries;
   if (shown == Shown::kWords) return policy::WordsIn(value.number, row.syntax.words);
+  if (shown == Shown::kLevel)
+    return Json::parse(policy::LiteralOf({.key = row.key, .value = value.number}));
   return shown == Shown::kBoolean ? Json(value.number != 0) : Json(value.number);
 }
 
@@ -98,6 +102,16 @@ void AddGpuNodes(const grant::GpuGrant& gpus, Json& nodes) {
 std::vector<std::string> AllNotes(const policy::Layers& layers, const grant::RdmaGrant& grant) {
   std::vector<std::string> notes = policy::Notes(layers);
   notes.insert(notes.end(), grant.warnings().begin(), grant.warnings().end());
+  std::ranges::move(grant::OpenNodeWarnings(layers, true), std::back_inserter(notes));
+  for (const grant::GrantedDevice& device : grant.initial()) {
+    const UniqueFd node(
+        open(absl::StrCat(host::kNodeFolder, "/", device.node).c_str(), O_RDWR | O_CLOEXEC));
+    const verbs::Vendor* vendor = node && device.granted() && !sandbox::IsConfined()
+                                      ? broker::Uverbs::FindVendor(node.get())
+                                      : nullptr;
+    if (vendor != nullptr)
+      std::ranges::move(NotesOnDevice(layers, device, *vendor), std::back_inserter(notes));
+  }
   const std::string log = layers.settings().audit_file();
   if (const absl::Status status = log.empty() ? absl::OkStatus() : audit::Destination::Check(log);
       !status.ok()) {
@@ -188,6 +202,12 @@ int Check(const policy::PolicySources& sources, const std::string& against, Outp
                  {"nodes", Nodes(grant.rdma)},
                  {"notes", AllNotes(layers, grant.rdma)}};
   AddGpuNodes(grant.gpus, report["nodes"]);
+  for (const auto& [node, key] : grant::OtherNodes()) {
+    report["nodes"].push_back(
+        {{"path", node.path},
+         {"state", layers.Refuses({.key = key}) ? "hidden" : "passed through"},
+         {"what", policy::NameOf(key)}});
+  }
   for (const std::string& warning : grant.gpus.warnings()) report["notes"].push_back(warning);
   if (const absl::Status driver = grant.gpus.CheckDriver(); !driver.ok()) {
     report["notes"].push_back(std::string(driver.message()));

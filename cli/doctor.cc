@@ -17,8 +17,10 @@
 #include "base/printable.h"
 #include "base/program.h"
 #include "broker/ledger/uverbs.h"
+#include "cli/device_notes.h"
 #include "cli/findings.h"
 #include "cli/reports.h"
+#include "grant/other_nodes.h"
 #include "host/gpus.h"
 #include "host/installation.h"
 #include "host/mounts.h"
@@ -132,6 +134,26 @@ void CheckDevice(const host::RdmaDevice& device, Findings& findings) {
   }
 }
 
+// Under the policy that a program would get here.
+void CheckRules(Findings& findings) {
+  const char* const own = secure_getenv("RDMASHIM_POLICY");
+  const absl::StatusOr<policy::PolicyFiles> files =
+      policy::LoadPolicy({.job = own == nullptr ? "" : own});
+  if (!files.ok()) return;
+  for (const std::string& warning : grant::OpenNodeWarnings(files->layers, true)) {
+    findings.Add(absl::FailedPreconditionError(warning), "", "other_nodes", State::kWarn);
+  }
+  for (const host::RdmaDevice& device : host::ListRdmaDevices()) {
+    const UniqueFd node(
+        open(StrCat(host::kNodeFolder, "/", device.node).c_str(), O_RDWR | O_CLOEXEC));
+    const verbs::Vendor* vendor = node ? broker::Uverbs::FindVendor(node.get()) : nullptr;
+    if (vendor == nullptr) continue;
+    for (const std::string& note : NotesOnDevice(files->layers, device, *vendor)) {
+      findings.all.push_back({"rules " + device.name, State::kWarn, note, "see docs/devices.md"});
+    }
+  }
+}
+
 void CheckRdma(Findings& findings) {
   const std::vector<host::RdmaDevice> devices = host::ListRdmaDevices();
   if (devices.empty()) {
@@ -228,7 +250,7 @@ void CheckProgram(const std::string& name, Findings& findings) {
 int Doctor(const std::string& program, Output output) {
   Findings findings;
   for (const auto check :
-       {CheckKernel, CheckSetUp, CheckMounts, CheckRdma, CheckNvidia, CheckEngines})
+       {CheckKernel, CheckSetUp, CheckMounts, CheckRdma, CheckRules, CheckNvidia, CheckEngines})
     check(findings);
   if (!program.empty()) CheckProgram(program, findings);
   Json checks = Json::array();

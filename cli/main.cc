@@ -175,7 +175,8 @@ void AddSubcommandsForRunningSandboxes(CLI::App& app, Arguments& given) {
   CLI::Option* const sandbox = AddSandbox(apply, given);
   AddFile(apply, "policy", given.file,
           "The job's new policy; without it, only the site's files are read again");
-  apply.add_flag("--all", given.all, "Read the site's files again in every sandbox")->excludes(sandbox);
+  apply.add_flag("--all", given.all, "Read the site's files again in every sandbox")
+      ->excludes(sandbox);
   apply.add_flag("--dry-run", given.change.dry_run, "Only list what would be cut");
   apply.add_flag("--keep", given.change.keep, "Cut no connection that exists");
   AddJson(apply, given.output);
@@ -214,8 +215,7 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   if (name == "apply" || name == "cut") {
     using enum audit::ControlRequest::Command;
     given.change.command = name == "cut" ? kCut : kApply;
-    if (!given.sandbox && !given.all)
-      return Fail("name a sandbox, or give --all");
+    if (!given.sandbox && !given.all) return Fail("name a sandbox, or give --all");
     return Change(given.sandbox, given.file, given.change, given.output);
   }
   if (name == "addresses") return Addresses(given.name, given.output);

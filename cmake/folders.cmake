@@ -10,8 +10,8 @@ add_folder(base
 add_folder(protocol
   ALLOCATION_FREE call handshake mailbox netlink_socket window)
 add_folder(verbs
-  ALLOCATION_FREE abi address builder cm_table core_table describe layout legacy request rows schema
-                  table text vendor_table)
+  ALLOCATION_FREE abi address builder cm_table core_table describe firmware layout legacy request
+                  rows schema table text vendor_ids vendor_table)
 add_folder(nvidia
   ALLOCATION_FREE abi escapes ioctl_table rows)
 add_folder(dmabuf USES base nvidia

@@ -43,15 +43,17 @@ void AddNodesBelow(const std::string& root, std::vector<HostNode>& nodes) {
 
 }  // namespace
 
-std::vector<std::string> NodePaths(const std::string& mountinfo) {
+std::vector<std::string> NodePaths(const std::string& mountinfo, bool with_dri) {
+  std::vector<std::string> node_folders(kNodeFolders.begin(), kNodeFolders.end());
+  if (with_dri) node_folders.emplace_back("/dev/dri");
   const std::vector<Mount> mounts = ParseMounts(mountinfo);
 
   // The node folders, as a file system and a path within it.
   std::set<std::pair<std::string, fs::path>> folders;
-  std::set<std::string> paths(kNodeFolders.begin(), kNodeFolders.end());
+  std::set<std::string> paths(node_folders.begin(), node_folders.end());
   for (const Mount& mount : mounts) {
     const bool host_dev = mount.type == "devtmpfs";
-    for (const std::string folder : kNodeFolders) {
+    for (const std::string& folder : node_folders) {
       if (host_dev) folders.emplace(mount.device, *Rebase(folder, "/dev", "/"));
       // The root file system's own /dev lies under a mount, and is empty.
       if (mount.point == "/") continue;
@@ -61,7 +63,9 @@ std::vector<std::string> NodePaths(const std::string& mountinfo) {
     }
     // A node that is mounted by itself is told by its number, once its folder is split.
     const std::string root = mount.root;
-    if (host_dev && (root.starts_with("/nvidia") || root == "/gdrdrv")) {
+    if (host_dev &&
+        std::ranges::any_of(std::array{"/nvidia", "/gdrdrv", "/cxi", "/hfi1_", "/kfd"},
+                            [&](const char* start) { return root.starts_with(start); })) {
       paths.insert(mount.point.parent_path() / "*");
     }
   }
@@ -75,7 +79,7 @@ std::vector<std::string> NodePaths(const std::string& mountinfo) {
   if (const fs::path driver = NvidiaDriverRoot() + "/dev";
       std::ranges::count(mounts, driver, &Mount::point) != 0) {
     paths.insert(driver / "*");
-    for (const fs::path folder : kNodeFolders) paths.insert(driver / folder.filename());
+    for (const fs::path folder : node_folders) paths.insert(driver / folder.filename());
   }
   return {paths.begin(), paths.end()};
 }
@@ -89,6 +93,26 @@ std::vector<HostNode> HostNodes() {
   std::vector<HostNode> nodes;
   AddNodesBelow("", nodes);
   AddNodesBelow(NvidiaDriverRoot(), nodes);
+  return nodes;
+}
+
+std::vector<HostNode> NodesOf(const OtherDriver& driver) {
+  std::vector<HostNode> nodes;
+  for (const std::string& name : ListFolder(driver.folder)) {
+    const std::string path = fs::path(driver.folder) / name;
+    struct stat status {};
+    if (name.starts_with(driver.prefix) && lstat(path.c_str(), &status) == 0 &&
+        S_ISCHR(status.st_mode)) {
+      nodes.push_back({path, status.st_rdev, status.st_mode & 0666, status.st_uid, status.st_gid});
+    }
+  }
+  return nodes;
+}
+
+std::vector<HostNode> AllNodes() {
+  std::vector<HostNode> nodes = HostNodes();
+  for (const OtherDriver& driver : kOtherDrivers)
+    std::ranges::move(NodesOf(driver), std::back_inserter(nodes));
   return nodes;
 }
 

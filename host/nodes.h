@@ -21,8 +21,9 @@ std::string NvidiaDriverRoot();
 
 // Every path at which a mount in `mountinfo` shows a node folder or a part of it. A chroot with
 // its own mount of /dev is such a place, and Landlock would let it through under its parent's rule.
+// `with_dri` makes /dev/dri such a folder too.
 // A last name of "*" stands for whichever guarded nodes are in that folder.
-std::vector<std::string> NodePaths(const std::string& mountinfo);
+std::vector<std::string> NodePaths(const std::string& mountinfo, bool with_dri = false);
 
 struct HostNode {
   std::string path;
@@ -38,5 +39,20 @@ struct HostNode {
 // The RDMA and NVIDIA nodes in /dev, sorted by folder and name, and then those that are only in the
 // /dev of NvidiaDriverRoot.
 std::vector<HostNode> HostNodes();
+
+// Drivers that give RDMA or GPU memory by commands that no broker reads.
+struct OtherDriver {
+  const char* name;  // with which its names in /proc/devices begin
+  const char* folder;
+  const char* prefix;  // of its nodes' names
+};
+inline constexpr std::array<OtherDriver, 4> kOtherDrivers = {{{"cxi", "/dev", "cxi"},
+                                                              {"hfi1", "/dev", "hfi1_"},
+                                                              {"kfd", "/dev", "kfd"},
+                                                              {"drm", "/dev/dri", ""}}};
+
+std::vector<HostNode> NodesOf(const OtherDriver& driver);
+// HostNodes, and those of all these.
+std::vector<HostNode> AllNodes();
 
 }  // namespace rdmashim::host

@@ -109,8 +109,8 @@ Result Slot::Send(Op op, int fd, uint64_t operand, uint32_t request) {
   return result;
 }
 
-ib_uverbs_attr* Slot::tail() const {
-  return static_cast<ib_uverbs_attr*>(ToPointer(protocol::TailAddress(index_)));
+std::byte* Slot::tail() const {
+  return static_cast<std::byte*>(ToPointer(protocol::TailAddress(index_)));
 }
 
 [[gnu::noinline]] Result Slot::SendWithMaps(int fd, uint64_t address) {

@@ -37,7 +37,7 @@ class Slot {
   Result PassFds(std::initializer_list<int> fds);
 
   // Where the output attributes of a sealed request go.
-  [[nodiscard]] ib_uverbs_attr* tail() const;
+  [[nodiscard]] std::byte* tail() const;
 
   // Makes the real ioctl, on the request as the broker will have sealed it.
   Result SendSealed(int fd, const verbs::Request& request);

@@ -74,10 +74,9 @@ protocol::NewQp NewQpOf(const Request& request, const ib_uverbs_attr* attrs) {
 Result RunInCaller(const DeviceFd& device, Slot& slot, const Request& request,
                    ib_uverbs_attr* attrs) {
   if (const Result result = device.process->MapWindow(); result < 0) return result;
-  ib_uverbs_attr* const tail = slot.tail();
-  ForEachOutput(request, [&](const Attribute& output, size_t i) { tail[i] = output.wire; });
+  verbs::WriteTail(request, slot.tail());
   const Result result = slot.SendSealed(device.fd, request);
-  ForEachOutput(request, [&](const Attribute& output, size_t i) { attrs[output.index] = tail[i]; });
+  verbs::ReadTail(request, slot.tail(), attrs);
   if (result == 0 && request.command->creates == verbs::Resource::kQp) {
     slot.mailbox().new_qp = NewQpOf(request, attrs).Pack();
   }
@@ -88,6 +87,7 @@ Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
                    ib_uverbs_attr* attrs) {
   bool usable = true;
   ForEachOutput(request, [&](const Attribute& output, size_t /*number*/) {
+    if (output.kind != verbs::Kind::kOut) return;
     usable &= IsUsable(ToPointer(output.wire.data), output.wire.len, Use::kWrite);
   });
   if (!usable) return -EFAULT;
@@ -97,11 +97,13 @@ Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
   const Result result = slot.Send(protocol::Op::kVerbs, device.fd);
   size_t offset = 0;
   ForEachOutput(request, [&](const Attribute& output, size_t i) {
-    if ((mailbox.written_outputs & 1U << i) != 0 && output.wire.len != 0) {
+    if (output.kind == verbs::Kind::kNewHandle && result == 0) {
+      attrs[output.index].data = verbs::Load<uint64_t>(mailbox.response, offset);
+    } else if ((mailbox.written_outputs & 1U << i) != 0 && output.wire.len != 0) {
       std::memcpy(ToPointer(output.wire.data), &mailbox.response[offset], output.wire.len);
       attrs[output.index].flags |= UVERBS_ATTR_F_VALID_OUTPUT;
     }
-    offset += verbs::AlignPayload(output.wire.len);
+    offset += verbs::PackedBytes(output);
   });
 
   if (const std::optional<uint64_t> handle = request.Number(verbs::Role::kHandle)) {

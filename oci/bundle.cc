@@ -45,7 +45,7 @@ absl::Status WriteBundle(const std::string& folder, const BundlePlan& plan, bool
   namespace fs = std::filesystem;
   fs::copy_file(plan.shim, ShimIn(folder));
   fs::permissions(ShimIn(folder), fs::perms(0555));
-  spec.RemoveDevices({host::HostNodes(), plan.guarded});
+  spec.RemoveDevices({host::AllNodes(), plan.guarded});
   if (with_shim) {
     // /run is often noexec, which a user namespace cannot undo. A mount keeps its file too, if an
     // upgrade replaces it and does not write into it.

@@ -11,6 +11,7 @@
 #include "base/capabilities.h"
 #include "base/json_message.h"
 #include "base/log.h"
+#include "grant/other_nodes.h"
 #include "host/installation.h"
 #include "oci/bundle.h"
 #include "oci/daemon.h"
@@ -173,6 +174,24 @@ absl::Status CheckLine(const RuntimeLine& line) {
   return absl::OkStatus();
 }
 
+// Such a container is confined even if it has no node that a broker would open.
+bool HasShutNode(const OciSpec& spec, const RuntimeLine& line, const Owner& owner) {
+  const std::string devices = ReadWholeFile("/proc/devices").value_or("");
+  const auto has_any_of = [&](std::span<const host::OtherDriver> drivers) {
+    Host others = {host::AllNodes(), {}};
+    for (const host::OtherDriver& driver : drivers)
+      std::ranges::copy(sandbox::NodePatterns(devices, driver), std::back_inserter(others.guarded));
+    return spec.HasDevices(others);
+  };
+  if (!has_any_of(host::kOtherDrivers)) return false;
+  std::vector<std::string> names = line.policies();
+  names.push_back(spec.PolicyName().value_or(""));
+  absl::StatusOr<policy::PolicyFiles> policy = policy::LoadPolicy({.tenants = owner.tenants});
+  if (policy.ok()) policy = policy::WithNamedPolicies(*std::move(policy), names);
+  // A file that cannot be read may be meant to shut it.
+  return !policy.ok() || has_any_of(grant::ShutDrivers(policy->layers));
+}
+
 absl::StatusOr<bool> Prepare(RuntimeLine& line, OciSpec& spec) {
   const std::string runtime = RealRuntime();
   if (!IsPlainRuntime(runtime) && spec.AsksForGpus()) {
@@ -186,7 +205,9 @@ absl::StatusOr<bool> Prepare(RuntimeLine& line, OciSpec& spec) {
   const absl::StatusOr<Owner> owner = Owner::Of(spec, line);
   // A container without the filter could use a device fd that another in its pod sends it.
   const bool shares_devices = owner.ok() && !owner->pod_id.empty() && !host.nodes.empty();
-  if (!has_devices && !shares_devices && !IsNvidiaRuntime(runtime)) return false;
+  if (!has_devices && !shares_devices && !IsNvidiaRuntime(runtime) &&
+      !HasShutNode(spec, line, owner.value_or(Owner())))
+    return false;
 
   const absl::StatusOr<std::vector<host::HostNode>> nodes = spec.Devices(host);
   const absl::StatusOr<std::string> annotated = spec.PolicyName();

@@ -40,7 +40,8 @@ Layer CutLayer() {
   Policy policy = Policy::AllowingAll();
   policy[Key::kAccept].unbounded = true;
   policy[Key::kQpTypes].number = kRc | kUc | kXrc;
-  policy[Key::kDevx].number = policy[Key::kFlowSteering].number = 0;
+  policy[Key::kDevx].number = kDevxVetted;
+  policy[Key::kFlowSteering].number = 0;
   policy[Key::kPeers] = {.addresses = Complement(RangeSet<verbs::Gid>()),
                          .numbers = Complement(RangeSet<uint64_t>())};
   return {Layer::Kind::kCut, "", std::move(policy)};

@@ -28,6 +28,11 @@ std::string ExplainOwn(const Policy& policy, const Need& need) {
     return absl::StrCat("\"", value, "\" QPs would get round the policy's path rules; to allow ",
                         "them all the same, name them in ", key);
   }
+  if (RowOf(need.key).syntax.type == Type::kLevel) {
+    const Need has = {.key = need.key, .value = policy[need.key].number};
+    return absl::Substitute(TypeOf(need.key).refusal, key, LiteralOf(need),
+                            has.value == 0 ? "off" : LiteralOf(has));
+  }
   const bool words = RowOf(need.key).syntax.type == Type::kWords;
   return absl::Substitute(TypeOf(need.key).refusal, key,
                           words ? absl::StrReplaceAll(value, {{"|", "\" or \""}}) : value,
@@ -54,6 +59,25 @@ void AddNotesOnLayers(const Layers& layers, std::vector<std::string>& notes) {
   if (!job.audit_file().empty() && job.audit_file() != layers.settings().audit_file()) {
     notes.push_back("audit.file has no effect, as the site sends every record to " +
                     layers.settings().audit_file());
+  }
+}
+
+void AddNotesOnDevx(const Policy& policy, std::vector<std::string>& notes) {
+  if (policy[Key::kDevx].number == kDevxUnvetted) {
+    notes.emplace_back(
+        "rdma.devx lets a program command mlx5 firmware itself; only rdma.devices holds against "
+        "that, unless you set it to \"vetted\"");
+  }
+  if (policy[Key::kDevx].number != kDevxVetted) return;
+  if (policy.RestrictsPaths() && (policy[Key::kQpTypes].number & (kUd | kDriverType)) != 0) {
+    notes.emplace_back(
+        "with DEVX too, DC and UD senders write a path into each work request; rdma.peers, "
+        "rdma.sources, rdma.traffic_classes and rdma.service_levels do not hold for them");
+  }
+  if ((verbs::kAccessAllRemote & ~policy[Key::kRemoteAccess].number) != 0) {
+    notes.emplace_back(
+        "a UMR work request changes a key's rights with no command, so a DEVX key that allows UMR "
+        "needs all three of rdma.remote_access");
   }
 }
 
@@ -105,11 +129,7 @@ std::vector<std::string> Notes(const Layers& layers) {
       })) {
     notes.emplace_back("in rdma.peers, \"job\" has addresses only under the Slurm plug-in");
   }
-  if (policy[Key::kDevx].number != 0) {
-    notes.emplace_back(
-        "rdma.devx lets a program command mlx5 firmware itself; only rdma.devices holds against "
-        "that");
-  }
+  AddNotesOnDevx(policy, notes);
   if (policy.Accepts(kHiddenNodes)) {
     notes.emplace_back(
         "accept has \"hidden_nodes\": without Landlock, a program can open the nodes itself");

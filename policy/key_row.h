@@ -31,6 +31,7 @@ enum class Type : uint8_t {
   kPkeys,        // `value`
   kNumbers,      // `value`
   kSwitch,       // nothing
+  kLevel,        // `value` is that of a word, which includes the lower ones
   kMostObjects,  // `value` is how many the sandbox would then have
   kMostBytes,    // likewise
 

@@ -90,6 +90,16 @@ LayerSet Layers::Refusing(const Need& need) const {
   return refusing;
 }
 
+LayerSet Layers::JudgingFirmware() const {
+  LayerSet vetting = 0;
+  for (size_t i = 0; i < all().size(); ++i) {
+    if (all()[i].policy[Key::kDevx].number == kDevxUnvetted) continue;
+    if (all()[i].policy.enforce() && all()[i].kind != Layer::Kind::kCut) return kAllLayers;
+    vetting |= 1U << i;
+  }
+  return vetting;
+}
+
 const Layer* Layers::Deciding(const Need& need) const {
   LayerSet refusing = RowOf(need.key).IsFixed() ? 0 : Refusing(need);
   if (AnyEnforces(refusing)) refusing &= compiled_->enforcing;

@@ -49,6 +49,9 @@ class Layers {
   [[nodiscard]] bool Refuses(const Need& need) const { return AnyEnforces(Refusing(need)); }
   // The topmost layer that refuses it, or else that would. Null if no layer's file does.
   [[nodiscard]] const Layer* Deciding(const Need& need) const;
+  // Those that judge a DEVX command by their other keys: all, once one that enforces asks for it.
+  // Otherwise only a cut, and the layers in audit mode that ask.
+  [[nodiscard]] LayerSet JudgingFirmware() const;
 
   // Three sums of the layers, for code that reads a value itself. Not every list can be summed
   // exactly (see Combine), so a need must be put to the layers and not to these.

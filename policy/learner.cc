@@ -24,7 +24,7 @@ std::string Quote(const std::string& value) {
 void Learner::Add(const Need& need) {
   Seen& seen = seen_[static_cast<size_t>(need.key)];
   const KeyRow& row = RowOf(need.key);
-  if (row.learn == Learn::kPeak) seen.peak = std::max(seen.peak, need.value);
+  if (row.learn == Learn::kPeak && !need.probe) seen.peak = std::max(seen.peak, need.value);
   if (row.learn == Learn::kPeak || row.learn == Learn::kNothing) return;
   Need least = need;
   // Any one of several words would do, and the first is the commonest.
@@ -37,6 +37,7 @@ std::string Learner::ValueText(const KeyRow& row) const {
   const auto literal = [&](const std::string& value) {
     return TypeOf(row.key).quoted ? Quote(value) : value;
   };
+  if (row.syntax.type == Type::kLevel) return LiteralOf({.key = row.key, .value = seen.peak});
   if (row.learn == Learn::kPeak) return literal(ValueOf({.key = row.key, .value = seen.peak}));
   const std::set<std::string>& values =
       row.learn == Learn::kUsedOrProbed && seen.used.empty() ? seen.probed : seen.used;

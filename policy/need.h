@@ -23,6 +23,7 @@ inline constexpr std::array<uint8_t, kKeyCount> kErrors = [] {
 
 // Some of a sandbox's layers, a bit for each; see layers.h.
 using LayerSet = uint32_t;
+inline constexpr LayerSet kAllLayers = UINT32_MAX;
 
 // Which fields count depends on the key's Type. It does not own its strings.
 struct Need {

@@ -16,6 +16,7 @@ Policy Policy::AllowingAll() {
     if (row.syntax.type == Type::kWords) policy[row.key].number = UINT32_MAX;
     if (row.syntax.type == Type::kSwitch) policy[row.key].number = 1;
   }
+  policy[Key::kDevx].number = kDevxUnvetted;
   return policy;
 }
 
@@ -57,7 +58,7 @@ RequestRules Policy::ToRequestRules() const {
   return {.qp_types = bits(Key::kQpTypes),
           .remote_access = bits(Key::kRemoteAccess),
           .rdma_cm = bits(Key::kRdmaCm) != 0,
-          .devx = bits(Key::kDevx) != 0,
+          .devx = static_cast<uint8_t>(bits(Key::kDevx)),
           .flow_steering = bits(Key::kFlowSteering) != 0,
           .dmabuf = bits(Key::kDmabuf) != 0};
 }

@@ -1,5 +1,8 @@
 #include "policy/rules.h"
 
+#include "verbs/firmware.h"
+#include "verbs/table.h"
+
 namespace rdmashim::policy {
 namespace {
 
@@ -25,28 +28,71 @@ uint32_t QpTypes(const Request& request) {
   if (feature == Feature::kRawPacket || request.HasBitsOf(Role::kUsesRaw)) types |= kRawPacket;
   const std::optional<uint64_t> type = request.Number(Role::kQpType);
   if (!type) return types;
-  for (const auto& [number, bit] : kTypeOfQp) {
-    if (*type == number)
-      return types | bit | (request.HasBitsOf(Role::kDriverQp) ? kDriverType : 0);
-  }
-  // Raw packets, whose payload may have another layout; or a type that is not known to be tamer.
-  return types | kRawPacket;
+  const uint32_t bit = TypeOfQp(*type);
+  // The payload of a raw packet QP may have another layout.
+  return types | bit | (bit != kRawPacket && request.HasBitsOf(Role::kDriverQp) ? kDriverType : 0);
 }
 
-bool OverlapsReserved(const RequestRules& rules, const Request& request) {
+bool Overlaps(const RequestRules& rules, uint64_t start, uint64_t length) {
+  return start < rules.reserved_begin ? length > rules.reserved_begin - start
+                                      : start < rules.reserved_end;
+}
+
+bool RegionOverlaps(const RequestRules& rules, const Request& request) {
   const std::optional<uint64_t> start = request.Number(Role::kStart);
   if (!start) return false;
+  // A UMEM's start is then an offset.
+  if (request.command->creates == verbs::Resource::kPinnedBytes && request.Read(Role::kDmabufFd))
+    return false;
   const uint64_t length = request.Number(Role::kLength).value_or(0);
   // An implicit on-demand region covers everything, but pins nothing and obeys page protections.
   if (*start == 0 && length == UINT64_MAX &&
       (request.Number(Role::kAccess).value_or(0) & verbs::kAccessOnDemand) != 0) {
     return false;
   }
-  return *start < rules.reserved_begin ? length > rules.reserved_begin - *start
-                                       : *start < rules.reserved_end;
+  return Overlaps(rules, *start, length);
+}
+
+// The driver may work a queue's length out itself, so any start below the window counts. Nothing
+// can be mapped in the first page, and the payload of an RSS QP has small numbers in the same
+// places.
+bool QueueOverlaps(const RequestRules& rules, uint64_t start) {
+  constexpr uint64_t kSmallestPage = 4096;
+  return start >= kSmallestPage && start < rules.reserved_end;
+}
+
+bool PayloadOverlaps(const RequestRules& rules, const Request& request) {
+  using enum verbs::Resource;
+  const verbs::Resource made =
+      request.command->feature == Feature::kRawPacket ? kQp : request.command->creates;
+  if (made != kCq && made != kQp && made != kSrq) return false;
+  const verbs::Attribute* payload = request.FindAttribute(UVERBS_ATTR_UHW_IN);
+  if (payload == nullptr) return false;
+  const verbs::QueueOffsets& queues = verbs::FindVendor(request.header.driver_id)->queues;
+  return std::ranges::any_of(
+      made == kCq   ? queues.cq
+      : made == kQp ? queues.qp
+                    : queues.srq,
+      [&](size_t at) { return QueueOverlaps(rules, verbs::Load<uint64_t>(payload->bytes(), at)); });
+}
+
+uint32_t DevxLevel(const Request& request) {
+  const Feature feature = request.command->feature;
+  if (feature != Feature::kDevx) return feature == Feature::kUnvettedDevx ? kDevxUnvetted : 0;
+  const std::optional<verbs::Inbox> inbox = verbs::Inbox::Of(request);
+  if (inbox && inbox->fault != nullptr) return kDevxUnvetted;
+  // The kernel answers this without a DEVX context too, and libmlx5 sends it at every open.
+  return inbox && inbox->opcode == verbs::kQueryHcaCap ? 0 : kDevxVetted;
 }
 
 }  // namespace
+
+uint32_t TypeOfQp(uint64_t type) {
+  for (const auto& [number, bit] : kTypeOfQp) {
+    if (type == number) return bit;
+  }
+  return kRawPacket;  // or a type that is not known to be tamer
+}
 
 // A flush counts as a write. A memory window is bound on the data path, with any rights at all.
 uint32_t RightsOf(uint64_t access) {
@@ -58,15 +104,20 @@ uint32_t RightsOf(uint64_t access) {
 RequestedFeatures::RequestedFeatures(const RequestRules& rules, const Request& request)
     : qp_types(QpTypes(request)),
       rights(RightsOf(request.Number(Role::kAccess).value_or(0))),
-      reserved(OverlapsReserved(rules, request)) {
-  const verbs::Param* harmless = request.FindParam(Role::kHarmless);
-  if (harmless != nullptr && request.Number(Role::kHarmless) == harmless->bits) return;
+      reserved(RegionOverlaps(rules, request) || PayloadOverlaps(rules, request)) {
   const Feature feature = request.command->feature;
   flow_steering = feature == Feature::kFlowSteering;
   // libmlx5 asks for a DEVX context at every open, and does without when refused.
   probe = request.HasBitsOf(Role::kUsesDevx);
-  devx = probe || feature == Feature::kDevx;
+  devx = probe ? kDevxVetted : DevxLevel(request);
   dmabuf = request.Read(Role::kDmabufFd).has_value();
+  reserved |= QueueOverlaps(rules, request.Number(Role::kQueue).value_or(0));
+  request.ForEach(Role::kBuffer, [&](const verbs::Param& /*param*/, verbs::Bytes value) {
+    const auto buffer = verbs::Load<verbs::BufferDescriptor>(value);
+    const bool of_address = buffer.type == verbs::BufferDescriptor::kOfAddress;
+    dmabuf |= !of_address;
+    reserved |= of_address && Overlaps(rules, buffer.address, buffer.length);
+  });
   if (verbs::IsDmabufProbe(request)) {
     probe = true;
     rights = 0;
@@ -86,7 +137,7 @@ bool RequestRules::Allows(const Need& need) const {
     case Key::kRdmaCm:
       return rdma_cm;
     case Key::kDevx:
-      return devx;
+      return need.value <= devx;
     case Key::kDmabuf:
       return dmabuf;
     case Key::kFlowSteering:

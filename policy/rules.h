@@ -18,7 +18,7 @@ struct RequestRules {
   uint32_t qp_types = *RowOf(Key::kQpTypes).default_value;
   uint32_t remote_access = *RowOf(Key::kRemoteAccess).default_value;
   bool rdma_cm = RowOf(Key::kRdmaCm).default_value != 0U;
-  bool devx = RowOf(Key::kDevx).default_value != 0U;
+  uint8_t devx = *RowOf(Key::kDevx).default_value;
   bool flow_steering = RowOf(Key::kFlowSteering).default_value != 0U;
   bool dmabuf = RowOf(Key::kDmabuf).default_value != 0U;
 
@@ -37,6 +37,9 @@ static_assert(std::is_trivially_copyable_v<RequestRules>);
 // The bits of kRemoteRights that these access flags give.
 uint32_t RightsOf(uint64_t access);
 
+// The bit of kQpTypeWords for an enum ib_uverbs_qp_type.
+uint32_t TypeOfQp(uint64_t type);
+
 // What a request's bytes ask for, as sets.
 struct RequestedFeatures {
   RequestedFeatures(const RequestRules& rules, const verbs::Request& request);
@@ -52,13 +55,13 @@ struct RequestedFeatures {
       if ((rights & right.value) == 0) continue;
       visit(Need{.key = Key::kRemoteAccess, .value = right.value, .error = error});
     }
-    if (devx) visit(Need{.key = Key::kDevx, .probe = probe});
+    if (devx != 0) visit(Need{.key = Key::kDevx, .value = devx, .probe = probe});
     if (flow_steering) visit(Need{.key = Key::kFlowSteering});
   }
 
   uint32_t qp_types = 0;
   uint32_t rights = 0;
-  bool devx = false;
+  uint32_t devx = 0;  // a level
   bool flow_steering = false;
   bool dmabuf = false;
   bool reserved = false;

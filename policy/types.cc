@@ -177,6 +177,12 @@ std::string ShowWords(const Need& need) {
                        "|");
 }
 
+std::string ShowLevel(const Need& need) {
+  const std::span<const Word> words = RowOf(need.key).syntax.words;
+  const auto word = std::ranges::find(words, need.value, &Word::value);
+  return word == words.end() ? ShowNumber(need) : word->name.c_str();
+}
+
 std::string ShowAddress(const Need& need) {
   return need.address ? FormatAddress(*need.address) : absl::StrCat("lid:", need.value);
 }
@@ -202,6 +208,12 @@ bool TakeWords(Text text, Need& need) {
   return need.value != 0;
 }
 
+bool TakeLevel(Text text, Need& need) {
+  const auto level = ParseWord(text, RowOf(need.key).syntax.words);
+  need.value = level.value_or(0);
+  return level.ok();
+}
+
 bool TakeAddress(Text text, Need& need) {
   if (text.starts_with("lid:")) return TakeNumber(text.substr(4), need);
   const auto range = ParsePrefix(text);
@@ -215,6 +227,7 @@ constexpr const char* kLacksNumber = "$0 does not have $1; to allow this, add it
 constexpr const char* kLacksDevice =
     "$0 leaves out $1; use a device that `rdmashim topo` lists in this sandbox";
 constexpr const char* kIsOff = "$0 is off; to allow this, set it to true";
+constexpr const char* kTooLow = "$0 is $2; to allow this, set it to $1";
 constexpr const char* kOverLimit =
     "the sandbox's quota $0 is $2, and this would make $1; free some, or raise it";
 
@@ -240,6 +253,8 @@ constexpr auto kTypes = std::to_array<TypeRow>({
          InRanges, ShowNumber, TakeNumber, kLacksNumber},
     {Type::kSwitch, Form::kScalar, Shown::kBoolean, false, ReadWord, CommonBits,
          IsOn, ShowTrue, TakeNothing, kIsOff},
+    {Type::kLevel, Form::kScalar, Shown::kLevel, false, ReadWord, Lower,
+         WithinLimit, ShowLevel, TakeLevel, kTooLow},
     {Type::kMostObjects, Form::kScalar, Shown::kNumber, false, ReadCount, Lower,
          WithinLimit, ShowNumber, TakeSize, kOverLimit},
     {Type::kMostBytes, Form::kScalar, Shown::kNumber, true, ReadSize, Lower,
@@ -268,6 +283,11 @@ Value Draft::Finish() && {
 const TypeRow& TypeOf(Key key) { return kTypes[static_cast<size_t>(RowOf(key).syntax.type)]; }
 
 std::string ValueOf(const Need& need) { return TypeOf(need.key).format(need); }
+
+std::string LiteralOf(const Need& level) {
+  const std::string word = ValueOf(level);
+  return ParseWord(word, kBooleans).ok() ? word : "\"" + word + "\"";
+}
 
 std::optional<Need> ParseNeed(const std::string& key, const std::string& value) {
   const auto* row = std::ranges::find(kKeys, key, &KeyRow::name);

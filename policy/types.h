@@ -24,7 +24,7 @@ struct Draft {
 enum class Form : uint8_t { kScalar, kString, kList };
 
 // Which part of its Value `check` shows.
-enum class Shown : uint8_t { kNothing, kEntries, kWords, kBoolean, kNumber };
+enum class Shown : uint8_t { kNothing, kEntries, kWords, kBoolean, kLevel, kNumber };
 
 struct TypeRow {
   Type type;
@@ -53,7 +53,10 @@ inline std::string NameOf(Key key) { return std::string(RowOf(key).name); }
 // As it would be written under its key: "192.0.2.7", "lid:3", "rc", "true", "4MiB".
 std::string ValueOf(const Need& need);
 
-// The reverse of those two. The need may point into `value`.
+// For Type::kLevel, with quotes unless it is true or false.
+std::string LiteralOf(const Need& level);
+
+// The reverse of NameOf and ValueOf. The need may point into `value`.
 std::optional<Need> ParseNeed(const std::string& key, const std::string& value);
 
 // Whether the value of `accept` covers this version of NVIDIA's driver.

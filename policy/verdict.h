@@ -37,6 +37,10 @@ class Needs {
   void MarkProbes() {
     for (Need& need : list_) need.probe = true;
   }
+  // The other layers have no say in these.
+  void PutOnlyTo(const Layers& layers, LayerSet judging) {
+    for (Need& need : list_) need.refused_by = layers.Refusing(need) & judging;
+  }
   // The command must not run, and fails as the kernel would fail it. That is no refusal.
   void Fail(Result error) { failure_ = error; }
   // No record is to be made: the caller has been told already, or will ask again.

@@ -58,6 +58,10 @@ inline constexpr auto kGuarantees = std::to_array<Word>({
 
 inline constexpr auto kModes = std::to_array<Word>({{"enforce", 1}, {"audit", 0}});
 inline constexpr auto kRecordChoices = std::to_array<Word>({{"all", 1}, {"refusals", 0}});
+inline constexpr uint32_t kDevxVetted = 1;
+inline constexpr uint32_t kDevxUnvetted = 2;
+inline constexpr auto kDevxLevels =
+    std::to_array<Word>({{"true", kDevxUnvetted}, {"false", 0}, {"vetted", kDevxVetted}});
 inline constexpr auto kBooleans = std::to_array<Word>({{"true", 1}, {"false", 0}});
 
 }  // namespace rdmashim::policy

@@ -115,7 +115,7 @@ std::vector<protocol::NodePattern> GuardedBy(const protocol::Confinement& confin
 
 absl::StatusOr<AllowedNodes> ProbeDeviceCgroup(pid_t process,
                                                std::span<const protocol::NodePattern> guarded) {
-  std::vector<host::HostNode> nodes = host::HostNodes();
+  std::vector<host::HostNode> nodes = host::AllNodes();
   std::erase_if(nodes, [&](const host::HostNode& node) { return !IsAmong(guarded, node.number); });
   std::vector<std::string> paths;
   std::ranges::transform(nodes, std::back_inserter(paths), &host::HostNode::source);

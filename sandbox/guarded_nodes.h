@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "host/nodes.h"
 #include "protocol/handshake.h"
 
 namespace rdmashim::sandbox {
@@ -17,6 +18,10 @@ namespace rdmashim::sandbox {
 // The numbers of the RDMA nodes, given the text of /proc/devices.
 std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
                                                 std::optional<dev_t> cm_node);
+
+// The numbers of that driver's nodes, present or yet to come.
+std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
+                                                const host::OtherDriver& driver);
 
 inline protocol::NodePattern AllOfMajor(unsigned number) {
   return {makedev(number, 0), makedev(~0U, 0)};

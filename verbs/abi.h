@@ -38,8 +38,26 @@ inline constexpr uint16_t kVendor = 1U << UVERBS_ID_NS_SHIFT;
 
 // Added after Linux 6.12.
 inline constexpr uint16_t kObjectDmah = 17;
+inline constexpr uint16_t kObjectCompCntr = 19;
 inline constexpr uint16_t kMethodQueryPortSpeed = 7;
+inline constexpr uint16_t kMethodQueryCompCntrCaps = 8;
+inline constexpr uint16_t kMethodAttachCompCntr = 2;
 inline constexpr uint16_t kMethodRegMr = 5;
+inline constexpr uint32_t kCmResolveIbService = 23;
+inline constexpr uint32_t kCmWriteEvent = 24;
+inline constexpr uint8_t kDriverMana = 20;
+inline constexpr uint8_t kDriverIonic = 21;
+
+// struct ib_uverbs_buffer_desc
+struct BufferDescriptor {
+  static constexpr uint32_t kOfAddress = 1;  // 0 is a dma-buf
+
+  uint32_t type;
+  int32_t fd;
+  uint64_t flags;
+  uint64_t address;
+  uint64_t length;
+};
 
 // enum ib_uverbs_access_flags, as plain bits.
 inline constexpr uint32_t kAccessLocalWrite = 1U << 0;
@@ -49,6 +67,9 @@ inline constexpr uint32_t kAccessRemoteAtomic = 1U << 3;
 inline constexpr uint32_t kAccessMwBind = 1U << 4;
 inline constexpr uint32_t kAccessOnDemand = 1U << 6;
 inline constexpr uint32_t kAccessFlush = 3U << 8;
+// With any of these, the kernel pins a region's pages for writing.
+inline constexpr uint32_t kAccessWritable =
+    kAccessLocalWrite | kAccessRemoteWrite | kAccessRemoteAtomic | kAccessMwBind;
 inline constexpr uint32_t kAccessAllRemote =
     kAccessRemoteWrite | kAccessRemoteRead | kAccessRemoteAtomic;
 

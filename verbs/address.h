@@ -33,6 +33,7 @@ struct Path {
   uint8_t traffic_class = 0;
   uint8_t service_level = 0;
   uint8_t port = 0;
+  bool only_dscp = false;  // the traffic class lacks its two low bits, which the NIC sets
 };
 
 // Reads a parameter in Role::kPath.

@@ -33,6 +33,26 @@ constexpr Param Destination(const Param& param) {
   return param.As(Role::kDestination, Format::kSockaddr);
 }
 
+// These two came after Linux 6.12, and are as rdma-core 65 has them.
+struct ResolveIbService {
+  uint32_t id;
+  uint32_t reserved;
+  uint64_t service_id;
+  std::array<char, 64> service_name;
+  uint64_t flags;
+};
+struct WriteEvent {
+  uint32_t id;
+  uint32_t reserved;
+  uint32_t event;
+  uint32_t status;
+  union {
+    rdma_ucm_conn_param conn;
+    rdma_ucm_ud_param ud;
+    uint64_t arg;
+  } param;
+};
+
 inline constexpr auto kCommands = std::to_array<Command>({
     Row<rdma_ucm_create_id>(
         "cm_create_id", RDMA_USER_CM_CMD_CREATE_ID,
@@ -82,6 +102,9 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Row<rdma_ucm_migrate_id>(
         "cm_migrate_id", RDMA_USER_CM_CMD_MIGRATE_ID,
         {Response<rdma_ucm_migrate_id>(), M(rdma_ucm_migrate_id, fd).As(Role::kChannel)}),
+    Row<ResolveIbService>("cm_resolve_ib_service", kCmResolveIbService,
+                          {M(ResolveIbService, service_id).Shown(Format::kHex)}),
+    Row<WriteEvent>("cm_write_cm_event", kCmWriteEvent, {M(WriteEvent, event)}),
 });
 
 #undef M

@@ -90,6 +90,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
            sizeof(ib_uverbs_query_port_resp), {M(ib_uverbs_query_port, port_num)}),
     Method("QUERY_PORT_SPEED", UVERBS_OBJECT_DEVICE, kMethodQueryPortSpeed,
            {In(0, "port_num"), Out(1)}),
+    Method("QUERY_COMP_CNTR_CAPS", UVERBS_OBJECT_DEVICE, kMethodQueryCompCntrCaps,
+           {Out(0), Out(1), Out(2)}),
     Method("QUERY_GID_TABLE", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE,
            {In(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE, "entry_size"),
             In(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS), Out(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES),
@@ -203,6 +205,13 @@ inline constexpr auto kCommands = std::to_array<Command>({
            {Handle(UVERBS_ATTR_READ_COUNTERS_HANDLE, "handle"), Out(UVERBS_ATTR_READ_COUNTERS_BUFF),
             In(UVERBS_ATTR_READ_COUNTERS_FLAGS, "flags")}),
     Destroy("COUNTERS_DESTROY", UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_DESTROY),
+    Method("COMP_CNTR_CREATE", kObjectCompCntr, 0, {New(0)}),
+    Destroy("COMP_CNTR_DESTROY", kObjectCompCntr, 1),
+    Method("COMP_CNTR_MODIFY", kObjectCompCntr, 2,
+           {Handle(0, "handle"), In(1, "entry"), In(2, "op"), In(3, "value")}),
+    Method("COMP_CNTR_READ", kObjectCompCntr, 3, {Handle(0, "handle"), In(1, "entry"), Out(2)}),
+    Method("QP_ATTACH_COMP_CNTR", UVERBS_OBJECT_QP, kMethodAttachCompCntr,
+           {Handle(0, "handle"), Handle(1, "cntr_handle"), In(2, "op_mask").Shown(Format::kHex)}),
 
     // Completion queues. Attributes 8 to 12 name the queue's buffer, in kernels after 6.12.
     Method("CQ_CREATE", UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE,
@@ -211,8 +220,9 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Fd(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, "comp_channel"),
             In(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, "comp_vector"),
             In(UVERBS_ATTR_CREATE_CQ_FLAGS, "flags"), Out(UVERBS_ATTR_CREATE_CQ_RESP_CQE),
-            Fd(UVERBS_ATTR_CREATE_CQ_EVENT_FD), In(8), In(9), Fd(10, "buffer_fd"), In(11), In(12),
-            kPayloadIn, kPayloadOut})
+            Fd(UVERBS_ATTR_CREATE_CQ_EVENT_FD), In(8).As(Role::kQueue), In(9),
+            Fd(10, "buffer_fd").As(Role::kDmabufFd), In(11), Buffer(12), kPayloadIn, kPayloadOut})
+        .SealingPayloadOut()
         .Creates(Resource::kCq),
     Legacy("create_cq", IB_USER_VERBS_CMD_CREATE_CQ, sizeof(ib_uverbs_create_cq),
            sizeof(ib_uverbs_create_cq_resp),
@@ -256,11 +266,12 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Fd(UVERBS_ATTR_CREATE_QP_EVENT_FD),
             Out(UVERBS_ATTR_CREATE_QP_RESP_CAP),
             Out(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM),
-            In(15),
-            In(16),
-            In(17),
+            Buffer(15),
+            Buffer(16),
+            Buffer(17),
             kPayloadIn,
             kPayloadOut})
+        .SealingPayloadOut()
         .Creates(Resource::kQp),
     Legacy("create_qp", IB_USER_VERBS_CMD_CREATE_QP, sizeof(ib_uverbs_create_qp),
            sizeof(ib_uverbs_create_qp_resp), CreateQp<ib_uverbs_create_qp>())

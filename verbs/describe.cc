@@ -4,6 +4,7 @@
 #include <cinttypes>
 
 #include "verbs/address.h"
+#include "verbs/firmware.h"
 
 namespace rdmashim::verbs {
 namespace {
@@ -82,6 +83,38 @@ void AddPath(Text& text, const Path& path) {
   text.Add("}");
 }
 
+void AddFirmwarePath(Text& text, const FirmwarePath& path) {
+  if (path.has_destination) text.Add(" dlid=%u", path.dlid);
+  if (path.dgid != Gid{}) {
+    text.Add(" dgid=");
+    AddGid(text, path.dgid);
+  }
+  if (path.pkey_index) text.Add(" pkey_index=%u", *path.pkey_index);
+  for (const auto& [name, value] : {std::pair("sgid_index", path.sgid_index),
+                                    {"traffic_class", path.traffic_class},
+                                    {"dscp", path.dscp},
+                                    {"sl", path.service_level},
+                                    {"eth_prio", path.priority}}) {
+    if (value.value_or(0) != 0) text.Add(" %s=%u", name, *value);
+  }
+}
+
+void AddInbox(Text& text, const Inbox& inbox) {
+  if (inbox.name != nullptr) text.Add("{%s", inbox.name);
+  if (inbox.name == nullptr) text.Add("{%#x", inbox.opcode);
+  if (inbox.qp_type) {
+    text.Add(" qp_type=");
+    AddEnum(text, kQpTypes, *inbox.qp_type);
+  }
+  if (inbox.access != 0) {
+    text.Add(" access_flags=");
+    AddFlags(text, kAccessBits, inbox.access);
+  }
+  for (const FirmwarePath& path : inbox.paths) AddFirmwarePath(text, path);
+  if (inbox.fault != nullptr) text.Add(": %s", inbox.fault);
+  text.Add("}");
+}
+
 }  // namespace
 
 void DescribeValue(Text& text, const Param& param, Bytes value) {
@@ -111,6 +144,9 @@ void DescribeValue(Text& text, const Param& param, Bytes value) {
     case Format::kQpDest:
     case Format::kAhAttr:
       AddPath(text, ParsePath(param, value));
+      break;
+    case Format::kInbox:
+      AddInbox(text, Inbox::Parse(value));
       break;
   }
 }

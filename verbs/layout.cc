@@ -4,11 +4,31 @@
 #include <cstring>
 
 namespace rdmashim::verbs {
+namespace {
+
+constexpr size_t kBeforeFlags = offsetof(ib_uverbs_attr, flags);
+
+const Attribute* Straddling(const Request& request) {
+  return request.command->seals_payload_out ? request.FindAttribute(UVERBS_ATTR_UHW_OUT) : nullptr;
+}
+
+// Visits each output in the tail's order, with how many of its bytes are in the head.
+template <typename Visitor>
+void ForEachInTail(const Request& request, Visitor visit) {
+  const Attribute* const first = Straddling(request);
+  if (first != nullptr) visit(*first, kBeforeFlags);
+  for (const Attribute& attribute : request.attributes) {
+    if (IsOutput(attribute.kind) && &attribute != first) visit(attribute, 0);
+  }
+}
+
+}  // namespace
 
 size_t HeaderToBoundary(const Request& request) {
   const auto inputs = std::ranges::count_if(
       request.attributes, [](const Attribute& attribute) { return !IsOutput(attribute.kind); });
-  return sizeof(IoctlHeader) + static_cast<size_t>(inputs) * sizeof(ib_uverbs_attr);
+  return sizeof(IoctlHeader) + static_cast<size_t>(inputs) * sizeof(ib_uverbs_attr) +
+         (Straddling(request) != nullptr ? kBeforeFlags : 0);
 }
 
 size_t HeadBytes(const Request& request) {
@@ -41,21 +61,36 @@ void WriteHead(const Request& request, std::span<std::byte> area, uintptr_t boun
     std::memcpy(next, &wire, sizeof wire);
     next += sizeof wire;
   }
+  if (const Attribute* first = Straddling(request)) std::memcpy(next, &first->wire, kBeforeFlags);
+}
+
+void WriteTail(const Request& request, std::byte* tail) {
+  ForEachInTail(request, [&](const Attribute& output, size_t sealed) {
+    tail = std::ranges::copy(BytesOf(output.wire).subspan(sealed), tail).out;
+  });
+}
+
+void ReadTail(const Request& request, const std::byte* tail, ib_uverbs_attr* attrs) {
+  ForEachInTail(request, [&](const Attribute& output, size_t sealed) {
+    const size_t size = sizeof(ib_uverbs_attr) - sealed;
+    std::memcpy(reinterpret_cast<std::byte*>(&attrs[output.index]) + sealed, tail, size);
+    tail += size;
+  });
 }
 
 size_t OutputBytes(const Request& request) {
   size_t size = 0;
-  for (const Attribute& attribute : request.attributes) {
-    if (attribute.kind == Kind::kOut) size += AlignPayload(attribute.wire.len);
-  }
+  for (const Attribute& attribute : request.attributes) size += PackedBytes(attribute);
   return size;
 }
 
 std::span<std::byte> OutputOf(const Request& request, std::span<std::byte> outputs, uint16_t id) {
   for (const Attribute& attribute : request.attributes) {
-    if (attribute.kind != Kind::kOut) continue;
-    if (attribute.wire.attr_id == id) return outputs.first(attribute.wire.len);
-    outputs = outputs.subspan(AlignPayload(attribute.wire.len));
+    if (IsOutput(attribute.kind) && attribute.wire.attr_id == id) {
+      return outputs.first(attribute.kind == Kind::kOut ? attribute.wire.len
+                                                        : PackedBytes(attribute));
+    }
+    outputs = outputs.subspan(PackedBytes(attribute));
   }
   return {};
 }

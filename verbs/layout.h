@@ -4,7 +4,10 @@
 //   payloads | header | input attributes || output attributes
 //   <------------- the head ------------> <---- the tail ---->
 //
-// The kernel rejects a repeated attribute, so nothing in the tail can override the head.
+// The kernel rejects a repeated attribute, so nothing in the tail can override the head. But the
+// program can put an optional input in the place of an optional output. So where a rule reads such
+// inputs, the one optional output, the vendor's payload, comes first and straddles the boundary:
+// its id is in the head, and its flags, which the kernel writes, are in the tail.
 #pragma once
 
 #include <cstddef>
@@ -23,7 +26,18 @@ size_t HeaderToBoundary(const Request& request);
 // `area` must hold HeadBytes.
 void WriteHead(const Request& request, std::span<std::byte> area, uintptr_t boundary);
 
-// The space that a request's outputs take when packed in order, each aligned to 8.
+// Writes the tail; and copies what the kernel made of it to the caller's own attributes.
+void WriteTail(const Request& request, std::byte* tail);
+void ReadTail(const Request& request, const std::byte* tail, ib_uverbs_attr* attrs);
+
+// The space that an output takes when the broker runs the command. A new handle takes eight bytes.
+constexpr size_t PackedBytes(const Attribute& attribute) {
+  return attribute.kind == Kind::kOut         ? AlignPayload(attribute.wire.len)
+         : attribute.kind == Kind::kNewHandle ? sizeof attribute.wire.data
+                                              : 0;
+}
+
+// The space that a request's outputs take when packed in order.
 size_t OutputBytes(const Request& request);
 
 // One of them, within that space; empty if the request has none such.

@@ -87,6 +87,8 @@ DecodeError AddAttribute(Bytes buffer, uint16_t index, Request& request) {
     return {EINVAL, "a repeated attribute", wire.attr_id};
   }
   Attribute attribute{.wire = wire, .kind = param->kind, .index = index, .payload = {}};
+  // A kernel that does not know the fd would drop it, and take the offset for an address.
+  if (param->role == Role::kDmabufFd) attribute.wire.flags |= UVERBS_ATTR_F_MANDATORY;
   if (param->kind == Kind::kIn) {
     if (wire.len > sizeof wire.data && !TakePayload(buffer, wire.len, request, attribute.payload)) {
       return {E2BIG, "more input than one request may carry, at attribute", wire.attr_id};

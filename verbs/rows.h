@@ -15,6 +15,7 @@ constexpr Param Handle(uint16_t id, const char* name = "") { return Attr(Kind::k
 constexpr Param Fd(uint16_t id, const char* name = "") { return Attr(Kind::kFd, id, name); }
 constexpr Param Out(uint16_t id) { return Attr(Kind::kOut, id, ""); }
 constexpr Param New(uint16_t id) { return Attr(Kind::kNew, id, ""); }
+constexpr Param Buffer(uint16_t id) { return In(id).As(Role::kBuffer); }
 
 inline constexpr Param kPayloadIn = In(UVERBS_ATTR_UHW_IN).ZeroIfAbsent(0);
 inline constexpr Param kPayloadOut = Out(UVERBS_ATTR_UHW_OUT);

@@ -51,15 +51,18 @@ class Name {
 };
 
 enum class Kind : uint8_t {
-  kIn,      // bytes that the kernel reads: inline up to 8, else behind a pointer
-  kHandle,  // an existing object
-  kFd,      // one of the caller's fds
-  kOut,     // a buffer that the kernel writes
-  kNew,     // a handle or fd that the kernel writes into the attribute itself
-  kMember,  // no attribute: some bytes of a kIn
+  kIn,         // bytes that the kernel reads: inline up to 8, else behind a pointer
+  kHandle,     // an existing object
+  kFd,         // one of the caller's fds
+  kOut,        // a buffer that the kernel writes
+  kNew,        // a handle or fd that the kernel writes into the attribute itself
+  kNewHandle,  // the same, known to be no fd, so that the broker can run the command
+  kMember,     // no attribute: some bytes of a kIn
 };
 
-constexpr bool IsOutput(Kind kind) { return kind == Kind::kOut || kind == Kind::kNew; }
+constexpr bool IsOutput(Kind kind) {
+  return kind == Kind::kOut || kind == Kind::kNew || kind == Kind::kNewHandle;
+}
 
 // What a parameter means, whichever command and form carries it.
 enum class Role : uint8_t {
@@ -71,11 +74,14 @@ enum class Role : uint8_t {
   kIova,  // the address by which the NIC knows a region's start
   kLength,
   kDmabufFd,
+  kBuffer,  // a BufferDescriptor
+  kQueue,   // the address of memory that the driver pins for a queue
   kQpType,
   kSrqType,
   kDriverQp,  // if not zero, the QP is of the vendor's own type, whatever kQpType says
   kQkey,
   kPkeyIndex,
+  kServiceLevel,
   kPath,  // an ib_uverbs_qp_dest or an ib_uverbs_ah_attr, as its Format says
   kGroupGid,
   kGroupLid,
@@ -83,7 +89,7 @@ enum class Role : uint8_t {
   kWorkCount,  // work requests and scatter entries that a post carries
   kUsesRaw,    // if not zero, the command needs Feature::kRawPacket
   kUsesDevx,   // if not zero, the command needs Feature::kDevx
-  kHarmless,   // if equal to Param::bits, the command does not need its row's feature
+  kInbox,      // a command to mlx5's firmware; see firmware.h
   kResponse,   // rdma_cm: the address of the response
   kSource,
   kDestination,
@@ -104,7 +110,8 @@ enum class Format : uint8_t {
   kGid,
   kSockaddr,
   kQpDest,
-  kAhAttr
+  kAhAttr,
+  kInbox
 };
 
 struct Param {
@@ -151,7 +158,7 @@ struct Param {
   }
 };
 
-// What the ledger counts. No command creates kPinnedBytes as such: regions do.
+// What the ledger counts. Regions add to kPinnedBytes, and a DEVX UMEM adds to nothing else.
 enum class Resource : uint8_t {
   kNone,
   kContext,
@@ -165,7 +172,15 @@ enum class Resource : uint8_t {
   kCount
 };
 
-enum class Feature : uint8_t { kNone, kRawPacket, kFlowSteering, kDevx, kMemoryWindow, kXrc };
+enum class Feature : uint8_t {
+  kNone,
+  kRawPacket,
+  kFlowSteering,
+  kDevx,
+  kUnvettedDevx,
+  kMemoryWindow,
+  kXrc
+};
 
 enum class Executor : uint8_t {
   kCaller,  // from the sealed window
@@ -200,6 +215,8 @@ struct Command {
   Feature feature = Feature::kNone;
   Resource creates = Resource::kNone;
   Resource destroys = Resource::kNone;
+  bool is_destroy = false;
+  bool seals_payload_out = false;  // see layout.h
 
   // Legacy and rdma_cm commands: the sizes of the core structs, and whether a vendor's payload
   // follows them in a write().
@@ -229,6 +246,12 @@ struct Command {
   [[nodiscard]] constexpr Command Destroys(Resource resource = Resource::kNone) const {
     Command command = InBroker();
     command.destroys = resource;
+    command.is_destroy = true;
+    return command;
+  }
+  [[nodiscard]] constexpr Command SealingPayloadOut() const {
+    Command command = *this;
+    command.seals_payload_out = true;
     return command;
   }
   [[nodiscard]] constexpr Command WithPayload() const {
@@ -245,6 +268,17 @@ struct Extension {
   List<Param, 4> params;
 };
 
+// Where a vendor's library makes address handles by itself, with no command.
+enum class OwnHandles : uint8_t { kNever, kOnInfiniBand, kAlways };
+
+// Where each creation's payload has the address of memory that the driver pins. Most pin some of it
+// without write access, which would succeed on the sealed window.
+struct QueueOffsets {
+  List<uint8_t, 3> cq{};
+  List<uint8_t, 3> qp{};  // and work queues
+  List<uint8_t, 3> srq{};
+};
+
 // A driver whose source has been read for what the broker relies on: that the payloads of the
 // commands which the broker runs hold no address and no fd. Other drivers' nodes are not opened.
 struct Vendor {
@@ -252,6 +286,9 @@ struct Vendor {
   uint8_t driver = kAnyDriver;
   bool shared_doorbell = false;  // any process may ring an empty post_send for another
   bool live_psns = false;        // query_qp gives a connected QP's next sequence numbers
+  OwnHandles own_address_handles = OwnHandles::kNever;
+  bool writes_read_only_pages = false;  // the NIC writes to a queue that is pinned for reading
+  QueueOffsets queues{};
 };
 
 }  // namespace rdmashim::verbs

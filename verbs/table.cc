@@ -50,6 +50,13 @@ static_assert(std::ranges::all_of(kCommands,
                                   }),
               "the broker must not hand the kernel an fd number that the program chose");
 
+static_assert(std::ranges::none_of(kCommands,
+                                   [](const Command& command) {
+                                     return command.seals_payload_out &&
+                                            command.executor == Executor::kBroker;
+                                   }),
+              "only the window has a boundary to straddle");
+
 static_assert(std::ranges::all_of(vendor::kExtensions,
                                   [](const Extension& extension) {
                                     const auto* row = std::ranges::find(

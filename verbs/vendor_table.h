@@ -1,5 +1,5 @@
 // What each vendor adds to uverbs. Checked against drivers/infiniband/{hw,sw} of Linux 6.12 and the
-// providers of rdma-core 65. Only rxe has been run; see docs/devices.md.
+// providers of rdma-core 65. ionic is from a later kernel. docs/devices.md says what has been run.
 //
 // Vendors' ids all start at kVendor and so collide, which is why the driver is part of the key. The
 // kernel rejects a header that names another device's driver. Ids are given as numbers, in the
@@ -9,12 +9,17 @@
 #include <rdma/mlx5-abi.h>
 
 #include "verbs/rows.h"
+#include "verbs/vendor_ids.h"
 
 namespace rdmashim::verbs {
 namespace vendor {
 
 inline constexpr auto kVendors = std::to_array<Vendor>({
-    {.name = "mlx5", .driver = RDMA_DRIVER_MLX5, .live_psns = true},
+    {.name = "mlx5",
+     .driver = RDMA_DRIVER_MLX5,
+     .live_psns = true,
+     .own_address_handles = OwnHandles::kOnInfiniBand,
+     .queues = {{0, 8}, {0, 8}, {0, 8}}},
     {.name = "efa", .driver = RDMA_DRIVER_EFA},
     // irdma has no methods of its own. Its queue memory goes through reg_mr.
     {.name = "irdma", .driver = RDMA_DRIVER_I40IW},
@@ -22,35 +27,33 @@ inline constexpr auto kVendors = std::to_array<Vendor>({
     {.name = "rxe", .driver = RDMA_DRIVER_RXE, .shared_doorbell = true, .live_psns = true},
     // siw reads short payloads from the memory of whichever process rings.
     {.name = "siw", .driver = RDMA_DRIVER_SIW},
+    // These have no methods of their own.
+    {.name = "ionic", .driver = kDriverIonic, .queues = {{0, 16}, {0, 16}, {0}}},
+    {.name = "mana", .driver = kDriverMana},  // it pins every queue for writing
+    {.name = "erdma",
+     .driver = RDMA_DRIVER_ERDMA,
+     .writes_read_only_pages = true,
+     .queues = {{0, 8}, {0, 8}}},
+    {.name = "hns",
+     .driver = RDMA_DRIVER_HNS,
+     .writes_read_only_pages = true,
+     .queues = {{0, 8}, {0, 8, 24}, {0, 8, 16}}},
+    {.name = "qedr", .driver = RDMA_DRIVER_QEDR, .queues = {{0}, {8, 24}, {0, 8}}},
+    {.name = "mlx4",
+     .driver = RDMA_DRIVER_MLX4,
+     .own_address_handles = OwnHandles::kAlways,
+     .writes_read_only_pages = true,
+     .queues = {{0, 8}, {0, 8}, {0, 8}}},
 });
-
-constexpr uint16_t V(uint16_t index) { return kVendor + index; }
-
-// enum mlx5_ib_objects
-inline constexpr uint16_t kMlx5Devx = V(0);
-inline constexpr uint16_t kMlx5DevxObj = V(1);
-inline constexpr uint16_t kMlx5DevxUmem = V(2);
-inline constexpr uint16_t kMlx5FlowMatcher = V(3);
-inline constexpr uint16_t kMlx5AsyncCmdFd = V(4);
-inline constexpr uint16_t kMlx5AsyncEventFd = V(5);
-inline constexpr uint16_t kMlx5Var = V(6);
-inline constexpr uint16_t kMlx5Pp = V(7);
-inline constexpr uint16_t kMlx5Uar = V(8);
-inline constexpr uint16_t kMlx5SteeringAnchor = V(9);
-
-// MLX5_CMD_OP_QUERY_HCA_CAP (0x100), as its big-endian bytes read here.
-inline constexpr uint32_t kMlx5QueryHcaCap = 0x0001;
-
-// enum bnxt_re_objects
-inline constexpr uint16_t kBnxtAllocPage = V(0);
-inline constexpr uint16_t kBnxtNotifyDrv = V(1);
-inline constexpr uint16_t kBnxtToggleMem = V(2);
 
 constexpr Command Mlx5(const char* name, uint16_t object, uint16_t method, Params params) {
   return Method(name, object, method, params, RDMA_DRIVER_MLX5);
 }
 constexpr Command Devx(const char* name, uint16_t object, uint16_t method, Params params) {
   return Mlx5(name, object, method, params).Uses(Feature::kDevx);
+}
+constexpr Command Unvetted(const char* name, uint16_t object, uint16_t method, Params params) {
+  return Mlx5(name, object, method, params).Uses(Feature::kUnvettedDevx);
 }
 constexpr Command Steering(const char* name, uint16_t object, uint16_t method, Params params) {
   return Mlx5(name, object, method, params).Uses(Feature::kFlowSteering);
@@ -60,6 +63,9 @@ constexpr Command Bnxt(const char* name, uint16_t object, uint16_t method, Param
 }
 
 inline constexpr Params kOneHandle = {Handle(V(0), "handle")};
+inline constexpr Param kTarget = Handle(V(0), "handle").As(Role::kHandle);
+
+constexpr Param InboxAt(uint16_t id) { return In(id, "inbox").As(Role::kInbox, Format::kInbox); }
 
 inline constexpr auto kCommands = std::to_array<Command>({
     // mlx5: what ordinary programs use.
@@ -74,35 +80,42 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Mlx5("MLX5_DM_QUERY", UVERBS_OBJECT_DM, V(1),
          {Handle(V(0), "handle"), Out(V(1)), Out(V(2)), Out(V(3))}),
 
-    // mlx5: DEVX, which passes firmware commands through. The kernel answers the capability query
-    // without a DEVX context too, and libmlx5 sends it at every open.
-    Devx(
-        "MLX5_DEVX_OTHER", kMlx5Devx, V(0),
-        {In(V(0)), Out(V(1)),
-         Member("opcode_be", 0, 2, V(0)).As(Role::kHarmless, Format::kHex).Bits(kMlx5QueryHcaCap)}),
+    // mlx5: DEVX, which passes firmware commands through. An inbox holds no address of the
+    // program's, so the broker can run those whose device, answer or result it must know.
+    Devx("MLX5_DEVX_OTHER", kMlx5Devx, V(0),
+         {InboxAt(V(0)), Out(V(1)), Member("opcode_be", 0, 2, V(0)).Shown(Format::kHex)})
+        .InBroker(),
     Devx("MLX5_DEVX_QUERY_UAR", kMlx5Devx, V(1), {In(V(0), "user_idx"), Out(V(1))}),
     Devx("MLX5_DEVX_QUERY_EQN", kMlx5Devx, V(2), {In(V(0), "user_vec"), Out(V(1))}),
     Devx("MLX5_DEVX_SUBSCRIBE_EVENT", kMlx5Devx, V(3),
          {Fd(V(0), "fd"), Handle(V(1), "handle"), In(V(2)), In(V(3)), In(V(4))}),
-    Devx("MLX5_DEVX_OBJ_CREATE", kMlx5DevxObj, V(0), {New(V(0)), In(V(1)), Out(V(2))}),
-    Devx("MLX5_DEVX_OBJ_DESTROY", kMlx5DevxObj, V(1), kOneHandle),
-    Devx("MLX5_DEVX_OBJ_MODIFY", kMlx5DevxObj, V(2), {Handle(V(0), "handle"), In(V(1)), Out(V(2))}),
-    Devx("MLX5_DEVX_OBJ_QUERY", kMlx5DevxObj, V(3), {Handle(V(0), "handle"), In(V(1)), Out(V(2))}),
+    Devx("MLX5_DEVX_OBJ_CREATE", kMlx5DevxObj, V(0),
+         {Attr(Kind::kNewHandle, V(0), ""), InboxAt(V(1)), Out(V(2))})
+        .InBroker(),
+    // A program may give back what it has, whatever the policy has since become.
+    Mlx5("MLX5_DEVX_OBJ_DESTROY", kMlx5DevxObj, V(1), {kTarget}).Destroys(),
+    Devx("MLX5_DEVX_OBJ_MODIFY", kMlx5DevxObj, V(2), {kTarget, InboxAt(V(1)), Out(V(2))})
+        .InBroker(),
+    Devx("MLX5_DEVX_OBJ_QUERY", kMlx5DevxObj, V(3),
+         {Handle(V(0), "handle"), InboxAt(V(1)), Out(V(2))}),
     Devx("MLX5_DEVX_OBJ_ASYNC_QUERY", kMlx5DevxObj, V(4),
-         {Handle(V(0), "handle"), In(V(1)), Fd(V(2), "fd"), In(V(3)), In(V(4))}),
+         {Handle(V(0), "handle"), InboxAt(V(1)), Fd(V(2), "fd"), In(V(3)), In(V(4))}),
+    // With the fd, the address is an offset in that dma-buf.
     Devx("MLX5_DEVX_UMEM_REG", kMlx5DevxUmem, V(0),
          {New(V(0)), In(V(1), "addr").As(Role::kStart, Format::kHex).ZeroIfAbsent(8),
           In(V(2), "len").As(Role::kLength).ZeroIfAbsent(8),
           In(V(3), "access").As(Role::kAccess, Format::kAccess).ZeroIfAbsent(4), Out(V(4)),
-          In(V(5)), Fd(V(6), "dmabuf_fd").As(Role::kDmabufFd)}),
-    Devx("MLX5_DEVX_UMEM_DEREG", kMlx5DevxUmem, V(1), kOneHandle),
+          In(V(5)), Fd(V(6), "dmabuf_fd").As(Role::kDmabufFd)})
+        .Creates(Resource::kPinnedBytes),
+    Mlx5("MLX5_DEVX_UMEM_DEREG", kMlx5DevxUmem, V(1), {kTarget}).Destroys(Resource::kPinnedBytes),
     Devx("MLX5_DEVX_ASYNC_CMD_FD_ALLOC", kMlx5AsyncCmdFd, V(0), {New(V(0))}),
     Devx("MLX5_DEVX_ASYNC_EVENT_FD_ALLOC", kMlx5AsyncEventFd, V(0), {New(V(0)), In(V(1), "flags")}),
-    Devx("MLX5_VAR_OBJ_ALLOC", kMlx5Var, V(0),
-         {New(V(0)), Out(V(1)), Out(V(2)), Out(V(3)), In(V(4), "flags")}),
-    Devx("MLX5_VAR_OBJ_DESTROY", kMlx5Var, V(1), kOneHandle),
-    Devx("MLX5_PP_OBJ_ALLOC", kMlx5Pp, V(0), {New(V(0)), In(V(1)), In(V(2), "flags"), Out(V(3))}),
-    Devx("MLX5_PP_OBJ_DESTROY", kMlx5Pp, V(1), kOneHandle),
+    Unvetted("MLX5_VAR_OBJ_ALLOC", kMlx5Var, V(0),
+             {New(V(0)), Out(V(1)), Out(V(2)), Out(V(3)), In(V(4), "flags")}),
+    Unvetted("MLX5_VAR_OBJ_DESTROY", kMlx5Var, V(1), kOneHandle),
+    Unvetted("MLX5_PP_OBJ_ALLOC", kMlx5Pp, V(0),
+             {New(V(0)), In(V(1)), In(V(2), "flags"), Out(V(3))}),
+    Unvetted("MLX5_PP_OBJ_DESTROY", kMlx5Pp, V(1), kOneHandle),
 
     // mlx5: flow steering. An array of handles is laid out like any other input.
     Steering("MLX5_CREATE_FLOW", UVERBS_OBJECT_FLOW, V(0),
@@ -143,6 +156,10 @@ inline constexpr Param kMlx5DcFlags = RDMASHIM_PAYLOAD(mlx5_ib_create_qp, flags)
                                           .As(Role::kDriverQp, Format::kHex)
                                           .Bits(MLX5_QP_FLAG_TYPE_DCT | MLX5_QP_FLAG_TYPE_DCI);
 
+// In struct efa_ibv_create_qp.
+inline constexpr Param kEfaServiceLevel =
+    Member("uhw.sl", 18, 1, UVERBS_ATTR_UHW_IN).As(Role::kServiceLevel);
+
 inline constexpr auto kExtensions = std::to_array<Extension>({
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT),
@@ -152,10 +169,10 @@ inline constexpr auto kExtensions = std::to_array<Extension>({
     // Where a method has the two payload attributes, a vendor's own begin after them.
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE),
-     {In(V(2), "uar_index"), In(V(3))}},
+     {In(V(2), "uar_index"), Buffer(V(3))}},
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE),
-     {In(V(2)), kMlx5DcFlags}},
+     {Buffer(V(2)), kMlx5DcFlags}},
     {RDMA_DRIVER_MLX5, LegacyKey(IB_USER_VERBS_CMD_CREATE_QP), {kMlx5DcFlags}},
     {RDMA_DRIVER_MLX5,
      LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP),
@@ -166,6 +183,12 @@ inline constexpr auto kExtensions = std::to_array<Extension>({
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_DM, UVERBS_METHOD_DM_ALLOC),
      {Out(V(0)), Out(V(1)), In(V(2), "type")}},
+    {RDMA_DRIVER_EFA, MethodKey(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE), {kEfaServiceLevel}},
+    {RDMA_DRIVER_EFA, LegacyKey(IB_USER_VERBS_CMD_CREATE_QP), {kEfaServiceLevel}},
+    {RDMA_DRIVER_EFA,
+     LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP),
+     {kEfaServiceLevel}},
+    {RDMA_DRIVER_EFA, MethodKey(kObjectCompCntr, 0), {Buffer(V(0)), Buffer(V(1))}},
 });
 
 }  // namespace vendor

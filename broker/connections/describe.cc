@@ -46,7 +46,7 @@ const QpDescriber::LocalEnd& QpDescriber::LocalEndOf(const verbs::Path& path) {
 audit::Connection QpDescriber::Describe(const Qp& qp) {
   audit::Connection connection = ConnectionOf(*qp.owner, qp.since);
   connection.device = device_.name;
-  connection.qp = qp.number;
+  connection.qp = qp.firmware_number ? qp.firmware_number : qp.number;
   for (const policy::Word& word : policy::kQpTypeWords) {
     if (word.value == qp.type) connection.type = word.name.view();
   }

@@ -1,5 +1,8 @@
 #include "broker/connections/qp.h"
 
+#include "host/port.h"
+#include "policy/rules.h"
+
 namespace rdmashim::broker {
 
 bool IsModifyQp(const verbs::Request& request) {
@@ -31,11 +34,44 @@ void Qp::Modify(const verbs::Request& request, bool rights_were_proposed) {
     settings.alternate_pkey_index = command.alt_pkey_index;
   }
   if (has(verbs::kQpDestQpn)) {
-    settings.types = (has(verbs::kQpMinRnrTimer) ? policy::kRc : policy::kUc) | policy::kXrc;
+    if (!type_is_certain)
+      settings.types = (has(verbs::kQpMinRnrTimer) ? policy::kRc : policy::kUc) | policy::kXrc;
     peer_qp = command.dest_qp_num;
   }
   if (has(verbs::kQpSqPsn)) first.sent = command.sq_psn & verbs::kPsnMask;
   if (has(verbs::kQpRqPsn)) first.received = command.rq_psn & verbs::kPsnMask;
+}
+
+void Qp::Modify(const verbs::Inbox& inbox, const host::RdmaDevice& device) {
+  state = inbox.state.value_or(state);
+  if (state == verbs::QpState::kReset) {
+    settings = {.types = settings.types};
+    latest.reset();
+  }
+  settings.access |= inbox.access;
+  bool is_primary = true;
+  for (const verbs::FirmwarePath& path : inbox.paths) {
+    if (path.pkey_index)
+      (is_primary ? settings.pkey_index : settings.alternate_pkey_index) = path.pkey_index;
+    if (path.has_destination) {
+      (is_primary ? settings.path : settings.alternate_path) =
+          path.On(host::Port(device, std::max<unsigned>(path.port, 1)).IsInfiniBand());
+    }
+    if (is_primary && path.NamesPeer()) {
+      if (!type_is_certain) settings.types = policy::kRc | policy::kUc | policy::kXrc;
+      peer_qp = inbox.peer_qp;
+    }
+    is_primary = false;
+  }
+  if (inbox.qp_type) {
+    type = policy::TypeOfQp(*inbox.qp_type);
+    settings.types = type;
+    type_is_certain = true;
+  } else if (inbox.state == verbs::QpState::kRtr) {
+    first.received = inbox.next_receive_psn;
+  } else if (inbox.next_send_psn != 0) {
+    first.sent = inbox.next_send_psn;
+  }
 }
 
 }  // namespace rdmashim::broker

@@ -7,8 +7,10 @@
 
 #include "absl/time/time.h"
 #include "audit/auditor.h"
+#include "host/rdma_devices.h"
 #include "policy/words.h"
 #include "verbs/address.h"
+#include "verbs/firmware.h"
 #include "verbs/request.h"
 
 namespace rdmashim::broker {
@@ -44,13 +46,15 @@ struct QpSettings {
 struct Qp {
   // Takes in a modify_qp, as if it had succeeded.
   void Modify(const verbs::Request& request, bool rights_were_proposed);
+  // The same for a DEVX command, or for what firmware says of the QP.
+  void Modify(const verbs::Inbox& inbox, const host::RdmaDevice& device);
 
   // Whether it may carry packets.
   [[nodiscard]] bool IsLive() const {
     return state >= verbs::QpState::kRtr && state != verbs::QpState::kError;
   }
   [[nodiscard]] bool HasConnectedType() const {
-    return settings.types != policy::kUnconnectedTypes;
+    return (settings.types & policy::kUnconnectedTypes) == 0;
   }
   [[nodiscard]] bool IsConnected() const { return IsLive() && HasConnectedType() && settings.path; }
 
@@ -59,8 +63,11 @@ struct Qp {
   verbs::QpState state = verbs::QpState::kReset;  // as last commanded; it may have failed since
   QpSettings settings{};
   std::optional<uint32_t> peer_qp{};
+  // Once DEVX has made or changed it. Only firmware then knows its state, under this number.
+  std::optional<uint32_t> firmware_number{};
+  bool type_is_certain = false;
 
-  // On the shim's word.
+  // On the shim's word, unless DEVX made it.
   std::optional<uint32_t> number{};
   uint32_t type = 0;
 

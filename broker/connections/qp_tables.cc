@@ -27,7 +27,8 @@ void QpTable::Put(uint32_t handle, Qp qp, const char* reason) {
   const auto [found, fresh] = qps_.try_emplace(handle);
   if (fresh) ++total_;
   Qp& known = found->second;
-  if (!qp.number) std::tie(qp.number, qp.type) = std::tie(known.number, known.type);
+  if (!qp.number && !qp.type_is_certain)
+    std::tie(qp.number, qp.type) = std::tie(known.number, known.type);
   const bool same =
       known.IsConnected() && qp.IsConnected() && known.settings.path == qp.settings.path;
   if (!same) End(known, reason);
@@ -55,7 +56,8 @@ void QpTable::NoteNew(uint32_t handle, const Qp& made) {
   const auto [found, fresh] = qps_.try_emplace(handle, made);
   if (fresh) ++total_;
   Qp& known = found->second;
-  if (!known.IsLive()) std::tie(known.number, known.type) = std::tie(made.number, made.type);
+  if (!known.IsLive() && !known.type_is_certain)
+    std::tie(known.number, known.type) = std::tie(made.number, made.type);
 }
 
 absl::Duration QpTable::NoteSeen(uint32_t handle, SequenceNumbers numbers, absl::Time now) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <shared_mutex>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -31,6 +32,9 @@ class QpTable {
 
   // Held from before a QP is changed in the kernel until its entry says so.
   KeyedMutex& handles() { return handles_; }
+  // Held by a DEVX destroy, and shared by a creation, until the result has been noted. Otherwise a
+  // handle could come to mean another object in between.
+  std::shared_mutex& devx_handles() { return devx_handles_; }
 
   std::optional<Qp> Find(uint32_t handle);
   std::vector<std::pair<uint32_t, Qp>> All();
@@ -54,6 +58,7 @@ class QpTable {
   const verbs::Vendor& vendor_;
   std::atomic<size_t>& total_;
   KeyedMutex handles_;
+  std::shared_mutex devx_handles_;
 
   std::mutex mutex_;
   std::map<uint32_t, Qp> qps_;

@@ -24,6 +24,7 @@ constexpr auto kBudget = std::chrono::seconds(2);
 constexpr absl::Duration kStalledAfter = absl::Seconds(5);
 
 struct Sampled {
+  Result Ask(const Uverbs& file, ib_uverbs_query_qp_resp& answer) const;
   void Query(const ContextFiles& files);
   void Conclude(audit::Connection& connection) const;
 
@@ -31,6 +32,7 @@ struct Sampled {
   uint32_t handle;
   SequenceNumbers first;
   bool has_rates;
+  std::optional<uint32_t> firmware_number;
 
   std::optional<verbs::QpState> state{};
   bool gone = false;
@@ -41,11 +43,20 @@ struct Sampled {
   uint64_t received = 0;
 };
 
+Result Sampled::Ask(const Uverbs& file, ib_uverbs_query_qp_resp& answer) const {
+  if (!firmware_number) return file.QueryQp(handle, answer);
+  verbs::Inbox found;
+  const Result result = file.QueryFirmwareQp(handle, *firmware_number, found);
+  answer.qp_state = static_cast<uint8_t>(found.state.value_or(verbs::QpState::kReset));
+  answer.sq_psn = found.next_send_psn;
+  answer.rq_psn = found.next_receive_psn;
+  return result;
+}
+
 void Sampled::Query(const ContextFiles& files) {
   const SharedFd fd = files.Of(table->channel());
   ib_uverbs_query_qp_resp answer{};
-  const Result result =
-      fd ? Uverbs{fd->get(), table->vendor().driver}.QueryQp(handle, answer) : -EBADF;
+  const Result result = fd ? Ask({fd->get(), table->vendor().driver}, answer) : -EBADF;
   if (result != 0) {
     gone = result == -EINVAL || HasGone(table->channel(), 0);
     return;
@@ -117,7 +128,8 @@ std::vector<audit::Connection> SampleConnections(
     for (const auto& [handle, qp] : table->All()) {
       connections.push_back(describer.Describe(qp));
       const bool has_peer = !connections.back().peer.empty();
-      samples.push_back({table.get(), handle, qp.first, has_peer && table->vendor().live_psns});
+      samples.push_back({table.get(), handle, qp.first, has_peer && table->vendor().live_psns,
+                         qp.firmware_number});
     }
   }
   const int64_t steps = std::max<int64_t>(interval / absl::FromChrono(kStep), 1);

@@ -74,6 +74,19 @@ std::vector<LiveContext> Contexts::All() {
   return all;
 }
 
+DevxObjects* Contexts::DevxOf(const Uverbs& file) {
+  const auto found =
+      std::ranges::find(files_, file.fd, [](const File& one) { return one.fd->get(); });
+  const bool known = found != files_.end() && FindContext(*found) && found->context != nullptr;
+  return known ? &found->context->devx : nullptr;
+}
+
+uint64_t Contexts::DevxUsed(verbs::Resource resource) const {
+  uint64_t used = 0;
+  for (const Context& context : contexts_) used += context.devx.Used(resource);
+  return used;
+}
+
 bool Contexts::FindAllContexts() {
   return std::ranges::all_of(files_, [this](File& file) { return FindContext(file); });
 }

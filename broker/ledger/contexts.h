@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/unique_fd.h"
+#include "broker/ledger/devx_objects.h"
 #include "broker/ledger/uverbs.h"
 
 namespace rdmashim::broker {
@@ -54,9 +55,14 @@ class Contexts {
   SharedFd ChannelOf(const SharedFd& fd);
   std::vector<LiveContext> All();
 
+  // Null if the file is not watched, or has no context.
+  DevxObjects* DevxOf(const Uverbs& file);
+  [[nodiscard]] uint64_t DevxUsed(verbs::Resource resource) const;
+
  private:
   struct Context {
     SharedFd channel;
+    DevxObjects devx{};
     std::function<void()> refund{};
   };
   struct File {

@@ -21,6 +21,8 @@ class Given {
 
   // An XRC target QP that is opened by its number outlives the handle that connected it.
   std::atomic<bool> opened_qp = false;
+  // No command that DEVX takes stops a DC target.
+  std::atomic<bool> made_dct = false;
 
  private:
   static uint64_t BitsOf(const policy::Need& need) {

@@ -8,7 +8,6 @@ namespace rdmashim::broker {
 namespace {
 
 using verbs::Resource;
-using verbs::Role;
 
 // The kernel's object type for each resource that it lists.
 constexpr auto kObjects = std::to_array<std::pair<Resource, uint16_t>>({
@@ -39,23 +38,6 @@ bool AddRegions(const Uverbs& file, std::vector<Extent>& extents) {
 
 }  // namespace
 
-Cost::Cost(const verbs::Request& request)
-    : object(request.command->creates),
-      replaces(request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_REREG_MR))) {
-  if (object != Resource::kMr && !replaces) return;
-  const bool on_demand = (request.Number(Role::kAccess).value_or(0) & verbs::kAccessOnDemand) != 0;
-  const std::optional<uint64_t> start = request.Number(Role::kStart);
-  const bool pinned = (start || request.Read(Role::kDmabufFd)) && !on_demand;
-  // Without a new range, no driver turns an on-demand or dma-buf region into a pinned one.
-  if (const std::optional<uint64_t> length = request.Number(Role::kLength)) {
-    const uint64_t iova = request.Number(Role::kIova).value_or(0);
-    // After reg_mr the kernel's core sets the address. Elsewhere a driver may report another.
-    const bool exact = request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_REG_MR));
-    region = pinned ? Region{{*length, start.value_or(iova)}, true}
-                    : Region{{*length, exact ? iova : Region::kAnyIova}};
-  }
-}
-
 Ledger::Ledger(const policy::Layers& layers, bool count_all)
     : contexts_([this](const Uverbs& file) { return PrepareRefund(file); }) {
   CountAlso(layers, count_all);
@@ -82,8 +64,8 @@ bool Ledger::CatchUp() {
 }
 
 bool Ledger::Counts(const Cost& cost) const {
-  return Counts(cost.object) || (cost.replaces && Counts(Resource::kMr)) ||
-         ((cost.region || cost.replaces) && Counts(Resource::kPinnedBytes));
+  return Counts(cost.object) || cost.replaces || cost.umem_bytes != 0 ||
+         (cost.region && Counts(Resource::kPinnedBytes));
 }
 
 void Ledger::Watch(const SharedFd& fd, uint32_t driver) {
@@ -114,13 +96,15 @@ std::vector<LiveContext> Ledger::AllContexts() {
 }
 
 uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
-  return resource == Resource::kPinnedBytes ? regions_.BytesWith(*cost.region)
-                                            : objects_[Index(resource)] + 1;
+  if (resource != Resource::kPinnedBytes)
+    return objects_[Index(resource)] + DevxLevel(resource) + 1;
+  const uint64_t regions = cost.region ? regions_.BytesWith(*cost.region) : regions_.bytes();
+  return std::max(regions, regions + DevxLevel(resource) + cost.umem_bytes);  // it may be saturated
 }
 
 std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
                                          const policy::Layers& layers, bool exact) {
-  const bool pins = cost.region && Counts(Resource::kPinnedBytes);
+  const bool pins = (cost.region || cost.umem_bytes != 0) && Counts(Resource::kPinnedBytes);
   std::vector<policy::Need> levels;
   if (Counts(cost.object)) {
     levels.push_back({.key = policy::LimitOf(cost.object)});
@@ -149,14 +133,51 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
 
   if (Counts(cost.object)) ++objects_[Index(cost.object)];
   if (cost.object == Resource::kContext) contexts_.ExpectContext();
-  if (pins) regions_.Add(*cost.region);
+  if (pins && cost.region) regions_.Add(*cost.region);
   if (cost.replaces) stale_.set();
+  unsettled_bytes_ = std::min(unsettled_bytes_ + cost.umem_bytes, uint64_t{1} << 62);
+  largest_unsettled_ = std::max(largest_unsettled_, cost.umem_bytes);
+  AddInFlight(call, cost);
+  return levels;
+}
+
+bool Ledger::KeepsPagesReadOnly(const Cost& cost, Notification call) {
+  if (!cost.read_only && !cost.widens && cost.object != Resource::kContext) return true;
+  const std::lock_guard lock(mutex_);
+  const auto under_way = [this](bool Cost::*kind) {
+    const auto is = [kind](const PendingCharge& charge) { return charge.cost.*kind; };
+    if (std::ranges::any_of(in_flight_, is)) ForgetGoneThreads();
+    return std::ranges::any_of(in_flight_, is);
+  };
+  if (cost.object == Resource::kContext) {
+    // A program that begins afresh is not held to what an earlier one did.
+    may_have_read_only_ = may_have_read_only_ && (under_way(&Cost::read_only) || !HasNoRegion());
+    return true;
+  }
+  if (cost.widens ? may_have_read_only_ : under_way(&Cost::widens)) return false;
+  may_have_read_only_ |= cost.read_only;
+  AddInFlight(call, {.read_only = cost.read_only, .widens = cost.widens});
+  return true;
+}
+
+bool Ledger::HasNoRegion() {
+  contexts_.Reap();
+  const std::optional<std::vector<Uverbs>> files = contexts_.Files();
+  // One that is being remade is off the lists.
+  return files &&
+         std::ranges::none_of(in_flight_,
+                              [](const PendingCharge& charge) { return charge.cost.replaces; }) &&
+         std::ranges::all_of(*files, [](const Uverbs& file) {
+           return file.List(UVERBS_OBJECT_MR) == std::vector<uint32_t>();
+         });
+}
+
+void Ledger::AddInFlight(Notification call, const Cost& cost) {
   if (in_flight_.size() > prune_charges_at_) {
     ForgetGoneThreads();
     prune_charges_at_ = 2 * in_flight_.size() + 64;
   }
   in_flight_.push_back({call, cost});
-  return levels;
 }
 
 void Ledger::EndEarlierCalls(Notification call) {
@@ -182,6 +203,8 @@ void Ledger::MarkStale() {
 
 Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
                       const std::function<Result()>& destroy) {
+  if (resource == Resource::kPinnedBytes)
+    return RefundUmem(file, static_cast<uint32_t>(handle), destroy);
   const bool unpins = resource == Resource::kMr && Counts(Resource::kPinnedBytes);
   if (!Counts(resource) && !unpins) return destroy();
 
@@ -209,7 +232,7 @@ Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
 uint64_t Ledger::Used(Resource resource) {
   const std::lock_guard lock(mutex_);
   Recount(resource);
-  return resource == Resource::kPinnedBytes ? regions_.bytes() : objects_[Index(resource)];
+  return LevelWith({}, resource) - (resource == Resource::kPinnedBytes ? 0 : 1);
 }
 
 uint64_t Ledger::InFlight(Resource resource) const {
@@ -244,6 +267,7 @@ void Ledger::Recount(Resource resource) {
   // otherwise be counted neither there nor in flight.
   ForgetGoneThreads();
   contexts_.Reap();
+  if (resource == Resource::kPinnedBytes) FindUmems();
   const bool regions = resource == Resource::kMr || resource == Resource::kPinnedBytes;
   if (regions && std::ranges::any_of(in_flight_, [](const PendingCharge& charge) {
         return charge.cost.replaces;

@@ -18,20 +18,12 @@
 
 #include "base/keyed_mutex.h"
 #include "broker/ledger/contexts.h"
+#include "broker/ledger/cost.h"
 #include "broker/ledger/notification.h"
 #include "broker/ledger/regions.h"
 #include "policy/layers.h"
 
 namespace rdmashim::broker {
-
-// What a request may add.
-struct Cost {
-  explicit Cost(const verbs::Request& request);
-
-  verbs::Resource object;
-  std::optional<Region> region;
-  bool replaces = false;  // it remakes an existing region, which is off the lists meanwhile
-};
 
 // Thread-safe.
 class Ledger {
@@ -62,6 +54,11 @@ class Ledger {
   std::vector<policy::Need> Charge(const Cost& cost, Notification call,
                                    const policy::Layers& layers, bool exact);
 
+  // Some drivers' rereg_mr lets the NIC write to pages that were pinned for reading, such as the
+  // sealed window's. A request shows neither the old rights nor for certain which region it means,
+  // so this returns false if any region may be read-only. It stays in flight as a charge does.
+  bool KeepsPagesReadOnly(const Cost& cost, Notification call);
+
   // The thread has made this call, so its earlier ones are over.
   void EndEarlierCalls(Notification call);
   void End(Notification call);
@@ -73,6 +70,15 @@ class Ledger {
   // Runs a destroy, and refunds it if it succeeds.
   Result Refund(verbs::Resource resource, Uverbs file, uint64_t handle,
                 const std::function<Result()>& destroy);
+
+  // The broker has made a DEVX object under the charge of `call`, or has destroyed one. The caller
+  // sees to it that the handle means that object until this returns.
+  void AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resource, Notification call);
+  void RemoveDevxObject(Uverbs file, uint32_t handle);
+  // Finds the UMEMs that the commands which have ended have made.
+  void SettleUmems();
+  // The part of `Used` that DEVX has made. That is kept with or without a limit.
+  uint64_t DevxUsed(verbs::Resource resource);
 
   // Recounts first.
   uint64_t Used(verbs::Resource resource);
@@ -86,9 +92,15 @@ class Ledger {
     Cost cost;
   };
 
+  Result RefundUmem(Uverbs file, uint32_t handle, const std::function<Result()>& destroy);
+
   // These need the mutex.
   [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const;
   [[nodiscard]] uint64_t InFlight(verbs::Resource resource) const;
+  [[nodiscard]] uint64_t DevxLevel(verbs::Resource resource) const;
+  void AddInFlight(Notification call, const Cost& cost);
+  void FindUmems();
+  bool HasNoRegion();
   std::function<void()> PrepareRefund(const Uverbs& file);
   void ForgetGoneThreads();
   void Recount(verbs::Resource resource);
@@ -109,6 +121,12 @@ class Ledger {
   std::bitset<kResources> behind_;  // counted only since a change, and not recounted since
   std::vector<PendingCharge> in_flight_;
   size_t prune_charges_at_ = 0;
+  bool may_have_read_only_ = false;
+
+  // A UMEM is made in the caller, so its handle is found later. Until then it is charged here.
+  std::atomic<uint64_t> unsettled_bytes_ = 0;
+  uint64_t largest_unsettled_ = 0;
+  size_t umem_destroys_ = 0;  // under way
 };
 
 // What some files hold at this moment, for the resources that no ledger counts. The kernel does not

@@ -10,6 +10,7 @@
 #include "verbs/builder.h"
 #include "verbs/layout.h"
 #include "verbs/table.h"
+#include "verbs/vendor_ids.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -18,6 +19,16 @@ using verbs::Builder;
 
 Result Send(int fd, void* request) {
   return ioctl(fd, RDMA_VERBS_IOCTL, request) == 0 ? 0 : -errno;
+}
+
+template <typename Outbox>
+Result SendInbox(int fd, verbs::Key method, uint32_t handle, verbs::Bytes inbox, Outbox& outbox) {
+  using verbs::vendor::V;
+  return Send(fd, &Builder(method.driver, static_cast<uint16_t>(method.id >> 16),
+                           static_cast<uint16_t>(method.id))
+                       .Handle(V(0), handle)
+                       .In(V(1), inbox)
+                       .Out(V(2), outbox));
 }
 
 }  // namespace
@@ -47,8 +58,8 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, 
     if (!verbs::IsOutput(attribute.kind)) continue;
     ib_uverbs_attr& attr = tail[count++] = attribute.wire;
     attr.flags &= UVERBS_ATTR_F_MANDATORY;
-    attr.data = reinterpret_cast<uintptr_t>(output);
-    output += verbs::AlignPayload(attr.len);
+    attr.data = attribute.kind == verbs::Kind::kOut ? reinterpret_cast<uintptr_t>(output) : 0;
+    output += verbs::PackedBytes(attribute);
   }
 
   std::byte* const header = boundary - verbs::HeaderToBoundary(request);
@@ -57,6 +68,12 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, 
   written = 0;
   for (size_t i = 0; i < count; ++i) {
     if ((tail[i].flags & UVERBS_ATTR_F_VALID_OUTPUT) != 0) written |= 1U << i;
+  }
+  for (const verbs::Attribute& attribute : request.attributes) {
+    if (attribute.kind != verbs::Kind::kNewHandle) continue;
+    const uint16_t id = attribute.wire.attr_id;
+    verbs::Store(verbs::OutputOf(request, outputs, id),
+                 std::ranges::find(tail, tail + count, id, &ib_uverbs_attr::attr_id)->data);
   }
   return result;
 }
@@ -115,6 +132,20 @@ Result Uverbs::MoveQpToError(uint32_t handle) const {
   command.qp_state = static_cast<uint8_t>(verbs::QpState::kError);
   return Send(fd, &Builder::Legacy(driver, IB_USER_VERBS_CMD_MODIFY_QP)
                        .In(UVERBS_ATTR_CORE_IN, verbs::BytesOf(command)));
+}
+
+Result Uverbs::QueryFirmwareQp(uint32_t handle, uint32_t number, verbs::Inbox& found) const {
+  std::array<std::byte, verbs::kQpBoxBytes> outbox{};
+  const Result result = SendInbox(fd, verbs::vendor::kDevxQuery, handle,
+                                  verbs::InboxForQp(verbs::kQueryQp, number), outbox);
+  if (result == 0) found = verbs::Inbox::ParseQueriedQp(outbox);
+  return result;
+}
+
+Result Uverbs::MoveFirmwareQpToError(uint32_t handle, uint32_t number) const {
+  std::array<std::byte, 16> outbox{};
+  return SendInbox(fd, verbs::vendor::kDevxModify, handle,
+                   verbs::InboxForQp(verbs::kQpToError, number), outbox);
 }
 
 UniqueFd Uverbs::NewChannel() const {

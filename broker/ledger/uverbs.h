@@ -9,6 +9,7 @@
 #include "base/result.h"
 #include "base/unique_fd.h"
 #include "broker/ledger/regions.h"
+#include "verbs/firmware.h"
 #include "verbs/request.h"
 
 namespace rdmashim::broker {
@@ -38,6 +39,9 @@ struct Uverbs {
 
   Result QueryQp(uint32_t handle, ib_uverbs_query_qp_resp& answer) const;
   [[nodiscard]] Result MoveQpToError(uint32_t handle) const;
+  // The same by DEVX, for a QP whose state the kernel does not know.
+  Result QueryFirmwareQp(uint32_t handle, uint32_t number, verbs::Inbox& found) const;
+  [[nodiscard]] Result MoveFirmwareQpToError(uint32_t handle, uint32_t number) const;
 
   // A new completion channel. It polls as POLLERR once the context has gone, and does not keep the
   // context alive. Fails with EINVAL if the file has no context yet.

@@ -13,6 +13,7 @@
 #include "broker/core/passed_fds.h"
 #include "broker/stages/gpu_needs.h"
 #include "broker/stages/needs.h"
+#include "grant/other_nodes.h"
 #include "host/netlink.h"
 
 namespace rdmashim::broker {
@@ -59,10 +60,10 @@ policy::Needs RdmaNodeNeeds(const grant::RdmaNode& node, bool hidden) {
 Result NodeService::Open(const Call& call) const {
   const grant::Grant& grant = config_.grant;
   const dev_t number = call.operand;
-  if (grant.IsMissingFromSpec(number)) return config_.UnknownNodeError(number);
+  if (grant.IsMissingFromSpec(number)) return RefuseUnknown(call);
   const std::optional<grant::GpuNode> gpu = grant.FindGpuNode(number);
   const std::optional<grant::RdmaNode> rdma = gpu ? std::nullopt : grant.FindRdmaNode(number);
-  if (!gpu && !rdma) return config_.UnknownNodeError(number);
+  if (!gpu && !rdma) return RefuseUnknown(call);
 
   const bool hidden = gpu ? gpu->hidden : rdma->hidden;
   policy::Needs needs = gpu ? GpuNodeNeeds(*gpu) : RdmaNodeNeeds(*rdma, hidden);
@@ -77,6 +78,21 @@ Result NodeService::Open(const Call& call) const {
   };
   recorder_.Record(call, std::move(needs), verdict, describe, done.violation);
   return done.result;
+}
+
+// The broker opens no other node. If a key has shut this one, the program is told which.
+Result NodeService::RefuseUnknown(const Call& call) const {
+  for (const grant::OtherNode& other : grant::OtherNodes()) {
+    if (other.node.number != call.operand || !config_.layers().Refuses({.key = other.key}))
+      continue;
+    policy::Needs needs;
+    needs.Add({.key = other.key});
+    const policy::Verdict verdict = policy::Judge(config_.layers(), needs);
+    recorder_.Record(call, std::move(needs), verdict, [&] {
+      return Description{"open", {{"path", other.node.path}}};
+    });
+  }
+  return config_.UnknownNodeError(call.operand);
 }
 
 Executed NodeService::OpenRdma(const Call& call, const grant::RdmaNode& node) const {

@@ -33,6 +33,7 @@ class NodeService {
   [[nodiscard]] Result Adopt(const Call& call) const;
 
  private:
+  [[nodiscard]] Result RefuseUnknown(const Call& call) const;
   [[nodiscard]] Executed OpenRdma(const Call& call, const grant::RdmaNode& node) const;
   [[nodiscard]] Executed OpenGpu(const Call& call, const grant::GpuNode& node) const;
   Executed OpenPath(const Call& call, const std::string& path, int access, UniqueFd& fd) const;

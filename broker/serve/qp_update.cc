@@ -3,32 +3,56 @@
 #include "absl/time/clock.h"
 #include "broker/core/fd_limit.h"
 #include "broker/stages/path_needs.h"
+#include "verbs/layout.h"
+#include "verbs/vendor_ids.h"
 
 namespace rdmashim::broker {
+
+uint32_t NewDevxHandle(const verbs::Request& request, std::span<std::byte> outputs) {
+  return verbs::Load<uint32_t>(verbs::OutputOf(request, outputs, verbs::vendor::V(0)));
+}
 
 QpUpdate::QpUpdate(const DecodedRequest& decoded, bool rights_were_proposed, Session& session,
                    VerbsFile& file, QpTables& tables) {
   if (decoded.error) return;
   const verbs::Request& request = decoded.request;
-  const bool modifies = IsModifyQp(request);
-  if (!modifies && request.command->destroys != verbs::Resource::kQp) return;
+  const std::optional<verbs::Inbox> inbox = verbs::Inbox::Of(request);
+  const bool creates = request.Is(verbs::vendor::kDevxCreate);
+  const bool modifies = IsModifyQp(request) || (!creates && inbox && inbox->state);
+  const bool destroys_devx = request.Is(verbs::vendor::kDevxDestroy);
+  if (!creates && !modifies && !destroys_devx && request.command->destroys != verbs::Resource::kQp)
+    return;
   session.TakeNewQps(tables);
+  owner_ = session.owner();
   table_ = file.TableIn(tables);
   if (!table_) {
-    error_ = modifies ? errno : 0;
+    error_ = request.command->is_destroy ? 0 : errno;
     return;
   }
+  if (creates) {
+    creating_ = std::shared_lock(table_->devx_handles());
+    return;
+  }
+  if (destroys_devx) destroying_ = std::unique_lock(table_->devx_handles());
   handle_ = static_cast<uint32_t>(request.Number(verbs::Role::kHandle).value_or(0));
   same_qp_.emplace(table_->handles(), handle_);
-  if (!modifies) return;
-  modified_ = table_->Find(handle_).value_or(Qp{.owner = session.owner(), .since = absl::Now()});
+  if (modifies) Prepare(request, rights_were_proposed, inbox);
+}
+
+void QpUpdate::Prepare(const verbs::Request& request, bool rights_were_proposed,
+                       const std::optional<verbs::Inbox>& inbox) {
+  modified_ = table_->Find(handle_).value_or(Qp{.owner = owner_, .since = absl::Now()});
   const bool was_live = modified_->IsLive();
   const QpSettings before = modified_->settings;
-  modified_->Modify(request, rights_were_proposed);
-  // It is the connection of whoever the policy allowed to make it.
-  if (modified_->settings != before || (!was_live && modified_->IsLive())) {
-    modified_->owner = session.owner();
+  if (inbox) {
+    modified_->Modify(*inbox, table_->device());
+    modified_->firmware_number = inbox->qp_number;  // the kernel checks it against the handle
+  } else {
+    modified_->Modify(request, rights_were_proposed);
   }
+  // It is the connection of whoever the policy allowed to make it.
+  if (modified_->settings != before || (!was_live && modified_->IsLive()))
+    modified_->owner = owner_;
 }
 
 policy::Needs QpUpdate::Needs(const NeedsContext& context, uint32_t types_made) const {
@@ -37,17 +61,25 @@ policy::Needs QpUpdate::Needs(const NeedsContext& context, uint32_t types_made) 
   if (error_ == EMFILE || error_ == ENFILE) needs.Add(policy::Violation{ENFILE, kOutOfFds});
   needs.Fail(-error_);
   if (context.has_changed && modified_ && modified_->IsLive()) {
-    needs.Append(QpNeeds(context, modified_->settings, types_made, table_->device()));
+    needs.Append(QpNeeds(context, *modified_, types_made, table_->device()));
   }
   return needs;
 }
 
-void QpUpdate::Commit() {
-  if (modified_) {
-    table_->Put(handle_, *std::move(modified_), "modified");
-  } else if (table_) {
-    table_->Erase(handle_);
-  }
+void QpUpdate::Commit(const verbs::Request& request, std::span<std::byte> outputs) {
+  if (modified_) return table_->Put(handle_, *std::move(modified_), "modified");
+  if (!creating_) return table_ ? table_->Erase(handle_) : void();
+  const verbs::Inbox inbox = *verbs::Inbox::Of(request);
+  if (!inbox.state) return;  // no QP
+  // Another thread may have guessed the handle, and have connected the QP already.
+  const uint32_t handle = NewDevxHandle(request, outputs);
+  same_qp_.emplace(table_->handles(), handle);
+  Qp qp = table_->Find(handle).value_or(Qp{.owner = owner_, .since = absl::Now()});
+  qp.Modify({.qp_type = inbox.qp_type}, table_->device());
+  if (!qp.firmware_number)
+    qp.firmware_number =
+        verbs::CreatedQpNumber(verbs::OutputOf(request, outputs, verbs::vendor::V(2)));
+  table_->Put(handle, std::move(qp), "modified");
 }
 
 }  // namespace rdmashim::broker

@@ -1,14 +1,19 @@
-// Keeps a QP's entry in step with a modify_qp or a destroy that the broker runs.
+// Keeps a QP's entry in step with a command that the broker runs on it.
 #pragma once
 
 #include <memory>
 #include <optional>
+#include <shared_mutex>
+#include <span>
 
 #include "broker/core/session.h"
 #include "broker/stages/decode.h"
 #include "broker/stages/needs.h"
 
 namespace rdmashim::broker {
+
+// Of the object that a DEVX creation has made.
+uint32_t NewDevxHandle(const verbs::Request& request, std::span<std::byte> outputs);
 
 // For any other command it does nothing. While it lives, no other thread changes that QP.
 class QpUpdate {
@@ -21,12 +26,18 @@ class QpUpdate {
   [[nodiscard]] policy::Needs Needs(const NeedsContext& context, uint32_t types_made) const;
 
   // The command has succeeded.
-  void Commit();
+  void Commit(const verbs::Request& request, std::span<std::byte> outputs);
 
  private:
+  void Prepare(const verbs::Request& request, bool rights_were_proposed,
+               const std::optional<verbs::Inbox>& inbox);
+
+  std::shared_ptr<const Owner> owner_;
   std::shared_ptr<QpTable> table_;
   int error_ = 0;  // why a modify_qp has no table
   uint32_t handle_ = 0;
+  std::shared_lock<std::shared_mutex> creating_;
+  std::unique_lock<std::shared_mutex> destroying_;
   std::optional<KeyedMutex::Lock> same_qp_;
   std::optional<Qp> modified_;
 };

@@ -5,10 +5,12 @@
 #include "broker/core/passed_fds.h"
 #include "broker/core/rdma_cgroup.h"
 #include "broker/stages/answers.h"
+#include "broker/stages/firmware_needs.h"
 #include "broker/stages/path_needs.h"
 #include "broker/stages/request_needs.h"
 #include "protocol/call.h"
 #include "verbs/layout.h"
+#include "verbs/vendor_ids.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -46,7 +48,8 @@ Needs WindowNeeds(const Call& call, const SlotState& slot) {
 // Opens the cgroup.procs of the cgroup that the request's new object must be charged to, if any.
 Needs CgroupNeeds(const Call& call, const Request& request, UniqueFd& cgroup) {
   Needs needs;
-  if (request.command->creates == verbs::Resource::kNone) return needs;
+  if (request.command->creates == verbs::Resource::kNone && !request.Is(verbs::vendor::kDevxCreate))
+    return needs;
   const std::string folder = RdmaCgroupToJoin(call.notification.thread);
   if (!folder.empty())
     cgroup = UniqueFd(open((folder + "/cgroup.procs").c_str(), O_WRONLY | O_CLOEXEC));
@@ -84,23 +87,24 @@ const grant::GrantedDevice& VerbsService::DeviceOf(
   if (!context_.has_changed) return file.device();
   room = context_.grant.Judge(file.device());
   // A program may still give back what it has on a device that it has lost.
-  if (!decoded.error && decoded.request.command->destroys != verbs::Resource::kNone) {
+  if (!decoded.error && decoded.request.command->is_destroy) {
     room->refused_by = 0;
   }
   return *room;
 }
 
-// Needs the slot's mutex.
-void VerbsService::NoteGiven(const Call& call, const Request& request, const Needs& needs,
-                             const std::shared_ptr<VerbsFile>& file) const {
+// Returns the type of QP that the request needs, if any.
+uint32_t VerbsService::NoteGiven(const Request& request, const Needs& needs) const {
   uint32_t type = 0;
   for (const policy::Need& need : needs.list()) {
     if (!need.probe) given_.Note(need);
     if (need.key == policy::Key::kQpTypes) type = static_cast<uint32_t>(need.value);
   }
-  if (request.command->creates != verbs::Resource::kQp) return;
   if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_OPEN_QP))) given_.opened_qp = true;
-  call.session->ExpectNewQp(call.slot, file, type);
+  if (request.Is(verbs::vendor::kDevxCreate) &&
+      verbs::Inbox::Of(request)->opcode == verbs::kCreateDct)
+    given_.made_dct = true;
+  return type;
 }
 
 void VerbsService::Seal(const Call& call) const {
@@ -118,7 +122,9 @@ void VerbsService::Seal(const Call& call) const {
   Needs needs = NeedsToSeal(call, decoded, file ? &DeviceOf(*file, decoded, room) : nullptr, slot);
   const Verdict verdict = policy::Judge(context_.layers, needs);
   if (verdict.runs()) {
-    NoteGiven(call, decoded.request, needs, file);
+    const uint32_t type = NoteGiven(decoded.request, needs);
+    if (decoded.request.command->creates == verbs::Resource::kQp)
+      call.session->ExpectNewQp(call.slot, file, type);
     WriteToWindow(call, decoded.request, slot);
   }
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
@@ -173,6 +179,7 @@ void VerbsService::FinishSealed(const Call& call) const {
     }
   }
   if (call.operand != 0) ledger_.MarkStale();
+  ledger_.SettleUmems();
   call.Reply(0);
 }
 
@@ -187,9 +194,10 @@ Result VerbsService::Run(const Call& call) const {
                   tables_);
   Needs needs = NeedsToRun(call, decoded, *file, DeviceOf(*file, decoded, room), update, cgroup);
   const Verdict verdict = policy::Judge(context_.layers, needs);
+  if (verdict.runs() && decoded.request.MayHave(Role::kInbox))
+    std::ignore = NoteGiven(decoded.request, needs);
   const Result result =
-      verdict.runs() ? Execute(call, decoded.request, *file, cgroup) : verdict.error;
-  if (result == 0) update.Commit();
+      verdict.runs() ? Execute(call, decoded.request, *file, update, cgroup) : verdict.error;
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
   return result;
 }
@@ -204,6 +212,7 @@ Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded,
     needs.Append(BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread));
   }
   if (context_.Passes(needs)) needs.Append(PathNeeds(context_, request, device));
+  if (context_.Passes(needs)) needs.Append(FirmwareNeeds(context_, request, device));
   if (context_.Passes(needs)) {
     needs.Append(
         update.Needs(context_, static_cast<uint32_t>(given_.Under(policy::Key::kQpTypes))));
@@ -213,8 +222,20 @@ Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded,
   return needs;
 }
 
+void VerbsService::CountDevxObject(const Call& call, const Request& request, const VerbsFile& file,
+                                   std::span<std::byte> outputs) const {
+  if (request.Is(verbs::vendor::kDevxDestroy)) {
+    ledger_.RemoveDevxObject(file.uverbs(),
+                             static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
+  }
+  if (!request.Is(verbs::vendor::kDevxCreate)) return;
+  const verbs::Resource made = quota_.CostOf(request).object;
+  if (made != verbs::Resource::kNone)
+    ledger_.AddDevxObject(file.uverbs(), NewDevxHandle(request, outputs), made, AsWorker(call));
+}
+
 Result VerbsService::Execute(const Call& call, const Request& request, const VerbsFile& file,
-                             const UniqueFd& cgroup) const {
+                             QpUpdate& update, const UniqueFd& cgroup) const {
   if (verbs::IsSharedDoorbell(request)) call.session->doorbell_thread().Start();
   call.session->doorbell_thread().Flush();
 
@@ -224,6 +245,10 @@ Result VerbsService::Execute(const Call& call, const Request& request, const Ver
   Result result = ledger_.Refund(
       request.command->destroys, file.uverbs(), request.Number(Role::kHandle).value_or(0),
       [&] { return file.uverbs().Run(request, outputs, written, cgroup.get()); });
+  if (result == 0) {
+    CountDevxObject(call, request, file, outputs);
+    update.Commit(request, outputs);
+  }
   if (quota_.Counts(request)) {
     ledger_.End(AsWorker(call));
     if (result != 0) ledger_.MarkStale();

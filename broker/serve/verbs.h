@@ -44,11 +44,13 @@ class VerbsService {
   const grant::GrantedDevice& DeviceOf(const VerbsFile& file, const DecodedRequest& decoded,
                                        std::optional<grant::GrantedDevice>& room) const;
   [[nodiscard]] bool RightsWereProposed(Session& session, const DecodedRequest& decoded) const;
-  void NoteGiven(const Call& call, const verbs::Request& request, const policy::Needs& needs,
-                 const std::shared_ptr<VerbsFile>& file) const;
+  [[nodiscard]] uint32_t NoteGiven(const verbs::Request& request, const policy::Needs& needs) const;
+  void CountDevxObject(const Call& call, const verbs::Request& request, const VerbsFile& file,
+                       std::span<std::byte> outputs) const;
   void WriteToWindow(const Call& call, const verbs::Request& request, SlotState& slot) const;
   [[nodiscard]] Result Execute(const Call& call, const verbs::Request& request,
-                               const VerbsFile& file, const UniqueFd& cgroup) const;
+                               const VerbsFile& file, QpUpdate& update,
+                               const UniqueFd& cgroup) const;
 
   const NeedsContext context_;
   const Quota quota_;

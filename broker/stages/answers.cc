@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "verbs/firmware.h"
 #include "verbs/layout.h"
+#include "verbs/vendor_ids.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -70,6 +72,12 @@ Result EditAnswer(const policy::Policy& policy, const verbs::Request& request,
   if (request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)) &&
       !IsShown(policy, verbs::OutputOf(request, outputs, UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY))) {
     return -ENODATA;  // an empty slot
+  }
+  if (request.Is(verbs::vendor::kDevxOther) &&
+      verbs::Inbox::Of(request)->opcode == verbs::kQueryRoceAddress) {
+    const std::span<std::byte> address =
+        verbs::RoceAddressIn(verbs::OutputOf(request, outputs, verbs::vendor::V(1)));
+    if (!IsShown(policy, address)) std::ranges::fill(address, std::byte{0});
   }
   return 0;
 }

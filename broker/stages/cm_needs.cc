@@ -34,6 +34,7 @@ constexpr auto kIdUses = std::to_array<std::pair<uint32_t, IdUse>>({
     {RDMA_USER_CM_CMD_ACCEPT, IdUse::kSends},
     {RDMA_USER_CM_CMD_JOIN_IP_MCAST, IdUse::kSends},
     {RDMA_USER_CM_CMD_JOIN_MCAST, IdUse::kSends},
+    {verbs::kCmResolveIbService, IdUse::kSends},
     {RDMA_USER_CM_CMD_LISTEN, IdUse::kListens},
     {RDMA_USER_CM_CMD_QUERY, IdUse::kQueries},
     {RDMA_USER_CM_CMD_QUERY_ROUTE, IdUse::kQueries},
@@ -76,8 +77,9 @@ Needs FeatureNeeds(const CmFacts& facts, const Request& request) {
     needs.Add(policy::Violation{ENODEV, kOtherNetwork});
   }
   const std::optional<verbs::Bytes> source = request.Read(Role::kSource);
-  const bool reaches_out =
-      request.Read(Role::kDestination) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN));
+  const bool reaches_out = request.Read(Role::kDestination) ||
+                           request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN)) ||
+                           request.Is(CmKey(verbs::kCmResolveIbService));
   if (!reaches_out && !source) return needs;
   const Endpoint bound = verbs::ParseSockaddr(source.value_or(verbs::Bytes{})).value_or(Endpoint{});
   needs.Add({.key = Key::kRdmaCm,

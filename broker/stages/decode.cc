@@ -7,6 +7,21 @@
 #include "nvidia/table.h"
 
 namespace rdmashim::broker {
+namespace {
+
+// mlx5's rereg_mr may pin this range even where the mask leaves it out, and it is then not judged.
+void ClearUnusedRange(DecodedRequest& decoded) {
+  const verbs::Request& request = decoded.request;
+  for (const verbs::Role role : {verbs::Role::kStart, verbs::Role::kLength}) {
+    const verbs::Param* param = request.FindParam(role);
+    if (param == nullptr || param->when == 0 || request.Read(*param)) continue;
+    const verbs::Bytes place = *request.Read(param->When(0));
+    std::fill_n(decoded.bytes.begin() + (place.data() - decoded.bytes.data()), place.size(),
+                std::byte{0});
+  }
+}
+
+}  // namespace
 
 DecodedRequest Decode(protocol::Slot& slot, Decoder decoder) {
   const size_t size =
@@ -14,6 +29,7 @@ DecodedRequest Decode(protocol::Slot& slot, Decoder decoder) {
   DecodedRequest decoded;
   decoded.bytes.assign(slot.request.begin(), slot.request.begin() + size);
   decoded.error = decoder(decoded.bytes, decoded.request);
+  if (!decoded.error) ClearUnusedRange(decoded);
   return decoded;
 }
 

@@ -45,6 +45,8 @@ Needs DevicePathNeeds(const NeedsContext& context, const host::RdmaDevice& devic
   return PathNeeds(context, port, path, source);
 }
 
+}  // namespace
+
 // A later command can move the QP to another port and keep the index, which may name another
 // partition there. So the index must be allowed on every port.
 Needs PkeyNeeds(const NeedsContext& context, const host::RdmaDevice& device, uint16_t index) {
@@ -58,7 +60,14 @@ Needs PkeyNeeds(const NeedsContext& context, const host::RdmaDevice& device, uin
   return needs;
 }
 
-}  // namespace
+policy::Need TrafficClassNeed(const NeedsContext& context, const verbs::Path& path) {
+  policy::Need need = {.key = Key::kTrafficClasses, .value = path.traffic_class};
+  for (policy::Need other = need; path.only_dscp && other.value <= (need.value | 3);
+       ++other.value) {
+    if (context.layers.Allows(other)) return other;
+  }
+  return need;
+}
 
 bool IsGidOfGrantedPort(const grant::RdmaGrant& grant, const Gid& gid) {
   return AnyGrantedPort(grant, [&](const Port& port) { return port.HasGid(gid); });
@@ -80,13 +89,18 @@ Needs PathNeeds(const NeedsContext& context, const Port& port, const verbs::Path
   Needs needs;
   // InfiniBand switches go by LID, and only a router goes by GID. Elsewhere a LID means nothing.
   const bool by_lid = port.MayBeInfiniBand();
-  if (by_lid) needs.Append(LidNeeds(context, path.dlid));
-  if (!by_lid || !port.IsInfiniBand() || (source && !verbs::SameSubnet(*source, path.dgid))) {
+  // DC and UD QPs are made ready with no peer. Where they are allowed, that needs none.
+  const bool has_peer =
+      path.dlid != 0 || path.dgid != Gid{} ||
+      context.layers.Refuses({.key = Key::kQpTypes, .value = policy::kDriverType | policy::kUd});
+  if (has_peer && by_lid) needs.Append(LidNeeds(context, path.dlid));
+  if (has_peer &&
+      (!by_lid || !port.IsInfiniBand() || (source && !verbs::SameSubnet(*source, path.dgid)))) {
     needs.Append(GidNeeds(context, path.dgid));
   }
   if (source) {
     needs.Add({.key = Key::kSources, .address = source});
-    needs.Add({.key = Key::kTrafficClasses, .value = path.traffic_class});
+    needs.Add(TrafficClassNeed(context, path));
   }
   needs.Add({.key = Key::kServiceLevels, .value = path.service_level});
   return needs;
@@ -115,8 +129,9 @@ Needs PathNeeds(const NeedsContext& context, const verbs::Request& request,
   return needs;
 }
 
-Needs QpNeeds(const NeedsContext& context, const QpSettings& qp, uint32_t types_made,
+Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t types_made,
               const host::RdmaDevice& device) {
+  const QpSettings& qp = whole.settings;
   Needs needs;
   const uint32_t types = device.iwarp ? policy::kRc : qp.types;
   needs.Add(
@@ -125,13 +140,15 @@ Needs QpNeeds(const NeedsContext& context, const QpSettings& qp, uint32_t types_
     if ((policy::RightsOf(qp.access) & right.value) == 0) continue;
     needs.Add({.key = Key::kRemoteAccess, .value = right.value});
   }
-  if (!context.MustCollectPaths()) return needs;
   for (const auto& path : {qp.path, qp.alternate_path}) {
-    if (path) needs.Append(DevicePathNeeds(context, device, *path));
+    if (path && context.MustCollectPaths()) needs.Append(DevicePathNeeds(context, device, *path));
   }
   for (const auto& index : {qp.pkey_index, qp.alternate_pkey_index}) {
     if (index) needs.Append(PkeyNeeds(context, device, *index));
   }
+  if (!whole.firmware_number) return needs;
+  needs.PutOnlyTo(context.layers, context.layers.JudgingFirmware());
+  needs.Add({.key = Key::kDevx, .value = policy::kDevxVetted});
   return needs;
 }
 

@@ -21,8 +21,12 @@ policy::Needs PathNeeds(const NeedsContext& context, const verbs::Request& reque
 policy::Needs PathNeeds(const NeedsContext& context, const host::Port& port,
                         const verbs::Path& path, const std::optional<verbs::Gid>& source);
 
+policy::Needs PkeyNeeds(const NeedsContext& context, const host::RdmaDevice& device,
+                        uint16_t index);
+policy::Need TrafficClassNeed(const NeedsContext& context, const verbs::Path& path);
+
 // Of a QP as it stands. `types_made` are those that the sandbox has ever been allowed to make.
-policy::Needs QpNeeds(const NeedsContext& context, const QpSettings& qp, uint32_t types_made,
+policy::Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t types_made,
                       const host::RdmaDevice& device);
 
 bool IsGidOfGrantedPort(const grant::RdmaGrant& grant, const verbs::Gid& gid);

@@ -4,14 +4,19 @@
 
 namespace rdmashim::broker {
 
-bool Quota::Counts(const verbs::Request& request) const {
-  return ledger_.Counts(Cost(request)) && !verbs::IsDmabufProbe(request);
+// With rdma.devx = true no limit holds against DEVX, so what that makes must use none up.
+bool Quota::CountsDevx(const policy::Layers& layers) {
+  return layers.JudgingFirmware() == policy::kAllLayers ||
+         std::ranges::none_of(policy::kKeys, [&](const policy::KeyRow& row) {
+           return row.IsLimit() && layers.enforced().Restricts(row.key);
+         });
 }
 
 policy::Needs Quota::Charge(const verbs::Request& request, Notification call) const {
   policy::Needs needs;
-  if (!Counts(request)) return needs;
-  const Cost cost(request);
+  const Cost cost = CostOf(request);
+  if (!ledger_.KeepsPagesReadOnly(cost, call)) needs.Add({.key = policy::Key::kReadOnlyPages});
+  if (!needs.list().empty() || !ledger_.Counts(cost)) return needs;
   // A process that has just died counts until the event loop sees its death. Without EndExited, its
   // successor could be refused for objects that nobody has.
   if (exact_) sessions_.EndExited();

@@ -12,19 +12,31 @@ class Quota {
  public:
   // With `exact`, every level is learnt or logged, and so must not count dead processes' objects.
   Quota(const policy::Layers& layers, Ledger& ledger, Sessions& sessions, bool exact)
-      : layers_(layers), ledger_(ledger), sessions_(sessions), exact_(exact) {}
+      : layers_(layers),
+        ledger_(ledger),
+        sessions_(sessions),
+        exact_(exact),
+        counts_devx_(CountsDevx(layers)) {}
 
   // Whether the request is charged for at all.
-  [[nodiscard]] bool Counts(const verbs::Request& request) const;
+  [[nodiscard]] bool Counts(const verbs::Request& request) const {
+    return ledger_.Counts(CostOf(request));
+  }
+  [[nodiscard]] Cost CostOf(const verbs::Request& request) const {
+    return Cost::Of(request, counts_devx_);
+  }
 
   // The levels that the request would reach. See Ledger::Charge.
   [[nodiscard]] policy::Needs Charge(const verbs::Request& request, Notification call) const;
 
  private:
+  static bool CountsDevx(const policy::Layers& layers);
+
   const policy::Layers layers_;
   Ledger& ledger_;
   Sessions& sessions_;
   bool exact_;
+  bool counts_devx_;
 };
 
 }  // namespace rdmashim::broker

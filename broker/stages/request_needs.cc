@@ -5,6 +5,7 @@
 #include "base/credentials.h"
 #include "verbs/describe.h"
 #include "verbs/layout.h"
+#include "verbs/vendor_ids.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -32,6 +33,9 @@ policy::Needs RequestNeeds(const policy::RequestRules& rules, const DecodedReque
   // never asked for. In enforce mode the proposal was cut down to the policy, so none gets past it.
   if (rights_were_proposed) features.rights = 0;
   features.ForEachNeed([&](const policy::Need& need) { needs.Add(need); });
+  if (const std::optional<uint64_t> level = request.Number(verbs::Role::kServiceLevel)) {
+    needs.Add({.key = policy::Key::kServiceLevels, .value = *level});
+  }
 
   const bool dmabuf_probe = verbs::IsDmabufProbe(request);
   if (dmabuf_probe) needs.Silence();
@@ -40,7 +44,9 @@ policy::Needs RequestNeeds(const policy::RequestRules& rules, const DecodedReque
   // `learn` would list every device of the host.
   using enum verbs::Resource;
   const verbs::Resource made = request.command->creates;
-  needs.Add(DeviceNeed(*device, made == kNone || made == kContext || made == kPd || dmabuf_probe));
+  const bool only_looks =
+      (made == kNone && !request.Is(verbs::vendor::kDevxCreate)) || made == kContext || made == kPd;
+  needs.Add(DeviceNeed(*device, only_looks || dmabuf_probe));
   return needs;
 }
 

@@ -24,6 +24,7 @@
 #include "policy/reader.h"
 #include "sysfs_overlay/netlink_view.h"
 #include "verbs/describe.h"
+#include "verbs/firmware.h"
 #include "verbs/layout.h"
 #include "verbs/legacy.h"
 
@@ -54,6 +55,18 @@ void Verbs(std::string_view input) {
   // Exactly as much room as it says that it needs.
   std::vector<std::byte> head(verbs::HeadBytes(request));
   verbs::WriteHead(request, head, protocol::TailAddress(0));
+}
+
+// A command that can be vetted must not depend on bytes that it lacks, which firmware could read.
+void Firmware(std::string_view input) {
+  verbs::Text text;
+  verbs::DescribeValue(text, {.name = "", .format = verbs::Format::kInbox}, BytesIn(input));
+  std::ignore = verbs::Inbox::ParseQueriedQp(BytesIn(input));
+  if (verbs::Inbox::Parse(BytesIn(input)).fault != nullptr) return;
+  const std::string longer = std::string(input) + std::string(verbs::kQpBoxBytes, '\xff');
+  verbs::Text same;
+  verbs::DescribeValue(same, {.name = "", .format = verbs::Format::kInbox}, BytesIn(longer));
+  Check(text.view() == same.view() && input[4] == 0 && input[5] == 0);
 }
 
 void Cm(std::string_view input) {
@@ -213,9 +226,10 @@ void Oci(std::string_view input) try {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace rdmashim;
   static const Target target =
-      std::map<std::string, Target>{{"verbs", Verbs},   {"cm", Cm},           {"mailbox", Mailbox},
-                                    {"nvidia", Nvidia}, {"netlink", Netlink}, {"paths", Paths},
-                                    {"policy", Policy}, {"oci", Oci},         {"hosts", Hosts}}
+      std::map<std::string, Target>{
+          {"verbs", Verbs},   {"firmware", Firmware}, {"cm", Cm},       {"mailbox", Mailbox},
+          {"nvidia", Nvidia}, {"netlink", Netlink},   {"paths", Paths}, {"policy", Policy},
+          {"oci", Oci},       {"hosts", Hosts}}
           .at(getenv("RDMASHIM_FUZZ"));
   target({reinterpret_cast<const char*>(data), size});
   return 0;

@@ -35,9 +35,13 @@ def attribute(kind, value):
 
 VERBS = [ioctl(0, 0, [(2, number), (0, bytes(160)), (1, bytes(160))])
          for number in (*range(42), 0x80000001, 0x80000018, 0x8000001a, 0x80000032)]
-VERBS += [ioctl(obj, method, [(0, None)]) for obj in range(18) for method in range(4)]
+VERBS += [ioctl(obj, method, [(0, None)]) for obj in range(20) for method in range(4)]
 VERBS += [ioctl(0x1000 + obj, 0x1000, [(0x1000, None)]) for obj in range(12)]
-CM = [struct.pack("IHH", command, 400, 400) + bytes(400) for command in range(23)]
+CM = [struct.pack("IHH", command, 400, 400) + bytes(400) for command in range(25)]
+INBOXES = [struct.pack(">H", opcode) + bytes(270) for opcode in (
+    0x100, 0x200, 0x400, 0x500, 0x502, 0x503, 0x505, 0x507, 0x50b, 0x710, 0x726, 0x760, 0xa00)]
+VERBS += [ioctl(0x1001, 0x1000 + method, [(0x1000, None), (0x1001, inbox)])
+          for method in (0, 2, 3) for inbox in INBOXES]
 DEVICE = attribute(1, 0) + attribute(2, b"rxe0\0")
 COUNT = attribute(17, b"qp\0") + attribute(18, bytes(8))
 SPEC = {
@@ -53,6 +57,7 @@ SPEC = {
                                                            "minor": 192, "access": "rw"}]}}}
 SEEDS = {
     "verbs": VERBS,
+    "firmware": INBOXES,
     "cm": CM,
     "mailbox": VERBS + CM,
     "nvidia": [struct.pack("I", request) + struct.pack("4I", 1, 2, 0x201, 0x80) for request in

@@ -76,10 +76,7 @@ long RawClient::Sealed(int fd, const verbs::Builder& ioctl) {
   const uintptr_t address = Stage(ioctl);
   verbs::Request request;
   verbs::DecodeVerbs(mail().request, request);
-  ib_uverbs_attr* next = tail();
-  for (const verbs::Attribute& attribute : request.attributes) {
-    if (verbs::IsOutput(attribute.kind)) *next++ = attribute.wire;
-  }
+  verbs::WriteTail(request, reinterpret_cast<std::byte*>(tail()));
   return Call(Op::kSealed, fd, address);
 }
 

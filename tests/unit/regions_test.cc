@@ -90,7 +90,8 @@ TEST(Ledger, AnOnDemandRegionIsFreeUntilItIsGivenAPinnedRange) {
   Ledger ledger(policy::Layers(policy), false);
   const auto allowed = [&](const test::Wire& wire) {
     return policy.Allows(
-        ledger.Charge(Cost(wire.request), {gettid(), 0}, policy::Layers(policy), false).at(0));
+        ledger.Charge(Cost::Of(wire.request, true), {gettid(), 0}, policy::Layers(policy), false)
+            .at(0));
   };
   ib_uverbs_reg_mr region{};
   region.length = 100 * kPage;

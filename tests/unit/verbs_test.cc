@@ -56,13 +56,16 @@ TEST(Tables, SealEveryInputThatARuleReads) {
   std::vector<std::string> unsealed;
   for (const Command& command : AllCommands()) {
     for (const Param& param : command.params) {
+      // A request that lacks its inbox cannot be vetted, and one that seals its payload's id has no
+      // optional output to replace.
+      if (param.role == Role::kInbox || command.seals_payload_out) continue;
       if (param.kind == Kind::kIn && param.role != Role::kNone && !param.zero_if_absent) {
         unsealed.push_back(std::string(command.name.view()) + " " + param.name.c_str());
       }
     }
   }
-  // These two have no default. The first has no optional output; docs/security.md has the second.
-  EXPECT_THAT(unsealed, testing::ElementsAre("REG_MR addr", "QP_CREATE source_qpn"));
+  // It has no default, and no optional output either.
+  EXPECT_THAT(unsealed, testing::ElementsAre("REG_MR addr"));
 }
 
 Kind KindOf(uint16_t object, uint16_t method, uint16_t attr) {
@@ -105,7 +108,7 @@ TEST(Decode, VendorsIdsMeanDifferentThings) {
   EXPECT_EQ(name(RDMA_DRIVER_BNXT_RE), "BNXT_RE_ALLOC_PAGE");
   EXPECT_EQ(name(RDMA_DRIVER_EFA), "unknown");
   EXPECT_EQ(
-      Wire(Builder(RDMA_DRIVER_MLX4, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)).error.error,
+      Wire(Builder(RDMA_DRIVER_HFI1, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)).error.error,
       EINVAL);
   EXPECT_EQ(Wire(Builder(RDMA_DRIVER_MLX5 + 256, kVendor, kVendor)).error.error, EINVAL);
 }

@@ -87,6 +87,54 @@ TEST(Verdict, Mlx5OpensWithoutDevxAndInSilence) {
   EXPECT_EQ(firmware(0x07, 0x62), Key::kDevx);
 }
 
+TEST(Verdict, AUmemsDmabufIsNotDroppedByAKernelThatLacksIt) {
+  Builder ioctl(RDMA_DRIVER_MLX5, MLX5_IB_OBJECT_DEVX_UMEM, MLX5_IB_METHOD_DEVX_UMEM_REG);
+  constexpr uint16_t kDmabufFd = verbs::kVendor + 6;
+  ioctl.Handle(kDmabufFd, 5).attrs[0].flags = 0;
+  EXPECT_EQ(Wire(ioctl).request.FindAttribute(kDmabufFd)->wire.flags, UVERBS_ATTR_F_MANDATORY);
+}
+
+TEST(Verdict, EveryAttributeThatNamesABufferIsJudged) {
+  const RequestRules rules = {.dmabuf = false, .reserved_begin = 0x10000, .reserved_end = 0x20000};
+  const Builder cq(RDMA_DRIVER_MLX5, UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE);
+  const Builder qp = Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE)
+                         .Constant(UVERBS_ATTR_CREATE_QP_TYPE, IB_UVERBS_QPT_RC);
+  const Builder counter(RDMA_DRIVER_EFA, verbs::kObjectCompCntr, 0);
+  for (const auto& [ioctl, id] : {std::pair<Builder, uint16_t>(cq, 12),
+                                  {cq, 0x1003},
+                                  {qp, 15},
+                                  {qp, 16},
+                                  {qp, 17},
+                                  {qp, 0x1002},
+                                  {counter, 0x1000},
+                                  {counter, 0x1001}}) {
+    const auto rule = [&rules, ioctl = ioctl, id = id](const verbs::BufferDescriptor& buffer) {
+      return RuleFor(Wire(Builder(ioctl).In(id, verbs::BytesOf(buffer))), rules);
+    };
+    EXPECT_EQ(rule({0, 5, 0, 0, 1 << 20}), Key::kDmabuf) << id;
+    EXPECT_EQ(rule({1, -1, 0, 0x8000, 0x8001}), Key::kWindow) << id;
+    EXPECT_EQ(rule({1, -1, 0, 0x20000, 1 << 20}), kNone) << id;
+  }
+  EXPECT_EQ(RuleFor(Wire(Builder(cq).Handle(10, 5)), rules), Key::kDmabuf);
+  EXPECT_EQ(RuleFor(Wire(Builder(cq).Constant(8, 0x10000)), rules), Key::kWindow);
+}
+
+TEST(Verdict, EfasServiceLevelIsReadInEachFormOfCreateQp) {
+  std::array<uint8_t, 24> payload{};
+  payload[18] = 8;
+  const verbs::Bytes bytes = verbs::BytesOf(payload);
+  const auto level = [](const Wire& wire) {
+    return wire.request.Number(verbs::Role::kServiceLevel);
+  };
+  EXPECT_EQ(level(Wire(Builder(RDMA_DRIVER_EFA, UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE)
+                           .In(UVERBS_ATTR_UHW_IN, bytes))),
+            8);
+  for (const uint32_t form : {uint32_t{IB_USER_VERBS_CMD_CREATE_QP},
+                              IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP}) {
+    EXPECT_EQ(level(Legacy(form, ib_uverbs_ex_create_qp{}, RDMA_DRIVER_EFA, bytes)), 8);
+  }
+}
+
 TEST(Verdict, NoRegistrationOverlapsTheWindow) {
   RequestRules rules;
   rules.reserved_begin = 0x10000;

@@ -1,0 +1,43 @@
+#include "cli/device_notes.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "host/port.h"
+
+namespace rdmashim::cli {
+
+std::vector<std::string> NotesOnDevice(const policy::Layers& layers, const host::RdmaDevice& device,
+                                       const verbs::Vendor& vendor) {
+  using policy::Key;
+  const policy::Policy& policy = layers.settings();
+  const std::vector<host::Port> ports = host::Port::AllOf(device);
+  std::vector<std::string> notes;
+  const auto add = [&](const char* text) {
+    notes.push_back(absl::StrCat("on ", device.name, ", ", text));
+  };
+
+  if (vendor.own_address_handles == verbs::OwnHandles::kAlways ||
+      (vendor.own_address_handles == verbs::OwnHandles::kOnInfiniBand &&
+       std::ranges::any_of(ports, &host::Port::IsInfiniBand))) {
+    if (policy.Restricts(Key::kAhs))
+      add("rdma.limits.ahs does not hold, as the library makes address handles itself");
+    if (policy.RestrictsPaths() &&
+        (policy[Key::kQpTypes].number & (policy::kUd | policy::kDriverType)) != 0) {
+      add("the path rules do not hold for address handles even in an honest program, as the "
+          "library makes those itself");
+    }
+  }
+  if (vendor.driver == RDMA_DRIVER_MLX5 && policy[Key::kDevx].number == policy::kDevxVetted &&
+      policy.Restricts(Key::kPeers) && !std::ranges::all_of(ports, &host::Port::IsInfiniBand)) {
+    add("rdma.peers holds for a DEVX QP's IP address, but the program picks the MAC address that "
+        "its frames go to");
+  }
+  if (vendor.writes_read_only_pages) {
+    add("some kernels let the NIC write to a queue in read-only memory; there a hostile program "
+        "can alter any file that it can read, and no rule holds against it");
+  }
+  return notes;
+}
+
+}  // namespace rdmashim::cli

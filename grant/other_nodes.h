@@ -1,0 +1,30 @@
+// Nodes that give RDMA or GPU memory past the broker. A policy can only shut them or leave them
+// open.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "host/nodes.h"
+#include "policy/layers.h"
+
+namespace rdmashim::grant {
+
+// In the order of host::kOtherDrivers.
+inline constexpr std::array<policy::Key, host::kOtherDrivers.size()> kOtherKeys = {
+    policy::Key::kCxi, policy::Key::kHfi1, policy::Key::kKfd, policy::Key::kDri};
+
+struct OtherNode {
+  host::HostNode node;
+  policy::Key key;
+};
+std::vector<OtherNode> OtherNodes();
+
+std::vector<host::OtherDriver> ShutDrivers(const policy::Layers& layers);
+
+// A line for each driver that this host has, and that is left open beside a rule which it undoes.
+// Unless `even_if_chosen`, one that a file allows by name is left out.
+std::vector<std::string> OpenNodeWarnings(const policy::Layers& layers, bool even_if_chosen);
+
+}  // namespace rdmashim::grant
