@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 find_package(MPI COMPONENTS C)
 pkg_check_modules(rdma REQUIRED IMPORTED_TARGET libibverbs librdmacm)
+pkg_check_modules(mlx5 REQUIRED IMPORTED_TARGET libmlx5)
 include(GoogleTest)
 
 # Tests wait for the kernel, not for their own code.
@@ -43,6 +44,8 @@ if(MPI_C_FOUND)
 endif()
 add_executable(crowd programs/crowd.cc)
 target_link_libraries(crowd PRIVATE shim_client)
+add_executable(table_rows programs/table_rows.cc)
+target_link_libraries(table_rows PRIVATE rdmashim_verbs)
 add_executable(quirks programs/quirks.cc)
 target_link_libraries(quirks PRIVATE static_seccomp)
 add_executable(starter programs/starter.cc)
@@ -77,6 +80,8 @@ add_test(NAME Bench.Gate COMMAND ${python} ${here}/bench/test_perftest.py $<TARG
 set_tests_properties(CPython.SuitesPassAllThatTheyPassNatively Bench.Gate PROPERTIES LABELS soak
                      RUN_SERIAL ON)
 add_test(NAME FailureRates.AreCompared COMMAND ${python} ${here}/suites/test_failure_rates.py)
+add_test(NAME Tables.HaveAllThatTheUapiHeadersHave
+         COMMAND ${python} ${here}/tools/compare_uapi.py $<TARGET_FILE:table_rows> /usr/include)
 add_test(NAME Layout.IsChecked COMMAND ${python} ${here}/tools/test_check_layout.py)
 
 # One pool of guests serves all the rest. If it does not start, CTest reports each of them as failed.
@@ -102,7 +107,7 @@ add_subdirectory(released)
 
 file(GLOB guest_sources CONFIGURE_DEPENDS guest/*.cc)
 add_executable(guest_tests ${guest_sources})
-target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma)
+target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma PkgConfig::mlx5)
 # libibverbs' ibv_reg_mr macro mixes two enums.
 target_compile_options(guest_tests PRIVATE -Wno-deprecated-enum-enum-conversion)
 add_dependencies(guest_tests deep_plugin early_thread escapee escapee_static starter)

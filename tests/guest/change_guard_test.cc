@@ -26,9 +26,10 @@ TEST_P(ChangeRaces, NoPacketFollowsAChangeThoughTheProgramReconnectsInALoop) {
     const std::string id = OwnStatus()["sandbox"];
     const Scratch folder;
     const std::string allowing = folder.Write("allowing.toml", "");
-    const std::array<Words, 3> changes = {{{"cut", id},
-                                           {"cut", id, "--peer", kAddress0},
-                                           {"apply", id, folder.Write("no.toml", "rdma.peers = []")}}};
+    const std::array<Words, 3> changes = {
+        {{"cut", id},
+         {"cut", id, "--peer", kAddress0},
+         {"apply", id, folder.Write("no.toml", "rdma.peers = []")}}};
     std::atomic<int> attempts = 0;
     // It sends also after a refusal, in case the QP was left connected.
     const auto reconnect = [&](const std::stop_token& stop, ibv_qp* qp) {
@@ -149,12 +150,12 @@ TEST_P(ChangeGuard, AConfinedProgramCannotChangeItselfOrANeighbour) {
       const Outcome with_shim = Execute({.argv = apply, .mode = Mode::kNative});
       EXPECT_EQ(with_shim.status, 125);
       EXPECT_THAT(with_shim.err, HasSubstr("only a process outside every sandbox"));
-      const Outcome without = Execute({.mode = Mode::kNative, .before_exec = [&] {
-                                         const std::array argv = {
-                                             apply[0].c_str(), apply[1].c_str(), apply[2].c_str(),
-                                             apply[3].c_str(), static_cast<const char*>(nullptr)};
-                                         syscall(SYS_execve, argv[0], argv.data(), nullptr);
-                                       }});
+      const Outcome without =
+          Execute({.mode = Mode::kNative, .before_exec = [&] {
+                     const std::array argv = {apply[0].c_str(), apply[1].c_str(), apply[2].c_str(),
+                                              apply[3].c_str(), static_cast<const char*>(nullptr)};
+                     syscall(SYS_execve, argv[0], argv.data(), nullptr);
+                   }});
       EXPECT_EQ(without.status, 125);
       EXPECT_THAT(without.err, HasSubstr("only a process outside every sandbox"));
     }

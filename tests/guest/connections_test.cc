@@ -65,7 +65,8 @@ TEST_P(Connections, ListEachQpWithItsProcessAndItsPeer) {
     ExpectFields(RowOf(report, datagram),
                  {{"type", "ud"}, {"sent_per_second", nullptr}, {"received_per_second", nullptr}});
     const std::string text = Outside::Rdmashim({"connections"}).out;
-    EXPECT_THAT(text, ContainsRegex("rc +rts +192.0.2.1 +192.0.2.1 \\(gpu01\\) +[0-9]+s +0 +0 +no"));
+    EXPECT_THAT(text,
+                ContainsRegex("rc +rts +192.0.2.1 +192.0.2.1 \\(gpu01\\) +[0-9]+s +0 +0 +no"));
     EXPECT_THAT(text, ContainsRegex("ud +reset +- +- +[0-9]+s +unknown +unknown"));
 
     ibv_destroy_qp(loop.sender);
@@ -210,10 +211,10 @@ TEST_P(Connections, FlowRecordsHaveBothEndsAndSayHowEachEnded) {
     for (const char* field : {"pid", "qp", "peer_qp"}) EXPECT_GT(record[field], 0) << record;
     EXPECT_EQ(record.contains("began"), record["event"] == "end");
   }
-  EXPECT_THAT(events, ElementsAre("begin rxe0 ", "begin rxe0 ", "end rxe0 modified", "begin rxe0 ",
-                                  "end rxe0 destroyed", "begin rxe1 ", "begin rxe1 ",
-                                  "end rxe1 destroyed", "end rxe1 cut", "cut  ",
-                                  "end rxe0 closed"));
+  EXPECT_THAT(events,
+              ElementsAre("begin rxe0 ", "begin rxe0 ", "end rxe0 modified", "begin rxe0 ",
+                          "end rxe0 destroyed", "begin rxe1 ", "begin rxe1 ", "end rxe1 destroyed",
+                          "end rxe1 cut", "cut  ", "end rxe0 closed"));
   const Scratch folder;
   const Outcome replay = Rdmashim({"check", folder.Write("p.toml", ""), "--against", log.path()});
   EXPECT_EQ(replay.status, 0) << replay;

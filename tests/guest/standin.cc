@@ -12,19 +12,23 @@
 namespace rdmashim::test {
 
 // A broker lets go of its files a moment after its program has gone.
-StandIns::StandIns(const std::string& driver)
-    : modules_(
-          "cd /run/standin; insmod standin_nic.ko; insmod nvidia_peermem.ko; "
-          "insmod standin_gpu.ko version=" +
-              driver + "; chmod 666 /dev/infiniband/uverbs*",
-          "for module in standin_nic nvidia_peermem standin_gpu; do "
-          "until rmmod $module 2>/dev/null; do sleep 0.1; done; done") {}
+StandIns::StandIns(const std::string& driver, const std::string& nic_parameters)
+    : modules_("cd /run/standin; insmod standin_nic.ko " + nic_parameters +
+                   "; insmod nvidia_peermem.ko; "
+                   "insmod standin_gpu.ko version=" +
+                   driver + "; chmod 666 /dev/infiniband/uverbs*",
+               "for module in standin_nic nvidia_peermem standin_gpu; do "
+               "until rmmod $module 2>/dev/null; do sleep 0.1; done; done") {}
 
 long GpuBytesAllocated() { return std::stol(ReadFile("/proc/driver/nvidia/standin")); }
 
 long GpuRequestsServed() {
   const std::string counts = ReadFile("/proc/driver/nvidia/standin");
   return std::stol(counts.substr(counts.find(' ')));
+}
+
+long NicParameter(const std::string& name) {
+  return std::stol(ReadFile("/sys/module/standin_nic/parameters/" + name));
 }
 
 void Export::Add(uint32_t handle, uint64_t offset, uint64_t length) {
@@ -81,6 +85,17 @@ int GpuClient::ExportWhole(uint32_t object, size_t size) const {
   return request.head().fd;
 }
 
+int MoveToLid(ibv_qp* qp, uint16_t lid, uint8_t service_level, uint32_t peer_qp) {
+  ibv_qp_attr attr{};
+  attr.qp_state = IBV_QPS_RTR;
+  attr.path_mtu = IBV_MTU_1024;
+  attr.dest_qp_num = peer_qp;
+  attr.ah_attr.dlid = lid;
+  attr.ah_attr.sl = service_level;
+  attr.ah_attr.port_num = 1;
+  return ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN);
+}
+
 StandInLink::StandInLink()
     : context(OpenDevice(kStandInNic)),
       pd(ibv_alloc_pd(context)),
@@ -89,15 +104,7 @@ StandInLink::StandInLink()
   for (ibv_qp*& qp : qps) qp = CreateQp(pd, cq);
   for (const size_t side : {0, 1}) {
     EXPECT_EQ(MoveToInit(qps[side]), 0);
-    ibv_qp_attr attr{};
-    attr.qp_state = IBV_QPS_RTR;
-    attr.path_mtu = IBV_MTU_1024;
-    attr.dest_qp_num = qps[1 - side]->qp_num;
-    attr.ah_attr.dlid = 7;
-    attr.ah_attr.port_num = 1;
-    EXPECT_EQ(ibv_modify_qp(qps[side], &attr,
-                            IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN),
-              0);
+    EXPECT_EQ(MoveToLid(qps[side], 7, 0, qps[1 - side]->qp_num), 0);
     EXPECT_EQ(MoveToRts(qps[side]), 0);
   }
 }

@@ -21,7 +21,7 @@ inline constexpr const char* kGpu1 = "/dev/nvidia0";
 // Loads the modules for as long as it lives.
 class StandIns {
  public:
-  explicit StandIns(const std::string& driver = "580.142");
+  explicit StandIns(const std::string& driver = "580.142", const std::string& nic_parameters = "");
 
  private:
   HostChange modules_;
@@ -30,6 +30,8 @@ class StandIns {
 // What the stand-in driver says of itself.
 long GpuBytesAllocated();
 long GpuRequestsServed();
+// One of the stand-in NIC's parameters, some of which say what it has been given.
+long NicParameter(const std::string& name);
 
 // The argument of an export, in the layout of this size.
 struct Export {
@@ -67,6 +69,9 @@ struct GpuClient {
   uint32_t client = 0;
   std::vector<UniqueFd> mapped;
 };
+
+// Moves a QP to RTR. Returns modify_qp's errno.
+int MoveToLid(ibv_qp* qp, uint16_t lid, uint8_t service_level = 0, uint32_t peer_qp = 0);
 
 // Two connected QPs on the stand-in NIC, and a registered buffer of host memory.
 struct StandInLink {

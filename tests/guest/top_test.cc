@@ -53,8 +53,9 @@ TEST_P(Top, FollowsKeysAResizeAndTheSandboxes) {
   const Outside outside;
   Confined(kWatchedPolicy, [] {
     ConnectToTwoPeers();
-    Terminal terminal("before=$(stty -g); " + Built("rdmashim") +
-                      " top --interval 0.25; echo status $?; [ $before = $(stty -g) ] && echo same");
+    Terminal terminal(
+        "before=$(stty -g); " + Built("rdmashim") +
+        " top --interval 0.25; echo status $?; [ $before = $(stty -g) ] && echo same");
     terminal.Await(AllOf(HasSubstr("sandboxes 1, connections 6"), HasSubstr("qps 6 of 20"),
                          ContainsRegex("refused .*rdma.qp_types")));
     terminal.Tmux({"send-keys", "g", "s", "s"});

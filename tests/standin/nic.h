@@ -5,8 +5,17 @@
 // rights, but is no model of a real device's errors, ordering or speed.
 #pragma once
 
+#include <linux/mlx5/device.h>
 #include <rdma/ib_umem.h>
 #include <rdma/ib_verbs.h>
+#include <rdma/uverbs_ioctl.h>
+
+#define to_nic(device) container_of(device, struct nic, ib)
+#define to_qp(ibqp) container_of(ibqp, struct nic_qp, ib)
+
+#define read_payload(to, udata) ib_copy_from_udata(to, udata, min(sizeof(*(to)), (udata)->inlen))
+#define write_payload(udata, from)                                                                 \
+	ib_copy_to_udata(udata, from, min(sizeof(*(from)), (udata)->outlen))
 
 // Pinned memory, reached through the addresses that a device would be given.
 struct nic_memory {
@@ -18,6 +27,7 @@ struct nic_memory {
 struct nic_context {
 	struct ib_ucontext ib;
 	struct page *doorbell;
+	bool devx;
 };
 
 struct nic_pd {
@@ -47,6 +57,7 @@ struct nic_qp {
 	u32 peer;
 	bool signal_all, rung;
 	enum ib_qp_state state;
+	u32 firmware[MLX5_ST_SZ_DW(qpc)]; // what DEVX has given it
 };
 
 struct nic {
@@ -57,3 +68,13 @@ struct nic {
 };
 
 int nic_engine(void *nic);
+
+// Later kernels' MLX5_IB_ATTR_CREATE_CQ_DBR_BUF_UMEM, which this only counts.
+#define NIC_ATTR_CQ_BUFFER (UVERBS_ID_DRIVER_NS + 3)
+
+// DEVX.
+extern const struct uapi_definition nic_devx_methods[];
+int nic_show_layout(struct seq_file *file, void *unused);
+
+// Takes on the driver id that the module was given, if that is not mlx5's.
+void nic_pose_as_vendor(struct ib_device *device);

@@ -4,19 +4,26 @@
 #include <linux/kthread.h>
 #include <linux/module.h>
 #include <linux/pci.h>
+#include <linux/proc_fs.h>
 #include <linux/vmalloc.h>
 #if __has_include(<rdma/iter.h>)
 #include <rdma/iter.h>
 #endif
 #include <rdma/mlx5-abi.h>
-#include <rdma/uverbs_ioctl.h>
 
 #define GUID 0x0200000000000001ULL
 #define LID 7
 #define MOST_ENTRIES 16384
 
-#define to_nic(device) container_of(device, struct nic, ib)
-#define to_qp(ibqp) container_of(ibqp, struct nic_qp, ib)
+static bool roce;
+module_param(roce, bool, 0444);
+MODULE_PARM_DESC(roce, "the port says that it is Ethernet");
+static ulong rereg_length;
+module_param(rereg_length, ulong, 0444);
+MODULE_PARM_DESC(rereg_length, "what the last rereg_mr was given");
+static uint buffers;
+module_param(buffers, uint, 0444);
+MODULE_PARM_DESC(buffers, "how many CQs were given a buffer's descriptor");
 
 // Takes `umem`, which may be an error. The guest has no IOMMU, so bus addresses are physical.
 static int map_memory(struct nic_memory *memory, struct ib_umem *umem)
@@ -54,10 +61,6 @@ static void unpin(struct nic_memory *memory)
 	vunmap(memory->mapping);
 	ib_umem_release(memory->umem);
 }
-
-#define read_payload(to, udata) ib_copy_from_udata(to, udata, min(sizeof(*(to)), (udata)->inlen))
-#define write_payload(udata, from)                                                                 \
-	ib_copy_to_udata(udata, from, min(sizeof(*(from)), (udata)->outlen))
 
 static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 			struct ib_udata *udata)
@@ -105,6 +108,11 @@ static int get_port_immutable(struct ib_device *device, u32 port, struct ib_port
 	return 0;
 }
 
+static enum rdma_link_layer get_link_layer(struct ib_device *device, u32 port)
+{
+	return roce ? IB_LINK_LAYER_ETHERNET : IB_LINK_LAYER_INFINIBAND;
+}
+
 static int query_gid(struct ib_device *device, u32 port, int index, union ib_gid *gid)
 {
 	gid->global.subnet_prefix = cpu_to_be64(0xfe80ULL << 48);
@@ -139,8 +147,7 @@ static int alloc_ucontext(struct ib_ucontext *ib, struct ib_udata *udata)
 
 	if (read_payload(&request, udata) || write_payload(udata, &response))
 		return -EFAULT;
-	if (request.flags & MLX5_IB_ALLOC_UCTX_DEVX)
-		return -EOPNOTSUPP;
+	context->devx = request.flags & MLX5_IB_ALLOC_UCTX_DEVX;
 	context->doorbell = alloc_page(GFP_KERNEL | __GFP_ZERO);
 	return context->doorbell ? 0 : -ENOMEM;
 }
@@ -203,6 +210,17 @@ static struct ib_mr *reg_user_mr_dmabuf(struct ib_pd *pd, u64 offset, u64 length
 	return IS_ERR(umem) ? ERR_CAST(umem) : make_mr(pd, &umem->umem, iova, length, access);
 }
 
+// As mlx5's once did, it does not check that the pages were pinned for writing.
+static struct ib_mr *rereg_user_mr(struct ib_mr *ib, int flags, u64 start, u64 length, u64 iova,
+				   int access, struct ib_pd *pd, struct ib_udata *udata)
+{
+	if (flags != IB_MR_REREG_ACCESS)
+		return ERR_PTR(-EOPNOTSUPP);
+	rereg_length = length;
+	container_of(ib, struct nic_mr, ib)->access = access;
+	return NULL;
+}
+
 static int dereg_mr(struct ib_mr *ib, struct ib_udata *udata)
 {
 	struct nic_mr *mr = container_of(ib, struct nic_mr, ib);
@@ -232,6 +250,7 @@ static int create_cq(struct ib_cq *ib, const struct ib_cq_init_attr *attr,
 
 	if (read_payload(&request, &attrs->driver_udata) || request.cqe_size != 64)
 		return -EINVAL;
+	buffers += uverbs_attr_is_valid(attrs, NIC_ATTR_CQ_BUFFER);
 	ib->cqe = roundup_pow_of_two(attr->cqe + 1) - 1;
 	error = pin(ib->device, &cq->queue, request.buf_addr, (ib->cqe + 1) * 64UL)
 			?: pin(ib->device, &cq->record, request.db_addr, 8);
@@ -303,6 +322,7 @@ static const struct ib_device_ops operations = {
 	.query_device = query_device,
 	.query_port = query_port,
 	.get_port_immutable = get_port_immutable,
+	.get_link_layer = get_link_layer,
 	.query_gid = query_gid,
 	.query_pkey = query_pkey,
 	.alloc_ucontext = alloc_ucontext,
@@ -312,6 +332,7 @@ static const struct ib_device_ops operations = {
 	.dealloc_pd = alloc_pd, // neither has anything to do
 	.reg_user_mr = reg_user_mr,
 	.reg_user_mr_dmabuf = reg_user_mr_dmabuf,
+	.rereg_user_mr = rereg_user_mr,
 	.dereg_mr = dereg_mr,
 	.create_cq = create_cq,
 	.destroy_cq = destroy_cq,
@@ -342,6 +363,8 @@ static int probe(struct pci_dev *function, const struct pci_device_id *id)
 	nic->ib.phys_port_cnt = nic->ib.num_comp_vectors = 1;
 	nic->ib.dev.parent = &function->dev;
 	ib_set_device_ops(&nic->ib, &operations);
+	nic->ib.driver_def = nic_devx_methods;
+	nic_pose_as_vendor(&nic->ib);
 	pci_set_drvdata(function, nic);
 	nic->engine = kthread_run(nic_engine, nic, "standin_nic");
 	error = PTR_ERR_OR_ZERO(nic->engine)
@@ -350,6 +373,8 @@ static int probe(struct pci_dev *function, const struct pci_device_id *id)
 		kthread_stop(nic->engine);
 	if (error)
 		ib_dealloc_device(&nic->ib);
+	else
+		proc_create_single("standin_nic_layout", 0444, NULL, nic_show_layout);
 	return error;
 }
 
@@ -357,6 +382,7 @@ static void remove(struct pci_dev *function)
 {
 	struct nic *nic = pci_get_drvdata(function);
 
+	remove_proc_entry("standin_nic_layout", NULL);
 	ib_unregister_device(&nic->ib);
 	kthread_stop(nic->engine);
 	ib_dealloc_device(&nic->ib);
