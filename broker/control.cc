@@ -59,7 +59,8 @@ class ControlServer : public std::enable_shared_from_this<ControlServer> {
       const absl::Cleanup leave = [&] { other_clients_ -= counts; };
       Answer(*client);
     };
-    if ((other_clients_ += counts) * counts > kMostOtherClients || !StartDetached(answer)) {
+    const int others = other_clients_ += counts;
+    if ((!client->is_admin && others > kMostOtherClients) || !StartDetached(answer)) {
       other_clients_ -= counts;
       audit::SendAnswer(client->link,
                         absl::UnavailableError("it has too many callers; ask again, or as root"));

@@ -28,7 +28,7 @@ absl::StatusOr<std::shared_ptr<Member>> Sandbox::Add(Config config,
                                                      std::optional<audit::Destination> log,
                                                      const Json& owner) {
   const std::lock_guard lock(common_.changing);
-  const std::shared_ptr<Member> member = Make(std::move(config), std::move(log), owner);
+  std::shared_ptr<Member> member = Make(std::move(config), std::move(log), owner);
   const policy::PolicyFiles now = policy();
   if (member->start->files.generation == now.generation) return member;
   absl::StatusOr<policy::PolicyFiles> files =

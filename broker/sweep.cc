@@ -119,7 +119,8 @@ class TableSweep {
         result_.not_taken_back.insert(
             absl::StrCat(Whose(*qp.owner, connection.device), " is still connected to ",
                          connection.peer.empty() ? "any peer" : connection.peer, ", as ",
-                         fd ? absl::StrCat("the driver would not end the QP: ", strerror(-result))
+                         fd ? absl::StrCat("the driver would not end the QP: ",
+                                           strerror(static_cast<int>(-result)))
                             : "its context lives on where the broker cannot reach it",
                          "; end the job"));
         return;

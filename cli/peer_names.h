@@ -16,8 +16,8 @@ class PeerNames {
   PeerNames() {
     if (!Exists(policy::kHostsPath)) return;
     absl::StatusOr<policy::Hosts> hosts = policy::Hosts::Read();
+    if (!hosts.ok()) Log(LogLevel::kWarn, std::string(hosts.status().message()));
     if (hosts.ok()) hosts_ = *std::move(hosts);
-    if (!hosts_) Log(LogLevel::kWarn, std::string(hosts.status().message()));
   }
 
   // Empty if it has none.

@@ -11,7 +11,7 @@ namespace rdmashim::cli {
 
 class Screen {
  public:
-  enum Key : int16_t {
+  enum Key : int8_t {
     kNone = -1,
     kUp = -2,
     kDown = -3,

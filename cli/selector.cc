@@ -48,9 +48,9 @@ Json ViewOf(pid_t process) {
 Ids IdsOfProcess(const Json& sandboxes, pid_t process) {
   const std::string cgroup = CgroupOf(process, "pids");
   Ids ids = IdsWhere(sandboxes, [&](const Json& sandbox) {
-    const Json top = sandbox.value("cgroup", Json());
-    return sandbox["uid"] == 0 && top.is_string() && top != "" && top != kCgroupMount &&
-           IsWithin(cgroup, top.get<std::string>());
+    const Json given = sandbox.value("cgroup", Json());
+    const std::string top = given.is_string() ? given.get<std::string>() : "";
+    return sandbox["uid"] == 0 && !top.empty() && top != kCgroupMount && IsWithin(cgroup, top);
   });
   for (absl::StatusOr<Credentials> one = Credentials::Read(process); ids.empty() && one.ok();
        one = Credentials::Read(one->parent)) {

@@ -22,7 +22,7 @@ class Terminal {
   }
   Terminal(const Terminal&) = delete;
   Terminal& operator=(const Terminal&) = delete;
-  ~Terminal() { Tmux({"kill-server"}); }
+  ~Terminal() { Tmux({"kill-server"}); }  // NOLINT(bugprone-exception-escape): it ends the test
 
   std::string Tmux(const Words& words) {
     const Outcome outcome = Outside::Run(

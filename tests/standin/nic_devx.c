@@ -30,34 +30,85 @@ struct object {
 };
 
 // The fields by which tests write their inboxes.
-#define FIELD(type, field) {#type "." #field, __mlx5_bit_off(type, field), __mlx5_bit_sz(type, field)}
+#define FIELD(type, field)                                                                         \
+	{                                                                                          \
+		#type "." #field, __mlx5_bit_off(type, field), __mlx5_bit_sz(type, field)          \
+	}
 #define PATH(field)                                                                                \
 	FIELD(create_qp_in, qpc.primary_address_path.field),                                       \
 		FIELD(create_qp_in, qpc.secondary_address_path.field)
 #define DCT(field) FIELD(create_dct_in, dct_context_entry.field)
 #define MKEY(field) FIELD(create_mkey_in, memory_key_mkey_entry.field)
-#define OPCODE(name) {#name, MLX5_CMD_OP_##name, 0}
+#define OPCODE(name)                                                                               \
+	{                                                                                          \
+		#name, MLX5_CMD_OP_##name, 0                                                       \
+	}
 static const struct {
 	const char *name;
 	unsigned int value, bits;
 } layout[] = {
-	FIELD(general_obj_in_cmd_hdr, opcode), FIELD(general_obj_in_cmd_hdr, vhca_tunnel_id),
-	FIELD(general_obj_in_cmd_hdr, obj_type), FIELD(init2rtr_qp_in, qpn),
-	FIELD(init2rtr_qp_in, opt_param_mask), FIELD(create_qp_out, qpn),
+	FIELD(general_obj_in_cmd_hdr, opcode),
+	FIELD(general_obj_in_cmd_hdr, vhca_tunnel_id),
+	FIELD(general_obj_in_cmd_hdr, obj_type),
+	FIELD(init2rtr_qp_in, qpn),
+	FIELD(init2rtr_qp_in, opt_param_mask),
+	FIELD(create_qp_out, qpn),
 	FIELD(query_roce_address_out, roce_address.source_l3_address),
-	FIELD(create_qp_in, qpc.st), FIELD(create_qp_in, qpc.remote_qpn),
-	FIELD(create_qp_in, qpc.rre), FIELD(create_qp_in, qpc.rwe), FIELD(create_qp_in, qpc.rae),
-	PATH(pkey_index), PATH(grh), PATH(rlid), PATH(src_addr_index), PATH(tclass), PATH(rgid_rip),
-	PATH(dscp), PATH(eth_prio), PATH(sl), PATH(vhca_port_num),
-	DCT(rre), DCT(rwe), DCT(rae), DCT(tclass), DCT(pkey_index), DCT(my_addr_index), DCT(dscp),
-	DCT(eth_prio), MKEY(umr_en), MKEY(a), MKEY(rw), MKEY(rr), MKEY(access_mode_1_0),
-	MKEY(access_mode_4_2), OPCODE(QUERY_HCA_CAP), OPCODE(QUERY_ROCE_ADDRESS), OPCODE(QUERY_LAG),
-	OPCODE(QUERY_HCA_VPORT_CONTEXT), OPCODE(CREATE_MKEY), OPCODE(CREATE_CQ), OPCODE(CREATE_QP),
-	OPCODE(CREATE_DCT), OPCODE(CREATE_XRQ), OPCODE(CREATE_RMP), OPCODE(ALLOC_PD),
-	OPCODE(CREATE_GENERAL_OBJECT), OPCODE(CREATE_SQ), OPCODE(RST2INIT_QP), OPCODE(INIT2INIT_QP),
-	OPCODE(INIT2RTR_QP), OPCODE(RTR2RTS_QP), OPCODE(RTS2RTS_QP), OPCODE(2ERR_QP),
-	OPCODE(2RST_QP), OPCODE(QUERY_QP), OPCODE(QUERY_CQ), OPCODE(QUERY_MKEY), OPCODE(QUERY_DCT),
-	{"ALT_ADDR_PATH", MLX5_QP_OPTPAR_ALT_ADDR_PATH}, {"PKEY_INDEX", MLX5_QP_OPTPAR_PKEY_INDEX},
+	FIELD(create_qp_in, qpc.st),
+	FIELD(create_qp_in, qpc.remote_qpn),
+	FIELD(create_qp_in, qpc.rre),
+	FIELD(create_qp_in, qpc.rwe),
+	FIELD(create_qp_in, qpc.rae),
+	PATH(pkey_index),
+	PATH(grh),
+	PATH(rlid),
+	PATH(src_addr_index),
+	PATH(tclass),
+	PATH(rgid_rip),
+	PATH(dscp),
+	PATH(eth_prio),
+	PATH(sl),
+	PATH(vhca_port_num),
+	DCT(rre),
+	DCT(rwe),
+	DCT(rae),
+	DCT(tclass),
+	DCT(pkey_index),
+	DCT(my_addr_index),
+	DCT(dscp),
+	DCT(eth_prio),
+	MKEY(umr_en),
+	MKEY(a),
+	MKEY(rw),
+	MKEY(rr),
+	MKEY(access_mode_1_0),
+	MKEY(access_mode_4_2),
+	OPCODE(QUERY_HCA_CAP),
+	OPCODE(QUERY_ROCE_ADDRESS),
+	OPCODE(QUERY_LAG),
+	OPCODE(QUERY_HCA_VPORT_CONTEXT),
+	OPCODE(CREATE_MKEY),
+	OPCODE(CREATE_CQ),
+	OPCODE(CREATE_QP),
+	OPCODE(CREATE_DCT),
+	OPCODE(CREATE_XRQ),
+	OPCODE(CREATE_RMP),
+	OPCODE(ALLOC_PD),
+	OPCODE(CREATE_GENERAL_OBJECT),
+	OPCODE(CREATE_SQ),
+	OPCODE(RST2INIT_QP),
+	OPCODE(INIT2INIT_QP),
+	OPCODE(INIT2RTR_QP),
+	OPCODE(RTR2RTS_QP),
+	OPCODE(RTS2RTS_QP),
+	OPCODE(2ERR_QP),
+	OPCODE(2RST_QP),
+	OPCODE(QUERY_QP),
+	OPCODE(QUERY_CQ),
+	OPCODE(QUERY_MKEY),
+	OPCODE(QUERY_DCT),
+	{"ALT_ADDR_PATH", MLX5_QP_OPTPAR_ALT_ADDR_PATH},
+	{"PKEY_INDEX", MLX5_QP_OPTPAR_PKEY_INDEX},
 	{"PRIMARY_ADDR_PATH", MLX5_QP_OPTPAR_PRIMARY_ADDR_PATH},
 };
 
@@ -99,7 +150,8 @@ static int answer(struct uverbs_attr_bundle *attrs, u16 outbox, struct boxes *bo
 
 static void set_state(u32 *qpc, u8 state)
 {
-	ready_qps += (state == MLX5_QPC_STATE_RTS) - (MLX5_GET(qpc, qpc, state) == MLX5_QPC_STATE_RTS);
+	ready_qps +=
+		(state == MLX5_QPC_STATE_RTS) - (MLX5_GET(qpc, qpc, state) == MLX5_QPC_STATE_RTS);
 	MLX5_SET(qpc, qpc, state, state);
 }
 
@@ -111,8 +163,9 @@ static int UVERBS_HANDLER(MLX5_IB_METHOD_DEVX_OTHER)(struct uverbs_attr_bundle *
 	if (!error && boxes.opcode == MLX5_CMD_OP_QUERY_ROCE_ADDRESS) {
 		struct ib_device *device = ib_uverbs_get_ucontext(attrs)->device;
 
-		device->ops.query_gid(device, 1, 0,
-				      MLX5_ADDR_OF(query_roce_address_out, boxes.out, roce_address));
+		device->ops.query_gid(
+			device, 1, 0,
+			MLX5_ADDR_OF(query_roce_address_out, boxes.out, roce_address));
 	}
 	return error ?: answer(attrs, ATTR(1), &boxes);
 }
@@ -183,7 +236,8 @@ static int UVERBS_HANDLER(MLX5_IB_METHOD_DEVX_OBJ_MODIFY)(struct uverbs_attr_bun
 	guard(mutex)(&to_nic(attrs->context->device)->lock);
 	lids |= BIT(MLX5_GET(create_qp_in, boxes.in, qpc.primary_address_path.rlid) % 64) |
 		BIT(MLX5_GET(create_qp_in, boxes.in, qpc.secondary_address_path.rlid) % 64);
-	if (boxes.opcode == MLX5_CMD_OP_RTR2RTS_QP && MLX5_GET(qpc, qpc, state) != MLX5_QPC_STATE_RTR) {
+	if (boxes.opcode == MLX5_CMD_OP_RTR2RTS_QP &&
+	    MLX5_GET(qpc, qpc, state) != MLX5_QPC_STATE_RTR) {
 		MLX5_SET(query_qp_out, boxes.out, status, MLX5_CMD_STAT_BAD_QP_STATE_ERR);
 		return answer(attrs, ATTR(2), &boxes) ?: -EREMOTEIO;
 	}
@@ -254,7 +308,8 @@ static int free_umem(struct ib_uobject *handle, enum rdma_remove_reason why,
 }
 
 // No event ever comes.
-static int UVERBS_HANDLER(MLX5_IB_METHOD_DEVX_ASYNC_EVENT_FD_ALLOC)(struct uverbs_attr_bundle *attrs)
+static int
+UVERBS_HANDLER(MLX5_IB_METHOD_DEVX_ASYNC_EVENT_FD_ALLOC)(struct uverbs_attr_bundle *attrs)
 {
 	return 0;
 }
@@ -272,7 +327,8 @@ static const struct file_operations event_operations = {
 	.owner = THIS_MODULE, .poll = poll_events, .release = uverbs_uobject_fd_release};
 
 #define HANDLE(type, access) UVERBS_ATTR_IDR(ATTR(0), type, UVERBS_ACCESS_##access, UA_MANDATORY)
-#define IN(index, size, ...) UVERBS_ATTR_PTR_IN(ATTR(index), UVERBS_ATTR_MIN_SIZE(size), ##__VA_ARGS__)
+#define IN(index, size, ...)                                                                       \
+	UVERBS_ATTR_PTR_IN(ATTR(index), UVERBS_ATTR_MIN_SIZE(size), ##__VA_ARGS__)
 #define OUT(index, size) UVERBS_ATTR_PTR_OUT(ATTR(index), UVERBS_ATTR_MIN_SIZE(size), UA_MANDATORY)
 #define BOXES(index) IN(index, 16, UA_MANDATORY, UA_ALLOC_AND_COPY), OUT(index + 1, 16)
 

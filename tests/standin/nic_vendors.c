@@ -14,9 +14,12 @@ module_param(driver_id, uint, 0444);
 static const struct mlx4_ib_alloc_ucontext_resp mlx4_context = {.qp_tab_size = 1 << 17};
 static const struct hns_roce_ib_alloc_ucontext_resp hns_context = {.qp_tab_size = 1 << 17,
 								   .srq_tab_size = 1 << 17};
-static const struct qedr_alloc_ucontext_resp qedr_context = {
-	.db_size = PAGE_SIZE, .max_send_wr = 4096, .max_recv_wr = 4096, .max_cqes = 65536,
-	.sges_per_send_wr = 4, .sges_per_recv_wr = 4};
+static const struct qedr_alloc_ucontext_resp qedr_context = {.db_size = PAGE_SIZE,
+							     .max_send_wr = 4096,
+							     .max_recv_wr = 4096,
+							     .max_cqes = 65536,
+							     .sges_per_send_wr = 4,
+							     .sges_per_recv_wr = 4};
 static const struct efa_ibv_alloc_ucontext_resp efa_context = {.sub_cqs_per_cq = 1};
 
 static const struct vendor {
