@@ -12,6 +12,13 @@
 namespace rdmashim::audit {
 namespace {
 
+// Whether rdma.devx = true lifts this need.
+bool IsOfFirmware(const std::string& command, policy::Key key) {
+  if (command == "MLX5_DEVX_UMEM_REG") return policy::RowOf(key).IsLimit();
+  return command.starts_with("MLX5_DEVX_OBJ_") && key != policy::Key::kDevx &&
+         key != policy::Key::kDevices;
+}
+
 using policy::Layers;
 
 class Replay {
@@ -84,6 +91,8 @@ class Replay {
       if (!uuid.empty()) need->device = uuid;
       need->pci_address = pci_address;
       need->self = item.value("self", false);
+      if (IsOfFirmware(record.at("command"), need->key))
+        need->refused_by = layers_.Refusing(*need) & layers_.JudgingFirmware();
       if (item.value("probe", false) || policy::RowOf(need->key).IsFixed() ||
           layers_.Allows(*need)) {
         continue;

@@ -48,6 +48,21 @@ void TellShims(Sessions& sessions, const ChangePlan& plan) {
   }
 }
 
+// Otherwise a log would just end, with no word of who ended it.
+void RecordInLogsThatEnd(const ChangePlan& plan, const ucred& caller) {
+  for (const auto& [id, step] : plan.steps()) {
+    const std::string next = step.after->config.layers().settings().audit_file();
+    if (step.member != step.root.get() ||
+        next == step.before->config.layers().settings().audit_file())
+      continue;
+    std::ignore =
+        step.member->auditor->RecordOther("apply", audit::Identity::Of(caller.pid),
+                                          {{"uid", caller.uid},
+                                           {"generation", step.after->config.files.generation},
+                                           {"next_log", next.empty() ? Json() : Json(next)}});
+  }
+}
+
 void RecordChange(Sandbox& sandbox, const ControlRequest& request, const ucred& caller,
                   const Sweep& sweep) {
   const char* const event = request.command == ControlRequest::Command::kCut ? "cut" : "apply";
@@ -96,6 +111,7 @@ absl::StatusOr<Json> Change(Sandbox& sandbox, const ControlRequest& request, con
 
   bool settled = true;
   if (!request.dry_run) {
+    RecordInLogsThatEnd(plan, caller);
     plan.Commit();
     // Or a modify_qp that the old policy allowed could connect a QP after the sweep.
     settled = plan.AwaitEarlierCalls();

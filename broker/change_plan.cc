@@ -25,6 +25,20 @@ absl::Status CheckPossible(const ChangePlan::Step& step) {
 
 }  // namespace
 
+bool ChangePlan::Step::Changes(policy::Key key) const {
+  const auto lists = [key](const Generation& generation) {
+    std::vector<policy::Value> values;
+    for (const policy::Layer& layer : generation.config.layers().all()) {
+      if (Bounds(layer, key)) values.push_back(layer.policy[key]);
+    }
+    return values;
+  };
+  return !std::ranges::equal(lists(*before), lists(*after), [](const auto& one, const auto& other) {
+    return one.self == other.self && one.addresses.ranges() == other.addresses.ranges() &&
+           one.numbers.ranges() == other.numbers.ranges();
+  });
+}
+
 absl::Status ChangePlan::AddStep(const std::shared_ptr<Member>& root, Member& member,
                                  policy::PolicyFiles files) {
   absl::StatusOr<Config> config = Reconfigure(*member.start, std::move(files));
@@ -68,6 +82,10 @@ void ChangePlan::Commit() {
   for (auto& [id, step] : steps_) {
     const Config& config = step.after->config;
     step.member->common.ledger.CountAlso(config.layers(), config.collects_all_needs());
+    for (const policy::KeyRow& row : policy::kKeys) {
+      if (row.syntax.path_rule && step.Changes(row.key))
+        step.member->common.given.changed_keys[static_cast<size_t>(row.key)] = true;
+    }
     if (step.member == step.root.get()) {
       step.member->auditor->Change(config.files.hash, std::move(step.log),
                                    config.layers().settings());

@@ -14,12 +14,21 @@ namespace rdmashim::broker {
 class ChangePlan {
  public:
   struct Step {
+    // Whether the enforced lists of addresses or numbers under this key differ. A cut's do not
+    // count.
+    [[nodiscard]] bool Changes(policy::Key key) const;
+
     std::shared_ptr<Member> root;  // the member itself, or the one that it is nested in
     Member* member;
     std::shared_ptr<Generation> before;
     std::shared_ptr<Generation> after;
     std::optional<audit::Destination> log{};  // if audit.file changes
   };
+
+  static bool Bounds(const policy::Layer& layer, policy::Key key) {
+    return layer.kind != policy::Layer::Kind::kCut && layer.policy.enforce() &&
+           layer.policy.Restricts(key);
+  }
 
   // Adds the launches nested in it too.
   absl::Status Add(const std::shared_ptr<Member>& root, policy::PolicyFiles files);

@@ -4,10 +4,12 @@
 #include <sys/socket.h>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 #include "audit/outside_proof.h"
 #include "base/capabilities.h"
 #include "base/credentials.h"
 #include "base/fd_passing.h"
+#include "base/files.h"
 #include "base/threads.h"
 #include "broker/change.h"
 #include "broker/status.h"
@@ -20,8 +22,19 @@ using Command = audit::ControlRequest::Command;
 struct Client {
   UniqueFd link;
   ucred peer;
-  bool is_admin;  // root with CAP_SYS_ADMIN, which no confined process has
+  bool is_admin;      // root with CAP_SYS_ADMIN, which no confined process has
+  bool is_bare_root;  // root that is known to lack it
 };
+
+// As many as can be, if that cannot be told.
+int SeccompFilters(pid_t process) {
+  const std::string status = ReadWholeFile(absl::StrCat("/proc/", process, "/status")).value_or("");
+  constexpr std::string_view kField = "\nSeccomp_filters:";
+  const size_t at = status.find(kField);
+  return at == std::string::npos
+             ? INT_MAX
+             : static_cast<int>(strtol(&status[at + kField.size()], nullptr, 10));
+}
 
 class ControlServer : public std::enable_shared_from_this<ControlServer> {
  public:
@@ -39,10 +52,9 @@ class ControlServer : public std::enable_shared_from_this<ControlServer> {
   }
 
  private:
-  // A job's processes may have its user's id. They must not be able to keep root waiting.
-  static constexpr int kMostOtherClients = 16;
-
   void Accept() {
+    // A client can queue a socket that lingers, and closing the link would wait for that.
+    const Interrupter interrupter;
     const auto client = std::make_shared<Client>();
     client->link = UniqueFd(accept4(server_.get(), nullptr, nullptr, SOCK_CLOEXEC));
     if (!client->link) {
@@ -52,16 +64,21 @@ class ControlServer : public std::enable_shared_from_this<ControlServer> {
     client->peer = PeerOf(client->link.get());
     if (client->peer.uid != 0 && client->peer.uid != user_) return;
     const absl::StatusOr<Credentials> credentials = Credentials::Read(client->peer.pid);
-    client->is_admin = client->peer.uid == 0 && credentials.ok() &&
-                       (credentials->capabilities & CapabilityBit(CAP_SYS_ADMIN)) != 0;
-    const int counts = client->is_admin ? 0 : 1;
-    const auto answer = [this, client, counts] {
-      const absl::Cleanup leave = [&] { other_clients_ -= counts; };
+    if (client->peer.uid == 0 && credentials.ok()) {
+      client->is_admin = (credentials->capabilities & CapabilityBit(CAP_SYS_ADMIN)) != 0;
+      client->is_bare_root = !client->is_admin;
+    }
+    // A job's processes may have its user's id, and must keep neither root nor that user waiting.
+    constexpr int kMostOfAKind = 16;
+    std::atomic<int>& others = client->is_admin                                   ? admins_
+                               : SeccompFilters(client->peer.pid) <= own_filters_ ? unconfined_
+                                                                                  : confined_;
+    const auto answer = [this, client, &others] {
+      const absl::Cleanup leave = [&] { --others; };
       Answer(*client);
     };
-    const int others = other_clients_ += counts;
-    if ((!client->is_admin && others > kMostOtherClients) || !StartDetached(answer)) {
-      other_clients_ -= counts;
+    if ((++others > kMostOfAKind && !client->is_admin) || !StartDetached(answer)) {
+      --others;
       audit::SendAnswer(client->link,
                         absl::UnavailableError("it has too many callers; ask again, or as root"));
     }
@@ -76,7 +93,9 @@ class ControlServer : public std::enable_shared_from_this<ControlServer> {
     const bool is_outside = audit::ProvesOutside(proof, sandbox_.id());
     const bool imposed = sandbox_.first()->start->grant.nodes.has_value();
     // Root in another tenant's container.
-    if (imposed && client.peer.uid == 0 && !client.is_admin && !is_outside) return;
+    const bool may_be_tenant =
+        imposed ? client.peer.uid == 0 && !client.is_admin : user_ != 0 && client.is_bare_root;
+    if (may_be_tenant && !is_outside) return;
 
     absl::StatusOr<Json> answer;
     if (!request->Changes()) {
@@ -115,7 +134,11 @@ class ControlServer : public std::enable_shared_from_this<ControlServer> {
   const UniqueFd server_;
   const bool takes_requests_;
   const uid_t user_;
-  std::atomic<int> other_clients_ = 0;
+  const int own_filters_ = SeccompFilters(getpid());
+  // The clients that are being answered.
+  std::atomic<int> admins_ = 0;
+  std::atomic<int> unconfined_ = 0;
+  std::atomic<int> confined_ = 0;
 };
 
 }  // namespace

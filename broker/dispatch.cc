@@ -39,7 +39,9 @@ struct Handler {
 
 // PID 1 is about to exit, which kills the broker. The flows are kept, in case that is a lie.
 void FinishAll(Member& member, const Call& call) {
-  member.common.RecordEnds(false);
+  static std::atomic<bool> recorded = false;
+  if (HasThread(1, call.notification.thread) && !recorded.exchange(true))
+    member.common.RecordEnds(false);
   member.Finish();
   call.Reply(0);
 }

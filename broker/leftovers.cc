@@ -34,7 +34,9 @@ void AddRegions(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
     return vendor != nullptr && Uverbs{context.fd->get(), vendor->driver}.List(UVERBS_OBJECT_MR) ==
                                     std::vector<uint32_t>();
   };
-  if (std::ranges::all_of(common.ledger.AllContexts(), has_no_region) &&
+  // In this order, or a region could be made between the two.
+  if (!common.ledger.MayBeRegistering() &&
+      std::ranges::all_of(common.ledger.AllContexts(), has_no_region) &&
       !common.given.Has({.key = Key::kDevx, .value = policy::kDevxVetted}))
     return;
   for (const policy::Word& right : policy::kRemoteRights) {
@@ -108,6 +110,38 @@ void AddAccepted(const Step& step, Leftovers& leftovers) {
   }
 }
 
+// Whether an enforced rule under this key is, or has been, another than at the start.
+bool HasChanged(Common& common, const ChangePlan& plan, Key key) {
+  return std::ranges::any_of(plan.steps(), [&](const auto& item) {
+    const auto bounds = [key](const policy::Layer& layer) {
+      return ChangePlan::Bounds(layer, key);
+    };
+    return std::ranges::any_of(item.second.after->config.layers().all(), bounds) &&
+           (item.second.Changes(key) || common.given.changed_keys[static_cast<size_t>(key)]);
+  });
+}
+
+void AddEarlierPaths(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
+  const uint64_t unconnected = common.given.Under(Key::kQpTypes) & policy::kUnconnectedTypes;
+  const bool still_allowed =
+      unconnected != 0 && std::ranges::any_of(plan.steps(), [&](const auto& item) {
+        return !item.second.after->config.layers().Refuses(
+            {.key = Key::kQpTypes, .value = unconnected});
+      });
+  if (still_allowed && std::ranges::any_of(policy::kKeys, [&](const policy::KeyRow& row) {
+        return row.syntax.path_rule && HasChanged(common, plan, row.key);
+      })) {
+    leftovers.insert(
+        "it has made UD or other unconnected QPs, whose address handles still work; leave their "
+        "type out of rdma.qp_types");
+  }
+  if (HasChanged(common, plan, Key::kTrafficClasses) &&
+      std::ranges::any_of(common.cm_ids.connected.All(),
+                          [](const auto& item) { return item.second.iwarp; })) {
+    leftovers.insert("its iWARP connections keep their traffic classes; cut them by their peers");
+  }
+}
+
 }  // namespace
 
 void AddUnseenTraffic(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
@@ -123,7 +157,8 @@ void AddUnseenTraffic(Common& common, const ChangePlan& plan, Leftovers& leftove
     return layers.enforced()[Key::kDevx].number == 0 ||
            layers.Refuses({.key = Key::kQpTypes, .value = policy::kDriverType});
   };
-  if (common.given.made_dct && std::ranges::any_of(plan.steps(), refuses_dc)) {
+  if (common.given.made_dct &&
+      (std::ranges::any_of(plan.steps(), refuses_dc) || HasChanged(common, plan, Key::kPkeys))) {
     leftovers.insert(absl::StrCat("DC targets that were made with DEVX go on receiving", kRestart));
   }
   if (common.given.opened_qp) {
@@ -148,6 +183,7 @@ void AddUnmatchedPeers(const ChangePlan& plan, const policy::Value& peers, Lefto
 }
 
 void AddGrants(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
+  AddEarlierPaths(common, plan, leftovers);
   AddRegions(common, plan, leftovers);
   AddOpenDevices(common, plan, leftovers);
   for (uint64_t channel = 0; channel < 64; ++channel) {

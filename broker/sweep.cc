@@ -12,23 +12,6 @@ namespace {
 
 using policy::Key;
 
-bool HasOtherPathRules(const ChangePlan::Step& step) {
-  const auto rules = [](const Generation& generation) {
-    std::vector<std::vector<std::string>> lists;
-    for (const policy::Layer& layer : generation.config.layers().all()) {
-      for (const policy::KeyRow& row : policy::kKeys) {
-        if (!layer.policy.enforce() || !row.syntax.path_rule || !layer.policy.Restricts(row.key))
-          continue;
-        lists.push_back(layer.policy[row.key].entries);
-        lists.back().emplace_back(row.name);
-      }
-    }
-    return lists;
-  };
-  return step.after->config.layers().enforced().RestrictsPaths() &&
-         rules(*step.before) != rules(*step.after);
-}
-
 std::string Whose(const Owner& owner, const std::string& device) {
   return absl::StrCat("pid ", owner.identity.process, " on ", device);
 }
@@ -63,6 +46,7 @@ class TableSweep {
                                                                  found) != 0)
       return;
     qp.settings = {};
+    qp.SetType(found.qp_type);
     qp.Modify(found, table_.device());
   }
 
@@ -91,11 +75,6 @@ class TableSweep {
     needs.Add(DeviceNeed(device));
     const policy::Verdict verdict = policy::Judge(context.layers, needs);
     if (verdict.refused()) return verdict.cause.key;
-    if (unconnected && HasOtherPathRules(step)) {
-      name(
-          " has UD or other unconnected QPs, whose address handles still work; leave their type "
-          "out of rdma.qp_types");
-    }
     for (const policy::Word& type : policy::kQpTypeWords) {
       if (!device.iwarp && (type.value & qp.settings.types & types_made_) != 0 &&
           context.layers.Refuses({.key = Key::kQpTypes, .value = type.value})) {
@@ -147,6 +126,12 @@ void DisconnectId(CmIds& ids, uint32_t number, const ConnectedId& id, Key rule, 
   audit::Connection connection = id.Describe();
   connection.rule = policy::NameOf(rule);
   const std::string whose = Whose(*id.owner, id.device);
+  if (rule == Key::kRdmaCm && !id.iwarp) {
+    result.not_taken_back.insert(
+        absl::StrCat(whose, " keeps its connection to ", connection.peer,
+                     ", which rdma_cm has made already; cut it by its peer"));
+    return;
+  }
   if (ends) {
     const KeyedMutex::Lock same_id(ids.locks, number);
     const std::optional<std::shared_ptr<CmFile>> file = ids.connected.FileOf(number, id);

@@ -27,6 +27,10 @@ std::vector<Port> Port::AllOf(const RdmaDevice& device) {
 
 bool Port::IsInfiniBand() const { return ReadAttribute(folder_ + "link_layer") == "InfiniBand"; }
 
+bool Port::IsRoceV1(unsigned gid_index) const {
+  return ReadAttribute(folder_ + "/gid_attrs/types/" + std::to_string(gid_index)).ends_with("v1");
+}
+
 bool Port::MayBeInfiniBand() const {
   const std::string link = ReadAttribute(folder_ + "link_layer");
   return link.empty() || link == "InfiniBand";

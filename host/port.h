@@ -24,6 +24,7 @@ class Port {
   [[nodiscard]] bool MayBeInfiniBand() const;
 
   [[nodiscard]] std::optional<Gid> GidAt(unsigned index) const;
+  [[nodiscard]] bool IsRoceV1(unsigned gid_index) const;
   [[nodiscard]] std::optional<uint16_t> PkeyAt(unsigned index) const;
   [[nodiscard]] bool HasGid(const Gid& gid) const;
   [[nodiscard]] bool HasLid(uint16_t lid) const;

@@ -53,27 +53,40 @@ bool RegionOverlaps(const RequestRules& rules, const Request& request) {
   return Overlaps(rules, *start, length);
 }
 
-// The driver may work a queue's length out itself, so any start below the window counts. Nothing
-// can be mapped in the first page, and the payload of an RSS QP has small numbers in the same
-// places.
+// The driver may work a queue's length out itself, so any start below the window counts.
 bool QueueOverlaps(const RequestRules& rules, uint64_t start) {
-  constexpr uint64_t kSmallestPage = 4096;
-  return start >= kSmallestPage && start < rules.reserved_end;
+  return start != 0 && start < rules.reserved_end;
+}
+
+// The kind of queue whose memory the request's payload names, if any.
+verbs::Resource QueueMadeBy(const Request& request) {
+  using verbs::LegacyKey;
+  if (request.Is(verbs::MethodKey(UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_CREATE)) ||
+      request.Is(LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_WQ)))
+    return verbs::Resource::kQp;
+  bool has_none = request.Is(LegacyKey(IB_USER_VERBS_CMD_OPEN_QP));
+  request.ForEach(Role::kRss, [&](const verbs::Param& param, verbs::Bytes value) {
+    has_none |= param.bits == 0 || (verbs::Load<uint32_t>(value) & param.bits) != 0;
+  });
+  return has_none ? verbs::Resource::kNone : request.command->creates;
 }
 
 bool PayloadOverlaps(const RequestRules& rules, const Request& request) {
   using enum verbs::Resource;
-  const verbs::Resource made =
-      request.command->feature == Feature::kRawPacket ? kQp : request.command->creates;
+  const verbs::Resource made = QueueMadeBy(request);
   if (made != kCq && made != kQp && made != kSrq) return false;
-  const verbs::Attribute* payload = request.FindAttribute(UVERBS_ATTR_UHW_IN);
-  if (payload == nullptr) return false;
+  const verbs::Bytes payload = request.FindAttribute(UVERBS_ATTR_UHW_IN)->bytes();
   const verbs::QueueOffsets& queues = verbs::FindVendor(request.header.driver_id)->queues;
-  return std::ranges::any_of(
-      made == kCq   ? queues.cq
-      : made == kQp ? queues.qp
-                    : queues.srq,
-      [&](size_t at) { return QueueOverlaps(rules, verbs::Load<uint64_t>(payload->bytes(), at)); });
+  const auto overlaps = [&](size_t at) {
+    return QueueOverlaps(rules, verbs::Load<uint64_t>(payload, at)) ||
+           (queues.ignores_length && payload.size() < at + sizeof(uint64_t));
+  };
+  return std::ranges::any_of(made == kCq   ? queues.cq
+                             : made == kQp ? queues.qp
+                                           : queues.srq,
+                             overlaps) ||
+         (request.Number(Role::kQpType) == IB_UVERBS_QPT_RAW_PACKET &&
+          std::ranges::any_of(queues.raw_packet_qp, overlaps));
 }
 
 uint32_t DevxLevel(const Request& request) {
@@ -109,7 +122,8 @@ RequestedFeatures::RequestedFeatures(const RequestRules& rules, const Request& r
   flow_steering = feature == Feature::kFlowSteering;
   // libmlx5 asks for a DEVX context at every open, and does without when refused.
   probe = request.HasBitsOf(Role::kUsesDevx);
-  devx = probe ? kDevxVetted : DevxLevel(request);
+  // Either level allows the context. Logs have always shown it as needing "true".
+  devx = !probe ? DevxLevel(request) : rules.devx == kDevxVetted ? kDevxVetted : kDevxUnvetted;
   dmabuf = request.Read(Role::kDmabufFd).has_value();
   reserved |= QueueOverlaps(rules, request.Number(Role::kQueue).value_or(0));
   request.ForEach(Role::kBuffer, [&](const verbs::Param& /*param*/, verbs::Bytes value) {

@@ -258,7 +258,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Handle(UVERBS_ATTR_CREATE_QP_SRQ_HANDLE, "srq_handle"),
             Handle(UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE, "send_cq_handle"),
             Handle(UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE, "recv_cq_handle"),
-            Handle(UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE, "ind_table_handle"),
+            Handle(UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE, "ind_table_handle").As(Role::kRss),
             In(UVERBS_ATTR_CREATE_QP_USER_HANDLE),
             In(UVERBS_ATTR_CREATE_QP_CAP),
             In(UVERBS_ATTR_CREATE_QP_FLAGS, "flags").Shown(Format::kHex),
@@ -278,9 +278,12 @@ inline constexpr auto kCommands = std::to_array<Command>({
         .WithPayload()
         .Creates(Resource::kQp),
     Extended("ex_create_qp", IB_USER_VERBS_EX_CMD_CREATE_QP,
-             With(CreateQp<ib_uverbs_ex_create_qp>(), M(ib_uverbs_ex_create_qp, create_flags)
-                                                          .As(Role::kUsesRaw, Format::kHex)
-                                                          .Bits(kQpCreateSourceQpn)))
+             With(With(CreateQp<ib_uverbs_ex_create_qp>(), M(ib_uverbs_ex_create_qp, create_flags)
+                                                               .As(Role::kUsesRaw, Format::kHex)
+                                                               .Bits(kQpCreateSourceQpn)),
+                  Member("", offsetof(ib_uverbs_ex_create_qp, comp_mask), 4)
+                      .As(Role::kRss)
+                      .Bits(IB_UVERBS_CREATE_QP_MASK_IND_TABLE)))
         .Creates(Resource::kQp),
     Legacy("open_qp", IB_USER_VERBS_CMD_OPEN_QP, sizeof(ib_uverbs_open_qp),
            sizeof(ib_uverbs_create_qp_resp),

@@ -111,6 +111,8 @@ void ParseQpContext(Bytes bytes, uint32_t mask, Inbox& inbox) {
   inbox.paths = {
       ParseAddressPath(bytes, 48, mask),
       ParseAddressPath(bytes, 92, (mask & kGivesAlternatePath) != 0 ? kGivesPath | kGivesPkey : 0)};
+  // The packets would stay in the NIC, whatever peer the path names.
+  if (((Byte(bytes, 48) | Byte(bytes, 92)) & 0x80) != 0) inbox.fault = "a forced loopback";
   inbox.access = RightsIn(Byte(bytes, 170) >> 5);
   inbox.peer_qp = Low24(bytes, 44);
   inbox.next_send_psn = Low24(bytes, 144);
@@ -173,9 +175,8 @@ void ParseBody(Bytes bytes, Body body, Inbox& inbox) {
     case Body::kNothing:
       break;
     case Body::kNewQp:
-      ParseQpType(bytes, inbox);
-      [[fallthrough]];
     case Body::kTransition:
+      if (body == Body::kNewQp || Byte(bytes, 25) != 0) ParseQpType(bytes, inbox);
       ParseQpContext(bytes,
                      Big32(bytes, 16) | (inbox.opcode == kResetToInit ? kGivesPkey : 0) |
                          (inbox.opcode == kInitToRtr ? kGivesPath : 0),
@@ -198,16 +199,18 @@ void ParseBody(Bytes bytes, Body body, Inbox& inbox) {
 
 }  // namespace
 
-Path FirmwarePath::On(bool infiniband) const {
+Path FirmwarePath::On(Link link) const {
+  const bool infiniband = link == Link::kInfiniBand;
+  const bool only_dscp = link == Link::kRoceV2;
   return {.dgid = dgid,
           .dlid = infiniband ? dlid : uint16_t{0},
           .is_global = grh || !infiniband,
           .sgid_index = sgid_index.value_or(0),
           .traffic_class =
-              static_cast<uint8_t>(infiniband ? traffic_class.value_or(0) : dscp.value_or(0) << 2),
+              static_cast<uint8_t>(only_dscp ? dscp.value_or(0) << 2 : traffic_class.value_or(0)),
           .service_level = (infiniband ? service_level : priority).value_or(0),
           .port = std::max<uint8_t>(port, 1),
-          .only_dscp = !infiniband};
+          .only_dscp = only_dscp};
 }
 
 Inbox Inbox::Parse(Bytes bytes) {

@@ -19,10 +19,12 @@ inline constexpr uint16_t kQueryRoceAddress = 0x760;
 // A command that has a QP's context, and the answer to QUERY_QP.
 inline constexpr size_t kQpBoxBytes = 272;
 
+enum class Link : uint8_t { kInfiniBand, kRoceV1, kRoceV2 };
+
 // The fields of a path that firmware may read. Which of them it does depends on the link layer.
 struct FirmwarePath {
   // With 0 for each field that is absent.
-  [[nodiscard]] Path On(bool infiniband) const;
+  [[nodiscard]] Path On(Link link) const;
   [[nodiscard]] bool NamesPeer() const { return dlid != 0 || dgid != Gid{}; }
 
   bool has_destination = false;  // if so, all but the P_Key index are there
@@ -34,7 +36,7 @@ struct FirmwarePath {
   std::optional<uint8_t> sgid_index{};
   std::optional<uint8_t> traffic_class{};
   std::optional<uint8_t> service_level{};  // on InfiniBand
-  std::optional<uint8_t> dscp{};           // on RoCE
+  std::optional<uint8_t> dscp{};           // on RoCE v2, in place of the traffic class
   std::optional<uint8_t> priority{};       // on RoCE, in place of the service level
 };
 

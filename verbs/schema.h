@@ -78,6 +78,7 @@ enum class Role : uint8_t {
   kQueue,   // the address of memory that the driver pins for a queue
   kQpType,
   kSrqType,
+  kRss,  // if present, and with one of Param::bits if it has any, the QP has no queues of its own
   kDriverQp,  // if not zero, the QP is of the vendor's own type, whatever kQpType says
   kQkey,
   kPkeyIndex,
@@ -277,6 +278,8 @@ struct QueueOffsets {
   List<uint8_t, 3> cq{};
   List<uint8_t, 3> qp{};  // and work queues
   List<uint8_t, 3> srq{};
+  List<uint8_t, 3> raw_packet_qp{};  // further ones
+  bool ignores_length = false;  // the driver reads its whole struct, however short the payload is
 };
 
 // A driver whose source has been read for what the broker relies on: that the payloads of the

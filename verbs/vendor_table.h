@@ -19,7 +19,7 @@ inline constexpr auto kVendors = std::to_array<Vendor>({
      .driver = RDMA_DRIVER_MLX5,
      .live_psns = true,
      .own_address_handles = OwnHandles::kOnInfiniBand,
-     .queues = {{0, 8}, {0, 8}, {0, 8}}},
+     .queues = {{0, 8}, {0, 8}, {0, 8}, {40}}},
     {.name = "efa", .driver = RDMA_DRIVER_EFA},
     // irdma has no methods of its own. Its queue memory goes through reg_mr.
     {.name = "irdma", .driver = RDMA_DRIVER_I40IW},
@@ -28,7 +28,7 @@ inline constexpr auto kVendors = std::to_array<Vendor>({
     // siw reads short payloads from the memory of whichever process rings.
     {.name = "siw", .driver = RDMA_DRIVER_SIW},
     // These have no methods of their own.
-    {.name = "ionic", .driver = kDriverIonic, .queues = {{0, 16}, {0, 16}, {0}}},
+    {.name = "ionic", .driver = kDriverIonic, .queues = {{0, 16}, {0, 16}, {0}, {}, true}},
     {.name = "mana", .driver = kDriverMana},  // it pins every queue for writing
     {.name = "erdma",
      .driver = RDMA_DRIVER_ERDMA,
@@ -43,7 +43,7 @@ inline constexpr auto kVendors = std::to_array<Vendor>({
      .driver = RDMA_DRIVER_MLX4,
      .own_address_handles = OwnHandles::kAlways,
      .writes_read_only_pages = true,
-     .queues = {{0, 8}, {0, 8}, {0, 8}}},
+     .queues = {{0, 8}, {0, 8}, {0, 8}, {}, true}},
 });
 
 constexpr Command Mlx5(const char* name, uint16_t object, uint16_t method, Params params) {

@@ -33,10 +33,11 @@ void Qp::Modify(const verbs::Request& request, bool rights_were_proposed) {
     settings.alternate_path = path(command.alt_dest);
     settings.alternate_pkey_index = command.alt_pkey_index;
   }
-  if (has(verbs::kQpDestQpn)) {
-    if (!type_is_certain)
-      settings.types = (has(verbs::kQpMinRnrTimer) ? policy::kRc : policy::kUc) | policy::kXrc;
-    peer_qp = command.dest_qp_num;
+  if (has(verbs::kQpDestQpn)) peer_qp = command.dest_qp_num;
+  // rxe checks a mask against the QP's type only if it has the state.
+  if (!type_is_certain && has(verbs::kQpState) && state == verbs::QpState::kRtr &&
+      has(verbs::kQpAv) && has(verbs::kQpDestQpn)) {
+    settings.types = (has(verbs::kQpMinRnrTimer) ? policy::kRc : policy::kUc) | policy::kXrc;
   }
   if (has(verbs::kQpSqPsn)) first.sent = command.sq_psn & verbs::kPsnMask;
   if (has(verbs::kQpRqPsn)) first.received = command.rq_psn & verbs::kPsnMask;
@@ -54,24 +55,26 @@ void Qp::Modify(const verbs::Inbox& inbox, const host::RdmaDevice& device) {
     if (path.pkey_index)
       (is_primary ? settings.pkey_index : settings.alternate_pkey_index) = path.pkey_index;
     if (path.has_destination) {
+      const host::Port port(device, std::max<unsigned>(path.port, 1));
       (is_primary ? settings.path : settings.alternate_path) =
-          path.On(host::Port(device, std::max<unsigned>(path.port, 1)).IsInfiniBand());
+          path.On(port.IsInfiniBand() ? verbs::Link::kInfiniBand : RoceVersionOf(port, path));
     }
-    if (is_primary && path.NamesPeer()) {
-      if (!type_is_certain) settings.types = policy::kRc | policy::kUc | policy::kXrc;
-      peer_qp = inbox.peer_qp;
-    }
+    if (is_primary && path.NamesPeer()) peer_qp = inbox.peer_qp;
     is_primary = false;
   }
-  if (inbox.qp_type) {
-    type = policy::TypeOfQp(*inbox.qp_type);
-    settings.types = type;
-    type_is_certain = true;
-  } else if (inbox.state == verbs::QpState::kRtr) {
-    first.received = inbox.next_receive_psn;
-  } else if (inbox.next_send_psn != 0) {
-    first.sent = inbox.next_send_psn;
-  }
+  if (inbox.name == nullptr) return;  // an answer has the present numbers
+  if (inbox.state == verbs::QpState::kRtr) first.received = inbox.next_receive_psn;
+  if (inbox.next_send_psn != 0) first.sent = inbox.next_send_psn;
+}
+
+void Qp::SetType(std::optional<uint64_t> known) {
+  if (!known) return;
+  settings.types = type = policy::TypeOfQp(*known);
+  type_is_certain = true;
+}
+
+verbs::Link RoceVersionOf(const host::Port& port, const verbs::FirmwarePath& path) {
+  return port.IsRoceV1(path.sgid_index.value_or(0)) ? verbs::Link::kRoceV1 : verbs::Link::kRoceV2;
 }
 
 }  // namespace rdmashim::broker

@@ -7,7 +7,7 @@
 
 #include "absl/time/time.h"
 #include "audit/auditor.h"
-#include "host/rdma_devices.h"
+#include "host/port.h"
 #include "policy/words.h"
 #include "verbs/address.h"
 #include "verbs/firmware.h"
@@ -48,6 +48,8 @@ struct Qp {
   void Modify(const verbs::Request& request, bool rights_were_proposed);
   // The same for a DEVX command, or for what firmware says of the QP.
   void Modify(const verbs::Inbox& inbox, const host::RdmaDevice& device);
+  // As firmware has made it, or reports it. A later command cannot change that.
+  void SetType(std::optional<uint64_t> known);
 
   // Whether it may carry packets.
   [[nodiscard]] bool IsLive() const {
@@ -77,5 +79,6 @@ struct Qp {
 };
 
 bool IsModifyQp(const verbs::Request& request);
+verbs::Link RoceVersionOf(const host::Port& port, const verbs::FirmwarePath& path);
 
 }  // namespace rdmashim::broker

@@ -1,6 +1,8 @@
 #include "broker/connections/reach.h"
 
+#include <fcntl.h>
 #include <poll.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
@@ -10,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
 #include "base/proc_folder.h"
+#include "base/threads.h"
 
 namespace rdmashim::broker {
 
@@ -39,10 +42,18 @@ void ContextFiles::Recover(pid_t process, std::vector<LiveContext>& missing) {
     const std::string path =
         std::filesystem::read_symlink(absl::StrCat(folder, "/fd/", number), error);
     if (!absl::StrContains(path, "/infiniband/uverbs")) return;
-    const auto fd =
-        std::make_shared<const UniqueFd>(syscall(SYS_pidfd_getfd, pidfd.get(), number, 0));
+    UniqueFd taken(syscall(SYS_pidfd_getfd, pidfd.get(), number, 0));
+    struct statx status {};
+    if (!taken) return;
+    if (statx(taken.get(), "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &status) != 0 ||
+        !S_ISCHR(status.stx_mode)) {
+      // So could its close.
+      std::ignore = StartDetached([foreign = taken.release()] { close(foreign); });
+      return;
+    }
+    const auto fd = std::make_shared<const UniqueFd>(std::move(taken));
     // Another driver could answer as an owner does. Only uverbs refuses the next probe as it does.
-    const verbs::Vendor* vendor = NodeNumber(fd->get()) ? Uverbs::FindVendor(fd->get()) : nullptr;
+    const verbs::Vendor* vendor = Uverbs::FindVendor(fd->get());
     if (vendor == nullptr) return;
     const auto found = std::ranges::find_if(missing, [&](const LiveContext& context) {
       return Uverbs{fd->get(), vendor->driver}.Owns(context.channel->get());

@@ -49,7 +49,8 @@ Cost Cost::Of(const verbs::Request& request, bool counts_devx) {
   if (cost.object != Resource::kMr && !cost.replaces) return cost;
   cost.region = RegionOf(request);
   const bool writable = (request.Number(Role::kAccess).value_or(0) & verbs::kAccessWritable) != 0;
-  cost.read_only = cost.region && !writable;
+  // A rereg_mr that gives no rights keeps those that the region has had.
+  cost.read_only = cost.region && request.Number(Role::kAccess) && !writable;
   cost.widens = !cost.region && writable;
   return cost;
 }

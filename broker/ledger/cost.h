@@ -18,6 +18,9 @@ struct Cost {
   bool replaces = false;    // it remakes an existing region, which is off the lists meanwhile
   uint64_t umem_bytes = 0;  // the pages of a DEVX UMEM
 
+  // What a command in the caller makes while nothing counts that. A later policy may.
+  verbs::Resource uncounted = verbs::Resource::kNone;
+
   bool read_only = false;  // it may pin pages without checking that they are writable
   bool widens = false;     // it lets the NIC write to a region's pages, and does not pin them anew
 };

@@ -17,13 +17,16 @@ class DevxObjects {
   }
 
   void Add(uint32_t handle, verbs::Resource resource, uint64_t amount = 1) {
-    if (entries_.try_emplace(handle, Entry{resource, amount}).second) {
+    if (entries_
+            .try_emplace({resource == verbs::Resource::kPinnedBytes, handle},
+                         Entry{resource, amount})
+            .second) {
       used_[static_cast<size_t>(resource)] += amount;
     }
   }
 
-  void Remove(uint32_t handle) {
-    const auto removed = entries_.extract(handle);
+  void Remove(uint32_t handle, bool is_umem) {
+    const auto removed = entries_.extract(std::pair(is_umem, handle));
     if (removed) used_[static_cast<size_t>(removed.mapped().resource)] -= removed.mapped().amount;
   }
 
@@ -33,7 +36,8 @@ class DevxObjects {
     uint64_t amount;
   };
 
-  absl::flat_hash_map<uint32_t, Entry> entries_;
+  // UMEMs are apart, as one may get an object's handle before the end of that has been noted.
+  absl::flat_hash_map<std::pair<bool, uint32_t>, Entry> entries_;
   std::array<uint64_t, static_cast<size_t>(verbs::Resource::kCount)> used_{};
 };
 

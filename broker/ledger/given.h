@@ -23,6 +23,8 @@ class Given {
   std::atomic<bool> opened_qp = false;
   // No command that DEVX takes stops a DC target.
   std::atomic<bool> made_dct = false;
+  // The path rules that an `apply` has changed. Address handles outlast any number of those.
+  std::array<std::atomic<bool>, policy::kKeyCount> changed_keys{};
 
  private:
   static uint64_t BitsOf(const policy::Need& need) {

@@ -57,10 +57,24 @@ void Ledger::CountAlso(const policy::Layers& layers, bool count_all) {
 
 bool Ledger::CatchUp() {
   const std::lock_guard lock(mutex_);
+  bool whole = true;
   for (size_t i = 0; i < kResources; ++i) {
-    if (behind_[i]) Recount(static_cast<Resource>(i));
+    if (behind_[i]) whole &= Recount(static_cast<Resource>(i));
   }
-  return behind_.none();
+  return whole;
+}
+
+void Ledger::NoteUncounted(Resource made, Notification call) {
+  const std::lock_guard lock(mutex_);
+  AddInFlight(call, {.uncounted = made});
+}
+
+bool Ledger::MayBeRegistering() {
+  const std::lock_guard lock(mutex_);
+  ForgetGoneThreads();
+  return std::ranges::any_of(in_flight_, [](const PendingCharge& charge) {
+    return charge.cost.region || charge.cost.uncounted == Resource::kMr;
+  });
 }
 
 bool Ledger::Counts(const Cost& cost) const {
@@ -123,7 +137,8 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
     const Resource resource = policy::RowOf(need.key).syntax.resource;
     need.value = LevelWith(cost, resource);
     const bool over = !layers.Allows(need);
-    if (layers.Refuses(need) || ((over || exact) && stale_[Index(resource)])) {
+    if (layers.Refuses(need) || behind_[Index(resource)] ||
+        ((over || exact) && stale_[Index(resource)])) {
       Recount(resource);
       need.value = LevelWith(cost, resource);
     }
@@ -262,23 +277,24 @@ void Ledger::ForgetGoneThreads() {
   std::erase_if(in_flight_, [](const PendingCharge& charge) { return IsGone(charge.call.thread); });
 }
 
-void Ledger::Recount(Resource resource) {
+bool Ledger::Recount(Resource resource) {
   // Before the lists are read. A thread that made its object and exited after the read would
   // otherwise be counted neither there nor in flight.
   ForgetGoneThreads();
   contexts_.Reap();
   if (resource == Resource::kPinnedBytes) FindUmems();
-  const bool regions = resource == Resource::kMr || resource == Resource::kPinnedBytes;
-  if (regions && std::ranges::any_of(in_flight_, [](const PendingCharge& charge) {
-        return charge.cost.replaces;
-      })) {
-    return;
-  }
-  if (resource == Resource::kPinnedBytes ? RecountRegions() : RecountObjects(resource)) {
-    ++recounts_[Index(resource)];
+  const Resource object = resource == Resource::kPinnedBytes ? Resource::kMr : resource;
+  const auto any_in_flight = [this](const auto& test) {
+    return std::ranges::any_of(in_flight_, test, &PendingCharge::cost);
+  };
+  if (object == Resource::kMr && any_in_flight(&Cost::replaces)) return false;
+  if (!(resource == Resource::kPinnedBytes ? RecountRegions() : RecountObjects(resource)))
+    return false;
+  ++recounts_[Index(resource)];
+  if (!any_in_flight([object](const Cost& cost) { return cost.uncounted == object; }))
     behind_.reset(Index(resource));
-    stale_[Index(resource)] = !in_flight_.empty();
-  }
+  stale_[Index(resource)] = !in_flight_.empty();
+  return true;
 }
 
 bool Ledger::RecountObjects(Resource resource) {

@@ -59,6 +59,11 @@ class Ledger {
   // so this returns false if any region may be read-only. It stays in flight as a charge does.
   bool KeepsPagesReadOnly(const Cost& cost, Notification call);
 
+  // A limit that is added later must not miss what this command in the caller has yet to make.
+  void NoteUncounted(verbs::Resource made, Notification call);
+  // Whether a region that has been allowed may not be on the lists yet.
+  bool MayBeRegistering();
+
   // The thread has made this call, so its earlier ones are over.
   void EndEarlierCalls(Notification call);
   void End(Notification call);
@@ -103,7 +108,7 @@ class Ledger {
   bool HasNoRegion();
   std::function<void()> PrepareRefund(const Uverbs& file);
   void ForgetGoneThreads();
-  void Recount(verbs::Resource resource);
+  bool Recount(verbs::Resource resource);
   bool RecountObjects(verbs::Resource resource);
   bool RecountRegions();
 

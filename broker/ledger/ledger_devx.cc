@@ -31,7 +31,7 @@ void Ledger::AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resourc
 
 void Ledger::RemoveDevxObject(Uverbs file, uint32_t handle) {
   const std::lock_guard lock(mutex_);
-  if (DevxObjects* objects = contexts_.DevxOf(file)) objects->Remove(handle);
+  if (DevxObjects* objects = contexts_.DevxOf(file)) objects->Remove(handle, false);
 }
 
 Result Ledger::RefundUmem(Uverbs file, uint32_t handle, const std::function<Result()>& destroy) {
@@ -41,7 +41,7 @@ Result Ledger::RefundUmem(Uverbs file, uint32_t handle, const std::function<Resu
   const Result result = destroy();
   lock.lock();
   DevxObjects* const objects = result == 0 ? contexts_.DevxOf(file) : nullptr;
-  if (objects != nullptr) objects->Remove(handle);
+  if (objects != nullptr) objects->Remove(handle, true);
   --umem_destroys_;
   FindUmems();
   return result;

@@ -140,9 +140,9 @@ void CmService::NoteConnection(const Call& call, const Request& request,
 
 Needs CmService::NeedsOf(const ConnectedId& id) {
   Needs needs;
-  needs.Add({.key = policy::Key::kRdmaCm});
   if (id.iwarp) needs.Add({.key = policy::Key::kQpTypes, .value = policy::kRc});
   needs.Append(CmIdNeeds(context_, Facts(*this, {-1}, getpid()), id.addresses));
+  needs.Add({.key = policy::Key::kRdmaCm});
   return needs;
 }
 

@@ -36,15 +36,19 @@ QpUpdate::QpUpdate(const DecodedRequest& decoded, bool rights_were_proposed, Ses
   if (destroys_devx) destroying_ = std::unique_lock(table_->devx_handles());
   handle_ = static_cast<uint32_t>(request.Number(verbs::Role::kHandle).value_or(0));
   same_qp_.emplace(table_->handles(), handle_);
-  if (modifies) Prepare(request, rights_were_proposed, inbox);
+  if (modifies) Prepare(request, rights_were_proposed, inbox, file.uverbs());
 }
 
 void QpUpdate::Prepare(const verbs::Request& request, bool rights_were_proposed,
-                       const std::optional<verbs::Inbox>& inbox) {
+                       const std::optional<verbs::Inbox>& inbox, const Uverbs& file) {
   modified_ = table_->Find(handle_).value_or(Qp{.owner = owner_, .since = absl::Now()});
   const bool was_live = modified_->IsLive();
   const QpSettings before = modified_->settings;
   if (inbox) {
+    // Nothing checks that the command suits a verbs QP's type, so it does not show that type.
+    verbs::Inbox found;
+    if (!modified_->type_is_certain && file.QueryFirmwareQp(handle_, inbox->qp_number, found) == 0)
+      modified_->SetType(found.qp_type);
     modified_->Modify(*inbox, table_->device());
     modified_->firmware_number = inbox->qp_number;  // the kernel checks it against the handle
   } else {
@@ -75,7 +79,7 @@ void QpUpdate::Commit(const verbs::Request& request, std::span<std::byte> output
   const uint32_t handle = NewDevxHandle(request, outputs);
   same_qp_.emplace(table_->handles(), handle);
   Qp qp = table_->Find(handle).value_or(Qp{.owner = owner_, .since = absl::Now()});
-  qp.Modify({.qp_type = inbox.qp_type}, table_->device());
+  qp.SetType(inbox.qp_type);
   if (!qp.firmware_number)
     qp.firmware_number =
         verbs::CreatedQpNumber(verbs::OutputOf(request, outputs, verbs::vendor::V(2)));

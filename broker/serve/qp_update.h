@@ -30,7 +30,7 @@ class QpUpdate {
 
  private:
   void Prepare(const verbs::Request& request, bool rights_were_proposed,
-               const std::optional<verbs::Inbox>& inbox);
+               const std::optional<verbs::Inbox>& inbox, const Uverbs& file);
 
   std::shared_ptr<const Owner> owner_;
   std::shared_ptr<QpTable> table_;

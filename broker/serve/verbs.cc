@@ -149,7 +149,11 @@ Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
 }
 
 void VerbsService::WriteToWindow(const Call& call, const Request& request, SlotState& slot) const {
-  if (quota_.Counts(request)) call.mailbox().wants_done = true;
+  if (quota_.Counts(request)) {
+    call.mailbox().wants_done = true;
+  } else if (request.command->creates != verbs::Resource::kNone) {
+    ledger_.NoteUncounted(request.command->creates, call.notification);
+  }
   slot.reader = call.notification.thread;
   verbs::WriteHead(request, call.session->window().Sealed(call.slot),
                    protocol::TailAddress(call.slot));

@@ -181,6 +181,9 @@ Needs IwarpNeeds(const NeedsContext& context, const CmFacts& facts, const Reques
   // iWARP connects whichever QP on the device has this number, even another tenant's.
   const std::optional<uint64_t> given = request.Number(Role::kQpNumber);
   const auto qp = static_cast<uint32_t>(given.value_or(0) & 0xffffff);
+  // The kernel makes the QP ready, with no modify_qp that would be judged.
+  if (given && context.has_changed && DeviceOf(context, id).iwarp)
+    needs.Add({.key = Key::kQpTypes, .value = policy::kRc});
   if (given && DeviceOf(context, id).iwarp && !facts.OwnsQp(id, qp)) {
     needs.Add({.key = Key::kForeignQp, .value = qp});
   }
@@ -225,6 +228,8 @@ bool SetsTypeOfService(const Request& request) {
 
 Needs CmNeeds(const NeedsContext& context, const CmFacts& facts, const Request& request) {
   Needs needs = FeatureNeeds(facts, request);
+  // An earlier policy may have let the id listen or resolve.
+  if (context.has_changed && request.Read(Role::kQpNumber)) needs.Add({.key = Key::kRdmaCm});
   const std::optional<uint64_t> id = request.Number(Role::kHandle);
   if (needs.failure() != 0 || !WatchesCmId(context, request)) return needs;
   const auto address = [&](Role role) { return request.Read(role).value_or(verbs::Bytes{}); };

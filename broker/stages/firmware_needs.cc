@@ -10,23 +10,28 @@ using policy::Key;
 using policy::Needs;
 
 Needs NeedsOnLink(const NeedsContext& context, const host::Port& port,
-                  const verbs::FirmwarePath& given, bool infiniband) {
-  const verbs::Path path = given.On(infiniband);
+                  const verbs::FirmwarePath& given, verbs::Link link) {
+  const bool infiniband = link == verbs::Link::kInfiniBand;
+  const verbs::Path path = given.On(link);
   std::optional<verbs::Gid> source;
   if (given.sgid_index && (path.is_global || !given.has_destination)) {
     source = port.GidAt(path.sgid_index).value_or(verbs::Gid{});
   }
   Needs needs;
-  // RoCE v1 has the class, where v2 has the DSCP.
-  if (!infiniband && given.traffic_class.value_or(0) != 0) {
-    needs.Add({.key = Key::kTrafficClasses, .value = *given.traffic_class});
+  // The field of the other version of RoCE.
+  if (link == verbs::Link::kRoceV2 && given.traffic_class.value_or(0) != 0) {
+    needs.Add(TrafficClassNeed(context, given.On(verbs::Link::kRoceV1)));
+  }
+  if (link == verbs::Link::kRoceV1 &&
+      (given.traffic_class ? given.dscp.value_or(0) != 0 : given.dscp.has_value())) {
+    needs.Add(TrafficClassNeed(context, given.On(verbs::Link::kRoceV2)));
   }
   if (given.has_destination) {
     needs.Append(PathNeeds(context, port, path, source));
     return needs;
   }
   if (source) needs.Add({.key = Key::kSources, .address = source});
-  if (infiniband ? given.traffic_class : given.dscp) needs.Add(TrafficClassNeed(context, path));
+  if (path.only_dscp ? given.dscp : given.traffic_class) needs.Add(TrafficClassNeed(context, path));
   if (infiniband ? given.service_level : given.priority) {
     needs.Add({.key = Key::kServiceLevels, .value = path.service_level});
   }
@@ -41,8 +46,10 @@ Needs FirmwarePathNeeds(const NeedsContext& context, const host::RdmaDevice& dev
   std::vector<host::Port> ports = host::Port::AllOf(device);
   if (ports.empty()) ports.emplace_back(device, 1);
   for (const host::Port& port : ports) {
-    if (port.MayBeInfiniBand()) needs.Append(NeedsOnLink(context, port, path, true));
-    if (!port.IsInfiniBand()) needs.Append(NeedsOnLink(context, port, path, false));
+    if (port.MayBeInfiniBand())
+      needs.Append(NeedsOnLink(context, port, path, verbs::Link::kInfiniBand));
+    if (!port.IsInfiniBand())
+      needs.Append(NeedsOnLink(context, port, path, RoceVersionOf(port, path)));
   }
   return needs;
 }

@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "audit/control_socket.h"
 #include "audit/outside_proof.h"
 #include "base/fd_passing.h"
 #include "tests/guest/fixture.h"
@@ -73,6 +74,53 @@ TEST_P(ChangeGuard, AQpThatWasCutCannotBeRevivedOnItsOldPath) {
     EXPECT_EQ(ibv_modify_qp(loop.sender, &attr, IBV_QP_STATE | IBV_QP_CUR_STATE),
               confined ? EACCES : 0);
     EXPECT_EQ(Outside::ReadyQps(), confined ? 0 : 1);
+  });
+}
+
+TEST_P(ChangeGuard, AUdQpCannotPassForAConnectedOne) {
+  const Outside outside;
+  Confined("", [] {
+    const Loopback loop;
+    ibv_qp* qp = CreateReadyUdQp(loop.pd, loop.cq);
+    ibv_qp_attr attr{};
+    attr.ah_attr = PathTo("192.0.2.9");
+    ASSERT_EQ(ibv_modify_qp(qp, &attr, IBV_QP_DEST_QPN | IBV_QP_AV), 0);
+    EXPECT_EQ(Outside::Rdmashim({"cut", Outside::Self(), "--peer", kAddress0}).status, 1);
+    EXPECT_EQ(Outside::Report({"cut", Outside::Self()})["cut"].size(), 1);
+  });
+}
+
+TEST_P(ChangeGuard, AnIdThatHadItsRouteAlreadyCannotConnectOnceRdmaCmIsOff) {
+  const Outside outside;
+  Confined("", [] {
+    const CmPair pair({kAddress0, 7602});
+    rdma_cm_id* id = CreateId(rdma_create_event_channel());
+    SocketAddress address(kAddress0, 7602);
+    ASSERT_EQ(rdma_resolve_addr(id, nullptr, address.get(), 5000), 0);
+    NextEvent(id->channel);
+    ASSERT_EQ(rdma_resolve_route(id, 5000), 0);
+    NextEvent(id->channel);
+    const Outcome applied = Outside::Apply("rdma.rdma_cm = false");
+    EXPECT_EQ(applied.status, 1);
+    EXPECT_THAT(applied.out, HasSubstr("which rdma_cm has made already"));
+    rdma_conn_param parameters{};
+    EXPECT_EQ(ErrorOf(rdma_connect(id, &parameters)), EOPNOTSUPP);
+    EXPECT_EQ(Outside::Apply("").status, 0);
+    EXPECT_EQ(ErrorOf(rdma_connect(id, &parameters)), 0);
+  });
+}
+
+TEST_P(ChangeGuard, AJobCannotKeepItsOwnerFromCuttingIt) {
+  const Outside outside;
+  Confined("", [] {
+    const Loopback loop;
+    const std::string id = OwnStatus()["sandbox"];
+    std::vector<UniqueFd> silent(20);
+    for (UniqueFd& link : silent) link = audit::ConnectTo(audit::kControlSocketPrefix, id);
+    std::string said;
+    audit::ReadToEnd(silent.back(), LongestTimeout(), SIZE_MAX, said);
+    EXPECT_THAT(said, HasSubstr("too many callers"));
+    EXPECT_EQ(Outside::Report({"cut", id})["cut"].size(), 2);
   });
 }
 

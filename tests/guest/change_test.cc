@@ -164,6 +164,16 @@ TEST_P(Change, AuditModeBecomesEnforcementAndTheLogSaysWhoDidIt) {
   EXPECT_NE((*change)["policy"], records[0]["policy"]);
 }
 
+TEST_P(Change, ALogSaysWhoEndedIt) {
+  const Outside outside;
+  const Log log;
+  Confined(log.Keys(), [] { EXPECT_EQ(Outside::Apply("").status, 0); });
+  const std::vector<Json> records = log.Read();
+  ASSERT_EQ(records.size(), 1);
+  EXPECT_EQ(Json({records[0]["event"], records[0]["uid"], records[0].at("next_log")}),
+            Json({"apply", kNobody, nullptr}));
+}
+
 TEST_P(Change, ApplyAllReadsTheSitesFilesAgainAndNotTheJobs) {
   const Outside outside;
   std::optional<SiteFile> ceiling;
@@ -192,20 +202,13 @@ TEST_P(Change, WhatCannotBeTakenBackIsNamed) {
     TwoNetworks both;
     ASSERT_NE(ibv_reg_mr(both.first.pd, both.first.inbox.data(), 1, IBV_ACCESS_REMOTE_READ),
               nullptr);
-    ibv_qp* datagram = CreateQp(both.first.pd, both.first.cq, IBV_QPT_UD);
-    ibv_qp_attr attr{};
-    attr.port_num = 1;
-    for (const auto& [state, mask] :
-         {std::pair(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
-          {IBV_QPS_RTR, 0}}) {
-      attr.qp_state = state;
-      ASSERT_EQ(ibv_modify_qp(datagram, &attr, IBV_QP_STATE | mask), 0);
-    }
+    CreateReadyUdQp(both.first.pd, both.first.cq);
+    const std::string with_ud = "rdma = {peers = '192.0.2.0/24', qp_types = ['rc', 'ud']}";
     for (const auto& [outcome, what] :
          {std::pair(Outside::Apply("rdma.remote_access = []"), "the remote right \"read\" keep it"),
           {Outside::Apply(kOnlyRxe0), "keeps rxe1 open"},
-          {Outside::Apply("rdma = {peers = '192.0.2.0/24', qp_types = ['rc', 'ud']}"),
-           "address handles still work"}}) {
+          {Outside::Apply(with_ud), "address handles still work"},
+          {Outside::Apply(with_ud), "address handles still work"}}) {
       EXPECT_EQ(outcome.status, 1) << outcome;
       EXPECT_THAT(outcome.out, HasSubstr(what));
     }

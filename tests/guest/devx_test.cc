@@ -144,6 +144,9 @@ TEST_P(Devx, EachFieldIsJudgedByItsTwinsKey) {
        {"rdma.qp_types", "CREATE_QP", {{"st", 3}}},
        {"rdma.qp_types", "CREATE_QP", {{"st", 5}}},
        {"rdma.qp_types", "CREATE_DCT", {{"dct_context_entry.tclass", 0}}},
+       {"rdma.qp_types", "RTS2RTS_QP", {{"st", 2}}},
+       {"rdma.devx", "INIT2RTR_QP", {{kLid, 7}, {path + "fl", 1}}},
+       {"rdma.devx", "RTS2RTS_QP", {{other + "fl", 1}}},
        {"rdma.devx", "CREATE_QP", {{"st", 8}}},
        {"rdma.devx", "CREATE_MKEY", {{"access_mode_1_0", 0}}},
        {"rdma.devx", "CREATE_MKEY", {{"access_mode_1_0", 2}, {"access_mode_4_2", 1}}},
@@ -154,6 +157,9 @@ TEST_P(Devx, EachFieldIsJudgedByItsTwinsKey) {
 
 TEST_P(Devx, OnRoceAndForADcTargetTooEachFieldIsJudged) {
   const StandIns stand_ins("580.142", "roce=1");
+  const std::string type = "/sys/class/infiniband/standin0/ports/1/gid_attrs/types/0";
+  const HostChange version("echo 'RoCE v2' >/run/type; mount --bind /run/type " + type,
+                           "umount " + type);
   const std::string path = "primary_address_path.";
   const std::string dct = "dct_context_entry.";
   const std::pair<std::string, uint64_t> peer = {path + "rgid_rip", 0xffff'c000'0202};
@@ -186,6 +192,35 @@ TEST_P(Devx, OnRoceAndForADcTargetTooEachFieldIsJudged) {
           })
           .Messages(),
       IsEmpty());
+}
+
+TEST_P(Devx, OnRoceV1TheClassIsJudgedAndNotTheDscp) {
+  const StandIns stand_ins("580.142", "roce=1");
+  Confined(Vetted("traffic_classes = 106"), [] {
+    const DevxQp qp(OpenDevx());
+    const std::pair<std::string, uint64_t> peer = {"primary_address_path.rgid_rip", 5};
+    EXPECT_EQ(qp.Connect({peer, {"primary_address_path.tclass", 106}}), 0);
+    EXPECT_EQ(qp.Connect({peer, {"primary_address_path.dscp", 106 >> 2}}), EACCES);
+  });
+}
+
+TEST_P(Devx, ALogIsReplayedAsTheBrokerWouldJudgeIt) {
+  const StandIns stand_ins;
+  const Log log;
+  Confined(log.Keys("all") + "rdma.devx = true", [] {
+    EXPECT_EQ(DevxQp(OpenDevx()).Connect({{kLid, 9}}), 0);
+  });
+  EXPECT_FALSE(log.Read().empty());
+  const Scratch folder;
+  for (const auto& [policy, status] :
+       {std::pair(std::string("rdma = {devx = true, peers = 'lid:7', limits.qps = 0}"), 0),
+        {Vetted("peers = 'lid:9'"), 0},
+        {Vetted("peers = 'lid:7'"), 1},
+        {"", 1}}) {
+    const Outcome outcome =
+        Rdmashim({"check", folder.Write("policy.toml", policy), "--against", log.path()});
+    EXPECT_EQ(outcome.status, status) << policy << outcome;
+  }
 }
 
 TEST_P(Devx, ShortAndTunnelledInboxesAreRefusedAndAHiddenGidIsNotShown) {

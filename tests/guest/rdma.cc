@@ -39,6 +39,20 @@ ibv_qp* CreateQp(ibv_pd* pd, ibv_cq* cq, ibv_qp_type type, ibv_srq* srq) {
   return ibv_create_qp(pd, &attr);
 }
 
+ibv_qp* CreateReadyUdQp(ibv_pd* pd, ibv_cq* cq) {
+  ibv_qp* qp = CreateQp(pd, cq, IBV_QPT_UD);
+  ibv_qp_attr attr{};
+  attr.port_num = 1;
+  for (const auto& [state, mask] :
+       {std::pair(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
+        {IBV_QPS_RTR, 0},
+        {IBV_QPS_RTS, IBV_QP_SQ_PSN}}) {
+    attr.qp_state = state;
+    EXPECT_EQ(ibv_modify_qp(qp, &attr, IBV_QP_STATE | mask), 0);
+  }
+  return qp;
+}
+
 int MoveToInit(ibv_qp* qp, unsigned access) {
   ibv_qp_attr attr{};
   attr.qp_state = IBV_QPS_INIT;

@@ -28,6 +28,8 @@ std::vector<std::string> DeviceNames();
 
 ibv_qp* CreateQp(ibv_pd* pd, ibv_cq* cq, ibv_qp_type type = IBV_QPT_RC, ibv_srq* srq = nullptr);
 
+ibv_qp* CreateReadyUdQp(ibv_pd* pd, ibv_cq* cq);
+
 // Each returns modify_qp's errno.
 int MoveToInit(ibv_qp* qp, unsigned access = 0);
 int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const char* peer_address = kAddress0,

@@ -60,6 +60,7 @@ static const struct {
 	FIELD(create_qp_in, qpc.rwe),
 	FIELD(create_qp_in, qpc.rae),
 	PATH(pkey_index),
+	PATH(fl),
 	PATH(grh),
 	PATH(rlid),
 	PATH(src_addr_index),

@@ -32,6 +32,7 @@ class EachRule : public testing::TestWithParam<Key> {
       {Type::kPkeys, "0x8001"},
       {Type::kNumbers, "3"},
       {Type::kSwitch, "true"},
+      {Type::kLevel, "vetted"},
       {Type::kMostObjects, "3"},
       {Type::kMostBytes, "8KiB"}}.at(row().syntax.type);
   const Need need_ = ParseNeed(NameOf(GetParam()), value_).value();

@@ -253,7 +253,7 @@ TEST(Learner, WritesWhatWasNeededAndNoProbe) {
       {"pkeys", "0xffff"},        {"limits.qps", "3"},
       {"limits.qps", "2"},        {"limits.pinned_memory", "8KiB"}};
   for (const auto& [key, value] : used) learner.Add(ParseNeed("rdma." + key, value).value());
-  learner.Add({.key = Key::kDevx, .probe = true});
+  learner.Add({.key = Key::kDevx, .value = 1, .probe = true});
   learner.Add({.key = Key::kDevices, .device = "looked_at", .probe = true});
 
   const Policy policy = Parse(learner.Write());

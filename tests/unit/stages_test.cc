@@ -279,7 +279,7 @@ TEST_F(Stages, AnExportNeedsAGrantedGpuAndTheProgramsOwnClient) {
 
 TEST_F(Stages, TheFirstUnmetNeedDecidesAndAuditModeRefusesOnlyByFixedRules) {
   Needs needs;
-  needs.Add({.key = Key::kDevx, .probe = true});
+  needs.Add({.key = Key::kDevx, .value = 1, .probe = true});
   needs.Add({.key = Key::kFlowSteering});
   needs.Add({.key = Key::kQpTypes, .value = policy::kRawPacket});
   needs.Fail(-E2BIG);
@@ -346,7 +346,7 @@ TEST_F(Stages, ARefusalIsRecordedAndAProbeOrAnAllowedCommandIsNot) {
   const DecodedRequest allowed = Decoded(RegMr(verbs::kAccessRemoteRead).used());
   record(allowed, OfRequest(allowed));
   Needs probe;
-  probe.Add({.key = Key::kDevx, .probe = true});
+  probe.Add({.key = Key::kDevx, .value = 1, .probe = true});
   record(allowed, std::move(probe));
   EXPECT_THAT(test::ReadFile(log), IsEmpty());
 

@@ -135,6 +135,31 @@ TEST(Verdict, EfasServiceLevelIsReadInEachFormOfCreateQp) {
   }
 }
 
+TEST(Verdict, APayloadIsReadAsItsDriverWouldReadIt) {
+  const RequestRules rules = {
+      .qp_types = UINT32_MAX, .reserved_begin = 0x10000, .reserved_end = 0x20000};
+  const auto create = [&](uint32_t driver, uint32_t mask, verbs::Bytes payload) {
+    ib_uverbs_ex_create_qp command{};
+    command.qp_type = IB_UVERBS_QPT_RAW_PACKET;
+    command.comp_mask = mask;
+    return RuleFor(Legacy(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP, command,
+                          driver, payload),
+                   rules);
+  };
+  mlx5_ib_create_qp_rss rss{};
+  rss.rx_hash_function = 1;
+  rss.rx_key_len = 40;
+  EXPECT_EQ(create(RDMA_DRIVER_MLX5, IB_UVERBS_CREATE_QP_MASK_IND_TABLE, verbs::BytesOf(rss)),
+            kNone);
+  EXPECT_EQ(create(RDMA_DRIVER_MLX5, 0, verbs::BytesOf(rss)), Key::kWindow);
+  mlx5_ib_create_qp raw{};
+  raw.sq_buf_addr = rules.reserved_begin;
+  EXPECT_EQ(create(RDMA_DRIVER_MLX5, 0, verbs::BytesOf(raw)), Key::kWindow);
+  const std::array<std::byte, 16> zeros{};
+  EXPECT_EQ(create(RDMA_DRIVER_MLX4, 0, zeros), kNone);
+  EXPECT_EQ(create(RDMA_DRIVER_MLX4, 0, std::span(zeros).first(1)), Key::kWindow);
+}
+
 TEST(Verdict, NoRegistrationOverlapsTheWindow) {
   RequestRules rules;
   rules.reserved_begin = 0x10000;
