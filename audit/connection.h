@@ -13,6 +13,8 @@
 namespace rdmashim::audit {
 
 struct Connection {
+  bool operator==(const Connection&) const = default;
+
   pid_t pid = 0;
   std::string program{};
   std::optional<uint32_t> rank{};
@@ -31,7 +33,9 @@ struct Connection {
   std::string rule{};  // the key that refuses it, in the answer to a change
 };
 
-// A broker may have tens of thousands, so each travels as an array and not as an object.
+// A broker may have tens of thousands, too many for a JSON value each. So they travel in one
+// string, as in "a7b0f17;f18;". A row has the fields that differ from the row before, each as a
+// letter and then a number, an index among the texts, or nothing for what is not known.
 Json PackConnections(const std::vector<Connection>& connections);
 // Throws Json::exception if they are malformed.
 std::vector<Connection> UnpackConnections(const Json& packed);

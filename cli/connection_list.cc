@@ -1,5 +1,7 @@
 #include "cli/connection_list.h"
 
+#include <functional>
+
 #include "absl/strings/str_cat.h"
 #include "audit/status_report.h"
 #include "base/printable.h"
@@ -22,17 +24,39 @@ std::string ShortOwner(const Json& owner) {
   return Printable(absl::StrCat("pod:", owner.value("namespace", ""), "/", owner.value("pod", "")));
 }
 
-std::string TextOrDash(const std::string& text) { return text.empty() ? "-" : Printable(text); }
+// What has been made of a field's text, for as long as the next rows have the same.
+class Repeated {
+ public:
+  explicit Repeated(std::function<std::string(const std::string&)> make)
+      : make_(std::move(make)), made_(make_("")) {}
 
-// Keeps the string that the field has, as one object serves for every row.
-void SetText(Json& field, const std::string& text) {
-  if (text.empty()) {
-    field = nullptr;
-  } else if (field.is_string()) {
-    field.get_ref<std::string&>() = text;
-  } else {
-    field = text;
+  const std::string& operator()(const std::string& text) {
+    if (text != text_) made_ = make_(text_ = text);
+    return made_;
   }
+
+ private:
+  std::function<std::string(const std::string&)> make_;
+  std::string text_;
+  std::string made_;
+};
+
+Repeated Cell(const char* if_empty = "") {
+  return Repeated(
+      [if_empty](const std::string& text) { return text.empty() ? if_empty : Printable(text); });
+}
+
+std::string JsonField(const char* name, const std::string& text) {
+  return absl::StrCat(",\"", name, "\":", text.empty() ? "null" : Dump(text));
+}
+
+Repeated Field(const char* name) {
+  return Repeated([name](const std::string& text) { return JsonField(name, text); });
+}
+
+template <typename T>
+std::string JsonNumber(const std::optional<T>& number) {
+  return number ? absl::StrCat(*number) : "null";
 }
 
 }  // namespace
@@ -63,62 +87,67 @@ size_t ConnectionList::CountOf(const std::string& sandbox) const {
 }
 
 void ConnectionList::PrintTable(Kind kind, std::ostream& out) {
-  std::vector<Row> rows = {{"SANDBOX", "OWNER", "CONTAINER", "PID", "PROGRAM", "RANK", "DEVICE",
-                            "QP", "TYPE", "STATE", "SOURCE", "PEER", "AGE", "SENT/S", "RECEIVED/S",
-                            "STALLED", "RULE"}};
+  Table table({"SANDBOX", "OWNER", "CONTAINER", "PID", "PROGRAM", "RANK", "DEVICE", "QP", "TYPE",
+               "STATE", "SOURCE", "PEER", "AGE", "SENT/S", "RECEIVED/S", "STALLED", "RULE"});
+  auto [container, program, device, type, state, source, rule] =
+      std::array{Cell(), Cell(), Cell(), Cell(kUnknown), Cell(), Cell("-"), Cell()};
+  Repeated peer([this](const std::string& address) {
+    const std::string& name = names_.Of(address);
+    return address.empty()
+               ? "-"
+               : Printable(name.empty() ? address : absl::StrCat(address, " (", name, ")"));
+  });
+  const bool watched = kind == Kind::kWatched;
   for (const auto& [id, sandbox] : sandboxes_) {
     const std::string shown_id = Printable(id);
     const std::string owner = ShortOwner(sandbox.owner);
     for (const audit::Connection& one : sandbox.connections) {
-      const auto watched = [&](std::string text) {
-        return kind == Kind::kWatched ? std::move(text) : "";
-      };
-      const std::string& name = names_.Of(one.peer);
-      rows.push_back(
-          {shown_id, owner, Printable(one.container), absl::StrCat(one.pid), Printable(one.program),
-           one.rank ? absl::StrCat(*one.rank) : "", Printable(one.device), FigureText(one.qp),
-           one.type.empty() ? kUnknown : Printable(one.type), watched(Printable(one.state)),
-           TextOrDash(one.source),
-           name.empty() ? TextOrDash(one.peer) : absl::StrCat(Printable(one.peer), " (", name, ")"),
-           AgeText(one.age_seconds), watched(FigureText(one.sent_per_second)),
-           watched(FigureText(one.received_per_second)),
-           watched(!one.stalled   ? kUnknown
-                   : *one.stalled ? "yes"
-                                  : "no"),
-           Printable(one.rule)});
+      const char* const stalled = !one.stalled ? kUnknown : *one.stalled ? "yes" : "no";
+      table.Add({shown_id, owner, container(one.container), one.pid, program(one.program),
+                 one.rank ? absl::StrCat(*one.rank) : "", device(one.device), FigureText(one.qp),
+                 type(one.type), state(one.state), source(one.source), peer(one.peer),
+                 AgeText(one.age_seconds), watched ? FigureText(one.sent_per_second) : "",
+                 watched ? FigureText(one.received_per_second) : "", watched ? stalled : "",
+                 rule(one.rule)});
     }
   }
-  for (const std::string& line : AlignColumns(rows)) out << line << '\n';
+  out << table.Text();
 }
 
+// By hand, as a JSON value for each field would take seconds for a large job.
 void ConnectionList::PrintJson(Kind kind, std::ostream& out) {
+  auto [container, program, device, type, source, state, rule] =
+      std::array{Field("container"), Field("program"), Field("device"), Field("type"),
+                 Field("source"),    Field("state"),   Field("rule")};
+  Repeated peer([this](const std::string& address) {
+    return JsonField("peer", address) + JsonField("peer_name", names_.Of(address));
+  });
   const char* separator = "";
+  std::string row;
   out << '[';
   for (const auto& [id, sandbox] : sandboxes_) {
-    Json row = {{"sandbox", id}};
-    row.update(sandbox.owner);
+    std::string start = R"({"sandbox":)" + Dump(id);
+    for (const auto& [name, value] : sandbox.owner.items()) {
+      if (name != "container") start += JsonField(name.c_str(), value);
+    }
     for (const audit::Connection& one : sandbox.connections) {
-      SetText(row["container"], one.container);
-      row["pid"] = one.pid;
-      SetText(row["program"], one.program);
-      row["rank"] = audit::OrNull(one.rank);
-      SetText(row["device"], one.device);
-      row["qp"] = audit::OrNull(one.qp);
-      SetText(row["type"], one.type);
-      SetText(row["source"], one.source);
-      SetText(row["peer"], one.peer);
-      SetText(row["peer_name"], names_.Of(one.peer));
-      row["peer_qp"] = audit::OrNull(one.peer_qp);
-      row["age_seconds"] = one.age_seconds;
+      row.clear();
+      absl::StrAppend(&row, std::exchange(separator, ","), start, container(one.container),
+                      R"(,"pid":)", one.pid, program(one.program), R"(,"rank":)",
+                      JsonNumber(one.rank), device(one.device), R"(,"qp":)", JsonNumber(one.qp),
+                      type(one.type), source(one.source), peer(one.peer), R"(,"peer_qp":)",
+                      JsonNumber(one.peer_qp), R"(,"age_seconds":)", one.age_seconds);
       if (kind == Kind::kRefused) {
-        SetText(row["rule"], one.rule);
+        absl::StrAppend(&row, rule(one.rule), "}");
       } else {
-        SetText(row["state"], one.state);
-        row["sent_per_second"] = audit::OrNull(one.sent_per_second);
-        row["received_per_second"] = audit::OrNull(one.received_per_second);
-        row["stalled"] = audit::OrNull(one.stalled);
+        absl::StrAppend(&row, state(one.state), R"(,"sent_per_second":)",
+                        JsonNumber(one.sent_per_second), R"(,"received_per_second":)",
+                        JsonNumber(one.received_per_second), R"(,"stalled":)",
+                        !one.stalled   ? "null}"
+                        : *one.stalled ? "true}"
+                                       : "false}");
       }
-      out << std::exchange(separator, ",") << Dump(row);
+      out << row;
     }
   }
   out << ']';

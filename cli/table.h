@@ -10,11 +10,22 @@
 
 namespace rdmashim::cli {
 
-using Row = std::vector<std::string>;
+// The cells must be printable ASCII.
+class Table {
+ public:
+  using Row = std::initializer_list<absl::AlphaNum>;
 
-// A line for each row, without its line feed. A column in which only the first row has anything is
-// left out. The cells must be printable ASCII.
-std::vector<std::string> AlignColumns(const std::vector<Row>& rows);
+  explicit Table(Row headings) : widths_(headings.size()) { Add(headings); }
+  void Add(Row row);
+
+  // A line for each row. A column in which only the heading has anything is left out.
+  [[nodiscard]] std::string Text() const;
+
+ private:
+  std::vector<size_t> widths_;  // without the headings
+  std::string cells_;
+  std::vector<size_t> sizes_;
+};
 
 inline constexpr const char* kUnknown = "unknown";
 

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "audit/status_report.h"
 #include "base/printable.h"
 #include "cli/table.h"
@@ -101,18 +102,17 @@ std::vector<std::string> TopView::Lines(const TopLayout& layout) const {
   if (layout.reversed) std::ranges::reverse(sorted);
 
   const bool by_peer = layout.grouping == 1;
-  std::vector<Row> rows = {{by_peer ? "PEER" : "SANDBOX", "QPS", "SENT/S", "RECEIVED/S", "STALLED",
-                            by_peer ? "SANDBOXES" : "OWNER"}};
+  Table table({by_peer ? "PEER" : "SANDBOX", "QPS", "SENT/S", "RECEIVED/S", "STALLED",
+               by_peer ? "SANDBOXES" : "OWNER"});
   for (const TopEntry* entry : sorted) {
     const auto count = [&](uint64_t number) {
       return entry->has_traffic ? absl::StrCat(number) : kUnknown;
     };
     const audit::Traffic& traffic = entry->traffic;
-    rows.push_back({entry->name, count(traffic.connections), FigureText(traffic.sent_per_second),
-                    FigureText(traffic.received_per_second), count(traffic.stalled),
-                    entry->remark});
+    table.Add({entry->name, count(traffic.connections), FigureText(traffic.sent_per_second),
+               FigureText(traffic.received_per_second), count(traffic.stalled), entry->remark});
   }
-  const std::vector<std::string> aligned = AlignColumns(rows);
+  const std::vector<std::string> aligned = absl::StrSplit(table.Text(), '\n');
   std::vector<std::string> lines = {aligned[0]};
   for (size_t i = 0; i < sorted.size(); ++i) {
     lines.push_back(aligned[i + 1]);

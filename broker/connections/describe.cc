@@ -9,6 +9,10 @@
 namespace rdmashim::broker {
 namespace {
 
+uint64_t AgeOf(absl::Duration age) {
+  return static_cast<uint64_t>(std::max<int64_t>(absl::ToInt64Seconds(age), 0));
+}
+
 Json FlowFields(const audit::Connection& connection) {
   Json fields = {{"device", connection.device}};
   if (connection.qp) fields["qp"] = *connection.qp;
@@ -22,12 +26,11 @@ Json FlowFields(const audit::Connection& connection) {
 }  // namespace
 
 audit::Connection ConnectionOf(const Owner& owner, absl::Time since) {
-  const int64_t age = absl::ToInt64Seconds(absl::Now() - since);
   return {.pid = owner.identity.process,
           .program = owner.identity.program,
           .rank = owner.identity.rank,
           .container = owner.auditor->owner().value("container", ""),
-          .age_seconds = static_cast<uint64_t>(std::max<int64_t>(age, 0))};
+          .age_seconds = AgeOf(absl::Now() - since)};
 }
 
 const QpDescriber::LocalEnd& QpDescriber::LocalEndOf(const verbs::Path& path) {
@@ -44,8 +47,13 @@ const QpDescriber::LocalEnd& QpDescriber::LocalEndOf(const verbs::Path& path) {
 }
 
 audit::Connection QpDescriber::Describe(const Qp& qp) {
-  audit::Connection connection = ConnectionOf(*qp.owner, qp.since);
-  connection.device = device_.name;
+  if (qp.owner != owner_) {
+    owner_ = qp.owner;
+    of_owner_ = ConnectionOf(*owner_, now_);
+    of_owner_.device = device_.name;
+  }
+  audit::Connection connection = of_owner_;
+  connection.age_seconds = AgeOf(now_ - qp.since);
   connection.qp = qp.firmware_number ? qp.firmware_number : qp.number;
   for (const policy::Word& word : policy::kQpTypeWords) {
     if (word.value == qp.type) connection.type = word.name.view();
@@ -57,7 +65,10 @@ audit::Connection QpDescriber::Describe(const Qp& qp) {
   const LocalEnd& end = LocalEndOf(path);
   const bool by_lid = end.infiniband && (!end.gid || verbs::SameSubnet(*end.gid, path.dgid));
   connection.source = by_lid ? end.lid_text : end.gid_text;
-  connection.peer = by_lid ? absl::StrCat("lid:", path.dlid) : policy::FormatAddress(path.dgid);
+  std::string& peer = peers_[{by_lid ? path.dlid : -1, path.dgid}];
+  if (peer.empty())
+    peer = by_lid ? absl::StrCat("lid:", path.dlid) : policy::FormatAddress(path.dgid);
+  connection.peer = peer;
   connection.peer_qp = qp.peer_qp;
   return connection;
 }

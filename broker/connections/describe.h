@@ -5,6 +5,7 @@
 #include <string>
 #include <tuple>
 
+#include "absl/time/clock.h"
 #include "audit/connection.h"
 #include "broker/connections/qp.h"
 #include "host/port.h"
@@ -33,6 +34,11 @@ class QpDescriber {
 
   const host::RdmaDevice& device_;
   std::map<std::tuple<uint8_t, bool, uint8_t>, LocalEnd> local_ends_;
+  // These spare the work that most QPs have in common.
+  const absl::Time now_ = absl::Now();
+  std::shared_ptr<const Owner> owner_;
+  audit::Connection of_owner_;
+  std::map<std::pair<int, verbs::Gid>, std::string> peers_;
 };
 
 // Write the flow records. Ask `owner.auditor->records_flows()` first.

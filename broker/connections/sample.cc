@@ -26,7 +26,7 @@ constexpr absl::Duration kStalledAfter = absl::Seconds(5);
 struct Sampled {
   Result Ask(const Uverbs& file, ib_uverbs_query_qp_resp& answer) const;
   void Query(const ContextFiles& files);
-  void Conclude(audit::Connection& connection) const;
+  void Conclude(audit::Connection& connection, absl::Time now) const;
 
   QpTable* table;
   uint32_t handle;
@@ -59,6 +59,7 @@ void Sampled::Query(const ContextFiles& files) {
   const Result result = fd ? Ask({fd->get(), table->vendor().driver}, answer) : -EBADF;
   if (result != 0) {
     gone = result == -EINVAL || HasGone(table->channel(), 0);
+    if (!state) time = Clock::now();
     return;
   }
   const SequenceNumbers now = {answer.sq_psn & verbs::kPsnMask, answer.rq_psn & verbs::kPsnMask};
@@ -75,7 +76,7 @@ void Sampled::Query(const ContextFiles& files) {
   time += step;
 }
 
-void Sampled::Conclude(audit::Connection& connection) const {
+void Sampled::Conclude(audit::Connection& connection, absl::Time now) const {
   const auto& names = audit::kQpStateNames;
   connection.state =
       state ? names[std::min<size_t>(static_cast<size_t>(*state), names.size() - 1)] : names.back();
@@ -86,7 +87,7 @@ void Sampled::Conclude(audit::Connection& connection) const {
   connection.sent_per_second = rate(sent);
   connection.received_per_second = rate(received);
   const absl::Duration still =
-      std::max(table->NoteSeen(handle, numbers, absl::Now()), absl::FromChrono(measured));
+      std::max(table->NoteSeen(handle, numbers, now), absl::FromChrono(measured));
   if (sent + received != 0 || numbers == first || state != verbs::QpState::kRts) {
     connection.stalled = false;
   } else if (still >= kStalledAfter) {
@@ -98,7 +99,8 @@ void Sampled::Conclude(audit::Connection& connection) const {
 size_t SampleBatch(std::span<Sampled> all, const ContextFiles& files, int64_t steps) {
   Clock::time_point next = Clock::now() + kStep;
   size_t count = 0;
-  while (count < all.size() && (count == 0 || Clock::now() < next)) all[count++].Query(files);
+  while (count < all.size() && (count == 0 || all[count - 1].time < next))
+    all[count++].Query(files);
   const std::span batch = all.first(count);
   if (std::ranges::none_of(batch, &Sampled::has_rates)) return count;
   for (int64_t step = 0; step < steps; ++step, next += kStep) {
@@ -125,7 +127,9 @@ std::vector<audit::Connection> SampleConnections(
   std::vector<Sampled> samples;
   for (const std::shared_ptr<QpTable>& table : tables) {
     QpDescriber describer(table->device());
-    for (const auto& [handle, qp] : table->All()) {
+    const std::vector<std::pair<uint32_t, Qp>> qps = table->All();
+    if (connections.empty()) connections.reserve(qps.size());
+    for (const auto& [handle, qp] : qps) {
       connections.push_back(describer.Describe(qp));
       const bool has_peer = !connections.back().peer.empty();
       samples.push_back({table.get(), handle, qp.first, has_peer && table->vendor().live_psns,
@@ -138,14 +142,15 @@ std::vector<audit::Connection> SampleConnections(
     rest = rest.subspan(SampleBatch(rest, files, steps));
   }
 
-  std::vector<audit::Connection> present;
-  present.reserve(samples.size());
+  const absl::Time now = absl::Now();
+  size_t present = 0;
   for (size_t i = 0; i < samples.size(); ++i) {
     if (samples[i].gone) continue;
-    samples[i].Conclude(connections[i]);
-    present.push_back(std::move(connections[i]));
+    samples[i].Conclude(connections[i], now);
+    if (present++ != i) connections[present - 1] = std::move(connections[i]);
   }
-  return present;
+  connections.resize(present);
+  return connections;
 }
 
 }  // namespace rdmashim::broker

@@ -21,6 +21,17 @@ Result Send(int fd, void* request) {
   return ioctl(fd, RDMA_VERBS_IOCTL, request) == 0 ? 0 : -errno;
 }
 
+// The written form costs the kernel least.
+template <typename Command>
+Result WriteCommand(int fd, uint32_t number, const Command& command, uint16_t response_size = 0) {
+  std::array<std::byte, sizeof(ib_uverbs_cmd_hdr) + sizeof command> bytes;
+  const ib_uverbs_cmd_hdr header = {number, sizeof bytes / 4,
+                                    static_cast<uint16_t>(response_size / 4)};
+  std::memcpy(bytes.data(), &header, sizeof header);
+  std::memcpy(&bytes[sizeof header], &command, sizeof command);
+  return write(fd, bytes.data(), bytes.size()) < 0 ? -errno : 0;
+}
+
 template <typename Outbox>
 Result SendInbox(int fd, verbs::Key method, uint32_t handle, verbs::Bytes inbox, Outbox& outbox) {
   using verbs::vendor::V;
@@ -78,19 +89,13 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, 
   return result;
 }
 
-// In the written form, which costs the kernel least.
 Result Uverbs::Ring(uint32_t qp_handle) const {
   ib_uverbs_post_send_resp response{};
-  constexpr size_t kSize = sizeof(ib_uverbs_cmd_hdr) + sizeof(ib_uverbs_post_send);
   ib_uverbs_post_send command{};
   command.response = reinterpret_cast<uintptr_t>(&response);
   command.qp_handle = qp_handle;
   command.wqe_size = sizeof(ib_uverbs_send_wr);
-  const ib_uverbs_cmd_hdr header = {IB_USER_VERBS_CMD_POST_SEND, kSize / 4, sizeof response / 4};
-  std::array<std::byte, kSize> bytes;
-  std::memcpy(bytes.data(), &header, sizeof header);
-  std::memcpy(&bytes[sizeof header], &command, sizeof command);
-  return write(fd, bytes.data(), bytes.size()) < 0 ? -errno : 0;
+  return WriteCommand(fd, IB_USER_VERBS_CMD_POST_SEND, command, sizeof response);
 }
 
 std::optional<std::vector<uint32_t>> Uverbs::List(uint16_t object) const {
@@ -120,9 +125,8 @@ Result Uverbs::QueryQp(uint32_t handle, ib_uverbs_query_qp_resp& answer) const {
   ib_uverbs_query_qp command{};
   command.qp_handle = handle;
   command.attr_mask = verbs::kQpState | verbs::kQpRqPsn | verbs::kQpSqPsn;
-  return Send(fd, &Builder::Legacy(driver, IB_USER_VERBS_CMD_QUERY_QP)
-                       .In(UVERBS_ATTR_CORE_IN, verbs::BytesOf(command))
-                       .Out(UVERBS_ATTR_CORE_OUT, answer));
+  command.response = reinterpret_cast<uintptr_t>(&answer);
+  return WriteCommand(fd, IB_USER_VERBS_CMD_QUERY_QP, command, sizeof answer);
 }
 
 Result Uverbs::MoveQpToError(uint32_t handle) const {
@@ -130,8 +134,7 @@ Result Uverbs::MoveQpToError(uint32_t handle) const {
   command.qp_handle = handle;
   command.attr_mask = verbs::kQpState;
   command.qp_state = static_cast<uint8_t>(verbs::QpState::kError);
-  return Send(fd, &Builder::Legacy(driver, IB_USER_VERBS_CMD_MODIFY_QP)
-                       .In(UVERBS_ATTR_CORE_IN, verbs::BytesOf(command)));
+  return WriteCommand(fd, IB_USER_VERBS_CMD_MODIFY_QP, command);
 }
 
 Result Uverbs::QueryFirmwareQp(uint32_t handle, uint32_t number, verbs::Inbox& found) const {
