@@ -22,8 +22,8 @@ using Command = audit::ControlRequest::Command;
 struct Client {
   UniqueFd link;
   ucred peer;
-  bool is_admin;      // root with CAP_SYS_ADMIN, which no confined process has
-  bool is_bare_root;  // root that is known to lack it
+  // Root with CAP_SYS_ADMIN, which no confined process has. Only root's broker can tell.
+  bool is_admin;
 };
 
 // As many as can be, if that cannot be told.
@@ -64,10 +64,8 @@ class ControlServer : public std::enable_shared_from_this<ControlServer> {
     client->peer = PeerOf(client->link.get());
     if (client->peer.uid != 0 && client->peer.uid != user_) return;
     const absl::StatusOr<Credentials> credentials = Credentials::Read(client->peer.pid);
-    if (client->peer.uid == 0 && credentials.ok()) {
-      client->is_admin = (credentials->capabilities & CapabilityBit(CAP_SYS_ADMIN)) != 0;
-      client->is_bare_root = !client->is_admin;
-    }
+    client->is_admin = client->peer.uid == 0 && credentials.ok() &&
+                       (credentials->capabilities & CapabilityBit(CAP_SYS_ADMIN)) != 0;
     // A job's processes may have its user's id, and must keep neither root nor that user waiting.
     constexpr int kMostOfAKind = 16;
     std::atomic<int>& others = client->is_admin                                   ? admins_
@@ -92,9 +90,10 @@ class ControlServer : public std::enable_shared_from_this<ControlServer> {
     if (!request) return;
     const bool is_outside = audit::ProvesOutside(proof, sandbox_.id());
     const bool imposed = sandbox_.first()->start->grant.nodes.has_value();
-    // Root in another tenant's container.
+    // Root in another tenant's container. The first release's command sends no proof, and may
+    // still ask for the status of a user's own sandbox.
     const bool may_be_tenant =
-        imposed ? client.peer.uid == 0 && !client.is_admin : user_ != 0 && client.is_bare_root;
+        client.peer.uid == 0 && !client.is_admin && (imposed || (user_ != 0 && takes_requests_));
     if (may_be_tenant && !is_outside) return;
 
     absl::StatusOr<Json> answer;
@@ -107,8 +106,11 @@ class ControlServer : public std::enable_shared_from_this<ControlServer> {
     } else if (imposed && !client.is_admin) {
       answer = absl::PermissionDeniedError("the site imposed it, so only root may change it");
     } else {
-      answer = Change(sandbox_, *request, client.peer,
-                      [&] { return audit::SendConfirmation(client.link); });
+      ++sandbox_.common().unanswered_changes;
+      audit::SendAnswer(client.link, Change(sandbox_, *request, client.peer,
+                                            [&] { return audit::SendConfirmation(client.link); }));
+      --sandbox_.common().unanswered_changes;
+      return;
     }
     audit::SendAnswer(client.link, answer);
   }

@@ -39,6 +39,7 @@ struct Handler {
 
 // PID 1 is about to exit, which kills the broker. The flows are kept, in case that is a lie.
 void FinishAll(Member& member, const Call& call) {
+  member.common.AwaitAnswers();
   static std::atomic<bool> recorded = false;
   if (HasThread(1, call.notification.thread) && !recorded.exchange(true))
     member.common.RecordEnds(false);

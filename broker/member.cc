@@ -17,6 +17,11 @@ void Common::RecordEnds(bool forget) {
   cm_ids.connected.RecordEnds(forget);
 }
 
+void Common::AwaitAnswers() const {
+  for (int milliseconds = 0; milliseconds < 10'000 && unanswered_changes != 0; ++milliseconds)
+    usleep(1000);
+}
+
 Member::Member(Common& whole, Config settled, std::shared_ptr<audit::Auditor> records)
     : common(whole),
       id(NewMemberId()),

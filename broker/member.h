@@ -29,6 +29,8 @@ struct Common {
 
   // As in QpTable.
   void RecordEnds(bool forget);
+  // A program may exit as soon as it is cut, and the broker with it. Its caller must hear first.
+  void AwaitAnswers() const;
 
   EventLoop loop;
   Ledger ledger;
@@ -40,6 +42,7 @@ struct Common {
 
   // Held while the policy changes, and while a member is added, so that none misses a change.
   std::mutex changing;
+  std::atomic<int> unanswered_changes = 0;
 };
 
 // A member's services under one generation of its policy.

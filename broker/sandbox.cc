@@ -90,6 +90,7 @@ Json Sandbox::Changes() {
 }
 
 void Sandbox::Finish() {
+  common_.AwaitAnswers();
   common_.RecordEnds(true);
   first_->start->spare_folders.Remove();
   std::unique_lock lock(mutex_);

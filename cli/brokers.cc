@@ -83,11 +83,12 @@ std::optional<absl::StatusOr<Json>> AskOne(const std::string& sandbox,
 
   const std::string encoded = audit::EncodeRequest(request);
   const auto send = [&](int proof) { audit::SendRequest(link, encoded, proof); };
-  // Root without that capability may be a tenant in a container, and must show that it is not.
-  const bool is_bare_root =
-      geteuid() == 0 && (EffectiveCapabilities() & CapabilityBit(CAP_SYS_ADMIN)) == 0;
+  // Root may be a tenant in a container. Only root's broker can tell by the capability.
+  const bool may_seem_tenant =
+      geteuid() == 0 &&
+      (broker.uid != 0 || (EffectiveCapabilities() & CapabilityBit(CAP_SYS_ADMIN)) == 0);
   std::optional<audit::ProvingChild> child;
-  if (takes_requests && (request.Changes() || is_bare_root)) {
+  if (takes_requests && (request.Changes() || may_seem_tenant)) {
     child.emplace(sandbox, send, link.get());
   } else if (takes_requests) {
     send(-1);

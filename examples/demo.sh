@@ -19,7 +19,7 @@ fi
 work=$(mktemp -d)
 server=
 client=
-trap 'jobs -p | xargs -r kill 2>/dev/null; rm -r "$work"' EXIT
+trap 'jobs -p | xargs -r kill 2>/dev/null || true; rm -r "$work"' EXIT
 
 # The server's policy is always the default. A third argument is a command to run meanwhile.
 # Returns the client's status.

@@ -42,6 +42,32 @@ TEST_P(Change, ACutFlushesWorkAndRefusesNewConnectionsUntilTheNextApply) {
   EXPECT_THAT(outcome.err, HasSubstr("since `rdmashim cut`"));
 }
 
+TEST_P(Change, ACutIsAnsweredThoughTheProgramExitsAtOnce) {
+  const Words perftest = {"ib_write_bw",
+                          "-x",
+                          "1",
+                          "-F",
+                          "-s",
+                          "64",
+                          "-t",
+                          "1",
+                          "-Q",
+                          "1",
+                          "-q",
+                          "40",
+                          "--run_infinitely",
+                          "-p",
+                          std::to_string(FreshPort())};
+  const Child server({.argv = perftest, .mode = Mode::kNative});
+  ASSERT_TRUE(Eventually([&] { return IsListening(std::stoi(perftest.back())); }));
+  const long before = PortCounter("sent_pkts");
+  Child client({.argv = Join(perftest, {kAddress0}), .user = GetParam()});
+  ASSERT_TRUE(Eventually([&] { return PortCounter("sent_pkts") > before; }));
+  const Outcome cut = Rdmashim({"cut", "pid:" + std::to_string(client.pid())}, GetParam());
+  EXPECT_EQ(cut.status, 0) << cut;
+  EXPECT_THAT(client.Wait().err, HasSubstr("Completion with error"));
+}
+
 TEST_P(Change, ACutOfOnePeerLeavesTheOthers) {
   const Outside outside;
   std::optional<SiteFile> hosts;

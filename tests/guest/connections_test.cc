@@ -180,8 +180,9 @@ TEST_P(Connections, AUserSeesOnlyTheirOwn) {
   Confined("", [] {
     const Loopback loop;
     EXPECT_EQ(Outside::Report({"connections"})["connections"].size(), 2);
-    const Json all = Json::parse(Outside::Rdmashim({"connections", "--json"}, User::kRoot).out);
-    EXPECT_EQ(all["connections"].size(), 3);
+    const Outcome to_root = Outside::Rdmashim({"connections", "--json"}, User::kRoot);
+    const Json all = Json::parse(to_root.out);
+    EXPECT_EQ(all["connections"].size(), 3) << to_root;
     for (const Json& row : all["connections"]) {
       if (row["pid"] == getpid()) continue;
       EXPECT_EQ(Outside::Rdmashim({"cut", row["sandbox"]}).status, 125);

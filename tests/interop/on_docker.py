@@ -61,7 +61,7 @@ class Docker(EngineTest):
         server.await_no_traces()
 
     def test_a_running_transfer_is_listed_and_cut(self):
-        run = f"docker run --rm --name transfer --runtime=rdmashim --network=host {DEVICE} perftest"
+        run = f"docker run --name transfer --runtime=rdmashim --network=host {DEVICE} perftest"
         self.addCleanup(self.nodes[1].attempt, "docker rm -f transfer")
         self.start_transfer(run, run)
         pid = self.node.run("docker inspect -f '{{.State.Pid}}' transfer")
