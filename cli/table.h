@@ -15,7 +15,7 @@ class Table {
  public:
   using Row = std::initializer_list<absl::AlphaNum>;
 
-  explicit Table(Row headings) : widths_(headings.size()) { Add(headings); }
+  Table(Row headings) : widths_(headings.size()) { Add(headings); }
   void Add(Row row);
 
   // A line for each row. A column in which only the heading has anything is left out.
