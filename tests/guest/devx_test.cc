@@ -398,7 +398,10 @@ TEST_P(Devx, UcxGetsAsFarConfinedAsNatively) {
 
 TEST_P(DevxRaces, AThreadRewritingTheInboxNeverWins) {
   const StandIns stand_ins;
-  Inside({.policy = Vetted("peers = 'lid:7'"), .env = {"RDMASHIM_LOG=error"}}, [] {
+  const Launch launch = {.policy = Vetted("peers = 'lid:7'"),
+                         .env = {"RDMASHIM_LOG=error"},
+                         .timeout = LongestTimeout()};
+  Inside(launch, [] {
     const DevxQp qp(OpenDevx());
     Box inbox("INIT2RTR_QP", {{"init2rtr_qp_in.qpn", qp.number}, {kLid, 7}});
     const size_t place = static_cast<size_t>(

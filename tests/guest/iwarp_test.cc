@@ -26,7 +26,6 @@ TEST_P(Iwarp, RpingMovesDataUnderEachRuleThatAllowsIt) {
   for (const auto& [policy, refusal] :
        {std::pair("rdma = {devices = 'siw0', peers = 'self', limits.qps = 1}", ""),
         {"rdma.peers = '192.0.2.0/24'", "rdma.peers"},
-        {"rdma.traffic_classes = 8", "rdma.traffic_classes"},
         {"rdma.remote_access = []", "rdma.remote_access"}}) {
     const uint16_t port = FreshPort();
     const Words rping = {"rping", "-a", kSiwAddress, "-p", std::to_string(port), "-C", "3", "-V"};
@@ -37,6 +36,23 @@ TEST_P(Iwarp, RpingMovesDataUnderEachRuleThatAllowsIt) {
     EXPECT_EQ(pair.client.Messages().empty(), *refusal == '\0');
     EXPECT_THAT(pair.client.err, HasSubstr(refusal));
   }
+}
+
+// Not with rping, which waits for ever for a thread of its own when rdma_connect fails.
+TEST_P(Iwarp, AConnectionNeedsItsTrafficClass) {
+  const Outcome outcome = NativeAndConfined("rdma.traffic_classes = 8", [](bool confined) {
+    ibv_pd* pd = ibv_alloc_pd(OpenDevice("siw0"));
+    ibv_qp* qp = CreateQp(pd, ibv_create_cq(pd->context, 4, nullptr, nullptr, 0));
+    ASSERT_NE(qp, nullptr);
+    rdma_cm_id* listener = CreateId(rdma_create_event_channel());
+    SocketAddress address(kSiwAddress, confined ? 7533 : 7534);
+    uint8_t tos = 8;
+    ASSERT_EQ(rdma_set_option(listener, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, 1), 0);
+    ASSERT_EQ(rdma_bind_addr(listener, address.get()) | rdma_listen(listener, 1), 0);
+    EXPECT_EQ(Connect(CreateId(rdma_create_event_channel()), address, "", qp->qp_num),
+              confined ? EACCES : 0);
+  });
+  EXPECT_THAT(outcome.err, HasSubstr("rdma.traffic_classes"));
 }
 
 TEST_P(Iwarp, AConnectionIsListedAndCut) {
@@ -57,8 +73,11 @@ TEST_P(Iwarp, AConnectionIsListedAndCut) {
 
 TEST_P(Iwarp, AnotherTenantsQpCannotBeConnected) {
   Launch launch;
+  // siw cannot remove a device while a context is open.
+  std::unique_ptr<ibv_context, int (*)(ibv_context*)> context(nullptr, ibv_close_device);
   if (IsOuter()) {
-    ibv_pd* pd = ibv_alloc_pd(OpenDevice("siw0"));
+    context.reset(OpenDevice("siw0"));
+    ibv_pd* pd = ibv_alloc_pd(context.get());
     ibv_qp* qp = CreateQp(pd, ibv_create_cq(pd->context, 4, nullptr, nullptr, 0));
     ASSERT_NE(qp, nullptr);
     launch.env = {"THEIR_QP=" + std::to_string(qp->qp_num)};
