@@ -54,6 +54,18 @@ TEST_P(Devx, AQpReachesAnAllowedLidIsRefusedAnotherAndCountsAgainstQps) {
   EXPECT_THAT(outcome.err, HasSubstr("INIT2RTR_QP dlid=9}): rdma.peers does not have \"lid:9\""));
 }
 
+TEST_P(Devx, TheExamplesForNcclAndNvshmemLetItsQpsConnect) {
+  const StandIns stand_ins;
+  for (const std::string name : {"nccl", "nvshmem"}) {
+    const Outcome outcome = Confined(ReadFile(Source("examples/policies/" + name + ".toml")), [] {
+      ibv_context* context = OpenDevx();
+      ASSERT_NE(context, nullptr);
+      EXPECT_EQ(DevxQp(context).Connect({{kLid, 7}}), 0);
+    });
+    EXPECT_THAT(outcome.Messages(), IsEmpty()) << name;
+  }
+}
+
 TEST_P(Devx, TrueHoldsNoOtherKeyAndFalseGivesNoContext) {
   const StandIns stand_ins;
   EXPECT_THAT(Confined("rdma = {devx = true, peers = 'lid:7', limits.qps = 1}",

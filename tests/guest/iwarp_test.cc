@@ -73,12 +73,14 @@ TEST_P(Iwarp, AConnectionIsListedAndCut) {
 
 TEST_P(Iwarp, AnotherTenantsQpCannotBeConnected) {
   Launch launch;
-  // siw cannot remove a device while a context is open.
-  std::unique_ptr<ibv_context, int (*)(ibv_context*)> context(nullptr, ibv_close_device);
+  // siw cannot remove a device while a context is open, or one of its queues is mapped.
+  std::unique_ptr<ibv_context, decltype(&ibv_close_device)> context(nullptr, ibv_close_device);
+  std::unique_ptr<ibv_cq, decltype(&ibv_destroy_cq)> cq(nullptr, ibv_destroy_cq);
+  std::unique_ptr<ibv_qp, decltype(&ibv_destroy_qp)> qp(nullptr, ibv_destroy_qp);
   if (IsOuter()) {
     context.reset(OpenDevice("siw0"));
-    ibv_pd* pd = ibv_alloc_pd(context.get());
-    ibv_qp* qp = CreateQp(pd, ibv_create_cq(pd->context, 4, nullptr, nullptr, 0));
+    cq.reset(ibv_create_cq(context.get(), 4, nullptr, nullptr, 0));
+    qp.reset(CreateQp(ibv_alloc_pd(context.get()), cq.get()));
     ASSERT_NE(qp, nullptr);
     launch.env = {"THEIR_QP=" + std::to_string(qp->qp_num)};
   }
