@@ -39,20 +39,16 @@ absl::Status MoveToCgroup(pid_t process, const std::string& folder) {
   return absl::ErrnoToStatus(errno, "cannot enter the cgroup " + folder);
 }
 
-Result IoctlInCgroup(int members, int fd, unsigned long request, void* argument) {
+Result RunInCgroup(int members, absl::FunctionRef<Result()> work) {
   struct Errand {
-    int members, fd;
-    unsigned long request;
-    void* argument;
+    int members;
+    absl::FunctionRef<Result()> work;
     Result result = -EIO;  // if it is killed
     alignas(16) std::array<char, 16384> stack{};
-  } errand = {members, fd, request, argument};
-  // It makes system calls only, while this thread waits.
+  } errand = {members, work};
   const auto run = [](void* pointer) {
     Errand& own = *static_cast<Errand*>(pointer);
-    const bool done = syscall(SYS_write, own.members, "0", 1L) == 1 &&
-                      syscall(SYS_ioctl, own.fd, own.request, own.argument) == 0;
-    own.result = done ? 0 : -errno;
+    own.result = syscall(SYS_write, own.members, "0", 1L) == 1 ? own.work() : -errno;
     return 0;
   };
   const BlockedSignals blocked;

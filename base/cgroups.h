@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "base/result.h"
 
@@ -18,8 +19,9 @@ std::string CgroupOf(pid_t process, const std::string& controller);
 // Makes the cgroup if it is not there, and moves the process into it.
 absl::Status MoveToCgroup(pid_t process, const std::string& folder);
 
-// Makes the ioctl in a short-lived process that shares this one's memory and fds, and has joined
-// the cgroup whose cgroup.procs is open as `members`. A thread alone cannot be in another cgroup.
-Result IoctlInCgroup(int members, int fd, unsigned long request, void* argument);
+// Runs `work` in a short-lived process that shares this one's memory and fds, and has joined the
+// cgroup whose cgroup.procs is open as `members`. A thread alone cannot be in another cgroup.
+// `work` may only make system calls, while this thread waits.
+Result RunInCgroup(int members, absl::FunctionRef<Result()> work);
 
 }  // namespace rdmashim

@@ -199,6 +199,9 @@ void AddHiddenSubcommands(CLI::App& app, Arguments& given) {
   AddSandboxOptions(daemon, given.options);
   daemon.add_option("--learn", given.options.learn);
   daemon.add_option("channel", given.channel)->required();
+
+  // What the Slurm plug-in runs.
+  AddCommand(*app.add_subcommand("slurm")->group(""), given.command);
 }
 
 int Perform(const CLI::App& subcommand, Arguments& given) {
@@ -216,6 +219,7 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
     return Change(given.sandbox, given.file, given.change, given.output);
   }
   if (name == "addresses") return Addresses(given.name, given.output);
+  if (name == "slurm") return slurm::Perform(given.command);
   if (name == "doctor") return Doctor(given.file, given.output);
   if (name == "topo") {
     // A sandbox has applied its own policy already, and the file may since have moved.
@@ -231,10 +235,6 @@ int Main(int argc, char** argv) {
   const std::optional<LogLevel> level = ParseLogLevel(getenv("RDMASHIM_LOG"));
   if (!level) return Fail(kBadLogLevel);
   SetLogLevel(*level);
-  // The Slurm plug-in runs this for each step, which should not wait for a parser to be built.
-  const std::vector<std::string> words(argv, argv + argc);
-  if (argc > 3 && words[1] == "slurm" && words[2] == "--")
-    return slurm::Perform({words.begin() + 3, words.end()});
 
   CLI::App app("RDMA for unmodified programs, under a policy that they cannot get round.",
                "rdmashim");

@@ -22,7 +22,7 @@ add_folder(policy USES base verbs nvidia
 add_folder(sysfs_overlay USES base host
   ALLOCATION_FREE name_filter view)
 add_folder(sandbox USES base protocol host verbs nvidia
-  ALLOCATION_FREE enter)
+  ALLOCATION_FREE device_program enter)
 add_folder(grant USES host policy sysfs_overlay)
 add_folder(audit USES base policy)
 
@@ -34,5 +34,5 @@ add_folder(broker/serve USES_ALL_ABOVE)
 add_folder(broker USES_ALL_ABOVE)
 add_folder(oci USES_ALL_ABOVE)
 add_folder(slurm USES_ALL_ABOVE
-  ALLOCATION_FREE messages pam_main spank_main task)
+  ALLOCATION_FREE messages pam_main spank_main step task)
 add_folder(cli USES_ALL_ABOVE)

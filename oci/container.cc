@@ -73,7 +73,7 @@ UniqueFd Container::AwaitHook(const broker::Listener& listener, pid_t& process) 
 
 absl::Status Container::CheckDeviceCgroup(pid_t process) const {
   const absl::StatusOr<sandbox::AllowedNodes> allowed =
-      sandbox::ProbeDeviceCgroup(process, sandbox::GuardedBy(confinement));
+      sandbox::ProbeDeviceCgroup(process, confinement.Guarded());
   if (allowed.ok() && allowed->to_root.empty()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrCat("the container's device cgroup does not keep it from the nodes (",

@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 namespace rdmashim::protocol {
 
@@ -24,11 +25,15 @@ struct NodePattern {
 };
 
 struct Confinement {
+  static constexpr size_t kMostPatterns = 32;
+
+  [[nodiscard]] std::span<const NodePattern> Guarded() const { return {guarded.data(), patterns}; }
+
   uint16_t version;
   uint16_t instructions;  // 0: the broker has given up, and has said why
   uint16_t patterns;
   bool landlock;
-  std::array<NodePattern, 32> guarded;  // inherited fds of these nodes are closed
+  std::array<NodePattern, kMostPatterns> guarded;  // inherited fds of these nodes are closed
   std::array<sock_filter, 512> filter;
 };
 

@@ -58,9 +58,7 @@ bool CloseInheritedNodes(const Confinement& confinement) {
     const auto is_it = [&](const auto& pattern) { return pattern.Matches(status.st_rdev); };
     if (S_ISSOCK(status.st_mode)
             ? IsRdmaNetlink(fd)
-            : S_ISCHR(status.st_mode) &&
-                  std::ranges::any_of(std::span(confinement.guarded).first(confinement.patterns),
-                                      is_it)) {
+            : S_ISCHR(status.st_mode) && std::ranges::any_of(confinement.Guarded(), is_it)) {
       syscall(SYS_close, fd);
     }
   });

@@ -21,6 +21,7 @@
 #include "base/unix_socket.h"
 #include "broker/configure.h"
 #include "sandbox/device_cgroup.h"
+#include "sandbox/device_program.h"
 #include "slurm/daemon.h"
 #include "slurm/messages.h"
 
@@ -28,9 +29,6 @@ namespace rdmashim::slurm {
 namespace {
 
 using Facts = std::map<std::string, std::string>;
-
-// In a job's folder: a link to the cgroup that holds its steps, which need not have its id in it.
-constexpr const char* kJobCgroup = "/cgroup";
 
 std::string FolderOfJob(uint32_t job) { return absl::StrCat(kJobFolder, job); }
 std::string BrokerCgroup(uint32_t job) { return absl::StrCat(kCgroupMount, "/rdmashim-job-", job); }
@@ -121,27 +119,6 @@ absl::Status Prolog(uint32_t job, std::span<const std::string> entries) {
   return status;
 }
 
-// A step's cgroup has slurmstepd and its task epilogs in `slurm`, and the tasks in `user`.
-absl::Status Guard(uint32_t job, const std::string& policy) {
-  const std::string own = CgroupOf(getpid(), "devices");
-  if (BaseName(own) != "slurm") {
-    return absl::FailedPreconditionError(
-        "slurmstepd is in no step's cgroup; set ProctrackType=proctrack/cgroup");
-  }
-  Answer answer;
-  const absl::StatusOr<protocol::Confinement> confinement =
-      AskBroker(job, policy.c_str(), answer) ? answer.confinement
-                                             : broker::ConfinementWithoutBroker();
-  if (!confinement.ok()) return confinement.status();
-  const std::string step = ParentOf(own);
-  if (absl::Status status = sandbox::DenyToUsers(step, sandbox::GuardedBy(*confinement));
-      !status.ok())
-    return status;
-  // The first step makes it. Without it, a login would find no job and have no devices.
-  std::ignore = symlink(ParentOf(step).c_str(), (FolderOfJob(job) + kJobCgroup).c_str());
-  return Print(*confinement);
-}
-
 absl::Status PrepareLogin() {
   const std::string own = CgroupOf(getppid(), "devices");
   for (const std::string& name : ListFolder(audit::kStateRoot)) {
@@ -160,13 +137,15 @@ absl::Status PrepareLogin() {
   mkdir(below.c_str(), 0755);
   const UniqueFd lock = audit::OpenStateFolder(below);
   flock(lock.get(), LOCK_EX);
-  absl::Status status = MoveToCgroup(getppid(), below);
-  if (!status.ok()) return status;
-  const std::vector<protocol::NodePattern> guarded = sandbox::GuardedBy(*confinement);
+  if (absl::Status status = MoveToCgroup(getppid(), below); !status.ok()) return status;
   const absl::StatusOr<sandbox::AllowedNodes> allowed =
-      sandbox::ProbeDeviceCgroup(getppid(), guarded);
-  if (!allowed.ok() || !allowed->to_others.empty()) status = sandbox::DenyToUsers(below, guarded);
-  return status.ok() ? Print(Login{0, *confinement}) : status;
+      sandbox::ProbeDeviceCgroup(getppid(), confinement->Guarded());
+  if (!allowed.ok() || !allowed->to_others.empty()) {
+    if (const Result error = sandbox::DenyToUsers(below.c_str(), *confinement); error != 0)
+      return absl::ErrnoToStatus(static_cast<int>(-error),
+                                 "cannot attach a device program to " + below);
+  }
+  return Print(Login{0, *confinement});
 }
 
 absl::Status Dispatch(const std::vector<std::string>& words) {
@@ -178,7 +157,6 @@ absl::Status Dispatch(const std::vector<std::string>& words) {
   uint32_t job = 0;
   if (words.size() >= 2 && absl::SimpleAtoi(words[1], &job)) {
     if (words[0] == "prolog") return Prolog(job, std::span(words).subspan(2));
-    if (words[0] == "guard" && words.size() == 3) return Guard(job, words[2]);
     if (words[0] == "epilog") {
       Epilog(job);
       return absl::OkStatus();

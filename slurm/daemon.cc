@@ -97,7 +97,7 @@ class Tasks {
   // Slurm's own device programs say what it allocated, and they judge root like any user.
   absl::StatusOr<std::shared_ptr<broker::Member>> MemberFor(Step& step, pid_t task) {
     const absl::StatusOr<sandbox::AllowedNodes> allowed =
-        sandbox::ProbeDeviceCgroup(task, sandbox::GuardedBy(step.confinement));
+        sandbox::ProbeDeviceCgroup(task, step.confinement.Guarded());
     if (!allowed.ok()) return allowed.status();
     if (!allowed->to_others.empty()) {
       return absl::FailedPreconditionError(

@@ -11,9 +11,9 @@
 
 #include <array>
 #include <cstdint>
-
 #include <span>
 #include <string_view>
+
 #include "base/unique_fd.h"
 #include "protocol/handshake.h"
 
@@ -24,6 +24,8 @@ inline constexpr const char* kJobFolder = "/run/rdmashim/job-";
 inline constexpr const char* kJobSocket = "/socket";
 // There instead of the socket, if the broker could not start.
 inline constexpr const char* kJobError = "/error";
+// A link to the cgroup that holds the job's steps, which need not have its id in it.
+inline constexpr const char* kJobCgroup = "/cgroup";
 
 inline constexpr uint16_t kMessageVersion = 1;
 
@@ -50,8 +52,7 @@ struct Login {
 
 inline constexpr const char* kNoBroker =
     "this job's broker is not running on this node; submit the job again, and if that fails too, "
-    "have "
-    "`rdmashim doctor` run there";
+    "have `rdmashim doctor` run there";
 
 inline void CopyText(const char* text, std::span<char> to) {
   to[std::string_view(text).copy(to.data(), to.size() - 1)] = '\0';

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "base/exit_status.h"
+#include "slurm/step.h"
 #include "slurm/task.h"
 
 // The header declares the hooks, and not with C's linkage.
@@ -110,14 +111,11 @@ void ConfineLaterChild() {
 }
 
 // By the first call slurmstepd has forked all its tasks.
-void GuardStep(spank_t spank) {
+void GuardStepOnce(spank_t spank) {
   static constinit bool done = false;
   if (std::exchange(done, true)) return;
-  if (!RunCommand(std::array{"guard", Text().Add("%u", JobOf(spank)).c_str(),
-                             const_cast<const char*>(policy_name.data())},
-                  std::as_writable_bytes(std::span(&for_later_children, 1)))) {
-    slurm_error("rdmashim: cannot guard a step of job %u; run `rdmashim doctor`", JobOf(spank));
-  }
+  if (Text error; !GuardStep(JobOf(spank), policy_name.data(), for_later_children, error))
+    slurm_error("rdmashim: cannot guard a step of job %u: %s", JobOf(spank), error.c_str());
   pthread_atfork(nullptr, nullptr, ConfineLaterChild);
 }
 
@@ -158,7 +156,7 @@ int slurm_spank_task_init_privileged(spank_t spank, int /*argc*/, char** /*argv*
 }
 
 int slurm_spank_task_post_fork(spank_t spank, int /*argc*/, char** /*argv*/) {
-  GuardStep(spank);
+  GuardStepOnce(spank);
   return 0;
 }
 

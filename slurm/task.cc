@@ -47,6 +47,10 @@ bool RunCommand(std::span<const char* const> words, std::span<std::byte> output)
          status == 0 && pread(file.get(), output.data(), output.size(), 0) == std::ssize(output);
 }
 
+bool FindConfinementWithoutBroker(protocol::Confinement& confinement) {
+  return RunCommand(std::array{"filter"}, std::as_writable_bytes(std::span(&confinement, 1)));
+}
+
 bool ConfineWithoutBroker(const protocol::Confinement& confinement) {
   if (confinement.instructions == 0) return false;
   if (geteuid() != 0) prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
@@ -60,8 +64,7 @@ bool Task::Confine(uint32_t job, const char* policy) {
   UniqueFd link = AskBroker(job, policy, answer_);
   if (!link) {
     // Another plug-in may run the user's code before Begin stops the task.
-    return RunCommand(std::array{"filter"},
-                      std::as_writable_bytes(std::span(&answer_.confinement, 1))) &&
+    return FindConfinementWithoutBroker(answer_.confinement) &&
            ConfineWithoutBroker(answer_.confinement);
   }
   verbs::Text error;

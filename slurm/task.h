@@ -14,6 +14,9 @@ namespace rdmashim::slurm {
 // Runs `rdmashim slurm` with these words, and waits. It must fill `output`, unless that is empty.
 bool RunCommand(std::span<const char* const> words, std::span<std::byte> output = {});
 
+// For a process that has no broker to ask.
+bool FindConfinementWithoutBroker(protocol::Confinement& confinement);
+
 // Installs the filter with its listener closed, so that every call which it traps fails.
 bool ConfineWithoutBroker(const protocol::Confinement& confinement);
 

@@ -74,8 +74,8 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, 
   }
 
   std::byte* const header = boundary - verbs::HeaderToBoundary(request);
-  const Result result =
-      cgroup < 0 ? Send(fd, header) : IoctlInCgroup(cgroup, fd, RDMA_VERBS_IOCTL, header);
+  const auto send = [&] { return Send(fd, header); };
+  const Result result = cgroup < 0 ? send() : RunInCgroup(cgroup, send);
   written = 0;
   for (size_t i = 0; i < count; ++i) {
     if ((tail[i].flags & UVERBS_ATTR_F_VALID_OUTPUT) != 0) written |= 1U << i;
