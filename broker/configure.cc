@@ -151,7 +151,8 @@ sandbox::FilterOptions FilterFor(const Config& config, int landlock_abi) {
             ? 0
             : config.layers().combined()[policy::Key::kGpuCapabilities].number,
         config.grant.gpus.driver());
-    if (!host::IsKnownDriver(config.grant.gpus.driver_version())) {
+    if (!host::IsKnownDriver(gpus.driver_version()) ||
+        gpus.driver() > nvidia::kNewestCheckedDriver) {
       std::ranges::copy(nvidia::kTrappedAtAnySize, std::back_inserter(options.gpu_requests));
     }
   }

@@ -1,7 +1,7 @@
 // The classes of object that a sandbox may allocate, by whichever escape.
 //
-// Which of them CUDA and NVML need is as gVisor's nvproxy found; numbers are checked against the
-// headers of open-gpu-kernel-modules. Sorted by number.
+// Which of them CUDA and NVML need is as gVisor's nvproxy found; tools/check_nvidia.py checks the
+// numbers against NVIDIA's headers. Sorted by number.
 #pragma once
 
 #include <array>
@@ -28,6 +28,7 @@ inline constexpr auto kClasses = std::to_array<Row>({
     {0x00e0, "NV_MEMORY_EXPORT", kCompute, 545},
     {0x00f1, "NV_IMEX_SESSION", kCompute, 550},
     {0x00f8, "NV_MEMORY_FABRIC", kBasic},
+    {0x00f9, "NV_MEMORY_FABRIC_IMPORT_V2", kCompute, 550},
     {0x00fb, "NV_MEMORY_FABRIC_IMPORTED_REF", kCompute, 550},
     {0x00fd, "NV_MEMORY_MULTICAST_FABRIC", kBasic},
     {0x00fe, "NV_MEMORY_MAPPER", kVideo},
@@ -44,17 +45,23 @@ inline constexpr auto kClasses = std::to_array<Row>({
     {0x9072, "GF100_DISP_SW", kGraphics},
     {0x9096, "GF100_ZBC_CLEAR", kGraphics},
     {0x90cc, "GF100_PROFILER", kProfiling},
+    {0x90cd, "NV_EVENT_BUFFER", kProfiling},
+    {0x90ce, "NV01_MEMORY_DEVICELESS", kBasic},
     {0x90e6, "GF100_SUBDEVICE_MASTER", kBasic},
     {0x90e7, "GF100_SUBDEVICE_INFOROM", kGraphics},
     {0x90f1, "FERMI_VASPACE_A", kBasic},
     {0xa06c, "KEPLER_CHANNEL_GROUP_A", kBasic},
     {0xa0bc, "NVENC_SW_SESSION", kVideo, 550},
     {0xa140, "KEPLER_INLINE_TO_MEMORY_B", kGraphics},
+    {0xb1cc, "MAXWELL_PROFILER_CONTEXT", kProfiling, 565},
     {0xb2cc, "MAXWELL_PROFILER_DEVICE", kProfiling},
     {0xb8b0, "NVB8B0_VIDEO_DECODER", kVideo},
     {0xb8d1, "NVB8D1_VIDEO_NVJPG", kVideo},
     {0xb8fa, "NVB8FA_VIDEO_OFA", kVideo},
-    {0xc361, "VOLTA_USERMODE_A", kGraphics | kVideo},
+    {0xc361, "VOLTA_USERMODE_A", kBasic | kGraphics | kVideo},
+    {0xc36f, "VOLTA_CHANNEL_GPFIFO_A", kBasic},
+    {0xc3b5, "VOLTA_DMA_COPY_A", kBasic},
+    {0xc3c0, "VOLTA_COMPUTE_A", kBasic},
     {0xc461, "TURING_USERMODE_A", kBasic},
     {0xc46f, "TURING_CHANNEL_GPFIFO_A", kBasic},
     {0xc4b0, "NVC4B0_VIDEO_DECODER", kVideo},
@@ -64,6 +71,9 @@ inline constexpr auto kClasses = std::to_array<Row>({
     {0xc597, "TURING_A", kGraphics},
     {0xc5b5, "TURING_DMA_COPY_A", kBasic},
     {0xc5c0, "TURING_COMPUTE_A", kBasic},
+    {0xc637, "AMPERE_SMC_PARTITION_REF", kBasic},
+    {0xc638, "AMPERE_SMC_EXEC_PARTITION_REF", kBasic},
+    {0xc640, "AMPERE_SMC_MONITOR_SESSION", kBasic},
     {0xc661, "HOPPER_USERMODE_A", kBasic},
     {0xc697, "AMPERE_A", kGraphics},
     {0xc6b0, "NVC6B0_VIDEO_DECODER", kVideo},
@@ -71,6 +81,7 @@ inline constexpr auto kClasses = std::to_array<Row>({
     {0xc6c0, "AMPERE_COMPUTE_A", kBasic},
     {0xc6fa, "NVC6FA_VIDEO_OFA", kVideo},
     {0xc761, "BLACKWELL_USERMODE_A", kBasic, 570},
+    {0xc797, "AMPERE_B", kGraphics},
     {0xc7b0, "NVC7B0_VIDEO_DECODER", kVideo},
     {0xc7b5, "AMPERE_DMA_COPY_B", kBasic},
     {0xc7b7, "NVC7B7_VIDEO_ENCODER", kVideo},
@@ -103,6 +114,7 @@ inline constexpr auto kClasses = std::to_array<Row>({
     {0xceb0, "NVCEB0_VIDEO_DECODER", kVideo, 580},
     {0xceb7, "NVCEB7_VIDEO_ENCODER", kVideo, 580},
     {0xcec0, "BLACKWELL_COMPUTE_B", kBasic, 570},
+    {0xced0, "NVCED0_VIDEO_NVJPG", kVideo, 580},
     {0xcefa, "NVCEFA_VIDEO_OFA", kVideo, 580},
     {0xcfb0, "NVCFB0_VIDEO_DECODER", kVideo, 570},
     {0xcfb7, "NVCFB7_VIDEO_ENCODER", kVideo, 570},
@@ -111,6 +123,9 @@ inline constexpr auto kClasses = std::to_array<Row>({
     {0xd1b0, "NVD1B0_VIDEO_DECODER", kVideo, 580},
     {0xd1b7, "NVD1B7_VIDEO_ENCODER", kVideo, 580},
     {0xd1fa, "NVD1FA_VIDEO_OFA", kVideo, 580},
+    {0xd2b0, "NVD2B0_VIDEO_DECODER", kVideo, 610},
+    {0xd2d1, "NVD2D1_VIDEO_NVJPG", kVideo, 610},
+    {0xd2fa, "NVD2FA_VIDEO_OFA", kVideo, 610},
 });
 
 }  // namespace rdmashim::nvidia

@@ -32,7 +32,10 @@ inline constexpr auto kEscapes = std::to_array<Escape>({
     {0x58, 48, "RM_UNMAP_MEMORY_DMA", kGraphics | kVideo},  // from 550
     {0x59, 16, "RM_BIND_CONTEXT_DMA", kGraphics | kVideo},
     {0x5e, 40, "RM_UPDATE_DEVICE_MAPPING_INFO", kAny},
-    {0x5f, 15412, "RM_LOCKLESS_DIAGNOSTIC", kAny},  // the driver demands CAP_SYS_ADMIN
+    // For these three the driver demands CAP_SYS_ADMIN.
+    {0x5f, 15412, "RM_NVLOG_CTRL", kAny},           // in 535
+    {0x5f, 4024, "RM_LOCKLESS_DIAGNOSTIC", kAny},   // from 545
+    {0x5f, 15412, "RM_LOCKLESS_DIAGNOSTIC", kAny},  // from 570, and in later releases of 550
     {0xc9, 4, "REGISTER_FD", kAny},
     {0xce, 16, "ALLOC_OS_EVENT", kAny},
     {0xcf, 16, "FREE_OS_EVENT", kAny},
@@ -42,7 +45,7 @@ inline constexpr auto kEscapes = std::to_array<Escape>({
     {0xd5, 8, "QUERY_DEVICE_INTR", kAny},
     {0xd6, 8, "SYS_PARAMS", kAny},
     {0xd7, 560, "NUMA_INFO", kAny},
-    {0xd8, 4, "SET_NUMA_STATUS", kAny},  // likewise; and TUNSETVNETHDRSZ looks the same
+    {0xd8, 4, "SET_NUMA_STATUS", kAny},  // needs CAP_SYS_ADMIN, and TUNSETVNETHDRSZ looks the same
     {0xd9, 2600, "EXPORT_TO_DMABUF_FD", kAny, Subcommand::kExport, 0, 2592},
     {0xd9, 2608, "EXPORT_TO_DMABUF_FD", kAny, Subcommand::kExport, 0, 2600},  // from 570
     {0xda, 8, "WAIT_OPEN_COMPLETE", kAny},
@@ -61,15 +64,15 @@ inline constexpr uint32_t kFirstUvmRequest = 3;
 inline constexpr uint32_t kLastUvmRequest = 255;
 
 inline constexpr auto kUvmRequests = std::to_array<Row>({
-    {23, "UVM_CREATE_RANGE_GROUP", kBasic},
-    {24, "UVM_DESTROY_RANGE_GROUP", kBasic},
+    {23, "UVM_CREATE_RANGE_GROUP", kBasic, 0, 610},
+    {24, "UVM_DESTROY_RANGE_GROUP", kBasic, 0, 610},
     {25, "UVM_REGISTER_GPU_VASPACE", kBasic},
     {26, "UVM_UNREGISTER_GPU_VASPACE", kBasic},
     {27, "UVM_REGISTER_CHANNEL", kBasic},
     {28, "UVM_UNREGISTER_CHANNEL", kBasic},
     {29, "UVM_ENABLE_PEER_ACCESS", kBasic},
     {30, "UVM_DISABLE_PEER_ACCESS", kBasic},
-    {31, "UVM_SET_RANGE_GROUP", kBasic},
+    {31, "UVM_SET_RANGE_GROUP", kBasic, 0, 610},
     {33, "UVM_MAP_EXTERNAL_ALLOCATION", kBasic},
     {34, "UVM_FREE", kBasic},
     {37, "UVM_REGISTER_GPU", kBasic},
@@ -84,7 +87,7 @@ inline constexpr auto kUvmRequests = std::to_array<Row>({
     {46, "UVM_SET_ACCESSED_BY", kBasic},
     {47, "UVM_UNSET_ACCESSED_BY", kBasic},
     {51, "UVM_MIGRATE", kBasic},
-    {53, "UVM_MIGRATE_RANGE_GROUP", kBasic},
+    {53, "UVM_MIGRATE_RANGE_GROUP", kBasic, 0, 610},
     {56, "UVM_TOOLS_INIT_EVENT_TRACKER", kProfiling},
     {57, "UVM_TOOLS_SET_NOTIFICATION_THRESHOLD", kProfiling},
     {58, "UVM_TOOLS_EVENT_QUEUE_ENABLE_EVENTS", kProfiling},
@@ -107,7 +110,7 @@ inline constexpr auto kUvmRequests = std::to_array<Row>({
     {75, "UVM_MM_INITIALIZE", kBasic},
     {76, "UVM_TOOLS_INIT_EVENT_TRACKER_V2", kProfiling},
     {77, "UVM_TOOLS_GET_PROCESSOR_UUID_TABLE_V2", kProfiling},
-    {78, "UVM_ALLOC_DEVICE_P2P", kCompute, 570},
+    {78, "UVM_ALLOC_DEVICE_P2P", kCompute, 565},
     {80, "UVM_DISCARD", kCompute, 580},
 });
 

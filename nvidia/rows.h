@@ -15,9 +15,11 @@ inline constexpr uint32_t kBasic = kCompute | kUtility;
 inline constexpr uint32_t kAny = kBasic | kGraphics | kVideo | kProfiling;
 inline constexpr uint32_t kNever = 0;
 
-// The driver branches that the tables have been checked against.
+// The driver branches that have rows.
 inline constexpr unsigned kOldestDriver = 535;
-inline constexpr unsigned kNewestDriver = 595;
+inline constexpr unsigned kNewestDriver = 620;
+// The last that tools/check_nvidia.py has been run on. Later ones' rows are from gVisor's nvproxy.
+inline constexpr unsigned kNewestCheckedDriver = 595;
 
 struct Row {
   uint32_t number;

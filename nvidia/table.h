@@ -23,8 +23,8 @@ struct RequestPattern {
 // number alone.
 std::vector<RequestPattern> TrappedRequests(uint32_t capabilities, unsigned driver);
 
-// The export has changed its size before. So under an unknown driver it and XFER, which could carry
-// it, are trapped at any size.
+// The export has changed its size before. So under a driver whose headers have not been checked, it
+// and XFER, which could carry it, are trapped at any size.
 inline constexpr auto kTrappedAtAnySize =
     std::to_array<RequestPattern>({{0xd3, 0xff}, {0xd9, 0xff}});
 // A row with the number of such a request; null for any other, and for UVM's.

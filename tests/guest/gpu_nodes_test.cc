@@ -198,28 +198,31 @@ TEST_P(GpuNodes, RequestsAreReadAlsoWhereYamaKeepsTheBrokerOut) {
 }
 
 TEST_P(GpuNodesRoot, AnUnknownDriverStopsTheProgramUnlessAccepted) {
-  const StandIns hardware("610.43.02");
+  const StandIns hardware("630.43.02");
   const Outcome stopped = Execute({.argv = {"echo", "ran"}});
   EXPECT_EQ(stopped.status, 125);
-  EXPECT_THAT(stopped.Messages(), ElementsAre(HasSubstr("accept = [\"610.43.02\"]")));
-  EXPECT_EQ(Execute({.argv = {"true"}, .policy = "accept = '610.4'"}).status, 125);
+  EXPECT_THAT(stopped.Messages(), ElementsAre(HasSubstr("accept = [\"630.43.02\"]")));
+  EXPECT_EQ(Execute({.argv = {"true"}, .policy = "accept = '630.4'"}).status, 125);
   for (const char* policy :
-       {"accept = '610.43.02'", "accept = 610", "accept = 'nvidia_driver'", "gpu.devices = []"}) {
+       {"accept = '630.43.02'", "accept = 630", "accept = 'nvidia_driver'", "gpu.devices = []"}) {
     EXPECT_EQ(Execute({.argv = {"echo", "ran"}, .policy = policy}).out, "ran\n") << policy;
   }
 }
 
-TEST_P(GpuNodesRoot, AnUnknownDriversExportOfANewSizeNeverReachesIt) {
-  const StandIns hardware("610.43.02");
-  const Outcome outcome = NativeAndConfined("accept = 610", [](bool confined) {
-    // The stand-in has no such sizes, and would say EINVAL itself. The filter goes by number alone.
-    for (const uint32_t request : {EscapeRequest(0xd9, 2616), EscapeRequest(0xd3, 24)}) {
-      EXPECT_EQ(ErrorOf(Raw(open("/dev/null", O_RDWR), request, nullptr)),
-                confined ? EINVAL : ENOTTY);
-    }
-  });
-  EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("EXPORT_TO_DMABUF_FD(size=2616)"),
-                                              HasSubstr("IOCTL_XFER_CMD(size=24)")));
+TEST_P(GpuNodesRoot, AnUncheckedDriversExportOfANewSizeNeverReachesIt) {
+  for (const auto& [driver, policy] : {std::pair("620.06", ""), {"630.43.02", "accept = 630"}}) {
+    const StandIns hardware(driver);
+    const Outcome outcome = NativeAndConfined(policy, [](bool confined) {
+      // The stand-in would say EINVAL itself. The filter goes by number alone.
+      for (const uint32_t request : {EscapeRequest(0xd9, 2616), EscapeRequest(0xd3, 24)}) {
+        EXPECT_EQ(ErrorOf(Raw(open("/dev/null", O_RDWR), request, nullptr)),
+                  confined ? EINVAL : ENOTTY);
+      }
+    });
+    if (!IsOuter()) continue;
+    EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("EXPORT_TO_DMABUF_FD(size=2616)"),
+                                                HasSubstr("IOCTL_XFER_CMD(size=24)")));
+  }
 }
 
 TEST_P(GpuNodesRoot, TheCommandsKnowOfGpus) {

@@ -1,0 +1,223 @@
+#!/usr/bin/env python3
+"""Compares the tables in nvidia/ with checkouts of NVIDIA's open-gpu-kernel-modules.
+
+Every number, size and offset comes from compiling a checkout's own headers. It exits 1 if any
+differs.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+SDK = "src/common/sdk/nvidia/inc"
+UNIX = "src/nvidia/arch/nvalloc/unix"
+FOLDERS = (SDK, "src/common/inc", f"{UNIX}/include", "kernel-open/common/inc",
+           "kernel-open/nvidia-uvm", "src/nvidia/generated")
+HEADERS = ("nvtypes.h", "nvos.h", "nv_escape.h", "nv-ioctl.h", "nv-ioctl-numa.h",
+           "nv-unix-nvos-params-wrappers.h", "nv-ioctl-lockless-diag.h", "nv-ioctl-nvlog.h",
+           "uvm_ioctl.h", "g_allclasses.h")
+DISPATCHERS = ("kernel-open/nvidia/nv.c", f"{UNIX}/src/escape.c", f"{UNIX}/src/osapi.c")
+
+# Each escape's arguments, and in them the fields that say what it does and how it went.
+ARGUMENTS = {
+    "RM_ALLOC_MEMORY": ["nv_ioctl_nvos02_parameters_with_fd params.hClass params.status"],
+    "RM_ALLOC_OBJECT": ["NVOS05_PARAMETERS hClass status"],
+    "RM_FREE": ["NVOS00_PARAMETERS"],
+    "RM_CONTROL": ["NVOS54_PARAMETERS cmd status"],
+    "RM_ALLOC": ["NVOS21_PARAMETERS hClass status", "NVOS64_PARAMETERS hClass status"],
+    "RM_DUP_OBJECT": ["NVOS55_PARAMETERS"],
+    "RM_SHARE": ["NVOS57_PARAMETERS"],
+    "RM_I2C_ACCESS": ["NVOS_I2C_ACCESS_PARAMS"],
+    "RM_IDLE_CHANNELS": ["NVOS30_PARAMETERS"],
+    "RM_VID_HEAP_CONTROL": ["NVOS32_PARAMETERS function status"],
+    "RM_ACCESS_REGISTRY": ["NVOS38_PARAMETERS"],
+    "RM_MAP_MEMORY": ["nv_ioctl_nvos33_parameters_with_fd"],
+    "RM_UNMAP_MEMORY": ["NVOS34_PARAMETERS"],
+    "RM_GET_EVENT_DATA": ["NVOS41_PARAMETERS"],
+    "RM_ALLOC_CONTEXT_DMA2": ["NVOS39_PARAMETERS hClass status"],
+    "RM_MAP_MEMORY_DMA": ["NVOS46_PARAMETERS"],
+    "RM_UNMAP_MEMORY_DMA": ["NVOS47_PARAMETERS"],
+    "RM_BIND_CONTEXT_DMA": ["NVOS49_PARAMETERS"],
+    "RM_UPDATE_DEVICE_MAPPING_INFO": ["NVOS56_PARAMETERS"],
+    "RM_LOCKLESS_DIAGNOSTIC": ["NV_LOCKLESS_DIAGNOSTIC_PARAMS"],
+    "RM_NVLOG_CTRL": ["NV_NVLOG_CTRL_PARAMS"],
+    "CARD_INFO": [],  # these two take lists, and have no row
+    "ATTACH_GPUS_TO_FD": [],
+    "REGISTER_FD": ["nv_ioctl_register_fd_t"],
+    "ALLOC_OS_EVENT": ["nv_ioctl_alloc_os_event_t"],
+    "FREE_OS_EVENT": ["nv_ioctl_free_os_event_t"],
+    "STATUS_CODE": ["nv_ioctl_status_code_t"],
+    "CHECK_VERSION_STR": ["nv_ioctl_rm_api_version_t"],
+    "IOCTL_XFER_CMD": ["nv_ioctl_xfer_t"],
+    "QUERY_DEVICE_INTR": ["nv_ioctl_query_device_intr"],
+    "SYS_PARAMS": ["nv_ioctl_sys_params_t"],
+    "NUMA_INFO": ["nv_ioctl_numa_info_t"],
+    "SET_NUMA_STATUS": ["nv_ioctl_set_numa_status_t"],
+    "EXPORT_TO_DMABUF_FD": ["nv_ioctl_export_to_dma_buf_fd_t fd status"],
+    "WAIT_OPEN_COMPLETE": ["nv_ioctl_wait_open_complete_t"],
+}
+
+# What abi.h has, and the driver's expression for it.
+CONSTANTS = {
+    "kInvalidArgument": "NV_ERR_INVALID_ARGUMENT",
+    "kInvalidClass": "NV_ERR_INVALID_CLASS",
+    "kInvalidClient": "NV_ERR_INVALID_CLIENT",
+    "kNotSupported": "NV_ERR_NOT_SUPPORTED",
+    "kOperatingSystemError": "NV_ERR_OPERATING_SYSTEM",
+    "kGpuGetInfo": "NV2080_CTRL_CMD_GPU_GET_INFO_V2",
+    "kDmabufCapability": "NV2080_CTRL_GPU_INFO_INDEX_DMABUF_CAPABILITY",
+    "sizeof(GpuInfo)": "sizeof(NV2080_CTRL_GPU_INFO)",
+    "sizeof(Control)": "sizeof(NVOS54_PARAMETERS)",
+    **{f"offsetof({ours}, {field})": f"offsetof({theirs}, {field})" for ours, theirs, fields in (
+        ("Control", "NVOS54_PARAMETERS", "hClient hObject cmd flags params paramsSize status"),
+        ("GpuInfo", "NV2080_CTRL_GPU_INFO", "index data"),
+        ("ExportHead", "nv_ioctl_export_to_dma_buf_fd_t",
+         "fd hClient totalObjects numObjects index totalSize"),
+    ) for field in fields.split()},
+}
+
+OURS = """
+#include <cstddef>
+#include <cstdio>
+#include "dmabuf/abi.h"
+#include "nvidia/class_table.h"
+#include "nvidia/control_table.h"
+#include "nvidia/ioctl_table.h"
+using namespace rdmashim::dmabuf;
+using namespace rdmashim::nvidia;
+void Print(const char* kind, const auto& rows) {
+  for (const Row& row : rows)
+    printf("%s %s %u %u %u\\n", kind, row.name, row.number, row.since, row.until);
+}
+void PrintTables() {
+  Print("class", kClasses);
+  Print("control", kControls);
+  Print("function", kHeapFunctions);
+  Print("request", kUvmRequests);
+  for (const Escape& row : kEscapes) {
+    printf("escape %s %u %u %u %u\\n", row.name, row.number, row.size, row.subcommand_offset,
+           row.status_offset);
+  }
+}
+"""
+
+
+class Row(NamedTuple):
+    kind: str
+    name: str
+    numbers: list[int]
+
+
+def output_of(source: str, compiler: list[str], run: bool = True) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        made = Path(folder) / "made"
+        subprocess.run([*compiler, "-w", "-o", made, "-"], input=source, text=True, check=True)
+        return subprocess.check_output([made], text=True) if run else made.read_text()
+
+
+def printing(expressions: Iterable[str]) -> str:
+    return "".join(f'printf("%lu\\n", (unsigned long)({one}));\n' for one in expressions)
+
+
+def read_ours() -> tuple[list[Row], dict[str, int]]:
+    lines = output_of(f"{OURS}int main() {{ {printing(CONSTANTS)} PrintTables(); }}",
+                      ["c++", "-std=c++20", f"-I{ROOT}", "-xc++"]).splitlines()
+    rows = [Row(kind, name, list(map(int, numbers)))
+            for kind, name, *numbers in map(str.split, lines[len(CONSTANTS):])]
+    return rows, dict(zip(CONSTANTS, map(int, lines)))
+
+
+class Driver:
+    def __init__(self, checkout: Path) -> None:
+        self.checkout = checkout
+        self.version = re.findall(r"NVIDIA_VERSION = (\S+)", self.read("version.mk"))[0]
+        self.branch = int(self.version.partition(".")[0])
+        self.compiler = ["c++", "-xc++", *(f"-I{checkout / folder}" for folder in FOLDERS)]
+        headers = [name for name in HEADERS
+                   if any((checkout / folder / name).exists() for folder in FOLDERS)]
+        for pattern in ("ctrl/**/*.h", "class/cl????.h"):
+            headers += sorted(map(str, (checkout / SDK).glob(pattern)))
+        self.includes = "".join(f"#include <{name}>\n"
+                                for name in ("stddef.h", "stdio.h", *headers))
+        self.macros = re.findall(r"^#define (\w+) \S", output_of(
+            self.includes, [*self.compiler, "-E", "-dM"], run=False), re.MULTILINE)
+
+    def read(self, name: str) -> str:
+        return (self.checkout / name).read_text()
+
+    def values(self, expressions: Iterable[str]) -> list[int]:
+        source = f"{self.includes}int main() {{ {printing(expressions)} }}"
+        return list(map(int, output_of(source, self.compiler).split()))
+
+
+def check_escapes(driver: Driver, rows: list[Row]) -> Iterator[str]:
+    served = set(re.findall(r"(?:case|==) NV_ESC_(\w+)", "".join(map(driver.read, DISPATCHERS))))
+    for name in sorted(served - set(ARGUMENTS)):
+        yield f"the escape {name} is new; give it a row, and name its argument in this script"
+    names, expressions = [], []
+    for name in sorted(served & set(ARGUMENTS)):
+        for struct, *fields in map(str.split, ARGUMENTS[name]):
+            names.append(name)
+            expressions += [f"NV_ESC_{name}", f"sizeof({struct})",
+                            *([f"offsetof({struct}, {field})" for field in fields] or ["0", "0"])]
+    values = driver.values(expressions)
+    for index, name in enumerate(names):
+        number, size, subcommand, status = numbers = values[4 * index:4 * index + 4]
+        if Row("escape", name, numbers) not in rows:
+            yield (f"no row has the escape {name} as {number:#x}, of {size} bytes, with its "
+                   f"subcommand at {subcommand} and its status at {status}")
+
+
+def check_numbers(driver: Driver, rows: list[Row], absent: list[str]) -> Iterator[str]:
+    """Adds to `absent` the rows that the headers lack, as NVIDIA does not publish every one."""
+    rows = [row for row in rows if row.kind != "escape"]
+    names = {row.name for row in rows}
+    left_out = re.compile("_CTRL_CMD|_CTRL|^NVOS32_FUNCTION_")  # of the tables' names
+    macros = {short: macro for macro in driver.macros
+              if (short := left_out.sub("", macro, count=1)) in names}
+    theirs = dict(zip(macros, driver.values(macros.values())))
+    applying = [row for row in rows if row.numbers[1] <= driver.branch < row.numbers[2]]
+    for kind, name, (number, _, _) in applying:
+        if name not in theirs:
+            absent.append(name)
+        elif theirs[name] != number:
+            yield f"the {kind} {name} is {theirs[name]:#x}, and not {number:#x}"
+    for name in sorted(set(theirs) - {row.name for row in applying}):
+        yield f"the driver has {name} as {theirs[name]:#x}, but no row of that name applies to it"
+
+
+def check_constants(driver: Driver, ours: dict[str, int]) -> Iterator[str]:
+    for name, value in zip(CONSTANTS, driver.values(CONSTANTS.values())):
+        if ours[name] != value:
+            yield f"{name} is {ours[name]}, but {CONSTANTS[name]} is {value}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkouts", nargs="+", type=Path, metavar="CHECKOUT")
+    parser.add_argument("--absent", action="store_true", help="name the rows that headers lack")
+    args = parser.parse_args()
+    for checkout in args.checkouts:
+        if not (checkout / "version.mk").exists():
+            parser.error(f"{checkout} has no version.mk; name the top folder of a checkout")
+    rows, constants = read_ours()
+    differences = 0
+    for checkout in args.checkouts:
+        driver = Driver(checkout.resolve())
+        absent: list[str] = []
+        found = [*check_escapes(driver, rows), *check_numbers(driver, rows, absent),
+                 *check_constants(driver, constants)]
+        differences += len(found)
+        print(f"{driver.version}: {len(found)} differ, and its headers lack {len(absent)} rows",
+              *found, *(absent if args.absent else []), sep="\n  ", flush=True)
+    return 1 if differences else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
