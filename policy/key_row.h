@@ -30,6 +30,7 @@ enum class Type : uint8_t {
   kAddresses,    // `address`
   kPkeys,        // `value`
   kNumbers,      // `value`
+  kHexNumbers,   // `value`
   kSwitch,       // nothing
   kLevel,        // `value` is that of a word, which includes the lower ones
   kMostObjects,  // `value` is how many the sandbox would then have

@@ -15,6 +15,7 @@ Policy Policy::AllowingAll() {
   for (const KeyRow& row : kKeys) {
     if (row.syntax.type == Type::kWords) policy[row.key].number = UINT32_MAX;
     if (row.syntax.type == Type::kSwitch) policy[row.key].number = 1;
+    if (row.syntax.type == Type::kHexNumbers) policy[row.key].unbounded = true;
   }
   policy[Key::kDevx].number = kDevxUnvetted;
   return policy;

@@ -119,7 +119,9 @@ absl::StatusOr<PolicyFiles> LoadWith(const PolicySources& sources,
   if (has_only_ceiling) {
     // The default policy leaves these to a ceiling that is enforced.
     const Policy& ceiling = layers[0].policy;
-    if (ceiling.enforce()) job[Key::kAccept] = ceiling[Key::kAccept];
+    for (const Key key : {Key::kAccept, Key::kExtraControls, Key::kExtraClasses}) {
+      if (ceiling.enforce()) job[key] = ceiling[key];
+    }
     if (ceiling.enforce() && ceiling[Key::kDmabuf].number != 0)
       job[Key::kDmabuf] = ceiling[Key::kDmabuf];
 
@@ -127,7 +129,8 @@ absl::StatusOr<PolicyFiles> LoadWith(const PolicySources& sources,
     const Value accept = job[Key::kAccept];
     job = Policy::AllowingAll();
     job[Key::kAccept] = accept;
-    job[Key::kDmabuf].set_in_file = true;
+    for (const Key key : {Key::kDmabuf, Key::kExtraControls, Key::kExtraClasses})
+      job[key].set_in_file = true;
   }
   const size_t named = has_only_ceiling ? 0 : layers.size() - 1;
   const std::string path = layers[named].path;

@@ -110,6 +110,13 @@ absl::Status ReadPkey(const KeyRow& row, Text text, Draft& draft) {
       decimal.ok() ? absl::StrFormat(", or 0x%04x if it is decimal", *decimal) : ""));
 }
 
+// NVIDIA's headers and rdmashim's messages give these in hexadecimal.
+absl::Status ReadHexNumber(const KeyRow& row, Text text, Draft& draft) {
+  const std::string plain = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  if (!draft.quoted || plain.starts_with("0x")) return ReadNumber(row, text, draft);
+  return absl::InvalidArgumentError("hexadecimal numbers that begin with 0x");
+}
+
 absl::Status ReadCount(const KeyRow& /*row*/, Text text, Draft& draft) {
   return AddBits(ParseNumber(text, UINT64_MAX), draft);
 }
@@ -169,6 +176,7 @@ bool Never(const Value& /*value*/, const Need& /*need*/) { return false; }
 std::string ShowDevice(const Need& need) { return std::string(need.device); }
 std::string ShowNumber(const Need& need) { return absl::StrCat(need.value); }
 std::string ShowPkey(const Need& need) { return absl::StrFormat("0x%04x", need.value); }
+std::string ShowHex(const Need& need) { return absl::StrFormat("0x%x", need.value); }
 std::string ShowSize(const Need& need) { return FormatSize(need.value); }
 std::string ShowTrue(const Need& /*need*/) { return "true"; }
 
@@ -193,6 +201,7 @@ bool TakeValue(const absl::StatusOr<uint64_t>& parsed, Need& need) {
 }
 
 bool TakeNumber(Text text, Need& need) { return TakeValue(ParseNumber(text, UINT16_MAX), need); }
+bool TakeHex(Text text, Need& need) { return TakeValue(ParseNumber(text, UINT32_MAX), need); }
 bool TakeSize(Text text, Need& need) { return TakeValue(ParseSize(text), need); }
 bool TakeNothing(Text /*text*/, Need& /*need*/) { return true; }
 
@@ -223,6 +232,8 @@ bool TakeAddress(Text text, Need& need) {
 
 constexpr const char* kLacksText = "$0 does not have \"$1\"; to allow this, add it";
 constexpr const char* kLacksNumber = "$0 does not have $1; to allow this, add it";
+constexpr const char* kLacksRow =
+    "rdmashim's tables lack $1 for this driver; to allow it, add it to $0";
 // The remedy is never to add it: it may be another tenant's.
 constexpr const char* kLacksDevice =
     "$0 leaves out $1; use a device that `rdmashim topo` lists in this sandbox";
@@ -251,6 +262,8 @@ constexpr auto kTypes = std::to_array<TypeRow>({
          HasPkey, ShowPkey, TakeNumber, kLacksNumber},
     {Type::kNumbers, Form::kList, Shown::kEntries, false, ReadNumber, CommonRanges,
          InRanges, ShowNumber, TakeNumber, kLacksNumber},
+    {Type::kHexNumbers, Form::kList, Shown::kEntries, false, ReadHexNumber, nullptr,
+         InRanges, ShowHex, TakeHex, kLacksRow},
     {Type::kSwitch, Form::kScalar, Shown::kBoolean, false, ReadWord, CommonBits,
          IsOn, ShowTrue, TakeNothing, kIsOff},
     {Type::kLevel, Form::kScalar, Shown::kLevel, false, ReadWord, Lower,

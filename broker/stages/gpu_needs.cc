@@ -1,6 +1,9 @@
 #include "broker/stages/gpu_needs.h"
 
+#include <algorithm>
+
 #include "broker/stages/needs.h"
+#include "policy/explain.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -22,6 +25,22 @@ void AddRow(Needs& needs, const nvidia::Row* row, int error) {
       error, "the tables lack it for this driver; if a stock program needs it, report this line"});
 }
 
+void AddSubcommand(Needs& needs, const policy::Layers& layers, const GpuIoctl& ioctl,
+                   uint32_t number) {
+  const nvidia::Subcommand kind = ioctl.escape->subcommand;
+  if (ioctl.row != nullptr || kind == nvidia::Subcommand::kHeapFunction)
+    return AddRow(needs, ioctl.row, kSubcommandError);
+  const Key key = kind == nvidia::Subcommand::kClass ? Key::kExtraClasses : Key::kExtraControls;
+  const policy::Need need = {.key = key, .value = number, .error = kSubcommandError};
+  // Unknown means refused, in audit mode too, until some layer has the key.
+  if (std::ranges::none_of(layers.all(), [key](const policy::Layer& layer) {
+        return layer.policy[key].set_in_file;
+      })) {
+    needs.Add(policy::Violation{kSubcommandError, policy::Explain(layers, need)});
+  }
+  needs.Add(need);
+}
+
 }  // namespace
 
 Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on_nvidia_fd) {
@@ -38,7 +57,7 @@ Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on
     needs.Add({.key = Key::kDmabuf, .error = EINVAL});
     needs.Add(DirectCall());
   } else if (ioctl.subcommand) {
-    if (policy::Judge(layers, needs).runs()) AddRow(needs, ioctl.row, kSubcommandError);
+    if (policy::Judge(layers, needs).runs()) AddSubcommand(needs, layers, ioctl, *ioctl.subcommand);
   } else if (ioctl.HasSubcommand() && on_nvidia_fd) {
     needs.Add(DirectCall());
   }

@@ -31,6 +31,7 @@ class EachRule : public testing::TestWithParam<Key> {
       {Type::kAddresses, "fd00::7"},
       {Type::kPkeys, "0x8001"},
       {Type::kNumbers, "3"},
+      {Type::kHexNumbers, "0x3"},
       {Type::kSwitch, "true"},
       {Type::kLevel, "vetted"},
       {Type::kMostObjects, "3"},

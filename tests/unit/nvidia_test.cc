@@ -46,6 +46,8 @@ TEST(NvidiaTables, ARenumberedControlFollowsTheDriver) {
   EXPECT_THAT(FindSubcommand(Subcommand::kControl, 0x20801358, 575)->name, HasSubstr("STATUS"));
   EXPECT_EQ(FindSubcommand(Subcommand::kControl, 0x20801359, 575), nullptr);
   EXPECT_EQ(FindSubcommand(Subcommand::kClass, 0xcec0, 550), nullptr);
+  EXPECT_NE(FindUvmRequest(23, 595), nullptr);
+  EXPECT_EQ(FindUvmRequest(23, 610), nullptr);
 }
 
 TEST(NvidiaNodes, GoByTheNamesOfTheCharacterMajors) {
@@ -70,6 +72,20 @@ TEST(GpuPolicy, NamesAGpuInEachWay) {
     EXPECT_THAT(std::string(policy::ParsePolicy("gpu.devices = " + name, "").status().message()),
                 HasSubstr("indexes"))
         << name;
+  }
+}
+
+TEST(GpuPolicy, ReadsAnExtraRowOnlyWhereItCannotBeMisread) {
+  const policy::Need control = {.key = policy::Key::kExtraControls, .value = 0x20800a4c};
+  EXPECT_FALSE(policy::Policy().Allows(control));
+  for (const std::string list : {"0x20800a4c", "[1, 0x2080_0A4C]", "' 0X20800a4c'"}) {
+    EXPECT_TRUE(policy::ParsePolicy("gpu.extra_controls = " + list, "")->Allows(control)) << list;
+  }
+  for (const std::string list : {"'20800122'", "'20800a4c'", "0x100000000", "-1", "true", "'*'"}) {
+    EXPECT_THAT(
+        std::string(policy::ParsePolicy("gpu.extra_controls = " + list, "").status().message()),
+        HasSubstr("gpu.extra_controls"))
+        << list;
   }
 }
 

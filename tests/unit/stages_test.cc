@@ -260,6 +260,11 @@ TEST_F(Stages, AGpuIoctlNeedsItsRowsCapabilityAndMustComeFromTheShim) {
   EXPECT_EQ(error(control), 0) << "another driver's";
   EXPECT_EQ(error(DecodeGpuIoctl(nvidia::EscapeRequest(0xd9, 2608), kDriver)), -EACCES);
   EXPECT_EQ(error(DecodeGpuIoctl(200, kDriver)), -ENOSYS);
+
+  Use("gpu = {capabilities = 'compute', extra_controls = [0x7777, 0x20800122]}");
+  EXPECT_EQ(error(WithSubcommand(control, 0x7777, kDriver)), 0);
+  EXPECT_EQ(error(WithSubcommand(control, 0x20800122, kDriver)), -kSubcommandError)
+      << "a row that the tables have still needs its capability";
 }
 
 TEST_F(Stages, AnExportNeedsAGrantedGpuAndTheProgramsOwnClient) {
