@@ -60,6 +60,9 @@ target_link_options(escapee_static PRIVATE -static-pie)
 set_target_properties(escapee_static PROPERTIES SKIP_BUILD_RPATH ON)
 add_library(deep_plugin MODULE programs/deep_plugin.cc)
 add_library(early_thread MODULE programs/early_thread.cc)
+add_library(standin_libcuda MODULE programs/standin_libcuda.cc)
+set_target_properties(standin_libcuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin_libcuda)
 
 # One program, built as others build theirs.
 foreach(kind plain asan own_runtime)
@@ -110,7 +113,7 @@ add_executable(guest_tests ${guest_sources})
 target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma PkgConfig::mlx5)
 # libibverbs' ibv_reg_mr macro mixes two enums.
 target_compile_options(guest_tests PRIVATE -Wno-deprecated-enum-enum-conversion)
-add_dependencies(guest_tests deep_plugin early_thread escapee escapee_static starter)
+add_dependencies(guest_tests deep_plugin early_thread escapee escapee_static standin_libcuda starter)
 # It loads a plug-in by its RUNPATH.
 set_property(TARGET guest_tests PROPERTY BUILD_RPATH $ORIGIN)
 set_target_properties(guest_tests PROPERTIES CROSSCOMPILING_EMULATOR "${guest};run"

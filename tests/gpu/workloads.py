@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
+import fcntl
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from typing import Any, Callable, Tuple
 
 STARTED = time.monotonic()
-COUNT = 1 << 20
-SIZE = 4 * COUNT
+COUNT = 1 << 14
+SIZE = 4 << 20  # of each allocation: whole pages of a GPU, as an export needs
 SKIPPED = 77
 DMA_BUF_SUPPORTED = 124
 
@@ -41,6 +44,33 @@ PTX = b"""
 
 # The answer, and a step to time.
 Work = Tuple[str, Callable[[], object]]
+Values = ctypes.c_uint32 * COUNT
+
+
+class IpcHandle(ctypes.Structure):
+    _fields_ = [("reserved", ctypes.c_ubyte * 64)]
+
+
+def driver() -> Work:
+    """Makes a client and asks it a question, so that a broken libcuda leaves one check."""
+    control = os.open("/dev/nvidiactl", os.O_RDWR)
+
+    def escape(number: int, *words: int) -> int:
+        argument = array.array("I", words)
+        fcntl.ioctl(control, 0xc0204600 | number, argument)
+        if argument[7] != 0:
+            sys.exit(f"the escape {number:#x} gave status {argument[7]:#x}")
+        return argument[2]
+
+    client = escape(0x2b, 0, 0, 0, 0x41, 0, 0, 0, 0)  # RM_ALLOC of NV01_ROOT_CLIENT
+    ids = array.array("I", [0] * 32)
+
+    def step() -> None:  # RM_CONTROL, with GPU_GET_ATTACHED_IDS
+        high, low = divmod(ids.buffer_info()[0], 1 << 32)
+        escape(0x2a, client, client, 0x201, 0, low, high, len(ids) * ids.itemsize, 0)
+
+    step()
+    return "a client answers", step
 
 
 class Cuda:
@@ -64,6 +94,16 @@ class Cuda:
     def allocate(self, name: str, *flags: int) -> Any:
         return self.get(ctypes.c_void_p(), name, ctypes.c_size_t(SIZE), *flags)
 
+    def write(self, memory: Any, numbers: range) -> None:
+        self.call("cuMemcpy", memory, Values(*numbers), ctypes.c_size_t(ctypes.sizeof(Values)))
+        self.call("cuCtxSynchronize")
+
+    def expect(self, memory: Any, numbers: range) -> None:
+        host = Values()
+        self.call("cuMemcpy", host, memory, ctypes.c_size_t(ctypes.sizeof(Values)))
+        if list(host) != list(numbers):
+            sys.exit("the GPU's memory has the wrong values")
+
 
 def kernel(allocator: str, *flags: int) -> Work:
     cuda = Cuda()
@@ -77,13 +117,30 @@ def kernel(allocator: str, *flags: int) -> Work:
                   None)
         cuda.call("cuCtxSynchronize")
 
-    host = (ctypes.c_uint32 * COUNT)(*range(COUNT))
-    cuda.call("cuMemcpy", values, host, ctypes.c_size_t(SIZE))
+    cuda.write(values, range(COUNT))
     step()
-    cuda.call("cuMemcpy", host, values, ctypes.c_size_t(SIZE))
-    if list(host) != list(range(0, 4 * COUNT, 4)):
-        sys.exit("the kernel's results are wrong")
+    cuda.expect(values, range(0, 4 * COUNT, 4))
     return f"{COUNT} values right", step
+
+
+def ipc() -> Work:
+    cuda = Cuda()
+    memory = cuda.allocate("cuMemAlloc_v2")
+    cuda.write(memory, range(COUNT))
+    handle = cuda.get(IpcHandle(), "cuIpcGetMemHandle", memory)
+    subprocess.run([sys.executable, __file__, "ipc_peer"], input=bytes(handle),
+                   stdout=subprocess.DEVNULL, check=True)
+    cuda.expect(memory, range(1, COUNT + 1))
+    return "read and written by another process", lambda: cuda.call("cuCtxSynchronize")
+
+
+def ipc_peer() -> Work:
+    cuda = Cuda()
+    handle = IpcHandle.from_buffer_copy(sys.stdin.buffer.read())
+    memory = cuda.get(ctypes.c_void_p(), "cuIpcOpenMemHandle_v2", handle, 1)  # lazy peer access
+    cuda.expect(memory, range(COUNT))
+    cuda.write(memory, range(1, COUNT + 1))
+    return "", lambda: None
 
 
 def dmabuf() -> Work:
@@ -109,6 +166,9 @@ def load_torch() -> Any:
         import torch
     except ImportError:
         print("PyTorch is not installed", file=sys.stderr)
+        sys.exit(SKIPPED)
+    if not torch.cuda.is_available():
+        print("PyTorch finds no GPU", file=sys.stderr)
         sys.exit(SKIPPED)
     torch.manual_seed(0)
     return torch
@@ -146,10 +206,13 @@ def allreduce() -> Work:
 
 
 WORKLOADS: dict[str, Callable[[], Work]] = {
+    "driver": driver,
     "device": lambda: kernel("cuMemAlloc_v2"),
     "pinned": lambda: kernel("cuMemHostAlloc", 2),  # mapped
     "managed": lambda: kernel("cuMemAllocManaged", 1),  # to every stream
     "dmabuf": dmabuf,
+    "ipc": ipc,
+    "ipc_peer": ipc_peer,
     "train": train,
     "allreduce": allreduce,
 }
