@@ -25,7 +25,7 @@ HEADERS = ("nvtypes.h", "nvos.h", "nv_escape.h", "nv-ioctl.h", "nv-ioctl-numa.h"
 DISPATCHERS = ("kernel-open/nvidia/nv.c", f"{UNIX}/src/escape.c", f"{UNIX}/src/osapi.c")
 
 # Each escape's arguments, and in them the fields that say what it does and how it went.
-ARGUMENTS = {
+ARGUMENTS: dict[str, list[str]] = {
     "RM_ALLOC_MEMORY": ["nv_ioctl_nvos02_parameters_with_fd params.hClass params.status"],
     "RM_ALLOC_OBJECT": ["NVOS05_PARAMETERS hClass status"],
     "RM_FREE": ["NVOS00_PARAMETERS"],
