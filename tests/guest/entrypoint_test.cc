@@ -114,7 +114,7 @@ TEST(Doctor, SaysWhatHoldsAndHowToMendTheRest) {
                     ContainsRegex("netns_mode +shared"), ContainsRegex("warn +audit_log")));
   EXPECT_EQ(sound.out.find("to mend"), sound.out.rfind("to mend"))
       << "only that there is no syslog";
-  const StandIns hardware("610.43.02");
+  const StandIns hardware("630.43.02");  // newer than the tables
   const Outcome sick = Execute(
       {.argv = {Built("rdmashim"), "doctor", "--json"}, .mode = Mode::kNative, .before_exec = [] {
          const rlimit low = {8192, 8192};
