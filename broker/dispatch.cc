@@ -11,6 +11,7 @@
 #include "broker/nested.h"
 #include "broker/serve/export.h"
 #include "broker/serve/gpu.h"
+#include "broker/serve/gpu_strict.h"
 #include "broker/serve/new_files.h"
 #include "broker/serve/own_ruleset.h"
 #include "broker/serve/process.h"
@@ -82,11 +83,13 @@ constexpr auto kHandlers = [] {
        [](G g, C c) { return ReceiveMemory(c, g.recorder); }},
       {Op::kExport, kRequired, kRefuse, nullptr,
        [](G g, C c) { return ExportDmabuf(c, g.config.layers(), g.config.grant.gpus, g.recorder); }},
+      {Op::kGpuCopy, kRequired, kRefuse, nullptr,
+       [](G g, C c) { return RunGpuCopy(c, g.config.layers(), g.config.grant.gpus, g.recorder); }},
   });
   // clang-format on
 }();
-static_assert(kHandlers.size() + 3 == static_cast<size_t>(Op::kCount),
-              "all but kGpu, kNetlink and kNarrow");
+static_assert(kHandlers.size() + 4 == static_cast<size_t>(Op::kCount),
+              "all but kGpu, kGpuSealed, kNetlink and kNarrow");
 
 Result RunOrFail(Once run, Generation& services, const Call& call) {
   try {
@@ -155,13 +158,15 @@ void DispatchOther(const std::shared_ptr<Generation>& services, Call call, const
 }
 
 // A real NVIDIA ioctl, or another driver's that has the same number.
-void DispatchGpu(Generation& services, const Call& call, uint32_t request, bool stuck) {
+void DispatchGpu(Generation& services, const Call& call, uint32_t request, bool sealed,
+                 bool stuck) {
   if (stuck) return call.Reply(RefuseAsStuck(services, call));
   const Config& config = services.config;
   if (!config.grant.gpus.reachable() && call.MayBeAmong(config.guarded, call.fd)) {
     return call.Reply(services.recorder.Refuse(call, HasNoDevice(), {"ioctl", {{"fd", call.fd}}}));
   }
-  VetGpuIoctl(call, request, config.layers(), config.grant.gpus.driver(), services.recorder);
+  (sealed ? SealGpuIoctl : VetGpuIoctl)(call, request, config.layers(), config.grant.gpus.driver(),
+                                        services.recorder);
 }
 
 void DispatchOp(Member& member, const Handler& handler, const Call& call, uint64_t sequence,
@@ -212,9 +217,10 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
   const bool well_formed = from_shim && selector.slot < protocol::kSlots;
   const bool verbs_ioctl = request == RDMA_VERBS_IOCTL;
   if (!verbs_ioctl && request != protocol::kCallRequest) {
-    if (well_formed && selector.op == Op::kGpu)
+    if (well_formed && (selector.op == Op::kGpu || selector.op == Op::kGpuSealed))
       call.session = member.common.sessions.Find(session_id);
-    return DispatchGpu(*member.Enter(), call, request, stuck);
+    const bool sealed = call.session != nullptr && selector.op == Op::kGpuSealed;
+    return DispatchGpu(*member.Enter(), call, request, sealed, stuck);
   }
   if (well_formed && !verbs_ioctl && selector.op == Op::kNarrow) {
     return stuck ? call.Reply(RefuseAsStuck(*member.Current(), call)) : Narrow(call, *root);

@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "base/failure.h"
 #include "base/log.h"
+#include "broker/core/gpu_helper.h"
 #include "broker/daemon.h"
 #include "cli/change.h"
 #include "cli/reports.h"
@@ -257,6 +258,7 @@ int Main(int argc, char** argv) {
 }  // namespace rdmashim::cli
 
 int main(int argc, char** argv) {
+  if (argc == 1 && argv[0] == rdmashim::broker::kGpuHelperName) rdmashim::broker::RunGpuHelper();
   try {
     return rdmashim::cli::Main(argc, argv);
   } catch (const std::exception& error) {

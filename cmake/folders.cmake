@@ -8,12 +8,12 @@ add_folder(base
   ALLOCATION_FREE capabilities exit_status fd_passing fingerprint limits log_level path proc_folder
                   program result signals spawn subreaper unique_fd unix_socket)
 add_folder(protocol
-  ALLOCATION_FREE call handshake mailbox netlink_socket window)
+  ALLOCATION_FREE call gpu_helper handshake mailbox netlink_socket window)
 add_folder(verbs
   ALLOCATION_FREE abi address builder cm_table core_table describe firmware layout legacy request
                   rows schema table text vendor_ids vendor_table)
 add_folder(nvidia
-  ALLOCATION_FREE abi escapes ioctl_table rows)
+  ALLOCATION_FREE abi escapes ioctl_table rows strict_table)
 add_folder(dmabuf USES base nvidia
   ALLOCATION_FREE abi)
 add_folder(host USES base nvidia)

@@ -21,15 +21,15 @@ struct ExportHead {
 // smallest pieces that CUDA maps.
 inline constexpr uint32_t kMostExportedObjects = 1U << 18;
 
-// Whether `client` was made on the nvidiactl file that `issue` sends a control to. The driver
-// serves a client on no other file, and never answers this control from its cache.
+// Whether `client` has the object, and was made on the nvidiactl file that `issue` sends a control
+// to. The driver serves a client on no other file, and never answers this control from its cache.
 template <typename Issue>
-bool OwnsClient(uint32_t client, Issue issue) {
+bool HasObject(uint32_t client, uint32_t object, Issue issue) {
   struct {
     uint32_t hObject;
     uint32_t index;
     uint64_t result;
-  } question = {client, 2, 0};  // the object's class
+  } question = {object, 2, 0};  // the object's class
   nvidia::Control control = {.hClient = client,
                              .hObject = client,
                              .cmd = 0xd02,  // NV0000_CTRL_CMD_CLIENT_GET_HANDLE_INFO

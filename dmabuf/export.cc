@@ -13,7 +13,7 @@ namespace {
 
 bool IsClientOn(const UniqueFd& control, uint32_t client) {
   return NodeNumber(control.get()) == makedev(nvidia::kNvidiaMajor, nvidia::kControlMinor) &&
-         OwnsClient(client, [&](nvidia::Control& question) {
+         HasObject(client, client, [&](nvidia::Control& question) {
            return ioctl(control.get(), nvidia::kControlRequest, &question);
          });
 }

@@ -40,7 +40,8 @@ GpuGrant::GpuGrant(policy::Layers layers, std::vector<host::Gpu> gpus, const std
                    const std::optional<std::vector<dev_t>>& nodes)
     : layers_(std::move(layers)),
       root_(root),
-      driver_version_(gpus.empty() ? "" : host::NvidiaDriverVersion(root)) {
+      driver_version_(gpus.empty() ? "" : host::NvidiaDriverVersion(root)),
+      ties_clients_to_files_(!gpus.empty() && host::TiesClientsToFiles(root)) {
   for (host::Gpu& found : gpus) {
     GrantedGpu& gpu = gpus_.emplace_back(GrantedGpu{std::move(found)});
     const bool listed = !nodes || (gpu.minor && std::ranges::count(*nodes, gpu.node_number()) != 0);
@@ -63,6 +64,9 @@ GpuGrant::GpuGrant(policy::Layers layers, std::vector<host::Gpu> gpus, const std
 }
 
 absl::Status GpuGrant::CheckDriver() const {
+  if (reachable_ && layers_.settings().gpu_strict() && !ties_clients_to_files_) {
+    return absl::FailedPreconditionError(kStrictNeedsClientCheck);
+  }
   if (!reachable_ || host::IsKnownDriver(driver_version_) ||
       layers_.settings().AcceptsDriver(driver_version_)) {
     return absl::OkStatus();

@@ -31,6 +31,11 @@ struct GpuNode : nvidia::Node {
   std::optional<policy::Need> need{};  // what opening it asks of the policy
 };
 
+// Otherwise a helper, which has the broker's user, would be let at that user's other clients.
+inline constexpr const char* kStrictNeedsClientCheck =
+    "gpu.strict needs the NVIDIA driver's own check of clients; take RmValidateClientData out "
+    "of its NVreg_RegistryDwords, or turn gpu.strict off";
+
 class GpuGrant {
  public:
   // A container has only the GPUs whose numbers are in `nodes`. GPUs are matched now, and one that
@@ -47,6 +52,7 @@ class GpuGrant {
   [[nodiscard]] const std::string& driver_version() const { return driver_version_; }
   // The branch whose rows apply.
   [[nodiscard]] unsigned driver() const { return host::NearestKnownBranch(driver_version_); }
+  [[nodiscard]] bool ties_clients_to_files() const { return ties_clients_to_files_; }
   [[nodiscard]] absl::Status CheckDriver() const;
 
   // The majors that no sandbox process may open itself, given the text of /proc/devices.
@@ -65,6 +71,7 @@ class GpuGrant {
   std::vector<std::string> warnings_;
   bool reachable_ = false;
   std::string driver_version_;
+  bool ties_clients_to_files_;
 };
 
 }  // namespace rdmashim::grant

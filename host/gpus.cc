@@ -7,6 +7,7 @@
 #include <map>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -104,6 +105,12 @@ std::string NvidiaDriverVersion(const std::string& root) {
     }
   }
   return "";
+}
+
+bool TiesClientsToFiles(const std::string& root) {
+  const std::string parameters =
+      ReadWholeFile(ParentOf(root) + "/proc/driver/nvidia/params").value_or("");
+  return !absl::StrContains(absl::AsciiStrToLower(parameters), "rmvalidateclientdata");
 }
 
 bool IsKnownDriver(const std::string& version) {

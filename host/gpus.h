@@ -36,6 +36,10 @@ std::vector<Gpu> ScanGpus(const std::string& root = "/sys");
 // Such as "580.142". Empty if no driver says.
 std::string NvidiaDriverVersion(const std::string& root = "/sys");
 
+// Whether the driver is sure to serve a client only on the file that made it. Its registry can have
+// it go by the caller's user or pid instead.
+bool TiesClientsToFiles(const std::string& root = "/sys");
+
 // Whether the tables have been checked against this version.
 bool IsKnownDriver(const std::string& version);
 

@@ -11,11 +11,13 @@
 #include "base/signals.h"
 #include "dmabuf/abi.h"
 #include "libshim/device_fds.h"
+#include "libshim/gpu_strict.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/slot.h"
 #include "libshim/user_memory.h"
 #include "nvidia/escapes.h"
+#include "nvidia/strict_table.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -42,6 +44,17 @@ Result SendInspected(Slot& slot, int fd, uint32_t request, void* argument) {
   return result < 0 ? result : slot.Send(Op::kGpu, fd, address, request);
 }
 
+// A process that has once been asked for a copy always sends one, though the policy may loosen.
+Result SendVetted(Process& process, Slot& slot, int fd, uint32_t request, void* argument) {
+  const Escape& escape = *nvidia::FindEscape(request);
+  if (!process.sends_gpu_copies || nvidia::StaysUnsealed(escape)) {
+    const Result result = SendInspected(slot, fd, request, argument);
+    if (result != -protocol::kAsksForCopy) return result;
+    process.sends_gpu_copies = true;
+  }
+  return StrictGpuIoctl(process, slot, fd, escape, argument);
+}
+
 // So that CUDA reports no dma-buf support, and libraries choose another route from the start.
 void HideDmabufSupport(const nvidia::Control& control) {
   if (control.cmd != nvidia::kGpuGetInfo || control.status != 0 || control.paramsSize == 0) return;
@@ -54,11 +67,11 @@ void HideDmabufSupport(const nvidia::Control& control) {
 }
 
 // The nvidiactl fd that `client` was made on, or -1.
-int FindOwner(Slot& slot, uint32_t client) {
+int FindOwner(Process& process, Slot& slot, uint32_t client) {
   const auto owns = [&](int fd) {
     return NvidiaMinor(fd) == nvidia::kControlMinor &&
-           dmabuf::OwnsClient(client, [&](nvidia::Control& question) {
-             return SendInspected(slot, fd, nvidia::kControlRequest, &question);
+           dmabuf::HasObject(client, client, [&](nvidia::Control& question) {
+             return SendVetted(process, slot, fd, nvidia::kControlRequest, &question);
            });
   };
   static constinit std::atomic<int> last = -1;
@@ -71,11 +84,11 @@ int FindOwner(Slot& slot, uint32_t client) {
   return last = owner;
 }
 
-Result Export(Slot& slot, int fd, const Escape& escape, void* argument) {
+Result Export(Process& process, Slot& slot, int fd, const Escape& escape, void* argument) {
   if (!IsUsable(argument, escape.size, Use::kWrite)) return -EFAULT;
   dmabuf::ExportHead head{};
   std::memcpy(&head, argument, sizeof head);
-  const int owner = FindOwner(slot, head.hClient);
+  const int owner = FindOwner(process, slot, head.hClient);
   const int target = Syscall(SYS_fcntl, head.fd, F_GETFD) < 0 ? -1 : head.fd;
 
   // The broker asks again if the call was interrupted, which now only a stop can do.
@@ -117,8 +130,8 @@ Result GpuIoctl(int fd, uint32_t request, const Escape& escape, void* argument) 
   Slot slot(*process);
   auto* const bytes = static_cast<std::byte*>(argument);
   Result result = escape.subcommand == nvidia::Subcommand::kExport
-                      ? Export(slot, fd, escape, argument)
-                      : SendInspected(slot, fd, request, argument);
+                      ? Export(*process, slot, fd, escape, argument)
+                      : SendVetted(*process, slot, fd, request, argument);
   if (result == -protocol::kRefusedInStatus) {
     if (!IsUsable(argument, escape.size, Use::kWrite)) return -EFAULT;
     verbs::Store({bytes + escape.status_offset, sizeof(uint32_t)},

@@ -113,28 +113,35 @@ std::byte* Slot::tail() const {
   return static_cast<std::byte*>(ToPointer(protocol::TailAddress(index_)));
 }
 
-[[gnu::noinline]] Result Slot::SendWithMaps(int fd, uint64_t address) {
+[[gnu::noinline]] Result Slot::SendWithMaps(Op op, int fd, uint64_t address, uint32_t request) {
   process_.passes_maps = true;
   // A handler that left by longjmp would leave the thread without its stack.
   const BlockedSignals blocked;
   const IdleThread thread;
   Result result = PassFds({thread.OpenMaps().get()});
   if (result == 0) result = Send(Op::kPassMaps, -1);
-  return result < 0 ? result : Send(Op::kSealed, fd, address, RDMA_VERBS_IOCTL);
+  return result < 0 ? result : Send(op, fd, address, request);
+}
+
+Result Slot::SendFromWindow(Op op, int fd, uint64_t address, uint32_t request) {
+  mailbox().wants_done = mailbox().refused = false;
+  Result result = process_.passes_maps ? -protocol::kAsksForMaps : Send(op, fd, address, request);
+  if (result == -protocol::kAsksForMaps) result = SendWithMaps(op, fd, address, request);
+  const bool keep = index_ < kKeptSlots && !mailbox().wants_done;
+  process_.slots[index_].reader = keep ? thread_ : 0;
+  if (!keep) Send(Op::kDone, -1, result < 0 && op == Op::kSealed ? 1 : 0);
+  return result;
 }
 
 Result Slot::SendSealed(int fd, const verbs::Request& request) {
-  mailbox().wants_done = mailbox().refused = false;
   const uint64_t address = protocol::TailAddress(index_) - verbs::HeaderToBoundary(request);
-  Result result = process_.passes_maps ? -protocol::kAsksForMaps
-                                       : Send(Op::kSealed, fd, address, RDMA_VERBS_IOCTL);
-  if (result == -protocol::kAsksForMaps) result = SendWithMaps(fd, address);
-  const bool keep = index_ < kKeptSlots && !mailbox().wants_done;
-  process_.slots[index_].reader = keep ? thread_ : 0;
-  const bool by_policy = mailbox().refused;
-  if (!keep) Send(Op::kDone, -1, result < 0 ? 1 : 0);
-  if (result == -ENOMEM && !by_policy) ExplainMemlock(request);
+  const Result result = SendFromWindow(Op::kSealed, fd, address, RDMA_VERBS_IOCTL);
+  if (result == -ENOMEM && !mailbox().refused) ExplainMemlock(request);
   return result;
+}
+
+Result Slot::SendGpuSealed(int fd, uint32_t request) {
+  return SendFromWindow(Op::kGpuSealed, fd, protocol::SealedAddress(index_), request);
 }
 
 }  // namespace rdmashim::shim

@@ -41,10 +41,13 @@ class Slot {
 
   // Makes the real ioctl, on the request as the broker will have sealed it.
   Result SendSealed(int fd, const verbs::Request& request);
+  // The same, for an NVIDIA escape's argument.
+  Result SendGpuSealed(int fd, uint32_t request);
 
  private:
   bool TryTake(pid_t reader);
-  Result SendWithMaps(int fd, uint64_t address);
+  Result SendWithMaps(protocol::Op op, int fd, uint64_t address, uint32_t request);
+  Result SendFromWindow(protocol::Op op, int fd, uint64_t address, uint32_t request);
 
   Process& process_;
   const pid_t thread_;

@@ -9,6 +9,7 @@
 #include "base/failure.h"
 #include "base/fd_passing.h"
 #include "base/json_integer.h"
+#include "broker/core/gpu_helper.h"
 #include "oci/container.h"
 #include "oci/create.h"
 #include "oci/exec.h"
@@ -93,6 +94,7 @@ int Main(const Words& words) {
 }  // namespace rdmashim::oci
 
 int main(int argc, char** argv) {
+  if (argc == 1 && argv[0] == rdmashim::broker::kGpuHelperName) rdmashim::broker::RunGpuHelper();
   try {
     return rdmashim::oci::Main({argv + 1, argv + argc});
   } catch (const std::exception& error) {

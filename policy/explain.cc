@@ -130,6 +130,11 @@ std::vector<std::string> Notes(const Layers& layers) {
     notes.emplace_back("in rdma.peers, \"job\" has addresses only under the Slurm plug-in");
   }
   AddNotesOnDevx(policy, notes);
+  if (policy.gpu_strict()) {
+    notes.emplace_back(
+        "gpu.strict is on: classes and controls hold against a racing thread, but for the memory "
+        "classes of RM_ALLOC_MEMORY");
+  }
   if (policy.Accepts(kHiddenNodes)) {
     notes.emplace_back(
         "accept has \"hidden_nodes\": without Landlock, a program can open the nodes itself");

@@ -36,6 +36,7 @@ enum class Key : uint8_t {
   kHfi1,
   kKfd,
   kDri,
+  kGpuStrict,
   kAuditFile,
   kAuditRecord,
   kAuditFlows,
@@ -130,6 +131,9 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
            kIntersect, kNothing, ENOENT},
       {Key::kDri, "gpu.dri", on_off, true,
            kIntersect, kNothing, ENOENT},
+
+      {Key::kGpuStrict, "gpu.strict", {kChoice, kBooleans}, 0,
+           kOnIfEither, kNothing, 0},
 
       {Key::kAuditFile, "audit.file", {kLogFile}, kUnbounded,
            kTopmost, kNothing, 0},

@@ -8,7 +8,8 @@
 namespace rdmashim::policy {
 namespace {
 
-// Puts `sum` under the next layer up. One that does not `bind` gives only its audit settings.
+// Puts `sum` under the next layer up. One that does not `bind` gives only its audit settings and
+// gpu.strict.
 void Bound(Policy& sum, const Policy& above, bool binds) {
   for (const KeyRow& row : kKeys) {
     Value& ours = sum[row.key];

@@ -55,6 +55,7 @@ class Policy {
   [[nodiscard]] bool enforce() const { return (*this)[Key::kMode].number != 0; }
   [[nodiscard]] bool audit_all() const { return (*this)[Key::kAuditRecord].number != 0; }
   [[nodiscard]] bool audit_flows() const { return (*this)[Key::kAuditFlows].number != 0; }
+  [[nodiscard]] bool gpu_strict() const { return (*this)[Key::kGpuStrict].number != 0; }
   // A path, or kSyslog; empty if there is no log.
   [[nodiscard]] std::string audit_file() const {
     return Restricts(Key::kAuditFile) ? (*this)[Key::kAuditFile].entries[0] : "";

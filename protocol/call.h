@@ -30,6 +30,7 @@ inline constexpr int kVersionMismatch = 0xd5f;
 inline constexpr int kRefusedInStatus = 0xd60;  // the shim is to say so as the NVIDIA driver would
 inline constexpr int kAsksForMemory = 0xd61;    // the broker may not read the caller's memory
 inline constexpr int kAsksForMaps = 0xd62;      // or its maps
+inline constexpr int kAsksForCopy = 0xd63;      // gpu.strict is on: use kGpuCopy or kGpuSealed
 
 enum class Op : uint8_t {
   // Without a session.
@@ -66,6 +67,11 @@ enum class Op : uint8_t {
   // with the options of `rdmashim run`, each ended by a NUL, then a NUL, then the policy's text.
   // EXDEV: this sandbox cannot. EINVAL: the memfd now begins with the reason.
   kNarrow,
+
+  // With a session and a slot, whose request has an NVIDIA escape's argument.
+  kGpuCopy,    // the broker has it run; operand: a GpuCopy. It may follow kOpenFdSocket, with the
+               // two fds
+  kGpuSealed,  // the real ioctl: the broker seals the argument and lets it go on
   kCount,
 };
 

@@ -23,6 +23,9 @@ HEADERS = ("nvtypes.h", "nvos.h", "nv_escape.h", "nv-ioctl.h", "nv-ioctl-numa.h"
            "nv-unix-nvos-params-wrappers.h", "nv-ioctl-lockless-diag.h", "nv-ioctl-nvlog.h",
            "uvm_ioctl.h", "g_allclasses.h")
 DISPATCHERS = ("kernel-open/nvidia/nv.c", f"{UNIX}/src/escape.c", f"{UNIX}/src/osapi.c")
+POINTER_FOLLOWERS = ("src/nvidia/src/kernel/rmapi/embedded_param_copy.c",
+                     "src/nvidia/interface/deprecated/rmapi_deprecated_control.c")
+CLASSES = "src/nvidia/src/kernel/rmapi/resource_list.h"
 
 # Each escape's arguments, and in them the fields that say what it does and how it went.
 ARGUMENTS: dict[str, list[str]] = {
@@ -70,17 +73,61 @@ CONSTANTS = {
     "kInvalidClient": "NV_ERR_INVALID_CLIENT",
     "kNotSupported": "NV_ERR_NOT_SUPPORTED",
     "kOperatingSystemError": "NV_ERR_OPERATING_SYSTEM",
+    "kDuplicateHandle": "NV_ERR_INSERT_DUPLICATE_NAME",
+    "kInsufficientResources": "NV_ERR_INSUFFICIENT_RESOURCES",
+    "kInsufficientPermissions": "NV_ERR_INSUFFICIENT_PERMISSIONS",
+    "kNoMemory": "NV_ERR_NO_MEMORY",
+    "kSerialized": "NVOS54_FLAGS_FINN_SERIALIZED",
+    "kAllocEscape": "NV_ESC_RM_ALLOC",
+    "kHeapHandleOffset": "offsetof(NVOS32_PARAMETERS, data.AllocOsDesc.hMemory)",
+    "kHeapFlagsOffset": "offsetof(NVOS32_PARAMETERS, data.AllocOsDesc.flags)",
+    "kHeapHandleProvided": "NVOS32_ALLOC_FLAGS_MEMORY_HANDLE_PROVIDED",
+    "sizeof(Allocation)": "sizeof(NVOS64_PARAMETERS)",
     "kGpuGetInfo": "NV2080_CTRL_CMD_GPU_GET_INFO_V2",
     "kDmabufCapability": "NV2080_CTRL_GPU_INFO_INDEX_DMABUF_CAPABILITY",
     "sizeof(GpuInfo)": "sizeof(NV2080_CTRL_GPU_INFO)",
     "sizeof(Control)": "sizeof(NVOS54_PARAMETERS)",
     **{f"offsetof({ours}, {field})": f"offsetof({theirs}, {field})" for ours, theirs, fields in (
         ("Control", "NVOS54_PARAMETERS", "hClient hObject cmd flags params paramsSize status"),
+        ("Allocation", "NVOS64_PARAMETERS", "hObjectNew pAllocParms pRightsRequested"),
         ("GpuInfo", "NV2080_CTRL_GPU_INFO", "index data"),
         ("ExportHead", "nv_ioctl_export_to_dma_buf_fd_t",
          "fd hClient totalObjects numObjects index totalSize"),
     ) for field in fields.split()},
 }
+
+# A control, and in its parameters a pointer, its count and its entries' type; or else an fd.
+FIELDS = [line.split() for line in """
+NV0000 SYSTEM_GET_BUILD_VERSION pDriverVersionBuffer sizeOfStrings char
+NV0000 SYSTEM_GET_BUILD_VERSION pVersionBuffer sizeOfStrings char
+NV0000 SYSTEM_GET_BUILD_VERSION pTitleBuffer sizeOfStrings char
+NV0000 SYSTEM_GET_P2P_CAPS busPeerIds gpuCount NvU32
+NV0000 SYSTEM_GET_P2P_CAPS busEgmPeerIds gpuCount NvU32
+NV0041 GET_SURFACE_INFO surfaceInfoList surfaceInfoListSize NV0041_CTRL_SURFACE_INFO
+NV0080 GPU_GET_CLASSLIST classList numClasses NvU32
+NV0080 GR_GET_CAPS capsTbl capsTblSize char
+NV0080 GR_GET_INFO grInfoList grInfoListSize NV0080_CTRL_GR_INFO
+NV0080 FB_GET_CAPS capsTbl capsTblSize char
+NV0080 FIFO_GET_CAPS capsTbl capsTblSize char
+NV0080 FIFO_GET_CHANNELLIST pChannelHandleList numChannels NvU32
+NV0080 FIFO_GET_CHANNELLIST pChannelList numChannels NvU32
+NV0080 MSENC_GET_CAPS capsTbl capsTblSize char
+NV2080 GPU_EXEC_REG_OPS regOps regOpCount NV2080_CTRL_GPU_REG_OP
+NV2080 GPU_GET_ENGINES engineList engineCount NvU32
+NV2080 BIOS_GET_INFO biosInfoList biosInfoListSize NV2080_CTRL_BIOS_INFO
+NV2080 GR_GET_INFO grInfoList grInfoListSize NV2080_CTRL_GR_INFO
+NV2080 FB_GET_INFO fbInfoList fbInfoListSize NV2080_CTRL_FB_INFO
+NV2080 BUS_GET_INFO busInfoList busInfoListSize NV2080_CTRL_BUS_INFO
+NV83DE DEBUG_READ_MEMORY buffer length char
+NV0000 CLIENT_SUBSCRIBE_TO_IMEX_CHANNEL devDescriptor
+NV0000 OS_UNIX_EXPORT_OBJECT_TO_FD fd
+NV0000 OS_UNIX_IMPORT_OBJECT_FROM_FD fd
+NV0000 OS_UNIX_GET_EXPORT_OBJECT_INFO fd
+NV0000 OS_UNIX_EXPORT_OBJECTS_TO_FD fd
+NV0000 OS_UNIX_IMPORT_OBJECTS_FROM_FD fd
+NV00E0 EXPORT_MEM devDescriptor
+NV00FD ATTACH_GPU devDescriptor
+""".strip().splitlines()]
 
 OURS = """
 #include <cstddef>
@@ -89,6 +136,7 @@ OURS = """
 #include "nvidia/class_table.h"
 #include "nvidia/control_table.h"
 #include "nvidia/ioctl_table.h"
+#include "nvidia/strict_table.h"
 using namespace rdmashim::dmabuf;
 using namespace rdmashim::nvidia;
 void Print(const char* kind, const auto& rows) {
@@ -104,6 +152,10 @@ void PrintTables() {
     printf("escape %s %u %u %u %u\\n", row.name, row.number, row.size, row.subcommand_offset,
            row.status_offset);
   }
+  for (const ListField& row : kListFields)
+    printf("field - %u %u %u %u\\n", row.control, row.offset, row.count_offset, row.entry_bytes);
+  for (const FdField& row : kFdFields) printf("field - %u %u 0 0\\n", row.control, row.offset);
+  printf("limit - %u\\n", kMostClassParameterBytes);
 }
 """
 
@@ -141,15 +193,20 @@ class Driver:
         self.compiler = ["c++", "-xc++", *(f"-I{checkout / folder}" for folder in FOLDERS)]
         headers = [name for name in HEADERS
                    if any((checkout / folder / name).exists() for folder in FOLDERS)]
-        for pattern in ("ctrl/**/*.h", "class/cl????.h"):
+        for pattern in ("ctrl/**/*.h", "class/cl????.h", "alloc/*.h"):
             headers += sorted(map(str, (checkout / SDK).glob(pattern)))
         self.includes = "".join(f"#include <{name}>\n"
                                 for name in ("stddef.h", "stdio.h", *headers))
+        self.source = output_of(self.includes, [*self.compiler, "-E"], run=False)
         self.macros = re.findall(r"^#define (\w+) \S", output_of(
             self.includes, [*self.compiler, "-E", "-dM"], run=False), re.MULTILINE)
 
     def read(self, name: str) -> str:
         return (self.checkout / name).read_text()
+
+    def has(self, struct: str, field: str = "") -> bool:
+        body = re.search(rf"struct {struct}\b.*?\}} *{struct};", self.source, re.DOTALL)
+        return body is not None and field in body[0]
 
     def values(self, expressions: Iterable[str]) -> list[int]:
         source = f"{self.includes}int main() {{ {printing(expressions)} }}"
@@ -176,7 +233,7 @@ def check_escapes(driver: Driver, rows: list[Row]) -> Iterator[str]:
 
 def check_numbers(driver: Driver, rows: list[Row], absent: list[str]) -> Iterator[str]:
     """Adds to `absent` the rows that the headers lack, as NVIDIA does not publish every one."""
-    rows = [row for row in rows if row.kind != "escape"]
+    rows = [row for row in rows if row.kind not in ("escape", "field", "limit")]
     names = {row.name for row in rows}
     left_out = re.compile("_CTRL_CMD|_CTRL|^NVOS32_FUNCTION_")  # of the tables' names
     macros = {short: macro for macro in driver.macros
@@ -190,6 +247,38 @@ def check_numbers(driver: Driver, rows: list[Row], absent: list[str]) -> Iterato
             yield f"the {kind} {name} is {theirs[name]:#x}, and not {number:#x}"
     for name in sorted(set(theirs) - {row.name for row in applying}):
         yield f"the driver has {name} as {theirs[name]:#x}, but no row of that name applies to it"
+
+
+def check_fields(driver: Driver, rows: list[Row]) -> Iterator[str]:
+    names, expressions = [], []
+    for prefix, control, field, *list_of in FIELDS:
+        struct = f"{prefix}_CTRL_{control}_PARAMS"
+        if driver.has(struct, field):
+            names.append(f"{prefix}_{control}")
+            expressions += [f"{prefix}_CTRL_CMD_{control}", f"offsetof({struct}, {field})",
+                            *([f"offsetof({struct}, {list_of[0]})", f"sizeof({list_of[1]})"]
+                              if list_of else ["0", "0"])]
+    values = driver.values(expressions)
+    for index, name in enumerate(names):
+        if Row("field", "-", numbers := values[4 * index:4 * index + 4]) not in rows:
+            yield f"strict_table.h lacks {name}'s field, whose row is {numbers}"
+    followed = re.findall(r"(?:case|\{) (NV\w+?)_CTRL(?:_CMD)?(_\w+)[:,]",
+                          "".join(map(driver.read, POINTER_FOLLOWERS)))
+    allowed = {row.name for row in rows if row.kind == "control"}
+    for name in sorted({"".join(parts) for parts in followed} & allowed - set(names)):
+        yield f"the driver follows a pointer in {name}; add it to strict_table.h and to this script"
+
+
+def check_class_sizes(driver: Driver, rows: list[Row]) -> Iterator[str]:
+    limit, = next(row.numbers for row in rows if row.kind == "limit")
+    allowed = {row.name for row in rows if row.kind == "class"}
+    entries = re.findall(r"External Class +\*/ (\w+),.*?Alloc Param Info +\*/ RS_\w+\(?(\w*)",
+                         driver.read(CLASSES), re.DOTALL)
+    structs = {name: struct for name, struct in entries
+               if name in allowed and struct and re.search(rf"\b{struct};", driver.source)}
+    for name, size in zip(structs, driver.values(f"sizeof({one})" for one in structs.values())):
+        if size > limit:
+            yield f"{name}'s parameters have {size} bytes; raise kMostClassParameterBytes"
 
 
 def check_constants(driver: Driver, ours: dict[str, int]) -> Iterator[str]:
@@ -212,6 +301,7 @@ def main() -> int:
         driver = Driver(checkout.resolve())
         absent: list[str] = []
         found = [*check_escapes(driver, rows), *check_numbers(driver, rows, absent),
+                 *check_fields(driver, rows), *check_class_sizes(driver, rows),
                  *check_constants(driver, constants)]
         differences += len(found)
         print(f"{driver.version}: {len(found)} differ, and its headers lack {len(absent)} rows",

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
 #include "host/mounts.h"
@@ -28,6 +29,12 @@ bool HasNodeInRoot(pid_t thread, const std::string& path, const std::string& sou
 // Each namespace has its own inodes in /proc/PID/net, which unlike /proc/PID/ns anyone may see.
 bool SharesNetwork(pid_t thread) {
   return InodeOf(absl::StrCat("/proc/", thread, "/net/dev")) == InodeOf("/proc/self/net/dev");
+}
+
+// NSpid has the thread's id in each namespace, from that of this /proc down to its own.
+bool SharesPids(pid_t thread) {
+  return absl::StrContains(ReadWholeFile(absl::StrCat("/proc/", thread, "/status")).value_or(""),
+                           absl::StrCat("\nNSpid:\t", thread, "\n"));
 }
 
 }  // namespace rdmashim::broker

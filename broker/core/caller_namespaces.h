@@ -12,6 +12,7 @@ namespace rdmashim::broker {
 bool HasNodeInRoot(pid_t thread, const std::string& path, const std::string& source);
 
 bool SharesNetwork(pid_t thread);
+bool SharesPids(pid_t thread);
 
 inline constexpr const char* kOtherNetwork =
     "the process has left the sandbox's network namespace; start a sandbox in the new one";

@@ -13,6 +13,7 @@
 #include "base/shared_memory.h"
 #include "broker/core/device_file.h"
 #include "broker/core/doorbell_thread.h"
+#include "broker/core/gpu_helper.h"
 #include "broker/core/window.h"
 #include "protocol/mailbox.h"
 
@@ -57,6 +58,7 @@ class Session {
   [[nodiscard]] const Window& window() const { return window_; }
   SlotState& slot(size_t index) { return slots_[index]; }
   DoorbellThread& doorbell_thread() { return doorbell_thread_; }
+  GpuHelpers& gpu_helpers() { return gpu_helpers_; }
 
   // Files are kept under the program's fd numbers, as the shim reports them. A lie there can only
   // send a command to another of the same process's files, where it is judged as such.
@@ -95,6 +97,8 @@ class Session {
   absl::flat_hash_map<int, DeviceFile> files_;
   absl::flat_hash_set<uint64_t> proposals_;
   SharedFd memory_;
+
+  GpuHelpers gpu_helpers_;
 
   DoorbellThread doorbell_thread_;  // last, as its thread uses the rest
 };

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "broker/core/passed_fds.h"
 #include "broker/stages/gpu_needs.h"
+#include "nvidia/strict_table.h"
 #include "protocol/call.h"
 
 namespace rdmashim::broker {
@@ -42,19 +43,21 @@ bool IsNvidiaFd(const Call& call) {
 void VetGpuIoctl(const Call& call, uint32_t request, const policy::Layers& layers, unsigned driver,
                  const Recorder& recorder) {
   GpuIoctl ioctl = DecodeGpuIoctl(request, driver);
+  const bool strict = layers.settings().gpu_strict();
   if (ioctl.HasSubcommand() && call.session != nullptr) {
+    if (strict && !nvidia::StaysUnsealed(*ioctl.escape)) return call.Reply(-protocol::kAsksForCopy);
     uint32_t word = 0;
     const Result read = ReadWord(call, call.operand + ioctl.escape->subcommand_offset, word);
     if (read != 0) return call.Reply(read);
     ioctl = WithSubcommand(ioctl, word, driver);
   }
   const bool unread = ioctl.HasSubcommand() && !ioctl.subcommand;
-  policy::Needs needs = GpuIoctlNeeds(layers, ioctl, unread && IsNvidiaFd(call));
+  // Another thread could put an NVIDIA file in the place of any other.
+  policy::Needs needs = GpuIoctlNeeds(layers, ioctl, unread && (strict || IsNvidiaFd(call)));
   const policy::Verdict verdict = policy::Judge(layers, needs);
   // Before the kernel runs it, as the shim shows the message as soon as its ioctl returns.
   recorder.Record(call, std::move(needs), verdict, [&] { return Describe(ioctl, call.fd); });
-  call.ContinueUnless(verdict.error == -kSubcommandError ? -protocol::kRefusedInStatus
-                                                         : verdict.error);
+  call.ContinueUnless(AsGpuRefusal(verdict));
 }
 
 Result ReceiveMemory(const Call& call, const Recorder& recorder) {

@@ -1,6 +1,5 @@
-// The NVIDIA ioctls that the filter traps. They run in the caller, on its own argument, which the
-// driver writes back whole and so cannot be sealed: docs/gpudirect.md says what that leaves to a
-// racing thread.
+// The NVIDIA ioctls that the filter traps. Without gpu.strict they run in the caller, on its own
+// argument: docs/gpudirect.md says what that leaves to a racing thread.
 #pragma once
 
 #include "broker/core/call.h"

@@ -4,6 +4,7 @@
 
 #include "broker/core/passed_fds.h"
 #include "broker/core/rdma_cgroup.h"
+#include "broker/serve/window_needs.h"
 #include "broker/stages/answers.h"
 #include "broker/stages/firmware_needs.h"
 #include "broker/stages/path_needs.h"
@@ -19,31 +20,6 @@ using policy::Needs;
 using policy::Verdict;
 using verbs::Request;
 using verbs::Role;
-
-// Whether the slot's sealed part is in the caller's address space, and may be rewritten.
-Needs WindowNeeds(const Call& call, const SlotState& slot) {
-  Needs needs;
-  const pid_t thread = call.notification.thread;
-  const Window& window = call.session->window();
-  absl::Status mapped = window.CheckMapped(thread, call.slot);
-  if (absl::IsUnavailable(mapped) && slot.maps && HasThread(call.session->process(), thread)) {
-    mapped = window.CheckMappedIn(slot.maps.get(), call.slot);
-  }
-  // If the call was abandoned meanwhile, the thread may have gone on to an exec, so that those were
-  // another program's maps, or to a newer call, whose request the kernel is reading from this slot.
-  if (!call.listener->IsPending(call.notification.id)) {
-    needs.Silence();
-    needs.Fail(-EINTR);
-  } else if (absl::IsUnavailable(mapped)) {
-    needs.Silence();
-    needs.Fail(-protocol::kAsksForMaps);
-  } else if (!mapped.ok()) {
-    needs.Add(policy::Violation{EACCES, std::string(mapped.message())});
-  } else if (slot.reader != 0 && slot.reader != thread && !IsGone(slot.reader)) {
-    needs.Add(policy::Violation{EBUSY, "another thread may still be using its slot"});
-  }
-  return needs;
-}
 
 // Opens the cgroup.procs of the cgroup that the request's new object must be charged to, if any.
 Needs CgroupNeeds(const Call& call, const Request& request, UniqueFd& cgroup) {

@@ -47,4 +47,18 @@ GpuIoctl WithSubcommand(GpuIoctl ioctl, uint32_t subcommand, unsigned driver) {
   return ioctl;
 }
 
+DecodedGpuCopy DecodeGpuCopy(protocol::Slot& slot, uint32_t request, unsigned driver) {
+  const size_t size = std::atomic_ref(slot.request_bytes).load();
+  DecodedGpuCopy decoded = {.ioctl = DecodeGpuIoctl(request, driver),
+                            .too_large = size > slot.request.size()};
+  decoded.bytes.assign(slot.request.begin(),
+                       slot.request.begin() + std::min(size, slot.request.size()));
+  if (decoded.ioctl.HasSubcommand() && size >= decoded.ioctl.escape->size) {
+    decoded.ioctl = WithSubcommand(
+        decoded.ioctl,
+        verbs::Load<uint32_t>(decoded.bytes, decoded.ioctl.escape->subcommand_offset), driver);
+  }
+  return decoded;
+}
+
 }  // namespace rdmashim::broker

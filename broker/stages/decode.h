@@ -1,8 +1,10 @@
 // The first stage: from the program's bytes to a typed request.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "nvidia/rows.h"
@@ -36,6 +38,11 @@ struct GpuIoctl {
            escape->subcommand != nvidia::Subcommand::kExport;
   }
 
+  [[nodiscard]] bool Is(nvidia::Subcommand kind, std::span<const uint32_t> numbers) const {
+    return subcommand && escape->subcommand == kind &&
+           std::ranges::count(numbers, *subcommand) != 0;
+  }
+
   uint32_t request;
   const nvidia::Escape* escape = nullptr;      // its row, if it is an escape that the tables have
   const nvidia::Escape* other_size = nullptr;  // or else a row that differs only in size
@@ -46,5 +53,15 @@ struct GpuIoctl {
 // `driver` is the branch whose rows apply.
 GpuIoctl DecodeGpuIoctl(uint32_t request, unsigned driver);
 GpuIoctl WithSubcommand(GpuIoctl ioctl, uint32_t subcommand, unsigned driver);
+
+// An escape's argument and what it points to, in the broker's private memory.
+struct DecodedGpuCopy {
+  GpuIoctl ioctl;  // it has no subcommand unless `bytes` has the whole argument of such an escape
+  std::vector<std::byte> bytes{};
+  bool too_large = false;
+};
+
+// Like Decode, this is the one read of the slot's request.
+DecodedGpuCopy DecodeGpuCopy(protocol::Slot& slot, uint32_t request, unsigned driver);
 
 }  // namespace rdmashim::broker

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "broker/stages/needs.h"
+#include "nvidia/strict_table.h"
 #include "policy/explain.h"
+#include "protocol/call.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -41,6 +43,22 @@ void AddSubcommand(Needs& needs, const policy::Layers& layers, const GpuIoctl& i
   needs.Add(need);
 }
 
+policy::Violation Malformed() { return {EINVAL, "the request is malformed; reinstall rdmashim"}; }
+
+Needs StrictNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy) {
+  Needs needs;
+  if (!copy.ioctl.subcommand) {
+    needs.Add(Malformed());
+  } else if (copy.ioctl.row == nullptr) {
+    // It might pin the helper's memory, which a GPU could then rewrite.
+    needs.Add(policy::Violation{kSubcommandError,
+                                "the tables lack it, and gpu.strict runs no extra row, as its "
+                                "layout is unknown; turn gpu.strict off, or report this line"});
+  }
+  if (copy.ioctl.subcommand) needs.Append(GpuIoctlNeeds(layers, copy.ioctl, true));
+  return needs;
+}
+
 }  // namespace
 
 Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on_nvidia_fd) {
@@ -62,6 +80,33 @@ Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on
     needs.Add(DirectCall());
   }
   return needs;
+}
+
+Needs GpuCopyNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy) {
+  Needs needs = StrictNeeds(layers, copy);
+  const GpuIoctl& ioctl = copy.ioctl;
+  if (ioctl.subcommand &&
+      (nvidia::StaysUnsealed(*ioctl.escape) ||
+       nvidia::FindInCaller(ioctl.escape->subcommand, *ioctl.subcommand) != nullptr)) {
+    needs.Add(Malformed());
+  }
+  if (copy.too_large) {
+    needs.Add(policy::Violation{kSubcommandError,
+                                "gpu.strict copies 72 KiB of parameters at most; ask for less at a "
+                                "time, or turn it off"});
+  }
+  return needs;
+}
+
+Needs GpuSealedNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy, uint64_t address,
+                     size_t slot) {
+  Needs needs = StrictNeeds(layers, copy);
+  if (address != protocol::SealedAddress(slot)) needs.Add(Malformed());
+  return needs;
+}
+
+Result AsGpuRefusal(const policy::Verdict& verdict) {
+  return verdict.error == -kSubcommandError ? -protocol::kRefusedInStatus : verdict.error;
 }
 
 Needs GpuNodeNeeds(const grant::GpuNode& node) {

@@ -17,6 +17,14 @@ inline constexpr int kSubcommandError = EOPNOTSUPP;
 // numbers.
 policy::Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on_nvidia_fd);
 
+// Of a call that a helper is to make, and of one that is to be sealed at `address`.
+policy::Needs GpuCopyNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy);
+policy::Needs GpuSealedNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy,
+                             uint64_t address, size_t slot);
+
+// What the shim is told: 0 if the call runs.
+Result AsGpuRefusal(const policy::Verdict& verdict);
+
 policy::Needs GpuNodeNeeds(const grant::GpuNode& node);
 
 // Of an export from this node, which is whatever the program passed.

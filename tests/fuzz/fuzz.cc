@@ -14,6 +14,7 @@
 #include "broker/sandbox.h"
 #include "broker/serve/export.h"
 #include "broker/serve/gpu.h"
+#include "broker/stages/gpu_needs.h"
 #include "broker/stages/request_needs.h"
 #include "libshim/visibility.h"
 #include "nvidia/escapes.h"
@@ -132,6 +133,11 @@ void Nvidia(std::string_view input) {
                       config.layers(), config.grant.gpus.driver(), TheSandbox().recorder);
   const broker::Call call = MakeCall(request);
   argument.copy(reinterpret_cast<char*>(call.mailbox().request.data()), argument.size());
+  call.mailbox().request_bytes = static_cast<uint32_t>(input.size() - sizeof request);
+  const broker::DecodedGpuCopy copy =
+      broker::DecodeGpuCopy(call.mailbox(), request, config.grant.gpus.driver());
+  Check(!policy::Judge(config.layers(), broker::GpuCopyNeeds(config.layers(), copy)).runs() ||
+        (copy.ioctl.row != nullptr && copy.bytes.size() >= copy.ioctl.escape->size));
   std::array<int, 2> ends{};
   socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data());
   call.session->slot(0).fd_socket = UniqueFd(ends[0]);

@@ -60,7 +60,7 @@ SEEDS = {
     "firmware": INBOXES,
     "cm": CM,
     "mailbox": VERBS + CM,
-    "nvidia": [struct.pack("I", request) + struct.pack("4I", 1, 2, 0x201, 0x80) for request in
+    "nvidia": [struct.pack("I", request) + struct.pack("4I32x", 1, 2, 0x201, 0x40) for request in
                (0xc020462a, 0xc030462b, 0xc0384627, 0xc0b8464a, 0xca3046d9, 0xc01046d3, 37)],
     "netlink": [netlink(command, DEVICE, attribute(69, b"uverbs\0"),
                         attribute(19, attribute(20, attribute(28, 2))),

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs real GPU work natively, in audit mode and confined, and compares the results.
+"""Runs real GPU work natively, in audit mode, confined and under gpu.strict, and compares.
 
 It needs an NVIDIA GPU, Python 3.8 and the built files; no root, network, NIC or CUDA toolkit.
 """
@@ -106,9 +106,11 @@ class Runner:
         policy = self.folder / f"{name}.toml"
         log = json.dumps(f"{self.folder / name}.jsonl", ensure_ascii=False)
         record = "all" if mode == "audit" else "refusals"
-        policy.write_text(f'mode = "{mode}"\naccept = {json.dumps(self.accept)}\n'
+        policy.write_text(f'mode = "{"audit" if mode == "audit" else "enforce"}"\n'
+                          f"accept = {json.dumps(self.accept)}\n"
                           f'audit = {{file = {log}, record = "{record}"}}\n'
                           f"[gpu]\ndmabuf = {json.dumps(check.dmabuf)}\n"
+                          f"strict = {json.dumps(mode == 'strict')}\n"
                           "extra_controls = []\nextra_classes = []\n")
         return self.run(name, [self.rdmashim, "run", "--policy", str(policy), "--", *check.command])
 
@@ -125,8 +127,8 @@ class Runner:
     def compare(self, name: str, check: Check) -> dict[str, Run]:
         runs = {"native": self.run(f"{name}.native", check.command)}
         if runs["native"].status == 0:
-            runs["audit"] = self.confined(name, check, "audit")
-            runs["enforce"] = self.confined(name, check, "enforce")
+            for mode in ("audit", "enforce", "strict"):
+                runs[mode] = self.confined(name, check, mode)
             # The first run warmed the caches for the others, so its times are not comparable.
             runs["native_again"] = self.run(f"{name}.native_again", check.command)
         return runs
@@ -138,7 +140,8 @@ def verdict(check: Check, runs: dict[str, Run], seconds_left: float) -> str:
         return "no time"
     if native.status != 0:
         return "not run"
-    expected = {"audit": native.answer, "enforce": check.confined_answer or native.answer}
+    confined = check.confined_answer or native.answer
+    expected = {"audit": native.answer, "enforce": confined, "strict": confined}
     if any(runs[mode][:2] != (0, answer) for mode, answer in expected.items()):
         return "FAILED"
     # Where the GPU cannot export at all, neither result says anything of the shim.
@@ -167,8 +170,8 @@ def perform(runner: Runner, name: str) -> tuple[str, list[str]]:
                           "accept": runner.accept, "lacking": missing,
                           "runs": {mode: run._asdict() for mode, run in runs.items()}}),
               file=results)
-    timed = [runs[mode] for mode in ("native_again", "enforce") if mode in runs]
-    print(f"{check.title:30} {result:8} {times([run.start_seconds for run in timed]):22} "
+    timed = [runs[mode] for mode in ("native_again", "enforce", "strict") if mode in runs]
+    print(f"{check.title:30} {result:8} {times([run.start_seconds for run in timed]):30} "
           f"{times([run.step_seconds for run in timed])}")
     for mode, run in runs.items() if result != "ok" else ():
         print(f"    {mode}: status {run.status}, {run.answer}",
@@ -208,7 +211,8 @@ def main() -> int:
     runner = Runner(args.rdmashim, folder, args.seconds, args.accept)
     runner.accept_what_the_host_lacks()
 
-    print(f"\n{'':30} {'result':8} {'start-up, ms':22} step, ms (native / confined)", flush=True)
+    print(f"\n{'':30} {'result':8} {'start-up, ms':30} step, ms\n"
+          f"{'':39} (native / confined / strict)", flush=True)
     outcomes = [perform(runner, name) for name in CHECKS if not args.only or name in args.only]
     results = {result for result, _ in outcomes}
     missing = sorted({line for _, lines in outcomes for line in lines})

@@ -7,6 +7,7 @@
 
 #include <cstring>
 
+#include "absl/strings/str_cat.h"
 #include "tests/guest/rdma.h"
 
 namespace rdmashim::test {
@@ -25,6 +26,14 @@ long GpuBytesAllocated() { return std::stol(ReadFile("/proc/driver/nvidia/standi
 long GpuRequestsServed() {
   const std::string counts = ReadFile("/proc/driver/nvidia/standin");
   return std::stol(counts.substr(counts.find(' ')));
+}
+
+long GpuCallsWith(uint32_t subcommand) {
+  const std::string calls = ReadFile("/proc/driver/nvidia/calls");
+  const std::string word = absl::StrCat(" ", absl::Hex(subcommand), " ");
+  long count = 0;
+  for (size_t at = 0; (at = calls.find(word, at + 1)) != std::string::npos;) ++count;
+  return count;
 }
 
 long NicParameter(const std::string& name) {

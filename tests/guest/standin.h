@@ -30,6 +30,7 @@ class StandIns {
 // What the stand-in driver says of itself.
 long GpuBytesAllocated();
 long GpuRequestsServed();
+long GpuCallsWith(uint32_t subcommand);
 // One of the stand-in NIC's parameters, some of which say what it has been given.
 long NicParameter(const std::string& name);
 

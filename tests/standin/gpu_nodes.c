@@ -6,20 +6,39 @@
 #include <linux/proc_fs.h>
 #include <linux/seq_file.h>
 
-#define GPUS 2
+char *gpu_version = "580.142";
+module_param_named(version, gpu_version, charp, 0444);
 
-static char *version = "580.142";
-module_param(version, charp, 0444);
+static u32 ids[GPUS];
+
+// The calls since their file was last opened for writing, as far as there is room.
+static struct {
+	u32 number, subcommand, status;
+} calls[1 << 16];
+static size_t call_count;
 
 unsigned int gpu_branch(void)
 {
-	return simple_strtoul(version, NULL, 10);
+	return simple_strtoul(gpu_version, NULL, 10);
+}
+
+u32 gpu_id(unsigned int gpu)
+{
+	return ids[gpu];
+}
+
+void gpu_log_call(u32 number, u32 subcommand, u32 status)
+{
+	if (call_count < ARRAY_SIZE(calls))
+		calls[call_count++] = (typeof(calls[0])){number, subcommand, status};
 }
 
 // The other nodes do nothing, and only for the process that opened them if they are gdrdrv's.
 static long serve_any(struct file *file, unsigned int request, unsigned long address)
 {
+	guard(mutex)(&gpu_lock);
 	atomic_long_inc(&gpu_requests_served);
+	gpu_log_call(request, 0, NV_OK);
 	return 0;
 }
 
@@ -47,7 +66,6 @@ static struct family {
 	} nodes[5];
 	int major;
 } families[] = {
-	// Minors need not follow the order of the PCI addresses, and here do not.
 	{"nvidia",
 	 &gpu_operations,
 	 {{"nvidia0", 0}, {"nvidia1", 1}, {"nvidia-modeset", 254}, {"nvidiactl", CONTROL_MINOR}},
@@ -86,19 +104,16 @@ static int show_version(struct seq_file *file, void *unused)
 {
 	seq_printf(file,
 		   "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  %s  Release Build\n",
-		   version);
+		   gpu_version);
 	return 0;
 }
 
 static int show_information(struct seq_file *file, void *unused)
 {
-	long index = (long)file->private;
+	int index = (long)file->private;
 
-	seq_printf(
-		file,
-		"Model: \t\t Stand-in\nGPU UUID: \t GPU-00000000-0000-0000-0000-00000000000%ld\n",
-		index);
-	seq_printf(file, "Device Minor: \t %ld\n", GPUS - 1 - index);
+	seq_printf(file, "Model: \t\t Stand-in\nGPU UUID: \t " GPU_UUID "\n", index);
+	seq_printf(file, "Device Minor: \t %d\n", gpu_minor(index));
 	return 0;
 }
 
@@ -109,6 +124,26 @@ static int show_counts(struct seq_file *file, void *unused)
 	return 0;
 }
 
+static int show_calls(struct seq_file *file, void *unused)
+{
+	guard(mutex)(&gpu_lock);
+	for (size_t i = 0; i < call_count; i++)
+		seq_printf(file, "%x %x %x\n", calls[i].number, calls[i].subcommand,
+			   calls[i].status);
+	return 0;
+}
+
+static int open_calls(struct inode *inode, struct file *file)
+{
+	guard(mutex)(&gpu_lock);
+	if (file->f_mode & FMODE_WRITE)
+		call_count = 0;
+	return single_open_size(file, show_calls, NULL, 28 * call_count + 1);
+}
+
+static const struct proc_ops calls_operations = {
+	.proc_open = open_calls, .proc_read = seq_read, .proc_release = single_release};
+
 static void make_proc_files(void)
 {
 	struct proc_dir_entry *top = proc_mkdir("driver/nvidia", NULL);
@@ -117,11 +152,14 @@ static void make_proc_files(void)
 
 	proc_create_single("version", 0444, top, show_version);
 	proc_create_single("standin", 0444, top, show_counts);
+	proc_create("calls", 0666, top, &calls_operations);
 	proc_create_single_data("params", 0444, top, show_text,
 				"ModifyDeviceFiles: 1\nDeviceFileMode: 438\n");
-	for (long index = 0; (function = pci_get_device(0x1b36, 0x0005, function)); index++)
+	for (long index = 0; (function = pci_get_device(0x1b36, 0x0005, function)); index++) {
+		ids[index % GPUS] = function->bus->number << 8;
 		proc_create_single_data("information", 0444, proc_mkdir(pci_name(function), gpus),
 					show_information, (void *)index);
+	}
 	proc_create_single_data("mig-minors", 0444, proc_mkdir("driver/nvidia-caps", NULL),
 				show_text,
 				"config 1\nmonitor 2\ngpu0/gi0/access 3\ngpu1/gi0/access 138\n");

@@ -33,10 +33,10 @@ TEST(NvidiaTables, TheFilterTrapsExactlyWhatNeedsTheBroker) {
       }
       // RM_FREE, and TCGETS2, which has RM_CONTROL's number.
       EXPECT_FALSE(IsTrapped(patterns, 0xc0104629) || IsTrapped(patterns, 0x802c542a));
+      std::vector<RequestPattern> most = patterns;
+      std::ranges::copy(kTrappedAtAnySize, std::back_inserter(most));
+      EXPECT_TRUE(sandbox::MakeConfinement({}, {true, true, most, 1024}, true).ok());
     }
-    EXPECT_TRUE(sandbox::MakeConfinement(
-                    {}, {true, true, TrappedRequests(capabilities, kOldestDriver)}, true)
-                    .ok());
   }
 }
 

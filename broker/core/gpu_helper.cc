@@ -1,0 +1,177 @@
+#include "broker/core/gpu_helper.h"
+
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstring>
+
+#include "base/daemonize.h"
+#include "base/exit_status.h"
+#include "broker/core/fd_limit.h"
+#include "protocol/gpu_helper.h"
+#include "protocol/window.h"
+
+namespace rdmashim::broker {
+namespace {
+
+// The helper's shared memory has this, and then the copy. The broker writes it anew for each call,
+// and the helper reads it only once that call has been sent.
+struct Exchange {
+  uint32_t word;  // the request, and then the ioctl's result
+  msghdr header;
+  iovec vector;
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control;
+};
+
+constexpr uintptr_t kExchangeAddress = 0x10000000;
+constexpr size_t kCopyOffset = protocol::kGpuCopyAddress - kExchangeAddress;
+constexpr size_t kSharedBytes = kCopyOffset + protocol::kRequestBytes;
+
+void* InHelper(size_t offset) {
+  return reinterpret_cast<void*>(kExchangeAddress + offset);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// In assembly, so that it has no stack, no return address and no variable. It does this:
+//
+//   while (recv(0, &word, 4, MSG_PEEK) == 4 && recvmsg(0, &header, 0) == 4) {
+//     word = ioctl(1, word, copy);
+//     close_range(1, ~0);  // a file that stayed open would keep GPU memory allocated
+//     write(0, &word, 4);
+//   }
+//   _exit(0);
+[[noreturn]] void ServeCalls() {
+  asm volatile(
+#if defined(__x86_64__)
+      "1: mov %[recvfrom], %%eax; xor %%edi, %%edi; mov %[word], %%esi; mov $4, %%edx;"
+      "   mov %[peek], %%r10d; xor %%r8d, %%r8d; xor %%r9d, %%r9d; syscall; cmp $4, %%rax; jne 2f;"
+      "   mov %[recvmsg], %%eax; add %[header], %%esi; xor %%edx, %%edx; syscall;"
+      "   cmp $4, %%rax; jne 2f;"
+      "   mov %[ioctl], %%eax; mov $1, %%edi; mov %[word], %%ebx; mov (%%rbx), %%esi;"
+      "   mov %[copy], %%edx; syscall; mov %%eax, (%%rbx);"
+      "   mov %[close_range], %%eax; mov $-1, %%esi; xor %%edx, %%edx; syscall;"
+      "   mov %[write], %%eax; xor %%edi, %%edi; mov %%ebx, %%esi; mov $4, %%edx; syscall; jmp 1b;"
+      "2: mov %[exit], %%eax; xor %%edi, %%edi; syscall"
+#else
+      "1: mov x8, %[recvfrom]; mov x0, 0; mov x1, %[word]; mov x2, 4;"
+      "   mov x3, %[peek]; mov x4, 0; mov x5, 0; svc 0; cmp x0, 4; b.ne 2f;"
+      "   mov x8, %[recvmsg]; mov x0, 0; add x1, x1, %[header]; mov x2, 0; svc 0;"
+      "   cmp x0, 4; b.ne 2f;"
+      "   mov x8, %[ioctl]; mov x0, 1; mov x9, %[word]; ldr w1, [x9];"
+      "   add x2, x9, %[copy] - %[word]; svc 0; str w0, [x9];"
+      "   mov x8, %[close_range]; mov x0, 1; mov w1, -1; mov x2, 0; svc 0;"
+      "   mov x8, %[write]; mov x0, 0; mov x1, x9; mov x2, 4; svc 0; b 1b;"
+      "2: mov x8, %[exit]; mov x0, 0; svc 0"
+#endif
+      :
+      : [recvfrom] "i"(SYS_recvfrom), [recvmsg] "i"(SYS_recvmsg), [ioctl] "i"(SYS_ioctl),
+        [close_range] "i"(SYS_close_range), [write] "i"(SYS_write), [exit] "i"(SYS_exit_group),
+        [peek] "i"(MSG_PEEK), [word] "i"(kExchangeAddress),
+        [header] "i"(offsetof(Exchange, header)), [copy] "i"(protocol::kGpuCopyAddress)
+      : "memory");
+  __builtin_unreachable();
+}
+static_assert(protocol::kGpuCopyFd == 1 && protocol::kGpuCopyParameterFd == 2, "the lowest free");
+
+bool SendRequest(int socket, uint32_t request, std::span<const int> fds) {
+  Exchange own{
+      .word = request, .header = {}, .vector = {&own.word, sizeof own.word}, .control = {}};
+  own.header.msg_iov = &own.vector;
+  own.header.msg_iovlen = 1;
+  own.header.msg_control = own.control.data();
+  own.header.msg_controllen = CMSG_LEN(fds.size_bytes());
+  cmsghdr* const rights = CMSG_FIRSTHDR(&own.header);
+  rights->cmsg_len = own.header.msg_controllen;
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(rights), fds.data(), fds.size_bytes());
+  return TEMP_FAILURE_RETRY(sendmsg(socket, &own.header, MSG_NOSIGNAL)) == sizeof own.word;
+}
+
+void ResetExchange(std::span<std::byte> memory) {
+  Exchange theirs{
+      .word = 0, .header = {}, .vector = {InHelper(0), sizeof theirs.word}, .control = {}};
+  theirs.header.msg_iov = static_cast<iovec*>(InHelper(offsetof(Exchange, vector)));
+  theirs.header.msg_iovlen = 1;
+  theirs.header.msg_control = InHelper(offsetof(Exchange, control));
+  theirs.header.msg_controllen = theirs.control.size();
+  std::memcpy(memory.data(), &theirs, sizeof theirs);
+}
+
+// Returns its pid, or 0. A fork would have the broker's memory, with every sealed window in it.
+pid_t SpawnHelper(int socket, int memory) {
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, socket, STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, memory, STDOUT_FILENO);
+  std::array<const char*, 2> argv = {kGpuHelperName.begin(), nullptr};
+  // With a restartable sequence, the kernel would jump to an address that it read from memory.
+  std::array<const char*, 2> environment = {"GLIBC_TUNABLES=glibc.pthread.rseq=0", nullptr};
+  pid_t child = 0;
+  const int error =
+      posix_spawn(&child, "/proc/self/exe", &actions, nullptr, const_cast<char**>(argv.data()),
+                  const_cast<char**>(environment.data()));
+  posix_spawn_file_actions_destroy(&actions);
+  return error == 0 ? child : 0;
+}
+
+}  // namespace
+
+void RunGpuHelper() {
+  prctl(PR_SET_NAME, kGpuHelperName.begin());
+  if (!Harden(UINT64_MAX).ok() ||
+      mmap(InHelper(0), kSharedBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED_NOREPLACE,
+           STDOUT_FILENO, 0) != InHelper(0) ||
+      syscall(SYS_close_range, 1, ~0U, 0) != 0) {
+    _exit(kFailureStatus);
+  }
+  ServeCalls();
+}
+
+GpuHelpers::Helper::~Helper() {
+  kill(pid, SIGKILL);
+  TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
+}
+
+std::unique_ptr<GpuHelpers::Helper> GpuHelpers::Take() {
+  if (const std::lock_guard lock(mutex_); !idle_.empty()) {
+    std::unique_ptr<Helper> helper = std::move(idle_.back());
+    idle_.pop_back();
+    return helper;
+  }
+  absl::StatusOr<SharedMemory> memory =
+      SharedMemory::Create("rdmashim-gpu", kSharedBytes, SharedMemory::Writers::kAnyone);
+  std::array<int, 2> pair{};
+  if (!memory.ok() || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0)
+    return nullptr;
+  UniqueFd ours(pair[0]);
+  const UniqueFd theirs(pair[1]);
+  const pid_t child = MayKeep(ours.get()) ? SpawnHelper(theirs.get(), memory->fd()) : 0;
+  if (child == 0) return nullptr;
+  return std::make_unique<Helper>(child, std::move(ours), *std::move(memory));
+}
+
+Result GpuHelpers::Ioctl(int fd, uint32_t request, std::span<std::byte> copy, int parameter_fd) {
+  std::unique_ptr<Helper> helper = Take();
+  if (helper == nullptr) return -EIO;
+  const std::span<std::byte> theirs = helper->memory.bytes().subspan(kCopyOffset, copy.size());
+  ResetExchange(helper->memory.bytes());
+  std::ranges::copy(copy, theirs.begin());
+  const std::array fds = {fd, parameter_fd};
+  int32_t result = 0;
+  if (!SendRequest(helper->socket.get(), request, std::span(fds).first(parameter_fd < 0 ? 1 : 2)) ||
+      TEMP_FAILURE_RETRY(read(helper->socket.get(), &result, sizeof result)) != sizeof result) {
+    return -EIO;
+  }
+  std::ranges::copy(theirs, copy.begin());
+  const std::lock_guard lock(mutex_);
+  idle_.push_back(std::move(helper));
+  return result;
+}
+
+}  // namespace rdmashim::broker
