@@ -50,6 +50,27 @@ def debian_layer(packages):
     return cached("debian", missing, unpack)
 
 
+def debian_non_free(packages):
+    """A tree with only these packages. This machine's own lists of packages are left alone."""
+    def unpack(tree):
+        print(f"Downloading {' '.join(packages)} from Debian's non-free...", file=sys.stderr)
+        archives = image.call("apt-get", "indextargets", "--format", "$(REPO_URI) $(RELEASE)",
+                              "Identifier: Packages", "Origin: Debian").decode().splitlines()
+        with tempfile.TemporaryDirectory() as work:
+            Path(work, "lists/partial").mkdir(parents=True)
+            Path(work, "non-free.list").write_text("".join(f"deb {one} non-free\n"
+                                                           for one in set(archives)))
+            own = [f"-oDir::{name}={work}/{path}" for name, path in (
+                ("Etc::SourceList", "none"), ("Etc::SourceParts", ""), ("State::Lists", "lists"),
+                ("Cache", ""))]
+            image.call("apt-get", *own, "update")
+            image.call("apt-get", *own, "download", *packages, cwd=Path(work))
+            for package in Path(work).glob("*.deb"):
+                image.call("dpkg-deb", "-x", package, tree)
+
+    return cached("non-free", packages, unpack)
+
+
 def conda_prefix(packages):
     def create(prefix):
         if shutil.which("micromamba") is None:

@@ -1,19 +1,11 @@
 // The stand-in's controls. Each that has no answer here succeeds, and changes nothing.
-#include "gpu.h"
+#include "gpu_controls.h"
 
 #include <linux/file.h>
 #include <linux/mm.h>
 #include <linux/pci.h>
-#include <linux/uaccess.h>
 
 #define NO_ID 0xffffffff
-
-// The driver's structures are arrays of words here, in the layouts of driver 535.
-struct question {
-	struct gpu_client *client;
-	unsigned int gpu; // that the object belongs to
-	u32 *word;
-};
 
 static int index_of(u32 id)
 {
@@ -21,13 +13,6 @@ static int index_of(u32 id)
 		if (gpu_id(gpu) == id)
 			return gpu;
 	return -1;
-}
-
-static u32 put_list(u32 *pointer, const void *list, size_t size)
-{
-	void __user *to = u64_to_user_ptr(*(u64 *)pointer);
-
-	return to && copy_to_user(to, list, size) ? NV_ERR_INVALID_ADDRESS : NV_OK;
 }
 
 static u32 build_version(struct question *ask)
@@ -91,6 +76,17 @@ static u32 handle_info(struct question *ask)
 	return NV_OK;
 }
 
+static u32 address_space(struct question *ask)
+{
+	enum { SYSMEM = 1, VIDMEM, REGMEM };
+	struct gpu_object *object = gpu_find_object(ask->client, ask->word[0]);
+
+	if (!object)
+		return NV_ERR_OBJECT_NOT_FOUND;
+	ask->word[2] = object->class == DOORBELL_CLASS ? REGMEM : object->memory ? VIDMEM : SYSMEM;
+	return NV_OK;
+}
+
 // The fd is looked up in the calling process. It answers with the node's minor.
 static u32 exported_object_info(struct question *ask)
 {
@@ -99,67 +95,6 @@ static u32 exported_object_info(struct question *ask)
 	if (!named || named->f_op != &gpu_operations)
 		return NV_ERR_INVALID_ARGUMENT;
 	ask->word[1] = iminor(file_inode(named));
-	return NV_OK;
-}
-
-static const u32 classes[] = {0x3e,   0x40,   0x70,   0x71,   0x79,   0x80,   0x2080,
-			      0x2081, 0x503b, 0x503c, 0x50a0, 0x9067, 0x90f1, 0xa06c,
-			      0xc361, 0xc461, 0xc56f, 0xc6b5, 0xc6c0};
-
-static u32 class_list(struct question *ask)
-{
-	ask->word[0] = ARRAY_SIZE(classes);
-	return put_list(&ask->word[2], classes, sizeof(classes));
-}
-
-static u32 class_list_v2(struct question *ask)
-{
-	ask->word[0] = ARRAY_SIZE(classes);
-	memcpy(&ask->word[1], classes, sizeof(classes));
-	return NV_OK;
-}
-
-static u32 one_subdevice(struct question *ask)
-{
-	ask->word[0] = 1;
-	return NV_OK;
-}
-
-// A count, and then pairs of a question and its answer. It can export a dma-buf.
-static u32 gpu_info(struct question *ask)
-{
-	ask->word[2] = (ask->word[1] & 0xffffff) == 0x3d;
-	return NV_OK;
-}
-
-static u32 name(struct question *ask)
-{
-	strcpy((char *)&ask->word[1], "Stand-in");
-	return NV_OK;
-}
-
-static u32 own_id(struct question *ask)
-{
-	ask->word[0] = gpu_id(ask->gpu);
-	return NV_OK;
-}
-
-static u32 uuid(struct question *ask)
-{
-	char *data = (char *)&ask->word[3];
-	bool binary = ask->word[1] & 2;
-
-	memset(data, 0, 16);
-	data[15] = ask->gpu;
-	ask->word[2] = binary ? 16 : sprintf(data, GPU_UUID, ask->gpu);
-	return NV_OK;
-}
-
-static u32 architecture(struct question *ask)
-{
-	ask->word[0] = 0x170; // GA100
-	ask->word[1] = 0;
-	ask->word[2] = 0xa1;
 	return NV_OK;
 }
 
@@ -193,35 +128,34 @@ static u32 privileged(struct question *ask)
 		       : NV_ERR_INSUFFICIENT_PERMISSIONS;
 }
 
-static const struct {
-	u32 command, least_bytes;
-	u32 (*answer)(struct question *ask);
-} answers[] = {
+static const struct answer answers[] = {
 	{0x101, 40, build_version},
 	{0x201, 128, list_ids},
 	{0x202, 40, id_info},
 	{0x205, 32, id_info_v2},
 	{0x214, 256, probed_ids},
 	{0x21b, 12, pci_address},
+	{0xd01, 12, address_space},
 	{0xd02, 16, handle_info},
 	{0x3d08, 8, exported_object_info},
-	{0x800201, 16, class_list},
-	{0x800280, 4, one_subdevice},
-	{0x800292, 4 + sizeof(classes), class_list_v2},
-	{0x20800102, 12, gpu_info},
-	{0x20800110, 68, name},
-	{0x20800142, 4, own_id},
-	{0x2080014a, 268, uuid},
-	{0x20801701, 12, architecture},
 	// Made up, among the firmware's unpublished ones.
 	{0x20808f01, 0, scribble},
 	{0x2080cf02, 0, privileged},
+	{},
 };
+
+static const struct answer *find(const struct answer *row, u32 command)
+{
+	while (row->answer && row->command != command)
+		row++;
+	return row->answer ? row : NULL;
+}
 
 u32 gpu_control(struct gpu_client *client, u32 handle, u32 command, void __user *params, u32 size)
 {
 	struct gpu_object *object = gpu_find_object(client, handle);
 	struct question ask = {client, object ? object->gpu : 0};
+	const struct answer *row = find(answers, command) ?: find(gpu_hardware_answers, command);
 	u32 status = NV_OK;
 
 	if (size > SZ_1M)
@@ -229,9 +163,8 @@ u32 gpu_control(struct gpu_client *client, u32 handle, u32 command, void __user 
 	ask.word = vmemdup_user(params, size);
 	if (IS_ERR(ask.word))
 		return NV_ERR_INVALID_ADDRESS;
-	for (int i = 0; i < ARRAY_SIZE(answers); i++)
-		if (answers[i].command == command && size >= answers[i].least_bytes)
-			status = answers[i].answer(&ask);
+	if (row && size >= row->least_bytes)
+		status = row->answer(&ask);
 	if (status == NV_OK && copy_to_user(params, ask.word, size))
 		status = NV_ERR_INVALID_ADDRESS;
 	kvfree(ask.word);

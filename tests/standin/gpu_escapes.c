@@ -106,6 +106,7 @@ static int dispatch(struct file *file, u32 number, u32 *word, u32 size)
 	case ESCAPE(0x39, 32):
 	case ESCAPE(0x41, 56):
 	case ESCAPE(0x4d, 72):
+	case ESCAPE(0x4f, 32):
 	case ESCAPE(0xc9, 4):
 	case ESCAPE(0xce, 16):
 	case ESCAPE(0xcf, 16):

@@ -119,6 +119,8 @@ u32 gpu_allocate(struct file *file, u32 *word, void __user *params)
 		status = NV_ERR_INSUFFICIENT_PERMISSIONS;
 	if (made.class == 0x40)
 		status = allocate_memory(&made, word[1], first);
+	if (made.class == DOORBELL_CLASS)
+		status = allocate_memory(&made, gpu_minor(made.gpu), SZ_64K);
 	if (status)
 		return status;
 	parent = kmemdup(&made, sizeof(made), GFP_KERNEL | __GFP_NOFAIL);
