@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <csignal>
 #include <cstring>
 
@@ -138,6 +139,20 @@ GpuHelpers::Helper::~Helper() {
   TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
 }
 
+// Most calls take less time than waking a core does, so it polls briefly before it sleeps. That is
+// wasted if the helper is waiting for this very core, so after a miss it does not for a while.
+bool GpuHelpers::Helper::Receive(int32_t& result) {
+  if (calls_until_polling == 0) {
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(25);
+    while (std::chrono::steady_clock::now() < until) {
+      if (recv(socket.get(), &result, sizeof result, MSG_DONTWAIT) == sizeof result) return true;
+    }
+    calls_until_polling = 16;
+  }
+  --calls_until_polling;
+  return TEMP_FAILURE_RETRY(read(socket.get(), &result, sizeof result)) == sizeof result;
+}
+
 std::unique_ptr<GpuHelpers::Helper> GpuHelpers::Take() {
   if (const std::lock_guard lock(mutex_); !idle_.empty()) {
     std::unique_ptr<Helper> helper = std::move(idle_.back());
@@ -165,7 +180,7 @@ Result GpuHelpers::Ioctl(int fd, uint32_t request, std::span<std::byte> copy, in
   const std::array fds = {fd, parameter_fd};
   int32_t result = 0;
   if (!SendRequest(helper->socket.get(), request, std::span(fds).first(parameter_fd < 0 ? 1 : 2)) ||
-      TEMP_FAILURE_RETRY(read(helper->socket.get(), &result, sizeof result)) != sizeof result) {
+      !helper->Receive(result)) {
     return -EIO;
   }
   std::ranges::copy(theirs, copy.begin());

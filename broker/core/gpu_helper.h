@@ -38,9 +38,12 @@ class GpuHelpers {
     Helper& operator=(const Helper&) = delete;
     ~Helper();
 
+    bool Receive(int32_t& result);
+
     pid_t pid;
     UniqueFd socket;
     SharedMemory memory;
+    unsigned calls_until_polling = 0;
   };
 
   std::unique_ptr<Helper> Take();
