@@ -9,3 +9,10 @@ target_link_libraries(scale PRIVATE rdmashim_broker PkgConfig::ibverbs)
 
 add_executable(connected connected.cc)
 target_link_libraries(connected PRIVATE PkgConfig::ibverbs)
+
+add_executable(gpu_calls gpu_calls.cc)
+
+add_executable(gpu_helper_calls gpu_helper_calls.cc)
+# Static as a broker is, because the helper is the same program started again.
+target_link_libraries(gpu_helper_calls PRIVATE rdmashim_broker ${static_link})
+set_target_properties(gpu_helper_calls PROPERTIES SKIP_BUILD_RPATH ON)
