@@ -25,6 +25,7 @@ namespace {
 // and the helper reads it only once that call has been sent.
 struct Exchange {
   uint32_t word;  // the request, and then the ioctl's result
+  uint8_t polls;  // how often to look for the next call before sleeping; any value is harmless
   msghdr header;
   iovec vector;
   alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control;
@@ -34,23 +35,32 @@ constexpr uintptr_t kExchangeAddress = 0x10000000;
 constexpr size_t kCopyOffset = protocol::kGpuCopyAddress - kExchangeAddress;
 constexpr size_t kSharedBytes = kCopyOffset + protocol::kRequestBytes;
 
+// Most calls take less time than waking a core does, so each side polls briefly before it sleeps.
+// That is wasted if the two share a core, so after some misses in a row they stop for a while.
+constexpr std::chrono::microseconds kBrokerPoll(50);
+constexpr uint8_t kHelperPolls = 200;
+constexpr unsigned kMostMisses = 3;
+constexpr unsigned kCallsWithoutPolling = 64;
+
 void* InHelper(size_t offset) {
   return reinterpret_cast<void*>(kExchangeAddress + offset);  // NOLINT(performance-no-int-to-ptr)
 }
 
 // In assembly, so that it has no stack, no return address and no variable. It does this:
 //
-//   while (recv(0, &word, 4, MSG_PEEK) == 4 && recvmsg(0, &header, 0) == 4) {
-//     word = ioctl(1, word, copy);
-//     close_range(1, ~0);  // a file that stayed open would keep GPU memory allocated
-//     write(0, &word, 4);
+//   while (true) {
+//     for (uint8_t left = polls; left > 0 && recv(0, &word, 4, MSG_PEEK | MSG_DONTWAIT) < 0;)
+//     --left; if (recv(0, &word, 4, MSG_PEEK) != 4 || recvmsg(0, &header, 0) != 4) _exit(0); word =
+//     ioctl(1, word, copy); close_range(1, ~0);  // a file that stayed open would keep GPU memory
+//     allocated write(0, &word, 4);
 //   }
-//   _exit(0);
 [[noreturn]] void ServeCalls() {
   asm volatile(
 #if defined(__x86_64__)
-      "1: mov %[recvfrom], %%eax; xor %%edi, %%edi; mov %[word], %%esi; mov $4, %%edx;"
-      "   mov %[peek], %%r10d; xor %%r8d, %%r8d; xor %%r9d, %%r9d; syscall; cmp $4, %%rax; jne 2f;"
+      "1: xor %%edi, %%edi; mov %[word], %%esi; mov $4, %%edx; xor %%r8d, %%r8d; xor %%r9d, %%r9d;"
+      "   movzbl %c[polls](%%rsi), %%ebx; mov %[peek_now], %%r10d;"
+      "3: dec %%ebx; js 4f; mov %[recvfrom], %%eax; syscall; test %%rax, %%rax; js 3b;"
+      "4: mov %[recvfrom], %%eax; mov %[peek], %%r10d; syscall; cmp $4, %%rax; jne 2f;"
       "   mov %[recvmsg], %%eax; add %[header], %%esi; xor %%edx, %%edx; syscall;"
       "   cmp $4, %%rax; jne 2f;"
       "   mov %[ioctl], %%eax; mov $1, %%edi; mov %[word], %%ebx; mov (%%rbx), %%esi;"
@@ -59,8 +69,10 @@ void* InHelper(size_t offset) {
       "   mov %[write], %%eax; xor %%edi, %%edi; mov %%ebx, %%esi; mov $4, %%edx; syscall; jmp 1b;"
       "2: mov %[exit], %%eax; xor %%edi, %%edi; syscall"
 #else
-      "1: mov x8, %[recvfrom]; mov x0, 0; mov x1, %[word]; mov x2, 4;"
-      "   mov x3, %[peek]; mov x4, 0; mov x5, 0; svc 0; cmp x0, 4; b.ne 2f;"
+      "1: mov x8, %[recvfrom]; mov x1, %[word]; mov x2, 4; mov x4, 0; mov x5, 0;"
+      "   ldrb w9, [x1, %[polls]]; mov x3, %[peek_now];"
+      "3: subs w9, w9, 1; b.mi 4f; mov x0, 0; svc 0; cmp x0, 0; b.lt 3b;"
+      "4: mov x0, 0; mov x3, %[peek]; svc 0; cmp x0, 4; b.ne 2f;"
       "   mov x8, %[recvmsg]; mov x0, 0; add x1, x1, %[header]; mov x2, 0; svc 0;"
       "   cmp x0, 4; b.ne 2f;"
       "   mov x8, %[ioctl]; mov x0, 1; mov x9, %[word]; ldr w1, [x9];"
@@ -72,7 +84,8 @@ void* InHelper(size_t offset) {
       :
       : [recvfrom] "i"(SYS_recvfrom), [recvmsg] "i"(SYS_recvmsg), [ioctl] "i"(SYS_ioctl),
         [close_range] "i"(SYS_close_range), [write] "i"(SYS_write), [exit] "i"(SYS_exit_group),
-        [peek] "i"(MSG_PEEK), [word] "i"(kExchangeAddress),
+        [peek] "i"(MSG_PEEK), [peek_now] "i"(MSG_PEEK | MSG_DONTWAIT),
+        [polls] "i"(offsetof(Exchange, polls)), [word] "i"(kExchangeAddress),
         [header] "i"(offsetof(Exchange, header)), [copy] "i"(protocol::kGpuCopyAddress)
       : "memory");
   __builtin_unreachable();
@@ -80,8 +93,11 @@ void* InHelper(size_t offset) {
 static_assert(protocol::kGpuCopyFd == 1 && protocol::kGpuCopyParameterFd == 2, "the lowest free");
 
 bool SendRequest(int socket, uint32_t request, std::span<const int> fds) {
-  Exchange own{
-      .word = request, .header = {}, .vector = {&own.word, sizeof own.word}, .control = {}};
+  Exchange own{.word = request,
+               .polls = 0,
+               .header = {},
+               .vector = {&own.word, sizeof own.word},
+               .control = {}};
   own.header.msg_iov = &own.vector;
   own.header.msg_iovlen = 1;
   own.header.msg_control = own.control.data();
@@ -94,9 +110,12 @@ bool SendRequest(int socket, uint32_t request, std::span<const int> fds) {
   return TEMP_FAILURE_RETRY(sendmsg(socket, &own.header, MSG_NOSIGNAL)) == sizeof own.word;
 }
 
-void ResetExchange(std::span<std::byte> memory) {
-  Exchange theirs{
-      .word = 0, .header = {}, .vector = {InHelper(0), sizeof theirs.word}, .control = {}};
+void ResetExchange(std::span<std::byte> memory, uint8_t polls) {
+  Exchange theirs{.word = 0,
+                  .polls = polls,
+                  .header = {},
+                  .vector = {InHelper(0), sizeof theirs.word},
+                  .control = {}};
   theirs.header.msg_iov = static_cast<iovec*>(InHelper(offsetof(Exchange, vector)));
   theirs.header.msg_iovlen = 1;
   theirs.header.msg_control = InHelper(offsetof(Exchange, control));
@@ -139,17 +158,17 @@ GpuHelpers::Helper::~Helper() {
   TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
 }
 
-// Most calls take less time than waking a core does, so it polls briefly before it sleeps. That is
-// wasted if the helper is waiting for this very core, so after a miss it does not for a while.
+bool GpuHelpers::Helper::IsPolling() const { return missed < kMostMisses; }
+
 bool GpuHelpers::Helper::Receive(int32_t& result) {
-  if (calls_until_polling == 0) {
-    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(25);
-    while (std::chrono::steady_clock::now() < until) {
-      if (recv(socket.get(), &result, sizeof result, MSG_DONTWAIT) == sizeof result) return true;
+  const auto until = std::chrono::steady_clock::now() + kBrokerPoll;
+  while (IsPolling() && std::chrono::steady_clock::now() < until) {
+    if (recv(socket.get(), &result, sizeof result, MSG_DONTWAIT) == sizeof result) {
+      missed = 0;
+      return true;
     }
-    calls_until_polling = 16;
   }
-  --calls_until_polling;
+  missed = (missed + 1) % (kMostMisses + kCallsWithoutPolling);
   return TEMP_FAILURE_RETRY(read(socket.get(), &result, sizeof result)) == sizeof result;
 }
 
@@ -175,7 +194,7 @@ Result GpuHelpers::Ioctl(int fd, uint32_t request, std::span<std::byte> copy, in
   std::unique_ptr<Helper> helper = Take();
   if (helper == nullptr) return -EIO;
   const std::span<std::byte> theirs = helper->memory.bytes().subspan(kCopyOffset, copy.size());
-  ResetExchange(helper->memory.bytes());
+  ResetExchange(helper->memory.bytes(), helper->IsPolling() ? kHelperPolls : 0);
   std::ranges::copy(copy, theirs.begin());
   const std::array fds = {fd, parameter_fd};
   int32_t result = 0;

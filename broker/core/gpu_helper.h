@@ -38,12 +38,13 @@ class GpuHelpers {
     Helper& operator=(const Helper&) = delete;
     ~Helper();
 
+    [[nodiscard]] bool IsPolling() const;
     bool Receive(int32_t& result);
 
     pid_t pid;
     UniqueFd socket;
     SharedMemory memory;
-    unsigned calls_until_polling = 0;
+    unsigned missed = 0;  // calls in a row whose answer was slept for
   };
 
   std::unique_ptr<Helper> Take();
