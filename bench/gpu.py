@@ -15,7 +15,8 @@ from pathlib import Path
 
 from perftest import GUEST_CPUS, ROOT
 
-CALLS = 427
+# How many of the calls make each kind of trip to the broker, under gpu.strict.
+TRIPS = {"GpuCopyTrip": 420, "FullTrip": 7}
 MOST_ADDED_MILLISECONDS = 10
 NANOSECONDS_PER_INSTRUCTION = 4
 
@@ -38,8 +39,9 @@ def count_instructions(build: Path) -> None:
 
 def time_parts(build: Path) -> float:
     report = subprocess.check_output([build / "rdmashim", "run", "--", build / "benchmarks",
-                                      "--benchmark_filter=FullTrip", "--benchmark_format=json"])
-    broker: float = CALLS * json.loads(report)["benchmarks"][0]["real_time"] / 1e6
+                                      "--benchmark_filter=Trip", "--benchmark_format=json"])
+    broker: float = sum(TRIPS[row["name"].split("/")[0]] * row["real_time"] / 1e6
+                        for row in json.loads(report)["benchmarks"])
     helper = median_of(build / "gpu_helper_calls")
     print(f"trips to the broker {broker:5.1f} ms\ntrips to the helper {helper:5.1f} ms\n"
           f"together            {broker + helper:5.1f} ms")

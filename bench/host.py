@@ -41,7 +41,7 @@ def row(name: str, ours: list[float], base: list[float]) -> None:
 
 
 def compare_micro() -> None:
-    rounds = [(micro("Call|Trip|Spawn", CONFINED),
+    rounds = [(micro("Call|FullTrip|Spawn", CONFINED),
                micro("Call|Bare|Spawn|Start|Decode|Peer|View", []),
                micro("Call", [*CONFINED, "env", "-u", "LD_PRELOAD"])) for _ in range(ROUNDS)]
 

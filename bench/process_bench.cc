@@ -14,7 +14,9 @@
 
 #include "base/files.h"
 #include "broker/core/listener.h"
+#include "libshim/gpu_strict.h"
 #include "libshim/verbs_client.h"
+#include "nvidia/escapes.h"
 #include "sandbox/enter.h"
 #include "verbs/builder.h"
 
@@ -118,6 +120,27 @@ void FullTrip(benchmark::State& state) {
   });
 }
 BENCHMARK(FullTrip)->UseManualTime();
+
+// A control under gpu.strict, until the broker has borrowed the file and found that it is no GPU.
+void GpuCopyTrip(benchmark::State& state) {
+  if (!sandbox::IsConfined()) return state.SkipWithError("run this under `rdmashim run`");
+  InChild(state, [] {
+    shim::Process* process = nullptr;
+    if (shim::Process::Attach(process) != 0) _exit(1);
+    return [process, null = open("/dev/null", O_WRONLY)] {
+      std::array<std::byte, 1024> parameters{};
+      nvidia::Control control{};
+      control.params = reinterpret_cast<uintptr_t>(parameters.data());
+      control.paramsSize = parameters.size();
+      struct stat status {};
+      fstat(null, &status);  // as the wrapper does
+      shim::Slot slot(*process);
+      const nvidia::Escape& escape = *nvidia::FindEscape(nvidia::kControlRequest);
+      if (shim::StrictGpuIoctl(*process, slot, null, escape, &control) != -ENOTTY) _exit(1);
+    };
+  });
+}
+BENCHMARK(GpuCopyTrip)->UseManualTime();
 
 void SpawnTrue(benchmark::State& state, char* const* environment) {
   const std::array<const char*, 2> words = {"/bin/true", nullptr};
