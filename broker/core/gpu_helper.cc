@@ -49,10 +49,12 @@ void* InHelper(size_t offset) {
 // In assembly, so that it has no stack, no return address and no variable. It does this:
 //
 //   while (true) {
-//     for (uint8_t left = polls; left > 0 && recv(0, &word, 4, MSG_PEEK | MSG_DONTWAIT) < 0;)
-//     --left; if (recv(0, &word, 4, MSG_PEEK) != 4 || recvmsg(0, &header, 0) != 4) _exit(0); word =
-//     ioctl(1, word, copy); close_range(1, ~0);  // a file that stayed open would keep GPU memory
-//     allocated write(0, &word, 4);
+//     left = polls;
+//     while (--left >= 0 && recv(0, &word, 4, MSG_PEEK | MSG_DONTWAIT) < 0) continue;
+//     if (recv(0, &word, 4, MSG_PEEK) != 4 || recvmsg(0, &header, 0) != 4) _exit(0);
+//     word = ioctl(1, word, copy);
+//     close_range(1, ~0);  // a file that stayed open would keep GPU memory allocated
+//     write(0, &word, 4);
 //   }
 [[noreturn]] void ServeCalls() {
   asm volatile(
