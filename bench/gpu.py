@@ -6,17 +6,17 @@ instructions there, and its two parts are timed on this machine. It exits 1 if t
 target.
 """
 
-import json
-import os
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-from perftest import GUEST_CPUS, ROOT
+from host import BUILD, CONFINED, micro
+from perftest import rerun_by_count
 
-# How many of the calls make each kind of trip to the broker, under gpu.strict.
-TRIPS = {"GpuCopyTrip": 420, "FullTrip": 7}
+# How many of the calls make each kind of trip to the broker, under gpu.strict. Ten run in the
+# caller, and the shim asks two controls of its own about each of the five that are sealed.
+TRIPS = {"GpuCopyTrip": 427, "FullTrip": 10}
 MOST_ADDED_MILLISECONDS = 10
 NANOSECONDS_PER_INSTRUCTION = 4
 
@@ -38,25 +38,16 @@ def count_instructions(build: Path) -> None:
 
 
 def time_parts(build: Path) -> float:
-    report = subprocess.check_output([build / "rdmashim", "run", "--", build / "benchmarks",
-                                      "--benchmark_filter=Trip", "--benchmark_format=json"])
-    broker: float = sum(TRIPS[row["name"].split("/")[0]] * row["real_time"] / 1e6
-                        for row in json.loads(report)["benchmarks"])
+    seconds = micro("Trip", CONFINED)
+    broker = 1e3 * sum(count * seconds[name] for name, count in TRIPS.items())
     helper = median_of(build / "gpu_helper_calls")
     print(f"trips to the broker {broker:5.1f} ms\ntrips to the helper {helper:5.1f} ms\n"
           f"together            {broker + helper:5.1f} ms")
     return broker + helper
 
 
-def main(build: Path) -> int:
-    subprocess.run([sys.executable, ROOT / "tests/vm/guest.py", "run", "/usr/bin/python3", "-B",
-                    __file__, build, "--in-guest"],
-                   env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPUS["count"]}, check=True)
-    return int(time_parts(build) > MOST_ADDED_MILLISECONDS)
-
-
 if __name__ == "__main__":
-    if sys.argv[2:] == ["--in-guest"]:
-        count_instructions(Path(sys.argv[1]))
+    if sys.argv[2:] == ["--here"]:
+        count_instructions(BUILD)
     else:
-        sys.exit(main(Path(sys.argv[1]).resolve()))
+        sys.exit(rerun_by_count(__file__, BUILD) or time_parts(BUILD) > MOST_ADDED_MILLISECONDS)

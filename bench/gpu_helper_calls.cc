@@ -1,4 +1,4 @@
-// Starts gpu.strict's helper, has it make a small CUDA program's 420 calls on /dev/null, and prints
+// Starts gpu.strict's helper, has it make a small CUDA program's 427 calls on /dev/null, and prints
 // the milliseconds that this took. It needs no driver.
 #include <fcntl.h>
 
@@ -15,7 +15,7 @@ int main(int /*argc*/, char** argv) {
   const int null = open("/dev/null", O_RDWR);
   std::array<std::byte, 2048> copy{};
   const auto start = std::chrono::steady_clock::now();
-  for (int i = 0; i < 420; ++i) {
+  for (int i = 0; i < 427; ++i) {
     if (helpers.Ioctl(null, rdmashim::nvidia::kControlRequest, copy, -1) != -ENOTTY) return 1;
   }
   std::cout

@@ -139,6 +139,13 @@ def run_here(args: argparse.Namespace) -> report.Results:
             "flags": args.flags, "cases": rows}
 
 
+def rerun_by_count(script: str, build: Path) -> int:
+    """Runs `script BUILD --here` in a guest that counts instructions, and returns its status."""
+    return subprocess.call([sys.executable, ROOT / "tests/vm/guest.py", "run", "/usr/bin/python3",
+                            "-B", script, build, "--here"],
+                           env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPUS["count"]})
+
+
 def run_in_guest(clock: str, args: argparse.Namespace) -> report.Results:
     command = ["python3", str(ROOT / "tests/vm/guest.py"), "run", "/usr/bin/python3", "-B",
                __file__, "--print-json", "--device=rxe0", "--address=192.0.2.1",

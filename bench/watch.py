@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-from perftest import GUEST_CPUS, ROOT
+from perftest import rerun_by_count
 
 QPS = 10_000
 TOP_SECONDS = 120
@@ -76,6 +76,4 @@ def measure(build: Path) -> int:
 if __name__ == "__main__":
     if sys.argv[2:] == ["--here"]:
         sys.exit(measure(Path(sys.argv[1])))
-    os.environ["RDMASHIM_VM_CPU"] = GUEST_CPUS["count"]
-    sys.exit(subprocess.call([sys.executable, ROOT / "tests/vm/guest.py", "run", "/usr/bin/python3",
-                              "-B", __file__, Path(sys.argv[1]).resolve(), "--here"]))
+    sys.exit(rerun_by_count(__file__, Path(sys.argv[1]).resolve()))
