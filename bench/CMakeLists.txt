@@ -10,6 +10,10 @@ target_link_libraries(scale PRIVATE rdmashim_broker PkgConfig::ibverbs)
 add_executable(connected connected.cc)
 target_link_libraries(connected PRIVATE PkgConfig::ibverbs)
 
+add_executable(setup setup.cc)
+pkg_check_modules(rdmacm REQUIRED IMPORTED_TARGET librdmacm)
+target_link_libraries(setup PRIVATE PkgConfig::ibverbs PkgConfig::rdmacm)
+
 add_executable(gpu_calls gpu_calls.cc)
 
 add_executable(gpu_helper_calls gpu_helper_calls.cc)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
+import functools
 import itertools
 import json
 import os
@@ -21,10 +22,9 @@ from typing import NamedTuple
 
 import perftest_report as report
 from perftest_output import OutputError, parse
-from ratios import ratio
+from results import BenchError, Results, load_baseline, paired_rounds, publish
 
 ROOT = Path(__file__).resolve().parent.parent
-SIDES = ("native", "confined", "control")  # the last is native again, to show the noise
 CLOCKS = {"wall": "wall clock", "count": "counted instructions"}
 GUEST_CPUS = {"wall": "-accel tcg,thread=multi -smp 2",
               "count": "-accel tcg -smp 1 -icount shift=2,sleep=off"}
@@ -32,10 +32,6 @@ PATIENCE_SECONDS = 300
 # After its transfer perftest times the CPU's clock, and gives up if it is preempted meanwhile.
 LOST_CLOCK = "Correlation coefficient r^2"
 PORTS = itertools.cycle(range(18600 + os.getpid() % 20 * 500, 19100 + os.getpid() % 20 * 500))
-
-
-class BenchError(Exception):
-    pass
 
 
 class Case(NamedTuple):
@@ -113,7 +109,7 @@ def measure(case: Case, side: str, args: argparse.Namespace, tries: int = 3) -> 
     return value
 
 
-def run_here(args: argparse.Namespace) -> report.Results:
+def run_here(args: argparse.Namespace) -> Results:
     cases = [case for case in all_cases()
              if any(fnmatch.fnmatchcase(case.name, pattern) for pattern in args.cases or ["*"])]
     if not args.peer and len(os.sched_getaffinity(0)) == 1:
@@ -122,18 +118,10 @@ def run_here(args: argparse.Namespace) -> report.Results:
                  (case.verb == "write" and case.metric != "latency")]
     if not cases:
         raise BenchError("no case matches; their names are like 'write bandwidth 64 KiB'")
-    rows = []
-    for number, case in enumerate(cases, 1):
-        print(f"[{number}/{len(cases)}] {case.name} ", end="", file=sys.stderr, flush=True)
-        values: dict[str, list[float]] = {side: [] for side in SIDES}
-        for turn in range(args.rounds):
-            for side in SIDES[turn % 3:] + SIDES[:turn % 3]:
-                values[side].append(measure(case, side, args))
-            print(".", end="", file=sys.stderr, flush=True)
-        confined = ratio(values["confined"], values["native"])
-        print(f" {confined}", file=sys.stderr)
-        rows.append({"name": case.name, **case._asdict(), **values, "ratio": confined,
-                     "noise": ratio(values["control"], values["native"])})
+    rows = [{"name": case.name, **case._asdict(),
+             **paired_rounds(f"[{number}/{len(cases)}] {case.name}", args.rounds,
+                             functools.partial(measure, case, args=args))}
+            for number, case in enumerate(cases, 1)]
     return {"version": report.VERSION, "clock": CLOCKS[args.clock], "rounds": args.rounds,
             "machine": f"{args.device} on Linux {platform.release()}, cores: {os.cpu_count()}",
             "flags": args.flags, "cases": rows}
@@ -146,7 +134,7 @@ def rerun_by_count(script: str, build: Path) -> int:
                            env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPUS["count"]})
 
 
-def run_in_guest(clock: str, args: argparse.Namespace) -> report.Results:
+def run_in_guest(clock: str, args: argparse.Namespace) -> Results:
     command = ["python3", str(ROOT / "tests/vm/guest.py"), "run", "/usr/bin/python3", "-B",
                __file__, "--print-json", "--device=rxe0", "--address=192.0.2.1",
                f"--clock={clock}", f"--rounds={args.rounds}",
@@ -156,7 +144,7 @@ def run_in_guest(clock: str, args: argparse.Namespace) -> report.Results:
                           env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPUS[clock]})
     if done.returncode != 0:
         raise BenchError("the run in the guest failed")
-    results: report.Results = json.loads(done.stdout)
+    results: Results = json.loads(done.stdout)
     results["machine"] = f"Soft-RoCE in an emulated guest: {results['machine']}"
     return results
 
@@ -192,7 +180,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    baseline = report.load_baseline(args.baseline) if args.baseline else None
+    baseline = load_baseline(args.baseline, report.VERSION, report.table) if args.baseline else None
     if args.print_json:
         print(json.dumps(run_here(args)))
         return 0
@@ -200,26 +188,17 @@ def main() -> int:
     clocks = [clock for clock in CLOCKS if guest in (clock, "both")]
     if baseline and guest == "both":
         clocks = [clock for clock in clocks if CLOCKS[clock] == baseline["clock"]]
-    slower = []
+    slower = False
     for clock in clocks or ["wall"]:
         results = run_in_guest(clock, args) if guest else run_here(args)
-        print(f"\n{report.table(results)}")
-        args.out.mkdir(parents=True, exist_ok=True)
-        # A gate that overwrote its own baseline would pass the second time.
-        stem = args.out / (f"{clock}-gated" if baseline else clock)
-        for suffix, text in ((".json", json.dumps(results, indent=1)),
-                             (".md", report.table(results)), (".svg", report.plot(results))):
-            stem.with_suffix(suffix).write_text(text, encoding="utf-8")
-        print(f"Wrote {stem}.json, .md and .svg")
-        slower += report.regressions(results, baseline) if baseline else []
-    for line in slower:
-        print(f"Slower than the baseline: {line}")
-    return 1 if slower else 0
+        slower |= publish(results, report.table(results), report.plot(results), args.out / clock,
+                          baseline)
+    return int(slower)
 
 
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except (BenchError, report.BaselineError, OSError, subprocess.TimeoutExpired) as failure:
+    except (BenchError, OSError, subprocess.TimeoutExpired) as failure:
         print(f"\nbench: {failure}", file=sys.stderr)
         sys.exit(2)

@@ -1,25 +1,16 @@
-"""Turns perftest results into a table, a plot, and a verdict against a baseline."""
+"""Turns perftest results into a table and a plot."""
 
 from __future__ import annotations
 
-import json
 import math
 import statistics
-from pathlib import Path
-from typing import Any, Dict
 
 from ratios import Ratio
+from results import Results
 
 VERSION = 1
-Results = Dict[str, Any]
 UNITS = {"bandwidth": (2.0**-20, "MiB/s"), "rate": (1.0, "/s"), "latency": (1e6, "µs")}
 COLOURS = {"write": "#1f77b4", "read": "#d62728", "send": "#2ca02c"}
-# Counted runs can agree so well that their own noise would flag a rebuild.
-LEAST_NOISE = 0.03
-
-
-class BaselineError(Exception):
-    pass
 
 
 def size_text(size: int) -> str:
@@ -69,38 +60,3 @@ def plot(results: Results) -> str:
         parts.append(f'<polyline points="{points}" {pen}/><path d="M565 {40 + 20 * row}h25" {pen}/>'
                      f'<text x="596" y="{44 + 20 * row}">{verb}, {side}</text>')
     return "\n".join(parts) + "\n</svg>\n"
-
-
-def load_baseline(path: Path) -> Results:
-    try:
-        baseline: Results = json.loads(path.read_text(encoding="utf-8-sig"))
-        if baseline["version"] != VERSION:
-            raise BaselineError(f"{path} is of version {baseline['version']}; use a newer rdmashim")
-        table(baseline)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BaselineError(f"cannot read the baseline {path} ({error!r}); name a .json file that "
-                            "`./dev bench` wrote") from error
-    return baseline
-
-
-def cost(case: dict[str, Any], key: str) -> Ratio:
-    """A ratio, turned so that more is slower."""
-    one = Ratio(*case[key])
-    return one if case["metric"] == "latency" else Ratio(1 / one.value, 1 / one.high, 1 / one.low)
-
-
-def regressions(results: Results, baseline: Results) -> list[str]:
-    """Ratios are compared, not speeds, so a baseline outlives a change of clock rate."""
-    if baseline["clock"] != results["clock"]:
-        raise BaselineError(f"the baseline is by {baseline['clock']} and this run by "
-                            f"{results['clock']}; measure both the same way")
-    before = {case["name"]: case for case in baseline["cases"]}
-    pairs = [(case, before[case["name"]]) for case in results["cases"] if case["name"] in before]
-    if not pairs:
-        raise BaselineError("the baseline has none of these cases; run it with the same --cases")
-    found = []
-    for now, then in pairs:
-        noise = max(LEAST_NOISE, *(abs(math.log(one["noise"][0])) for one in (now, then)))
-        if cost(now, "ratio").low > cost(then, "ratio").high * math.exp(noise):
-            found.append(f"{now['name']}: {Ratio(*now['ratio'])}, from {Ratio(*then['ratio'])}")
-    return found

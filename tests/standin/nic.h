@@ -27,6 +27,7 @@ struct nic_memory {
 struct nic_context {
 	struct ib_ucontext ib;
 	struct page *doorbell;
+	struct hlist_node link; // in the NIC's list, once it has made a QP
 	bool devx;
 };
 
@@ -64,10 +65,14 @@ struct nic {
 	struct ib_device ib;
 	struct mutex lock; // of everything
 	struct xarray mrs, qps;
+	struct hlist_head contexts;
 	struct task_struct *engine;
 };
 
 int nic_engine(void *nic);
+
+// Sleeps for command_delay_us, where mlx5 would wait for its firmware. The lock must not be held.
+void nic_await_firmware(void);
 
 // Later kernels' MLX5_IB_ATTR_CREATE_CQ_DBR_BUF_UMEM, which this only counts.
 #define NIC_ATTR_CQ_BUFFER (UVERBS_ID_DRIVER_NS + 3)

@@ -138,6 +138,7 @@ static int receive(struct uverbs_attr_bundle *attrs, u16 inbox, struct boxes *bo
 	boxes->out = uverbs_zalloc(attrs, BOX_BYTES + uverbs_attr_get_len(attrs, inbox + 1));
 	if (IS_ERR(context) || IS_ERR(boxes->out))
 		return -EINVAL;
+	nic_await_firmware();
 	if (boxes->opcode == MLX5_CMD_OP_QUERY_HCA_CAP)
 		return 0;
 	commands++;
@@ -268,6 +269,7 @@ static int UVERBS_HANDLER(MLX5_IB_METHOD_DEVX_OBJ_QUERY)(struct uverbs_attr_bund
 static int free_object(struct ib_uobject *handle, enum rdma_remove_reason why,
 		       struct uverbs_attr_bundle *attrs)
 {
+	nic_await_firmware();
 	set_state(((struct object *)handle->object)->qpc, MLX5_QPC_STATE_RST);
 	kfree(handle->object);
 	return 0;
@@ -296,6 +298,7 @@ static int UVERBS_HANDLER(MLX5_IB_METHOD_DEVX_UMEM_REG)(struct uverbs_attr_bundl
 	}
 	if (IS_ERR(umem))
 		return PTR_ERR(umem);
+	nic_await_firmware();
 	handle->object = umem;
 	uverbs_finalize_uobj_create(attrs, ATTR(0));
 	return uverbs_copy_to(attrs, ATTR(4), &handle->id, sizeof(u32));
@@ -304,6 +307,7 @@ static int UVERBS_HANDLER(MLX5_IB_METHOD_DEVX_UMEM_REG)(struct uverbs_attr_bundl
 static int free_umem(struct ib_uobject *handle, enum rdma_remove_reason why,
 		     struct uverbs_attr_bundle *attrs)
 {
+	nic_await_firmware();
 	ib_umem_release(handle->object);
 	return 0;
 }

@@ -121,31 +121,42 @@ static bool serve(struct nic *nic, struct nic_qp *qp)
 	return worked;
 }
 
-// A context's QPs share one doorbell.
-static void hear_doorbell(struct nic *nic, struct nic_context *context)
+// A context's QPs share one doorbell. Returns whether any has been rung.
+static bool hear_doorbells(struct nic *nic)
 {
+	struct nic_context *context;
 	struct nic_qp *qp;
 	unsigned long number;
+	bool heard = false;
 
-	if (!xchg((u64 *)(page_address(context->doorbell) + DOORBELL_OFFSET), 0))
-		return;
-	xa_for_each (&nic->qps, number, qp)
-		qp->rung |= qp->context == context;
+	hlist_for_each_entry (context, &nic->contexts, link) {
+		if (!xchg((u64 *)(page_address(context->doorbell) + DOORBELL_OFFSET), 0))
+			continue;
+		heard = true;
+		xa_for_each (&nic->qps, number, qp)
+			qp->rung |= qp->context == context;
+	}
+	return heard;
 }
 
+// Hardware takes none of the host's time, so this looks at no QP unless one has been rung.
 int nic_engine(void *argument)
 {
 	struct nic *nic = argument;
 	struct nic_qp *qp;
 	unsigned long number;
+	bool unfinished = false;
 
 	while (!kthread_should_stop()) {
 		bool worked = false;
 
 		mutex_lock(&nic->lock);
-		xa_for_each (&nic->qps, number, qp) {
-			hear_doorbell(nic, qp->context);
-			worked |= serve(nic, qp);
+		if (hear_doorbells(nic) || unfinished) {
+			unfinished = false;
+			xa_for_each (&nic->qps, number, qp) {
+				worked |= serve(nic, qp);
+				unfinished |= qp->rung;
+			}
 		}
 		mutex_unlock(&nic->lock);
 		if (worked)

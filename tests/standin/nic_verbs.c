@@ -1,6 +1,7 @@
 // The stand-in NIC's driver. It binds to QEMU's "edu" function, only to have a place on PCI.
 #include "nic.h"
 
+#include <linux/delay.h>
 #include <linux/kthread.h>
 #include <linux/module.h>
 #include <linux/pci.h>
@@ -24,6 +25,17 @@ MODULE_PARM_DESC(rereg_length, "what the last rereg_mr was given");
 static uint buffers;
 module_param(buffers, uint, 0444);
 MODULE_PARM_DESC(buffers, "how many CQs were given a buffer's descriptor");
+static uint command_delay_us;
+module_param(command_delay_us, uint, 0644);
+MODULE_PARM_DESC(command_delay_us, "how long each command sleeps that would go to firmware");
+
+void nic_await_firmware(void)
+{
+	uint delay = READ_ONCE(command_delay_us);
+
+	if (delay)
+		usleep_range(delay, delay);
+}
 
 // Takes `umem`, which may be an error. The guest has no IOMMU, so bus addresses are physical.
 static int map_memory(struct nic_memory *memory, struct ib_umem *umem)
@@ -86,6 +98,7 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 
 static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *attr)
 {
+	nic_await_firmware();
 	*attr = (struct ib_port_attr){
 		.state = IB_PORT_ACTIVE,
 		.phys_state = IB_PORT_PHYS_STATE_LINK_UP,
@@ -122,6 +135,7 @@ static int query_gid(struct ib_device *device, u32 port, int index, union ib_gid
 
 static int query_pkey(struct ib_device *device, u32 port, u16 index, u16 *pkey)
 {
+	nic_await_firmware();
 	*pkey = 0xffff;
 	return 0;
 }
@@ -147,6 +161,7 @@ static int alloc_ucontext(struct ib_ucontext *ib, struct ib_udata *udata)
 
 	if (read_payload(&request, udata) || write_payload(udata, &response))
 		return -EFAULT;
+	nic_await_firmware();
 	context->devx = request.flags & MLX5_IB_ALLOC_UCTX_DEVX;
 	context->doorbell = alloc_page(GFP_KERNEL | __GFP_ZERO);
 	return context->doorbell ? 0 : -ENOMEM;
@@ -154,7 +169,12 @@ static int alloc_ucontext(struct ib_ucontext *ib, struct ib_udata *udata)
 
 static void dealloc_ucontext(struct ib_ucontext *ib)
 {
-	put_page(container_of(ib, struct nic_context, ib)->doorbell);
+	struct nic_context *context = container_of(ib, struct nic_context, ib);
+
+	scoped_guard(mutex, &to_nic(ib->device)->lock)
+		hlist_del_init(&context->link);
+	nic_await_firmware();
+	put_page(context->doorbell);
 }
 
 static int map_doorbell(struct ib_ucontext *ib, struct vm_area_struct *area)
@@ -166,6 +186,7 @@ static int map_doorbell(struct ib_ucontext *ib, struct vm_area_struct *area)
 
 static int alloc_pd(struct ib_pd *pd, struct ib_udata *udata)
 {
+	nic_await_firmware();
 	return 0;
 }
 
@@ -179,6 +200,7 @@ static struct ib_mr *make_mr(struct ib_pd *pd, struct ib_umem *umem, u64 iova, u
 
 	if (error)
 		return ERR_PTR(error);
+	nic_await_firmware();
 	guard(mutex)(&to_nic(pd->device)->lock);
 	mr = kzalloc(sizeof(*mr), GFP_KERNEL);
 	if (!mr ||
@@ -216,6 +238,7 @@ static struct ib_mr *rereg_user_mr(struct ib_mr *ib, int flags, u64 start, u64 l
 {
 	if (flags != IB_MR_REREG_ACCESS)
 		return ERR_PTR(-EOPNOTSUPP);
+	nic_await_firmware();
 	rereg_length = length;
 	container_of(ib, struct nic_mr, ib)->access = access;
 	return NULL;
@@ -227,6 +250,7 @@ static int dereg_mr(struct ib_mr *ib, struct ib_udata *udata)
 
 	scoped_guard(mutex, &to_nic(ib->device)->lock)
 		xa_erase(&to_nic(ib->device)->mrs, ib->lkey >> 8);
+	nic_await_firmware();
 	unpin(&mr->memory);
 	kfree(mr);
 	return 0;
@@ -236,6 +260,7 @@ static int destroy_cq(struct ib_cq *ib, struct ib_udata *udata)
 {
 	struct nic_cq *cq = container_of(ib, struct nic_cq, ib);
 
+	nic_await_firmware();
 	unpin(&cq->queue);
 	unpin(&cq->record);
 	return 0;
@@ -250,6 +275,7 @@ static int create_cq(struct ib_cq *ib, const struct ib_cq_init_attr *attr,
 
 	if (read_payload(&request, &attrs->driver_udata) || request.cqe_size != 64)
 		return -EINVAL;
+	nic_await_firmware();
 	buffers += uverbs_attr_is_valid(attrs, NIC_ATTR_CQ_BUFFER);
 	ib->cqe = roundup_pow_of_two(attr->cqe + 1) - 1;
 	error = pin(ib->device, &cq->queue, request.buf_addr, (ib->cqe + 1) * 64UL)
@@ -263,6 +289,7 @@ static int destroy_qp(struct ib_qp *ib, struct ib_udata *udata)
 {
 	scoped_guard(mutex, &to_nic(ib->device)->lock)
 		xa_erase(&to_nic(ib->device)->qps, ib->qp_num);
+	nic_await_firmware();
 	unpin(&to_qp(ib)->queues);
 	unpin(&to_qp(ib)->record);
 	return 0;
@@ -282,6 +309,7 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_u
 	    request.sq_wqe_count - 1 >= 8 * MOST_ENTRIES || request.rq_wqe_count > MOST_ENTRIES ||
 	    request.rq_wqe_shift > 9)
 		return -EINVAL;
+	nic_await_firmware();
 	qp->context = rdma_udata_to_drv_context(udata, struct nic_context, ib);
 	qp->sq_blocks = request.sq_wqe_count;
 	qp->rq_entries = request.rq_wqe_count;
@@ -290,8 +318,11 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_u
 	error = pin(ib->device, &qp->queues, request.buf_addr,
 		    (qp->rq_entries << qp->rq_shift) + qp->sq_blocks * 64)
 			?: pin(ib->device, &qp->record, request.db_addr, 8);
-	scoped_guard(mutex, &nic->lock) error =
-		error ?: xa_alloc(&nic->qps, &ib->qp_num, qp, XA_LIMIT(16, 65551), GFP_KERNEL);
+	mutex_lock(&nic->lock);
+	if (hlist_unhashed(&qp->context->link))
+		hlist_add_head(&qp->context->link, &nic->contexts);
+	error = error ?: xa_alloc(&nic->qps, &ib->qp_num, qp, XA_LIMIT(16, 65551), GFP_KERNEL);
+	mutex_unlock(&nic->lock);
 	if (error)
 		destroy_qp(ib, NULL);
 	return error;
@@ -299,6 +330,7 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_u
 
 static int modify_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask, struct ib_udata *udata)
 {
+	nic_await_firmware();
 	guard(mutex)(&to_nic(ib->device)->lock);
 	if (mask & IB_QP_DEST_QPN)
 		to_qp(ib)->peer = attr->dest_qp_num;
@@ -310,6 +342,7 @@ static int modify_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask, struct
 static int query_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask,
 		    struct ib_qp_init_attr *init)
 {
+	nic_await_firmware();
 	attr->qp_state = attr->cur_qp_state = to_qp(ib)->state;
 	attr->dest_qp_num = to_qp(ib)->peer;
 	return 0;
@@ -329,7 +362,7 @@ static const struct ib_device_ops operations = {
 	.dealloc_ucontext = dealloc_ucontext,
 	.mmap = map_doorbell,
 	.alloc_pd = alloc_pd,
-	.dealloc_pd = alloc_pd, // neither has anything to do
+	.dealloc_pd = alloc_pd, // neither has anything else to do
 	.reg_user_mr = reg_user_mr,
 	.reg_user_mr_dmabuf = reg_user_mr_dmabuf,
 	.rereg_user_mr = rereg_user_mr,

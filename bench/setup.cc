@@ -1,0 +1,246 @@
+// What a job's ranks do as they start. It prints the seconds that this took.
+//
+//   setup modify DEVICE RANKS COMMANDS     each rank repeats modify_qp
+//   setup all-to-all DEVICE RANKS QPS      each connects QPs to the others, and takes them down
+//   setup register DEVICE THREADS REGIONS  each thread registers 1 MiB and releases it
+//   setup cm ADDRESS 2 CONNECTIONS         one rank connects to the other through rdma_cm
+#include <arpa/inet.h>
+#include <pthread.h>
+#include <rdma/rdma_cma.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <iostream>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr size_t kMostRanks = 128;
+constexpr size_t kMostCount = 16'384;
+
+// What the ranks share.
+struct Job {
+  // Waits for all the others. The last to come leaves its time.
+  void Meet(Clock::time_point& when) {
+    when = Clock::now();
+    Meet();
+  }
+  void Meet() { pthread_barrier_wait(&barrier); }
+
+  const char* where;
+  size_t ranks;
+  size_t count;
+  pthread_barrier_t barrier;
+  Clock::time_point began, ended;
+  uint16_t port;
+  std::array<std::array<uint32_t, kMostCount>, kMostRanks> qp_numbers;
+};
+
+void Check(bool worked, const char* what) {
+  if (worked) return;
+  perror(what);
+  _exit(1);
+}
+
+template <typename T>
+T* Made(T* object, const char* what) {
+  Check(object != nullptr, what);
+  return object;
+}
+
+ibv_context* Open(std::string_view name) {
+  ibv_device** device = Made(ibv_get_device_list(nullptr), "ibv_get_device_list");
+  while (*device != nullptr && ibv_get_device_name(*device) != name) ++device;
+  errno = ENODEV;
+  return Made(ibv_open_device(Made(*device, "the device")), "ibv_open_device");
+}
+
+struct Queues {
+  explicit Queues(ibv_context* context)
+      : pd(Made(ibv_alloc_pd(context), "ibv_alloc_pd")),
+        cq(Made(ibv_create_cq(context, 1, nullptr, nullptr, 0), "ibv_create_cq")) {
+    init.send_cq = init.recv_cq = cq;
+    init.cap = {1, 1, 1, 1, 0};
+    init.qp_type = IBV_QPT_RC;
+  }
+
+  ibv_qp* NewQp() { return Made(ibv_create_qp(pd, &init), "ibv_create_qp"); }
+
+  ibv_pd* pd;
+  ibv_cq* cq;
+  ibv_qp_init_attr init{};
+};
+
+void Move(ibv_qp* qp, ibv_qp_state state, int mask, ibv_qp_attr attr = {}) {
+  attr.qp_state = state;
+  attr.port_num = 1;
+  Check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | mask) == 0, "ibv_modify_qp");
+}
+
+void MoveToInit(ibv_qp* qp) {
+  Move(qp, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+}
+
+// To the port itself. On RoCE that is by the second GID, which is the first of version 2.
+ibv_ah_attr OwnPath(ibv_context* context) {
+  ibv_port_attr port{};
+  Check(ibv_query_port(context, 1, &port) == 0, "ibv_query_port");
+  ibv_ah_attr path{};
+  path.port_num = 1;
+  path.dlid = port.lid;
+  if (port.link_layer != IBV_LINK_LAYER_ETHERNET) return path;
+  path.is_global = path.grh.hop_limit = path.grh.sgid_index = 1;
+  Check(ibv_query_gid(context, 1, 1, &path.grh.dgid) == 0, "ibv_query_gid");
+  return path;
+}
+
+void Modify(Job& job, size_t /*rank*/) {
+  ibv_qp* qp = Queues(Open(job.where)).NewQp();
+  job.Meet(job.began);
+  for (size_t i = 0; i < job.count; ++i) MoveToInit(qp);
+  job.Meet(job.ended);
+}
+
+void AllToAll(Job& job, size_t rank) {
+  job.Meet(job.began);
+  ibv_context* context = Open(job.where);
+  Queues queues(context);
+  std::vector<ibv_qp*> qps(job.count);
+  for (size_t i = 0; i < job.count; ++i) {
+    qps[i] = queues.NewQp();
+    MoveToInit(qps[i]);
+    job.qp_numbers[rank][i] = qps[i]->qp_num;
+  }
+  ibv_qp_attr attr{};
+  attr.path_mtu = IBV_MTU_1024;
+  attr.ah_attr = OwnPath(context);
+  job.Meet();
+  for (size_t i = 0; i < job.count; ++i) {
+    // That rank finds this one by the same sum.
+    attr.dest_qp_num = job.qp_numbers[(i + job.ranks - rank) % job.ranks][i];
+    Move(qps[i], IBV_QPS_RTR,
+         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+             IBV_QP_MIN_RNR_TIMER,
+         attr);
+    Move(qps[i], IBV_QPS_RTS,
+         IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+             IBV_QP_MAX_QP_RD_ATOMIC);
+  }
+  job.Meet();
+  for (ibv_qp* qp : qps) Check(ibv_destroy_qp(qp) == 0, "ibv_destroy_qp");
+  Check(ibv_destroy_cq(queues.cq) == 0 && ibv_dealloc_pd(queues.pd) == 0 &&
+            ibv_close_device(context) == 0,
+        "closing the device");
+  job.Meet(job.ended);
+}
+
+// The first rank has a thread for each.
+void Register(Job& job, size_t rank) {
+  if (rank != 0) return;
+  ibv_pd* pd = Queues(Open(job.where)).pd;
+  const auto work = [&] {
+    std::vector<char> buffer(1 << 20, 1);
+    job.Meet(job.began);
+    for (size_t i = 0; i < job.count; ++i) {
+      ibv_mr* region = ibv_reg_mr(pd, buffer.data(), buffer.size(), IBV_ACCESS_LOCAL_WRITE);
+      Check(ibv_dereg_mr(Made(region, "ibv_reg_mr")) == 0, "ibv_dereg_mr");
+    }
+    job.Meet(job.ended);
+  };
+  std::vector<std::jthread> threads;
+  while (threads.size() < job.ranks) threads.emplace_back(work);
+}
+
+// Returns the event's id.
+rdma_cm_id* Await(rdma_event_channel* channel, rdma_cm_event_type type) {
+  rdma_cm_event* event = nullptr;
+  Check(rdma_get_cm_event(channel, &event) == 0, "rdma_get_cm_event");
+  errno = EPROTO;
+  Check(event->event == type, rdma_event_str(event->event));
+  rdma_cm_id* id = event->id;
+  rdma_ack_cm_event(event);
+  return id;
+}
+
+void ConnectByCm(Job& job, size_t rank) {
+  constexpr int kMilliseconds = 5000;
+  sockaddr_in server{};
+  server.sin_family = AF_INET;
+  Check(job.ranks == 2 && inet_pton(AF_INET, job.where, &server.sin_addr) == 1, "the arguments");
+  auto* const address = reinterpret_cast<sockaddr*>(&server);
+  rdma_event_channel* channel = Made(rdma_create_event_channel(), "rdma_create_event_channel");
+  rdma_cm_id* id = nullptr;
+  Check(rdma_create_id(channel, &id, nullptr, RDMA_PS_TCP) == 0 &&
+            rdma_bind_addr(id, address) == 0 && rdma_listen(id, 1) == 0,
+        "listening");
+  Queues queues(Made(id->verbs, "the address's device"));
+  if (rank == 0) job.port = rdma_get_src_port(id);
+  job.Meet(job.began);
+  server.sin_port = job.port;
+  for (size_t i = 0; i < job.count; ++i) {
+    if (rank == 0) {
+      id = Await(channel, RDMA_CM_EVENT_CONNECT_REQUEST);
+    } else {
+      Check(rdma_create_id(channel, &id, nullptr, RDMA_PS_TCP) == 0 &&
+                rdma_resolve_addr(id, nullptr, address, kMilliseconds) == 0,
+            "rdma_resolve_addr");
+      Await(channel, RDMA_CM_EVENT_ADDR_RESOLVED);
+      Check(rdma_resolve_route(id, kMilliseconds) == 0, "rdma_resolve_route");
+      Await(channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
+    }
+    Check(rdma_create_qp(id, queues.pd, &queues.init) == 0, "rdma_create_qp");
+    Check((rank == 0 ? rdma_accept : rdma_connect)(id, nullptr) == 0, "connecting");
+    Await(channel, RDMA_CM_EVENT_ESTABLISHED);
+    job.Meet();  // or the next request could overtake this event
+  }
+  job.Meet(job.ended);
+}
+
+constexpr auto kWorks = std::to_array<std::pair<std::string_view, void (*)(Job&, size_t)>>(
+    {{"modify", Modify}, {"all-to-all", AllToAll}, {"register", Register}, {"cm", ConnectByCm}});
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const auto* work = std::ranges::find(kWorks, argc == 5 ? argv[1] : "",
+                                       [](const auto& one) { return one.first; });
+  const size_t ranks = argc == 5 ? strtoul(argv[3], nullptr, 10) : 0;
+  const size_t count = argc == 5 ? strtoul(argv[4], nullptr, 10) : 0;
+  if (work == kWorks.end() || ranks - 1 >= kMostRanks || count - 1 >= kMostCount) {
+    std::cerr << "usage: setup modify|all-to-all|register DEVICE RANKS COUNT\n"
+                 "       setup cm ADDRESS 2 COUNT\nwith at most 128 ranks and a count of 16384\n";
+    return 2;
+  }
+  void* shared =
+      mmap(nullptr, sizeof(Job), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  Check(shared != MAP_FAILED, "mmap");
+  Job& job = *static_cast<Job*>(shared);
+  job.where = argv[2];
+  job.ranks = ranks;
+  job.count = count;
+  pthread_barrierattr_t between_processes;
+  pthread_barrierattr_init(&between_processes);
+  pthread_barrierattr_setpshared(&between_processes, PTHREAD_PROCESS_SHARED);
+  pthread_barrier_init(&job.barrier, &between_processes, static_cast<unsigned>(ranks));
+
+  for (size_t rank = 0; rank < ranks; ++rank) {
+    const pid_t child = fork();
+    Check(child >= 0, "fork");
+    if (child != 0) continue;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);  // or it would wait for ever for a rank that has failed
+    work->second(job, rank);
+    _exit(0);
+  }
+  for (int status = 0; wait(&status) > 0;) {
+    if (status != 0) return 1;
+  }
+  std::cout << std::chrono::duration<double>(job.ended - job.began).count() << "\n";
+}
