@@ -139,13 +139,14 @@ static bool hear_doorbells(struct nic *nic)
 	return heard;
 }
 
-// Hardware takes none of the host's time, so this looks at no QP unless one has been rung.
+// Hardware takes none of the host's time, so this does little unless a doorbell has been rung.
 int nic_engine(void *argument)
 {
 	struct nic *nic = argument;
 	struct nic_qp *qp;
 	unsigned long number;
 	bool unfinished = false;
+	unsigned long busy_until = jiffies;
 
 	while (!kthread_should_stop()) {
 		bool worked = false;
@@ -153,6 +154,7 @@ int nic_engine(void *argument)
 		mutex_lock(&nic->lock);
 		if (hear_doorbells(nic) || unfinished) {
 			unfinished = false;
+			busy_until = jiffies + HZ / 10;
 			xa_for_each (&nic->qps, number, qp) {
 				worked |= serve(nic, qp);
 				unfinished |= qp->rung;
@@ -162,7 +164,7 @@ int nic_engine(void *argument)
 		if (worked)
 			cond_resched();
 		else
-			fsleep(xa_empty(&nic->qps) ? 10000 : 200);
+			fsleep(time_before(jiffies, busy_until) ? 200 : 10000);
 	}
 	return 0;
 }

@@ -28,13 +28,19 @@ MODULE_PARM_DESC(buffers, "how many CQs were given a buffer's descriptor");
 static uint command_delay_us;
 module_param(command_delay_us, uint, 0644);
 MODULE_PARM_DESC(command_delay_us, "how long each command sleeps that would go to firmware");
+static atomic_t sleepers;
+module_param_named(sleepers, sleepers.counter, int, 0444);
+MODULE_PARM_DESC(sleepers, "how many commands are in that sleep");
 
 void nic_await_firmware(void)
 {
 	uint delay = READ_ONCE(command_delay_us);
 
-	if (delay)
-		usleep_range(delay, delay);
+	if (!delay)
+		return;
+	atomic_inc(&sleepers);
+	usleep_range(delay, delay);
+	atomic_dec(&sleepers);
 }
 
 // Takes `umem`, which may be an error. The guest has no IOMMU, so bus addresses are physical.
