@@ -78,8 +78,12 @@ class Copy {
     const size_t place = used_;
     pieces_[count_++] = {static_cast<std::byte*>(source), place, size};
     // It may read past the program's object, for which a sanitizer's memcpy would stop the program.
+    using Word [[gnu::aligned(1), gnu::may_alias]] = uint64_t;
     const auto* const bytes = static_cast<const volatile std::byte*>(source);
-    for (size_t i = 0; i < size; ++i) mailbox_.request[place + i] = bytes[i];
+    size_t i = 0;
+    for (; i + sizeof(Word) <= size; i += sizeof(Word))
+      Set<uint64_t>(place + i, *reinterpret_cast<const volatile Word*>(&bytes[i]));
+    for (; i < size; ++i) mailbox_.request[place + i] = bytes[i];
     used_ += (size + 7) / 8 * 8;
     if (!too_large_) mailbox_.request_bytes = static_cast<uint32_t>(used_);
     return place;

@@ -1,8 +1,16 @@
 #include "policy/verdict.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace rdmashim::policy {
+namespace {
+
+bool Stops(const Layers& layers, const Need& need, LayerSet refusing) {
+  return refusing != 0 && (layers.AnyEnforces(refusing) || RowOf(need.key).IsFixed());
+}
+
+}  // namespace
 
 // Inlined, it makes GCC 12 warn falsely of the vector's unused room.
 Needs::Needs(Needs&&) noexcept = default;
@@ -18,12 +26,19 @@ void Needs::Add(Violation violation) {
   if (violation_.empty()) violation_ = std::move(violation.reason);
 }
 
-void Needs::Append(Needs more) {
-  list_.insert(list_.end(), more.list_.begin(), more.list_.end());
-  strings_.splice_after(strings_.before_begin(), more.strings_);
-  if (violation_.empty()) violation_ = std::move(more.violation_);
+void Needs::Append(Needs&& more) {
   if (failure_ == 0) failure_ = more.failure_;
   silent_ |= more.silent_;
+  if (more.list_.empty()) return;
+  list_.insert(list_.end(), more.list_.begin(), more.list_.end());
+  strings_.splice_after(strings_.before_begin(), more.strings_);
+  if (violation_.empty()) violation_.swap(more.violation_);
+}
+
+bool Runs(const Layers& layers, const Needs& needs) {
+  return needs.failure() == 0 && std::ranges::none_of(needs.list(), [&](const Need& need) {
+           return Stops(layers, need, layers.Refusing(need));
+         });
 }
 
 Verdict Judge(const Layers& layers, const Needs& needs) {
@@ -31,7 +46,7 @@ Verdict Judge(const Layers& layers, const Needs& needs) {
   for (const Need& need : needs.list()) {
     const LayerSet refusing = layers.Refusing(need);
     if (refusing == 0) continue;
-    if (layers.AnyEnforces(refusing) || RowOf(need.key).IsFixed()) {
+    if (Stops(layers, need, refusing)) {
       return {Outcome::kRefused, need, -need.Error()};
     }
     // Go on, as a later need may be refused.

@@ -31,7 +31,7 @@ class Needs {
   void AddCopy(Need need);
   // As a need under Key::kProtocol.
   void Add(Violation violation);
-  void Append(Needs more);
+  void Append(Needs&& more);
 
   // A library is only looking.
   void MarkProbes() {
@@ -72,5 +72,7 @@ struct Verdict {
 
 // The first need that an enforcing layer or a fixed rule refuses decides.
 Verdict Judge(const Layers& layers, const Needs& needs);
+// Judge(layers, needs).runs(), for less work.
+bool Runs(const Layers& layers, const Needs& needs);
 
 }  // namespace rdmashim::policy

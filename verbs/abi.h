@@ -103,9 +103,12 @@ inline constexpr uint32_t kReregAccess = 1U << 2;
 template <typename T>
 T Load(Bytes bytes, size_t offset = 0) {
   T value{};
-  if (offset < bytes.size()) {
-    const size_t left = bytes.size() - offset;
-    std::memcpy(&value, bytes.data() + offset, left < sizeof value ? left : sizeof value);
+  if (offset >= bytes.size()) return value;
+  const size_t left = bytes.size() - offset;
+  if (left >= sizeof value) [[likely]] {
+    std::memcpy(&value, bytes.data() + offset, sizeof value);
+  } else {
+    std::memcpy(&value, bytes.data() + offset, left);
   }
   return value;
 }

@@ -133,21 +133,6 @@ Attribute CmAttribute(uint16_t id, Kind kind, size_t length, Bytes payload) {
 
 }  // namespace
 
-const Attribute* Request::FindAttribute(uint16_t id) const {
-  const auto* found = std::ranges::find_if(
-      attributes, [&](const Attribute& attribute) { return attribute.wire.attr_id == id; });
-  return found == attributes.end() ? nullptr : found;
-}
-
-const Param* Request::FindParam(Role role) const {
-  if (!MayHave(role)) return nullptr;
-  const Param* found = nullptr;
-  ForEachParam([&](const Param& param) {
-    if (param.role == role) found = &param;
-  });
-  return found;
-}
-
 // NOLINTBEGIN(misc-no-recursion): one level deep, as a mask has no condition of its own
 std::optional<Bytes> Request::Read(const Param& param) const {
   const Attribute* attribute = FindAttribute(param.attr);
@@ -159,15 +144,10 @@ std::optional<Bytes> Request::Read(const Param& param) const {
   return bytes.subspan(param.offset, std::min<size_t>(param.size, bytes.size() - param.offset));
 }
 
-std::optional<Bytes> Request::Read(Role role) const {
-  const Param* param = FindParam(role);
-  return param == nullptr ? std::nullopt : Read(*param);
-}
-
-std::optional<uint64_t> Request::Number(Role role) const {
+std::optional<uint64_t> Request::ReadNumber(Role role) const {
   const std::optional<Bytes> bytes = Read(role);
   if (!bytes) return std::nullopt;
-  return Load<uint64_t>(*bytes);
+  return bytes->size() == sizeof(uint32_t) ? Load<uint32_t>(*bytes) : Load<uint64_t>(*bytes);
 }
 // NOLINTEND(misc-no-recursion)
 
@@ -189,11 +169,12 @@ DecodeError DecodeVerbs(Bytes buffer, Request& request) {
     return {EPROTONOSUPPORT, "reserved fields in use, in method", header.method_id};
   }
   if (const DecodeError error = FindRow(buffer, request)) return error;
-  request.extension = FindExtension(header.driver_id, request.command->key);
+  if (request.command->has_extensions)
+    request.extension = FindExtension(header.driver_id, request.command->key);
   for (uint16_t i = 0; i < header.num_attrs; ++i) {
     if (const DecodeError error = AddAttribute(buffer, i, request)) return error;
   }
-  AddAbsentInputs(request);
+  if (request.command->has_defaults || request.extension != nullptr) AddAbsentInputs(request);
   return CheckLegacySizes(request);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "verbs/schema.h"
@@ -23,13 +24,29 @@ struct Attribute {
   }
 };
 
+// As a List, but its unused room is not cleared, which would be a third of the cost of decoding.
+class Attributes {
+ public:
+  Attributes() {}  // NOLINT(modernize-use-equals-default): the union would delete it
+  void push_back(const Attribute& item) { std::construct_at(&items_[size_++], item); }
+  [[nodiscard]] const Attribute* begin() const { return items_.data(); }
+  [[nodiscard]] const Attribute* end() const { return items_.data() + size_; }
+  [[nodiscard]] size_t size() const { return size_; }
+
+ private:
+  size_t size_ = 0;
+  union {
+    std::array<Attribute, kMaxParams> items_;
+  };
+};
+
 // Points into the buffer that it was decoded from.
 struct Request {
   IoctlHeader header{};
   const Command* command = nullptr;
   const Extension* extension = nullptr;
-  List<Attribute, kMaxParams> attributes;  // those that the tables know
-  size_t size = 0;                         // bytes of the buffer that it takes up
+  Attributes attributes;  // those that the tables know
+  size_t size = 0;        // bytes of the buffer that it takes up
 
   // Visits the row's parameters and then the vendor's.
   template <typename Visitor>
@@ -41,16 +58,35 @@ struct Request {
 
   // Most questions are about a role that the command lacks.
   [[nodiscard]] bool MayHave(Role role) const {
-    return (command->roles & BitOf(role)) != 0 || extension != nullptr;
+    return command->last_with_role[static_cast<size_t>(role)] != 0 || extension != nullptr;
   }
 
-  [[nodiscard]] const Attribute* FindAttribute(uint16_t id) const;
-  [[nodiscard]] const Param* FindParam(Role role) const;
+  [[nodiscard]] const Attribute* FindAttribute(uint16_t id) const {
+    for (const Attribute& attribute : attributes) {
+      if (attribute.wire.attr_id == id) return &attribute;
+    }
+    return nullptr;
+  }
+  // The last one, where there are several.
+  [[nodiscard]] const Param* FindParam(Role role) const {
+    const size_t number = command->last_with_role[static_cast<size_t>(role)];
+    const Param* found = number == 0 ? nullptr : command->params.begin() + (number - 1);
+    if (extension == nullptr) return found;
+    for (const Param& param : extension->params) {
+      if (param.role == role) found = &param;
+    }
+    return found;
+  }
 
   // A parameter's bytes; nothing if it is absent or the command's mask leaves it out.
   [[nodiscard]] std::optional<Bytes> Read(const Param& param) const;
-  [[nodiscard]] std::optional<Bytes> Read(Role role) const;
-  [[nodiscard]] std::optional<uint64_t> Number(Role role) const;
+  [[nodiscard]] std::optional<Bytes> Read(Role role) const {
+    const Param* param = FindParam(role);
+    return param == nullptr ? std::nullopt : Read(*param);
+  }
+  [[nodiscard]] std::optional<uint64_t> Number(Role role) const {
+    return MayHave(role) ? ReadNumber(role) : std::nullopt;
+  }
 
   // Visits the value of each parameter in this role that counts.
   template <typename Visitor>
@@ -66,6 +102,9 @@ struct Request {
   [[nodiscard]] bool HasBitsOf(Role role) const;
 
   [[nodiscard]] bool Is(Key key) const { return command->key == key; }
+
+ private:
+  [[nodiscard]] std::optional<uint64_t> ReadNumber(Role role) const;
 };
 
 // Why some bytes are not a request.

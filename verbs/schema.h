@@ -97,9 +97,8 @@ enum class Role : uint8_t {
   kOptionValue,
   kOptionLength,
   kChannel,  // rdma_cm: the fd of another event channel
+  kCount,
 };
-
-constexpr uint32_t BitOf(Role role) { return 1U << static_cast<unsigned>(role); }
 
 // How a parameter is shown.
 enum class Format : uint8_t {
@@ -225,7 +224,11 @@ struct Command {
   uint16_t response_size = 0;
   bool has_payload = false;
 
-  uint32_t roles = 0;  // a bit for each that its parameters have; the table fills it in
+  // The table fills these in, to save searches.
+  std::array<uint8_t, static_cast<size_t>(Role::kCount)> last_with_role{};  // from 1; 0 for none
+  bool has_extensions = false;
+  bool has_defaults = false;  // see Param::ZeroIfAbsent
+
   Params params;
 
   [[nodiscard]] constexpr Command InBroker() const {

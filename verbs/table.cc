@@ -17,19 +17,28 @@ constexpr auto kCommands = [] {
   end = std::ranges::copy(vendor::kCommands, end).out;
   std::ranges::copy(cm::kCommands, end);
   for (Command& command : all) {
-    for (const Param& param : command.params) command.roles |= BitOf(param.role);
+    uint8_t number = 0;
+    for (const Param& param : command.params) {
+      command.last_with_role[static_cast<size_t>(param.role)] = ++number;
+      command.has_defaults |= param.zero_if_absent;
+    }
+    command.has_extensions =
+        std::ranges::count(vendor::kExtensions, command.key, &Extension::command) != 0;
   }
   return all;
 }();
 
 // Rows are large, so look-ups search this instead.
 struct IndexEntry {
-  Key key;
+  uint64_t key = 0;
   size_t row = 0;
 };
+constexpr uint64_t Packed(Key key) {
+  return static_cast<uint64_t>(key.family) << 40 | uint64_t{key.driver} << 32 | key.id;
+}
 constexpr auto kIndex = [] {
   std::array<IndexEntry, kRows> index;
-  for (size_t row = 0; row < kRows; ++row) index[row] = {kCommands[row].key, row};
+  for (size_t row = 0; row < kRows; ++row) index[row] = {Packed(kCommands[row].key), row};
   std::ranges::sort(index, {}, &IndexEntry::key);
   return index;
 }();
@@ -75,8 +84,8 @@ const auto* FindIf(const Table& table, Predicate predicate) {
 }  // namespace
 
 const Command* FindCommand(Key key) {
-  const auto* found = std::ranges::lower_bound(kIndex, key, {}, &IndexEntry::key);
-  return found != kIndex.end() && found->key == key ? &kCommands[found->row] : nullptr;
+  const auto* found = std::ranges::lower_bound(kIndex, Packed(key), {}, &IndexEntry::key);
+  return found != kIndex.end() && found->key == Packed(key) ? &kCommands[found->row] : nullptr;
 }
 
 const Extension* FindExtension(uint32_t driver, Key command) {
