@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "absl/container/flat_hash_set.h"
+#include "base/may_block.h"
 
 namespace rdmashim {
 
@@ -15,7 +16,7 @@ class KeyedMutex {
    public:
     Lock(KeyedMutex& owner, uint64_t key) : owner_(owner), key_(key) {
       std::unique_lock lock(owner_.mutex_);
-      owner_.released_.wait(lock, [&] { return owner_.held_.insert(key_).second; });
+      Await(owner_.released_, lock, [&] { return owner_.held_.insert(key_).second; });
     }
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;

@@ -11,6 +11,7 @@
 
 #include <chrono>
 #include <csignal>
+#include <thread>
 
 #include "base/files.h"
 #include "broker/core/listener.h"
@@ -103,9 +104,10 @@ void BareNotification(benchmark::State& state) {
 BENCHMARK(BareNotification)->UseManualTime();
 
 // reg_mr through the shim's client, the real filter and broker, and on into /dev/null.
-void FullTrip(benchmark::State& state) {
+void FullTrip(benchmark::State& state, bool has_other_thread) {
   if (!sandbox::IsConfined()) return state.SkipWithError("run this under `rdmashim run`");
-  InChild(state, [] {
+  InChild(state, [has_other_thread] {
+    if (has_other_thread) std::thread(pause).detach();
     shim::DeviceFd device = {nullptr, open("/dev/null", O_WRONLY), {1, RDMA_DRIVER_RXE}};
     if (shim::Process::Attach(device.process) != 0) _exit(1);
     return [device] {
@@ -119,7 +121,8 @@ void FullTrip(benchmark::State& state) {
     };
   });
 }
-BENCHMARK(FullTrip)->UseManualTime();
+BENCHMARK_CAPTURE(FullTrip, threads, true)->UseManualTime();
+BENCHMARK_CAPTURE(FullTrip, one_thread, false)->UseManualTime();
 
 // A control under gpu.strict, until the broker has borrowed the file and found that it is no GPU.
 void GpuCopyTrip(benchmark::State& state) {

@@ -104,7 +104,7 @@ Result RunOrFail(Once run, Generation& services, const Call& call) {
 void RunOnce(Once run, Generation& services, const Call& call, uint64_t sequence) {
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
-  if (!call.listener->IsPending(call.notification.id)) return;
+  if (!slot.TakeIfLatest(call.notification)) return;
   if (slot.running && sequence != slot.sequence) {
     call.Reply(-EBUSY);
     return;

@@ -34,25 +34,11 @@ void AddDevices(Sandbox& sandbox, Json& status) {
 
 void AddUse(Sandbox& sandbox, const policy::Policy& settings, Json& status) {
   Ledger& ledger = sandbox.common().ledger;
-  Census census;
-  std::vector<DeviceFile> files;
-  for (const std::shared_ptr<Session>& session : sandbox.common().sessions.All()) {
-    std::ranges::move(session->Files(), std::back_inserter(files));
-  }
-  const bool counts_all = std::ranges::all_of(policy::kKeys, [&](const policy::KeyRow& row) {
-    return !row.IsLimit() || ledger.Counts(row.syntax.resource);
-  });
-  for (const DeviceFile& file : files) {
-    if (file.verbs && !counts_all) census.Add(file.verbs->fd(), file.verbs->vendor().driver);
-  }
   status["limits"] = Json::object();
   for (const policy::KeyRow& row : policy::kKeys) {
     if (!row.IsLimit()) continue;
-    const verbs::Resource resource = row.syntax.resource;
     const std::string name(row.short_name());
-    const uint64_t used = ledger.Counts(resource)
-                              ? ledger.Used(resource)
-                              : census.Used(resource) + ledger.DevxUsed(resource);
+    const uint64_t used = ledger.Used(row.syntax.resource);
     status["used"][name] = used;
     if (settings.Restricts(row.key))
       status["limits"][name] = {{"used", used}, {"limit", settings[row.key].number}};

@@ -86,6 +86,8 @@ std::optional<std::pair<uint32_t, uint32_t>> Port::Lids() const {
 }
 
 bool Port::HasLid(uint16_t lid) const {
+  // Each attribute costs a firmware command, and the first LID is the one that programs use.
+  if (lid != 0 && ReadHex("lid") == lid) return true;
   const auto lids = Lids();
   return lids && lids->first <= lid && lid <= lids->second;
 }

@@ -46,8 +46,7 @@ struct Process {
   std::atomic<uint32_t> setting_up;  // a futex
   std::atomic<protocol::Mailbox*> mailbox;
   std::atomic<bool> window_mapped;
-  std::atomic<bool> passes_maps;       // the broker may not read them itself
-  std::atomic<bool> passes_gpu_fds;    // nor take these
+  std::atomic<bool> passes_gpu_fds;    // the broker may not take them itself
   std::atomic<bool> sends_gpu_copies;  // it has met gpu.strict
   pid_t pid;
   uint64_t session;

@@ -114,7 +114,6 @@ std::byte* Slot::tail() const {
 }
 
 [[gnu::noinline]] Result Slot::SendWithMaps(Op op, int fd, uint64_t address, uint32_t request) {
-  process_.passes_maps = true;
   // A handler that left by longjmp would leave the thread without its stack.
   const BlockedSignals blocked;
   const IdleThread thread;
@@ -125,7 +124,7 @@ std::byte* Slot::tail() const {
 
 Result Slot::SendFromWindow(Op op, int fd, uint64_t address, uint32_t request) {
   mailbox().wants_done = mailbox().refused = false;
-  Result result = process_.passes_maps ? -protocol::kAsksForMaps : Send(op, fd, address, request);
+  Result result = Send(op, fd, address, request);
   if (result == -protocol::kAsksForMaps) result = SendWithMaps(op, fd, address, request);
   const bool keep = index_ < kKeptSlots && !mailbox().wants_done;
   process_.slots[index_].reader = keep ? thread_ : 0;

@@ -80,6 +80,9 @@ add_test(NAME CPython.SuitesPassAllThatTheyPassNatively
          COMMAND ${python} ${here}/suites/cpython.py $<TARGET_FILE:shim>)
 add_test(NAME Bench.Parts COMMAND ${python} ${here}/bench/test_perftest.py $<TARGET_FILE:rdmashim> Parts)
 add_test(NAME Bench.Gate COMMAND ${python} ${here}/bench/test_perftest.py $<TARGET_FILE:rdmashim> Gate)
+set(setup_test ${python} ${here}/bench/test_setup.py ${PROJECT_BINARY_DIR})
+add_test(NAME Bench.SetupReports COMMAND ${setup_test} Reports)
+add_test(NAME Bench.RanksOverlap COMMAND ${setup_test} InGuest)
 set_tests_properties(CPython.SuitesPassAllThatTheyPassNatively Bench.Gate PROPERTIES LABELS soak
                      RUN_SERIAL ON)
 add_test(NAME FailureRates.AreCompared COMMAND ${python} ${here}/suites/test_failure_rates.py)
@@ -146,7 +149,7 @@ add_guest_test(NAME Iwarp.RunsOnSiw LABEL soak FIXTURE siw
 
 # Debian 12's own kernel, 6.1, has an older Landlock and no PROCMAP_QUERY. It gets a guest to itself.
 set(on_older_kernel Cm.* Escape.Raw* Escape.OpeningANode* HonestUse.* LostShim.* Policy.* Quota.*
-    RootHonestUse.* OwnFiles.* Window.* PingPong.* )
+    RootHonestUse.* OwnFiles.* Window.* UserWindow.* Overlap.* PingPong.* )
 list(JOIN on_older_kernel : on_older_kernel)
 add_test(NAME OlderKernel.RunsTheMainGuardsAndPrograms
          COMMAND ${python} ${here}/vm/guest.py run sh -c "uname -r | grep '^6\\.1\\.' && exec \"$@\"" sh

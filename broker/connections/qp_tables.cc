@@ -17,6 +17,20 @@ std::vector<std::pair<uint32_t, Qp>> QpTable::All() {
   return {qps_.begin(), qps_.end()};
 }
 
+bool QpTable::IsKnownDevx(uint32_t handle) {
+  const std::lock_guard lock(mutex_);
+  return known_devx_.contains(handle);
+}
+
+void QpTable::SetKnownDevx(uint32_t handle, bool known) {
+  const std::lock_guard lock(mutex_);
+  if (known) {
+    known_devx_.insert(handle);
+  } else {
+    known_devx_.erase(handle);
+  }
+}
+
 void QpTable::End(const Qp& qp, const char* reason) const {
   if (!qp.IsConnected() || !qp.owner->auditor->records_flows()) return;
   RecordEnd(*qp.owner, QpDescriber(device_).Describe(qp), qp.since, reason);

@@ -32,9 +32,12 @@ class QpTable {
 
   // Held from before a QP is changed in the kernel until its entry says so.
   KeyedMutex& handles() { return handles_; }
-  // Held by a DEVX destroy, and shared by a creation, until the result has been noted. Otherwise a
-  // handle could come to mean another object in between.
-  std::shared_mutex& devx_handles() { return devx_handles_; }
+  // Shared by each DEVX creation until its result has been noted. A destroy whose handle is not
+  // known holds it, as it may have guessed the handle of one that is under way.
+  std::shared_mutex& devx_creations() { return devx_creations_; }
+  // These need the handle's lock.
+  bool IsKnownDevx(uint32_t handle);
+  void SetKnownDevx(uint32_t handle, bool known);
 
   std::optional<Qp> Find(uint32_t handle);
   std::vector<std::pair<uint32_t, Qp>> All();
@@ -58,10 +61,11 @@ class QpTable {
   const verbs::Vendor& vendor_;
   std::atomic<size_t>& total_;
   KeyedMutex handles_;
-  std::shared_mutex devx_handles_;
+  std::shared_mutex devx_creations_;
 
   std::mutex mutex_;
   std::map<uint32_t, Qp> qps_;
+  absl::flat_hash_set<uint32_t> known_devx_;
 };
 
 // Thread-safe. A table lasts as long as its context, whether or not the broker has a file of that.

@@ -39,6 +39,7 @@ class DoorbellThread {
   const Ring ring_;
   std::mutex mutex_;
   std::thread thread_;
+  std::atomic<bool> started_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> stopped_ = false;
   robust_list entry_{};

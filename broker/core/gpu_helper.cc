@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <cstring>
@@ -25,7 +26,10 @@ namespace {
 // and the helper reads it only once that call has been sent.
 struct Exchange {
   uint32_t word;  // the request, and then the ioctl's result
-  uint8_t polls;  // how often to look for the next call before sleeping; any value is harmless
+  // These only say when to use the socket, so any value is harmless.
+  uint16_t polls;  // how often to look for the next call before sleeping
+  uint8_t sent;
+  uint8_t answered;
   msghdr header;
   iovec vector;
   alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control;
@@ -38,7 +42,7 @@ constexpr size_t kSharedBytes = kCopyOffset + protocol::kRequestBytes;
 // Most calls take less time than waking a core does, so each side polls briefly before it sleeps.
 // That is wasted if the two share a core, so after some misses in a row they stop for a while.
 constexpr std::chrono::microseconds kBrokerPoll(50);
-constexpr uint8_t kHelperPolls = 200;
+constexpr uint16_t kHelperPolls = 3000;
 constexpr unsigned kMostMisses = 3;
 constexpr unsigned kCallsWithoutPolling = 64;
 
@@ -49,46 +53,52 @@ void* InHelper(size_t offset) {
 // In assembly, so that it has no stack, no return address and no variable. It does this:
 //
 //   while (true) {
-//     left = polls;
-//     while (--left >= 0 && recv(0, &word, 4, MSG_PEEK | MSG_DONTWAIT) < 0) continue;
+//     for (left = polls; --left >= 0 && !sent;) pause;
 //     if (recv(0, &word, 4, MSG_PEEK) != 4 || recvmsg(0, &header, 0) != 4) _exit(0);
 //     word = ioctl(1, word, copy);
 //     close_range(1, ~0);  // a file that stayed open would keep GPU memory allocated
+//     sent = 0;
 //     write(0, &word, 4);
+//     answered = 1;
 //   }
 [[noreturn]] void ServeCalls() {
   asm volatile(
 #if defined(__x86_64__)
       "1: xor %%edi, %%edi; mov %[word], %%esi; mov $4, %%edx; xor %%r8d, %%r8d; xor %%r9d, %%r9d;"
-      "   movzbl %c[polls](%%rsi), %%ebx; mov %[peek_now], %%r10d;"
-      "3: dec %%ebx; js 4f; mov %[recvfrom], %%eax; syscall; test %%rax, %%rax; js 3b;"
+      "   movzwl %c[polls](%%rsi), %%ebx;"
+      "3: dec %%ebx; js 4f; pause; cmpb $0, %c[sent](%%rsi); je 3b;"
       "4: mov %[recvfrom], %%eax; mov %[peek], %%r10d; syscall; cmp $4, %%rax; jne 2f;"
       "   mov %[recvmsg], %%eax; add %[header], %%esi; xor %%edx, %%edx; syscall;"
       "   cmp $4, %%rax; jne 2f;"
       "   mov %[ioctl], %%eax; mov $1, %%edi; mov %[word], %%ebx; mov (%%rbx), %%esi;"
       "   mov %[copy], %%edx; syscall; mov %%eax, (%%rbx);"
       "   mov %[close_range], %%eax; mov $-1, %%esi; xor %%edx, %%edx; syscall;"
-      "   mov %[write], %%eax; xor %%edi, %%edi; mov %%ebx, %%esi; mov $4, %%edx; syscall; jmp 1b;"
+      "   movb $0, %c[sent](%%rbx);"
+      "   mov %[write], %%eax; xor %%edi, %%edi; mov %%ebx, %%esi; mov $4, %%edx; syscall;"
+      "   movb $1, %c[answered](%%rbx); jmp 1b;"
       "2: mov %[exit], %%eax; xor %%edi, %%edi; syscall"
 #else
       "1: mov x8, %[recvfrom]; mov x1, %[word]; mov x2, 4; mov x4, 0; mov x5, 0;"
-      "   ldrb w9, [x1, %[polls]]; mov x3, %[peek_now];"
-      "3: subs w9, w9, 1; b.mi 4f; mov x0, 0; svc 0; cmp x0, 0; b.lt 3b;"
+      "   ldrh w9, [x1, %[polls]];"
+      "3: subs w9, w9, 1; b.mi 4f; isb; ldrb w0, [x1, %[sent]]; cbz w0, 3b;"
       "4: mov x0, 0; mov x3, %[peek]; svc 0; cmp x0, 4; b.ne 2f;"
       "   mov x8, %[recvmsg]; mov x0, 0; add x1, x1, %[header]; mov x2, 0; svc 0;"
       "   cmp x0, 4; b.ne 2f;"
       "   mov x8, %[ioctl]; mov x0, 1; mov x9, %[word]; ldr w1, [x9];"
       "   add x2, x9, %[copy] - %[word]; svc 0; str w0, [x9];"
       "   mov x8, %[close_range]; mov x0, 1; mov w1, -1; mov x2, 0; svc 0;"
-      "   mov x8, %[write]; mov x0, 0; mov x1, x9; mov x2, 4; svc 0; b 1b;"
+      "   strb wzr, [x9, %[sent]];"
+      "   mov x8, %[write]; mov x0, 0; mov x1, x9; mov x2, 4; svc 0;"
+      "   mov w0, 1; strb w0, [x9, %[answered]]; b 1b;"
       "2: mov x8, %[exit]; mov x0, 0; svc 0"
 #endif
       :
       : [recvfrom] "i"(SYS_recvfrom), [recvmsg] "i"(SYS_recvmsg), [ioctl] "i"(SYS_ioctl),
         [close_range] "i"(SYS_close_range), [write] "i"(SYS_write), [exit] "i"(SYS_exit_group),
-        [peek] "i"(MSG_PEEK), [peek_now] "i"(MSG_PEEK | MSG_DONTWAIT),
-        [polls] "i"(offsetof(Exchange, polls)), [word] "i"(kExchangeAddress),
-        [header] "i"(offsetof(Exchange, header)), [copy] "i"(protocol::kGpuCopyAddress)
+        [peek] "i"(MSG_PEEK), [sent] "i"(offsetof(Exchange, sent)),
+        [answered] "i"(offsetof(Exchange, answered)), [polls] "i"(offsetof(Exchange, polls)),
+        [word] "i"(kExchangeAddress), [header] "i"(offsetof(Exchange, header)),
+        [copy] "i"(protocol::kGpuCopyAddress)
       : "memory");
   __builtin_unreachable();
 }
@@ -97,6 +107,8 @@ static_assert(protocol::kGpuCopyFd == 1 && protocol::kGpuCopyParameterFd == 2, "
 bool SendRequest(int socket, uint32_t request, std::span<const int> fds) {
   Exchange own{.word = request,
                .polls = 0,
+               .sent = 0,
+               .answered = 0,
                .header = {},
                .vector = {&own.word, sizeof own.word},
                .control = {}};
@@ -112,9 +124,11 @@ bool SendRequest(int socket, uint32_t request, std::span<const int> fds) {
   return TEMP_FAILURE_RETRY(sendmsg(socket, &own.header, MSG_NOSIGNAL)) == sizeof own.word;
 }
 
-void ResetExchange(std::span<std::byte> memory, uint8_t polls) {
+void ResetExchange(std::span<std::byte> memory, uint16_t polls) {
   Exchange theirs{.word = 0,
                   .polls = polls,
+                  .sent = 0,
+                  .answered = 0,
                   .header = {},
                   .vector = {InHelper(0), sizeof theirs.word},
                   .control = {}};
@@ -163,14 +177,13 @@ GpuHelpers::Helper::~Helper() {
 bool GpuHelpers::Helper::IsPolling() const { return missed < kMostMisses; }
 
 bool GpuHelpers::Helper::Receive(int32_t& result) {
+  auto& exchange = *reinterpret_cast<Exchange*>(memory.bytes().data());
+  std::atomic_ref(exchange.sent) = 1;
   const auto until = std::chrono::steady_clock::now() + kBrokerPoll;
-  while (IsPolling() && std::chrono::steady_clock::now() < until) {
-    if (recv(socket.get(), &result, sizeof result, MSG_DONTWAIT) == sizeof result) {
-      missed = 0;
-      return true;
-    }
-  }
-  missed = (missed + 1) % (kMostMisses + kCallsWithoutPolling);
+  bool answered = false;
+  while (IsPolling() && !answered && std::chrono::steady_clock::now() < until)
+    answered = std::atomic_ref(exchange.answered) != 0;
+  missed = answered ? 0 : (missed + 1) % (kMostMisses + kCallsWithoutPolling);
   return TEMP_FAILURE_RETRY(read(socket.get(), &result, sizeof result)) == sizeof result;
 }
 

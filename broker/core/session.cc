@@ -1,5 +1,7 @@
 #include "broker/core/session.h"
 
+#include <bit>
+
 #include "absl/status/status.h"
 #include "absl/time/clock.h"
 #include "broker/core/fd_limit.h"
@@ -12,7 +14,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Create(const Owner& owner) {
   absl::StatusOr<SharedMemory> mailbox = SharedMemory::Create(
       "rdmashim-mailbox", sizeof(protocol::Mailbox), SharedMemory::Writers::kAnyone);
   if (!mailbox.ok()) return mailbox.status();
-  absl::StatusOr<Window> window = Window::Create();
+  absl::StatusOr<Window> window = Window::Create(owner.identity.process);
   if (!window.ok()) return window.status();
   if (!MayKeep(window->fd())) return absl::ResourceExhaustedError(kOutOfFds);
   return std::make_shared<Session>(owner, std::move(pidfd), *std::move(mailbox),
@@ -63,9 +65,10 @@ void Session::TakeNewQp(size_t slot, QpTables& tables) {
 }
 
 void Session::TakeNewQps(QpTables& tables) {
-  for (size_t slot = 0; slot < slots_.size(); ++slot) {
-    // Reading the mailbox of a slot that was never used would cost a page.
-    if ((qp_slots_ >> slot & 1) == 0 || mailbox().slots[slot].new_qp == 0) continue;
+  // Reading the mailbox of a slot that was never used would cost a page.
+  for (uint64_t bits = qp_slots_; bits != 0; bits &= bits - 1) {
+    const auto slot = static_cast<size_t>(std::countr_zero(bits));
+    if (mailbox().slots[slot].new_qp == 0) continue;
     const std::lock_guard lock(slots_[slot].mutex);
     TakeNewQp(slot, tables);
   }

@@ -15,13 +15,23 @@
 #include "broker/core/doorbell_thread.h"
 #include "broker/core/gpu_helper.h"
 #include "broker/core/window.h"
+#include "broker/core/witness.h"
 #include "protocol/mailbox.h"
 
 namespace rdmashim::broker {
 
 // What the broker keeps for one slot of the mailbox, where the program cannot change it.
 struct SlotState {
+  // A worker may come late to a notification that a signal has replaced, and must then leave the
+  // slot to the newer one.
+  bool TakeIfLatest(Notification call) {
+    if (latest && latest->IsNewerThan(call)) return false;
+    latest = call;
+    return true;
+  }
+
   std::mutex mutex;
+  std::optional<Notification> latest;
 
   // The last call that the broker ran. A signal can repeat it, and then gets the same result.
   uint64_t sequence = 0;
@@ -29,8 +39,10 @@ struct SlotState {
   uint64_t reply_to = 0;
   Result result = 0;
 
-  // The thread whose system call may still be reading the sealed part, or 0.
-  pid_t reader = 0;
+  // The system call that may still be reading the sealed part.
+  std::optional<Notification> reader;
+  // It was alive before the sealed part was last found in the process's address space.
+  std::weak_ptr<const Witness> mapped_since;
 
   // The last create_qp, of which the shim will give the handle and the number.
   std::weak_ptr<VerbsFile> new_qp_file;
@@ -56,6 +68,7 @@ class Session {
     return *reinterpret_cast<protocol::Mailbox*>(mailbox_.bytes().data());
   }
   [[nodiscard]] const Window& window() const { return window_; }
+  Witnesses& witnesses() { return witnesses_; }
   SlotState& slot(size_t index) { return slots_[index]; }
   DoorbellThread& doorbell_thread() { return doorbell_thread_; }
   GpuHelpers& gpu_helpers() { return gpu_helpers_; }
@@ -89,6 +102,7 @@ class Session {
   const UniqueFd pidfd_;
   const SharedMemory mailbox_;
   const Window window_;
+  Witnesses witnesses_{process()};
   std::array<SlotState, protocol::kSlots> slots_;
   std::atomic<uint64_t> qp_slots_ = 0;  // a bit for each that has made a QP
   static_assert(protocol::kSlots <= 64);

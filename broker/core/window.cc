@@ -48,21 +48,31 @@ absl::Status NotMapped() {
 
 }  // namespace
 
-absl::StatusOr<Window> Window::Create() {
+absl::StatusOr<Window> Window::Create(pid_t process) {
   absl::StatusOr<SharedMemory> memory = SharedMemory::Create(
       kName, protocol::kSlots * protocol::kSealedBytes, SharedMemory::Writers::kBrokerAlone);
   if (!memory.ok()) return memory.status();
   struct stat status {};
   if (fstat(memory->fd(), &status) != 0) return absl::ErrnoToStatus(errno, "fstat");
-  return Window(*std::move(memory), status.st_dev, status.st_ino);
+  return Window(*std::move(memory), status.st_dev, status.st_ino, process);
 }
+
+Window::Window(SharedMemory memory, dev_t device, ino_t inode, pid_t process)
+    : memory_(std::move(memory)),
+      device_(device),
+      inode_(inode),
+      process_(process),
+      folder_(open(absl::StrCat("/proc/", process).c_str(), O_PATH | O_CLOEXEC)) {}
 
 std::span<std::byte> Window::Sealed(size_t slot) const {
   return memory_.bytes().subspan(slot * protocol::kSealedBytes, protocol::kSealedBytes);
 }
 
 absl::Status Window::CheckMapped(pid_t thread, size_t slot) const {
-  const UniqueFd maps(open(absl::StrCat("/proc/", thread, "/maps").c_str(), O_RDONLY | O_CLOEXEC));
+  constexpr int kFlags = O_RDONLY | O_CLOEXEC;
+  const UniqueFd maps(thread == process_ && folder_
+                          ? openat(folder_.get(), "maps", kFlags)
+                          : open(absl::StrCat("/proc/", thread, "/maps").c_str(), kFlags));
   if (!maps) return absl::UnavailableError("cannot open maps");
 
   std::array<char, 64> name{};

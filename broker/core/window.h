@@ -12,7 +12,7 @@ namespace rdmashim::broker {
 
 class Window {
  public:
-  static absl::StatusOr<Window> Create();
+  static absl::StatusOr<Window> Create(pid_t process);
 
   [[nodiscard]] int fd() const { return memory_.fd(); }
 
@@ -20,8 +20,8 @@ class Window {
   [[nodiscard]] std::span<std::byte> Sealed(size_t slot) const;
 
   // Checks that the thread's address space shows that part, shared, at its fixed address. The
-  // filter then keeps it there until the thread is gone. Nothing is remembered, because an exec,
-  // which the broker does not see, gives the same thread another address space.
+  // filter then keeps it there. But an exec, which the broker does not see, gives the same thread
+  // another address space, so the answer may be remembered only with a Witness.
   // kUnavailable if the broker may not read the thread's maps.
   [[nodiscard]] absl::Status CheckMapped(pid_t thread, size_t slot) const;
 
@@ -33,12 +33,13 @@ class Window {
   static bool IsMapsOfAThread(int maps, pid_t process);
 
  private:
-  Window(SharedMemory memory, dev_t device, ino_t inode)
-      : memory_(std::move(memory)), device_(device), inode_(inode) {}
+  Window(SharedMemory memory, dev_t device, ino_t inode, pid_t process);
 
   SharedMemory memory_;
   dev_t device_;
   ino_t inode_;
+  pid_t process_;
+  UniqueFd folder_;  // the process's in /proc, to shorten the way to its first thread's maps
 };
 
 }  // namespace rdmashim::broker

@@ -1,14 +1,23 @@
 #include "broker/core/workers.h"
 
+#include <sys/epoll.h>
+
 #include <utility>
 
 #include "base/threads.h"
 
 namespace rdmashim::broker {
 
+Workers::Workers(std::shared_ptr<const Listener> listener, Handler handler)
+    : listener_(std::move(listener)),
+      handler_(std::move(handler)),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)) {}
+
 bool Workers::Start() {
+  epoll_event unarmed{.events = EPOLLONESHOT, .data = {}};
   const std::lock_guard lock(mutex_);
-  return AddThread() && StartDetached([self = shared_from_this()] { self->Watch(); });
+  return epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, listener_->fd(), &unarmed) == 0 && AddThread() &&
+         StartDetached([self = shared_from_this()] { self->Watch(); });
 }
 
 void Workers::Stop() {
@@ -17,59 +26,127 @@ void Workers::Stop() {
   changed_.notify_one();
 }
 
+void Workers::Arm(bool armed) const {
+  epoll_event event{.events = EPOLLONESHOT | (armed ? EPOLLIN : 0U), .data = {}};
+  epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, listener_->fd(), &event);
+}
+
 bool Workers::AddThread() {
   if (threads_ > kMostCommands || !StartDetached([self = shared_from_this()] { self->Work(); })) {
     return false;
   }
   ++threads_;
-  ++idle_;
+  ++spares_;
   return true;
+}
+
+void Workers::AlertWatcher() {
+  called_ = true;
+  if (!std::exchange(watching_, true)) changed_.notify_one();
+}
+
+// Returns whether this thread is the receiver now.
+bool Workers::BecomeReceiver() {
+  if (receiver_ == 0) {
+    receiver_ = pthread_self();
+    if (std::exchange(armed_, false)) Arm(false);
+  }
+  return receiver_ == pthread_self();
+}
+
+// It unlocks, or the thread that it wakes would only wait for the mutex. If another has become the
+// receiver by then, a spare thread wakes once for nothing.
+void Workers::Vacate(Lock& lock) {
+  receiver_ = 0;
+  armed_ = true;
+  if (spares_ == 0) AddThread();
+  lock.unlock();
+  Arm(true);
+}
+
+void Workers::BeforeBlocking() {
+  Lock lock(mutex_);
+  if (receiver_ == pthread_self()) Vacate(lock);
+}
+
+// Before the answer, so that the caller's next call wakes no other thread.
+void Workers::AfterBlocking() {
+  const std::lock_guard lock(mutex_);
+  if (BecomeReceiver()) AlertWatcher();
+}
+
+// Returns false if this thread has not been needed for a while.
+bool Workers::WaitAsSpare(Lock& lock) {
+  constexpr int kLingerMilliseconds = 200;
+  const bool lasts = !std::exchange(has_lasting_spare_, true);
+  ++spares_;
+  lock.unlock();
+  epoll_event event{};
+  const int events = epoll_wait(epoll_.get(), &event, 1, lasts ? -1 : kLingerMilliseconds);
+  lock.lock();
+  --spares_;
+  if (lasts) has_lasting_spare_ = false;
+  if (events == 1) armed_ = false;
+  return events != 0 || receiver_ == 0 || spares_ == 0;
+}
+
+void Workers::Handle(Lock& lock, const seccomp_notif& notification) {
+  const auto has_room = [this] { return commands_ < kMostCommands; };
+  stuck_ = !has_room() && (stuck_ || !command_ended_.wait_for(lock, kTimeout, has_room));
+  const bool stuck = stuck_;
+  receiving_ = false;
+  ++commands_;
+  AlertWatcher();
+  lock.unlock();
+  try {
+    handler_(notification, stuck);
+  } catch (const std::exception&) {
+    // Out of memory or threads. That is this call's failure, not the sandbox's.
+    listener_->Reply(notification.id, -ENOMEM);
+  }
+  lock.lock();
+  if (commands_-- >= kMostCommands) command_ended_.notify_one();
 }
 
 void Workers::Work() {
   UnblockWakeSignal();
-  std::unique_lock lock(mutex_);
+  MayBlock::Observe(this);
+  Lock lock(mutex_);
   thread_ids_.insert(gettid());
+  --spares_;
   while (!stopped_) {
+    if (!BecomeReceiver()) {
+      if (WaitAsSpare(lock)) continue;
+      break;
+    }
+    receiving_ = true;
     lock.unlock();
     const std::optional<seccomp_notif> notification = listener_->Receive();
     lock.lock();
-    if (!notification) {
-      if (listener_->HasHungUp()) break;
-      continue;
+    if (notification) {
+      Handle(lock, *notification);
+    } else if (listener_->HasHungUp()) {
+      break;
     }
-    const auto has_room = [this] { return threads_ - idle_ < kMostCommands; };
-    stuck_ = !command_ended_.wait_for(lock, stuck_ ? 0 * kTimeout : kTimeout, has_room);
-    const bool stuck = stuck_;
-    --idle_;
-    called_ = true;
-    if (!std::exchange(watching_, true)) changed_.notify_one();
-    lock.unlock();
-    try {
-      handler_(*notification, stuck);
-    } catch (const std::exception&) {
-      // Out of memory or threads. That is this call's failure, not the sandbox's.
-      listener_->Reply(notification->id, -ENOMEM);
-    }
-    lock.lock();
-    command_ended_.notify_one();
-    if (++idle_ > 1) break;
   }
+  MayBlock::Observe(nullptr);
   thread_ids_.erase(gettid());
-  --idle_;
   --threads_;
 }
 
 void Workers::Watch() {
   constexpr std::chrono::milliseconds kPeriod(1);
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   while (!stopped_) {
     changed_.wait(lock, [this] { return watching_ || stopped_; });
     called_ = false;
     changed_.wait_for(lock, kPeriod);
-    // With no idle thread, a command that has outlasted a whole period would block all the others.
-    if (idle_ == 0 && (!called_ || listener_->HasWaiting())) AddThread();
-    watching_ = called_ || idle_ == 0;
+    // A command that has outlasted a whole period would block all the others.
+    if (!receiving_ && (receiver_ == 0 ? spares_ == 0 : !called_ || listener_->HasWaiting())) {
+      Vacate(lock);
+      lock.lock();
+    }
+    watching_ = called_ || (!receiving_ && (receiver_ != 0 || spares_ == 0));
   }
   // Before Linux 6.11, a listener that has hung up does not wake a thread that waits on it.
   while (threads_ != 0) {

@@ -16,9 +16,9 @@ void Contexts::Watch(const SharedFd& fd, uint32_t driver) {
   FindContext(files_.emplace_back(File{fd, driver}));
 }
 
-std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd, uint64_t in_flight) {
+std::vector<Contexts::Released> Contexts::Unwatch(const SharedFd& fd, uint64_t in_flight) {
   Reap();
-  std::vector<SharedFd> released;
+  std::vector<Released> released;
   size_t kept = 0;
   // Newest first, so that the oldest are the ones given up.
   for (auto file = files_.end(); file != files_.begin();) {
@@ -31,11 +31,11 @@ std::vector<SharedFd> Contexts::Unwatch(const SharedFd& fd, uint64_t in_flight) 
     if (file->context == nullptr && !std::exchange(lost_track_, true) && FindAllContexts()) {
       unseen_contexts_ = in_flight;
     }
+    released.push_back({file->Hold(), nullptr});
     if (file->context != nullptr &&
         std::ranges::count(files_, file->context, &File::context) == 1) {
-      file->context->refund = prepare_refund_(file->uverbs());
+      file->context->refund = released.back().refund = std::make_shared<std::function<void()>>();
     }
-    released.push_back(std::move(file->fd));
     file = files_.erase(file);
   }
   return released;
@@ -46,21 +46,35 @@ std::optional<uint64_t> Contexts::Count() {
   return contexts_.size();
 }
 
-std::optional<std::vector<Uverbs>> Contexts::Files() {
+std::optional<std::vector<ContextFile>> Contexts::Files() {
   if (!Count()) return std::nullopt;
-  std::vector<Uverbs> files;
+  std::vector<ContextFile> files = ReachableFiles();
+  return files.size() == contexts_.size() ? std::optional(std::move(files)) : std::nullopt;
+}
+
+std::vector<ContextFile> Contexts::ReachableFiles() {
+  for (File& file : files_) FindContext(file);
+  std::vector<ContextFile> files;
   for (const Context& context : contexts_) {
     const auto file = std::ranges::find(files_, &context, &File::context);
-    if (file == files_.end()) return std::nullopt;
-    files.push_back(file->uverbs());
+    if (file != files_.end()) files.push_back(file->Hold());
   }
   return files;
 }
 
+Contexts::File* Contexts::WithContext(int fd) {
+  const auto file = std::ranges::find(files_, fd, [](const File& one) { return one.fd->get(); });
+  return file != files_.end() && FindContext(*file) && file->context != nullptr ? &*file : nullptr;
+}
+
+ContextFile Contexts::FileOf(const Uverbs& file) {
+  const File* const found = WithContext(file.fd);
+  return found == nullptr ? ContextFile{file, nullptr, -1} : found->Hold();
+}
+
 SharedFd Contexts::ChannelOf(const SharedFd& fd) {
-  const auto file = std::ranges::find(files_, fd, &File::fd);
-  const bool found = file != files_.end() && FindContext(*file) && file->context != nullptr;
-  return found ? file->context->channel : nullptr;
+  const File* const found = WithContext(fd->get());
+  return found == nullptr ? nullptr : found->context->channel;
 }
 
 std::vector<LiveContext> Contexts::All() {
@@ -75,10 +89,8 @@ std::vector<LiveContext> Contexts::All() {
 }
 
 DevxObjects* Contexts::DevxOf(const Uverbs& file) {
-  const auto found =
-      std::ranges::find(files_, file.fd, [](const File& one) { return one.fd->get(); });
-  const bool known = found != files_.end() && FindContext(*found) && found->context != nullptr;
-  return known ? &found->context->devx : nullptr;
+  const File* const found = WithContext(file.fd);
+  return found == nullptr ? nullptr : &found->context->devx;
 }
 
 uint64_t Contexts::DevxUsed(verbs::Resource resource) const {
@@ -114,7 +126,7 @@ bool Contexts::FindContext(File& file) {
 void Contexts::Reap() {
   contexts_.remove_if([this](const Context& context) {
     if ((PollNow(context.channel->get(), 0) & POLLERR) == 0) return false;
-    if (context.refund) context.refund();
+    if (context.refund && *context.refund) (*context.refund)();
     for (File& file : files_) {
       if (file.context == &context) file.context = nullptr;
     }

@@ -22,14 +22,26 @@ struct LiveContext {
   SharedFd fd;       // null if the program has said that it closed every file of it
 };
 
+// A file of a context, which this keeps open.
+struct ContextFile : Uverbs {
+  // Names one of the context's handles among those of all contexts.
+  [[nodiscard]] uint64_t KeyOf(uint32_t handle) const {
+    return static_cast<uint64_t>(channel) << 32 | handle;
+  }
+
+  SharedFd held;
+  int channel;  // -1 if the file has no context
+};
+
 // Not thread-safe.
 class Contexts {
  public:
-  // Called as the broker lets go of a context's last file. What it returns is called when the
-  // context has gone, unless the broker has had the context back in between.
-  using PrepareRefund = std::function<std::function<void()>(const Uverbs&)>;
-
-  explicit Contexts(PrepareRefund prepare_refund) : prepare_refund_(std::move(prepare_refund)) {}
+  struct Released {
+    ContextFile file;
+    // If that was its context's last file, a function to fill in. It is called when the context has
+    // gone, unless the broker has had the context back in between.
+    std::shared_ptr<std::function<void()>> refund;
+  };
 
   // Every uverbs file must be watched before the program gets it.
   void Watch(const SharedFd& fd, uint32_t driver);
@@ -37,10 +49,10 @@ class Contexts {
   // The program has been allowed to make a context, on whichever file.
   void ExpectContext() { ++unseen_contexts_; }
 
-  // Returns the fds that can now be closed. A file with no context yet is held on to: nothing would
-  // show when it is gone, and it pins nothing. `in_flight` is how many commands that make a
+  // Returns the files that can now be closed. A file with no context yet is held on to: nothing
+  // would show when it is gone, and it pins nothing. `in_flight` is how many commands that make a
   // context have been allowed and may not have run yet.
-  std::vector<SharedFd> Unwatch(const SharedFd& fd, uint64_t in_flight);
+  std::vector<Released> Unwatch(const SharedFd& fd, uint64_t in_flight);
 
   // Forgets, and refunds, the contexts that have gone.
   void Reap();
@@ -49,7 +61,10 @@ class Contexts {
   std::optional<uint64_t> Count();
 
   // A file for each of them; nothing if one is alive that the program claims to have closed.
-  std::optional<std::vector<Uverbs>> Files();
+  std::optional<std::vector<ContextFile>> Files();
+  // For those of them that have one.
+  std::vector<ContextFile> ReachableFiles();
+  ContextFile FileOf(const Uverbs& file);
 
   // Null if the file is not watched, or has no context yet.
   SharedFd ChannelOf(const SharedFd& fd);
@@ -63,7 +78,7 @@ class Contexts {
   struct Context {
     SharedFd channel;
     DevxObjects devx{};
-    std::function<void()> refund{};
+    std::shared_ptr<std::function<void()>> refund{};
   };
   struct File {
     SharedFd fd;
@@ -72,12 +87,15 @@ class Contexts {
     bool wanted = true;
 
     [[nodiscard]] Uverbs uverbs() const { return {fd->get(), driver}; }
+    [[nodiscard]] ContextFile Hold() const {
+      return {uverbs(), fd, context == nullptr ? -1 : context->channel->get()};
+    }
   };
 
+  File* WithContext(int fd);
   bool FindContext(File& file);
   bool FindAllContexts();
 
-  const PrepareRefund prepare_refund_;
   std::list<File> files_;
   std::list<Context> contexts_;
 

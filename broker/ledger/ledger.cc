@@ -5,41 +5,10 @@
 #include "base/credentials.h"
 
 namespace rdmashim::broker {
-namespace {
 
 using verbs::Resource;
 
-// The kernel's object type for each resource that it lists.
-constexpr auto kObjects = std::to_array<std::pair<Resource, uint16_t>>({
-    {Resource::kPd, UVERBS_OBJECT_PD},
-    {Resource::kMr, UVERBS_OBJECT_MR},
-    {Resource::kCq, UVERBS_OBJECT_CQ},
-    {Resource::kQp, UVERBS_OBJECT_QP},
-    {Resource::kSrq, UVERBS_OBJECT_SRQ},
-    {Resource::kAh, UVERBS_OBJECT_AH},
-});
-
-uint16_t ObjectOf(Resource resource) {
-  return std::ranges::find(kObjects, resource, &std::pair<Resource, uint16_t>::first)->second;
-}
-
-// Returns whether these are all of the context's regions.
-bool AddRegions(const Uverbs& file, std::vector<Extent>& extents) {
-  const std::optional<std::vector<uint32_t>> handles = file.List(UVERBS_OBJECT_MR);
-  if (!handles) return false;
-  for (const uint32_t handle : *handles) {
-    Extent extent;
-    const Result result = file.QueryRegion(handle, extent);
-    if (result == 0) extents.push_back(extent);
-    if (result != 0 && result != -ENOENT) return false;
-  }
-  return true;
-}
-
-}  // namespace
-
-Ledger::Ledger(const policy::Layers& layers, bool count_all)
-    : contexts_([this](const Uverbs& file) { return PrepareRefund(file); }) {
+Ledger::Ledger(const policy::Layers& layers, bool count_all) {
   CountAlso(layers, count_all);
   behind_.reset();
 }
@@ -53,15 +22,6 @@ void Ledger::CountAlso(const policy::Layers& layers, bool count_all) {
     counted_ |= 1U << Index(resource);
     behind_.set(Index(resource));
   }
-}
-
-bool Ledger::CatchUp() {
-  const std::lock_guard lock(mutex_);
-  bool whole = true;
-  for (size_t i = 0; i < kResources; ++i) {
-    if (behind_[i]) whole &= Recount(static_cast<Resource>(i));
-  }
-  return whole;
 }
 
 void Ledger::NoteUncounted(Resource made, Notification call) {
@@ -88,9 +48,19 @@ void Ledger::Watch(const SharedFd& fd, uint32_t driver) {
 }
 
 void Ledger::Unwatch(SharedFd fd) {
-  std::unique_lock lock(mutex_);
-  std::vector<SharedFd> released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
+  const MayBlock closing;
+  Lock lock(mutex_);
+  std::vector<Contexts::Released> released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
   stale_.set();
+  for (const Contexts::Released& one : released) {
+    if (one.refund) *one.refund = PrepareRefund(lock, one.file);
+    // Otherwise the context would outlive the program's close.
+    reading_ended_.wait(lock, [&] {
+      return std::ranges::none_of(readings_, [&](const Reading* reading) {
+        return std::ranges::count(reading->files, one.file.fd, &Uverbs::fd) != 0;
+      });
+    });
+  }
   // Without the lock, as tearing a context down takes time.
   lock.unlock();
   released.clear();
@@ -116,6 +86,33 @@ uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
   return std::max(regions, regions + DevxLevel(resource) + cost.umem_bytes);  // it may be saturated
 }
 
+// On return the levels hold, and the charge need not wait.
+void Ledger::FindLevels(Lock& lock, const Cost& cost, std::vector<policy::Need>& levels,
+                        const policy::Layers& layers, bool exact) {
+  const auto resource_of = [](const policy::Need& need) {
+    return policy::RowOf(need.key).syntax.resource;
+  };
+  std::bitset<kResources> recounted;
+  const auto wants_recount = [&](const policy::Need& need) {
+    const size_t index = Index(resource_of(need));
+    return !recounted[index] && (layers.Refuses(need) || behind_[index] ||
+                                 (stale_[index] && (exact || !layers.Allows(need))));
+  };
+  while (true) {
+    Await(reading_ended_, lock, [&] { return !MustWait(cost); });
+    for (policy::Need& need : levels) need.value = LevelWith(cost, resource_of(need));
+    const auto need = std::ranges::find_if(levels, wants_recount);
+    if (need == levels.end()) return;
+    const Resource resource = resource_of(*need);
+    recounted.set(Index(resource));
+    const uint64_t doubt = Recount(lock, resource).value_or(0);
+    need->value = LevelWith(cost, resource);
+    // Others are held up only if they may be what the command is refused for.
+    if (!layers.Allows(*need) && layers.Allows({.key = need->key, .value = need->value - doubt}))
+      Recount(lock, resource, true);
+  }
+}
+
 std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
                                          const policy::Layers& layers, bool exact) {
   const bool pins = (cost.region || cost.umem_bytes != 0) && Counts(Resource::kPinnedBytes);
@@ -125,26 +122,17 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
   }
   if (pins) levels.push_back({.key = policy::Key::kPinnedMemory});
 
-  const std::lock_guard lock(mutex_);
+  Lock lock(mutex_);
   // A failed registration stays in the table until a recount. On-demand ones never reach the
   // limit and so never cause one, and would grow the table without end.
   if (pins && regions_.entries() > prune_regions_at_) {
-    Recount(Resource::kPinnedBytes);
+    prune_regions_at_ = SIZE_MAX;  // the others need not wait for it
+    Recount(lock, Resource::kPinnedBytes);
     prune_regions_at_ = 2 * regions_.entries() + 1024;
   }
-  bool allowed = true;
-  for (policy::Need& need : levels) {
-    const Resource resource = policy::RowOf(need.key).syntax.resource;
-    need.value = LevelWith(cost, resource);
-    const bool over = !layers.Allows(need);
-    if (layers.Refuses(need) || behind_[Index(resource)] ||
-        ((over || exact) && stale_[Index(resource)])) {
-      Recount(resource);
-      need.value = LevelWith(cost, resource);
-    }
-    allowed &= !layers.Refuses(need);
-  }
-  if (!allowed) return levels;
+  FindLevels(lock, cost, levels, layers, exact);
+  if (std::ranges::any_of(levels, [&](const auto& need) { return layers.Refuses(need); }))
+    return levels;
 
   if (Counts(cost.object)) ++objects_[Index(cost.object)];
   if (cost.object == Resource::kContext) contexts_.ExpectContext();
@@ -177,7 +165,7 @@ bool Ledger::KeepsPagesReadOnly(const Cost& cost, Notification call) {
 
 bool Ledger::HasNoRegion() {
   contexts_.Reap();
-  const std::optional<std::vector<Uverbs>> files = contexts_.Files();
+  const std::optional<std::vector<ContextFile>> files = contexts_.Files();
   // One that is being remade is off the lists.
   return files &&
          std::ranges::none_of(in_flight_,
@@ -193,15 +181,14 @@ void Ledger::AddInFlight(Notification call, const Cost& cost) {
     prune_charges_at_ = 2 * in_flight_.size() + 64;
   }
   in_flight_.push_back({call, cost});
+  for (Reading* reading : readings_) reading->charges.push_back(cost);
 }
 
 void Ledger::EndEarlierCalls(Notification call) {
   const std::lock_guard lock(mutex_);
   // A worker may come late to a notification that a signal has replaced. Without the comparison of
   // ids it would end the newer call's charge, and a recount could then miss that object.
-  std::erase_if(in_flight_, [&](const PendingCharge& charge) {
-    return charge.call.thread == call.thread && static_cast<int64_t>(call.id - charge.call.id) > 0;
-  });
+  std::erase_if(in_flight_, [&](const PendingCharge& charge) { return call.Follows(charge.call); });
 }
 
 void Ledger::End(Notification call) {
@@ -221,33 +208,39 @@ Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
   if (resource == Resource::kPinnedBytes)
     return RefundUmem(file, static_cast<uint32_t>(handle), destroy);
   const bool unpins = resource == Resource::kMr && Counts(Resource::kPinnedBytes);
-  if (!Counts(resource) && !unpins) return destroy();
+  if (!Counts(resource) && resource != Resource::kMr) return destroy();
 
-  // Held so that the handle still means the region that was queried.
-  std::optional<KeyedMutex::Lock> same_region;
-  if (unpins) same_region.emplace(region_handles_, handle);
-  std::unique_lock lock(mutex_);
-  const auto recounts = recounts_;
+  Lock lock(mutex_);
+  std::optional<KeyedMutex::Lock> same_region;  // also, the handle must mean what was queried
+  Destroy pending = {Counts(resource) ? resource : Resource::kNone, std::nullopt};
+  if (resource == Resource::kMr) {
+    const uint64_t key = contexts_.FileOf(file).KeyOf(static_cast<uint32_t>(handle));
+    lock.unlock();
+    same_region.emplace(region_handles_, key);
+    if (unpins && file.QueryRegion(handle, pending.extent.emplace()) != 0) pending.extent.reset();
+    lock.lock();
+  }
+  const auto listed = destroys_.insert(destroys_.end(), pending);
   lock.unlock();
-  Extent extent;
-  const bool measured = unpins && file.QueryRegion(handle, extent) == 0;
-  if (const Result result = destroy(); result != 0) return result;
-
-  // A recount during the destroy may already have left the object out, and it must not be
-  // refunded twice. If that recount still saw it, the next one refunds it.
+  const Result result = destroy();
   lock.lock();
-  const auto current = [&](Resource one) { return recounts[Index(one)] == recounts_[Index(one)]; };
-  uint64_t& objects = objects_[Index(resource)];
-  if (current(resource) && objects > 0) --objects;
-  if (current(Resource::kPinnedBytes) && measured) regions_.Remove(extent);
-  if (recounts != recounts_) stale_.set();
+  destroys_.erase(listed);
+  if (result != 0) return result;
+  Deduct(pending.resource, 1, {});
+  if (pending.extent) Deduct(Resource::kPinnedBytes, 0, {&*pending.extent, 1});
   return 0;
 }
 
-uint64_t Ledger::Used(Resource resource) {
-  const std::lock_guard lock(mutex_);
-  Recount(resource);
-  return LevelWith({}, resource) - (resource == Resource::kPinnedBytes ? 0 : 1);
+void Ledger::Deduct(Resource resource, uint64_t objects, std::span<const Extent> regions) {
+  for (Reading* reading : readings_) {
+    if (reading->resource != resource) continue;
+    reading->had_refund = true;
+    for (const Extent& extent : regions) {
+      if (regions_.Knows(extent)) reading->refunded_lengths.insert(extent.length);
+    }
+  }
+  objects_[Index(resource)] -= std::min(objects_[Index(resource)], objects);
+  for (const Extent& extent : regions) regions_.Remove(extent);
 }
 
 uint64_t Ledger::InFlight(Resource resource) const {
@@ -255,101 +248,8 @@ uint64_t Ledger::InFlight(Resource resource) const {
       in_flight_, [&](const PendingCharge& charge) { return charge.cost.object == resource; }));
 }
 
-// The program cannot destroy objects without the broker, so the context has at least these when it
-// goes. That refunds a close or a kill even while no recount is possible.
-std::function<void()> Ledger::PrepareRefund(const Uverbs& file) {
-  std::array<uint64_t, kResources> held{};
-  held[Index(Resource::kContext)] = 1;
-  for (const auto& [resource, object] : kObjects) {
-    if (Counts(resource)) {
-      held[Index(resource)] = file.List(object).value_or(std::vector<uint32_t>{}).size();
-    }
-  }
-  std::vector<Extent> extents;
-  if (Counts(Resource::kPinnedBytes)) AddRegions(file, extents);
-  return [this, held, extents] {
-    for (size_t i = 0; i < kResources; ++i) objects_[i] -= std::min(objects_[i], held[i]);
-    for (const Extent& extent : extents) regions_.Remove(extent);
-  };
-}
-
 void Ledger::ForgetGoneThreads() {
   std::erase_if(in_flight_, [](const PendingCharge& charge) { return IsGone(charge.call.thread); });
-}
-
-bool Ledger::Recount(Resource resource) {
-  // Before the lists are read. A thread that made its object and exited after the read would
-  // otherwise be counted neither there nor in flight.
-  ForgetGoneThreads();
-  contexts_.Reap();
-  if (resource == Resource::kPinnedBytes) FindUmems();
-  const Resource object = resource == Resource::kPinnedBytes ? Resource::kMr : resource;
-  const auto any_in_flight = [this](const auto& test) {
-    return std::ranges::any_of(in_flight_, test, &PendingCharge::cost);
-  };
-  if (object == Resource::kMr && any_in_flight(&Cost::replaces)) return false;
-  if (!(resource == Resource::kPinnedBytes ? RecountRegions() : RecountObjects(resource)))
-    return false;
-  ++recounts_[Index(resource)];
-  if (!any_in_flight([object](const Cost& cost) { return cost.uncounted == object; }))
-    behind_.reset(Index(resource));
-  stale_[Index(resource)] = !in_flight_.empty();
-  return true;
-}
-
-bool Ledger::RecountObjects(Resource resource) {
-  uint64_t total = InFlight(resource);
-  if (resource == Resource::kContext) {
-    const std::optional<uint64_t> contexts = contexts_.Count();
-    if (!contexts) return false;
-    total += *contexts;
-  } else {
-    const std::optional<std::vector<Uverbs>> files = contexts_.Files();
-    if (!files) return false;
-    for (const Uverbs& file : *files) {
-      const std::optional<std::vector<uint32_t>> handles = file.List(ObjectOf(resource));
-      if (!handles) return false;
-      total += handles->size();
-    }
-  }
-  uint64_t& bound = objects_[Index(resource)];
-  bound = behind_[Index(resource)] ? total : std::min(bound, total);
-  return true;
-}
-
-bool Ledger::RecountRegions() {
-  const std::optional<std::vector<Uverbs>> files = contexts_.Files();
-  if (!files) return false;
-  std::vector<Extent> extents;
-  for (const PendingCharge& charge : in_flight_) {
-    if (charge.cost.region && charge.cost.region->length != 0)
-      extents.push_back(*charge.cost.region);
-  }
-  if (!std::ranges::all_of(*files, [&](const Uverbs& file) { return AddRegions(file, extents); })) {
-    return false;
-  }
-  if (!behind_[Index(Resource::kPinnedBytes)]) return regions_.LowerTo(extents);
-  // The kernel does not say which regions pin nothing.
-  regions_ = {};
-  for (const Extent& extent : extents) regions_.Add({extent, true});
-  return true;
-}
-
-uint64_t Census::Used(Resource resource) {
-  const std::vector<Uverbs> files = contexts_.Files().value_or(std::vector<Uverbs>());
-  if (resource == Resource::kContext) return files.size();
-  uint64_t objects = 0;
-  std::vector<Extent> extents;
-  for (const Uverbs& file : files) {
-    if (resource == Resource::kPinnedBytes) {
-      AddRegions(file, extents);
-    } else {
-      objects += file.List(ObjectOf(resource)).value_or(std::vector<uint32_t>()).size();
-    }
-  }
-  Regions regions;
-  for (const Extent& extent : extents) regions.Add({extent, true});
-  return resource == Resource::kPinnedBytes ? regions.bytes() : objects;
 }
 
 }  // namespace rdmashim::broker

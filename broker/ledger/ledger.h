@@ -11,11 +11,14 @@
 #include <array>
 #include <atomic>
 #include <bitset>
+#include <condition_variable>
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <mutex>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "base/keyed_mutex.h"
 #include "broker/ledger/contexts.h"
 #include "broker/ledger/cost.h"
@@ -82,10 +85,9 @@ class Ledger {
   void RemoveDevxObject(Uverbs file, uint32_t handle);
   // Finds the UMEMs that the commands which have ended have made.
   void SettleUmems();
-  // The part of `Used` that DEVX has made. That is kept with or without a limit.
-  uint64_t DevxUsed(verbs::Resource resource);
 
-  // Recounts first.
+  // Recounts first. The kernel does not say which regions pin nothing, so if pinned memory is not
+  // counted, all are taken as pinned.
   uint64_t Used(verbs::Resource resource);
 
  private:
@@ -97,23 +99,60 @@ class Ledger {
     Cost cost;
   };
 
+  // A destroy that is under way. Its object counts until it has been refunded.
+  struct Destroy {
+    verbs::Resource resource;
+    std::optional<Extent> extent;
+  };
+
+  // A reading of the kernel's lists, during which other commands go on.
+  struct Reading {
+    verbs::Resource resource;
+    std::vector<ContextFile> files;
+    bool stops_charges = false;  // of its resource
+    // What the lists may miss: the charges that were in flight at its start, and then all since.
+    std::vector<Cost> charges{};
+    absl::flat_hash_set<uint64_t> refunded_lengths{};
+    bool had_refund = false;
+  };
+
+  // What the lists showed.
+  struct Holdings {
+    uint64_t objects = 0;
+    std::vector<Extent> regions;
+    bool whole = true;
+  };
+
+  using Lock = std::unique_lock<std::mutex>;
+
   Result RefundUmem(Uverbs file, uint32_t handle, const std::function<Result()>& destroy);
+  Holdings List(verbs::Resource resource, std::span<const ContextFile> files);
 
   // These need the mutex.
   [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const;
   [[nodiscard]] uint64_t InFlight(verbs::Resource resource) const;
   [[nodiscard]] uint64_t DevxLevel(verbs::Resource resource) const;
+  [[nodiscard]] bool MustWait(const Cost& cost) const;
   void AddInFlight(Notification call, const Cost& cost);
+  void Deduct(verbs::Resource resource, uint64_t objects, std::span<const Extent> regions);
   void FindUmems();
   bool HasNoRegion();
-  std::function<void()> PrepareRefund(const Uverbs& file);
   void ForgetGoneThreads();
-  bool Recount(verbs::Resource resource);
-  bool RecountObjects(verbs::Resource resource);
-  bool RecountRegions();
+  // Returns what Recount does.
+  std::optional<uint64_t> Lower(const Reading& reading, size_t early_charges, Holdings found);
+
+  // These need it too, and let go of it meanwhile.
+  void FindLevels(Lock& lock, const Cost& cost, std::vector<policy::Need>& levels,
+                  const policy::Layers& layers, bool exact);
+  Holdings Read(Lock& lock, Reading& reading);
+  // Returns nothing if it could not count. Otherwise it returns by how much the new bound may be
+  // too high for the charges that came meanwhile.
+  std::optional<uint64_t> Recount(Lock& lock, verbs::Resource resource, bool stop_charges = false);
+  std::function<void()> PrepareRefund(Lock& lock, const ContextFile& file);
 
   // Contexts are always counted, or one could hide from a later change of policy.
   std::atomic<uint32_t> counted_ = 1U << Index(verbs::Resource::kContext);
+  // The kernel fails a region's query and its destroy with EBUSY if they meet.
   KeyedMutex region_handles_;
 
   std::mutex mutex_;
@@ -121,7 +160,9 @@ class Ledger {
   std::array<uint64_t, kResources> objects_{};
   Regions regions_;
   size_t prune_regions_at_ = 0;
-  std::array<uint64_t, kResources> recounts_{};
+  std::vector<Reading*> readings_;
+  std::condition_variable reading_ended_;
+  std::list<Destroy> destroys_;
   std::bitset<kResources> stale_;
   std::bitset<kResources> behind_;  // counted only since a change, and not recounted since
   std::vector<PendingCharge> in_flight_;
@@ -132,17 +173,6 @@ class Ledger {
   std::atomic<uint64_t> unsettled_bytes_ = 0;
   uint64_t largest_unsettled_ = 0;
   size_t umem_destroys_ = 0;  // under way
-};
-
-// What some files hold at this moment, for the resources that no ledger counts. The kernel does not
-// say which regions pin nothing, so here all count as pinned.
-class Census {
- public:
-  void Add(const SharedFd& fd, uint32_t driver) { contexts_.Watch(fd, driver); }
-  uint64_t Used(verbs::Resource resource);
-
- private:
-  Contexts contexts_{nullptr};
 };
 
 }  // namespace rdmashim::broker

@@ -11,13 +11,6 @@ uint64_t Ledger::DevxLevel(verbs::Resource resource) const {
          (resource == verbs::Resource::kPinnedBytes ? unsettled_bytes_.load() : 0);
 }
 
-uint64_t Ledger::DevxUsed(verbs::Resource resource) {
-  const std::lock_guard lock(mutex_);
-  contexts_.Reap();
-  if (resource == verbs::Resource::kPinnedBytes) FindUmems();
-  return DevxLevel(resource);
-}
-
 void Ledger::AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resource,
                            Notification call) {
   const std::lock_guard lock(mutex_);
@@ -60,7 +53,7 @@ void Ledger::FindUmems() {
   if (unsettled_bytes_ == 0 || umem_destroys_ != 0) return;
   ForgetGoneThreads();
   contexts_.Reap();
-  const std::optional<std::vector<Uverbs>> files = contexts_.Files();
+  const std::optional<std::vector<ContextFile>> files = contexts_.Files();
   if (!files) return;
   std::vector<std::pair<DevxObjects*, std::vector<uint32_t>>> lists;
   for (const Uverbs& file : *files) {

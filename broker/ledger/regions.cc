@@ -35,6 +35,11 @@ uint64_t Regions::BytesWith(const Region& region) const {
   return Saturate(bytes_ + (region.pinned ? Cost(region.length, {1, region.Straddles()}) : 0));
 }
 
+bool Regions::Knows(const Extent& extent) const {
+  return pinned_.contains(extent.length) || unpinned_.contains({extent.length, extent.iova}) ||
+         unpinned_.contains({extent.length, Region::kAnyIova});
+}
+
 void Regions::Add(const Region& region) {
   if (region.length == 0) return;  // which is also what a driver that does not tell says
   if (!region.pinned) {
@@ -66,14 +71,10 @@ bool Regions::LowerTo(const std::vector<Extent>& present) {
   absl::flat_hash_map<uint64_t, Group> groups;
   absl::flat_hash_map<Place, uint64_t> places;
   for (const Extent& extent : present) {
-    bool known = pinned_.contains(extent.length);
+    if (!Knows(extent)) return false;
     for (const uint64_t iova : {extent.iova, Region::kAnyIova}) {
-      if (!unpinned_.contains({extent.length, iova})) continue;
-      ++places[{extent.length, iova}];
-      known = true;
+      if (unpinned_.contains({extent.length, iova})) ++places[{extent.length, iova}];
     }
-    if (!known) return false;
-
     Group& group = groups[extent.length];
     group = {group.count + 1, group.straddling + (extent.Straddles() ? 1 : 0)};
   }

@@ -39,6 +39,9 @@ class Regions {
   static constexpr size_t kMostEntries = size_t{1} << 18;
   [[nodiscard]] uint64_t BytesWith(const Region& region) const;
 
+  // Whether a region like this one has been added, and is still counted.
+  [[nodiscard]] bool Knows(const Extent& extent) const;
+
   void Add(const Region& region);
   void Remove(const Extent& extent);
 

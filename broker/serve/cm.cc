@@ -40,6 +40,14 @@ bool ChangesConnectedIds(const Request& request) {
   return std::ranges::count(kCommands, request.command->key.id) != 0;
 }
 
+// The others may wait for firmware, or for a callback.
+bool IsQuick(const Request& request) {
+  constexpr auto kCommands = std::to_array<uint32_t>(
+      {RDMA_USER_CM_CMD_CREATE_ID, RDMA_USER_CM_CMD_GET_EVENT, RDMA_USER_CM_CMD_QUERY,
+       RDMA_USER_CM_CMD_QUERY_ROUTE, RDMA_USER_CM_CMD_INIT_QP_ATTR, RDMA_USER_CM_CMD_SET_OPTION});
+  return std::ranges::count(kCommands, request.command->key.id) != 0;
+}
+
 // Edits the broker's copy, before it is judged.
 void SetSource(DecodedRequest& decoded, verbs::Bytes source) {
   if (source.empty()) return;
@@ -177,6 +185,8 @@ Result CmService::Execute(const Call& call, const Request& request, CmChannel ch
 Result CmService::Send(const Request& request, CmChannel channel, std::span<std::byte> response,
                        int other_fd) {
   const bool creates = request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID));
+  std::optional<MayBlock> waiting;
+  if (!IsQuick(request)) waiting.emplace();
   if (!creates && !SetsTypeOfService(request)) return channel.Run(request, response, other_fd);
   const std::lock_guard lock(ids_.tos_mutex);
   const Result result = channel.Run(request, response, other_fd);

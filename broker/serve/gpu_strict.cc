@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/files.h"
+#include "base/may_block.h"
 #include "broker/core/caller_namespaces.h"
 #include "broker/core/passed_fds.h"
 #include "broker/serve/window_needs.h"
@@ -72,6 +73,7 @@ Result RunGpuCopy(const Call& call, const policy::Layers& layers, const grant::G
   if (!verdict.runs()) return AsGpuRefusal(verdict);
 
   const nvidia::Escape& escape = *decoded.ioctl.escape;
+  const MayBlock in_driver;
   const Result result = call.session->gpu_helpers().Ioctl(
       files->device.get(), nvidia::EscapeRequest(escape.number, escape.size), decoded.bytes,
       files->parameter.get());
@@ -83,14 +85,13 @@ void SealGpuIoctl(const Call& call, uint32_t request, const policy::Layers& laye
                   const Recorder& recorder) {
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
-  // After a signal the thread may have made a newer call, whose mailbox this one would overwrite.
-  if (!call.listener->IsPending(call.notification.id)) return;
+  if (!slot.TakeIfLatest(call.notification)) return;
   const DecodedGpuCopy decoded = DecodeGpuCopy(call.mailbox(), request, driver);
   policy::Needs needs = GpuSealedNeeds(layers, decoded, call.operand, call.slot);
-  if (policy::Judge(layers, needs).runs()) needs.Append(WindowNeeds(call, slot));
+  if (policy::Runs(layers, needs)) needs.Append(WindowNeeds(call, slot));
   const policy::Verdict verdict = policy::Judge(layers, needs);
   if (verdict.runs()) {
-    slot.reader = call.notification.thread;
+    slot.reader = call.notification;
     std::ranges::copy(decoded.bytes, call.session->window().Sealed(call.slot).begin());
   }
   recorder.Record(call, std::move(needs), verdict,

@@ -70,6 +70,7 @@ Result NodeService::Open(const Call& call) const {
   // A node that needs nothing itself, such as rdma_cm, is hidden when no device is granted.
   if (hidden) needs.Fail(-ENOENT);
   const policy::Verdict verdict = policy::Judge(config_.layers(), needs);
+  const MayBlock opening;  // the first open of a GPU starts it
   const Executed done = !verdict.runs() ? Executed{-ENOENT}
                         : gpu           ? OpenGpu(call, *gpu)
                                         : OpenRdma(call, *rdma);
@@ -218,6 +219,7 @@ Result NodeService::Adopt(const Call& call) const {
 }
 
 Result CloseNode(const Call& call) {
+  const MayBlock tearing_down;
   call.session->doorbell_thread().Flush();
   call.session->Drop(call.fd);
   return 0;

@@ -13,7 +13,8 @@ uint32_t NewDevxHandle(const verbs::Request& request, std::span<std::byte> outpu
 }
 
 QpUpdate::QpUpdate(const DecodedRequest& decoded, bool rights_were_proposed, Session& session,
-                   VerbsFile& file, QpTables& tables) {
+                   VerbsFile& file, QpTables& tables)
+    : rights_were_proposed_(rights_were_proposed) {
   if (decoded.error) return;
   const verbs::Request& request = decoded.request;
   const std::optional<verbs::Inbox> inbox = verbs::Inbox::Of(request);
@@ -30,18 +31,23 @@ QpUpdate::QpUpdate(const DecodedRequest& decoded, bool rights_were_proposed, Ses
     return;
   }
   if (creates) {
-    creating_ = std::shared_lock(table_->devx_handles());
+    creating_ = std::shared_lock(table_->devx_creations());
     return;
   }
-  if (destroys_devx) destroying_ = std::unique_lock(table_->devx_handles());
   handle_ = static_cast<uint32_t>(request.Number(verbs::Role::kHandle).value_or(0));
   same_qp_.emplace(table_->handles(), handle_);
-  if (modifies) Prepare(request, rights_were_proposed, inbox, file.uverbs());
+  if (destroys_devx && !table_->IsKnownDevx(handle_)) {
+    same_qp_.reset();  // a creation may be waiting for it
+    destroying_ = std::unique_lock(table_->devx_creations());
+    same_qp_.emplace(table_->handles(), handle_);
+  }
+  if (modifies) Prepare(request, inbox, file.uverbs());
 }
 
-void QpUpdate::Prepare(const verbs::Request& request, bool rights_were_proposed,
-                       const std::optional<verbs::Inbox>& inbox, const Uverbs& file) {
-  modified_ = table_->Find(handle_).value_or(Qp{.owner = owner_, .since = absl::Now()});
+void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs::Inbox>& inbox,
+                       const Uverbs& file) {
+  modified_ = table_->Find(handle_);
+  if (!modified_) modified_ = Qp{.owner = owner_, .since = absl::Now()};
   const bool was_live = modified_->IsLive();
   const QpSettings before = modified_->settings;
   if (inbox) {
@@ -52,7 +58,7 @@ void QpUpdate::Prepare(const verbs::Request& request, bool rights_were_proposed,
     modified_->Modify(*inbox, table_->device());
     modified_->firmware_number = inbox->qp_number;  // the kernel checks it against the handle
   } else {
-    modified_->Modify(request, rights_were_proposed);
+    modified_->Modify(request, rights_were_proposed_);
   }
   // It is the connection of whoever the policy allowed to make it.
   if (modified_->settings != before || (!was_live && modified_->IsLive()))
@@ -72,12 +78,18 @@ policy::Needs QpUpdate::Needs(const NeedsContext& context, uint32_t types_made) 
 
 void QpUpdate::Commit(const verbs::Request& request, std::span<std::byte> outputs) {
   if (modified_) return table_->Put(handle_, *std::move(modified_), "modified");
-  if (!creating_) return table_ ? table_->Erase(handle_) : void();
+  if (!table_) return;
+  if (!creating_) {
+    table_->SetKnownDevx(handle_, false);
+    return table_->Erase(handle_);
+  }
+  // The destroy of the handle's last object may not have been noted yet.
+  const uint32_t handle = NewDevxHandle(request, outputs);
+  same_qp_.emplace(table_->handles(), handle);
+  table_->SetKnownDevx(handle, true);
   const verbs::Inbox inbox = *verbs::Inbox::Of(request);
   if (!inbox.state) return;  // no QP
   // Another thread may have guessed the handle, and have connected the QP already.
-  const uint32_t handle = NewDevxHandle(request, outputs);
-  same_qp_.emplace(table_->handles(), handle);
   Qp qp = table_->Find(handle).value_or(Qp{.owner = owner_, .since = absl::Now()});
   qp.SetType(inbox.qp_type);
   if (!qp.firmware_number)

@@ -21,17 +21,20 @@ class QpUpdate {
   QpUpdate(const DecodedRequest& decoded, bool rights_were_proposed, Session& session,
            VerbsFile& file, QpTables& tables);
 
+  [[nodiscard]] bool rights_were_proposed() const { return rights_were_proposed_; }
+
   // Those that the request does not show. A QP may have been made, or given its path, under an
   // earlier policy; and without this a program could bring one that was cut back to life.
   [[nodiscard]] policy::Needs Needs(const NeedsContext& context, uint32_t types_made) const;
 
-  // The command has succeeded.
+  // The command has succeeded. From here on, the handle of a new DEVX object is locked too.
   void Commit(const verbs::Request& request, std::span<std::byte> outputs);
 
  private:
-  void Prepare(const verbs::Request& request, bool rights_were_proposed,
-               const std::optional<verbs::Inbox>& inbox, const Uverbs& file);
+  void Prepare(const verbs::Request& request, const std::optional<verbs::Inbox>& inbox,
+               const Uverbs& file);
 
+  const bool rights_were_proposed_;
   std::shared_ptr<const Owner> owner_;
   std::shared_ptr<QpTable> table_;
   int error_ = 0;  // why a modify_qp has no table

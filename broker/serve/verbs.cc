@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/may_block.h"
 #include "broker/core/passed_fds.h"
 #include "broker/core/rdma_cgroup.h"
 #include "broker/serve/window_needs.h"
@@ -43,7 +44,10 @@ Needs CgroupNeeds(const Call& call, const Request& request, UniqueFd& cgroup) {
 // A command that runs in the broker is charged under the worker's thread id. Under the caller's, a
 // signal that made it repeat its call would end the charge while the command still ran, and a
 // recount could then miss the new object.
-Notification AsWorker(const Call& call) { return {gettid(), call.notification.id}; }
+Notification AsWorker(const Call& call) {
+  static thread_local const pid_t worker = gettid();
+  return {worker, call.notification.id};
+}
 
 }  // namespace
 
@@ -87,21 +91,22 @@ void VerbsService::Seal(const Call& call) const {
   call.session->doorbell_thread().Flush();
   SlotState& slot = call.session->slot(call.slot);
   std::unique_lock lock(slot.mutex);
-  // After a signal the thread may have made a newer call, whose mailbox this one would overwrite.
-  if (!call.listener->IsPending(call.notification.id)) return;
+  if (!slot.TakeIfLatest(call.notification)) return;
   call.session->TakeNewQp(call.slot, tables_);
   // For the record only: the fd may yet be swapped for another of the sandbox's.
   std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
 
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
   std::optional<grant::GrantedDevice> room;
+  const Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
   Needs needs = NeedsToSeal(call, decoded, file ? &DeviceOf(*file, decoded, room) : nullptr, slot);
+  if (context_.Passes(needs)) needs.Append(quota_.Charge(cost, call.notification));
   const Verdict verdict = policy::Judge(context_.layers, needs);
   if (verdict.runs()) {
     const uint32_t type = NoteGiven(decoded.request, needs);
     if (decoded.request.command->creates == verbs::Resource::kQp)
       call.session->ExpectNewQp(call.slot, file, type);
-    WriteToWindow(call, decoded.request, slot);
+    WriteToWindow(call, decoded.request, cost, slot);
   }
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
 
@@ -112,7 +117,7 @@ void VerbsService::Seal(const Call& call) const {
 }
 
 Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
-                                const grant::GrantedDevice* device, const SlotState& slot) const {
+                                const grant::GrantedDevice* device, SlotState& slot) const {
   const Request& request = decoded.request;
   Needs needs =
       RequestNeeds(context_.rules, decoded, device, RightsWereProposed(*call.session, decoded));
@@ -120,17 +125,17 @@ Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
   if (device == nullptr && context_.grant.HidesAll()) needs.Add(HasNoDevice());
   if (context_.Passes(needs)) needs.Append(SealedRouteNeeds(request, call.operand, call.slot));
   if (context_.Passes(needs)) needs.Append(WindowNeeds(call, slot));
-  if (context_.Passes(needs)) needs.Append(quota_.Charge(request, call.notification));
   return needs;
 }
 
-void VerbsService::WriteToWindow(const Call& call, const Request& request, SlotState& slot) const {
-  if (quota_.Counts(request)) {
+void VerbsService::WriteToWindow(const Call& call, const Request& request, const Cost& cost,
+                                 SlotState& slot) const {
+  if (ledger_.Counts(cost)) {
     call.mailbox().wants_done = true;
   } else if (request.command->creates != verbs::Resource::kNone) {
     ledger_.NoteUncounted(request.command->creates, call.notification);
   }
-  slot.reader = call.notification.thread;
+  slot.reader = call.notification;
   verbs::WriteHead(request, call.session->window().Sealed(call.slot),
                    protocol::TailAddress(call.slot));
 }
@@ -154,9 +159,8 @@ void VerbsService::FinishSealed(const Call& call) const {
   SlotState& slot = call.session->slot(call.slot);
   {
     const std::lock_guard lock(slot.mutex);
-    if (slot.reader == call.notification.thread && call.listener->IsPending(call.notification.id)) {
-      slot.reader = 0;
-    }
+    std::ignore = slot.TakeIfLatest(call.notification);
+    if (slot.reader && call.notification.Follows(*slot.reader)) slot.reader.reset();
   }
   if (call.operand != 0) ledger_.MarkStale();
   ledger_.SettleUmems();
@@ -167,17 +171,20 @@ Result VerbsService::Run(const Call& call) const {
   const std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
   if (file == nullptr) return -protocol::kUnknownFile;
 
+  const MayBlock in_firmware;  // so may the reading of a port's LID or P_Keys
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
   UniqueFd cgroup;
   std::optional<grant::GrantedDevice> room;
   QpUpdate update(decoded, RightsWereProposed(*call.session, decoded), *call.session, *file,
                   tables_);
   Needs needs = NeedsToRun(call, decoded, *file, DeviceOf(*file, decoded, room), update, cgroup);
+  const Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
+  if (context_.Passes(needs)) needs.Append(quota_.Charge(cost, AsWorker(call)));
   const Verdict verdict = policy::Judge(context_.layers, needs);
   if (verdict.runs() && decoded.request.MayHave(Role::kInbox))
     std::ignore = NoteGiven(decoded.request, needs);
   const Result result =
-      verdict.runs() ? Execute(call, decoded.request, *file, update, cgroup) : verdict.error;
+      verdict.runs() ? Execute(call, decoded.request, cost, *file, update, cgroup) : verdict.error;
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
   return result;
 }
@@ -186,8 +193,7 @@ Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded,
                                const VerbsFile& file, const grant::GrantedDevice& device,
                                const QpUpdate& update, UniqueFd& cgroup) const {
   const Request& request = decoded.request;
-  Needs needs =
-      RequestNeeds(context_.rules, decoded, &device, RightsWereProposed(*call.session, decoded));
+  Needs needs = RequestNeeds(context_.rules, decoded, &device, update.rights_were_proposed());
   if (context_.Passes(needs)) {
     needs.Append(BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread));
   }
@@ -198,7 +204,6 @@ Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded,
         update.Needs(context_, static_cast<uint32_t>(given_.Under(policy::Key::kQpTypes))));
   }
   if (context_.Passes(needs)) needs.Append(CgroupNeeds(call, request, cgroup));
-  if (context_.Passes(needs)) needs.Append(quota_.Charge(request, AsWorker(call)));
   return needs;
 }
 
@@ -214,8 +219,9 @@ void VerbsService::CountDevxObject(const Call& call, const Request& request, con
     ledger_.AddDevxObject(file.uverbs(), NewDevxHandle(request, outputs), made, AsWorker(call));
 }
 
-Result VerbsService::Execute(const Call& call, const Request& request, const VerbsFile& file,
-                             QpUpdate& update, const UniqueFd& cgroup) const {
+Result VerbsService::Execute(const Call& call, const Request& request, const Cost& cost,
+                             const VerbsFile& file, QpUpdate& update,
+                             const UniqueFd& cgroup) const {
   if (verbs::IsSharedDoorbell(request)) call.session->doorbell_thread().Start();
   call.session->doorbell_thread().Flush();
 
@@ -226,10 +232,10 @@ Result VerbsService::Execute(const Call& call, const Request& request, const Ver
       request.command->destroys, file.uverbs(), request.Number(Role::kHandle).value_or(0),
       [&] { return file.uverbs().Run(request, outputs, written, cgroup.get()); });
   if (result == 0) {
-    CountDevxObject(call, request, file, outputs);
     update.Commit(request, outputs);
+    CountDevxObject(call, request, file, outputs);
   }
-  if (quota_.Counts(request)) {
+  if (ledger_.Counts(cost)) {
     ledger_.End(AsWorker(call));
     if (result != 0) ledger_.MarkStale();
   }

@@ -37,7 +37,7 @@ class VerbsService {
  private:
   [[nodiscard]] policy::Needs NeedsToSeal(const Call& call, const DecodedRequest& decoded,
                                           const grant::GrantedDevice* device,
-                                          const SlotState& slot) const;
+                                          SlotState& slot) const;
   [[nodiscard]] policy::Needs NeedsToRun(const Call& call, const DecodedRequest& decoded,
                                          const VerbsFile& file, const grant::GrantedDevice& device,
                                          const QpUpdate& update, UniqueFd& cgroup) const;
@@ -47,8 +47,9 @@ class VerbsService {
   [[nodiscard]] uint32_t NoteGiven(const verbs::Request& request, const policy::Needs& needs) const;
   void CountDevxObject(const Call& call, const verbs::Request& request, const VerbsFile& file,
                        std::span<std::byte> outputs) const;
-  void WriteToWindow(const Call& call, const verbs::Request& request, SlotState& slot) const;
-  [[nodiscard]] Result Execute(const Call& call, const verbs::Request& request,
+  void WriteToWindow(const Call& call, const verbs::Request& request, const Cost& cost,
+                     SlotState& slot) const;
+  [[nodiscard]] Result Execute(const Call& call, const verbs::Request& request, const Cost& cost,
                                const VerbsFile& file, QpUpdate& update,
                                const UniqueFd& cgroup) const;
 

@@ -6,6 +6,6 @@
 namespace rdmashim::broker {
 
 // Whether the slot's sealed part is in the caller's address space, and may be rewritten.
-policy::Needs WindowNeeds(const Call& call, const SlotState& slot);
+policy::Needs WindowNeeds(const Call& call, SlotState& slot);
 
 }  // namespace rdmashim::broker

@@ -13,12 +13,12 @@ struct NeedsContext {
     return collects_all_needs || layers.combined().Restricts(key);
   }
   [[nodiscard]] bool MustCollectPaths() const {
-    return collects_all_needs || layers.combined().ListsAddressesOrNumbers();
+    return collects_all_needs || lists_addresses_or_numbers;
   }
 
   // Whether a command could run with these needs. If not, there is no use in finding more.
   [[nodiscard]] bool Passes(const policy::Needs& needs) const {
-    return policy::Judge(layers, needs).runs();
+    return policy::Runs(layers, needs);
   }
 
   const policy::Layers& layers;
@@ -27,6 +27,7 @@ struct NeedsContext {
   bool collects_all_needs;  // needs are learnt or logged, so they count even where no rule asks for
                             // them
   bool has_changed = false;  // what the sandbox holds may have been allowed by an earlier policy
+  bool lists_addresses_or_numbers = layers.combined().ListsAddressesOrNumbers();
 };
 
 // It points into `device`. With `probe`, the command only looks at the device.

@@ -12,9 +12,8 @@ bool Quota::CountsDevx(const policy::Layers& layers) {
          });
 }
 
-policy::Needs Quota::Charge(const verbs::Request& request, Notification call) const {
+policy::Needs Quota::Charge(const Cost& cost, Notification call) const {
   policy::Needs needs;
-  const Cost cost = CostOf(request);
   if (!ledger_.KeepsPagesReadOnly(cost, call)) needs.Add({.key = policy::Key::kReadOnlyPages});
   if (!needs.list().empty() || !ledger_.Counts(cost)) return needs;
   // A process that has just died counts until the event loop sees its death. Without EndExited, its

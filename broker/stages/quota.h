@@ -18,16 +18,12 @@ class Quota {
         exact_(exact),
         counts_devx_(CountsDevx(layers)) {}
 
-  // Whether the request is charged for at all.
-  [[nodiscard]] bool Counts(const verbs::Request& request) const {
-    return ledger_.Counts(CostOf(request));
-  }
   [[nodiscard]] Cost CostOf(const verbs::Request& request) const {
     return Cost::Of(request, counts_devx_);
   }
 
-  // The levels that the request would reach. See Ledger::Charge.
-  [[nodiscard]] policy::Needs Charge(const verbs::Request& request, Notification call) const;
+  // The levels that it would reach. See Ledger::Charge.
+  [[nodiscard]] policy::Needs Charge(const Cost& cost, Notification call) const;
 
  private:
   static bool CountsDevx(const policy::Layers& layers);

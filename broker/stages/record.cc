@@ -39,7 +39,7 @@ Description Describe(const GpuIoctl& ioctl, int fd) {
   return {ioctl.escape->name, std::move(arguments), *ioctl.subcommand};
 }
 
-void Recorder::Record(const Call& call, policy::Needs needs, policy::Verdict verdict,
+void Recorder::Record(const Call& call, policy::Needs&& needs, policy::Verdict verdict,
                       absl::FunctionRef<Description()> describe,
                       const std::optional<policy::Violation>& violation) const {
   if (violation) {

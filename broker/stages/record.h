@@ -39,7 +39,7 @@ class Recorder {
 
   // Most commands leave no record, so `describe` is called only for one that does. A `violation`
   // that running the command found overrules the verdict.
-  void Record(const Call& call, policy::Needs needs, policy::Verdict verdict,
+  void Record(const Call& call, policy::Needs&& needs, policy::Verdict verdict,
               absl::FunctionRef<Description()> describe,
               const std::optional<policy::Violation>& violation = std::nullopt) const;
 

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <semaphore>
 #include <thread>
 
 #include "tests/guest/fixture.h"
@@ -25,6 +26,7 @@ using testing::HasSubstr;
 
 RDMASHIM_GUEST_SUITE(Window);
 RDMASHIM_GUEST_SUITE(WindowRaces);
+RDMASHIM_USER_SUITE(UserWindow);
 
 constexpr const char* kReadOnlyPolicy = "rdma.remote_access = ['read']";
 
@@ -278,20 +280,89 @@ TEST_P(Window, MustBeTheBrokersOwnInTheCallersAddressSpace) {
   });
 }
 
+constexpr int kKeptMailbox = 100;
+constexpr int kKeptDevice = 101;
+
+// Makes sealed calls, calls `exec`, and in the new image forges the window.
+void ExpectCheckedAfter(const std::function<void()>& prepare, const std::function<void()>& exec) {
+  if (getenv("AFTER_EXEC") == nullptr) {
+    prepare();
+    RawClient client;
+    client.MapSlot(0);
+    dup2(client.OpenContext(kNode0), kKeptDevice);
+    dup2(client.mailbox_fd, kKeptMailbox);
+    unsetenv("LD_PRELOAD");  // so that nothing tells the broker of the exec
+    exec();
+  }
+  RawClient client(kKeptMailbox);
+  ExpectForgeryRefused(client, kKeptDevice, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+}
+
+void ExecAgain() { ExecSelf("AFTER_EXEC"); }
+
 TEST_P(Window, IsCheckedAgainAfterExec) {
+  Confined("", [] { ExpectCheckedAfter([] {}, ExecAgain); });
+  // With a second thread, the broker remembers where the window is.
+  Confined("", [] { ExpectCheckedAfter([] { std::thread(pause).detach(); }, ExecAgain); });
+  // That thread itself lives through an exec, under the id of the first.
   Confined("", [] {
-    constexpr int kMailbox = 100;
-    constexpr int kDevice = 101;
-    if (getenv("AFTER_EXEC") == nullptr) {
-      RawClient client;
-      client.MapSlot(0);
-      dup2(client.OpenContext(kNode0), kDevice);
-      dup2(client.mailbox_fd, kMailbox);
-      unsetenv("LD_PRELOAD");  // so that nothing tells the broker of the exec
-      ExecSelf("AFTER_EXEC");
-    }
-    RawClient client(kMailbox);
-    ExpectForgeryRefused(client, kDevice, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    std::binary_semaphore go(0);
+    const auto wait_and_exec = [&] {
+      go.acquire();
+      ExecAgain();
+    };
+    ExpectCheckedAfter([&] { std::thread(wait_and_exec).detach(); },
+                       [&] {
+                         go.release();
+                         pause();
+                       });
+  });
+}
+
+// Why the broker opens maps afresh for each command of a process that has one thread. The thread's
+// id stays, and any process that shared the old address space keeps that alive.
+TEST_P(Window, AnOpenMapsFileStillShowsItAfterAnExec) {
+  Confined("", [] {
+    constexpr int kKeptMaps = 102;
+    const auto share_and_exec = [] {
+      dup2(open("/proc/self/maps", O_RDONLY), kKeptMaps);
+      static std::array<std::byte, 1 << 16> stack;
+      const auto linger = [](void* /*nothing*/) {
+        syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL);
+        return static_cast<int>(syscall(SYS_ppoll, nullptr, 0, nullptr, nullptr));
+      };
+      ASSERT_GT(clone(linger, stack.end(), CLONE_VM | SIGCHLD, nullptr), 0);
+      ExecAgain();
+    };
+    ExpectCheckedAfter([] {}, share_and_exec);
+    std::array<char, 256> kept{};
+    ASSERT_GT(read(kKeptMaps, kept.data(), kept.size() - 1), 0);
+    EXPECT_THAT(kept.data(), HasSubstr("rdmashim-window"));
+    EXPECT_THAT(FirstMapping(), testing::Not(HasSubstr("rdmashim-window")));
+  });
+}
+
+// The broker may not read the maps of a process that is not dumpable, which shows when it looks.
+TEST_P(UserWindow, IsRememberedForOneSlotOfOneProcessWhileAnotherThreadLives) {
+  Confined("", [] {
+    std::binary_semaphore end(0);
+    std::thread other([&] { end.acquire(); });
+    RawClient client;
+    client.MapSlot(0);
+    client.MapSlot(1);
+    const int fd = client.OpenContext(kNode0);
+    ASSERT_EQ(client.Call(Op::kDone, -1), 0);
+    const auto attempt = [&] { return client.Sealed(fd, AllocPd().ioctl); };
+    prctl(PR_SET_DUMPABLE, 0);
+    InChild([&] { EXPECT_EQ(attempt(), -protocol::kAsksForMaps); });
+    EXPECT_EQ(attempt(), 0);
+    client.slot = 1;
+    EXPECT_EQ(attempt(), -protocol::kAsksForMaps);
+    client.slot = 0;
+    end.release();
+    other.join();
+    EXPECT_TRUE(Eventually([] { return ListFolder("/proc/self/task").size() == 1; }));
+    EXPECT_EQ(attempt(), -protocol::kAsksForMaps);
   });
 }
 

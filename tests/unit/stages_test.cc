@@ -320,9 +320,11 @@ TEST_F(Stages, OnlyACommandWithinItsLimitsIsCharged) {
   const Quota quota(config_->layers(), ledger, sessions, false);
   const test::Wire region = RegMr(0);
   for (const char* level : {"rdma.limits.mrs 1", "rdma.limits.mrs 2", "rdma.limits.mrs 2"}) {
-    EXPECT_THAT(Listed(quota.Charge(region.request, call_.notification)), ElementsAre(level));
+    EXPECT_THAT(Listed(quota.Charge(quota.CostOf(region.request), call_.notification)),
+                ElementsAre(level));
   }
-  EXPECT_FALSE(quota.Counts(test::Legacy(IB_USER_VERBS_CMD_ALLOC_PD, uint64_t{0}).request));
+  EXPECT_FALSE(
+      ledger.Counts(quota.CostOf(test::Legacy(IB_USER_VERBS_CMD_ALLOC_PD, uint64_t{0}).request)));
 }
 
 TEST_F(Stages, AnAnswerShowsTheLimitsUnlessInAuditMode) {

@@ -1,0 +1,83 @@
+"""The benchmark of a job's start: its reports, its gate, and one of its targets."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+from xml.etree import ElementTree
+
+BENCH = Path(__file__).resolve().parents[2] / "bench"
+sys.path.insert(0, str(BENCH))
+
+import setup  # noqa: E402
+from results import BenchError  # noqa: E402
+
+BUILD = Path(sys.argv.pop(1))
+
+
+class Reports(unittest.TestCase):
+    """With made-up times in place of the guest's."""
+
+    def setUp(self):
+        self.out = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.said = self.enterContext(contextlib.redirect_stdout(io.StringIO()))
+        self.enterContext(contextlib.redirect_stderr(io.StringIO()))
+
+    def bench(self, confined, *words):
+        def measure(case, side, args):
+            return confined if side == "confined" else 1.0
+
+        with (mock.patch.object(sys, "argv", ["setup", f"--out={self.out}", *words]),
+              mock.patch.object(setup, "measure", measure), mock.patch("subprocess.run"),
+              mock.patch.object(setup, "run_in_guest",
+                                lambda args: setup.run_here(setup.all_cases(), args))):
+            return setup.main()
+
+    def test_the_plot_has_a_point_for_each_number_of_ranks_and_says_what_is_modelled(self):
+        self.assertEqual(self.bench(1.1), 0)
+        lines = ElementTree.parse(self.out / "setup.svg").findall("{*}polyline")
+        self.assertEqual([len(line.get("points").split()) for line in lines], [6, 6])
+        for suffix in ("svg", "md", "json"):
+            self.assertIn("modelled", (self.out / f"setup.{suffix}").read_text())
+
+    def test_a_missed_target_fails(self):
+        self.assertEqual(self.bench(1.26), 1)
+        self.assertIn("MISSES 1.25", self.said.getvalue())
+        self.assertIn("within 1.3", self.said.getvalue())
+
+    def test_the_gate_catches_a_slower_run_that_meets_every_target(self):
+        self.bench(1.1)
+        gate = f"--baseline={self.out}/setup.json"
+        self.assertEqual(self.bench(1.11, gate), 0)
+        for _ in range(2):
+            self.assertEqual(self.bench(1.2, gate), 1)
+        self.assertIn("Slower than the baseline: all-to-all", self.said.getvalue())
+
+    def test_bad_input_is_named(self):
+        for text in ("", "[]", '{"version": 1, "cases": 3}', '{"version": 2}'):
+            (self.out / "other.json").write_text(text)
+            with self.assertRaisesRegex(BenchError, "other.json"):
+                self.bench(1.1, f"--baseline={self.out}/other.json")
+        with self.assertRaisesRegex(BenchError, "no case matches(?s:.*)all-to-all"):
+            self.bench(1.1, "--cases=none")
+
+
+class InGuest(unittest.TestCase):
+    def test_eight_ranks_overlap_their_sleeps(self):
+        out = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        done = subprocess.run([sys.executable, "-B", BENCH / "setup.py", "--rounds=2",
+                               "--cases=modify_qp, ranks: 8, sleeps: 300*", f"--out={out}",
+                               f"--rdmashim={BUILD}/rdmashim", f"--program={BUILD}/setup"],
+                              capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        case, = json.loads((out / "setup.json").read_text())["cases"]
+        self.assertGreater(min(case["native"]), 200 * 300e-6, "the stand-in did not sleep")
+        self.assertLessEqual(case["ratio"][0], 1.25)
+
+
+unittest.main()
