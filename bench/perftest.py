@@ -63,6 +63,13 @@ def all_cases() -> list[Case]:
         Case(verb, "latency", 2))]
 
 
+def on_peer(words: list[str], args: argparse.Namespace) -> list[str]:
+    """Killing ssh does not kill its command, so that is made to end with its input."""
+    script = ('exec 3<&0; "$@" & server=$!; { read -r _; kill $server; } <&3 >&- 2>&- & '
+              'reader=$!; wait $server; status=$?; kill $reader 2>&-; exit $status')
+    return [*shlex.split(args.ssh), args.peer, shlex.join(["sh", "-c", script, "sh", *words])]
+
+
 def wait_for_server(server: subprocess.Popen[str], args: argparse.Namespace) -> None:
     """It prints this banner just before it listens."""
     assert server.stdout
@@ -70,7 +77,9 @@ def wait_for_server(server: subprocess.Popen[str], args: argparse.Namespace) -> 
     while "Waiting for client" not in said:
         line = server.stdout.readline()
         if not line:
-            raise BenchError(f"the server did not start:\n{said}")
+            remedy = (f" on {args.peer}; check that --ssh reaches it, and that it has perftest, "
+                      f"{args.device} and {args.rdmashim}" if args.peer else "")
+            raise BenchError(f"the server did not start{remedy}:\n{said}")
         said += line
     time.sleep(0.5 if args.peer else 0.05)
 
@@ -79,8 +88,8 @@ def measure(case: Case, side: str, args: argparse.Namespace, tries: int = 3) -> 
     prefix = [args.rdmashim, "run", "--"] if side == "confined" else []
     words = ["stdbuf", "-oL", *prefix, *case.command(args.device.startswith(("rxe", "siw"))),
              "-d", args.device, "-p", str(next(PORTS)), *args.flags]
-    serve = [*shlex.split(args.ssh), args.peer, shlex.join(words)] if args.peer else words
-    with subprocess.Popen(serve, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
+    serve = on_peer(words, args) if args.peer else words
+    with subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
                           stderr=subprocess.STDOUT, text=True) as server:
         try:
             wait_for_server(server, args)
@@ -123,8 +132,9 @@ def run_here(args: argparse.Namespace) -> Results:
                              functools.partial(measure, case, args=args))}
             for number, case in enumerate(cases, 1)]
     return {"version": report.VERSION, "clock": CLOCKS[args.clock], "rounds": args.rounds,
-            "machine": f"{args.device} on Linux {platform.release()}, cores: {os.cpu_count()}",
-            "flags": args.flags, "cases": rows}
+            "machine": f"{args.device} on Linux {platform.release()}, cores: {os.cpu_count()}" +
+                       (f", with {args.peer}" if args.peer else ""),
+            "peer": args.peer, "flags": args.flags, "cases": rows}
 
 
 def rerun_by_count(script: str, build: Path) -> int:
@@ -138,7 +148,7 @@ def run_in_guest(clock: str, args: argparse.Namespace) -> Results:
     command = ["python3", str(ROOT / "tests/vm/guest.py"), "run", "/usr/bin/python3", "-B",
                __file__, "--print-json", "--device=rxe0", "--address=192.0.2.1",
                f"--clock={clock}", f"--rounds={args.rounds}",
-               f"--rdmashim={os.path.abspath(args.rdmashim)}",
+               f"--rdmashim={args.rdmashim}",
                *(f"--cases={one}" for one in args.cases or []), "--", "-x", "1", *args.flags]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False,
                           env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPUS[clock]})
@@ -154,6 +164,11 @@ def active_device() -> str | None:
     return next((port.parents[2].name for port in ports if "ACTIVE" in port.read_text()), None)
 
 
+def program_path(name: str) -> str:
+    """The peer and the guest do not share this folder. A bare name is left to $PATH."""
+    return os.path.abspath(name) if "/" in name else name
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     add = parser.add_argument
@@ -166,7 +181,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=5)
     add("--baseline", type=Path, help="exit 1 if slower than in this earlier .json")
     add("--out", type=Path, default=ROOT / "build/bench-results", help="the folder for the reports")
-    add("--rdmashim", default=str(ROOT / "build/rdmashim"))
+    add("--rdmashim", type=program_path, default=str(ROOT / "build/rdmashim"))
     add("--clock", choices=list(CLOCKS), default="wall", help=argparse.SUPPRESS)
     add("--print-json", action="store_true", help=argparse.SUPPRESS)
     add("flags", nargs="*", help=argparse.SUPPRESS)
@@ -174,6 +189,8 @@ def parse_arguments() -> argparse.Namespace:
     if args.rounds < 2:
         parser.error("an interval needs --rounds of at least 2")
     args.device = args.device or active_device()
+    if args.peer and (args.guest or not args.device):
+        parser.error("--peer needs a NIC of this machine; leave --guest out, and check `rdma link`")
     args.address = args.address or args.peer or "127.0.0.1"
     return args
 

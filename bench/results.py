@@ -72,6 +72,10 @@ def regressions(results: Results, baseline: Results) -> list[str]:
     if baseline["clock"] != results["clock"]:
         raise BenchError(f"the baseline is by {baseline['clock']} and this run by "
                             f"{results['clock']}; measure both the same way")
+    # Older files do not say.
+    if bool(baseline.get("peer", results.get("peer"))) != bool(results.get("peer")):
+        raise BenchError("only one of the baseline and this run has a --peer; measure both the "
+                         "same way")
     before = {case["name"]: case for case in baseline["cases"]}
     pairs = [(case, before[case["name"]]) for case in results["cases"] if case["name"] in before]
     if not pairs:

@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "vm"))
 
 import software  # noqa: E402
 from cluster import EngineTest  # noqa: E402
+from on_bench import Bench  # noqa: E402
 from on_docker import Docker  # noqa: E402
 from on_gpu import Gpu  # noqa: E402
 from on_kubernetes import Kubernetes  # noqa: E402
@@ -20,7 +21,7 @@ from on_prometheus import Prometheus  # noqa: E402
 from on_slurm import Slurm  # noqa: E402
 
 ENGINES = {"docker": Docker, "kubernetes": Kubernetes, "slurm": Slurm, "prometheus": Prometheus,
-           "gpu": Gpu}
+           "gpu": Gpu, "bench": Bench}
 MOST_SECONDS = 1200  # for each engine
 
 
