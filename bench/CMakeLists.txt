@@ -14,6 +14,9 @@ add_executable(setup setup.cc)
 pkg_check_modules(rdmacm REQUIRED IMPORTED_TARGET librdmacm)
 target_link_libraries(setup PRIVATE PkgConfig::ibverbs PkgConfig::rdmacm)
 
+add_executable(without_landlock without_landlock.cc)
+target_link_libraries(without_landlock PRIVATE static_seccomp)
+
 add_executable(gpu_calls gpu_calls.cc)
 
 add_executable(gpu_helper_calls gpu_helper_calls.cc)

@@ -38,8 +38,9 @@ def count_instructions(build: Path) -> None:
 
 
 def time_parts(build: Path) -> float:
-    seconds = micro("Trip", CONFINED)
-    broker = 1e3 * sum(count * seconds[name] for name, count in TRIPS.items())
+    runs = [micro("Trip", CONFINED) for _ in range(11)]
+    broker = 1e3 * statistics.median(sum(count * seconds[name] for name, count in TRIPS.items())
+                                     for seconds in runs)
     helper = median_of(build / "gpu_helper_calls")
     print(f"trips to the broker {broker:5.1f} ms\ntrips to the helper {helper:5.1f} ms\n"
           f"together            {broker + helper:5.1f} ms")

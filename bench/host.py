@@ -17,6 +17,9 @@ from ratios import ratio
 ROUNDS = 20
 BUILD = Path(sys.argv[1]).resolve()
 CONFINED = [str(BUILD / "rdmashim"), "run", "--"]
+# As under an engine, where a device cgroup takes Landlock's place.
+WITHOUT_LANDLOCK = [str(BUILD / "without_landlock"), *CONFINED[:2], "--policy",
+                    str(Path(__file__).with_name("without_landlock.toml")), "--"]
 
 
 def micro(pattern: str, prefix: list[str]) -> dict[str, float]:
@@ -43,7 +46,8 @@ def row(name: str, ours: list[float], base: list[float]) -> None:
 def compare_micro() -> None:
     rounds = [(micro("Call|FullTrip|Spawn", CONFINED),
                micro("Call|Bare|Spawn|Start|Decode|Peer|View", []),
-               micro("Call", [*CONFINED, "env", "-u", "LD_PRELOAD"])) for _ in range(ROUNDS)]
+               micro("Call", [*CONFINED, "env", "-u", "LD_PRELOAD"]),
+               micro("Call/open", WITHOUT_LANDLOCK)) for _ in range(ROUNDS)]
 
     def series(side: int, name: str) -> list[float]:
         return [one[side][name] for one in rounds]
@@ -51,6 +55,8 @@ def compare_micro() -> None:
     for name in sorted(name for name in rounds[0][0] if name.startswith("Call")):
         row(f"{name[5:]}, against a trivial filter", series(0, name), series(1, name))
         row(f"{name[5:]}, against the sandbox without the shim", series(0, name), series(2, name))
+    row("open_and_close with no Landlock, against a trivial filter",
+        series(3, "Call/open_and_close"), series(1, "Call/open_and_close"))
     trip = series(1, "BareNotification")
     row("a sealed command, against a bare notification", series(0, "FullTrip/threads"), trip)
     row("the same in a process with one thread", series(0, "FullTrip/one_thread"), trip)

@@ -97,7 +97,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench setup", description=__doc__)
     add = parser.add_argument
     add("--cases", action="append", metavar="GLOB", help="such as 'modify*'; may be repeated")
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, default=3)
     add("--baseline", type=Path, help="exit 1 if slower than in this earlier .json")
     add("--out", type=Path, default=ROOT / "build/bench-results", help="the folder for the reports")
     add("--rdmashim", type=os.path.abspath, default=str(ROOT / "build/rdmashim"))

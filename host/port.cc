@@ -10,7 +10,9 @@
 namespace rdmashim::host {
 
 Port::Port(const RdmaDevice& device, unsigned number)
-    : folder_(absl::StrCat(device.folder, "/ports/", number, "/")) {}
+    : folder_(absl::StrCat(device.folder, "/ports/", number, "/")),
+      number_(number),
+      known_links_(device.known_links) {}
 
 std::vector<Port> Port::AllOf(const RdmaDevice& device) {
   std::vector<Port> ports;
@@ -25,16 +27,23 @@ std::vector<Port> Port::AllOf(const RdmaDevice& device) {
   return ports;
 }
 
-bool Port::IsInfiniBand() const { return ReadAttribute(folder_ + "link_layer") == "InfiniBand"; }
+LinkLayer Port::Link() const {
+  std::atomic<LinkLayer> unlisted = LinkLayer::kUnknown;
+  std::atomic<LinkLayer>& link =
+      number_ < known_links_->size() ? (*known_links_)[number_] : unlisted;
+  if (link != LinkLayer::kUnknown) return link;
+  const std::string name = ReadAttribute(folder_ + "link_layer");
+  if (!name.empty()) link = name == "InfiniBand" ? LinkLayer::kInfiniBand : LinkLayer::kOther;
+  return link;
+}
+
+bool Port::IsInfiniBand() const { return Link() == LinkLayer::kInfiniBand; }
 
 bool Port::IsRoceV1(unsigned gid_index) const {
   return ReadAttribute(folder_ + "/gid_attrs/types/" + std::to_string(gid_index)).ends_with("v1");
 }
 
-bool Port::MayBeInfiniBand() const {
-  const std::string link = ReadAttribute(folder_ + "link_layer");
-  return link.empty() || link == "InfiniBand";
-}
+bool Port::MayBeInfiniBand() const { return Link() != LinkLayer::kOther; }
 
 std::optional<Port::Gid> Port::GidAt(unsigned index) const {
   Gid gid{};

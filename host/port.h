@@ -36,9 +36,12 @@ class Port {
  private:
   template <typename Visitor>
   bool AnyGid(Visitor visit) const;
+  [[nodiscard]] LinkLayer Link() const;
   [[nodiscard]] std::optional<uint32_t> ReadHex(const std::string& name) const;
 
   std::string folder_;
+  unsigned number_;
+  std::shared_ptr<RdmaDevice::KnownLinks> known_links_;
 };
 
 }  // namespace rdmashim::host

@@ -3,7 +3,10 @@
 
 #include <sys/types.h>
 
+#include <array>
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,6 +14,8 @@
 #include "base/files.h"
 
 namespace rdmashim::host {
+
+enum class LinkLayer : uint8_t { kUnknown, kInfiniBand, kOther };
 
 struct RdmaDevice {
   std::string name;  // mlx5_0
@@ -23,6 +28,10 @@ struct RdmaDevice {
   bool iwarp = false;
   uint64_t inode =
       0;  // of `folder`: a rename keeps it, and a device that is made again gets a new one
+
+  // By port, as Port finds them. A driver registers a new device to change one.
+  using KnownLinks = std::array<std::atomic<LinkLayer>, 8>;
+  std::shared_ptr<KnownLinks> known_links = std::make_shared<KnownLinks>();
 };
 
 std::optional<RdmaDevice> ReadRdmaDevice(const std::string& node, const std::string& root);

@@ -26,10 +26,7 @@ void Needs::Add(Violation violation) {
   if (violation_.empty()) violation_ = std::move(violation.reason);
 }
 
-void Needs::Append(Needs&& more) {
-  if (failure_ == 0) failure_ = more.failure_;
-  silent_ |= more.silent_;
-  if (more.list_.empty()) return;
+void Needs::TakeList(Needs& more) {
   list_.insert(list_.end(), more.list_.begin(), more.list_.end());
   strings_.splice_after(strings_.before_begin(), more.strings_);
   if (violation_.empty()) violation_.swap(more.violation_);

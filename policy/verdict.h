@@ -31,7 +31,11 @@ class Needs {
   void AddCopy(Need need);
   // As a need under Key::kProtocol.
   void Add(Violation violation);
-  void Append(Needs&& more);
+  void Append(Needs&& more) {
+    if (failure_ == 0) failure_ = more.failure_;
+    silent_ |= more.silent_;
+    if (!more.list_.empty()) TakeList(more);
+  }
 
   // A library is only looking.
   void MarkProbes() {
@@ -52,6 +56,8 @@ class Needs {
   [[nodiscard]] bool silent() const { return silent_; }
 
  private:
+  void TakeList(Needs& more);
+
   absl::InlinedVector<Need, 8> list_;
   std::forward_list<std::string> strings_;
   std::string violation_;

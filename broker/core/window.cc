@@ -113,7 +113,8 @@ absl::Status Window::CheckMappedIn(int maps, size_t slot) const {
   size_t size = 0;
   while (size < wanted) {
     const ssize_t got = pread(maps, &buffer[size], wanted - size, static_cast<off_t>(size));
-    if (got <= 0) break;
+    if (got < 0) return absl::UnavailableError("its thread has gone");
+    if (got == 0) break;
     size += static_cast<size_t>(got);
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/credentials.h"
 
 namespace rdmashim::broker {
@@ -51,7 +52,7 @@ void Ledger::Unwatch(SharedFd fd) {
   const MayBlock closing;
   Lock lock(mutex_);
   std::vector<Contexts::Released> released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
-  stale_.set();
+  SetStale();
   for (const Contexts::Released& one : released) {
     if (one.refund) *one.refund = PrepareRefund(lock, one.file);
     // Otherwise the context would outlive the program's close.
@@ -107,9 +108,11 @@ void Ledger::FindLevels(Lock& lock, const Cost& cost, std::vector<policy::Need>&
     recounted.set(Index(resource));
     const uint64_t doubt = Recount(lock, resource).value_or(0);
     need->value = LevelWith(cost, resource);
-    // Others are held up only if they may be what the command is refused for.
-    if (!layers.Allows(*need) && layers.Allows({.key = need->key, .value = need->value - doubt}))
-      Recount(lock, resource, true);
+    if (layers.Allows(*need) || !layers.Allows({.key = need->key, .value = need->value - doubt}))
+      continue;
+    // Those commands may be all that this one is refused for. Only now are others held up.
+    AwaitDestroys(lock, cost.object);
+    Recount(lock, resource, true);
   }
 }
 
@@ -123,10 +126,12 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
   if (pins) levels.push_back({.key = policy::Key::kPinnedMemory});
 
   Lock lock(mutex_);
+  // A signal may have repeated this call while its first notification was being charged.
+  std::erase_if(in_flight_, [&](const PendingCharge& charge) { return call.Follows(charge.call); });
   // A failed registration stays in the table until a recount. On-demand ones never reach the
   // limit and so never cause one, and would grow the table without end.
   if (pins && regions_.entries() > prune_regions_at_) {
-    prune_regions_at_ = SIZE_MAX;  // the others need not wait for it
+    prune_regions_at_ = 2 * regions_.entries();  // the others need not wait for it
     Recount(lock, Resource::kPinnedBytes);
     prune_regions_at_ = 2 * regions_.entries() + 1024;
   }
@@ -136,8 +141,9 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
 
   if (Counts(cost.object)) ++objects_[Index(cost.object)];
   if (cost.object == Resource::kContext) contexts_.ExpectContext();
-  if (pins && cost.region) regions_.Add(*cost.region);
-  if (cost.replaces) stale_.set();
+  // Not `pins`: a policy may have begun to count regions while this waited.
+  if (cost.region && Counts(Resource::kPinnedBytes)) regions_.Add(*cost.region);
+  if (cost.replaces) SetStale();
   unsettled_bytes_ = std::min(unsettled_bytes_ + cost.umem_bytes, uint64_t{1} << 62);
   largest_unsettled_ = std::max(largest_unsettled_, cost.umem_bytes);
   AddInFlight(call, cost);
@@ -198,9 +204,14 @@ void Ledger::End(Notification call) {
   });
 }
 
+void Ledger::SetStale() {
+  stale_.set();
+  ++times_set_stale_;
+}
+
 void Ledger::MarkStale() {
   const std::lock_guard lock(mutex_);
-  stale_.set();
+  SetStale();
 }
 
 Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
@@ -208,33 +219,54 @@ Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
   if (resource == Resource::kPinnedBytes)
     return RefundUmem(file, static_cast<uint32_t>(handle), destroy);
   const bool unpins = resource == Resource::kMr && Counts(Resource::kPinnedBytes);
-  if (!Counts(resource) && resource != Resource::kMr) return destroy();
+  const bool counted = Counts(resource);
+  if (!counted && resource != Resource::kMr) return destroy();
 
   Lock lock(mutex_);
-  std::optional<KeyedMutex::Lock> same_region;  // also, the handle must mean what was queried
-  Destroy pending = {Counts(resource) ? resource : Resource::kNone, std::nullopt};
+  Destroy pending = {resource};
+  std::optional<KeyedMutex::Lock> same_region;
   if (resource == Resource::kMr) {
-    const uint64_t key = contexts_.FileOf(file).KeyOf(static_cast<uint32_t>(handle));
+    pending.key = contexts_.FileOf(file).KeyOf(static_cast<uint32_t>(handle));
     lock.unlock();
-    same_region.emplace(region_handles_, key);
+    same_region.emplace(region_destroys_, pending.key);
     if (unpins && file.QueryRegion(handle, pending.extent.emplace()) != 0) pending.extent.reset();
     lock.lock();
   }
+  pending.serial = ++last_destroy_;
   const auto listed = destroys_.insert(destroys_.end(), pending);
   lock.unlock();
-  const Result result = destroy();
-  lock.lock();
-  destroys_.erase(listed);
-  if (result != 0) return result;
-  Deduct(pending.resource, 1, {});
-  if (pending.extent) Deduct(Resource::kPinnedBytes, 0, {&*pending.extent, 1});
-  return 0;
+  Result result = -EINTR;
+  const absl::Cleanup end = [&] {
+    lock.lock();
+    destroys_.erase(listed);
+    destroy_ended_.notify_all();
+    if (result != 0) return;
+    if (counted) Deduct(resource, 1, {});
+    if (pending.extent) Deduct(Resource::kPinnedBytes, 0, {&*pending.extent, 1});
+  };
+  result = destroy();
+  if (result == -EBUSY && same_region) {
+    const KeyedMutex::Lock no_query(region_queries_, pending.key);
+    result = destroy();
+  }
+  return result;
+}
+
+// Those that are under way now, unless the device hangs.
+void Ledger::AwaitDestroys(Lock& lock, Resource resource) {
+  constexpr std::chrono::seconds kLongest(2);
+  const auto is_awaited = [resource, last = last_destroy_](const Destroy& destroy) {
+    return destroy.resource == resource && destroy.serial <= last;
+  };
+  const MayBlock waiting;
+  destroy_ended_.wait_for(lock, kLongest,
+                          [&] { return std::ranges::none_of(destroys_, is_awaited); });
 }
 
 void Ledger::Deduct(Resource resource, uint64_t objects, std::span<const Extent> regions) {
   for (Reading* reading : readings_) {
     if (reading->resource != resource) continue;
-    reading->had_refund = true;
+    SetStale();  // it may have listed these
     for (const Extent& extent : regions) {
       if (regions_.Knows(extent)) reading->refunded_lengths.insert(extent.length);
     }

@@ -102,7 +102,9 @@ class Ledger {
   // A destroy that is under way. Its object counts until it has been refunded.
   struct Destroy {
     verbs::Resource resource;
-    std::optional<Extent> extent;
+    uint64_t serial = 0;
+    uint64_t key = 0;  // of a region; see ContextFile::KeyOf
+    std::optional<Extent> extent{};
   };
 
   // A reading of the kernel's lists, during which other commands go on.
@@ -113,7 +115,6 @@ class Ledger {
     // What the lists may miss: the charges that were in flight at its start, and then all since.
     std::vector<Cost> charges{};
     absl::flat_hash_set<uint64_t> refunded_lengths{};
-    bool had_refund = false;
   };
 
   // What the lists showed.
@@ -126,6 +127,7 @@ class Ledger {
   using Lock = std::unique_lock<std::mutex>;
 
   Result RefundUmem(Uverbs file, uint32_t handle, const std::function<Result()>& destroy);
+  Result MeasureRegion(const ContextFile& file, uint32_t handle, Extent& extent);
   Holdings List(verbs::Resource resource, std::span<const ContextFile> files);
 
   // These need the mutex.
@@ -135,6 +137,7 @@ class Ledger {
   [[nodiscard]] bool MustWait(const Cost& cost) const;
   void AddInFlight(Notification call, const Cost& cost);
   void Deduct(verbs::Resource resource, uint64_t objects, std::span<const Extent> regions);
+  void SetStale();
   void FindUmems();
   bool HasNoRegion();
   void ForgetGoneThreads();
@@ -144,16 +147,17 @@ class Ledger {
   // These need it too, and let go of it meanwhile.
   void FindLevels(Lock& lock, const Cost& cost, std::vector<policy::Need>& levels,
                   const policy::Layers& layers, bool exact);
+  void AwaitDestroys(Lock& lock, verbs::Resource resource);
   Holdings Read(Lock& lock, Reading& reading);
   // Returns nothing if it could not count. Otherwise it returns by how much the new bound may be
-  // too high for the charges that came meanwhile.
+  // too high for the commands that ran meanwhile.
   std::optional<uint64_t> Recount(Lock& lock, verbs::Resource resource, bool stop_charges = false);
   std::function<void()> PrepareRefund(Lock& lock, const ContextFile& file);
 
   // Contexts are always counted, or one could hide from a later change of policy.
   std::atomic<uint32_t> counted_ = 1U << Index(verbs::Resource::kContext);
-  // The kernel fails a region's query and its destroy with EBUSY if they meet.
-  KeyedMutex region_handles_;
+  KeyedMutex region_destroys_;  // so that a handle still means the region that was measured
+  KeyedMutex region_queries_;   // a destroy that meets one fails with EBUSY
 
   std::mutex mutex_;
   Contexts contexts_;
@@ -163,7 +167,10 @@ class Ledger {
   std::vector<Reading*> readings_;
   std::condition_variable reading_ended_;
   std::list<Destroy> destroys_;
+  uint64_t last_destroy_ = 0;
+  std::condition_variable destroy_ended_;
   std::bitset<kResources> stale_;
+  uint64_t times_set_stale_ = 0;
   std::bitset<kResources> behind_;  // counted only since a change, and not recounted since
   std::vector<PendingCharge> in_flight_;
   size_t prune_charges_at_ = 0;

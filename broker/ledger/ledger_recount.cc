@@ -3,7 +3,7 @@
 //
 // An object that exists at the end has either been there throughout, and so was listed, or was made
 // under one of Reading::charges. Their sum is therefore an upper bound, as the books are, and the
-// lower of the two is kept.
+// lower of the two is kept. An object whose destroy is under way is added too, for its refund.
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
@@ -41,6 +41,21 @@ Regions AllPinned(const std::vector<Extent>& extents) {
 
 }  // namespace
 
+// The kernel says EBUSY of a region that is being destroyed, and that may sleep for long.
+Result Ledger::MeasureRegion(const ContextFile& file, uint32_t handle, Extent& extent) {
+  const uint64_t key = file.KeyOf(handle);
+  const KeyedMutex::Lock querying(region_queries_, key);
+  const Result result = file.QueryRegion(handle, extent);
+  if (result != -EBUSY) return result;
+  const std::lock_guard lock(mutex_);
+  for (const Destroy& destroy : destroys_) {
+    if (destroy.key != key || !destroy.extent) continue;
+    extent = *destroy.extent;
+    return 0;
+  }
+  return file.QueryRegion(handle, extent);  // it has just ended
+}
+
 Ledger::Holdings Ledger::List(Resource resource, std::span<const ContextFile> files) {
   Holdings found;
   for (const ContextFile& file : files) {
@@ -50,9 +65,8 @@ Ledger::Holdings Ledger::List(Resource resource, std::span<const ContextFile> fi
     found.objects += handles->size();
     if (resource != Resource::kPinnedBytes) continue;
     for (const uint32_t handle : *handles) {
-      const KeyedMutex::Lock same_region(region_handles_, file.KeyOf(handle));
       Extent extent;
-      const Result result = file.QueryRegion(handle, extent);
+      const Result result = MeasureRegion(file, handle, extent);
       if (result == 0) found.regions.push_back(extent);
       found.whole &= result == 0 || result == -ENOENT;
     }
@@ -98,8 +112,7 @@ std::optional<uint64_t> Ledger::Recount(Lock& lock, Resource resource, bool stop
 
   const size_t index = Index(resource);
   Holdings found = {.objects = 0, .regions = {}, .whole = false};
-  const bool was_stale = stale_[index];
-  stale_.reset(index);
+  const uint64_t times_set_stale = times_set_stale_;
   if (resource == Resource::kContext) {
     if (const std::optional<uint64_t> count = contexts_.Count()) found = {*count, {}, true};
   } else if (std::optional<std::vector<ContextFile>> files = contexts_.Files()) {
@@ -108,10 +121,10 @@ std::optional<uint64_t> Ledger::Recount(Lock& lock, Resource resource, bool stop
   }
   const std::optional<uint64_t> doubt =
       found.whole ? Lower(reading, early_charges, std::move(found)) : std::nullopt;
-  if (doubt ? !reading.charges.empty() || !destroys_.empty() || reading.had_refund : was_stale)
-    stale_.set(index);
-  if (doubt && std::ranges::count(reading.charges, object, &Cost::uncounted) == 0)
-    behind_.reset(index);
+  if (!doubt) return doubt;
+  stale_[index] =
+      !reading.charges.empty() || !destroys_.empty() || times_set_stale != times_set_stale_;
+  if (std::ranges::count(reading.charges, object, &Cost::uncounted) == 0) behind_.reset(index);
   return doubt;
 }
 
@@ -125,10 +138,10 @@ std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charg
     const auto count = [&](const auto& range, auto kind) {
       return static_cast<uint64_t>(std::ranges::count(range, resource, kind));
     };
-    const uint64_t least =
-        found.objects + count(early, &Cost::object) + count(destroys_, &Destroy::resource);
+    const uint64_t least = found.objects + count(early, &Cost::object);
+    const uint64_t more = count(late, &Cost::object) + count(destroys_, &Destroy::resource);
     uint64_t& bound = objects_[Index(resource)];
-    bound = std::min(behind ? UINT64_MAX : bound, least + count(late, &Cost::object));
+    bound = std::min(behind ? UINT64_MAX : bound, least + more);
     return bound - std::min(bound, least);
   }
 
@@ -142,17 +155,15 @@ std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charg
       return !behind && reading.refunded_lengths.contains(extent.length) && !regions_.Knows(extent);
     });
   };
-  for (const Destroy& destroy : destroys_) {
-    if (destroy.extent) present.push_back(*destroy.extent);
-  }
   add(early);
   Regions least = behind ? AllPinned(present) : regions_;
   if (!behind && !least.LowerTo(present)) return std::nullopt;
+  for (const Destroy& destroy : destroys_) {
+    if (destroy.extent) present.push_back(*destroy.extent);
+  }
   add(late);
   if (behind) {
     regions_ = AllPinned(present);  // the kernel does not say which regions pin nothing
-  } else if (late.empty()) {
-    regions_ = least;
   } else if (!regions_.LowerTo(present)) {
     return std::nullopt;
   }

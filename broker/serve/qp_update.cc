@@ -76,6 +76,13 @@ policy::Needs QpUpdate::Needs(const NeedsContext& context, uint32_t types_made) 
   return needs;
 }
 
+// The destroy of the handle's last object may not have been noted yet.
+void QpUpdate::LockNewHandle(const verbs::Request& request, std::span<std::byte> outputs) {
+  if (!creating_) return;
+  handle_ = NewDevxHandle(request, outputs);
+  same_qp_.emplace(table_->handles(), handle_);
+}
+
 void QpUpdate::Commit(const verbs::Request& request, std::span<std::byte> outputs) {
   if (modified_) return table_->Put(handle_, *std::move(modified_), "modified");
   if (!table_) return;
@@ -83,19 +90,16 @@ void QpUpdate::Commit(const verbs::Request& request, std::span<std::byte> output
     table_->SetKnownDevx(handle_, false);
     return table_->Erase(handle_);
   }
-  // The destroy of the handle's last object may not have been noted yet.
-  const uint32_t handle = NewDevxHandle(request, outputs);
-  same_qp_.emplace(table_->handles(), handle);
-  table_->SetKnownDevx(handle, true);
+  table_->SetKnownDevx(handle_, true);
   const verbs::Inbox inbox = *verbs::Inbox::Of(request);
   if (!inbox.state) return;  // no QP
   // Another thread may have guessed the handle, and have connected the QP already.
-  Qp qp = table_->Find(handle).value_or(Qp{.owner = owner_, .since = absl::Now()});
+  Qp qp = table_->Find(handle_).value_or(Qp{.owner = owner_, .since = absl::Now()});
   qp.SetType(inbox.qp_type);
   if (!qp.firmware_number)
     qp.firmware_number =
         verbs::CreatedQpNumber(verbs::OutputOf(request, outputs, verbs::vendor::V(2)));
-  table_->Put(handle, std::move(qp), "modified");
+  table_->Put(handle_, std::move(qp), "modified");
 }
 
 }  // namespace rdmashim::broker

@@ -27,7 +27,8 @@ class QpUpdate {
   // earlier policy; and without this a program could bring one that was cut back to life.
   [[nodiscard]] policy::Needs Needs(const NeedsContext& context, uint32_t types_made) const;
 
-  // The command has succeeded. From here on, the handle of a new DEVX object is locked too.
+  // These follow if the command succeeds.
+  void LockNewHandle(const verbs::Request& request, std::span<std::byte> outputs);
   void Commit(const verbs::Request& request, std::span<std::byte> outputs);
 
  private:

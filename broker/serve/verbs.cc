@@ -99,8 +99,8 @@ void VerbsService::Seal(const Call& call) const {
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
   std::optional<grant::GrantedDevice> room;
   const Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
-  Needs needs = NeedsToSeal(call, decoded, file ? &DeviceOf(*file, decoded, room) : nullptr, slot);
-  if (context_.Passes(needs)) needs.Append(quota_.Charge(cost, call.notification));
+  Needs needs =
+      NeedsToSeal(call, decoded, cost, file ? &DeviceOf(*file, decoded, room) : nullptr, slot);
   const Verdict verdict = policy::Judge(context_.layers, needs);
   if (verdict.runs()) {
     const uint32_t type = NoteGiven(decoded.request, needs);
@@ -116,15 +116,17 @@ void VerbsService::Seal(const Call& call) const {
   call.ContinueUnless(verdict.error);
 }
 
-Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
+Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded, const Cost& cost,
                                 const grant::GrantedDevice* device, SlotState& slot) const {
   const Request& request = decoded.request;
   Needs needs =
       RequestNeeds(context_.rules, decoded, device, RightsWereProposed(*call.session, decoded));
   // The kernel would run it on whatever fd the process has been sent.
   if (device == nullptr && context_.grant.HidesAll()) needs.Add(HasNoDevice());
-  if (context_.Passes(needs)) needs.Append(SealedRouteNeeds(request, call.operand, call.slot));
-  if (context_.Passes(needs)) needs.Append(WindowNeeds(call, slot));
+  context_.Collect(
+      needs, [&] { return SealedRouteNeeds(request, call.operand, call.slot); },
+      [&] { return WindowNeeds(call, slot); },
+      [&] { return quota_.Charge(cost, call.notification); });
   return needs;
 }
 
@@ -177,9 +179,9 @@ Result VerbsService::Run(const Call& call) const {
   std::optional<grant::GrantedDevice> room;
   QpUpdate update(decoded, RightsWereProposed(*call.session, decoded), *call.session, *file,
                   tables_);
-  Needs needs = NeedsToRun(call, decoded, *file, DeviceOf(*file, decoded, room), update, cgroup);
   const Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
-  if (context_.Passes(needs)) needs.Append(quota_.Charge(cost, AsWorker(call)));
+  Needs needs =
+      NeedsToRun(call, decoded, cost, *file, DeviceOf(*file, decoded, room), update, cgroup);
   const Verdict verdict = policy::Judge(context_.layers, needs);
   if (verdict.runs() && decoded.request.MayHave(Role::kInbox))
     std::ignore = NoteGiven(decoded.request, needs);
@@ -189,21 +191,20 @@ Result VerbsService::Run(const Call& call) const {
   return result;
 }
 
-Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded,
+Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded, const Cost& cost,
                                const VerbsFile& file, const grant::GrantedDevice& device,
                                const QpUpdate& update, UniqueFd& cgroup) const {
   const Request& request = decoded.request;
   Needs needs = RequestNeeds(context_.rules, decoded, &device, update.rights_were_proposed());
-  if (context_.Passes(needs)) {
-    needs.Append(BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread));
-  }
-  if (context_.Passes(needs)) needs.Append(PathNeeds(context_, request, device));
-  if (context_.Passes(needs)) needs.Append(FirmwareNeeds(context_, request, device));
-  if (context_.Passes(needs)) {
-    needs.Append(
-        update.Needs(context_, static_cast<uint32_t>(given_.Under(policy::Key::kQpTypes))));
-  }
-  if (context_.Passes(needs)) needs.Append(CgroupNeeds(call, request, cgroup));
+  const auto types_made = static_cast<uint32_t>(given_.Under(policy::Key::kQpTypes));
+  context_.Collect(
+      needs,
+      [&] { return BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread); },
+      [&] { return PathNeeds(context_, request, device); },
+      [&] { return FirmwareNeeds(context_, request, device); },
+      [&] { return update.Needs(context_, types_made); },
+      [&] { return CgroupNeeds(call, request, cgroup); },
+      [&] { return quota_.Charge(cost, AsWorker(call)); });
   return needs;
 }
 
@@ -232,8 +233,9 @@ Result VerbsService::Execute(const Call& call, const Request& request, const Cos
       request.command->destroys, file.uverbs(), request.Number(Role::kHandle).value_or(0),
       [&] { return file.uverbs().Run(request, outputs, written, cgroup.get()); });
   if (result == 0) {
-    update.Commit(request, outputs);
+    update.LockNewHandle(request, outputs);
     CountDevxObject(call, request, file, outputs);
+    update.Commit(request, outputs);
   }
   if (ledger_.Counts(cost)) {
     ledger_.End(AsWorker(call));

@@ -36,11 +36,12 @@ class VerbsService {
 
  private:
   [[nodiscard]] policy::Needs NeedsToSeal(const Call& call, const DecodedRequest& decoded,
-                                          const grant::GrantedDevice* device,
+                                          const Cost& cost, const grant::GrantedDevice* device,
                                           SlotState& slot) const;
   [[nodiscard]] policy::Needs NeedsToRun(const Call& call, const DecodedRequest& decoded,
-                                         const VerbsFile& file, const grant::GrantedDevice& device,
-                                         const QpUpdate& update, UniqueFd& cgroup) const;
+                                         const Cost& cost, const VerbsFile& file,
+                                         const grant::GrantedDevice& device, const QpUpdate& update,
+                                         UniqueFd& cgroup) const;
   const grant::GrantedDevice& DeviceOf(const VerbsFile& file, const DecodedRequest& decoded,
                                        std::optional<grant::GrantedDevice>& room) const;
   [[nodiscard]] bool RightsWereProposed(Session& session, const DecodedRequest& decoded) const;

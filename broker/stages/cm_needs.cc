@@ -167,26 +167,24 @@ Needs OptionNeeds(const NeedsContext& context, const Request& request, const CmA
 Needs IwarpNeeds(const NeedsContext& context, const CmFacts& facts, const Request& request,
                  uint32_t number, const CmAddresses& id) {
   Needs needs;
+  const bool on_iwarp = id.port_num != 0 && DeviceOf(context, id).iwarp;
   // iWARP has no path in modify_qp, so an id that was given no type of service would go unchecked.
   // An accepted connection has its listener's.
   if (request.Is(CmKey(RDMA_USER_CM_CMD_CONNECT)) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN))) {
     const auto granted_iwarp = [](const grant::GrantedDevice& one) {
       return !one.hidden && one.iwarp;
     };
-    const bool iwarp = id.port_num != 0
-                           ? DeviceOf(context, id).iwarp
-                           : std::ranges::any_of(context.grant.Present(), granted_iwarp);
+    const bool iwarp =
+        id.port_num != 0 ? on_iwarp : std::ranges::any_of(context.grant.Present(), granted_iwarp);
     if (iwarp && !facts.HasTypeOfService(number)) needs.Add({.key = Key::kTrafficClasses});
   }
   // iWARP connects whichever QP on the device has this number, even another tenant's.
   const std::optional<uint64_t> given = request.Number(Role::kQpNumber);
-  const auto qp = static_cast<uint32_t>(given.value_or(0) & 0xffffff);
+  if (!given || !on_iwarp) return needs;
+  const auto qp = static_cast<uint32_t>(*given & 0xffffff);
   // The kernel makes the QP ready, with no modify_qp that would be judged.
-  if (given && context.has_changed && DeviceOf(context, id).iwarp)
-    needs.Add({.key = Key::kQpTypes, .value = policy::kRc});
-  if (given && DeviceOf(context, id).iwarp && !facts.OwnsQp(id, qp)) {
-    needs.Add({.key = Key::kForeignQp, .value = qp});
-  }
+  if (context.has_changed) needs.Add({.key = Key::kQpTypes, .value = policy::kRc});
+  if (!facts.OwnsQp(id, qp)) needs.Add({.key = Key::kForeignQp, .value = qp});
   return needs;
 }
 
@@ -205,7 +203,7 @@ Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request&
   if (use->second == IdUse::kSetsOption) return OptionNeeds(context, request, id);
   if (use->second == IdUse::kQueries) needs.Silence();
   needs.Append(CmIdNeeds(context, facts, id));
-  needs.Append(IwarpNeeds(context, facts, request, number, id));
+  if (use->second != IdUse::kQueries) needs.Append(IwarpNeeds(context, facts, request, number, id));
   return needs;
 }
 

@@ -21,6 +21,17 @@ struct NeedsContext {
     return policy::Runs(layers, needs);
   }
 
+  // Adds each group of needs in turn, for as long as the command could run.
+  template <typename... Groups>
+  void Collect(policy::Needs& needs, Groups... groups) const {
+    const auto add = [&](policy::Needs&& more) {
+      const bool passes = more.list().empty() ? more.failure() == 0 : Passes(more);
+      needs.Append(std::move(more));
+      return passes;
+    };
+    std::ignore = Passes(needs) && (add(groups()) && ...);
+  }
+
   const policy::Layers& layers;
   const policy::RequestRules& rules;
   const grant::RdmaGrant& grant;

@@ -26,14 +26,18 @@ bool AnyGrantedPort(const grant::RdmaGrant& grant, Predicate predicate) {
   return settled ? any_of(grant.initial()) : any_of(grant.Present());
 }
 
-Needs GidNeeds(const NeedsContext& context, const Gid& gid) {
-  return PeerNeeds(context, {.key = Key::kPeers, .address = gid},
-                   [&] { return IsGidOfGrantedPort(context.grant, gid); });
+// A path mostly leads back to its own port, if to any, so that is asked first. If it is not
+// granted, the command is refused for its device.
+Needs GidNeeds(const NeedsContext& context, const Gid& gid, const std::optional<Gid>& source = {}) {
+  return PeerNeeds(context, {.key = Key::kPeers, .address = gid}, [&] {
+    return (source == gid && gid != Gid{}) || IsGidOfGrantedPort(context.grant, gid);
+  });
 }
 
-Needs LidNeeds(const NeedsContext& context, uint16_t lid) {
+Needs LidNeeds(const NeedsContext& context, uint16_t lid, const Port* own = nullptr) {
   return PeerNeeds(context, {.key = Key::kPeers, .value = lid}, [&] {
-    return AnyGrantedPort(context.grant, [&](const Port& port) { return port.HasLid(lid); });
+    return (own != nullptr && own->HasLid(lid)) ||
+           AnyGrantedPort(context.grant, [&](const Port& port) { return port.HasLid(lid); });
   });
 }
 
@@ -93,10 +97,10 @@ Needs PathNeeds(const NeedsContext& context, const Port& port, const verbs::Path
   const bool has_peer =
       path.dlid != 0 || path.dgid != Gid{} ||
       context.layers.Refuses({.key = Key::kQpTypes, .value = policy::kDriverType | policy::kUd});
-  if (has_peer && by_lid) needs.Append(LidNeeds(context, path.dlid));
+  if (has_peer && by_lid) needs.Append(LidNeeds(context, path.dlid, &port));
   if (has_peer &&
       (!by_lid || !port.IsInfiniBand() || (source && !verbs::SameSubnet(*source, path.dgid)))) {
-    needs.Append(GidNeeds(context, path.dgid));
+    needs.Append(GidNeeds(context, path.dgid, source));
   }
   if (source) {
     needs.Add({.key = Key::kSources, .address = source});

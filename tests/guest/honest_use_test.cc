@@ -176,7 +176,7 @@ TEST_P(RootHonestUse, OnlyTheMapsOfALiveSecondThreadAreBelieved) {
       EXPECT_EQ(alloc_pd(), 0);
     }).join();
     ASSERT_TRUE(Eventually([&] { return kill(second, 0) != 0; }));
-    EXPECT_EQ(alloc_pd(), -EACCES);
+    EXPECT_EQ(alloc_pd(), -protocol::kAsksForMaps);
   });
 }
 

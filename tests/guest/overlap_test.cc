@@ -8,6 +8,7 @@
 #include <random>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "tests/guest/devx.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
@@ -82,64 +83,114 @@ TEST_P(Overlap, CommandsOnDifferentObjectsSleepTogether) {
            });
 }
 
-// A recount waits for the release of a region that it has listed, so that sleep holds it open.
-struct HeldRecount {
-  // Has 4 pages in that release and 8 that were never pinned, and then asks for `pages` more.
-  HeldRecount(ibv_pd* pd, size_t pages) {
-    ibv_mr* const leaving = RegisterPages(pd, 4);
-    FailToRegister(pd, 8);
-    SetFirmwareDelay(3s);
-    release = std::async(std::launch::async, ibv_dereg_mr, leaving);
-    EXPECT_TRUE(Eventually([] { return NicParameter("sleepers") == 1; }));
-    SetFirmwareDelay(0s);
-    request = std::async(std::launch::async, [=] { return ErrorOf(RegisterPages(pd, pages)); });
-    EXPECT_EQ(request.wait_for(500ms), std::future_status::timeout);
-  }
+// A recount measures each region, so with so many it takes long.
+constexpr size_t kManyRegions = 4000;
 
-  [[nodiscard]] bool GoesOn() const { return request.wait_for(0s) == std::future_status::timeout; }
+std::string RoomBesideMany(size_t pages) {
+  return absl::StrCat("rdma.limits.pinned_memory = ", (kManyRegions + pages) * kPageBytes);
+}
 
-  std::future<int> release;
-  std::future<int> request;
-};
+ibv_pd* WithManyRegions() {
+  ibv_pd* pd = NewStandInPd();
+  void* const page = RegisterPages(pd, 1)->addr;
+  for (size_t i = 1; i < kManyRegions; ++i)
+    EXPECT_NE(ibv_reg_mr(pd, page, kPageBytes, IBV_ACCESS_LOCAL_WRITE), nullptr);
+  return pd;
+}
 
-TEST_P(Overlap, ARecountStallsNoOtherCommandAndMissesNothingThatTheyMake) {
-  const StandIns stand_ins;
-  Confined(kSixteenPages, [] {
-    ibv_pd* pd = NewStandInPd();
-    HeldRecount recount(pd, 8);
-    EXPECT_EQ(ibv_dealloc_pd(ibv_alloc_pd(pd->context)), 0);
-    EXPECT_EQ(ibv_dereg_mr(RegisterPages(pd, 1)), 0);
-    EXPECT_EQ(ErrorOf(RegisterPages(pd, 3)), 0);
-    EXPECT_TRUE(recount.GoesOn());
-    EXPECT_EQ(recount.release.get(), 0);
-    EXPECT_EQ(recount.request.get(), 0);
-    ExpectRoomForExactly(pd, 16 - 8 - 3);
+// Asks for more than the limit so many times, and so recounts that often.
+std::future<void> KeepRecounting(ibv_pd* pd, int times) {
+  return std::async(std::launch::async, [=] {
+    for (int i = 0; i < times; ++i) EXPECT_EQ(ErrorOf(RegisterPages(pd, 4 * kManyRegions)), ENOMEM);
   });
 }
 
-// The regions that come and go have the length of the failed one, so the first recount keeps that.
-TEST_P(Overlap, WhatComesAndGoesDuringARecountCostsItsCallerNothing) {
+bool GoesOn(const std::future<void>& work) {
+  return work.wait_for(0s) != std::future_status::ready;
+}
+
+TEST_P(Overlap, ARecountStallsNoOtherCommandAndMissesNothingThatTheyMake) {
   const StandIns stand_ins;
-  Confined("rdma.limits.pinned_memory = '80KiB'", [] {
-    ibv_pd* pd = NewStandInPd();
-    HeldRecount recount(pd, 20);
-    EXPECT_EQ(ibv_dereg_mr(RegisterPages(pd, 8)), 0);
-    EXPECT_TRUE(recount.GoesOn());
-    EXPECT_EQ(recount.request.get(), 0);
+  Confined(RoomBesideMany(kManyRegions), [] {
+    constexpr int kRecounts = 5;
+    ibv_pd* pd = WithManyRegions();
+    size_t made = 0;
+    const std::future<void> recounts = KeepRecounting(pd, kRecounts);
+    for (; GoesOn(recounts) && made < kManyRegions / 2; ++made)
+      ASSERT_EQ(ErrorOf(RegisterPages(pd, 1)), 0);
+    recounts.wait();
+    std::cout << made << " regions were made meanwhile\n";
+    EXPECT_GT(made, 10 * kRecounts);
+    ExpectRoomForExactly(pd, kManyRegions - made);
+  });
+}
+
+// They have the length of the failed ones, so a recount that lets them pass frees nothing.
+TEST_P(Overlap, RegionsThatComeAndGoDuringARecountCostItsCallerNothing) {
+  const StandIns stand_ins;
+  Confined(RoomBesideMany(16 + 17), [] {
+    ibv_pd* pd = WithManyRegions();
+    for (int i = 0; i < 3; ++i) FailToRegister(pd, 8);
+    const std::jthread churn([pd](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        ibv_mr* region = RegisterPages(pd, 8);
+        ASSERT_EQ(ErrorOf(region), 0);
+        ASSERT_EQ(ibv_dereg_mr(region), 0);
+      }
+    });
+    EXPECT_EQ(ErrorOf(RegisterPages(pd, 17)), 0);
   });
 }
 
 TEST_P(Overlap, AContextThatIsClosedDuringARecountHasGoneWhenTheCloseReturns) {
   const StandIns stand_ins;
+  Confined(RoomBesideMany(16), [] {
+    ibv_pd* pd = WithManyRegions();
+    ibv_pd* other = NewStandInPd();
+    const long pinned = StatusField("VmPin");
+    ASSERT_EQ(ErrorOf(RegisterPages(other, 2)), 0);
+    const std::future<void> recounts = KeepRecounting(pd, 3);
+    std::this_thread::sleep_for(20ms);
+    EXPECT_EQ(ibv_close_device(other->context), 0);
+    EXPECT_EQ(StatusField("VmPin"), pinned);
+    recounts.wait();
+    ExpectRoomForExactly(pd, 16);
+  });
+}
+
+std::future<void> ReleaseSlowly(ibv_mr* region, std::chrono::seconds delay) {
+  SetFirmwareDelay(delay);
+  auto release = std::async(std::launch::async, [=] { EXPECT_EQ(ibv_dereg_mr(region), 0); });
+  EXPECT_TRUE(Eventually([] { return NicParameter("sleepers") == 1; }));
+  SetFirmwareDelay(0s);
+  return release;
+}
+
+TEST_P(Overlap, ARegionWhoseReleaseSleepsHoldsNoRecountUpAndCountsOnce) {
+  const StandIns stand_ins;
   Confined(kSixteenPages, [] {
     ibv_pd* pd = NewStandInPd();
-    ibv_pd* other = NewStandInPd();
-    ASSERT_EQ(ErrorOf(RegisterPages(other, 2)), 0);
-    HeldRecount recount(pd, 17);
-    EXPECT_EQ(ibv_close_device(other->context), 0);
-    EXPECT_EQ(StatusField("VmPin"), 0);
-    EXPECT_EQ(recount.request.get(), ENOMEM);
-    ExpectRoomForExactly(pd, 16);
+    FailToRegister(pd, 8);
+    const std::future<void> release = ReleaseSlowly(RegisterPages(pd, 4), 3s);
+    ExpectRoomForExactly(pd, 16 - 4);
+    EXPECT_TRUE(GoesOn(release));
+    release.wait();
+    ExpectRoomForExactly(pd, 4);
+  });
+}
+
+// The kernel still lists that region, and the books still have its refund to make.
+TEST_P(Overlap, AReleaseThatSleepsDoesNotKeepAFailedRegionOnTheBooks) {
+  const StandIns stand_ins;
+  Confined("rdma.limits.mrs = 2", [] {
+    ibv_pd* pd = NewStandInPd();
+    ibv_mr* const leaving = RegisterPages(pd, 1);
+    FailToRegister(pd, 1);
+    const std::future<void> release = ReleaseSlowly(leaving, 1s);
+    EXPECT_EQ(ErrorOf(RegisterPages(pd, 1)), 0);
+    release.wait();
+    EXPECT_EQ(ErrorOf(RegisterPages(pd, 1)), 0);
+    EXPECT_EQ(ErrorOf(RegisterPages(pd, 1)), ENOMEM);
   });
 }
 
