@@ -19,7 +19,7 @@ UniqueFd TakeOverStandardFds(UniqueFd channel);
 // folder can be unmounted, and its terminal's signals stay its own.
 //
 // A new session is also a new autogroup to the scheduler, and switching between two of those makes
-// each command a sixth dearer. So that is only for leaving an engine's session.
+// each command dearer. So that is only for leaving an engine's session.
 enum class Leave : uint8_t { kProcessGroup, kSession };
 void Detach(Leave what, std::initializer_list<int> kept);
 

@@ -56,7 +56,7 @@ def load_baseline(path: Path, version: int, table: Callable[[Results], str]) -> 
         table(baseline)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BenchError(f"cannot read the baseline {path} ({error!r}); name a .json file that "
-                            "`./dev bench` wrote") from error
+                         "`./dev bench` wrote") from error
     return baseline
 
 
@@ -71,7 +71,7 @@ def regressions(results: Results, baseline: Results) -> list[str]:
     """Ratios are compared, not speeds, so a baseline outlives a change of clock rate."""
     if baseline["clock"] != results["clock"]:
         raise BenchError(f"the baseline is by {baseline['clock']} and this run by "
-                            f"{results['clock']}; measure both the same way")
+                         f"{results['clock']}; measure both the same way")
     # Older files do not say.
     if bool(baseline.get("peer", results.get("peer"))) != bool(results.get("peer")):
         raise BenchError("only one of the baseline and this run has a --peer; measure both the "

@@ -44,10 +44,13 @@ struct Job {
   std::array<std::array<uint32_t, kMostCount>, kMostRanks> qp_numbers;
 };
 
-void Check(bool worked, const char* what) {
-  if (worked) return;
+[[noreturn]] void Fail(const char* what) {
   perror(what);
   _exit(1);
+}
+
+void Check(bool worked, const char* what) {
+  if (!worked) Fail(what);
 }
 
 template <typename T>
@@ -145,6 +148,8 @@ void AllToAll(Job& job, size_t rank) {
 // The first rank has a thread for each.
 void Register(Job& job, size_t rank) {
   if (rank != 0) return;
+  prctl(PR_SET_THP_DISABLE, 1, 0, 0,
+        0);  // or the time would depend on which buffers got huge pages
   ibv_pd* pd = Queues(Open(job.where)).pd;
   const auto work = [&] {
     std::vector<char> buffer(1 << 20, 1);
@@ -221,7 +226,7 @@ int main(int argc, char** argv) {
   }
   void* shared =
       mmap(nullptr, sizeof(Job), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  Check(shared != MAP_FAILED, "mmap");
+  if (shared == MAP_FAILED) Fail("mmap");
   Job& job = *static_cast<Job*>(shared);
   job.where = argv[2];
   job.ranks = ranks;

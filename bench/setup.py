@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import setup_report as report
+from perftest import program_path
 from results import BenchError, Results, load_baseline, paired_rounds, publish
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -100,8 +101,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3)
     add("--baseline", type=Path, help="exit 1 if slower than in this earlier .json")
     add("--out", type=Path, default=ROOT / "build/bench-results", help="the folder for the reports")
-    add("--rdmashim", type=os.path.abspath, default=str(ROOT / "build/rdmashim"))
-    add("--program", type=os.path.abspath, default=str(ROOT / "build/setup"),
+    add("--rdmashim", type=program_path, default=str(ROOT / "build/rdmashim"))
+    add("--program", type=program_path, default=str(ROOT / "build/setup"),
         help=argparse.SUPPRESS)
     add("--print-json", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

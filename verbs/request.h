@@ -80,6 +80,7 @@ struct Request {
 
   // A parameter's bytes; nothing if it is absent or the command's mask leaves it out.
   [[nodiscard]] std::optional<Bytes> Read(const Param& param) const;
+  // NOLINTBEGIN(misc-no-recursion): one level deep, as a mask has no condition of its own
   [[nodiscard]] std::optional<Bytes> Read(Role role) const {
     const Param* param = FindParam(role);
     return param == nullptr ? std::nullopt : Read(*param);
@@ -87,6 +88,7 @@ struct Request {
   [[nodiscard]] std::optional<uint64_t> Number(Role role) const {
     return MayHave(role) ? ReadNumber(role) : std::nullopt;
   }
+  // NOLINTEND(misc-no-recursion)
 
   // Visits the value of each parameter in this role that counts.
   template <typename Visitor>

@@ -303,7 +303,8 @@ TEST_P(OverlapRaces, RanksThatAreKilledInTheirSleepLeaveTheQuotaWhole) {
     for (int kills = 0; kills < Rounds(24, 400); ++kills) {
       pid_t& rank = ranks[kills % ranks.size()];
       end(rank);
-      if ((rank = fork()) == 0) ChurnUntilKilled(rounds);
+      rank = fork();
+      if (rank == 0) ChurnUntilKilled(rounds);
       const int awaited = rounds + 1 + static_cast<int>(random() % 32);
       ASSERT_TRUE(Eventually([&] { return rounds >= awaited; }));
     }

@@ -129,7 +129,8 @@ static bool hear_doorbells(struct nic *nic)
 	unsigned long number;
 	bool heard = false;
 
-	hlist_for_each_entry (context, &nic->contexts, link) {
+	hlist_for_each_entry(context, &nic->contexts, link)
+	{
 		if (!xchg((u64 *)(page_address(context->doorbell) + DOORBELL_OFFSET), 0))
 			continue;
 		heard = true;

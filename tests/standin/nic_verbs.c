@@ -177,8 +177,7 @@ static void dealloc_ucontext(struct ib_ucontext *ib)
 {
 	struct nic_context *context = container_of(ib, struct nic_context, ib);
 
-	scoped_guard(mutex, &to_nic(ib->device)->lock)
-		hlist_del_init(&context->link);
+	scoped_guard(mutex, &to_nic(ib->device)->lock) hlist_del_init(&context->link);
 	nic_await_firmware();
 	put_page(context->doorbell);
 }
