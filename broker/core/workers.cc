@@ -78,16 +78,14 @@ void Workers::AfterBlocking() {
 // Returns false if this thread has not been needed for a while.
 bool Workers::WaitAsSpare(Lock& lock) {
   constexpr int kLingerMilliseconds = 200;
-  const bool lasts = !std::exchange(has_lasting_spare_, true);
   ++spares_;
   lock.unlock();
   epoll_event event{};
-  const int events = epoll_wait(epoll_.get(), &event, 1, lasts ? -1 : kLingerMilliseconds);
+  const int events = epoll_wait(epoll_.get(), &event, 1, kLingerMilliseconds);
   lock.lock();
   --spares_;
-  if (lasts) has_lasting_spare_ = false;
   if (events == 1) armed_ = false;
-  return events != 0 || receiver_ == 0 || spares_ == 0;
+  return events != 0 || receiver_ == 0;
 }
 
 void Workers::Handle(Lock& lock, const seccomp_notif& notification) {

@@ -18,7 +18,7 @@ namespace rdmashim::broker {
 // threads wait in epoll, which wakes one of them only if a call then comes.
 //
 // While calls come, a watcher looks in every millisecond for a receiver that has blocked without
-// warning. All spare threads but one exit after a burst, and an idle sandbox wakes none.
+// warning. Spare threads exit after a burst, and an idle sandbox wakes none.
 class Workers final : public std::enable_shared_from_this<Workers>, private MayBlock::Observer {
  public:
   // Past this many commands at once, further ones wait their turn. But if none ends for so long,
@@ -66,7 +66,6 @@ class Workers final : public std::enable_shared_from_this<Workers>, private MayB
   pthread_t receiver_ = 0;
   bool receiving_ = false;  // the receiver is between commands
   bool armed_ = false;
-  bool has_lasting_spare_ = false;
   bool called_ = false;  // since the watcher last looked
   bool watching_ = false;
   bool stuck_ = false;

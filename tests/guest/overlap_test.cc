@@ -210,7 +210,7 @@ TEST_P(Overlap, AfterABurstTheBrokerIsSmallAndIdleAgain) {
     EXPECT_TRUE(Eventually([] { return NicParameter("sleepers") == kProcesses; }));
     SetFirmwareDelay(0s);
     for (int status = 0; wait(&status) > 0;) EXPECT_EQ(status, 0);
-    EXPECT_TRUE(Eventually([&] { return StatusField("Threads", broker) <= threads + 1; }));
+    EXPECT_TRUE(Eventually([&] { return StatusField("Threads", broker) <= threads; }));
     sleep(1);
     const long wakeups = BrokerWakeUps();
     sleep(1);
