@@ -215,7 +215,6 @@ TEST_P(Overlap, AfterABurstTheBrokerIsSmallAndIdleAgain) {
     const long wakeups = BrokerWakeUps();
     sleep(1);
     EXPECT_EQ(BrokerWakeUps(), wakeups);
-    if (getenv("RDMASHIM_TEST_BUILD") != nullptr) return;  // a sanitizer's memory would count
     EXPECT_LT(StatusField("VmHWM", broker), 32 << 10) << "KiB";
     EXPECT_LT(StatusField("VmRSS", broker), 8 << 10) << "KiB";
   });
