@@ -35,7 +35,7 @@ UniqueFd TakeOverStandardFds(UniqueFd channel) {
   return channel;
 }
 
-void Detach(std::initializer_list<int> kept) {
+void Detach(Leave what, std::initializer_list<int> kept) {
   std::vector<int> inherited;
   ForEachNumber("/proc/self/fd", [&](int fd) { inherited.push_back(fd); });
   for (const int fd : inherited) {
@@ -43,7 +43,7 @@ void Detach(std::initializer_list<int> kept) {
   }
   PointAtNull(STDIN_FILENO);
   PointAtNull(STDOUT_FILENO);
-  setsid();
+  what == Leave::kSession ? setsid() : setpgid(0, 0);
   std::ignore = chdir("/");
 }
 

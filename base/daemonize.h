@@ -17,7 +17,11 @@ UniqueFd TakeOverStandardFds(UniqueFd channel);
 
 // Lets go of all that came from the program but stderr, so that its pipes end when it does, its
 // folder can be unmounted, and its terminal's signals stay its own.
-void Detach(std::initializer_list<int> kept);
+//
+// A new session is also a new autogroup to the scheduler, and switching between two of those makes
+// each command dearer. So that is only for leaving an engine's session.
+enum class Leave : uint8_t { kProcessGroup, kSession };
+void Detach(Leave what, std::initializer_list<int> kept);
 
 // Forks, and returns in the child. The parent, which `ps` shows as rdmashim-minder, stays only to
 // send it SIGCONT when it is stopped. Otherwise one SIGSTOP would hang every command of the job.

@@ -77,7 +77,8 @@ void RunDaemon(UniqueFd channel, Options options) {
   if (!log.ok()) GiveUp(channel.get(), log.status());
   const UniqueFd learnt(
       options.learn.empty() ? -1 : open(options.learn.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
-  Detach({channel.get(), learnt.get(), *log ? (*log)->fd() : -1, *log ? (*log)->folder_fd() : -1});
+  Detach(Leave::kProcessGroup,
+         {channel.get(), learnt.get(), *log ? (*log)->fd() : -1, *log ? (*log)->folder_fd() : -1});
   ForkUnderResumingParent(sandbox::SpareFolders::RemoveStale);
   // CAP_SYS_PTRACE stays only to read the maps of a program that has changed its user.
   const uint64_t dropped = kForbiddenCapabilities & ~CapabilityBit(CAP_SYS_PTRACE);

@@ -224,8 +224,8 @@ void RunContainerDaemon(Container container, DaemonSettings settings) {
   container.server = TakeOverStandardFds(std::move(container.server));
   const auto first = std::make_shared<const Container>(std::move(container));
   std::optional<audit::Destination>& log = settings.log;
-  Detach(
-      {first->server.get(), first->lock.get(), log ? log->fd() : -1, log ? log->folder_fd() : -1});
+  Detach(Leave::kSession, {first->server.get(), first->lock.get(), log ? log->fd() : -1,
+                           log ? log->folder_fd() : -1});
   ForkUnderResumingParent();
   // Again, so that a client learns this process's id from the socket.
   listen(first->server.get(), 64);

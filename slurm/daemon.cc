@@ -195,7 +195,7 @@ absl::Status StartJobDaemon(const Job& job, UniqueFd lock) {
     RaiseLimits();
     AvoidStarving();
     BlockAllSignals();
-    Detach({theirs.get(), lock.get()});
+    Detach(Leave::kSession, {theirs.get(), lock.get()});
     PointAtNull(STDERR_FILENO);
     const Error error = ErrorOf(RunJobDaemon(job, theirs));
     audit::MarkEnded(job.folder);

@@ -53,6 +53,9 @@ void DoorbellThread::Run() {
     scheduling.runtime = 100'000;
     syscall(SYS_sched_setattr, 0, &scheduling, 0);
   }
+  // In the program's own autogroup it would get the core after every post, and no two would share a
+  // ring. A new session is a new autogroup.
+  setsid();
   // Have the kernel mark Doorbells::thread when this thread dies, so that posts then fail and do
   // not vanish. A robust pthread mutex would keep its list pointers where the program can write
   // them.
