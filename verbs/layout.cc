@@ -25,9 +25,7 @@ void ForEachInTail(const Request& request, Visitor visit) {
 }  // namespace
 
 size_t HeaderToBoundary(const Request& request) {
-  const auto inputs = std::ranges::count_if(
-      request.attributes, [](const Attribute& attribute) { return !IsOutput(attribute.kind); });
-  return sizeof(IoctlHeader) + static_cast<size_t>(inputs) * sizeof(ib_uverbs_attr) +
+  return sizeof(IoctlHeader) + request.attributes.inputs() * sizeof(ib_uverbs_attr) +
          (Straddling(request) != nullptr ? kBeforeFlags : 0);
 }
 
@@ -66,7 +64,9 @@ void WriteHead(const Request& request, std::span<std::byte> area, uintptr_t boun
 
 void WriteTail(const Request& request, std::byte* tail) {
   ForEachInTail(request, [&](const Attribute& output, size_t sealed) {
-    tail = std::ranges::copy(BytesOf(output.wire).subspan(sealed), tail).out;
+    const Bytes rest = BytesOf(output.wire).subspan(sealed);
+    std::memcpy(tail, rest.data(), rest.size());
+    tail += rest.size();
   });
 }
 

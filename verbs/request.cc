@@ -58,12 +58,9 @@ const Param* FindDeclaration(const Request& request, uint16_t id) {
       return found;
     }
   }
-  // A legacy command's attributes are its last parameters.
-  const Params& params = request.command->params;
-  for (const Param* param = params.end(); param != params.begin();) {
-    if (declares(*--param)) return param;
-  }
-  return nullptr;
+  const size_t place = request.command->declarations[HashAttribute(id)];
+  const Param* param = place == 0 ? nullptr : request.command->params.begin() + (place - 1);
+  return param != nullptr && declares(*param) ? param : nullptr;
 }
 
 // Takes the next `size` bytes of the buffer.
@@ -101,7 +98,7 @@ DecodeError AddAttribute(Bytes buffer, uint16_t index, Request& request) {
 }
 
 void AddAbsentInputs(Request& request) {
-  request.ForEachParam([&](const Param& param) {
+  request.ForEachParam(request.command->with_default, [&](const Param& param) {
     if (!param.zero_if_absent || request.FindAttribute(param.attr) != nullptr) return;
     Attribute attribute;
     attribute.wire.attr_id = param.attr;
@@ -131,32 +128,44 @@ Attribute CmAttribute(uint16_t id, Kind kind, size_t length, Bytes payload) {
   return attribute;
 }
 
-}  // namespace
-
-// NOLINTBEGIN(misc-no-recursion): one level deep, as a mask has no condition of its own
-std::optional<Bytes> Request::Read(const Param& param) const {
-  const Attribute* attribute = FindAttribute(param.attr);
+// Whatever the command's mask says.
+inline std::optional<Bytes> Locate(const Request& request, const Param& param) {
+  const Attribute* attribute = request.FindAttribute(param.attr);
   if (attribute == nullptr || IsOutput(attribute->kind)) return std::nullopt;
-  if (param.when != 0 && (Number(Role::kMask).value_or(0) & param.when) == 0) return std::nullopt;
   const Bytes bytes = attribute->bytes();
   if (param.kind != Kind::kMember) return bytes;
   if (param.offset >= bytes.size()) return Bytes{};
   return bytes.subspan(param.offset, std::min<size_t>(param.size, bytes.size() - param.offset));
 }
 
+inline uint64_t NumberIn(Bytes bytes) {
+  return bytes.size() == sizeof(uint32_t) ? Load<uint32_t>(bytes) : Load<uint64_t>(bytes);
+}
+
+inline bool IsLeftOut(const Request& request, const Param& param) {
+  if (param.when == 0) return false;
+  const Param* mask = request.FindParam(Role::kMask);
+  return mask == nullptr || (NumberIn(Locate(request, *mask).value_or(Bytes())) & param.when) == 0;
+}
+
+}  // namespace
+
+std::optional<Bytes> Request::Read(const Param& param) const {
+  return IsLeftOut(*this, param) ? std::nullopt : Locate(*this, param);
+}
+
 std::optional<uint64_t> Request::ReadNumber(Role role) const {
   const std::optional<Bytes> bytes = Read(role);
   if (!bytes) return std::nullopt;
-  return bytes->size() == sizeof(uint32_t) ? Load<uint32_t>(*bytes) : Load<uint64_t>(*bytes);
+  return NumberIn(*bytes);
 }
-// NOLINTEND(misc-no-recursion)
 
-bool Request::HasBitsOf(Role role) const {
-  bool wanted = false;
+uint64_t Request::ReadBits(Role role) const {
+  uint64_t bits = 0;
   ForEach(role, [&](const Param& param, Bytes value) {
-    wanted |= (Load<uint64_t>(value) & (param.bits == 0 ? UINT64_MAX : param.bits)) != 0;
+    bits |= NumberIn(value) & (param.bits == 0 ? UINT64_MAX : param.bits);
   });
-  return wanted;
+  return bits;
 }
 
 DecodeError DecodeVerbs(Bytes buffer, Request& request) {
@@ -174,7 +183,7 @@ DecodeError DecodeVerbs(Bytes buffer, Request& request) {
   for (uint16_t i = 0; i < header.num_attrs; ++i) {
     if (const DecodeError error = AddAttribute(buffer, i, request)) return error;
   }
-  if (request.command->has_defaults || request.extension != nullptr) AddAbsentInputs(request);
+  AddAbsentInputs(request);
   return CheckLegacySizes(request);
 }
 

@@ -1,6 +1,7 @@
 // A command's bytes, typed by its row.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -28,13 +29,25 @@ struct Attribute {
 class Attributes {
  public:
   Attributes() {}  // NOLINT(modernize-use-equals-default): the union would delete it
-  void push_back(const Attribute& item) { std::construct_at(&items_[size_++], item); }
+  // It must be one that the tables know.
+  void push_back(const Attribute& item) {
+    std::construct_at(&items_[size_++], item);
+    places_[HashAttribute(item.wire.attr_id)] = static_cast<uint8_t>(size_);
+    if (!IsOutput(item.kind)) ++inputs_;
+  }
+  [[nodiscard]] const Attribute* Find(uint16_t id) const {
+    const size_t place = places_[HashAttribute(id)];
+    return place != 0 && items_[place - 1].wire.attr_id == id ? &items_[place - 1] : nullptr;
+  }
   [[nodiscard]] const Attribute* begin() const { return items_.data(); }
   [[nodiscard]] const Attribute* end() const { return items_.data() + size_; }
   [[nodiscard]] size_t size() const { return size_; }
+  [[nodiscard]] size_t inputs() const { return inputs_; }
 
  private:
   size_t size_ = 0;
+  size_t inputs_ = 0;
+  AttributeIndex places_{};
   union {
     std::array<Attribute, kMaxParams> items_;
   };
@@ -56,31 +69,31 @@ struct Request {
     for (const Param& param : extension->params) visit(param);
   }
 
-  // Most questions are about a role that the command lacks.
-  [[nodiscard]] bool MayHave(Role role) const {
-    return command->last_with_role[static_cast<size_t>(role)] != 0 || extension != nullptr;
+  // The same for some of the row's. All of the vendor's are visited.
+  template <typename Visitor>
+  void ForEachParam(ParamSet some, Visitor visit) const {
+    for (; some != 0; some &= some - 1) visit(command->params.begin()[std::countr_zero(some)]);
+    if (extension == nullptr) return;
+    for (const Param& param : extension->params) visit(param);
   }
 
-  [[nodiscard]] const Attribute* FindAttribute(uint16_t id) const {
-    for (const Attribute& attribute : attributes) {
-      if (attribute.wire.attr_id == id) return &attribute;
-    }
-    return nullptr;
+  // Most questions are about a role that the command lacks.
+  [[nodiscard]] bool MayHave(Role role) const {
+    return WithRole(role) != 0 || extension != nullptr;
   }
+
+  [[nodiscard]] const Attribute* FindAttribute(uint16_t id) const { return attributes.Find(id); }
   // The last one, where there are several.
   [[nodiscard]] const Param* FindParam(Role role) const {
-    const size_t number = command->last_with_role[static_cast<size_t>(role)];
-    const Param* found = number == 0 ? nullptr : command->params.begin() + (number - 1);
-    if (extension == nullptr) return found;
-    for (const Param& param : extension->params) {
+    const Param* found = nullptr;
+    ForEachParam(WithRole(role), [&](const Param& param) {
       if (param.role == role) found = &param;
-    }
+    });
     return found;
   }
 
   // A parameter's bytes; nothing if it is absent or the command's mask leaves it out.
   [[nodiscard]] std::optional<Bytes> Read(const Param& param) const;
-  // NOLINTBEGIN(misc-no-recursion): one level deep, as a mask has no condition of its own
   [[nodiscard]] std::optional<Bytes> Read(Role role) const {
     const Param* param = FindParam(role);
     return param == nullptr ? std::nullopt : Read(*param);
@@ -88,25 +101,27 @@ struct Request {
   [[nodiscard]] std::optional<uint64_t> Number(Role role) const {
     return MayHave(role) ? ReadNumber(role) : std::nullopt;
   }
-  // NOLINTEND(misc-no-recursion)
 
   // Visits the value of each parameter in this role that counts.
   template <typename Visitor>
   void ForEach(Role role, Visitor visit) const {
-    if (!MayHave(role)) return;
-    ForEachParam([&](const Param& param) {
+    ForEachParam(WithRole(role), [&](const Param& param) {
       if (param.role != role) return;
       if (const std::optional<Bytes> value = Read(param)) visit(param, *value);
     });
   }
 
   // Whether any parameter in this role has one of its bits set.
-  [[nodiscard]] bool HasBitsOf(Role role) const;
+  [[nodiscard]] bool HasBitsOf(Role role) const { return MayHave(role) && ReadBits(role) != 0; }
 
   [[nodiscard]] bool Is(Key key) const { return command->key == key; }
 
  private:
+  [[nodiscard]] ParamSet WithRole(Role role) const {
+    return command->with_role[static_cast<size_t>(role)];
+  }
   [[nodiscard]] std::optional<uint64_t> ReadNumber(Role role) const;
+  [[nodiscard]] uint64_t ReadBits(Role role) const;
 };
 
 // Why some bytes are not a request.

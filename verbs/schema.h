@@ -207,6 +207,14 @@ constexpr Key CmKey(uint32_t command) { return {Family::kCm, kAnyDriver, command
 
 inline constexpr size_t kMaxParams = 28;
 using Params = List<Param, kMaxParams>;
+using ParamSet = uint32_t;  // a bit for each of a row's
+static_assert(kMaxParams <= 32);
+
+// The core numbers its attributes from 0, and vendors from kVendor. No two ids in the tables have
+// the same hash, but one that a program makes up may have any.
+inline constexpr size_t kAttributeHashes = 64;
+constexpr size_t HashAttribute(uint16_t id) { return id % 32 + (id >= kVendor ? 32 : 0); }
+using AttributeIndex = std::array<uint8_t, kAttributeHashes>;  // places from 1; 0 for none
 
 struct Command {
   Name<40> name;
@@ -225,9 +233,10 @@ struct Command {
   bool has_payload = false;
 
   // The table fills these in, to save searches.
-  std::array<uint8_t, static_cast<size_t>(Role::kCount)> last_with_role{};  // from 1; 0 for none
+  std::array<ParamSet, static_cast<size_t>(Role::kCount)> with_role{};
+  ParamSet with_default = 0;  // see Param::ZeroIfAbsent
+  AttributeIndex declarations{};
   bool has_extensions = false;
-  bool has_defaults = false;  // see Param::ZeroIfAbsent
 
   Params params;
 

@@ -19,8 +19,10 @@ constexpr auto kCommands = [] {
   for (Command& command : all) {
     uint8_t number = 0;
     for (const Param& param : command.params) {
-      command.last_with_role[static_cast<size_t>(param.role)] = ++number;
-      command.has_defaults |= param.zero_if_absent;
+      const ParamSet bit = 1U << number++;
+      command.with_role[static_cast<size_t>(param.role)] |= bit;
+      if (param.zero_if_absent) command.with_default |= bit;
+      if (param.kind != Kind::kMember) command.declarations[HashAttribute(param.attr)] = number;
     }
     command.has_extensions =
         std::ranges::count(vendor::kExtensions, command.key, &Extension::command) != 0;
@@ -45,6 +47,15 @@ constexpr auto kIndex = [] {
 
 static_assert(std::ranges::adjacent_find(kIndex, {}, &IndexEntry::key) == kIndex.end(),
               "two rows have one key");
+
+constexpr auto kHasDistinctHashes = [](const auto& row) {
+  return std::ranges::all_of(row.params,
+                             [](const Param& param) { return (param.attr & ~kVendor) < 32; });
+};
+
+static_assert(std::ranges::all_of(kCommands, kHasDistinctHashes) &&
+                  std::ranges::all_of(vendor::kExtensions, kHasDistinctHashes),
+              "HashAttribute needs more room");
 
 constexpr bool TakesOrMakesNoFd(const Command& command) {
   return std::ranges::none_of(command.params, [](const Param& param) {

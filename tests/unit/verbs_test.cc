@@ -129,6 +129,19 @@ TEST(Decode, AnUnknownAttributeIsDroppedOnlyIfOptional) {
   EXPECT_EQ(wire.request.attributes.size(), 1);
 }
 
+TEST(Decode, AMadeUpIdIsNotTakenForAKnownOneWithTheSameHash) {
+  constexpr uint16_t kMadeUp = 32;
+  static_assert(HashAttribute(kMadeUp) == HashAttribute(UVERBS_ATTR_DESTROY_PD_HANDLE));
+  Builder ioctl(RDMA_DRIVER_RXE, UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY);
+  ioctl.Handle(UVERBS_ATTR_DESTROY_PD_HANDLE, 5).Handle(kMadeUp, 6);
+  EXPECT_EQ(Wire(ioctl).error.error, EPROTONOSUPPORT);
+  ioctl.attrs[1].flags = 0;
+  const Wire wire(ioctl);
+  ASSERT_FALSE(wire.error);
+  EXPECT_EQ(wire.request.Number(Role::kHandle), 5);
+  EXPECT_EQ(wire.request.FindAttribute(kMadeUp), nullptr);
+}
+
 TEST(Decode, NeverReadsPastATruncatedRequest) {
   const Wire whole = test::Legacy(IB_USER_VERBS_CMD_REG_MR, ib_uverbs_reg_mr{});
   ASSERT_FALSE(whole.error);
