@@ -1,10 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "base/may_block.h"
 
 namespace rdmashim {
@@ -16,13 +17,14 @@ class KeyedMutex {
    public:
     Lock(KeyedMutex& owner, uint64_t key) : owner_(owner), key_(key) {
       std::unique_lock lock(owner_.mutex_);
-      Await(owner_.released_, lock, [&] { return owner_.held_.insert(key_).second; });
+      Await(owner_.released_, lock, [&] { return std::ranges::count(owner_.held_, key_) == 0; });
+      owner_.held_.push_back(key_);
     }
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
     ~Lock() {
       const std::lock_guard lock(owner_.mutex_);
-      owner_.held_.erase(key_);
+      std::erase(owner_.held_, key_);
       owner_.released_.notify_all();
     }
 
@@ -34,7 +36,7 @@ class KeyedMutex {
  private:
   std::mutex mutex_;
   std::condition_variable released_;
-  absl::flat_hash_set<uint64_t> held_;
+  std::vector<uint64_t> held_;  // few, as each has a thread
 };
 
 }  // namespace rdmashim

@@ -48,7 +48,7 @@ void FinishAll(Member& member, const Call& call) {
   call.Reply(0);
 }
 
-// Each row hands its op only the parts of the member that it uses.
+// Each row hands its op only the parts of the member that it uses. The commonest come first.
 constexpr auto kHandlers = [] {
   using enum SessionUse;
   using enum WhenStuck;
@@ -57,6 +57,11 @@ constexpr auto kHandlers = [] {
   using C = const Call&;
   // clang-format off
   return std::to_array<Handler>({
+      {Op::kSealed, kRequired, kRefuse, [](M, G g, C c) { g.verbs.Seal(c); }},
+      {Op::kDone, kRequired, kServe, [](M, G g, C c) { g.verbs.FinishSealed(c); }},
+      {Op::kVerbs, kRequired, kRefuse, nullptr, [](G g, C c) { return g.verbs.Run(c); }},
+      {Op::kCm, kRequired, kRefuse, nullptr, [](G g, C c) { return g.cm.Run(c); }},
+
       {Op::kHello, kNone, kServe, [](M, G g, C c) { Hello(c, g.config, g.common.sessions); }},
       {Op::kLookupNode, kNone, kServe, [](M, G g, C c) { c.Reply(g.config.LookUpNode(c.operand)); }},
       {Op::kLookupFolder, kNone, kServe,
@@ -69,15 +74,11 @@ constexpr auto kHandlers = [] {
        [](M m, G g, C c) { Attach(c, g.config, m.common.sessions, m.auditor, m.id); }},
       {Op::kWindow, kRequired, kRefuse, [](M, G, C c) { GiveWindow(c); }},
       {Op::kAwaitEvent, kRequired, kRefuse, [](M, G, C c) { AwaitCmEvent(c); }},
-      {Op::kSealed, kRequired, kRefuse, [](M, G g, C c) { g.verbs.Seal(c); }},
-      {Op::kDone, kRequired, kServe, [](M, G g, C c) { g.verbs.FinishSealed(c); }},
 
       {Op::kOpenNode, kRequired, kRefuse, nullptr, [](G g, C c) { return g.nodes.Open(c); }},
       {Op::kOpenFdSocket, kRequired, kRefuse, nullptr, [](G, C c) { return OpenFdSocket(c); }},
       {Op::kAdopt, kRequired, kRefuse, nullptr, [](G g, C c) { return g.nodes.Adopt(c); }},
       {Op::kClose, kRequired, kServe, nullptr, [](G, C c) { return CloseNode(c); }},
-      {Op::kVerbs, kRequired, kRefuse, nullptr, [](G g, C c) { return g.verbs.Run(c); }},
-      {Op::kCm, kRequired, kRefuse, nullptr, [](G g, C c) { return g.cm.Run(c); }},
       {Op::kPassMaps, kRequired, kRefuse, nullptr, [](G g, C c) { return g.verbs.ReceiveMaps(c); }},
       {Op::kPassMemory, kRequired, kRefuse, nullptr,
        [](G g, C c) { return ReceiveMemory(c, g.recorder); }},
@@ -169,21 +170,18 @@ void DispatchGpu(Generation& services, const Call& call, uint32_t request, bool 
                                         services.recorder);
 }
 
-void DispatchOp(Member& member, const Handler& handler, const Call& call, uint64_t sequence,
-                bool stuck) {
-  // A change of policy does not wait for these, which give no device, and may block on a file.
-  const bool may_block = handler.op == Op::kOpenFile || handler.op == Op::kFinish;
-  const std::shared_ptr<Generation> services = may_block ? member.Current() : member.Enter();
+void DispatchOp(Member& member, Generation& services, const Handler& handler, const Call& call,
+                uint64_t sequence, bool stuck) {
   if (handler.session == SessionUse::kRequired && call.session == nullptr) {
     return call.Reply(-ESTALE);
   }
   const bool refuse = stuck && handler.when_stuck == WhenStuck::kRefuse;
   if (handler.once != nullptr) {
-    RunOnce(refuse ? RefuseAsStuck : handler.once, *services, call, sequence);
+    RunOnce(refuse ? RefuseAsStuck : handler.once, services, call, sequence);
   } else if (refuse) {
-    call.Reply(RefuseAsStuck(*services, call));
+    call.Reply(RefuseAsStuck(services, call));
   } else {
-    handler.repeatable(member, *services, call);
+    handler.repeatable(member, services, call);
   }
 }
 
@@ -232,7 +230,10 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
   }
   if (handler->session == SessionUse::kRequired)
     call.session = member.common.sessions.Find(session_id);
-  DispatchOp(member, *handler, call, sequence, stuck);
+  // A change of policy does not wait for these, which give no device, and may block on a file.
+  const bool may_block = handler->op == Op::kOpenFile || handler->op == Op::kFinish;
+  DispatchOp(member, may_block ? *member.Current() : *member.Enter(), *handler, call, sequence,
+             stuck);
 }
 
 }  // namespace

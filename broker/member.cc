@@ -35,10 +35,10 @@ std::shared_ptr<Generation> Member::Current() {
   return current_;
 }
 
-std::shared_ptr<Generation> Member::Enter() {
+std::unique_ptr<Generation, Member::Leave> Member::Enter() {
   const std::lock_guard lock(mutex_);
   ++current_->running;
-  return {current_.get(), [held = current_](Generation* /*same*/) { --held->running; }};
+  return {current_.get(), {}};
 }
 
 std::shared_ptr<Generation> Member::Prepare(std::shared_ptr<const Config> config) {

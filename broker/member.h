@@ -79,8 +79,11 @@ class Member {
 
   [[nodiscard]] std::shared_ptr<Generation> Current();
   // The same, for a call that is judged by it from start to end. It counts as running while the
-  // result is held.
-  [[nodiscard]] std::shared_ptr<Generation> Enter();
+  // result is held, and for so long the member keeps the generation.
+  struct Leave {
+    void operator()(Generation* generation) const { --generation->running; }
+  };
+  [[nodiscard]] std::unique_ptr<Generation, Leave> Enter();
 
   [[nodiscard]] std::shared_ptr<Generation> Prepare(std::shared_ptr<const Config> config);
   void Switch(std::shared_ptr<Generation> next);

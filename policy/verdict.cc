@@ -23,13 +23,13 @@ void Needs::AddCopy(Need need) {
 
 void Needs::Add(Violation violation) {
   Add(Need{.key = Key::kProtocol, .error = violation.error});
-  if (violation_.empty()) violation_ = std::move(violation.reason);
+  if (violation_.empty()) violation_ = strings_.emplace_front(std::move(violation.reason));
 }
 
 void Needs::TakeList(Needs& more) {
-  list_.insert(list_.end(), more.list_.begin(), more.list_.end());
+  for (const Need& need : more.list_) list_.push_back(need);
   strings_.splice_after(strings_.before_begin(), more.strings_);
-  if (violation_.empty()) violation_.swap(more.violation_);
+  if (violation_.empty()) violation_ = more.violation_;
 }
 
 bool Runs(const Layers& layers, const Needs& needs) {

@@ -22,7 +22,7 @@ struct Violation {
 // A command's needs, in the order in which they were found.
 class Needs {
  public:
-  Needs() = default;
+  Needs() {}  // NOLINT(modernize-use-equals-default): `{}` would then clear the list's room
   // No copies, as its needs may point into it.
   Needs(Needs&&) noexcept;
 
@@ -51,7 +51,7 @@ class Needs {
   void Silence() { silent_ = true; }
 
   [[nodiscard]] std::span<const Need> list() const { return list_; }
-  [[nodiscard]] const std::string& violation() const { return violation_; }  // the first's reason
+  [[nodiscard]] std::string_view violation() const { return violation_; }  // the first's reason
   [[nodiscard]] Result failure() const { return failure_; }
   [[nodiscard]] bool silent() const { return silent_; }
 
@@ -60,7 +60,7 @@ class Needs {
 
   absl::InlinedVector<Need, 8> list_;
   std::forward_list<std::string> strings_;
-  std::string violation_;
+  std::string_view violation_;  // one of those
   Result failure_ = 0;
   bool silent_ = false;
 };

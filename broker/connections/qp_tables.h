@@ -9,6 +9,7 @@
 #include <shared_mutex>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "base/event_loop.h"
 #include "base/keyed_mutex.h"

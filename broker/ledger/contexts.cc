@@ -48,12 +48,16 @@ std::optional<uint64_t> Contexts::Count() {
 
 std::optional<std::vector<ContextFile>> Contexts::Files() {
   if (!Count()) return std::nullopt;
-  std::vector<ContextFile> files = ReachableFiles();
+  std::vector<ContextFile> files = OneFileEach();
   return files.size() == contexts_.size() ? std::optional(std::move(files)) : std::nullopt;
 }
 
 std::vector<ContextFile> Contexts::ReachableFiles() {
   for (File& file : files_) FindContext(file);
+  return OneFileEach();
+}
+
+std::vector<ContextFile> Contexts::OneFileEach() const {
   std::vector<ContextFile> files;
   for (const Context& context : contexts_) {
     const auto file = std::ranges::find(files_, &context, &File::context);

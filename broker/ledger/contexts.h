@@ -94,6 +94,7 @@ class Contexts {
 
   File* WithContext(int fd);
   bool FindContext(File& file);
+  [[nodiscard]] std::vector<ContextFile> OneFileEach() const;
   bool FindAllContexts();
 
   std::list<File> files_;

@@ -127,7 +127,7 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
 
   Lock lock(mutex_);
   // A signal may have repeated this call while its first notification was being charged.
-  std::erase_if(in_flight_, [&](const PendingCharge& charge) { return call.Follows(charge.call); });
+  ForgetEarlierCalls(call);
   // A failed registration stays in the table until a recount. On-demand ones never reach the
   // limit and so never cause one, and would grow the table without end.
   if (pins && regions_.entries() > prune_regions_at_) {
@@ -192,8 +192,12 @@ void Ledger::AddInFlight(Notification call, const Cost& cost) {
 
 void Ledger::EndEarlierCalls(Notification call) {
   const std::lock_guard lock(mutex_);
-  // A worker may come late to a notification that a signal has replaced. Without the comparison of
-  // ids it would end the newer call's charge, and a recount could then miss that object.
+  ForgetEarlierCalls(call);
+}
+
+// A worker may come late to a notification that a signal has replaced. Without the comparison of
+// ids it would end the newer call's charge, and a recount could then miss that object.
+void Ledger::ForgetEarlierCalls(Notification call) {
   std::erase_if(in_flight_, [&](const PendingCharge& charge) { return call.Follows(charge.call); });
 }
 
@@ -215,7 +219,7 @@ void Ledger::MarkStale() {
 }
 
 Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
-                      const std::function<Result()>& destroy) {
+                      absl::FunctionRef<Result()> destroy) {
   if (resource == Resource::kPinnedBytes)
     return RefundUmem(file, static_cast<uint32_t>(handle), destroy);
   const bool unpins = resource == Resource::kMr && Counts(Resource::kPinnedBytes);

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "base/keyed_mutex.h"
 #include "broker/ledger/contexts.h"
 #include "broker/ledger/cost.h"
@@ -77,7 +78,7 @@ class Ledger {
 
   // Runs a destroy, and refunds it if it succeeds.
   Result Refund(verbs::Resource resource, Uverbs file, uint64_t handle,
-                const std::function<Result()>& destroy);
+                absl::FunctionRef<Result()> destroy);
 
   // The broker has made a DEVX object under the charge of `call`, or has destroyed one. The caller
   // sees to it that the handle means that object until this returns.
@@ -126,7 +127,7 @@ class Ledger {
 
   using Lock = std::unique_lock<std::mutex>;
 
-  Result RefundUmem(Uverbs file, uint32_t handle, const std::function<Result()>& destroy);
+  Result RefundUmem(Uverbs file, uint32_t handle, absl::FunctionRef<Result()> destroy);
   Result MeasureRegion(const ContextFile& file, uint32_t handle, Extent& extent);
   Holdings List(verbs::Resource resource, std::span<const ContextFile> files);
 
@@ -140,6 +141,7 @@ class Ledger {
   void SetStale();
   void FindUmems();
   bool HasNoRegion();
+  void ForgetEarlierCalls(Notification call);
   void ForgetGoneThreads();
   // Returns what Recount does.
   std::optional<uint64_t> Lower(const Reading& reading, size_t early_charges, Holdings found);

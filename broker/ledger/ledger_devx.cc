@@ -27,7 +27,7 @@ void Ledger::RemoveDevxObject(Uverbs file, uint32_t handle) {
   if (DevxObjects* objects = contexts_.DevxOf(file)) objects->Remove(handle, false);
 }
 
-Result Ledger::RefundUmem(Uverbs file, uint32_t handle, const std::function<Result()>& destroy) {
+Result Ledger::RefundUmem(Uverbs file, uint32_t handle, absl::FunctionRef<Result()> destroy) {
   std::unique_lock lock(mutex_);
   ++umem_destroys_;
   lock.unlock();

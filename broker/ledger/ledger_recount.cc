@@ -155,19 +155,21 @@ std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charg
       return !behind && reading.refunded_lengths.contains(extent.length) && !regions_.Knows(extent);
     });
   };
+  const auto lower = [&](Regions& regions) {
+    if (behind) regions = AllPinned(present);  // the kernel does not say which regions pin nothing
+    return behind || regions.LowerTo(present);
+  };
   add(early);
-  Regions least = behind ? AllPinned(present) : regions_;
-  if (!behind && !least.LowerTo(present)) return std::nullopt;
-  for (const Destroy& destroy : destroys_) {
-    if (destroy.extent) present.push_back(*destroy.extent);
+  std::optional<Regions> least;
+  if (!late.empty() || !destroys_.empty()) {
+    if (!lower(least.emplace(regions_))) return std::nullopt;
+    for (const Destroy& destroy : destroys_) {
+      if (destroy.extent) present.push_back(*destroy.extent);
+    }
+    add(late);
   }
-  add(late);
-  if (behind) {
-    regions_ = AllPinned(present);  // the kernel does not say which regions pin nothing
-  } else if (!regions_.LowerTo(present)) {
-    return std::nullopt;
-  }
-  return regions_.bytes() - least.bytes();
+  if (!lower(regions_)) return std::nullopt;
+  return least ? regions_.bytes() - least->bytes() : 0;
 }
 
 bool Ledger::CatchUp() {

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "absl/container/fixed_array.h"
 #include "base/cgroups.h"
 #include "verbs/builder.h"
 #include "verbs/layout.h"
@@ -57,10 +58,12 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, 
                    int cgroup) const {
   // The same layout as in the window, in the broker's private memory.
   const size_t head_bytes = verbs::HeadBytes(request);
-  std::vector<std::byte> buffer(head_bytes + request.attributes.size() * sizeof(ib_uverbs_attr));
+  const size_t bytes = head_bytes + request.attributes.size() * sizeof(ib_uverbs_attr);
+  absl::FixedArray<uint64_t, 128> words(bytes / sizeof(uint64_t) + 1);
+  const std::span<std::byte> buffer = std::as_writable_bytes(std::span(words));
+  std::ranges::fill(buffer, std::byte{0});
   std::byte* const boundary = buffer.data() + head_bytes;
-  verbs::WriteHead(request, std::span(buffer).first(head_bytes),
-                   reinterpret_cast<uintptr_t>(boundary));
+  verbs::WriteHead(request, buffer.first(head_bytes), reinterpret_cast<uintptr_t>(boundary));
 
   auto* const tail = reinterpret_cast<ib_uverbs_attr*>(boundary);
   size_t count = 0;

@@ -66,7 +66,7 @@ void Recorder::Record(const Call& call, policy::Needs&& needs, policy::Verdict v
   }
   if (!allowed) {
     event.reason = verdict.cause.key == policy::Key::kProtocol
-                       ? needs.violation()
+                       ? std::string(needs.violation())
                        : policy::Explain(config_.layers(), verdict.cause);
     if (const policy::Layer* layer = config_.layers().Deciding(verdict.cause))
       event.layer = layer->path;

@@ -142,7 +142,7 @@ TEST_F(Stages, ARequestNeedsItsRightsAndItsDevice) {
   const verbs::Builder unknown(RDMA_DRIVER_RXE, UVERBS_OBJECT_QP, 9);
   const Needs malformed = OfRequest(Decoded(verbs::BytesOf(unknown)));
   EXPECT_EQ(Judged(malformed).error, -EPROTONOSUPPORT);
-  EXPECT_THAT(malformed.violation(), HasSubstr("unknown object and method"));
+  EXPECT_THAT(std::string(malformed.violation()), HasSubstr("unknown object and method"));
 }
 
 TEST_F(Stages, ARequestRunsOnlyByItsOwnRoute) {
