@@ -1,7 +1,9 @@
 #include "broker/core/workers.h"
 
 #include <sys/epoll.h>
+#include <sys/timerfd.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/threads.h"
@@ -11,12 +13,16 @@ namespace rdmashim::broker {
 Workers::Workers(std::shared_ptr<const Listener> listener, Handler handler)
     : listener_(std::move(listener)),
       handler_(std::move(handler)),
-      epoll_(epoll_create1(EPOLL_CLOEXEC)) {}
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      linger_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)) {}
 
 bool Workers::Start() {
-  epoll_event unarmed{.events = EPOLLONESHOT, .data = {}};
+  const auto add = [this](int fd, uint32_t events) {
+    epoll_event event{.events = events, .data = {.fd = fd}};
+    return epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) == 0;
+  };
   const std::lock_guard lock(mutex_);
-  return epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, listener_->fd(), &unarmed) == 0 && AddThread() &&
+  return add(listener_->fd(), EPOLLONESHOT) && add(linger_.get(), EPOLLIN) && AddThread() &&
          StartDetached([self = shared_from_this()] { self->Watch(); });
 }
 
@@ -27,7 +33,8 @@ void Workers::Stop() {
 }
 
 void Workers::Arm(bool armed) const {
-  epoll_event event{.events = EPOLLONESHOT | (armed ? EPOLLIN : 0U), .data = {}};
+  epoll_event event{.events = EPOLLONESHOT | (armed ? EPOLLIN : 0U),
+                    .data = {.fd = listener_->fd()}};
   epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, listener_->fd(), &event);
 }
 
@@ -75,17 +82,26 @@ void Workers::AfterBlocking() {
   if (BecomeReceiver()) AlertWatcher();
 }
 
-// Returns false if this thread has not been needed for a while.
+// Returns false if this thread has not been needed for a while. One timer serves all the spare
+// threads, as a timeout on each wait would cost more. It wakes one after another until it is reset.
 bool Workers::WaitAsSpare(Lock& lock) {
-  constexpr int kLingerMilliseconds = 200;
   ++spares_;
+  if (!std::exchange(lingering_, true)) {
+    constexpr itimerspec kLinger = {{}, {0, 100'000'000}};
+    timerfd_settime(linger_.get(), 0, &kLinger, nullptr);
+    unneeded_ = spares_;
+  }
   lock.unlock();
   epoll_event event{};
-  const int events = epoll_wait(epoll_.get(), &event, 1, kLingerMilliseconds);
+  const bool woken = epoll_wait(epoll_.get(), &event, 1, -1) == 1;
   lock.lock();
   --spares_;
-  if (events == 1) armed_ = false;
-  return events != 0 || receiver_ == 0;
+  const bool timed_out = woken && event.data.fd == linger_.get();
+  const bool exits = timed_out && unneeded_ != 0 && receiver_ != 0;
+  unneeded_ = std::min(unneeded_ - (exits ? 1 : 0), spares_);
+  if (timed_out && !exits) lingering_ = false;
+  if (woken && !timed_out) armed_ = false;
+  return !exits;
 }
 
 void Workers::Handle(Lock& lock, const seccomp_notif& notification) {

@@ -55,6 +55,7 @@ class Workers final : public std::enable_shared_from_this<Workers>, private MayB
   const std::shared_ptr<const Listener> listener_;
   const Handler handler_;
   const UniqueFd epoll_;
+  const UniqueFd linger_;  // a timerfd
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -62,10 +63,12 @@ class Workers final : public std::enable_shared_from_this<Workers>, private MayB
   std::set<pid_t> thread_ids_;
   size_t threads_ = 0;
   size_t spares_ = 0;
+  size_t unneeded_ = 0;  // the fewest spare threads since `linger_` was set
   size_t commands_ = 0;
   pthread_t receiver_ = 0;
   bool receiving_ = false;  // the receiver is between commands
   bool armed_ = false;
+  bool lingering_ = false;
   bool called_ = false;  // since the watcher last looked
   bool watching_ = false;
   bool stuck_ = false;
