@@ -8,7 +8,6 @@
 
 #include <csignal>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -41,14 +40,16 @@ absl::StatusOr<Credentials> Credentials::Read(pid_t thread) {
   if (!text.ok()) return text.status();
 
   // The program chooses its name, but the kernel escapes any newline in it.
-  absl::flat_hash_map<absl::string_view, std::vector<absl::string_view>> fields;
-  for (const absl::string_view line : absl::StrSplit(*text, '\n')) {
-    const std::pair<absl::string_view, absl::string_view> parts =
-        absl::StrSplit(line, absl::MaxSplits(':', 1));
-    fields[parts.first] = absl::StrSplit(parts.second, absl::ByAnyChar(" \t"), absl::SkipEmpty());
-  }
+  const auto words = [&](absl::string_view key) -> std::vector<absl::string_view> {
+    const size_t line = text->find(absl::StrCat("\n", key, ":"));
+    if (line == std::string::npos) return {};
+    const absl::string_view rest = absl::string_view(*text).substr(line + key.size() + 2);
+    return absl::StrSplit(rest.substr(0, rest.find('\n')), absl::ByAnyChar(" \t"),
+                          absl::SkipEmpty());
+  };
   const auto last = [&](absl::string_view key) {
-    return fields[key].empty() ? absl::string_view() : fields[key].back();
+    const std::vector<absl::string_view> all = words(key);
+    return all.empty() ? absl::string_view() : all.back();
   };
 
   Credentials caller;
@@ -57,7 +58,7 @@ absl::StatusOr<Credentials> Credentials::Read(pid_t thread) {
                 absl::SimpleAtoi(last("Uid"), &caller.fsuid) &&
                 absl::SimpleAtoi(last("Gid"), &caller.fsgid) &&
                 absl::SimpleHexAtoi(last("CapEff"), &caller.capabilities);
-  for (const absl::string_view group : fields["Groups"]) {
+  for (const absl::string_view group : words("Groups")) {
     parsed &= absl::SimpleAtoi(group, &caller.groups.emplace_back());
   }
   if (!parsed) return absl::InternalError("cannot parse " + path);

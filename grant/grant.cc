@@ -57,7 +57,9 @@ std::optional<RdmaNode> Grant::FindRdmaNode(dev_t number) const {
 }
 
 std::optional<GpuNode> Grant::FindGpuNode(dev_t number) const {
-  if (!gpus.reachable()) return std::nullopt;
+  // Finding out whether a number is NVIDIA's takes a reading of /proc/devices.
+  if (!gpus.reachable() || std::ranges::count(rdma.initial(), number, &GrantedDevice::number) != 0)
+    return std::nullopt;
   std::optional<GpuNode> node = gpus.Find(number);
   return node && !node->passed_through() ? node : std::nullopt;
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <set>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 
@@ -122,23 +122,24 @@ class Exchange {
   }
 
  private:
-  bool Shows(uint32_t index) {
-    if (!shown_) {
-      shown_.emplace();
-      for (const Message& message : view_.ask(RDMA_NLDEV_CMD_GET, true, {}).messages) {
-        const Attributes device = Attributes::Parse(message.body);
-        if (view_.shows_device(device.Text(RDMA_NLDEV_ATTR_DEV_NAME))) {
-          shown_->insert(device.Number(RDMA_NLDEV_ATTR_DEV_INDEX).value_or(kNoDevice));
-        }
-      }
+  // It never lists the devices, as libibverbs asks a question about each of them.
+  bool Shows(uint32_t index, const Attributes& about = {}) {
+    const auto [known, is_new] = shown_.try_emplace(index, false);
+    if (!is_new) return known->second;
+    std::string name = about.Text(RDMA_NLDEV_ATTR_DEV_NAME);
+    if (name.empty()) {
+      const Answer device =
+          view_.ask(RDMA_NLDEV_CMD_GET, false, Attributes().Add(RDMA_NLDEV_ATTR_DEV_INDEX, index));
+      if (device.messages.empty()) return false;
+      name = Attributes::Parse(device.messages[0].body).Text(RDMA_NLDEV_ATTR_DEV_NAME);
     }
-    return shown_->contains(index);
+    return known->second = view_.shows_device(name);
   }
 
   // Returns whether the message is to be shown.
   bool Edit(const Command& command, Attributes& body) {
     const std::optional<uint32_t> device = body.Number(RDMA_NLDEV_ATTR_DEV_INDEX);
-    if (device && !Shows(*device)) return false;
+    if (device && !Shows(*device, body)) return false;
     if (command.kind == Kind::kSummary) Recount(device.value_or(kNoDevice), body);
     if (command.kind != Kind::kObjects) return true;
     return body.Find(command.table) == nullptr ? EditObject(body) : EditTable(command, body) != 0;
@@ -189,7 +190,7 @@ class Exchange {
   }
 
   const NetlinkView& view_;
-  std::optional<std::set<uint32_t>> shown_;
+  std::map<uint32_t, bool> shown_;
 };
 
 Answer Judge(const NetlinkView& view, const Message& request) {
