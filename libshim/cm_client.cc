@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <pthread.h>
 #include <rdma/rdma_user_cm.h>
 
@@ -40,6 +41,13 @@ Result Gather(int fd, verbs::Bytes written, Slot& slot, Request& request) {
   return 0;
 }
 
+// Not by glibc's poll, which is a cancellation point.
+bool HasNoEvent(int fd) {
+  pollfd state = {fd, POLLIN, 0};
+  timespec no_wait = {};
+  return Syscall(SYS_ppoll, &state, 1L, &no_wait, nullptr, 0L) == 0;
+}
+
 // `may_wait`: EAGAIN is not the end of the command, and so is not traced.
 Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait) {
   Slot slot(*device.process);
@@ -58,6 +66,7 @@ Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait) {
     if (result < 0) return result == -EBADF ? -ENOENT : result == -ENOTTY ? -EINVAL : result;
   }
 
+  if (may_wait && HasNoEvent(device.fd)) return -EAGAIN;  // saves a trip
   const Result result = slot.Send(protocol::Op::kCm, device.fd);
   if (result == 0) {
     std::copy_n(slot.mailbox().response.begin(), size, static_cast<std::byte*>(response));

@@ -48,6 +48,7 @@ struct Process {
   std::atomic<bool> window_mapped;
   std::atomic<bool> passes_gpu_fds;    // the broker may not take them itself
   std::atomic<bool> sends_gpu_copies;  // it has met gpu.strict
+  std::atomic<bool> has_been_refused;
   pid_t pid;
   uint64_t session;
   policy::RequestRules rules;

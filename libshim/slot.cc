@@ -47,7 +47,7 @@ Slot::~Slot() {
 }
 
 bool Slot::TryTake(pid_t reader) {
-  for (index_ = 0; index_ < protocol::kSlots; ++index_) {
+  for (index_ = 0; index_ < (reader == 0 ? protocol::kSlots : kKeptSlots); ++index_) {
     const uint32_t bit = 1U << index_;
     const std::atomic<pid_t>& kept_for = process_.slots[index_].reader;
     if (kept_for != reader || (process_.busy_slots.fetch_or(bit) & bit) != 0) continue;
@@ -59,7 +59,7 @@ bool Slot::TryTake(pid_t reader) {
 
 Result Slot::CheckEarly(const verbs::Request& request) const {
   mailbox().refused_early = 0;
-  if (!settings.early_check || !process_.mailbox.load()->early_check) return 0;
+  if (!process_.has_been_refused || !process_.mailbox.load()->early_check) return 0;
   const std::optional<policy::Need> need = policy::FirstRefused(process_.rules, request);
   if (!need) return 0;
   if (need->probe) return -need->Error();
@@ -72,6 +72,14 @@ Result Slot::CheckEarly(const verbs::Request& request) const {
     mailbox().refused_early = static_cast<uint32_t>(count - count / 10 - 1);
   }
   return 0;
+}
+
+void Slot::NoteFailure(const verbs::Request& request) const {
+  if (!settings.early_check || process_.has_been_refused) return;
+  const std::optional<policy::Need> need = policy::FirstRefused(process_.rules, request);
+  if (!need || need->probe) return;
+  ++process_.refusals[static_cast<size_t>(need->key)];
+  process_.has_been_refused = true;
 }
 
 Result Slot::SendUndecodable(Op op, int fd, const verbs::Request& request,

@@ -24,6 +24,8 @@ class Slot {
   // refusals under each rule, and then ever fewer, are left to the broker, which explains and
   // counts them. Returns 0, or the refusal.
   [[nodiscard]] Result CheckEarly(const verbs::Request& request) const;
+  // Most programs are never refused, so CheckEarly begins only once this has seen a refusal.
+  void NoteFailure(const verbs::Request& request) const;
 
   // For a request that does not decode: has the broker say why, and returns the error.
   Result SendUndecodable(protocol::Op op, int fd, const verbs::Request& request,

@@ -1,6 +1,5 @@
 #include "libshim/verbs_client.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "libshim/doorbell.h"
@@ -41,8 +40,7 @@ Result Gather(int fd, const void* argument, Slot& slot, Request& request) {
     std::memcpy(const_cast<std::byte*>(attribute.payload.data()), source, size);
   }
   mailbox.request_bytes = static_cast<uint32_t>(request.size);
-  const bool has_outputs =
-      std::ranges::any_of(request.attributes, verbs::IsOutput, &Attribute::kind);
+  const bool has_outputs = request.attributes.inputs() != request.attributes.size();
   return !has_outputs || IsUsable(argument, header.length, Use::kWrite) ? 0 : -EFAULT;
 }
 
@@ -142,6 +140,7 @@ Result VerbsIoctl(const DeviceFd& device, void* argument) {
     const bool in_broker =
         request.command->executor == verbs::Executor::kBroker || verbs::IsSharedDoorbell(request);
     result = (in_broker ? RunInBroker : RunInCaller)(device, slot, request, attrs);
+    if (result < 0) slot.NoteFailure(request);
   }
   Trace(device.fd, request, result);
   return result;

@@ -231,10 +231,9 @@ void CmService::NarrowRights(Session& session, std::span<std::byte> response) co
 }
 
 void AwaitCmEvent(const Call& call) {
-  // If another thread has just closed the fd, the call stays blocked, as the kernel's would.
-  if (const std::shared_ptr<CmFile> file = call.session->Find(call.fd).cm) {
-    file->ReplyWhenReadable(call.listener, call.notification);
-  }
+  const std::shared_ptr<CmFile> file = call.session->Find(call.fd).cm;
+  if (file == nullptr) return call.Reply(-protocol::kUnknownFile);
+  file->ReplyWhenReadable(call.listener, call.notification);
 }
 
 }  // namespace rdmashim::broker

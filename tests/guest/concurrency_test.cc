@@ -232,6 +232,16 @@ TEST_P(Concurrency, ARepeatedCallGetsTheFirstResultAndANewOneRuns) {
   });
 }
 
+// The shim then passes the file again. Nothing would ever answer the wait.
+TEST_P(Concurrency, AWaitOnAChannelThatTheBrokerLacksIsAnsweredAtOnce) {
+  Confined("", [] {
+    RawClient client;
+    const int fd = client.Open("/dev/infiniband/rdma_cm");
+    ASSERT_EQ(client.Call(protocol::Op::kClose, fd), 0);
+    EXPECT_EQ(client.Call(protocol::Op::kAwaitEvent, fd), -protocol::kUnknownFile);
+  });
+}
+
 TEST_P(ConcurrencyRaces, ThreadsThatFirstUseAnInheritedChannelTogetherAreAllWoken) {
   NativeAndConfined("", [](bool /*confined*/) {
     for (int round = 0; round < Rounds(4, 10); ++round) {
