@@ -20,6 +20,8 @@
 #include <thread>
 #include <vector>
 
+#include "bench/qp_states.h"
+
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -69,46 +71,20 @@ ibv_context* Open(std::string_view name) {
 struct Queues {
   explicit Queues(ibv_context* context)
       : pd(Made(ibv_alloc_pd(context), "ibv_alloc_pd")),
-        cq(Made(ibv_create_cq(context, 1, nullptr, nullptr, 0), "ibv_create_cq")) {
-    init.send_cq = init.recv_cq = cq;
-    init.cap = {1, 1, 1, 1, 0};
-    init.qp_type = IBV_QPT_RC;
-  }
+        cq(Made(ibv_create_cq(context, 1, nullptr, nullptr, 0), "ibv_create_cq")),
+        init(SmallestQp(cq)) {}
 
   ibv_qp* NewQp() { return Made(ibv_create_qp(pd, &init), "ibv_create_qp"); }
 
   ibv_pd* pd;
   ibv_cq* cq;
-  ibv_qp_init_attr init{};
+  ibv_qp_init_attr init;
 };
-
-void Move(ibv_qp* qp, ibv_qp_state state, int mask, ibv_qp_attr attr = {}) {
-  attr.qp_state = state;
-  attr.port_num = 1;
-  Check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | mask) == 0, "ibv_modify_qp");
-}
-
-void MoveToInit(ibv_qp* qp) {
-  Move(qp, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-}
-
-// To the port itself. On RoCE that is by the second GID, which is the first of version 2.
-ibv_ah_attr OwnPath(ibv_context* context) {
-  ibv_port_attr port{};
-  Check(ibv_query_port(context, 1, &port) == 0, "ibv_query_port");
-  ibv_ah_attr path{};
-  path.port_num = 1;
-  path.dlid = port.lid;
-  if (port.link_layer != IBV_LINK_LAYER_ETHERNET) return path;
-  path.is_global = path.grh.hop_limit = path.grh.sgid_index = 1;
-  Check(ibv_query_gid(context, 1, 1, &path.grh.dgid) == 0, "ibv_query_gid");
-  return path;
-}
 
 void Modify(Job& job, size_t /*rank*/) {
   ibv_qp* qp = Queues(Open(job.where)).NewQp();
   job.Meet(job.began);
-  for (size_t i = 0; i < job.count; ++i) MoveToInit(qp);
+  for (size_t i = 0; i < job.count; ++i) Check(MoveToInit(qp), "ibv_modify_qp");
   job.Meet(job.ended);
 }
 
@@ -119,23 +95,16 @@ void AllToAll(Job& job, size_t rank) {
   std::vector<ibv_qp*> qps(job.count);
   for (size_t i = 0; i < job.count; ++i) {
     qps[i] = queues.NewQp();
-    MoveToInit(qps[i]);
+    Check(MoveToInit(qps[i]), "ibv_modify_qp");
     job.qp_numbers[rank][i] = qps[i]->qp_num;
   }
-  ibv_qp_attr attr{};
-  attr.path_mtu = IBV_MTU_1024;
-  attr.ah_attr = OwnPath(context);
+  ibv_ah_attr path{};
+  Check(FindOwnPath(context, path), "querying the port");
   job.Meet();
   for (size_t i = 0; i < job.count; ++i) {
     // That rank finds this one by the same sum.
-    attr.dest_qp_num = job.qp_numbers[(i + job.ranks - rank) % job.ranks][i];
-    Move(qps[i], IBV_QPS_RTR,
-         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-             IBV_QP_MIN_RNR_TIMER,
-         attr);
-    Move(qps[i], IBV_QPS_RTS,
-         IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-             IBV_QP_MAX_QP_RD_ATOMIC);
+    const uint32_t peer = job.qp_numbers[(i + job.ranks - rank) % job.ranks][i];
+    Check(Connect(qps[i], path, peer), "ibv_modify_qp");
   }
   job.Meet();
   for (ibv_qp* qp : qps) Check(ibv_destroy_qp(qp) == 0, "ibv_destroy_qp");
@@ -148,8 +117,8 @@ void AllToAll(Job& job, size_t rank) {
 // The first rank has a thread for each.
 void Register(Job& job, size_t rank) {
   if (rank != 0) return;
-  prctl(PR_SET_THP_DISABLE, 1, 0, 0,
-        0);  // or the time would depend on which buffers got huge pages
+  // Or the time would depend on which buffers got huge pages.
+  prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
   ibv_pd* pd = Queues(Open(job.where)).pd;
   const auto work = [&] {
     std::vector<char> buffer(1 << 20, 1);

@@ -25,14 +25,14 @@ namespace {
 // The helper's shared memory has this, and then the copy. The broker writes it anew for each call,
 // and the helper reads it only once that call has been sent.
 struct Exchange {
-  uint32_t word;  // the request, and then the ioctl's result
+  uint32_t word = 0;  // the request, and then the ioctl's result
   // These only say when to use the socket, so any value is harmless.
-  uint16_t polls;  // how often to look for the next call before sleeping
-  uint8_t sent;
-  uint8_t answered;
-  msghdr header;
-  iovec vector;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control;
+  uint16_t polls = 0;  // how often to look for the next call before sleeping
+  uint8_t sent = 0;
+  uint8_t answered = 0;
+  msghdr header{};
+  iovec vector{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
 };
 
 constexpr uintptr_t kExchangeAddress = 0x10000000;
@@ -105,13 +105,7 @@ void* InHelper(size_t offset) {
 static_assert(protocol::kGpuCopyFd == 1 && protocol::kGpuCopyParameterFd == 2, "the lowest free");
 
 bool SendRequest(int socket, uint32_t request, std::span<const int> fds) {
-  Exchange own{.word = request,
-               .polls = 0,
-               .sent = 0,
-               .answered = 0,
-               .header = {},
-               .vector = {&own.word, sizeof own.word},
-               .control = {}};
+  Exchange own{.word = request, .vector = {&own.word, sizeof own.word}};
   own.header.msg_iov = &own.vector;
   own.header.msg_iovlen = 1;
   own.header.msg_control = own.control.data();
@@ -125,13 +119,7 @@ bool SendRequest(int socket, uint32_t request, std::span<const int> fds) {
 }
 
 void ResetExchange(std::span<std::byte> memory, uint16_t polls) {
-  Exchange theirs{.word = 0,
-                  .polls = polls,
-                  .sent = 0,
-                  .answered = 0,
-                  .header = {},
-                  .vector = {InHelper(0), sizeof theirs.word},
-                  .control = {}};
+  Exchange theirs{.polls = polls, .vector = {InHelper(0), sizeof theirs.word}};
   theirs.header.msg_iov = static_cast<iovec*>(InHelper(offsetof(Exchange, vector)));
   theirs.header.msg_iovlen = 1;
   theirs.header.msg_control = InHelper(offsetof(Exchange, control));
