@@ -49,7 +49,7 @@ bool HasNoEvent(int fd) {
 }
 
 // `may_wait`: EAGAIN is not the end of the command, and so is not traced.
-Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait) {
+Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait, bool has_waited) {
   Slot slot(*device.process);
   Request request;
   if (const Result result = Gather(device.fd, written, slot, request); result < 0) return result;
@@ -66,7 +66,8 @@ Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait) {
     if (result < 0) return result == -EBADF ? -ENOENT : result == -ENOTTY ? -EINVAL : result;
   }
 
-  if (may_wait && HasNoEvent(device.fd)) return -EAGAIN;  // saves a trip
+  // This saves a trip. After a wait, the fd's number may mean another file than the broker's.
+  if (may_wait && !has_waited && HasNoEvent(device.fd)) return -EAGAIN;
   const Result result = slot.Send(protocol::Op::kCm, device.fd);
   if (result == 0) {
     std::copy_n(slot.mailbox().response.begin(), size, static_cast<std::byte*>(response));
@@ -98,8 +99,8 @@ Result CmWrite(const DeviceFd& device, const void* buffer, size_t size) {
 
   const bool may_wait = header.cmd == RDMA_USER_CM_CMD_GET_EVENT &&
                         (Syscall(SYS_fcntl, device.fd, F_GETFL) & O_NONBLOCK) == 0;
-  while (true) {
-    const Result result = Run(device, written, may_wait);
+  for (bool has_waited = false;; has_waited = true) {
+    const Result result = Run(device, written, may_wait, has_waited);
     if (result != -EAGAIN || !may_wait) return result;
     if (const Result waited = AwaitEvent(device); waited < 0) return waited;
   }

@@ -78,7 +78,8 @@ void Slot::NoteFailure(const verbs::Request& request) const {
   if (!settings.early_check || process_.has_been_refused) return;
   const std::optional<policy::Need> need = policy::FirstRefused(process_.rules, request);
   if (!need || need->probe) return;
-  ++process_.refusals[static_cast<size_t>(need->key)];
+  uint64_t none = 0;  // or a late thread could step over a count at which CheckEarly reports
+  process_.refusals[static_cast<size_t>(need->key)].compare_exchange_strong(none, 1);
   process_.has_been_refused = true;
 }
 

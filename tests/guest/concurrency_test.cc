@@ -242,6 +242,20 @@ TEST_P(Concurrency, AWaitOnAChannelThatTheBrokerLacksIsAnsweredAtOnce) {
   });
 }
 
+TEST_P(Concurrency, AWaitGetsItsEventThoughItsFdNumberHasGoneToAnotherFile) {
+  NativeAndConfined("", [](bool /*confined*/) {
+    rdma_event_channel* channel = rdma_create_event_channel();
+    rdma_cm_id* id = CreateId(channel);
+    rdma_event_channel awaited = {dup(channel->fd)};
+    const std::jthread waiter([&] { EXPECT_EQ(NextEvent(&awaited), RDMA_CM_EVENT_ADDR_RESOLVED); });
+    std::this_thread::sleep_for(500ms);
+    std::array<int, 2> idle{};
+    ASSERT_EQ(pipe(idle.data()), 0);
+    syscall(SYS_dup3, idle[0], awaited.fd, 0);
+    rdma_resolve_addr(id, nullptr, SocketAddress(kAddress0, 7004).get(), 5000);
+  });
+}
+
 TEST_P(ConcurrencyRaces, ThreadsThatFirstUseAnInheritedChannelTogetherAreAllWoken) {
   NativeAndConfined("", [](bool /*confined*/) {
     for (int round = 0; round < Rounds(4, 10); ++round) {
