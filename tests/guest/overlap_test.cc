@@ -1,5 +1,6 @@
 // Commands that sleep in the stand-in NIC's firmware, and what goes on meanwhile.
 #include <sys/mman.h>
+#include <sys/ptrace.h>
 #include <sys/wait.h>
 
 #include <atomic>
@@ -8,7 +9,9 @@
 #include <random>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
 #include "tests/guest/devx.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
@@ -191,6 +194,49 @@ TEST_P(Overlap, AReleaseThatSleepsDoesNotKeepAFailedRegionOnTheBooks) {
     release.wait();
     EXPECT_EQ(ErrorOf(RegisterPages(pd, 1)), 0);
     EXPECT_EQ(ErrorOf(RegisterPages(pd, 1)), ENOMEM);
+  });
+}
+
+pid_t ThreadInFirmware() {
+  for (const std::string& process : ListFolder("/proc")) {
+    if (ReadWholeFile("/proc/" + process + "/comm").value_or("") != "rdmashim\n") continue;
+    for (const std::string& thread : ListFolder("/proc/" + process + "/task")) {
+      const std::string stack = ReadWholeFile("/proc/" + thread + "/stack").value_or("");
+      if (absl::StrContains(stack, "nic_await_firmware")) return std::stoi(thread);
+    }
+  }
+  return 0;
+}
+
+// Stops the broker's next thread that sleeps in firmware for a while, as it leaves the kernel.
+void HoldNextSleeper() {
+  ASSERT_TRUE(Eventually([] { return NicParameter("sleepers") == 1; }));
+  const pid_t thread = ThreadInFirmware();
+  ASSERT_EQ(ptrace(PTRACE_SEIZE, thread, 0, 0), 0);
+  EXPECT_EQ(ptrace(PTRACE_INTERRUPT, thread, 0, 0), 0);
+  EXPECT_EQ(waitpid(thread, nullptr, __WALL), thread);
+  std::this_thread::sleep_for(3s);
+  EXPECT_EQ(ptrace(PTRACE_DETACH, thread, 0, 0), 0);
+}
+
+TEST_P(Overlap, ADevxObjectCountsThoughItsHandlesLastDestroyIsNotedLate) {
+  const StandIns stand_ins;
+  const std::jthread holder = IsOuter() ? std::jthread(HoldNextSleeper) : std::jthread();
+  Confined("rdma = {devx = 'vetted', limits.qps = 2}", [] {
+    ibv_context* context = OpenDevx();
+    const DevxQp first(context);
+    SetFirmwareDelay(3s);
+    const std::future<void> destroy = std::async(
+        std::launch::async, [&] { EXPECT_EQ(mlx5dv_devx_obj_destroy(first.object), 0); });
+    EXPECT_TRUE(Eventually([] { return NicParameter("sleepers") == 1; }));
+    SetFirmwareDelay(0s);
+    EXPECT_TRUE(Eventually([] { return NicParameter("sleepers") == 0; }));
+    std::this_thread::sleep_for(200ms);
+    EXPECT_TRUE(GoesOn(destroy));
+    EXPECT_EQ(DevxQp(context).error, 0);
+    destroy.wait();
+    EXPECT_EQ(DevxQp(context).error, 0);
+    EXPECT_EQ(DevxQp(context).error, ENOMEM);
   });
 }
 
