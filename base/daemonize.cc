@@ -25,13 +25,17 @@ void PointAtNull(int fd) {
   }
 }
 
+void FillStandardFds() {
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(fd, F_GETFD) < 0) PointAtNull(fd);
+  }
+}
+
 UniqueFd TakeOverStandardFds(UniqueFd channel) {
   if (channel.get() <= STDERR_FILENO) {
     channel = UniqueFd(fcntl(channel.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
   }
-  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (fcntl(fd, F_GETFD) < 0) PointAtNull(fd);
-  }
+  FillStandardFds();
   return channel;
 }
 

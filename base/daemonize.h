@@ -12,7 +12,9 @@ namespace rdmashim {
 void PointAtNull(int fd);
 
 // A program may have been started with stdin, stdout or stderr closed. The broker's own files must
-// not land there.
+// not land there, so this comes before the first is opened.
+void FillStandardFds();
+// The same for a broker that has inherited its channel, which may be there already.
 UniqueFd TakeOverStandardFds(UniqueFd channel);
 
 // Lets go of all that came from the program but stderr, so that its pipes end when it does, its

@@ -221,7 +221,6 @@ void RunContainerDaemon(Container container, DaemonSettings settings) {
   AvoidStarving();
   BlockAllSignals();
 
-  container.server = TakeOverStandardFds(std::move(container.server));
   const auto first = std::make_shared<const Container>(std::move(container));
   std::optional<audit::Destination>& log = settings.log;
   Detach(Leave::kSession, {first->server.get(), first->lock.get(), log ? log->fd() : -1,

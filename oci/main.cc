@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/exec.h"
+#include "base/daemonize.h"
 #include "base/failure.h"
 #include "base/fd_passing.h"
 #include "base/json_integer.h"
@@ -74,6 +75,7 @@ int Main(const Words& words) {
   if (line.id().empty()) return Exec(untouched);
 
   if (subcommand == "create" || subcommand == "run" || subcommand == "restore") {
+    FillStandardFds();
     const absl::StatusOr<bool> ours = PrepareContainer(line);
     return ours.ok() ? Exec(*ours ? line.Command() : untouched) : FailFor(line, ours.status());
   }

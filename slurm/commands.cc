@@ -14,6 +14,7 @@
 #include "absl/strings/str_split.h"
 #include "audit/state_folders.h"
 #include "base/cgroups.h"
+#include "base/daemonize.h"
 #include "base/failure.h"
 #include "base/fd_passing.h"
 #include "base/files.h"
@@ -170,6 +171,7 @@ absl::Status Dispatch(const std::vector<std::string>& words) {
 int Perform(const std::vector<std::string>& words) {
   // su runs the PAM module with its caller's real uid, who could then signal this process.
   if (geteuid() != 0 || setresuid(0, 0, 0) != 0) return Fail("only Slurm runs this subcommand");
+  FillStandardFds();  // Slurm closes a prolog's
   const absl::Status status = Dispatch(words);
   return status.ok() ? 0 : Fail(status);
 }

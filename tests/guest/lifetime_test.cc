@@ -13,6 +13,7 @@
 #include "base/fd_passing.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
+#include "tests/guest/records.h"
 
 namespace rdmashim::test {
 namespace {
@@ -240,6 +241,19 @@ TEST_P(Lifetime, TheBrokerIsNoChildAndLeavesNoFd) {
     for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) kill(OwnBroker(), signal);
     EXPECT_EQ(Loopback().RoundTrip("alive"), "alive");
   });
+}
+
+RDMASHIM_ROOT_SUITE(JobLifetime);
+
+// Slurm closes a prolog's standard fds. The arguments are those that the plug-in gives.
+TEST_P(JobLifetime, ABrokerThatBeganWithoutStandardFdsIsNotTakenForDead) {
+  const std::string command = Built("rdmashim") + " slurm -- ";
+  const HostChange job(command + "prolog 7 contained qos=normal SLURM_JOB_USER=root " +
+                           "SLURM_JOB_UID=0 <&- >&- 2>&-",
+                       command + "epilog 7");
+  const Json status = Json::parse(Shell(Built("rdmashim") + " status --json"));
+  EXPECT_EQ(status["sandboxes"].size(), 1);
+  EXPECT_THAT(status["dead_sandboxes"], testing::IsEmpty());
 }
 
 }  // namespace

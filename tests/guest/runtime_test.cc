@@ -56,6 +56,17 @@ TEST_P(Container, PerftestRunsBetweenTwoWithTheirOwnPolicies) {
   }
 }
 
+TEST_P(CrunContainer, ABrokerThatBeganWithoutStdinIsNotTakenForDead) {
+  Bundle bundle(GetParam(), {kNode0}, "true");
+  Launch create = bundle.Command({"create", "-b", bundle.folder.path(), bundle.id});
+  create.argv = Join({"sh", "-c", R"(exec "$@" <&-)", "sh"}, create.argv);
+  ASSERT_EQ(Execute(create).status, 0);
+  const Json status = Json::parse(Rdmashim({"status", "--json"}).out);
+  EXPECT_EQ(status["sandboxes"].size(), 1);
+  EXPECT_THAT(status["dead_sandboxes"], IsEmpty());
+  EXPECT_EQ(Execute(bundle.Command({"delete", "--force", bundle.id})).status, 0);
+}
+
 // Prints what each direct route gives.
 constexpr const char* kRoutes = R"(exec python3 -S - <<'END'
 import ctypes, errno, os

@@ -136,6 +136,7 @@ class Slurm(EngineTest):
         record = json.loads(self.node.run("tail -n 1 /run/log/audit"))
         self.assertEqual((record["job"], record["user"]), (job, "ann"))
         self.assertIn(f"job {job}", self.user("rdmashim status"))
+        self.assertEqual(self.node.status()["dead_sandboxes"], [])
         self.assertEqual(self.user("rdmashim status", "bob"), "No live sandboxes.")
 
     def test_the_grant_is_what_slurm_allocated_within_the_layers(self):
