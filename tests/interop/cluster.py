@@ -47,7 +47,8 @@ class Node:
 
     def wait_for(self, script, seconds=120):
         return self.run(f"until {{ {script}\n}} >/run/waited 2>&1; do sleep 0.5; "
-                        f"[ $SECONDS -lt {seconds} ] || {{ cat /run/waited; exit 1; }}; done; "
+                        f"[ $SECONDS -lt {seconds} ] || "
+                        "{ cat /run/waited; tail -v /run/log/*; exit 1; }; done; "
                         "cat /run/waited", seconds + 60)
 
     def write(self, path, text):

@@ -3,7 +3,8 @@
 
 # daemon NAME COMMAND...: it outlives the command that starts it, and logs to /run/log/NAME.
 daemon() {
-  setsid -f "${@:2}" >>"/run/log/$1" 2>&1 </dev/null
+  # -f returns before its child has left the process group, which is killed as the command ends.
+  setsid -w setsid -f "${@:2}" >>"/run/log/$1" 2>&1 </dev/null
 }
 
 # Engines keep their state on file systems that an overlay cannot be.
