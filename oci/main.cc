@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "base/exec.h"
 #include "base/daemonize.h"
+#include "base/exec.h"
 #include "base/failure.h"
 #include "base/fd_passing.h"
 #include "base/json_integer.h"
