@@ -147,9 +147,11 @@ discover_guest_tests(soak 2 ${races_in_soak} RUN_SERIAL ON)
 add_guest_test(NAME Iwarp.RunsOnSiw LABEL soak FIXTURE siw
                COMMAND $<TARGET_FILE:guest_tests> --gtest_brief=1 --gtest_filter=Iwarp.*)
 
-# Debian 12's own kernel, 6.1, has an older Landlock and no PROCMAP_QUERY. It gets a guest to itself.
+# Debian 12's own kernel, 6.1, has an older Landlock and no PROCMAP_QUERY. It gets a guest to itself,
+# which has no stand-ins.
 set(on_older_kernel Cm.* Escape.Raw* Escape.OpeningANode* HonestUse.* LostShim.* Policy.* Quota.*
-    RootHonestUse.* OwnFiles.* Window.* UserWindow.* Overlap.* PingPong.* )
+    RootHonestUse.* OwnFiles.* Window.* UserWindow.* PingPong.* ConcurrencyRaces.* Ledger.*
+    LedgerRaces.* QuotaRaces.*)
 list(JOIN on_older_kernel : on_older_kernel)
 add_test(NAME OlderKernel.RunsTheMainGuardsAndPrograms
          COMMAND ${python} ${here}/vm/guest.py run sh -c "uname -r | grep '^6\\.1\\.' && exec \"$@\"" sh

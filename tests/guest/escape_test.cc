@@ -106,7 +106,10 @@ TEST_P(Escape, OpeningANodeByAnyPath) {
     }
     EXPECT_EQ(RawOpen("uverbs0", O_RDWR, open("/dev/infiniband", O_PATH)), expected);
     open_how how{.flags = O_RDWR, .mode = 0, .resolve = 0};
-    EXPECT_EQ(ErrorOf(syscall(SYS_openat2, AT_FDCWD, kNode0, &how, sizeof how)), expected);
+    // With an older Landlock, the filter refuses the whole call.
+    const bool absent = confined && sandbox::LandlockAbi() < sandbox::kLandlockAbiWithIoctl;
+    EXPECT_EQ(ErrorOf(syscall(SYS_openat2, AT_FDCWD, kNode0, &how, sizeof how)),
+              absent ? ENOSYS : expected);
   });
 }
 

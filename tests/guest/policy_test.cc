@@ -90,7 +90,10 @@ TEST_P(Policy, RemoteAccessHoldsOnEveryRoad) {
           rereg.command.mr_handle = reg(0)->handle;
           rereg.command.flags = IBV_REREG_MR_CHANGE_ACCESS;
           rereg.command.access_flags = kLocal | IBV_ACCESS_REMOTE_WRITE;
-          EXPECT_EQ(ErrorOf(ioctl(pair.context->cmd_fd, RDMA_VERBS_IOCTL, &rereg.ioctl)), refused);
+          // Nor has the older kernel's driver.
+          const bool absent = ReadFile("/proc/sys/kernel/osrelease").starts_with("6.1.");
+          EXPECT_EQ(ErrorOf(ioctl(pair.context->cmd_fd, RDMA_VERBS_IOCTL, &rereg.ioctl)),
+                    absent && !confined ? EOPNOTSUPP : refused);
           EXPECT_EQ(ErrorOf(ibv_alloc_mw(pair.pd, IBV_MW_TYPE_2)), confined ? EOPNOTSUPP : 0);
           EXPECT_EQ(MoveToInit(CreateQp(pair.pd, pair.cq), IBV_ACCESS_REMOTE_READ), 0);
           EXPECT_EQ(MoveToInit(CreateQp(pair.pd, pair.cq), IBV_ACCESS_REMOTE_WRITE), refused);

@@ -19,7 +19,8 @@ StandIns::StandIns(const std::string& driver, const std::string& nic_parameters)
                    "insmod standin_gpu.ko version=" +
                    driver + "; chmod 666 /dev/infiniband/uverbs*",
                "for module in standin_nic nvidia_peermem standin_gpu; do "
-               "until rmmod $module 2>/dev/null; do sleep 0.1; done; done") {}
+               "while [ -e /sys/module/$module ] && ! rmmod $module 2>/dev/null; do sleep 0.1; "
+               "done; done") {}
 
 long GpuBytesAllocated() { return std::stol(ReadFile("/proc/driver/nvidia/standin")); }
 
