@@ -17,6 +17,7 @@
 namespace rdmashim::shim {
 namespace {
 
+using protocol::CmFileChoice;
 using verbs::Request;
 using verbs::Role;
 
@@ -49,7 +50,7 @@ bool HasNoEvent(int fd) {
 }
 
 // `may_wait`: EAGAIN is not the end of the command, and so is not traced.
-Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait, bool has_waited) {
+Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait, CmFileChoice file) {
   Slot slot(*device.process);
   Request request;
   if (const Result result = Gather(device.fd, written, slot, request); result < 0) return result;
@@ -67,8 +68,8 @@ Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait, bool has
   }
 
   // This saves a trip. After a wait, the fd's number may mean another file than the broker's.
-  if (may_wait && !has_waited && HasNoEvent(device.fd)) return -EAGAIN;
-  const Result result = slot.Send(protocol::Op::kCm, device.fd);
+  if (may_wait && file == protocol::kFileOfFd && HasNoEvent(device.fd)) return -EAGAIN;
+  const Result result = slot.Send(protocol::Op::kCm, device.fd, file);
   if (result == 0) {
     std::copy_n(slot.mailbox().response.begin(), size, static_cast<std::byte*>(response));
   }
@@ -77,13 +78,15 @@ Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait, bool has
 }
 
 // Holds nothing, so the thread may be cancelled here, or leave by a signal handler's longjmp.
-Result AwaitEvent(const DeviceFd& device) {
+Result AwaitEvent(const DeviceFd& device, CmFileChoice file) {
   int type = 0;
   // Around one system call, as glibc makes its own cancellation points.
   pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
-  const Result result =
-      Call{.op = protocol::Op::kAwaitEvent, .fd = device.fd, .session = device.process->session}
-          .Attempt();
+  const Result result = Call{.op = protocol::Op::kAwaitEvent,
+                             .fd = device.fd,
+                             .operand = file,
+                             .session = device.process->session}
+                            .Attempt();
   pthread_setcanceltype(type, &type);
   return Call::Interpret(result);
 }
@@ -99,10 +102,10 @@ Result CmWrite(const DeviceFd& device, const void* buffer, size_t size) {
 
   const bool may_wait = header.cmd == RDMA_USER_CM_CMD_GET_EVENT &&
                         (Syscall(SYS_fcntl, device.fd, F_GETFL) & O_NONBLOCK) == 0;
-  for (bool has_waited = false;; has_waited = true) {
-    const Result result = Run(device, written, may_wait, has_waited);
+  for (CmFileChoice file = protocol::kFileOfFd;; file = protocol::kFileOfWait) {
+    const Result result = Run(device, written, may_wait, file);
     if (result != -EAGAIN || !may_wait) return result;
-    if (const Result waited = AwaitEvent(device); waited < 0) return waited;
+    if (const Result waited = AwaitEvent(device, file); waited < 0) return waited;
   }
 }
 

@@ -45,7 +45,7 @@ enum class Op : uint8_t {
 
   // With a session.
   kWindow,      // returns the window's memfd
-  kAwaitEvent,  // returns once the rdma_cm `fd` is readable
+  kAwaitEvent,  // returns once the rdma_cm file is readable; operand: a CmFileChoice
 
   // With a session and a slot.
   kOpenNode,      // fd: the open flags; operand: a device number; returns the program's fd
@@ -53,7 +53,7 @@ enum class Op : uint8_t {
   kAdopt,         // ...that the broker then files under `fd`
   kClose,         // the program closed `fd`
   kVerbs,         // the broker runs the slot's uverbs request
-  kCm,            // the broker runs the slot's rdma_cm request
+  kCm,            // the broker runs the slot's rdma_cm request; operand: a CmFileChoice
   kSealed,  // the real RDMA_VERBS_IOCTL: the broker seals the slot's request and lets it go on
   kDone,    // the kSealed call has returned; operand: whether it failed
 
@@ -73,6 +73,12 @@ enum class Op : uint8_t {
                // two fds
   kGpuSealed,  // the real ioctl: the broker seals the argument and lets it go on
   kCount,
+};
+
+// A blocking get_event keeps the file that it began on, though another thread closes `fd`.
+enum CmFileChoice : uint8_t {
+  kFileOfFd,
+  kFileOfWait,  // that of this thread's last kAwaitEvent
 };
 
 inline constexpr uint64_t kSelectorMagic = 0x52534d21;

@@ -130,8 +130,8 @@ endfunction()
 # These race threads against each other, so each has the two-core guest and the host to itself.
 set(races *Races.*)
 # Root has no other way through these than any user, so only the soak repeats them as root.
-set(in_soak Audit ChangeGuard Cm Commands Concurrency Doorbell GpuDirect GpuNodes HonestUse Invisible Ledger
-    Lifetime LostShim Netlink PathCalls Paths Policy Quota Stock View)
+set(in_soak Audit ChangeGuard Cm Commands Concurrency Doorbell EventWait GpuDirect GpuNodes HonestUse
+    Invisible Ledger Lifetime LostShim Netlink PathCalls Paths Policy Quota Stock View)
 list(TRANSFORM in_soak APPEND .*/Root)
 list(APPEND in_soak Perftest.*_Root PingPong.*_Root)
 # These are long, and shorter tests cover their features.
@@ -151,7 +151,7 @@ add_guest_test(NAME Iwarp.RunsOnSiw LABEL soak FIXTURE siw
 # which has no stand-ins.
 set(on_older_kernel Cm.* Escape.Raw* Escape.OpeningANode* HonestUse.* LostShim.* Policy.* Quota.*
     RootHonestUse.* OwnFiles.* Window.* UserWindow.* PingPong.* ConcurrencyRaces.* Ledger.*
-    LedgerRaces.* QuotaRaces.*)
+    LedgerRaces.* QuotaRaces.* EventWait.*/Nobody)
 list(JOIN on_older_kernel : on_older_kernel)
 add_test(NAME OlderKernel.RunsTheMainGuardsAndPrograms
          COMMAND ${python} ${here}/vm/guest.py run sh -c "uname -r | grep '^6\\.1\\.' && exec \"$@\"" sh

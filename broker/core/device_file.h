@@ -1,13 +1,13 @@
 // The broker's duplicate of a device fd that one process holds.
 #pragma once
 
+#include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 
-#include "absl/container/flat_hash_map.h"
 #include "base/event_loop.h"
 #include "broker/connections/qp_tables.h"
-#include "broker/core/listener.h"
 #include "broker/ledger/ledger.h"
 #include "grant/rdma_grant.h"
 #include "verbs/schema.h"
@@ -47,24 +47,20 @@ class CmFile : public std::enable_shared_from_this<CmFile> {
 
   [[nodiscard]] int fd() const { return fd_.get(); }
 
-  // Answers the call once an event is queued, and occupies no thread meanwhile. To the program it
-  // is a blocked system call like the kernel's own: a signal interrupts or restarts it, and closing
-  // the fd in another thread does not end it.
-  void ReplyWhenReadable(const std::shared_ptr<const Listener>& listener, Notification call);
-  // Another record has taken this one's fd number, maybe for the same file. The waiters ask again.
-  void HandOver();
+  // Calls back once, on the loop's thread, when an event is queued. If a callback is due already,
+  // that one stands. Returns false if the file cannot be watched.
+  [[nodiscard]] bool WhenReadable(std::function<void()> callback);
+
+  // Whether the program's fd number has ceased to mean this record.
+  [[nodiscard]] bool closed() const { return closed_; }
+  void NoteClosed() { closed_ = true; }
 
  private:
-  void WakeAll();
-
   const UniqueFd fd_;
   EventLoop& loop_;
+  std::atomic<bool> closed_ = false;
   std::mutex mutex_;
   EventLoop::Token watch_ = 0;
-  bool handed_over_ = false;
-  size_t prune_at_ = 64;
-  // Each thread's latest notification.
-  absl::flat_hash_map<pid_t, std::pair<std::shared_ptr<const Listener>, uint64_t>> waiting_;
 };
 
 // One or the other, or neither.

@@ -34,12 +34,12 @@ bool Listener::HasWaiting() const { return (PollNow(fd(), POLLIN) & POLLIN) != 0
 
 bool Listener::HasHungUp() const { return (PollNow(fd(), 0) & POLLHUP) != 0; }
 
-void Listener::Reply(uint64_t id, Result result) const {
+bool Listener::TryReply(uint64_t id, Result result) const {
   seccomp_notif_resp response{.id = id,
                               .val = result < 0 ? 0 : result,
                               .error = result < 0 ? static_cast<int32_t>(result) : 0,
                               .flags = 0};
-  TEMP_FAILURE_RETRY(ioctl(fd(), SECCOMP_IOCTL_NOTIF_SEND, &response));
+  return TEMP_FAILURE_RETRY(ioctl(fd(), SECCOMP_IOCTL_NOTIF_SEND, &response)) == 0;
 }
 
 void Listener::Continue(uint64_t id) const {

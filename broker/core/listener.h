@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <tuple>
 
 #include "base/result.h"
 #include "base/unique_fd.h"
@@ -31,7 +32,9 @@ class Listener {
   // Whether it polls as POLLHUP, which means that no process is left under the filter.
   [[nodiscard]] bool HasHungUp() const;
 
-  void Reply(uint64_t id, Result result) const;
+  void Reply(uint64_t id, Result result) const { std::ignore = TryReply(id, result); }
+  // Returns false if the call was abandoned.
+  [[nodiscard]] bool TryReply(uint64_t id, Result result) const;
 
   // Lets the kernel run the call.
   void Continue(uint64_t id) const;

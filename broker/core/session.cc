@@ -47,8 +47,9 @@ std::vector<DeviceFile> Session::Files() {
 }
 
 bool Session::IsFull() {
+  const size_t awaited = event_waits_->ReleaseClosedFiles();
   const std::lock_guard lock(mutex_);
-  return files_.size() >= kMostFiles;
+  return files_.size() + awaited >= kMostFiles;
 }
 
 void Session::TakeNewQp(size_t slot, QpTables& tables) {
@@ -106,17 +107,22 @@ void Session::SetMemory(UniqueFd memory) {
 void Session::Put(int fd, DeviceFile file) {
   const std::lock_guard lock(mutex_);
   std::swap(files_[fd], file);
-  if (file.cm) file.cm->HandOver();
+  if (file.cm) file.cm->NoteClosed();
 }
 
 void Session::Drop(int fd) {
   decltype(files_)::node_type dropped;
-  const std::lock_guard lock(mutex_);
-  dropped = files_.extract(fd);
+  {
+    const std::lock_guard lock(mutex_);
+    dropped = files_.extract(fd);
+  }
+  if (dropped && dropped.mapped().cm) dropped.mapped().cm->NoteClosed();
+  event_waits_->ReleaseClosedFiles();
 }
 
 void Session::DropAll() {
   doorbell_thread_.Flush();
+  event_waits_->EndAll();
   decltype(files_) dropped;
   const std::lock_guard lock(mutex_);
   dropped.swap(files_);

@@ -13,6 +13,7 @@
 #include "base/shared_memory.h"
 #include "broker/core/device_file.h"
 #include "broker/core/doorbell_thread.h"
+#include "broker/core/event_waits.h"
 #include "broker/core/gpu_helper.h"
 #include "broker/core/window.h"
 #include "broker/core/witness.h"
@@ -71,13 +72,14 @@ class Session {
   Witnesses& witnesses() { return witnesses_; }
   SlotState& slot(size_t index) { return slots_[index]; }
   DoorbellThread& doorbell_thread() { return doorbell_thread_; }
+  EventWaits& event_waits() { return *event_waits_; }
   GpuHelpers& gpu_helpers() { return gpu_helpers_; }
 
   // Files are kept under the program's fd numbers, as the shim reports them. A lie there can only
   // send a command to another of the same process's files, where it is judged as such.
   DeviceFile Find(int fd);
   std::vector<DeviceFile> Files();
-  static constexpr size_t kMostFiles = 1024;
+  static constexpr size_t kMostFiles = 1024;  // with the closed ones that a thread waits on
   bool IsFull();
   void Put(int fd, DeviceFile file);
   void Drop(int fd);
@@ -112,6 +114,7 @@ class Session {
   absl::flat_hash_set<uint64_t> proposals_;
   SharedFd memory_;
 
+  const std::shared_ptr<EventWaits> event_waits_ = std::make_shared<EventWaits>(process());
   GpuHelpers gpu_helpers_;
 
   DoorbellThread doorbell_thread_;  // last, as its thread uses the rest

@@ -48,6 +48,15 @@ bool IsQuick(const Request& request) {
   return std::ranges::count(kCommands, request.command->key.id) != 0;
 }
 
+// A wait that a signal has restarted may have lost its file. It then looks the fd up again, as the
+// kernel's would.
+std::shared_ptr<CmFile> FileOf(const Call& call) {
+  if (call.operand == protocol::kFileOfWait) {
+    if (auto file = call.session->event_waits().FileOf(call.notification.thread)) return file;
+  }
+  return call.session->Find(call.fd).cm;
+}
+
 // Edits the broker's copy, before it is judged.
 void SetSource(DecodedRequest& decoded, verbs::Bytes source) {
   if (source.empty()) return;
@@ -104,7 +113,7 @@ class CmService::Facts : public CmFacts {
 };
 
 Result CmService::Run(const Call& call) {
-  const std::shared_ptr<CmFile> file = call.session->Find(call.fd).cm;
+  const std::shared_ptr<CmFile> file = FileOf(call);
   if (file == nullptr) return -protocol::kUnknownFile;
   const CmChannel channel = {file->fd()};
 
@@ -126,6 +135,10 @@ Result CmService::Run(const Call& call) {
   const Result result = verdict.runs() ? Execute(call, request, channel) : verdict.error;
   if (result == 0 && ChangesConnectedIds(request)) NoteConnection(call, request, file);
   same_id.reset();
+  const bool waits_again = call.operand == protocol::kFileOfWait && result == -EAGAIN;
+  if (!decoded.error && request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT)) && !waits_again) {
+    call.session->event_waits().End(call.notification.thread);
+  }
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
   return result;
 }
@@ -165,11 +178,12 @@ Result CmService::Execute(const Call& call, const Request& request, CmChannel ch
   std::vector<std::byte> response(request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len);
   const auto send = [&] { return Send(request, channel, response, other ? other->fd() : -1); };
   Result result = send();
-  // The port may be held for a process that has just died. A bind or a listen that failed leaves
-  // the id fit to try again.
+  // The port may be held for a process that has just died, or for a waiter that was cancelled. A
+  // bind or a listen that failed leaves the id fit to try again.
   if (result == -EADDRINUSE &&
       (request.Read(Role::kSource) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN)))) {
     sessions_.EndExited();
+    for (const auto& session : sessions_.All()) session->event_waits().ReleaseClosedFiles();
     result = send();
   }
   if (result != 0 || response.empty()) return result;
@@ -231,9 +245,9 @@ void CmService::NarrowRights(Session& session, std::span<std::byte> response) co
 }
 
 void AwaitCmEvent(const Call& call) {
-  const std::shared_ptr<CmFile> file = call.session->Find(call.fd).cm;
+  const std::shared_ptr<CmFile> file = FileOf(call);
   if (file == nullptr) return call.Reply(-protocol::kUnknownFile);
-  file->ReplyWhenReadable(call.listener, call.notification);
+  call.session->event_waits().Begin(file, call.listener, call.notification);
 }
 
 }  // namespace rdmashim::broker

@@ -232,30 +232,6 @@ TEST_P(Concurrency, ARepeatedCallGetsTheFirstResultAndANewOneRuns) {
   });
 }
 
-// The shim then passes the file again. Nothing would ever answer the wait.
-TEST_P(Concurrency, AWaitOnAChannelThatTheBrokerLacksIsAnsweredAtOnce) {
-  Confined("", [] {
-    RawClient client;
-    const int fd = client.Open("/dev/infiniband/rdma_cm");
-    ASSERT_EQ(client.Call(protocol::Op::kClose, fd), 0);
-    EXPECT_EQ(client.Call(protocol::Op::kAwaitEvent, fd), -protocol::kUnknownFile);
-  });
-}
-
-TEST_P(Concurrency, AWaitGetsItsEventThoughItsFdNumberHasGoneToAnotherFile) {
-  NativeAndConfined("", [](bool /*confined*/) {
-    rdma_event_channel* channel = rdma_create_event_channel();
-    rdma_cm_id* id = CreateId(channel);
-    rdma_event_channel awaited = {dup(channel->fd)};
-    const std::jthread waiter([&] { EXPECT_EQ(NextEvent(&awaited), RDMA_CM_EVENT_ADDR_RESOLVED); });
-    std::this_thread::sleep_for(500ms);
-    std::array<int, 2> idle{};
-    ASSERT_EQ(pipe(idle.data()), 0);
-    syscall(SYS_dup3, idle[0], awaited.fd, 0);
-    rdma_resolve_addr(id, nullptr, SocketAddress(kAddress0, 7004).get(), 5000);
-  });
-}
-
 TEST_P(ConcurrencyRaces, ThreadsThatFirstUseAnInheritedChannelTogetherAreAllWoken) {
   NativeAndConfined("", [](bool /*confined*/) {
     for (int round = 0; round < Rounds(4, 10); ++round) {

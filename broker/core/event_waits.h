@@ -1,0 +1,53 @@
+// The threads of one process that are in a blocking get_event of rdma_cm.
+//
+// To the program that is one system call, which holds its file whatever becomes of the fd. To the
+// broker it is a wait and then a command, so the file is held here from the one to the other.
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "broker/core/device_file.h"
+#include "broker/core/listener.h"
+#include "broker/ledger/notification.h"
+
+namespace rdmashim::broker {
+
+// Thread-safe.
+class EventWaits : public std::enable_shared_from_this<EventWaits> {
+ public:
+  explicit EventWaits(pid_t process) : process_(process) {}
+
+  // Answers the call once an event is queued, and occupies no thread meanwhile. A signal interrupts
+  // or restarts it as it would the kernel's own wait.
+  void Begin(const std::shared_ptr<CmFile>& file, const std::shared_ptr<const Listener>& listener,
+             Notification call);
+  // Null if the thread has no wait.
+  std::shared_ptr<CmFile> FileOf(pid_t thread);
+  void End(pid_t thread);
+  void EndAll();
+
+  // The broker is not told when a waiter is cancelled or interrupted. This lets go of the closed
+  // files that only such waits hold, and returns how many closed files are still awaited.
+  size_t ReleaseClosedFiles();
+
+ private:
+  struct Wait {
+    std::shared_ptr<CmFile> file;
+    std::shared_ptr<const Listener> listener;
+    uint64_t call = 0;
+    bool woken = false;  // the thread is on its way to ask for the event
+  };
+  using Waits = absl::flat_hash_map<pid_t, Wait>;
+
+  [[nodiscard]] bool IsAbandoned(pid_t thread, const Wait& wait) const;
+  void Wake(const CmFile* file);
+
+  const pid_t process_;
+  std::mutex mutex_;
+  Waits waits_;
+  size_t prune_at_ = 64;
+};
+
+}  // namespace rdmashim::broker
