@@ -74,6 +74,7 @@ constexpr auto kHandlers = [] {
        [](M m, G g, C c) { Attach(c, g.config, m.common.sessions, m.auditor, m.id); }},
       {Op::kWindow, kRequired, kRefuse, [](M, G, C c) { GiveWindow(c); }},
       {Op::kAwaitEvent, kRequired, kRefuse, [](M, G, C c) { AwaitCmEvent(c); }},
+      {Op::kEndWait, kRequired, kServe, [](M, G, C c) { EndCmWait(c); }},
 
       {Op::kOpenNode, kRequired, kRefuse, nullptr, [](G g, C c) { return g.nodes.Open(c); }},
       {Op::kOpenFdSocket, kRequired, kRefuse, nullptr, [](G, C c) { return OpenFdSocket(c); }},

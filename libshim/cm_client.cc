@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "libshim/channel.h"
 #include "libshim/report.h"
@@ -102,11 +103,16 @@ Result CmWrite(const DeviceFd& device, const void* buffer, size_t size) {
 
   const bool may_wait = header.cmd == RDMA_USER_CM_CMD_GET_EVENT &&
                         (Syscall(SYS_fcntl, device.fd, F_GETFL) & O_NONBLOCK) == 0;
-  for (CmFileChoice file = protocol::kFileOfFd;; file = protocol::kFileOfWait) {
-    const Result result = Run(device, written, may_wait, file);
-    if (result != -EAGAIN || !may_wait) return result;
-    if (const Result waited = AwaitEvent(device, file); waited < 0) return waited;
+  Result result = Run(device, written, may_wait, protocol::kFileOfFd);
+  if (!may_wait || result != -EAGAIN) return result;
+  for (CmFileChoice file = protocol::kFileOfFd; result == -EAGAIN; file = protocol::kFileOfWait) {
+    result = AwaitEvent(device, file);
+    if (result == 0) result = Run(device, written, true, protocol::kFileOfWait);
   }
+  if (result < 0) {
+    std::ignore = Call{.op = protocol::Op::kEndWait, .session = device.process->session}.Ask();
+  }
+  return result;
 }
 
 }  // namespace rdmashim::shim

@@ -13,7 +13,7 @@ namespace rdmashim::protocol {
 
 // Raise it when a layout or a number that the shim shares with the broker changes. A shim and a
 // broker of different versions refuse to work together.
-inline constexpr uint16_t kVersion = 4;
+inline constexpr uint16_t kVersion = 5;
 
 // The ioctl request of every op that is no real call. No driver uses this type byte with this size.
 inline constexpr uint32_t kCallRequest = 0x3ffffd01;
@@ -72,6 +72,9 @@ enum class Op : uint8_t {
   kGpuCopy,    // the broker has it run; operand: a GpuCopy. It may follow kOpenFdSocket, with the
                // two fds
   kGpuSealed,  // the real ioctl: the broker seals the argument and lets it go on
+
+  // With a session. The get_event that made this thread's last kAwaitEvent has failed.
+  kEndWait,
   kCount,
 };
 

@@ -1,7 +1,5 @@
 #include "broker/core/event_waits.h"
 
-#include <vector>
-
 #include "absl/container/flat_hash_set.h"
 #include "base/credentials.h"
 #include "base/threads.h"
@@ -13,12 +11,11 @@ namespace rdmashim::broker {
 void EventWaits::Begin(const std::shared_ptr<CmFile>& file,
                        const std::shared_ptr<const Listener>& listener, Notification call) {
   Wait wait = {file, listener, call.id};
+  std::vector<std::shared_ptr<CmFile>> released;
   const std::lock_guard lock(mutex_);
   if (!listener->IsPending(call.id)) return;  // or it would replace the thread's newer call
   if (waits_.size() > prune_at_) {
-    absl::erase_if(waits_, [this](const auto& item) {
-      return !item.second.file->closed() && IsAbandoned(item.first, item.second);
-    });
+    released = TakeAbandoned(false);
     prune_at_ = 2 * waits_.size() + 64;
   }
   const bool watched = file->WhenReadable([weak = weak_from_this(), which = file.get()] {
@@ -28,16 +25,20 @@ void EventWaits::Begin(const std::shared_ptr<CmFile>& file,
   std::swap(waits_[call.thread], wait);
 }
 
-std::shared_ptr<CmFile> EventWaits::FileOf(pid_t thread) {
+std::shared_ptr<CmFile> EventWaits::FileThatWoke(pid_t thread) {
   const std::lock_guard lock(mutex_);
   const auto found = waits_.find(thread);
-  return found == waits_.end() ? nullptr : found->second.file;
+  return found != waits_.end() && found->second.woken ? found->second.file : nullptr;
 }
 
 void EventWaits::End(pid_t thread) {
   Waits::node_type ended;
   const std::lock_guard lock(mutex_);
-  ended = waits_.extract(thread);
+  const auto found = waits_.find(thread);
+  if (found == waits_.end()) return;
+  // A worker may come so late that the thread is in its next wait.
+  const Wait& wait = found->second;
+  if (wait.woken || !wait.listener->IsPending(wait.call)) ended = waits_.extract(found);
 }
 
 void EventWaits::EndAll() {
@@ -50,21 +51,24 @@ size_t EventWaits::ReleaseClosedFiles() {
   std::vector<std::shared_ptr<CmFile>> released;
   absl::flat_hash_set<const CmFile*> awaited;
   const std::lock_guard lock(mutex_);
-  absl::erase_if(waits_, [&](const auto& item) {
-    const auto& [thread, wait] = item;
-    if (!wait.file->closed()) return false;
-    if (!IsAbandoned(thread, wait)) {
-      awaited.insert(wait.file.get());
-      return false;
-    }
-    released.push_back(wait.file);
-    return true;
-  });
+  released = TakeAbandoned(true);
+  for (const auto& [thread, wait] : waits_) {
+    if (wait.file->closed()) awaited.insert(wait.file.get());
+  }
   return awaited.size();
 }
 
-bool EventWaits::IsAbandoned(pid_t thread, const Wait& wait) const {
-  return wait.woken ? !HasThread(process_, thread) : !wait.listener->IsPending(wait.call);
+std::vector<std::shared_ptr<CmFile>> EventWaits::TakeAbandoned(bool only_closed) {
+  std::vector<std::shared_ptr<CmFile>> files;
+  absl::erase_if(waits_, [&](const auto& item) {
+    const auto& [thread, wait] = item;
+    if (only_closed && !wait.file->closed()) return false;
+    if (wait.woken ? HasThread(process_, thread) : wait.listener->IsPending(wait.call))
+      return false;
+    files.push_back(wait.file);
+    return true;
+  });
+  return files;
 }
 
 void EventWaits::Wake(const CmFile* file) {

@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "broker/core/device_file.h"
@@ -23,12 +24,12 @@ class EventWaits : public std::enable_shared_from_this<EventWaits> {
   // or restarts it as it would the kernel's own wait.
   void Begin(const std::shared_ptr<CmFile>& file, const std::shared_ptr<const Listener>& listener,
              Notification call);
-  // Null if the thread has no wait.
-  std::shared_ptr<CmFile> FileOf(pid_t thread);
+  // Null unless the thread's last wait has been answered.
+  std::shared_ptr<CmFile> FileThatWoke(pid_t thread);
   void End(pid_t thread);
   void EndAll();
 
-  // The broker is not told when a waiter is cancelled or interrupted. This lets go of the closed
+  // A waiter that is cancelled, or leaves by longjmp, cannot say so. This lets go of the closed
   // files that only such waits hold, and returns how many closed files are still awaited.
   size_t ReleaseClosedFiles();
 
@@ -41,7 +42,8 @@ class EventWaits : public std::enable_shared_from_this<EventWaits> {
   };
   using Waits = absl::flat_hash_map<pid_t, Wait>;
 
-  [[nodiscard]] bool IsAbandoned(pid_t thread, const Wait& wait) const;
+  // Needs the mutex. Returns their files.
+  std::vector<std::shared_ptr<CmFile>> TakeAbandoned(bool only_closed);
   void Wake(const CmFile* file);
 
   const pid_t process_;

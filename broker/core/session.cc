@@ -105,9 +105,11 @@ void Session::SetMemory(UniqueFd memory) {
 // In these three the old files are closed after the lock, as tearing a context down takes time.
 
 void Session::Put(int fd, DeviceFile file) {
-  const std::lock_guard lock(mutex_);
-  std::swap(files_[fd], file);
-  if (file.cm) file.cm->NoteClosed();
+  {
+    const std::lock_guard lock(mutex_);
+    std::swap(files_[fd], file);
+  }
+  LetGo(file);
 }
 
 void Session::Drop(int fd) {
@@ -116,8 +118,7 @@ void Session::Drop(int fd) {
     const std::lock_guard lock(mutex_);
     dropped = files_.extract(fd);
   }
-  if (dropped && dropped.mapped().cm) dropped.mapped().cm->NoteClosed();
-  event_waits_->ReleaseClosedFiles();
+  if (dropped) LetGo(dropped.mapped());
 }
 
 void Session::DropAll() {
@@ -126,6 +127,11 @@ void Session::DropAll() {
   decltype(files_) dropped;
   const std::lock_guard lock(mutex_);
   dropped.swap(files_);
+}
+
+void Session::LetGo(const DeviceFile& file) {
+  if (file.cm) file.cm->NoteClosed();
+  event_waits_->ReleaseClosedFiles();
 }
 
 }  // namespace rdmashim::broker

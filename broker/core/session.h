@@ -100,6 +100,8 @@ class Session {
   void SetMemory(UniqueFd memory);
 
  private:
+  void LetGo(const DeviceFile& file);
+
   const std::shared_ptr<const Owner> owner_;
   const UniqueFd pidfd_;
   const SharedMemory mailbox_;

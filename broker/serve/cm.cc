@@ -48,11 +48,10 @@ bool IsQuick(const Request& request) {
   return std::ranges::count(kCommands, request.command->key.id) != 0;
 }
 
-// A wait that a signal has restarted may have lost its file. It then looks the fd up again, as the
-// kernel's would.
+// A wait that a signal has restarted looks the fd up again, as the kernel's does.
 std::shared_ptr<CmFile> FileOf(const Call& call) {
   if (call.operand == protocol::kFileOfWait) {
-    if (auto file = call.session->event_waits().FileOf(call.notification.thread)) return file;
+    if (auto file = call.session->event_waits().FileThatWoke(call.notification.thread)) return file;
   }
   return call.session->Find(call.fd).cm;
 }
@@ -135,8 +134,7 @@ Result CmService::Run(const Call& call) {
   const Result result = verdict.runs() ? Execute(call, request, channel) : verdict.error;
   if (result == 0 && ChangesConnectedIds(request)) NoteConnection(call, request, file);
   same_id.reset();
-  const bool waits_again = call.operand == protocol::kFileOfWait && result == -EAGAIN;
-  if (!decoded.error && request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT)) && !waits_again) {
+  if (call.operand == protocol::kFileOfWait && result == 0) {
     call.session->event_waits().End(call.notification.thread);
   }
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
@@ -248,6 +246,11 @@ void AwaitCmEvent(const Call& call) {
   const std::shared_ptr<CmFile> file = FileOf(call);
   if (file == nullptr) return call.Reply(-protocol::kUnknownFile);
   call.session->event_waits().Begin(file, call.listener, call.notification);
+}
+
+void EndCmWait(const Call& call) {
+  call.session->event_waits().End(call.notification.thread);
+  call.Reply(0);
 }
 
 }  // namespace rdmashim::broker

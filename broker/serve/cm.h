@@ -53,7 +53,8 @@ class CmService {
   const Recorder recorder_;
 };
 
-// Op::kAwaitEvent.
+// Op::kAwaitEvent and Op::kEndWait.
 void AwaitCmEvent(const Call& call);
+void EndCmWait(const Call& call);
 
 }  // namespace rdmashim::broker

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <climits>
+#include <csignal>
 #include <thread>
 
 #include "absl/strings/match.h"
@@ -20,6 +21,8 @@
 namespace rdmashim::test {
 namespace {
 
+using namespace std::chrono_literals;
+
 RDMASHIM_GUEST_SUITE(EventWait);
 
 // A thread in one rdma_get_cm_event.
@@ -31,8 +34,9 @@ class Waiter {
   explicit Waiter(int fd) : channel_{fd} {
     pthread_create(&thread_, nullptr, Wait, this);
     EXPECT_TRUE(Eventually([&] { return IsAsleep(); }));
-    // The broker takes calls in order, so it has that one once it has answered these.
+    // The broker takes calls in order, and is then given time to serve that one.
     rdma_destroy_event_channel(rdma_create_event_channel());
+    std::this_thread::sleep_for(50ms);
   }
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
@@ -44,8 +48,8 @@ class Waiter {
   // The event's type, minus an errno, or kWaiting.
   [[nodiscard]] int result() const { return result_; }
 
-  [[nodiscard]] bool Gets(int event) const {
-    return Eventually([&] { return result_ != kWaiting; }) && result_ == event;
+  [[nodiscard]] bool Gets(int expected) const {
+    return Eventually([&] { return result_ != kWaiting; }) && result_ == expected;
   }
 
   // In the kernel's wait, or in the broker's.
@@ -56,6 +60,14 @@ class Waiter {
         absl::StrFormat(" %#x ", protocol::Selector{.op = protocol::Op::kAwaitEvent}.Pack());
     return ReadFile(task + "/wchan").starts_with("ucma_get_event") ||
            absl::StrContains(call, selector);
+  }
+
+  void Signal(int flags) const {
+    struct sigaction action {};
+    action.sa_handler = [](int /*signal*/) {};
+    action.sa_flags = flags;
+    sigaction(SIGUSR1, &action, nullptr);
+    pthread_kill(thread_, SIGUSR1);
   }
 
   // From now on it runs only when the core has nothing else to do.
@@ -70,7 +82,7 @@ class Waiter {
     self.id_ = gettid();
     const int event = NextEvent(&self.channel_);
     self.result_ = event < 0 ? -errno : event;
-    return nullptr;
+    while (true) pause();  // its exit would let the broker forget its wait
   }
 
   rdma_event_channel channel_;
@@ -122,7 +134,7 @@ TEST_P(EventWait, ItTakesNoEventOfTheChannelThatHasItsNumberNow) {
     ASSERT_EQ(second->fd, fd);
     rdma_cm_id* other = CreateId(second);
     CauseEvent(other);
-    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    std::this_thread::sleep_for(200ms);
     ASSERT_EQ(waiter.result(), Waiter::kWaiting);
     CauseEvent(id);
     EXPECT_TRUE(waiter.Gets(RDMA_CM_EVENT_ADDR_RESOLVED)) << waiter.result();
@@ -139,7 +151,9 @@ TEST_P(EventWait, ItSleepsOnIfItsEventAndItsChannelGoBeforeItRuns) {
       const Waiter waiter(channel->fd);
       waiter.Lag();
       CauseEvent(id);
-      while (waiter.result() == Waiter::kWaiting && PollNow(channel->fd, POLLIN) == 0) {
+      // A sleep would give the waiter the core.
+      const auto deadline = std::chrono::steady_clock::now() + 100ms;
+      while (PollNow(channel->fd, POLLIN) == 0 && std::chrono::steady_clock::now() < deadline) {
       }
       ASSERT_EQ(rdma_destroy_id(id), 0);
       rdma_destroy_event_channel(channel);
@@ -148,6 +162,12 @@ TEST_P(EventWait, ItSleepsOnIfItsEventAndItsChannelGoBeforeItRuns) {
       // It may have been first. librdmacm makes the event an error if the id then goes at once.
       ASSERT_THAT(waiter.result(), testing::AnyOf(Waiter::kWaiting, RDMA_CM_EVENT_ADDR_RESOLVED,
                                                   RDMA_CM_EVENT_ADDR_ERROR));
+      if (waiter.result() != Waiter::kWaiting) continue;
+      EXPECT_TRUE(Eventually([&] {
+        waiter.Signal(SA_RESTART);  // one that comes between two waits does nothing
+        return waiter.result() != Waiter::kWaiting;
+      }));
+      ASSERT_EQ(waiter.result(), -EBADF);
     }
   });
 }
@@ -165,6 +185,21 @@ TEST_P(EventWait, AClosedChannelKeepsItsPortOnlyWhileAThreadWaits) {
       EXPECT_EQ(ErrorOf(rdma_bind_addr(CreateId(other), address.get())), EADDRINUSE);
     }
     EXPECT_EQ(ErrorOf(rdma_bind_addr(CreateId(other), address.get())), 0);
+  });
+}
+
+TEST_P(EventWait, AClosedChannelsPeerIsToldOnceASignalHasEndedTheWait) {
+  NativeAndConfined("", [](bool /*confined*/) {
+    for (const auto& [flags, error] : {std::pair(0, EINTR), {SA_RESTART, EBADF}}) {
+      const CmPair pair({kAddress0, FreshPort()});
+      const Waiter waiter(pair.client->channel->fd);
+      close(pair.client->channel->fd);
+      EXPECT_EQ(PollNow(pair.server->channel->fd, POLLIN), 0);
+      waiter.Signal(flags);
+      EXPECT_TRUE(waiter.Gets(-error)) << waiter.result();
+      ASSERT_TRUE(Eventually([&] { return PollNow(pair.server->channel->fd, POLLIN) != 0; }));
+      EXPECT_EQ(NextEvent(pair.server->channel), RDMA_CM_EVENT_DISCONNECTED);
+    }
   });
 }
 
