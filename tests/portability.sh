@@ -11,7 +11,7 @@ git clone -q "file://$root" clone
 
 make_in() {
   cmake -S clone -B "$1" -DBUILD_TESTING=OFF "${@:2}" >/dev/null
-  cmake --build "$1" --parallel "$(nproc)" >/dev/null
+  cmake --build "$1" --parallel "$(nproc)" >"$1.log" || { tail -n 40 "$1.log"; exit 1; }
 }
 in_guest() { python3 "$root/tests/vm/guest.py" run "$@"; }
 
@@ -55,8 +55,10 @@ mkdir -p apt/lists/partial
 apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o "Dir::State=$work/apt"
   -o Dir::State::status=/dev/null -o "Dir::Cache=$work/apt" -o APT::Sandbox::User=root)
 "${apt[@]}" update
-"${apt[@]}" download libabsl-dev libseccomp-dev libncurses-dev
+"${apt[@]}" download libabsl-dev libseccomp-dev libncurses-dev libpam0g-dev libpam0g
 for package in *.deb; do dpkg-deb -x "$package" arm; done
+# The package's link is absolute, and so leads out of this tree.
+ln -sfr arm/lib/aarch64-linux-gnu/libpam.so.0 arm/usr/lib/aarch64-linux-gnu/libpam.so
 export PKG_CONFIG_SYSROOT_DIR=$work/arm PKG_CONFIG_LIBDIR=$work/arm/usr/lib/aarch64-linux-gnu/pkgconfig
 export PKG_CONFIG_ALLOW_SYSTEM_LIBS=1
 make_in arm64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DRDMASHIM_WERROR=ON \
