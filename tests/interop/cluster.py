@@ -79,6 +79,7 @@ class EngineTest(unittest.TestCase):
     debian_packages = ()
     conda_packages = ()
     cores = (1, 1)  # of each node
+    cpu = ""  # see guest.Extras
     # run.py sets these.
     build = files = None
     keep = False
@@ -98,7 +99,7 @@ class EngineTest(unittest.TestCase):
 
         def boot(node):
             number = cls.nodes.index(node) + 1
-            guest.start(node.state, guest.Extras(layer, number, ends[number - 1]))
+            guest.start(node.state, guest.Extras(layer, number, ends[number - 1], cls.cpu))
             guest.run(node.state, ["cp", str(HERE / "shell.sh"), "/run/vm-shell"])
             node.run(f"echo 'files={cls.files} here={HERE} conda={cls.conda or ''} "
                      f"examples={EXAMPLES}' >>/run/vm-shell; . /run/vm-shell; prepare_node")
@@ -162,10 +163,12 @@ class EngineTest(unittest.TestCase):
             order = (native, confined) if number % 2 else (confined, native)
             seconds = {start: start() for start in order}
             pairs.append((seconds[native], seconds[confined]))
-        added = statistics.median(ours / theirs for theirs, ours in pairs) - 1
+        shares = [ours / theirs - 1 for theirs, ours in pairs]
+        added = statistics.median(shares)
         usual = statistics.median(theirs for theirs, _ in pairs)
         self.figures.append(f"{what}: {usual:.2f} s natively, and {added:+.1%} under rdmashim "
-                            f"(the median of {rounds} pairs)")
+                            f"(the median of {rounds} pairs, from {min(shares):+.1%} to "
+                            f"{max(shares):+.1%})")
         self.assertLessEqual(added, MOST_ADDED_TO_A_START, pairs)
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import guest
 from cluster import ESCAPES, HERE, IS_STOPPED, EngineTest, timed
 
 DEVICE = "--ulimit memlock=-1 --device=/dev/infiniband/uverbs0"
@@ -11,15 +12,8 @@ START = ("daemon docker dockerd --iptables=false --ip-masq=false --live-restore;
          "until docker info >/dev/null 2>&1; do sleep 1; done")
 
 
-class Docker(EngineTest):
+class DockerTest(EngineTest):
     debian_packages = ("docker.io",)
-
-    @classmethod
-    def setUpClass(cls):
-        subprocess.run([sys.executable, "-B", HERE.parent / "released/build_releases.py",
-                        "--repository", HERE.parent.parent, "--into", cls.build / "released"],
-                       check=True, stdout=subprocess.DEVNULL)
-        super().setUpClass()
 
     @classmethod
     def start_engine(cls):
@@ -36,6 +30,15 @@ class Docker(EngineTest):
     def tearDown(self):
         self.node.run("docker ps -qa | xargs -r docker rm -f")
         self.node.await_no_traces()
+
+
+class Docker(DockerTest):
+    @classmethod
+    def setUpClass(cls):
+        subprocess.run([sys.executable, "-B", HERE.parent / "released/build_releases.py",
+                        "--repository", HERE.parent.parent, "--into", cls.build / "released"],
+                       check=True, stdout=subprocess.DEVNULL)
+        super().setUpClass()
 
     def start_holder(self, runtime="rdmashim-perftest"):
         self.node.run(f"docker run -d --name holder --runtime={runtime} {DEVICE} perftest "
@@ -137,9 +140,16 @@ class Docker(EngineTest):
     def test_doctor_says_what_would_run_unconfined(self):
         self.assertIn("without --runtime", self.node.doctor()["docker"]["text"])
 
+
+class DockerStart(DockerTest):
+    """By the wall clock, two starts that are alike can differ by several times the bound."""
+
+    cores = (1,)
+    cpu = guest.COUNTING_CPU
+
     def test_it_adds_at_most_a_tenth_to_a_start(self):
         def start(runtime):
             return lambda: timed(self.node, f"docker run --rm --runtime={runtime} {DEVICE} "
                                             "perftest ibv_devinfo -l")
 
-        self.assert_adds_little("docker run", start("runc"), start("rdmashim-perftest"), 15)
+        self.assert_adds_little("docker run", start("runc"), start("rdmashim-perftest"), 31)

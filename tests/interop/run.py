@@ -14,14 +14,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "vm"))
 import software  # noqa: E402
 from cluster import EngineTest  # noqa: E402
 from on_bench import Bench  # noqa: E402
-from on_docker import Docker  # noqa: E402
+from on_docker import Docker, DockerStart  # noqa: E402
 from on_gpu import Gpu  # noqa: E402
 from on_kubernetes import Kubernetes  # noqa: E402
 from on_prometheus import Prometheus  # noqa: E402
 from on_slurm import Slurm  # noqa: E402
 
-ENGINES = {"docker": Docker, "kubernetes": Kubernetes, "slurm": Slurm, "prometheus": Prometheus,
-           "gpu": Gpu, "bench": Bench}
+ENGINES = {"docker": Docker, "docker-start": DockerStart, "kubernetes": Kubernetes, "slurm": Slurm,
+           "prometheus": Prometheus, "gpu": Gpu, "bench": Bench}
 MOST_SECONDS = 1200  # for each engine
 
 
@@ -38,7 +38,7 @@ def gather_files(build):
 
 
 def row(engine, held, seconds, text):
-    print(f"{engine:<11} {'held' if held else 'FAILED':<7} {seconds:>4.0f} s  {text}", flush=True)
+    print(f"{engine:<12} {'held' if held else 'FAILED':<7} {seconds:>4.0f} s  {text}", flush=True)
 
 
 class Table(unittest.TestResult):

@@ -47,6 +47,8 @@ KERNEL_OPTIONS = ("console=ttyS0 quiet panic=-1 oops=panic mitigations=off sysca
 # These only save emulated time. A machine that $RDMASHIM_VM_CPU describes is left as Debian has it.
 QUICK_OPTIONS = "init_on_alloc=0 randomize_kstack_offset=off audit=0 nowatchdog tsc=reliable"
 QUICK_CPU = "Nehalem"  # QEMU is slow at AVX, and at the byte copies that newer CPUs invite
+# Its clock advances a nanosecond for each instruction, whatever the host's load.
+COUNTING_CPU = "-accel tcg -smp 1 -icount shift=0,sleep=off"
 MOST_GUESTS = 4
 # Emulated cores can run a stale translation of code that another core is patching, and meet a
 # breakpoint that is no longer there. No program in the guest is to blame for that panic.
@@ -70,6 +72,7 @@ class Extras(NamedTuple):
     layer: Path | None = None  # a tree that is laid over this machine's files
     node: int = 0  # from 1: it is nodeN, and its links have addresses that end in N
     cable: socket.socket | None = None  # rd0 is then a NIC, and this leads to another guest's
+    cpu: str = ""  # as $RDMASHIM_VM_CPU, which it overrides
 
     def qemu_options(self) -> list[str]:
         options = ["-virtfs", share(self.layer, "extra")] if self.layer else []
@@ -85,7 +88,7 @@ def share(folder: Path, tag: str) -> str:
 
 
 def qemu_command(state: Path, boot: image.Boot, extras: Extras) -> list[str]:
-    given = os.environ.get("RDMASHIM_VM_CPU")
+    given = extras.cpu or os.environ.get("RDMASHIM_VM_CPU")
     cores = 1 if state.name.startswith("one-core") else 2
     cpu = f"{given} -cpu max" if given else f"-accel tcg,thread=multi -smp {cores} -cpu {QUICK_CPU}"
     options = (f"{KERNEL_OPTIONS} {'' if given else QUICK_OPTIONS} idle_seconds={IDLE_SECONDS} "
