@@ -1,5 +1,7 @@
 #include "broker/serve/verbs.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "base/may_block.h"

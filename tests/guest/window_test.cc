@@ -11,6 +11,7 @@
 #include <semaphore>
 #include <thread>
 
+#include "base/files.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/raw_client.h"
 #include "tests/guest/rdma.h"
