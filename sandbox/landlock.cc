@@ -100,7 +100,8 @@ absl::Status LandlockRuleset::Split(const std::string& folder,
     struct stat status {};
     const UniqueFd entry = OpenPath(it->path(), status);
     const Inode inode(status.st_dev, status.st_ino);
-    const bool node = S_ISCHR(status.st_mode) && IsAmong(guarded, status.st_rdev);
+    const bool node = S_ISCHR(status.st_mode) &&
+                      (IsAmong(guarded, status.st_rdev) || numbers_.IsVacant(status.st_rdev));
     if (!entry || S_ISLNK(status.st_mode) || node || hidden_.contains(inode)) continue;
     absl::Status result;
     if (above_hidden_.contains(inode)) {

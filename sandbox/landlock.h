@@ -15,6 +15,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "base/unique_fd.h"
+#include "host/device_numbers.h"
 #include "protocol/handshake.h"
 
 namespace rdmashim::sandbox {
@@ -27,9 +28,9 @@ inline constexpr int kLandlockAbiWithIoctl = 5;
 
 class LandlockRuleset {
  public:
-  // Uses no right newer than `abi`. Besides the hidden paths, any guarded node that stands directly
-  // in a split folder is left without a rule.
-  // Nothing below the `read_only` folders can be written, nor any file directly above them.
+  // Uses no right newer than `abi`. Besides the hidden paths, any node that stands directly in a
+  // split folder is left without a rule if it is guarded, or if a later driver could get its
+  // number. Nothing below the `read_only` folders can be written, nor any file directly above them.
   // The `skipped` entries are not looked at, and get no rule.
   static absl::StatusOr<LandlockRuleset> Build(int abi, const std::vector<std::string>& hidden,
                                                std::span<const protocol::NodePattern> guarded,
@@ -59,6 +60,7 @@ class LandlockRuleset {
   absl::Status Allow(int fd, uint64_t rights, const std::string& path);
 
   UniqueFd fd_;
+  host::DeviceNumbers numbers_ = host::DeviceNumbers::Read();
   uint64_t file_rights_ = 0;
   Inodes hidden_;
   Inodes above_hidden_;

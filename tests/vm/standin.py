@@ -40,6 +40,15 @@ def make_modules(boot: image.Boot, source: Path, *settings: str) -> None:
                "CONFIG_DEBUG_INFO_BTF_MODULES=", *settings, "modules")
 
 
+def copy_from_initrd(boot: image.Boot, name: str, folder: Path) -> None:
+    """Takes one of the kernel's own modules, for a test that unloads it and loads it again."""
+    with tempfile.TemporaryDirectory() as work:
+        image.call("cpio", "-id", "modules/*", cwd=Path(work), feed=boot.initrd.read_bytes())
+        module, = (path for path in Path(work).glob("modules/*")
+                   if f"\0name={name}\0".encode() in path.read_bytes())
+        shutil.copy(module, folder / f"{name}.ko")
+
+
 def prepare(boot: image.Boot) -> Path:
     """Returns a folder with the modules, which are built once for each version of their source."""
     sources = sorted(SOURCE.glob("[!.]*"))
@@ -57,5 +66,6 @@ def prepare(boot: image.Boot) -> Path:
         (Path(work) / "done").mkdir()
         for module in Path(work).glob("*.ko"):
             shutil.copy(module, Path(work) / "done")
+        copy_from_initrd(boot, "rdma_ucm", Path(work) / "done")
         (Path(work) / "done").rename(folder)
     return folder
