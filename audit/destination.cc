@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -36,6 +37,13 @@ std::optional<int> InheritedFd(absl::string_view name) {
   return numbered && absl::SimpleAtoi(name, &fd) ? std::optional(fd) : std::nullopt;
 }
 
+// The same regular file, for reading too if its mode allows.
+UniqueFd WithReading(UniqueFd file) {
+  UniqueFd both(open(absl::StrCat("/proc/self/fd/", file.get()).c_str(),
+                     O_RDWR | O_APPEND | O_NONBLOCK | O_CLOEXEC));
+  return both ? std::move(both) : std::move(file);
+}
+
 absl::Status CannotOpen(const std::string& name) {
   return absl::UnavailableError(absl::StrCat("cannot open the audit log ", name, ": ",
                                              strerror(errno),
@@ -68,6 +76,7 @@ absl::StatusOr<Destination> Destination::Open(const std::string& name) {
     return CannotOpen(name);
   }
   const bool regular = S_ISREG(status.st_mode);
+  if (regular && !inherited) file = WithReading(std::move(file));
   Destination destination(regular ? Kind::kFile : Kind::kStream, name, std::move(file));
   if (const std::string path = regular && !inherited ? Canonical(name) : ""; !path.empty()) {
     destination.folder_ = UniqueFd(open((ParentOf(path) + "/").c_str(), O_PATH | O_CLOEXEC));
@@ -95,26 +104,58 @@ int Destination::FollowRotation() {
   UniqueFd fresh(openat(folder_.get(), file_.c_str(), kAppending | O_NOFOLLOW, 0600));
   const int error = fresh ? EMLINK : errno;
   if (fresh && fstat(fresh.get(), &named) == 0 && S_ISREG(named.st_mode) && named.st_nlink == 1) {
-    fd_ = std::move(fresh);
+    fd_ = WithReading(std::move(fresh));
     torn_ = false;
     return 0;
   }
   return ours.st_nlink == 0 ? error : 0;  // under its new name, the old file is still read
 }
 
-// In one write, so that sandboxes can share a file.
-int Destination::Append(const std::string& record) {
-  const std::string line = absl::StrCat(torn_ ? "\n" : "", record, "\n");
-  for (std::string_view left = line; !left.empty();) {
-    pollfd room = {fd_.get(), POLLOUT, 0};
-    const bool begun = left.size() < line.size();
-    if (kind_ == Kind::kStream && poll(&room, 1, begun ? -1 : kWaitMilliseconds) == 0)
-      return EAGAIN;
-    const ssize_t written = write(fd_.get(), left.data(), left.size());
-    if (written < 0 && (errno != EAGAIN || !begun)) return errno;
-    left.remove_prefix(static_cast<size_t>(std::max<ssize_t>(written, 0)));
-    torn_ = !left.empty();
+// Brokers that share a file take turns. Any reader of the file can hold the lock too, and must not
+// hold up the job with that.
+bool Destination::Lock() {
+  for (int waits = lock_stuck_ ? 0 : kWaitMilliseconds; flock(fd_.get(), LOCK_EX | LOCK_NB) != 0;
+       --waits) {
+    lock_stuck_ = true;
+    if (waits == 0 || errno != EWOULDBLOCK) return false;
+    usleep(1000);
   }
+  lock_stuck_ = false;
+  return true;
+}
+
+// Another writer may have been killed within a record. A file that cannot be read is taken to be as
+// this writer left it.
+bool Destination::EndsInPartOfLine() const {
+  const off_t size = lseek(fd_.get(), 0, SEEK_END);
+  char last = 0;
+  return size > 0 && (pread(fd_.get(), &last, 1, size - 1) == 1 ? last != '\n' : torn_);
+}
+
+// Removes what was last written, unless something follows it.
+bool Destination::TakeBack(size_t bytes) const {
+  const off_t end = lseek(fd_.get(), 0, SEEK_CUR);
+  const off_t start = end - static_cast<off_t>(bytes);
+  struct stat status {};
+  return fstat(fd_.get(), &status) == 0 && status.st_size == end &&
+         ftruncate(fd_.get(), start) == 0 && lseek(fd_.get(), start, SEEK_SET) == start;
+}
+
+// In one write, so that sandboxes can share a file.
+int Destination::Append(const std::string& record, bool owns_end) {
+  const std::string line = absl::StrCat(torn_ ? "\n" : "", record, "\n");
+  for (size_t done = 0; done < line.size();) {
+    pollfd room = {fd_.get(), POLLOUT, 0};
+    if (kind_ == Kind::kStream && poll(&room, 1, done != 0 ? -1 : kWaitMilliseconds) == 0)
+      return EAGAIN;
+    const ssize_t written = write(fd_.get(), &line[done], line.size() - done);
+    if (const int error = errno; written < 0 && (error != EAGAIN || done == 0)) {
+      if (done != 0 && !(owns_end && TakeBack(done))) torn_ = true;
+      return error;
+    }
+    done += static_cast<size_t>(std::max<ssize_t>(written, 0));
+  }
+  torn_ = false;
   return 0;
 }
 
@@ -139,8 +180,14 @@ int Destination::TrySend(const std::string& record) {
 
 int Destination::Send(const std::string& record) {
   if (kind_ == Kind::kSyslog) return SendToSyslog(record, 0);
-  const int error = FollowRotation();
-  return error != 0 ? error : Append(record);
+  if (const int error = FollowRotation(); error != 0) return error;
+  // An inherited file's offset and lock are the program's too.
+  if (!folder_) return Append(record, kind_ == Kind::kFile);
+  const bool locked = Lock();
+  torn_ = EndsInPartOfLine();
+  const int error = Append(record, locked);
+  if (locked) flock(fd_.get(), LOCK_UN);
+  return error;
 }
 
 }  // namespace rdmashim::audit

@@ -33,7 +33,10 @@ class Destination {
       : kind_(kind), name_(std::move(name)), fd_(std::move(fd)) {}
 
   int FollowRotation();
-  int Append(const std::string& record);
+  bool Lock();
+  [[nodiscard]] bool EndsInPartOfLine() const;
+  bool TakeBack(size_t bytes) const;
+  int Append(const std::string& record, bool owns_end);
   int SendToSyslog(const std::string& record, int flags) const;
 
   Kind kind_;
@@ -41,7 +44,8 @@ class Destination {
   UniqueFd fd_;
   UniqueFd folder_;  // of a file that can be rotated
   std::string file_;
-  bool torn_ = false;  // it ends in part of a line
+  bool torn_ = false;        // this writer left it with part of a line
+  bool lock_stuck_ = false;  // another holds the file's lock, and is not waited for again
 };
 
 }  // namespace rdmashim::audit

@@ -11,7 +11,7 @@ namespace rdmashim::audit {
 
 void AuditLog::Settle(const Entry& entry, int error) {
   if (error == 0) return;
-  if (unmarked_ == 0 && !entry.is_gap) {
+  if (lost_ == 0 && !entry.is_gap) {
     notice_ = absl::StrCat("cannot write the audit log ", destination_.name(), ": ",
                            error == ENOBUFS ? "its reader is too slow" : strerror(error),
                            "; the job goes on, and records are lost until there is room",

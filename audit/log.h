@@ -34,7 +34,8 @@ class AuditLog : public std::enable_shared_from_this<AuditLog> {
   uint64_t Drain(std::chrono::milliseconds patience);
 
   uint64_t lost();
-  // A line for stderr if a gap has begun since the last call.
+  // A line for stderr if the first record has been lost since the last call. A disk that is nearly
+  // full has one gap after another, and those get no line each.
   std::string TakeNotice();
 
  private:

@@ -1,10 +1,13 @@
 // Each record reaches the audit log, or is counted there.
 #include <fcntl.h>
 #include <gmock/gmock.h>
+#include <sys/file.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
 #include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -37,7 +40,7 @@ TEST_F(AuditLogTest, IsForItsOwnerAlone) {
   EXPECT_EQ(status.st_mode & 0777, 0600);
 }
 
-TEST_F(AuditLogTest, ARecordThatIsCutShortIsCountedAndDoesNotSpoilTheNext) {
+TEST_F(AuditLogTest, ARecordThatIsCutShortIsCountedAndTakenBack) {
   const auto log = Open(path_);
   rlimit before{};
   getrlimit(RLIMIT_FSIZE, &before);
@@ -50,7 +53,55 @@ TEST_F(AuditLogTest, ARecordThatIsCutShortIsCountedAndDoesNotSpoilTheNext) {
   EXPECT_THAT(log->TakeNotice(), testing::HasSubstr("ulimit -f"));
   EXPECT_EQ(log->Drain({}), 0);
   log->Write("second", 1);
-  EXPECT_EQ(ReadFile(path_), "fir\nlost 2\nsecond\n");
+  EXPECT_EQ(ReadFile(path_), "lost 2\nsecond\n");
+}
+
+TEST_F(AuditLogTest, BeginsALineAfterWhatAnotherWriterLeftTorn) {
+  const auto log = Open(folder_.Write("log", "whole\nto"));
+  log->Write("first", 1);
+  std::ofstream(path_, std::ios::app) << "rn";
+  log->Write("second", 1);
+  EXPECT_EQ(ReadFile(path_), "whole\nto\nfirst\nrn\nsecond\n");
+}
+
+TEST_F(AuditLogTest, WritersThatMeetTheirLimitsNeitherTearNorLoseAnothersRecords) {
+  constexpr int kRecords = 3000;
+  const std::string record(99, 'x');
+  std::vector<pid_t> writers;
+  for (int i = 0; i < 3; ++i) {
+    writers.push_back(fork());
+    if (writers.back() != 0) continue;
+    std::ignore = signal(SIGXFSZ, SIG_IGN);
+    audit::Destination file = audit::Destination::Open(path_).value();
+    // Each of their records finds room for only a part of itself.
+    for (struct stat status{}; stat(path_.c_str(), &status) == 0;) {
+      if (status.st_size >= off_t{kRecords} * 100) _exit(0);
+      const rlimit limit = {static_cast<rlim_t>(status.st_size / 100 * 100 + 30), RLIM_INFINITY};
+      setrlimit(RLIMIT_FSIZE, &limit);
+      file.Send(std::string(99, 'y'));
+      usleep(50);
+    }
+    _exit(1);
+  }
+  const auto log = Open(path_);
+  std::string expected;
+  for (int i = 0; i < kRecords; ++i) {
+    log->Write(record, 1);
+    expected += record + "\n";
+    usleep(20);
+  }
+  for (const pid_t writer : writers) waitpid(writer, nullptr, 0);
+  EXPECT_TRUE(ReadFile(path_) == expected);
+}
+
+TEST_F(AuditLogTest, AReaderThatKeepsTheLockHoldsUpOnlyOneRecord) {
+  const auto log = Open(path_);
+  const UniqueFd reader(open(path_.c_str(), O_RDONLY));
+  ASSERT_EQ(flock(reader.get(), LOCK_EX), 0);
+  const auto began = std::chrono::steady_clock::now();
+  for (int i = 0; i < 500; ++i) log->Write("a", 1);
+  EXPECT_LT(std::chrono::steady_clock::now() - began, std::chrono::seconds(20));
+  EXPECT_EQ(ReadFile(path_).size(), 1000);
 }
 
 TEST_F(AuditLogTest, FollowsEachKindOfRotationButNoLink) {
