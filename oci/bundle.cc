@@ -13,10 +13,22 @@
 namespace rdmashim::oci {
 namespace {
 
+bool IsAsOnHost(const host::HostNode& node) {
+  struct stat own {};
+  return stat(node.source().c_str(), &own) == 0 && own.st_rdev == node.number &&
+         (own.st_mode & 0666) == node.mode && own.st_uid == node.user && own.st_gid == node.group;
+}
+
 // Libraries find their devices by stat. These are the real numbers in a mount where none opens.
 absl::Status AddInertNodes(const std::string& folder, const std::vector<host::HostNode>& nodes,
                            OciSpec& spec) {
   for (const host::HostNode& node : nodes) {
+    // fuser and lsof match an fd to a path by inode, and the broker opens the host's. A copy is
+    // needed only to show another owner, mode or SELinux label.
+    if (IsAsOnHost(node) && spec.MountLabel().empty()) {
+      spec.AddMount(node.source(), node.path);
+      continue;
+    }
     const std::string file = absl::StrCat(folder, "/node-", node.number);
     if (mknod(file.c_str(), S_IFCHR, node.number) != 0 ||
         chown(file.c_str(), node.user, node.group) != 0 || chmod(file.c_str(), node.mode) != 0) {
@@ -45,7 +57,10 @@ absl::Status WriteBundle(const std::string& folder, const BundlePlan& plan, bool
   namespace fs = std::filesystem;
   fs::copy_file(plan.shim, ShimIn(folder));
   fs::permissions(ShimIn(folder), fs::perms(0555));
+  absl::Status guarded = WriteJson(DeviceRulesIn(folder), spec.DeviceRules());
   spec.RemoveDevices({host::AllNodes(), plan.guarded});
+  guarded.Update(spec.GuardMounts(plan.hidden_folders));
+  if (!guarded.ok()) return guarded;
   if (with_shim) {
     // /run is often noexec, which a user namespace cannot undo. A mount keeps its file too, if an
     // upgrade replaces it and does not write into it.
@@ -54,7 +69,6 @@ absl::Status WriteBundle(const std::string& folder, const BundlePlan& plan, bool
     spec.Preload();
     if (absl::Status status = AddPreloadFile(folder, spec); !status.ok()) return status;
   }
-  spec.HideInSys(plan.hidden_folders);
   spec.AddHook({plan.command, kHookSubcommand, folder});
   if (absl::Status status = AddInertNodes(folder, plan.shown, spec); !status.ok()) return status;
   if (const std::string label = spec.MountLabel(); !label.empty()) {

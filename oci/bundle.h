@@ -36,6 +36,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BundlePlan, guarded, shown, hidden_folders, c
 // The copy of the shim in a state folder, which an upgrade does not touch.
 inline std::string ShimIn(const std::string& folder) { return folder + "/librdmashim.so"; }
 
+// The device cgroup rules of the engine's own spec.
+inline std::string DeviceRulesIn(const std::string& folder) { return folder + "/rules.json"; }
+
 // A container without devices gets no shim, so its image need not be able to load one.
 absl::Status WriteBundle(const std::string& folder, const BundlePlan& plan, bool with_shim,
                          OciSpec& spec);

@@ -24,15 +24,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Host ReadHost() {
-  const std::string devices = ReadWholeFile("/proc/devices").value_or("");
-  Host host = {host::HostNodes(), sandbox::NodePatterns(devices, host::CmNodeNumber())};
-  for (const nvidia::Major& major : nvidia::NvidiaMajors(devices)) {
-    host.guarded.push_back(sandbox::AllOfMajor(major.number));
-  }
-  return host;
-}
-
 // musl's loader cannot load the shim, so no program in such an image would start.
 absl::Status CheckImage(const std::string& root) {
   const UniqueFd folder(open(root.c_str(), O_PATH | O_CLOEXEC));
@@ -135,7 +126,7 @@ absl::Status AddToPod(Creation& made, const UniqueFd& pod) {
 }
 
 absl::Status Confine(RuntimeLine& line, const Owner& owner, Creation& made) {
-  const std::string root = line.Last({"root"});
+  const std::string root = line.Last("root");
   // A pod that began under an earlier release has no broker, and each container gets its own.
   const std::string pod = owner.pod_id == line.id() ? "" : FolderOfPod(owner.pod_id, root);
   const UniqueFd link = pod.empty() ? UniqueFd() : ContainerSocket(pod, SocketEnd::kConnected);
@@ -152,30 +143,38 @@ absl::Status Confine(RuntimeLine& line, const Owner& owner, Creation& made) {
       pod.empty() ? StartOwnBroker(made, owner.pod_id == line.id()) : AddToPod(made, link);
   if (!status.ok()) return status;
   std::move(remove).Cancel();
-  line.Remove({"bundle", "b", "config"});
-  line.Add("bundle", *folder);
+  line.Remove("config");
+  line.Set("bundle", *folder);
   return absl::OkStatus();
 }
 
 absl::Status CheckLine(const RuntimeLine& line) {
-  if (line.subcommand() == "restore" || !line.Values({"f"}).empty()) {
+  if (line.subcommand() == "restore") {
     return absl::FailedPreconditionError(
-        "cannot confine a container that is restored or named by -f; use create or run, and "
-        "--config");
+        "cannot confine a container that is restored; use create or run");
+  }
+  if (getenv("RDMASHIM_POLICY") != nullptr) {
+    return absl::InvalidArgumentError(
+        "RDMASHIM_POLICY chooses nothing for a container; unset it, and give "
+        "--rdmashim-policy=NAME or the annotation rdmashim.policy");
   }
   if (geteuid() != 0 || (EffectiveCapabilities() & CapabilityBit(CAP_SYS_ADMIN)) == 0) {
     return absl::FailedPreconditionError(
         "cannot confine a rootless container, which has no device cgroup; run the engine as "
         "root, or make `rdmashim run --` the entrypoint");
   }
-  if (std::ranges::count(line.policies(), "") != 0) {
-    return absl::InvalidArgumentError("--rdmashim-policy is empty; give it a policy's name");
-  }
-  return absl::OkStatus();
+  return line.known();
+}
+
+// A container that goes on unconfined would otherwise hide a name that is wrong.
+absl::Status CheckPolicyNames(const std::vector<std::string>& names) {
+  if (names.empty()) return absl::OkStatus();
+  const absl::StatusOr<policy::PolicyFiles> site = policy::LoadPolicy({});
+  return site.ok() ? policy::WithNamedPolicies(*site, names).status() : site.status();
 }
 
 // Such a container is confined even if it has no node that a broker would open.
-bool HasShutNode(const OciSpec& spec, const RuntimeLine& line, const Owner& owner) {
+bool HasShutNode(const OciSpec& spec, const std::vector<std::string>& names, const Owner& owner) {
   const std::string devices = ReadWholeFile("/proc/devices").value_or("");
   const auto has_any_of = [&](std::span<const host::OtherDriver> drivers) {
     Host others = {host::AllNodes(), {}};
@@ -184,8 +183,6 @@ bool HasShutNode(const OciSpec& spec, const RuntimeLine& line, const Owner& owne
     return spec.HasDevices(others);
   };
   if (!has_any_of(host::kOtherDrivers)) return false;
-  std::vector<std::string> names = line.policies();
-  names.push_back(spec.PolicyName().value_or(""));
   absl::StatusOr<policy::PolicyFiles> policy = policy::LoadPolicy({.tenants = owner.tenants});
   if (policy.ok()) policy = policy::WithNamedPolicies(*std::move(policy), names);
   // A file that cannot be read may be meant to shut it.
@@ -200,21 +197,31 @@ absl::StatusOr<bool> Prepare(RuntimeLine& line, OciSpec& spec) {
                      " could add after rdmashim has looked; have NVIDIA's runtime call "
                      "rdmashim-runtime, and that call runc"));
   }
+  std::vector<std::string> names = line.policies();
+  if (std::ranges::count(names, "") != 0) {
+    return absl::InvalidArgumentError("--rdmashim-policy is empty; give it a policy's name");
+  }
+  const absl::StatusOr<std::string> annotated = spec.PolicyName();
+  if (!annotated.ok()) return annotated.status();
+  if (!annotated->empty()) names.push_back(*annotated);
+
   const Host host = ReadHost();
   const bool has_devices = spec.HasDevices(host);
   const absl::StatusOr<Owner> owner = Owner::Of(spec, line);
-  // A container without the filter could use a device fd that another in its pod sends it.
-  const bool shares_devices = owner.ok() && !owner->pod_id.empty() && !host.nodes.empty();
+  // A container without the filter could use a device fd that another sends it. An annotation asks
+  // for this very container to be confined, where the option may be a default for all.
+  const bool shares_devices =
+      !host.nodes.empty() && (!annotated->empty() || (owner.ok() && !owner->pod_id.empty()));
   if (!has_devices && !shares_devices && !IsNvidiaRuntime(runtime) &&
-      !HasShutNode(spec, line, owner.value_or(Owner())))
+      !HasShutNode(spec, names, owner.value_or(Owner()))) {
+    if (absl::Status status = CheckPolicyNames(names); !status.ok()) return status;
     return false;
+  }
 
   const absl::StatusOr<std::vector<host::HostNode>> nodes = spec.Devices(host);
-  const absl::StatusOr<std::string> annotated = spec.PolicyName();
   for (const absl::Status& status :
        {owner.status(), nodes.status(), spec.CheckConfinable(), CheckLine(line),
-        has_devices ? CheckImage(spec.json().at("root").at("path")) : absl::OkStatus(),
-        annotated.status()}) {
+        has_devices ? CheckImage(spec.json().at("root").at("path")) : absl::OkStatus()}) {
     if (!status.ok()) return status;
   }
   // A runtime runs poststop hooks in the bundle, at `delete`.
@@ -224,8 +231,7 @@ absl::StatusOr<bool> Prepare(RuntimeLine& line, OciSpec& spec) {
                    {.keeps_folder = spec.HasPoststopHooks() && line.subcommand() == "create",
                     .owner = owner->fields,
                     .nodes = *nodes,
-                    .policies = line.policies()}};
-  made.description.policies.push_back(*annotated);
+                    .policies = names}};
   if (absl::Status status = Confine(line, *owner, made); !status.ok()) return status;
   return true;
 }
@@ -233,8 +239,10 @@ absl::StatusOr<bool> Prepare(RuntimeLine& line, OciSpec& spec) {
 }  // namespace
 
 absl::StatusOr<bool> PrepareContainer(RuntimeLine& line) {
-  const fs::path bundle = fs::absolute(line.Last({"bundle", "b"}, "."));
-  const std::string path = bundle / line.Last({"config"}, "config.json");
+  const fs::path bundle = fs::absolute(line.Last("bundle", "."));
+  // crun looks for any other name from the working folder.
+  const std::string name = line.Last("config", "config.json");
+  const std::string path = name == "config.json" ? bundle / name : fs::absolute(name);
   const absl::StatusOr<std::string> text = ReadWholeFile(path);
   if (!text.ok()) return text.status();
   try {

@@ -1,5 +1,6 @@
 #include "oci/exec.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "audit/state_folders.h"
 #include "base/fd_passing.h"
@@ -23,16 +24,29 @@ absl::Status JoinWithoutBroker() {
                                                      : absl::FailedPreconditionError(error.c_str());
 }
 
+// crun takes any path, and a cgroup beside the container's has no device rules.
+absl::Status CheckOptions(const RuntimeLine& line) {
+  for (const std::string& cgroup : line.Values("cgroup")) {
+    if (absl::StrContains(cgroup, "..")) {
+      return absl::FailedPreconditionError(
+          "a --cgroup with \"..\" could leave the container's device cgroup; name one below it");
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status PrepareExec(RuntimeLine& line, const std::string& folder) {
   using nlohmann::json;
+  // Before this process becomes an older build, which would not look.
+  if (absl::Status status = CheckOptions(line); !status.ok()) return status;
   const UniqueFd link = ContainerSocket(folder, SocketEnd::kConnected);
   if (link) BecomeBuildOf(PeerOf(link.get()).pid, line);
   const absl::StatusOr<OciSpec> spec =
       OciSpec::Parse(ReadWholeFile(folder + "/config.json").value_or("{}"), folder);
   if (!spec.ok()) return spec.status();
-  const std::string file = line.Last({"process", "p"});
+  const std::string file = line.Last("process");
   const absl::StatusOr<std::string> text = file.empty() ? "" : ReadWholeFile(file);
   if (!text.ok()) return text.status();
   const absl::StatusOr<json> parsed =
@@ -44,15 +58,14 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder) {
   }
   json process = *parsed;
   absl::Status status = spec->CheckProcess(process);
-  status.Update(spec->CheckProcess({{"capabilities", {{"added", line.Values({"cap", "c"})}}}}));
+  status.Update(spec->CheckProcess({{"capabilities", {{"added", line.Values("cap")}}}}));
   // An operator must still be able to look into a container whose broker has died.
   if (status.ok())
     status = !link && audit::AwaitUnlocked(folder, 0) ? JoinWithoutBroker() : JoinContainer(link);
   if (!status.ok()) return status;
 
   if (file.empty()) {
-    for (const std::string& variable : line.Values({"env", "e"}))
-      process["env"].push_back(variable);
+    for (const std::string& variable : line.Values("env")) process["env"].push_back(variable);
   }
   if (spec->HasShim()) OciSpec::PreloadIn(process);
   if (file.empty()) {
@@ -62,8 +75,7 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder) {
     return absl::OkStatus();
   }
   // The runtime is given what was checked.
-  line.Remove({"process", "p"});
-  line.Add("process", ExecFile(folder, getpid()));
+  line.Set("process", ExecFile(folder, getpid()));
   return WriteJson(ExecFile(folder, getpid()), process);
 }
 

@@ -10,11 +10,13 @@
 #include "base/failure.h"
 #include "base/fd_passing.h"
 #include "base/json_integer.h"
+#include "base/printable.h"
 #include "broker/core/gpu_helper.h"
 #include "oci/container.h"
 #include "oci/create.h"
 #include "oci/exec.h"
 #include "oci/state.h"
+#include "oci/update.h"
 
 namespace rdmashim::oci {
 namespace {
@@ -24,7 +26,7 @@ using Words = RuntimeLine::Words;
 
 // Engines show what a runtime has logged, and not always its stderr.
 int FailFor(const RuntimeLine& line, const absl::Status& status) {
-  if (const std::string log = line.Last({"log"}); !log.empty()) {
+  if (const std::string log = line.Last("log"); !log.empty()) {
     const json entry = {{"level", "error"},
                         {"msg", absl::StrCat("rdmashim: ", status.message())},
                         {"time", absl::FormatTime(absl::Now(), absl::UTCTimeZone())}};
@@ -51,45 +53,82 @@ int Hook(const std::string& folder) {
 
 // The container's state folder; empty if it is none of ours. The runtime's own record decides, and
 // an annotation, which a tenant could forge, plays no part.
-absl::StatusOr<std::string> FolderOf(const RuntimeLine& line) {
-  const Words candidates = StateFolders(line.id());
+absl::StatusOr<std::string> FolderOf(const RuntimeLine& line, const std::string& id) {
+  const Words candidates = StateFolders(id);
   if (candidates.empty()) return "";
-  const json state = json::parse(OutputOf(line.Command({"state", line.id()})), nullptr, false);
-  if (!state.is_object()) {
-    return absl::NotFoundError("the runtime does not know this container; check its id and --root");
-  }
-  const std::string bundle = state.value("bundle", "");
-  const auto found = std::ranges::find(candidates, bundle, Canonical);
+  const absl::StatusOr<std::string> bundle = BundleOf(line, id);
+  if (!bundle.ok()) return bundle.status();
+  const auto found = std::ranges::find(candidates, *bundle, Canonical);
   return found == candidates.end() ? "" : *found;
 }
 
+Words Untouched(const RuntimeLine& line) {
+  Words words = {RealRuntime()};
+  words.insert(words.end(), line.given().begin(), line.given().end());
+  return words;
+}
+
+// For a line that the tables do not cover, in which any word may be the container's id.
+int RefuseIfConfined(const RuntimeLine& line, const absl::Status& refusal) {
+  const bool confined = std::ranges::any_of(line.given(), [&](const std::string& word) {
+    return !FolderOf(line, word).value_or("unknown").empty();
+  });
+  return confined ? FailFor(line, refusal) : Exec(Untouched(line));
+}
+
+int Create(RuntimeLine& line) {
+  FillStandardFds();
+  const absl::StatusOr<bool> ours = PrepareContainer(line);
+  return ours.ok() ? Exec(*ours ? line.Command() : Untouched(line)) : FailFor(line, ours.status());
+}
+
+int Delete(const RuntimeLine& line) {
+  const absl::StatusOr<std::string> folder = FolderOf(line, line.id());
+  if (!folder.ok()) RemoveStaleFolders(line.id(), line.Last("root"));
+  if (folder.value_or("").empty()) return Exec(Untouched(line));
+  const int status = RunAndWait(Untouched(line));
+  if (status == 0) RemoveStateFolder(*folder);
+  return status;
+}
+
+int ExecOrUpdate(RuntimeLine& line) {
+  if (!line.known().ok()) return RefuseIfConfined(line, line.known());
+  const absl::StatusOr<std::string> folder = FolderOf(line, line.id());
+  if (!folder.ok()) return FailFor(line, folder.status());
+  const bool is_exec = line.row().treatment == Treatment::kExec;
+  if (is_exec && folder->empty()) return Exec(Untouched(line));
+  UniqueFd resources;
+  const absl::Status status =
+      is_exec ? PrepareExec(line, *folder) : PrepareUpdate(line, *folder, resources);
+  return status.ok() ? Exec(line.Command()) : FailFor(line, status);
+}
+
 int Main(const Words& words) {
-  if (const auto level = ParseLogLevel(getenv("RDMASHIM_LOG"))) {
-    SetLogLevel(*level);
-  }
+  const std::optional<LogLevel> level = ParseLogLevel(getenv("RDMASHIM_LOG"));
+  if (level) SetLogLevel(*level);
   if (words.size() == 2 && words[0] == kHookSubcommand) return Hook(words[1]);
   RuntimeLine line(words);
-  Words untouched = {RealRuntime()};
-  untouched.insert(untouched.end(), line.given().begin(), line.given().end());
-  const std::string& subcommand = line.subcommand();
-  if (line.id().empty()) return Exec(untouched);
+  absl::Status status = level ? CheckRuntimeSetting() : absl::InvalidArgumentError(kBadLogLevel);
+  status.Update(line.readable());
+  if (!status.ok()) return FailFor(line, status);
 
-  if (subcommand == "create" || subcommand == "run" || subcommand == "restore") {
-    FillStandardFds();
-    const absl::StatusOr<bool> ours = PrepareContainer(line);
-    return ours.ok() ? Exec(*ours ? line.Command() : untouched) : FailFor(line, ours.status());
+  switch (line.id().empty() ? Treatment::kPass : line.row().treatment) {
+    case Treatment::kCreate:
+      return Create(line);
+    case Treatment::kExec:
+    case Treatment::kUpdate:
+      return ExecOrUpdate(line);
+    case Treatment::kDelete:
+      return Delete(line);
+    case Treatment::kRefuse:
+      return RefuseIfConfined(
+          line, absl::FailedPreconditionError(
+                    absl::StrCat("cannot run `", Printable(line.subcommand()),
+                                 "` on a confined container: ", std::string(line.row().refusal))));
+    case Treatment::kPass:
+      break;
   }
-  if (subcommand != "exec" && subcommand != "delete") return Exec(untouched);
-  const absl::StatusOr<std::string> folder = FolderOf(line);
-  if (subcommand == "delete" && !folder.value_or("").empty()) {
-    const int status = RunAndWait(untouched);
-    if (status == 0) RemoveStateFolder(*folder);
-    return status;
-  }
-  if (subcommand == "delete" && !folder.ok()) RemoveStaleFolders(line.id(), line.Last({"root"}));
-  if (subcommand == "delete" || folder.value_or("-").empty()) return Exec(untouched);
-  const absl::Status status = folder.ok() ? PrepareExec(line, *folder) : folder.status();
-  return status.ok() ? Exec(line.Command()) : FailFor(line, status);
+  return Exec(Untouched(line));
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ absl::StatusOr<Owner> Owner::Of(const OciSpec& spec, const RuntimeLine& line) {
   // containerd ends the runtime's root with its own namespace, and for Kubernetes it writes these
   // annotations last. Another engine may pass on whatever the tenant has put under their names.
   const std::string pod_id = spec.Annotation("io.kubernetes.cri.sandbox-id");
-  if (BaseName(line.Last({"root"})) == "k8s.io" && !pod_id.empty()) {
+  if (BaseName(line.Last("root")) == "k8s.io" && !pod_id.empty()) {
     const std::string space = spec.Annotation("io.kubernetes.cri.sandbox-namespace");
     Owner owner = {
         {{"namespace", space}, {"pod", spec.Annotation("io.kubernetes.cri.sandbox-name")}},

@@ -3,124 +3,154 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
+#include <optional>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/files.h"
 #include "base/path.h"
+#include "base/printable.h"
 
 namespace rdmashim::oci {
 namespace {
 
 constexpr std::string_view kPolicyOption = "rdmashim-policy";
 
-// The options that take a value: the global ones, and those of create, run, restore and exec.
-constexpr auto kTakeValue = std::to_array<std::string_view>({kPolicyOption,
-                                                             "root",
-                                                             "log",
-                                                             "log-format",
-                                                             "log-level",
-                                                             "criu",
-                                                             "rootless",
-                                                             "cgroup-manager",
-                                                             "bundle",
-                                                             "b",
-                                                             "config",
-                                                             "console-socket",
-                                                             "pidfd-socket",
-                                                             "pid-file",
-                                                             "preserve-fds",
-                                                             "image-path",
-                                                             "work-path",
-                                                             "manage-cgroups-mode",
-                                                             "empty-ns",
-                                                             "lsm-profile",
-                                                             "lsm-mount-context",
-                                                             "process",
-                                                             "p",
-                                                             "cwd",
-                                                             "env",
-                                                             "e",
-                                                             "user",
-                                                             "u",
-                                                             "additional-gids",
-                                                             "g",
-                                                             "process-label",
-                                                             "apparmor",
-                                                             "cap",
-                                                             "c",
-                                                             "cgroup"});
+constexpr const char* kRuntimeFile = "/etc/rdmashim/runtime";
 
-bool TakesValue(std::string_view name) { return std::ranges::count(kTakeValue, name) != 0; }
+struct KnownOption {
+  std::string name;
+  char letter;
+  bool takes_value;
+};
+
+// See OptionList.
+std::vector<KnownOption> ParseList(std::string_view list) {
+  std::vector<KnownOption> known;
+  for (absl::string_view entry : absl::StrSplit(std::string(list), ' ', absl::SkipEmpty())) {
+    const char letter = entry[1] == '|' ? entry[0] : '\0';
+    if (letter != '\0') entry.remove_prefix(2);
+    const bool takes_value = absl::ConsumeSuffix(&entry, "=");
+    known.push_back({std::string(entry), letter, takes_value});
+  }
+  return known;
+}
+
 bool IsOption(const std::string& word) { return word.size() > 1 && word[0] == '-' && word != "--"; }
 
 }  // namespace
 
-size_t RuntimeLine::ReadOption(const Words& words, size_t at, std::vector<Option>& options) {
-  const std::string& word = words[at];
-  const std::string plain = word.substr(word[1] == '-' ? 2 : 1);
-  const size_t equals = plain.find('=');
-  Option option = {plain.substr(0, equals), "", {word}};
-  if (word[1] != '-' && !TakesValue(option.name) &&
-      std::string_view("bpe").find(word[1]) != std::string_view::npos && option.name.size() > 1) {
-    option = {plain.substr(0, 1), plain.substr(1), {word}};  // crun's -bFOLDER
-  } else if (equals != std::string::npos) {
-    option.value = plain.substr(equals + 1);
-  } else if (TakesValue(option.name) && at + 1 < words.size()) {
-    option.value = option.words.emplace_back(words[++at]);
+RuntimeLine::Option RuntimeLine::ReadOption(const Words& words, size_t& at, std::string_view list) {
+  const std::string& word = words[at++];
+  if (list.empty()) return {"", "", {word}};
+  const std::vector<KnownOption> known = ParseList(list);
+  const bool is_long = word[1] == '-';
+  const size_t equals = word.find('=');
+  const std::string name = word.substr(0, equals).substr(is_long ? 2 : 1);
+  std::optional<std::string> value;
+  if (equals != std::string::npos) value = word.substr(equals + 1);
+
+  // runc takes either form after one dash or two, and crun takes -bFOLDER.
+  auto found = std::ranges::find_if(known, [&](const KnownOption& one) {
+    return name == one.name || name == std::string(1, one.letter);
+  });
+  if (found == known.end() && !is_long) {
+    found = std::ranges::find_if(
+        known, [&](const KnownOption& one) { return one.takes_value && one.letter == word[1]; });
+    value = word.substr(2);
   }
-  options.push_back(std::move(option));
-  return at + 1;
+  if (found == known.end()) {
+    const std::string shown = Printable(word.substr(0, std::min<size_t>(equals, 100)));
+    // crun takes the start of a name for the whole, and several letters after one dash.
+    if (!is_long ||
+        std::ranges::any_of(known, [&](auto& one) { return one.name.starts_with(name); })) {
+      readable_.Update(absl::InvalidArgumentError(absl::StrCat(
+          "cannot read the option ", shown, "; give each option by itself, with its whole name")));
+    }
+    known_.Update(absl::InvalidArgumentError(
+        absl::StrCat("rdmashim does not know what the option ", shown,
+                     " changes; check its spelling and its place, or upgrade rdmashim")));
+    return {"", "", {word}};
+  }
+  const std::string full = "--" + found->name;
+  if (!found->takes_value) return {found->name, "", {value ? full + "=" + *value : full}};
+  if (!value && at == words.size()) {
+    readable_.Update(absl::InvalidArgumentError(full + " needs a value"));
+  } else if (!value) {
+    value = words[at++];
+  }
+  return {found->name, value.value_or(""), {full, value.value_or("")}};
 }
 
 RuntimeLine::RuntimeLine(Words words) {
   size_t at = 0;
-  while (at < words.size() && IsOption(words[at])) at = ReadOption(words, at, globals_);
-  for (const Option& option : globals_) {
+  const auto word = [&](size_t index) { return words.begin() + static_cast<ssize_t>(index); };
+  while (at < words.size() && IsOption(words[at])) {
+    const size_t first = at;
+    Option option = ReadOption(words, at, kGlobalOptions);
     if (option.name == kPolicyOption) {
       policies_.push_back(option.value);
-    } else {
-      given_.insert(given_.end(), option.words.begin(), option.words.end());
+      continue;
     }
+    given_.insert(given_.end(), word(first), word(at));
+    globals_.push_back(std::move(option));
   }
-  std::erase_if(globals_, [](const Option& one) { return one.name == kPolicyOption; });
-  given_.insert(given_.end(), words.begin() + static_cast<ssize_t>(at), words.end());
+  given_.insert(given_.end(), word(at), words.end());
+  if (at < words.size() && words[at] == "--") ++at;
   if (at < words.size()) subcommand_ = words[at++];
+  if (const auto* row = std::ranges::find(kSubcommands, subcommand_, &Subcommand::name);
+      row != kSubcommands.end()) {
+    row_ = row;
+  } else {
+    readable_.Update(known_);  // this word may be the value of an unknown option
+  }
+
+  const auto* list = std::ranges::find(kOptionLists, row_->treatment, &OptionList::treatment);
   // After an exec's id comes its command. Elsewhere options may follow the id.
   for (bool ended = false; at < words.size();) {
     if (!ended && IsOption(words[at])) {
-      at = ReadOption(words, at, options_);
+      options_.push_back(ReadOption(words, at, list == kOptionLists.end() ? "" : list->options));
       continue;
     }
     if (id_.empty() && words[at] != "--") id_ = words[at];
     ended |= words[at] == "--" || subcommand_ == "exec";
     rest_.push_back(std::move(words[at++]));
   }
+  // Older crun takes the id for a path, so that "job/" would be the container "job".
+  if (list != kOptionLists.end() && (absl::StrContains(id_, '/') || id_ == "." || id_ == "..")) {
+    readable_.Update(absl::InvalidArgumentError(
+        absl::StrCat("\"", Printable(id_.substr(0, 100)), "\" is a path; give a container's id")));
+  }
 }
 
-RuntimeLine::Words RuntimeLine::Values(Names names) const {
+RuntimeLine::Words RuntimeLine::Values(std::string_view name) const {
   Words values;
   for (const auto* list : {&globals_, &options_}) {
     for (const Option& option : *list) {
-      if (std::ranges::count(names, option.name) != 0) values.push_back(option.value);
+      if (option.name == name) values.push_back(option.value);
     }
   }
   return values;
 }
 
-std::string RuntimeLine::Last(Names names, const std::string& absent) const {
-  const Words values = Values(names);
+std::string RuntimeLine::Last(std::string_view name, const std::string& absent) const {
+  const Words values = Values(name);
   return values.empty() ? absent : values.back();
 }
 
-void RuntimeLine::Remove(Names names) {
-  std::erase_if(options_,
-                [&](const Option& one) { return std::ranges::count(names, one.name) != 0; });
+void RuntimeLine::Remove(std::string_view name) {
+  std::erase_if(options_, [&](const Option& one) { return one.name == name; });
 }
 
 void RuntimeLine::Add(const std::string& name, const std::string& value) {
   options_.push_back({name, value, {"--" + name, value}});
+}
+
+void RuntimeLine::Set(const std::string& name, const std::string& value) {
+  Remove(name);
+  Add(name, value);
 }
 
 RuntimeLine::Words RuntimeLine::Command(const Words& instead) const {
@@ -142,9 +172,9 @@ RuntimeLine::Words RuntimeLine::Command() const {
 }
 
 std::string RealRuntime() {
-  const char* set_in_file = getenv("RDMASHIM_RUNTIME");
-  if (set_in_file != nullptr && *set_in_file != '\0') return set_in_file;
-  if (std::string named = ReadSetting("/etc/rdmashim/runtime"); !named.empty()) return named;
+  const char* variable = getenv("RDMASHIM_RUNTIME");
+  if (variable != nullptr && *variable != '\0') return variable;
+  if (std::string named = ReadSetting(kRuntimeFile); !named.empty()) return named;
   // An engine may have cleared the environment.
   const char* path = getenv("PATH");
   const std::string folders = absl::StrCat(path == nullptr ? "" : path,
@@ -157,6 +187,16 @@ std::string RealRuntime() {
     }
   }
   return "runc";
+}
+
+absl::Status CheckRuntimeSetting() {
+  const char* const variable = getenv("RDMASHIM_RUNTIME");
+  if (variable == nullptr && !Exists(kRuntimeFile)) return absl::OkStatus();
+  const std::string named = variable != nullptr ? variable : ReadSetting(kRuntimeFile);
+  if (!named.empty() && BaseName(named) != "rdmashim-runtime") return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      variable != nullptr ? "RDMASHIM_RUNTIME" : absl::StrCat("the first line of ", kRuntimeFile),
+      named.empty() ? " is empty" : " names this wrapper", "; name runc or crun, or remove it"));
 }
 
 bool IsPlainRuntime(const std::string& runtime) {

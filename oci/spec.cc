@@ -10,10 +10,13 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/capabilities.h"
-#include "base/json_integer.h"
+#include "base/files.h"
 #include "base/path.h"
+#include "oci/mounts.h"
+#include "oci/spec_fields.h"
 #include "oci/strict_json.h"
 #include "policy/policy_file.h"
 
@@ -25,41 +28,6 @@ using Json = OciSpec::Json;
 
 constexpr const char* kDevices = "/linux/devices";
 constexpr const char* kRules = "/linux/resources/devices";
-
-absl::Status Refuse(const std::string& why) {
-  return absl::FailedPreconditionError("cannot confine this container: " + why);
-}
-
-// Go writes an absent value as null.
-template <typename T>
-T Field(const Json& object, const char* key, T absent) {
-  if (!object.contains(key) || object.at(key).is_null()) return absent;
-  if constexpr (std::integral<T> && !std::same_as<T, bool>) {
-    return IntegerIn<T>(object.at(key), key);
-  } else {
-    return object.at(key).get<T>();
-  }
-}
-std::string Text(const Json& object, const char* key) {
-  return Field<std::string>(object, key, "");
-}
-
-bool HasOption(const Json& mount, const std::string& option) {
-  return std::ranges::count(Field<std::vector<std::string>>(mount, "options", {}), option) != 0;
-}
-
-bool IsReadOnly(const Json& mount) {
-  return (HasOption(mount, "ro") || HasOption(mount, "rro")) && !HasOption(mount, "rw");
-}
-
-bool IsBind(const Json& mount) {
-  return Text(mount, "type") == "bind" || HasOption(mount, "bind") || HasOption(mount, "rbind");
-}
-
-std::string Normal(const std::string& path) {
-  const std::string normal = ("/" / fs::path(path) / "").lexically_normal();
-  return normal.substr(0, std::max<size_t>(normal.size() - 1, 1));
-}
 
 bool IsNodeName(const std::string& path) {
   return Normal(path).starts_with("/dev/infiniband/") || Normal(path).starts_with("/dev/nvidia");
@@ -96,17 +64,6 @@ std::vector<host::HostNode> NodesOf(const Host& host, const Json& mount) {
 // What `docker run --gpus` asks for.
 bool AddsGpus(const Json& hook) {
   return absl::StrContains(Text(hook, "path"), "nvidia-container");
-}
-
-// A recursive bind brings the mounts below its source, and "ro" does not reach those.
-bool BringsWritableCgroups(const Json& mount) {
-  std::error_code error;
-  const std::string source = fs::canonical(Text(mount, "source"), error) / "";
-  const std::string cgroups = "/sys/fs/cgroup/";
-  if (error || HasOption(mount, "rro")) return false;
-  return (HasOption(mount, "rbind") && cgroups.starts_with(source) && source != cgroups) ||
-         (source.starts_with(cgroups) && !IsReadOnly(mount)) ||
-         (HasOption(mount, "rbind") && source == cgroups && fs::exists(cgroups + "devices", error));
 }
 
 // A device cgroup rule. An absent or negative number means any. The kernel compares 32 bits, so a
@@ -158,6 +115,15 @@ void EraseIf(Json& spec, const char* pointer, Predicate predicate) {
 }
 
 }  // namespace
+
+Host ReadHost() {
+  const std::string devices = ReadWholeFile("/proc/devices").value_or("");
+  Host host = {host::HostNodes(), sandbox::NodePatterns(devices, host::CmNodeNumber())};
+  for (const nvidia::Major& major : nvidia::NvidiaMajors(devices)) {
+    host.guarded.push_back(sandbox::AllOfMajor(major.number));
+  }
+  return host;
+}
 
 absl::StatusOr<OciSpec> OciSpec::Parse(const std::string& text, const std::string& bundle) {
   absl::StatusOr<Json> parsed = ParseStrictly(text);
@@ -278,6 +244,11 @@ std::string OciSpec::Annotation(const char* name) const {
 
 absl::StatusOr<std::string> OciSpec::PolicyName() const {
   const Json annotations = Field(json_, "annotations", Json::object());
+  for (const auto& [key, value] : annotations.items()) {
+    if (key == "rdmashim.policy" || !absl::StartsWithIgnoreCase(key, "rdmashim")) continue;
+    return Refuse(absl::StrCat("the annotation \"", absl::CEscape(key.substr(0, 100)),
+                               "\" means nothing; the only one is rdmashim.policy"));
+  }
   if (!annotations.contains("rdmashim.policy")) return "";
   std::string name = Text(annotations, "rdmashim.policy");
   if (policy::IsPlainName(name)) return name;
@@ -288,9 +259,14 @@ absl::StatusOr<std::string> OciSpec::PolicyName() const {
 
 absl::Status OciSpec::CheckProcess(const Json& process) const {
   for (const std::string& name : CapabilityNames(process)) {
-    if (name.ends_with("SYS_ADMIN") || name.ends_with("SYS_RAWIO") ||
-        name.ends_with("SYS_MODULE") || name == "ALL" ||
-        (name.ends_with("SYS_PTRACE") && !HasOwnNamespace("pid"))) {
+    // crun reads a name up to its first sign, and takes a number too.
+    const auto has = [&](const char* part) { return absl::StrContains(name, part); };
+    if (absl::ascii_isdigit(name[0])) {
+      return Refuse(absl::StrCat("its capability ", absl::CEscape(name), " is a number; name it"));
+    }
+    if (has("SYS_ADMIN") || has("SYS_RAWIO") || has("SYS_MODULE") || name == "ALL" ||
+        (has("SYS_PTRACE") &&
+         (!HasOwnNamespace("pid") || std::ranges::any_of(List("/mounts"), BringsHostProcesses)))) {
       return Refuse(absl::StrCat("with ", absl::CEscape(name),
                                  " it could reach the devices by itself; ",
                                  "drop that capability, and do not run it privileged"));
@@ -317,13 +293,6 @@ absl::Status OciSpec::CheckConfinable() const {
   for (const Json& mount : List("/mounts")) {
     if (Normal(Text(mount, "destination")) == "/dev") {
       own_dev = Text(mount, "type") == "tmpfs" && !IsBind(mount);
-    }
-    if (IsBind(mount) ? BringsWritableCgroups(mount)
-                      : Text(mount, "type").starts_with("cgroup") && !HasOwnNamespace("cgroup") &&
-                            !IsReadOnly(mount)) {
-      return Refuse(
-          "it could leave its device cgroup; mount the host's cgroups read-only, and / or /sys "
-          "with rro");
     }
   }
   if (!own_dev || !HasOwnNamespace("mount")) {
@@ -366,6 +335,8 @@ bool OciSpec::HasShim() const { return OriginOf(protocol::kShimInContainer).rest
 
 std::string OciSpec::MountLabel() const { return Text(json_.at("linux"), "mountLabel"); }
 
+Json OciSpec::DeviceRules() const { return List(kRules); }
+
 bool OciSpec::HasPoststopHooks() const { return !List("/hooks/poststop").empty(); }
 
 OciSpec::Origin OciSpec::OriginOf(const std::string& path) const {
@@ -404,11 +375,8 @@ void OciSpec::AddMount(const std::string& source, const std::string& destination
                                destination == protocol::kShimInContainer ? "exec" : "noexec"}}});
 }
 
-void OciSpec::HideInSys(const std::vector<std::string>& folders) {
-  for (Json& mount : json_["mounts"]) {
-    if (Text(mount, "type") == "sysfs" && !IsReadOnly(mount)) mount["options"].push_back("ro");
-  }
-  for (const std::string& folder : folders) json_["linux"]["maskedPaths"].push_back(folder);
+absl::Status OciSpec::GuardMounts(const std::vector<std::string>& hidden_folders) {
+  return oci::GuardMounts(json_, hidden_folders, HasOwnNamespace("cgroup"));
 }
 
 // Last, so that it sees what the others have done.
@@ -416,7 +384,8 @@ void OciSpec::AddHook(const std::vector<std::string>& command) {
   json_["hooks"]["createRuntime"].push_back({{"path", command[0]}, {"args", command}});
 }
 
-// After any other library, as some insist on being first.
+// After any other library, as some insist on being first. The image's own copy of the shim goes, as
+// it would be the one to serve, and may be of another release than the broker.
 void OciSpec::PreloadIn(Json& process) {
   constexpr std::string_view kName = "LD_PRELOAD=";
   bool found = false;
@@ -424,8 +393,13 @@ void OciSpec::PreloadIn(Json& process) {
     auto& text = entry.get_ref<std::string&>();
     if (!text.starts_with(kName)) continue;
     found = true;
-    if (!absl::StrContains(text, protocol::kShimInContainer))
-      absl::StrAppend(&text, ":", protocol::kShimInContainer);
+    std::vector<std::string> libraries =
+        absl::StrSplit(text.substr(kName.size()), absl::ByAnyChar(": "), absl::SkipEmpty());
+    std::erase_if(libraries, [](const std::string& one) {
+      return BaseName(one) == BaseName(protocol::kShimInContainer);
+    });
+    libraries.emplace_back(protocol::kShimInContainer);
+    text = std::string(kName) + absl::StrJoin(libraries, ":");
   }
   if (!found) process["env"].push_back(std::string(kName) + protocol::kShimInContainer);
 }

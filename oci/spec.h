@@ -18,6 +18,8 @@ struct Host {
   std::vector<protocol::NodePattern> guarded;
 };
 
+Host ReadHost();
+
 // Every method may throw nlohmann::json::exception if the spec has the wrong shape.
 class OciSpec {
  public:
@@ -37,11 +39,12 @@ class OciSpec {
 
   // Empty if it has none such.
   [[nodiscard]] std::string Annotation(const char* name) const;
-  // The name in the rdmashim.policy annotation, or empty.
+  // The name in the rdmashim.policy annotation, or empty. A misspelt annotation is an error.
   [[nodiscard]] absl::StatusOr<std::string> PolicyName() const;
 
   [[nodiscard]] absl::Status CheckConfinable() const;
   [[nodiscard]] uint64_t Capabilities() const;
+  [[nodiscard]] Json DeviceRules() const;
   [[nodiscard]] bool HasPoststopHooks() const;
   [[nodiscard]] bool HasUserNamespace() const;
   [[nodiscard]] bool HasTerminal() const;
@@ -63,7 +66,8 @@ class OciSpec {
   // Read-only. A device node in such a mount stats as itself and cannot be opened. Only the shim's
   // allows exec, as a user namespace cannot lift the noexec of /run.
   void AddMount(const std::string& source, const std::string& destination);
-  void HideInSys(const std::vector<std::string>& folders);
+  // See oci/mounts.h.
+  absl::Status GuardMounts(const std::vector<std::string>& hidden_folders);
   void AddHook(const std::vector<std::string>& command);
   void Preload() { PreloadIn(json_["process"]); }
 

@@ -56,6 +56,12 @@ std::vector<std::string> StateFolders(const std::string& id) {
   return folders;
 }
 
+absl::StatusOr<std::string> BundleOf(const RuntimeLine& line, const std::string& id) {
+  const auto state = nlohmann::json::parse(OutputOf(line.Command({"state", id})), nullptr, false);
+  if (state.is_object()) return state.value("bundle", "");
+  return absl::NotFoundError("the runtime does not know this container; check its id and --root");
+}
+
 std::string FolderOfPod(const std::string& pod_id, const std::string& root) {
   if (pod_id.empty()) return "";
   const std::vector<std::string> folders = StateFolders(pod_id);

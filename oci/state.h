@@ -21,7 +21,10 @@ absl::StatusOr<std::string> MakeStateFolder(const std::string& id, const std::st
 // Those of containers with this id. Runtimes with different roots may each have one.
 std::vector<std::string> StateFolders(const std::string& id);
 
-// That of the pod with this pause container; empty if there is none.
+// The bundle that the real runtime has on record for a container.
+absl::StatusOr<std::string> BundleOf(const RuntimeLine& line, const std::string& id);
+
+// The state folder of the pod with this pause container; empty if there is none.
 std::string FolderOfPod(const std::string& pod_id, const std::string& root);
 
 // Says that the folder's broker is a pod's, which must outlive this container.

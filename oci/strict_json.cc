@@ -22,7 +22,8 @@ constexpr auto kKeysInUse = std::to_array<const char*>({
     "access", "allow", "annotations", "args", "capabilities", "createRuntime", "destination",
     "devices", "env", "fileMode", "gid", "hooks", "linux", "listenerPath", "major", "maskedPaths",
     "minor", "mountLabel", "mounts", "namespaces", "options", "path", "poststop", "prestart",
-    "process", "resources", "root", "seccomp", "source", "terminal", "type", "uid"});
+    "process", "readonlyPaths", "resources", "root", "seccomp", "source", "terminal", "type",
+    "uid"});
 // clang-format on
 
 // Under these, the keys are names that a user chose, and Go compares them exactly.

@@ -12,7 +12,8 @@
 
 namespace rdmashim::oci {
 
-// For a spec, or the process of an `exec`. Throws nlohmann::json::exception if it is no JSON.
+// For a spec, the process of an `exec`, or the resources of an `update`. Throws
+// nlohmann::json::exception if it is no JSON.
 absl::StatusOr<nlohmann::json> ParseStrictly(const std::string& text);
 
 }  // namespace rdmashim::oci

@@ -17,23 +17,30 @@ place() {
   echo "wrote ${2#/host}"
 }
 
+# Fails for a key that nothing would read. A namespace's name is a lower-case DNS label.
+file_of() {
+  is() { printf '%s\n' "$1" | LC_ALL=C grep -Eqx "$2"; }
+  if is "$1" 'policy\.toml|hosts|runtime|nvidia-driver-root'; then
+    echo "$1"
+  elif is "$1" 'namespace\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\.toml'; then
+    echo "tenants/namespace/${1#*.}"
+  else
+    is "$1" 'policies\.[-_A-Za-z0-9][-_.A-Za-z0-9]{0,99}\.toml' && echo "policies/${1#*.}"
+  fi
+}
+
 copy_config() {
   mkdir -p $etc
   : >/tmp/listed
-  for file in /config/*; do
+  for file in /config/* /config/.[!.]*; do
+    [ -e "$file" ] || continue
     key=${file##*/}
-    case $key in
-      policy.toml | hosts | runtime | nvidia-driver-root) name=$key ;;
-      namespace.*.toml) name=tenants/namespace/${key#*.} ;;
-      policies.*.toml) name=policies/${key#*.} ;;
-      '*') continue ;;
-      *)
-        # A misspelt key would leave its tenant without rules. Nothing is removed meanwhile.
-        echo "the ConfigMap's key $key names no file; see install.yaml" >&2
-        touch /tmp/misspelt
-        continue
-        ;;
-    esac
+    if ! name=$(file_of "$key"); then
+      # A misspelt key would leave its tenant without rules. Nothing is removed meanwhile.
+      echo "the ConfigMap's key $key names no file; see install.yaml" >&2
+      touch /tmp/misspelt
+      continue
+    fi
     place "$file" "$etc/$name"
     echo "$name" >>/tmp/listed
   done
@@ -61,7 +68,7 @@ register_runtime() {
 
 [$runtimes.rdmashim]
 runtime_type = "io.containerd.runc.v2"
-pod_annotations = ["rdmashim.policy"]
+pod_annotations = ["rdmashim*", "rdmashim*/*"]
 
 [$runtimes.rdmashim.options]
 BinaryName = "/usr/bin/rdmashim-runtime"

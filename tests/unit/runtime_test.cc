@@ -17,22 +17,83 @@ using oci::RuntimeLine;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-Outcome Runtime(const std::vector<std::string>& words) {
-  Launch launch = {.argv = words, .mode = Mode::kNative, .env = {"RDMASHIM_RUNTIME=echo"}};
+Outcome Runtime(const std::vector<std::string>& words,
+                const std::vector<std::string>& variables = {"RDMASHIM_RUNTIME=echo"}) {
+  Launch launch = {.argv = words, .mode = Mode::kNative, .env = variables};
   launch.argv.insert(launch.argv.begin(), Built("rdmashim-runtime"));
   return Execute(launch);
 }
 
 TEST(Runtime, PassesOtherContainersAndSubcommandsThrough) {
   const Scratch bundle;
-  std::ignore =
-      bundle.Write("config.json", R"({"mounts": null, "annotations": {"rdmashim.policy": "/"},
+  std::ignore = bundle.Write("config.json", R"({"mounts": null, "annotations": {"other": "/"},
       "linux": {"devices": [{"path": "/dev/fuse", "type": "c", "major": 10, "minor": 229}]}})");
   EXPECT_EQ(Runtime({"--root", "create", "state", "x"}).out, "--root create state x\n");
   EXPECT_EQ(Runtime({"create", "x", "-b", bundle.path()}).out,
             "create x -b " + bundle.path() + "\n");
   EXPECT_EQ(Runtime({"exec", "-t", "x", "ls", "-p"}).out, "exec -t x ls -p\n");
   EXPECT_EQ(Runtime({"delete", "--force", "x"}).out, "delete --force x\n");
+  EXPECT_EQ(Runtime({"novel", "-x", "x"}).out, "novel -x x\n");
+  EXPECT_EQ(Runtime({"--novel=1", "exec", "--novel", "x", "ls"}).out,
+            "--novel=1 exec --novel x ls\n");
+}
+
+TEST(Runtime, DropsNothingThatItWasAskedForEvenWithoutDevices) {
+  const Scratch bundle;
+  const auto expect_refusal = [](const Outcome& outcome, const char* message) {
+    EXPECT_EQ(outcome.status, 125) << message;
+    EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr(message)));
+  };
+  for (const auto& [option, annotations, message] : std::to_array<std::array<std::string, 3>>({
+           {"--rdmashim-policy=", "{}", "is empty"},
+           {"--rdmashim-policy=absent", "{}", "policies/absent.toml"},
+           {"--rdmashim=absent", "{}", "with its whole name"},
+           {"--debug", R"({"rdmashim.policy": ""})", "give it a policy's name"},
+           {"--debug", R"({"rdmashim.polcy": "job"})", "the only one is rdmashim.policy"},
+           {"--debug", R"({"RDMAshim/policy": "job"})", "the only one is rdmashim.policy"},
+       })) {
+    std::ignore = bundle.Write("config.json", R"({"annotations": )" + annotations + "}");
+    expect_refusal(Runtime({option, "create", "-b", bundle.path(), "x"}), message.c_str());
+  }
+  expect_refusal(Runtime({"list"}, {"RDMASHIM_RUNTIME="}), "RDMASHIM_RUNTIME is empty");
+  expect_refusal(Runtime({"list"}, {"RDMASHIM_RUNTIME=/usr/bin/rdmashim-runtime"}), "this wrapper");
+  expect_refusal(Runtime({"list"}, {"RDMASHIM_RUNTIME=echo", "RDMASHIM_LOG=all"}), "not a level");
+}
+
+TEST(RuntimeLine, IsUnreadableIfARuntimeCouldFindAnotherContainerInIt) {
+  for (const RuntimeLine::Words& words :
+       std::vector<RuntimeLine::Words>{{"create", "--bun", "/b", "id"},
+                                       {"run", "-db", "/b", "id"},
+                                       {"exec", "-te", "id", "ls"},
+                                       {"--ro", "/r", "exec", "id", "ls"},
+                                       {"--novel", "value", "create", "id"},
+                                       {"update", "./id"},
+                                       {"update", "id", "--resources"}}) {
+    EXPECT_FALSE(RuntimeLine(words).readable().ok()) << testing::PrintToString(words);
+  }
+}
+
+TEST(RuntimeLine, KnowsEveryOptionThatTheInstalledRuntimesList) {
+  const std::regex option(R"(\n +(?:-\w, )?(--[a-z][a-z0-9-]+)(=[A-Z]| value)?)");
+  int options = 0;
+  for (const std::string runtime : {"runc", "crun"}) {
+    for (const std::string subcommand : {"", "create", "run", "exec", "update"}) {
+      const std::string help =
+          Shell("PATH=$PATH:/usr/sbin " + runtime + " " + subcommand + " --help");
+      for (std::sregex_iterator it(help.begin(), help.end(), option), end; it != end; ++it) {
+        if (it->str(1) == "--version") continue;
+        RuntimeLine::Words words = {it->str(1)};
+        if ((*it)[2].matched) words.emplace_back("value");
+        words.insert(subcommand.empty() ? words.end() : words.begin(),
+                     subcommand.empty() ? "create" : subcommand);
+        words.emplace_back("id");
+        const RuntimeLine line(words);
+        EXPECT_TRUE(line.known().ok() && line.id() == "id") << testing::PrintToString(words);
+        ++options;
+      }
+    }
+  }
+  EXPECT_GT(options, 80);
 }
 
 TEST(Runtime, RefusesWhatItCannotReadAndLogsWhy) {
@@ -57,12 +118,11 @@ TEST(RuntimeLine, FindsTheBundleHoweverItIsSpelt) {
            {"create", "id", "-b/b"},
            {"create", "-b", "/other", "-b", "/b", "--", "id"}}) {
     RuntimeLine line(words);
-    EXPECT_EQ(line.subcommand() + " " + line.id() + " " + line.Last({"bundle", "b"}),
-              "create id /b");
-    line.Remove({"bundle", "b"});
+    EXPECT_EQ(line.subcommand() + " " + line.id() + " " + line.Last("bundle"), "create id /b");
+    line.Remove("bundle");
     line.Add("bundle", "/new");
     const RuntimeLine::Words edited = line.Command();
-    EXPECT_THAT(RuntimeLine({edited.begin() + 1, edited.end()}).Values({"bundle", "b"}),
+    EXPECT_THAT(RuntimeLine({edited.begin() + 1, edited.end()}).Values("bundle"),
                 ElementsAre("/new"));
   }
 }
@@ -89,10 +149,26 @@ TEST(OciSpec, LosesItsNodesAndRulesAndNothingElse) {
 }
 
 TEST(OciSpec, GetsAReadOnlySys) {
-  auto spec = oci::OciSpec::Parse(R"({"mounts": [{"type": "sysfs", "options": ["nodev"]}]})", "/b");
-  spec->HideInSys({"/sys/x"});
+  auto spec = oci::OciSpec::Parse(
+      R"({"mounts": [{"destination": "/sys", "type": "sysfs", "options": ["nodev", "rw"]}]})",
+      "/b");
+  ASSERT_TRUE(spec->GuardMounts({"/sys/x"}).ok());
   EXPECT_EQ(spec->json()["mounts"][0]["options"].dump(), R"(["nodev","ro"])");
   EXPECT_EQ(spec->json()["linux"]["maskedPaths"].dump(), R"(["/sys/x"])");
+}
+
+TEST(Installer, TakesOnlyKeysThatSomethingWouldRead) {
+  const auto file_of = [](const std::string& key) {
+    return Shell("eval \"$(sed -n '/^file_of()/,/^}/p' " +
+                 Source("examples/kubernetes/installer.sh") + ")\"; file_of " + key +
+                 " || echo none");
+  };
+  EXPECT_EQ(file_of("policy.toml"), "policy.toml\n");
+  EXPECT_EQ(file_of("namespace.team-1.toml"), "tenants/namespace/team-1.toml\n");
+  EXPECT_EQ(file_of("policies.Job_v1.2.toml"), "policies/Job_v1.2.toml\n");
+  for (const char* key : {"namespace.Physics.toml", "namespace.a_b.toml", "namespace..toml",
+                          "namespace.a.toml.toml", "policies..x.toml", ".policy.toml"})
+    EXPECT_EQ(file_of(key), "none\n") << key;
 }
 
 std::string FaultOf(const std::string& text) {
@@ -115,7 +191,8 @@ TEST(OciSpec, RefusesWhatRuntimesWouldReadDifferently) {
 }
 
 TEST(OciSpec, GuardsEveryKeyThatTheSourceUses) {
-  const std::string source = ReadFile(Source("oci/spec.cc"));
+  const std::string source =
+      Shell("cd " + Source("oci") + "; cat spec.cc spec_fields.h mounts.cc update.cc");
   const std::regex use(
       R"re((?:Text|Field(?:<.*>)?)\(\w+, "(\w+)"|(?:\[|at\(|contains\()"(\w+)"|"((?:/(?:linux|hooks|mounts))[\w/]*)")re");
   int keys = 0;

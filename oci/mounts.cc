@@ -1,0 +1,209 @@
+#include "oci/mounts.h"
+
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include <array>
+#include <optional>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "audit/state_folders.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "base/printable.h"
+#include "host/mounts.h"
+#include "oci/spec_fields.h"
+
+namespace rdmashim::oci {
+namespace {
+
+using host::Mount;
+using nlohmann::json;
+using Mounts = std::vector<Mount>;
+
+// A write to these sets up a device, moves a process out of its device cgroup, or names a program
+// for the kernel to run outside the container.
+constexpr auto kControlTypes = std::to_array<std::string_view>(
+    {"sysfs", "proc", "cgroup", "cgroup2", "debugfs", "tracefs", "configfs", "binfmt_misc"});
+
+constexpr const char* kSiteFolder = "/etc/rdmashim";
+
+// One node of the host's /dev is a different matter from the folder, where nodes can be replaced.
+bool Controls(const Mount& part) {
+  return std::ranges::count(kControlTypes, part.type) != 0 ||
+         (part.type == "devtmpfs" && part.root == "/");
+}
+
+// If `path` is `from` or lies below it, the same place below `to`.
+std::optional<std::string> Moved(const std::string& path, const std::string& from,
+                                 const std::string& to) {
+  if (from != "/" && !IsWithin(path, from)) return std::nullopt;
+  return Normal(absl::StrCat(to, "/", path.substr(from.size())));
+}
+
+Mounts HostMounts() {
+  return host::ParseMounts(ReadWholeFile("/proc/self/mountinfo").value_or(""));
+}
+
+// The file system that a path of the host leads to, with the path within that as its root. One
+// that has been mounted over is told from the visible one by its device; btrfs hides that.
+std::optional<Mount> Locate(const Mounts& host, const std::string& given) {
+  const std::string path = Canonical(given);
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) return std::nullopt;
+  const std::string device = absl::StrCat(major(status.st_dev), ":", minor(status.st_dev));
+  const auto rank = [&](const Mount& mount) {
+    return std::pair(mount.device == device, mount.point.native().size());
+  };
+  const Mount* best = nullptr;
+  for (const Mount& mount : host) {
+    if (Moved(path, mount.point, "/") && (best == nullptr || rank(mount) >= rank(*best)))
+      best = &mount;
+  }
+  if (best == nullptr) return std::nullopt;
+  return Mount{best->device, Moved(path, best->point, best->root).value_or("/"), path, best->type,
+               ""};
+}
+
+// What a mount brings in, with the container's paths as points. The first is the mount's own top.
+Mounts PartsOf(const Mounts& host, const json& mount) {
+  const std::string destination = Normal(Text(mount, "destination"));
+  if (!IsBind(mount)) return {{"", "/", destination, Text(mount, "type"), ""}};
+  const std::optional<Mount> top = Locate(host, Text(mount, "source"));
+  if (!top) return {};  // the runtime will say so
+  Mounts parts = {*top};
+  parts[0].point = destination;
+  for (Mount below : HasOption(mount, "rbind") ? host : Mounts()) {
+    const std::optional<std::string> point = Moved(below.point, top->point, destination);
+    if (!point || below.point == top->point) continue;
+    below.point = *point;
+    parts.push_back(std::move(below));
+  }
+  return parts;
+}
+
+// Every mount of sysfs has the same devices, though each network namespace has its own mount.
+bool IsSameFileSystem(const Mount& one, const Mount& other) {
+  return one.device == other.device || (one.type == "sysfs" && other.type == "sysfs");
+}
+
+bool LiesIn(const Mount& part, const Mount& folder) {
+  return IsSameFileSystem(part, folder) && Moved(part.root, folder.root, "/");
+}
+
+// Where the container would see `folder`.
+std::vector<std::string> PlacesOf(const Mount& folder, const Mounts& parts) {
+  std::vector<std::string> places;
+  for (const Mount& part : parts) {
+    if (!IsSameFileSystem(part, folder)) continue;
+    if (const auto place = Moved(folder.root, part.root, part.point)) {
+      places.push_back(*place);
+    } else if (LiesIn(part, folder)) {
+      places.push_back(part.point);
+    }
+  }
+  return places;
+}
+
+// "ro" does not reach the mounts below a recursive bind's source, and "rro" does.
+void MakeReadOnly(json& mount, bool recursively) {
+  auto options = Field<std::vector<std::string>>(mount, "options", {});
+  std::erase_if(options, [](const std::string& one) { return one == "rw" || one == "rrw"; });
+  if (!HasOption(mount, "ro")) options.emplace_back("ro");
+  if (recursively && !HasOption(mount, "rro")) options.emplace_back("rro");
+  mount["options"] = options;
+}
+
+absl::Status RefuseMount(const json& mount, const std::string& why) {
+  return Refuse(absl::StrCat("its mount at ", Printable(Text(mount, "destination")), " ", why));
+}
+
+absl::Status GuardWrites(json& mount, const Mounts& parts, bool is_site_file) {
+  const Mount& top = parts[0];
+  const auto below = std::find_if(parts.begin() + 1, parts.end(), Controls);
+  const bool controls = Controls(top) || is_site_file;
+  if (!controls && below == parts.end()) return absl::OkStatus();
+  if (!IsReadOnly(mount)) {
+    // These are mounted in order to be written, so a container would not work with them read-only.
+    if (top.type.starts_with("cgroup")) {
+      return RefuseMount(mount, "would let it leave its device cgroup; make that read-only");
+    }
+    if (!controls) {
+      return RefuseMount(mount, absl::StrCat("would let it write to the host's ", below->type,
+                                             " at ", Printable(below->point),
+                                             "; make that read-only, or mount a smaller folder"));
+    }
+    Log(top.point == "/sys" ? LogLevel::kInfo : LogLevel::kWarn,
+        absl::StrCat("the container gets ", Printable(top.point),
+                     " read-only, as it has the host's ", is_site_file ? "policies" : top.type,
+                     "; mount it with ro"));
+  }
+  MakeReadOnly(mount, below != parts.end());
+  return absl::OkStatus();
+}
+
+// The runtime binds the image with all that is mounted in it, and takes no options for that.
+absl::Status CheckImageMounts(const Mounts& host, const json& spec) {
+  const json image = {{"source", Text(Field(spec, "root", json::object()), "path")},
+                      {"options", json::array({"rbind"})}};
+  for (const Mount& part : PartsOf(host, image)) {
+    const auto covers = [&](const json& mount) {
+      return IsWithin(part.point.native(), Normal(Text(mount, "destination")));
+    };
+    if (Controls(part) && std::ranges::none_of(Field(spec, "mounts", json::array_t()), covers)) {
+      return Refuse(absl::StrCat("its root folder has the host's ", part.type, " at ",
+                                 Printable(part.point), "; unmount that"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status GuardMounts(json& spec, const std::vector<std::string>& hidden_folders,
+                         bool own_cgroup_namespace) {
+  const Mounts host = HostMounts();
+  if (host.empty()) return Refuse("/proc/self/mountinfo cannot be read; mount /proc");
+  if (absl::Status status = CheckImageMounts(host, spec); !status.ok()) return status;
+  // A read-only mount does not stop a connection to a broker's socket.
+  Mounts masked;
+  if (const auto state = Locate(host, audit::kStateRoot)) masked.push_back(*state);
+  for (const std::string& folder : hidden_folders) {
+    masked.push_back({"", Moved(folder, "/sys", "/").value_or(folder), folder, "sysfs", ""});
+  }
+  const std::optional<Mount> site = Locate(host, kSiteFolder);
+
+  json& linux_part = spec["linux"];
+  for (json& mount : spec["mounts"]) {
+    const Mounts parts = PartsOf(host, mount);
+    if (parts.empty()) continue;
+    const Mount& top = parts[0];
+    const bool is_own = (top.type == "proc" && top.point == "/proc") ||
+                        (top.type.starts_with("cgroup") && own_cgroup_namespace);
+    if (is_own && !IsBind(mount)) continue;
+    absl::Status status = GuardWrites(mount, parts, site && LiesIn(top, *site));
+    if (!status.ok()) return status;
+    for (const Mount& folder : masked) {
+      if (LiesIn(top, folder)) {
+        return RefuseMount(mount, absl::StrCat("has a part of ", folder.point.native(),
+                                               ", which is hidden from it; remove that mount"));
+      }
+      for (const std::string& place : PlacesOf(folder, parts))
+        linux_part["maskedPaths"].push_back(place);
+    }
+    if (!site || IsReadOnly(mount)) continue;
+    for (const std::string& place : PlacesOf(*site, parts))
+      linux_part["readonlyPaths"].push_back(place);
+  }
+  return absl::OkStatus();
+}
+
+bool BringsHostProcesses(const json& mount) {
+  return IsBind(mount) && std::ranges::any_of(PartsOf(HostMounts(), mount), [](const Mount& part) {
+           return part.type == "proc" &&
+                  (part.root == "/" || absl::ascii_isdigit(part.root.native()[1]));
+         });
+}
+
+}  // namespace rdmashim::oci
