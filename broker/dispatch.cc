@@ -15,6 +15,7 @@
 #include "broker/serve/new_files.h"
 #include "broker/serve/own_ruleset.h"
 #include "broker/serve/process.h"
+#include "broker/serve/refusals.h"
 #include "protocol/call.h"
 
 namespace rdmashim::broker {
@@ -67,6 +68,7 @@ constexpr auto kHandlers = [] {
       {Op::kLookupFolder, kNone, kServe,
        [](M, G g, C c) { c.Reply(g.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
       {Op::kView, kNone, kServe, [](M, G g, C c) { GiveView(c, g.config); }},
+      {Op::kLosses, kNone, kServe, [](M m, G, C c) { c.Reply(LossesOf(*m.start)); }},
       {Op::kFinish, kNone, kRefuse, [](M m, G, C c) { FinishAll(m, c); }},
       {Op::kOpenFile, kNone, kRefuse,
        [](M m, G, C c) { OpenFile(c, *m.start, m.common.own_limits, m.fixed_recorder); }},
@@ -152,7 +154,7 @@ void DispatchOther(const std::shared_ptr<Generation>& services, Call call, const
       return NoteOwnRuleset(call, services->config, own_limits);
     case SYS_setrlimit:
     case SYS_prlimit64:
-      return KeepLabel(call, own_limits);
+      return KeepLabel(call, own_limits, services->recorder);
     default:
       if (stuck) return call.ContinueUnless(0);
       return services->bare_netlink.Answer(call, data);
@@ -198,6 +200,11 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
                .session = nullptr,
                .slot = selector.slot,
                .services = root};
+  // First, as another ABI's call numbers mean other things.
+  if (const sandbox::Refusal* refusal = sandbox::RefusalOf(received.data)) {
+    if (stuck) return call.Reply(-refusal->error);
+    return RefuseTrapped(call, received.data, *refusal, root->fixed_recorder);
+  }
   Member* const found = MemberOf(call.notification.thread, *root);
   if (found == nullptr) return call.Reply(-EACCES);
   Member& member = *found;
@@ -207,7 +214,11 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
 
   const bool from_shim = Selector::IsOne(selector_word);
   if (from_shim && selector.version != protocol::kVersion) {
-    return call.Reply(-protocol::kVersionMismatch);
+    // Its launcher would take any other answer to mean that its policy is in force.
+    const bool other_policy =
+        selector.op == Op::kHello && operand != 0 &&
+        std::ranges::count(member.Current()->config.files.fingerprints, operand) == 0;
+    return call.Reply(other_policy ? -EXDEV : -protocol::kVersionMismatch);
   }
   // A real ioctl on an fd that is not open is no command. libcuda makes one as it exits.
   if (!from_shim && request != protocol::kCallRequest && !stuck && call.IsClosed(call.fd)) {

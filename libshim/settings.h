@@ -8,6 +8,7 @@ namespace rdmashim::shim {
 struct Settings {
   LogLevel level = LogLevel::kWarn;
   bool early_check = true;
+  bool stands_by = false;  // an earlier copy of the shim serves this process
 
   [[nodiscard]] bool tracing() const { return level == LogLevel::kTrace; }
 };

@@ -1,6 +1,6 @@
 // NVIDIA's libraries remove, remake, chmod and chown a node that is not as they expect, and relink
 // /dev/char each time. As root they would do that to the whole host's nodes. mknod needs no
-// wrapper: no sandbox may make a node.
+// guard here: no sandbox may make a node.
 #include <fcntl.h>
 #include <sys/stat.h>
 

@@ -15,6 +15,8 @@
 #include "libshim/gpu_client.h"
 #include "libshim/late_files.h"
 #include "libshim/next.h"
+#include "libshim/refusals.h"
+#include "libshim/settings.h"
 #include "libshim/visibility.h"
 
 namespace rdmashim::shim {
@@ -47,9 +49,11 @@ bool IsRefusal(const char* path) {
 }
 
 int Reopen(int folder, const char* path, int flags) {
+  if (settings.stands_by) return -1;
   const int refusal = errno == EPERM ? EPERM : EACCES;
   const long fd = ToLibc([&] { return OpenThroughBroker(folder, path, flags); });
   if (fd < 0 && errno == EACCES) errno = IsHidden(folder, path) ? ENOENT : refusal;
+  if (fd < 0 && errno == EACCES) ExplainOpen(folder, path, flags);
   if (strncmp(path, "/dev/", 5) == 0) node_refusal = fd < 0 ? errno : 0;
   return static_cast<int>(fd);
 }
@@ -59,7 +63,7 @@ bool IsBareNode(int fd, const char* path, int flags) {
   struct stat status {};
   const int saved = errno;
   const bool bare =
-      (flags & O_PATH) == 0 &&
+      !settings.stands_by && (flags & O_PATH) == 0 &&
       (strncmp(path, "/dev/infiniband/", 16) == 0 || strncmp(path, "/dev/nvidia", 11) == 0) &&
       Syscall(SYS_fstat, fd, &status) == 0 && S_ISCHR(status.st_mode) &&
       Call{.op = Op::kLookupNode, .operand = status.st_rdev}.Ask() != -ENODEV;

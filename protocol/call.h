@@ -13,7 +13,7 @@ namespace rdmashim::protocol {
 
 // Raise it when a layout or a number that the shim shares with the broker changes. A shim and a
 // broker of different versions refuse to work together.
-inline constexpr uint16_t kVersion = 5;
+inline constexpr uint16_t kVersion = 6;
 
 // The ioctl request of every op that is no real call. No driver uses this type byte with this size.
 inline constexpr uint32_t kCallRequest = 0x3ffffd01;
@@ -75,8 +75,15 @@ enum class Op : uint8_t {
 
   // With a session. The get_event that made this thread's last kAwaitEvent has failed.
   kEndWait,
+
+  // Without a session. Returns what entering the sandbox took from its first process: a mask of
+  // capabilities, with the bits below.
+  kLosses,
   kCount,
 };
+
+inline constexpr uint64_t kNoNewPrivileges = 1 << 29;
+inline constexpr uint64_t kUnderLandlock = 1 << 30;
 
 // A blocking get_event keeps the file that it began on, though another thread closes `fd`.
 enum CmFileChoice : uint8_t {

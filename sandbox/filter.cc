@@ -41,8 +41,10 @@ scmp_arg_cmp HasBits(unsigned arg, uint64_t bits) { return Masked(arg, bits, bit
 constexpr uint64_t kAboveWindow = ((uint64_t{1} << 48) - 1) & ~(protocol::kWindowEnd - 1);
 scmp_arg_cmp InWindow(unsigned arg) { return Masked(arg, kAboveWindow, 0); }
 
+// The broker fails the call and says why. Each such call needs a row in sandbox/refusals.cc.
+constexpr uint32_t kRefuse = SCMP_ACT_NOTIFY;
+
 std::vector<Rule> Rules(const FilterOptions& options) {
-  constexpr uint32_t kRefuse = SCMP_ACT_ERRNO(EPERM);
   std::vector<Rule> rules = {
       {SCMP_ACT_NOTIFY, SCMP_SYS(ioctl), {IntIs(1, RDMA_VERBS_IOCTL)}},
       {SCMP_ACT_NOTIFY, SCMP_SYS(ioctl), {IntIs(1, protocol::kCallRequest)}},
@@ -90,17 +92,16 @@ std::vector<Rule> Rules(const FilterOptions& options) {
   for (uint64_t bit = 1; bit < protocol::kWindowEnd; bit <<= 1) {
     rules.push_back({kRefuse, SCMP_SYS(brk), {Masked(0, kAboveWindow | bit, bit)}});
   }
-  constexpr uint32_t kAbsent = SCMP_ACT_ERRNO(ENOSYS);
   if (options.refuse_io_uring || options.refuse_ioctl_only_opens) {
-    rules.push_back({kAbsent, SCMP_SYS(io_uring_setup), {}});
+    rules.push_back({kRefuse, SCMP_SYS(io_uring_setup), {}});
   }
   if (options.refuse_ioctl_only_opens) {
-    constexpr uint32_t kDenied = SCMP_ACT_ERRNO(EACCES);
+    // Whoever calls openat2 falls back on openat, so that needs no explaining.
     rules.insert(rules.end(), {
-                                  {kDenied, SCMP_SYS(open), {HasBits(1, O_ACCMODE)}},
-                                  {kDenied, SCMP_SYS(openat), {HasBits(2, O_ACCMODE)}},
-                                  {kDenied, SCMP_SYS(open_by_handle_at), {HasBits(2, O_ACCMODE)}},
-                                  {kAbsent, SCMP_SYS(openat2), {}},
+                                  {kRefuse, SCMP_SYS(open), {HasBits(1, O_ACCMODE)}},
+                                  {kRefuse, SCMP_SYS(openat), {HasBits(2, O_ACCMODE)}},
+                                  {kRefuse, SCMP_SYS(open_by_handle_at), {HasBits(2, O_ACCMODE)}},
+                                  {SCMP_ACT_ERRNO(ENOSYS), SCMP_SYS(openat2), {}},
                               });
   }
   return rules;
@@ -139,7 +140,7 @@ absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& opti
                                                                   seccomp_release);
   if (context == nullptr) return absl::InternalError("seccomp_init failed");
   // The 32-bit and x32 entry points have other numbers, for which there are no rules.
-  int error = seccomp_attr_set(context.get(), SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_ERRNO(ENOSYS));
+  int error = seccomp_attr_set(context.get(), SCMP_FLTATR_ACT_BADARCH, kRefuse);
   for (const Rule& rule : Rules(options)) {
     if (error != 0) break;
     error = seccomp_rule_add_array(context.get(), rule.action, rule.syscall,

@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <array>
 #include "base/poll_now.h"
+#include "sandbox/refusals.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -67,7 +68,10 @@ bool Listener::AnswerAllUntil(int other, Result refusal) const {
     if (waits[1].revents != 0) return true;
     if (waits[0].revents == 0) continue;
     const std::optional<seccomp_notif> call = Receive();
-    if (call) refusal == 0 ? Continue(call->id) : Reply(call->id, refusal);
+    if (!call) continue;
+    const sandbox::Refusal* const always = sandbox::RefusalOf(call->data);
+    const Result result = always != nullptr ? -always->error : refusal;
+    result == 0 ? Continue(call->id) : Reply(call->id, result);
   }
 }
 

@@ -40,7 +40,7 @@ class Listener {
   void Continue(uint64_t id) const;
 
   // Until `other` can be read, lets every call run, or fails each with `refusal` if that is not 0.
-  // Returns false if no process is left under the filter.
+  // Those of sandbox/refusals.h always fail. Returns false if no process is left under the filter.
   [[nodiscard]] bool AnswerAllUntil(int other, Result refusal) const;
 
   // Gives the caller a duplicate of `fd`, and returns its number there. -EINTR: abandoned.

@@ -9,6 +9,7 @@
 #include "base/files.h"
 #include "base/path.h"
 #include "base/threads.h"
+#include "broker/serve/refusals.h"
 #include "host/nodes.h"
 
 namespace rdmashim::broker {
@@ -58,8 +59,13 @@ void NoteOwnRuleset(const Call& call, const Config& config, OwnLimits& own_limit
   call.ContinueUnless(0);
 }
 
-void KeepLabel(const Call& call, OwnLimits& own_limits) {
-  call.ContinueUnless(own_limits.Of(call.notification.thread) != OwnLimits::Label() ? -EPERM : 0);
+void KeepLabel(const Call& call, OwnLimits& own_limits, const Recorder& recorder) {
+  static constexpr sandbox::Refusal kLabelled = {
+      "setrlimit", EPERM,
+      "RLIMIT_LOCKS marks a process that has a Landlock ruleset or a policy of its own, and Linux "
+      "does not enforce it; leave that limit alone"};
+  if (own_limits.Of(call.notification.thread) == OwnLimits::Label()) return call.ContinueUnless(0);
+  RefuseCall(call, kLabelled, recorder);
 }
 
 }  // namespace rdmashim::broker

@@ -4,6 +4,7 @@
 #include "broker/core/call.h"
 #include "broker/core/config.h"
 #include "broker/core/own_limits.h"
+#include "broker/stages/record.h"
 
 namespace rdmashim::broker {
 
@@ -11,6 +12,6 @@ namespace rdmashim::broker {
 void NoteOwnRuleset(const Call& call, const Config& config, OwnLimits& own_limits);
 
 // setrlimit or prlimit, of RLIMIT_LOCKS.
-void KeepLabel(const Call& call, OwnLimits& own_limits);
+void KeepLabel(const Call& call, OwnLimits& own_limits, const Recorder& recorder);
 
 }  // namespace rdmashim::broker

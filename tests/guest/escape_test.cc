@@ -16,6 +16,7 @@
 #include "base/capabilities.h"
 #include "base/credentials.h"
 #include "broker/configure.h"
+#include "broker/core/listener.h"
 #include "host/nodes.h"
 #include "sandbox/enter.h"
 #include "tests/guest/fixture.h"
@@ -162,7 +163,11 @@ TEST_P(Escape, OpeningForIoctlAloneWhereLandlockIsTooOldToGovernIt) {
           {}, {.refuse_ioctl_only_opens = filter_abi == 1, .refuse_io_uring = false}, true);
       ASSERT_TRUE(landlock.ok() && confinement.ok());
       verbs::Text error;
-      ASSERT_TRUE(sandbox::Confine(*confinement, landlock->fd(), error)) << error.view();
+      UniqueFd listener = sandbox::Confine(*confinement, landlock->fd(), error);
+      ASSERT_TRUE(listener) << error.view();
+      std::thread([served = broker::Listener(std::move(listener))] {
+        std::ignore = served.AnswerAllUntil(-1, 0);
+      }).detach();
 
       const bool guarded = filter_abi == 1;
       EXPECT_EQ(RawOpen(kNode0), EACCES);
@@ -283,7 +288,7 @@ TEST_P(Escape, KillingTheBrokerAndInstallingAListener) {
     ibv_context* context = OpenDevice();
     kill(OwnBroker(), SIGKILL);
     ASSERT_TRUE(Eventually([&] { return RawAllocPd(context->cmd_fd) == ENOSYS; }));
-    EXPECT_EQ(ApproveOwnCalls(), EPERM);
+    EXPECT_EQ(ApproveOwnCalls(), ENOSYS);
     EXPECT_EQ(RawAllocPd(context->cmd_fd), ENOSYS);
     EXPECT_EQ(ErrorOf(ibv_alloc_pd(context)), EIO);
     EXPECT_EQ(ErrorOf(open(kNode0, O_RDWR)), EIO);

@@ -1,0 +1,73 @@
+#include "broker/serve/refusals.h"
+
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <deque>
+#include <mutex>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "base/capabilities.h"
+#include "base/files.h"
+#include "base/may_block.h"
+#include "protocol/call.h"
+
+namespace rdmashim::broker {
+namespace {
+
+// A broker begins with the capabilities of the program that starts it, and drops them as that does.
+const uint64_t kStartersCapabilities = EffectiveCapabilities();
+
+// Only the latest are kept, as a process's id may come round again.
+bool IsFirst(pid_t process, const sandbox::Refusal& refusal) {
+  constexpr size_t kMostKept = 1024;
+  static std::mutex mutex;
+  static std::deque<std::pair<pid_t, const sandbox::Refusal*>> said;
+  const std::lock_guard lock(mutex);
+  if (std::ranges::count(said, std::pair(process, &refusal)) != 0) return false;
+  if (said.size() == kMostKept) said.pop_front();
+  said.emplace_back(process, &refusal);
+  return true;
+}
+
+bool IsProbe(pid_t thread, const seccomp_data& data, const sandbox::Refusal& refusal) {
+  const auto file = [&](const char* name) { return absl::StrCat("/proc/", thread, "/", name); };
+  const std::string_view command = refusal.command;
+  if (command == "munmap" || command == "mremap") return data.args[0] == 0;
+  // libseccomp passes no program, and `rdmashim status` tries whether it is outside a sandbox.
+  if (command == "seccomp") return data.args[2] == 0 || ReadAttribute(file("comm")) == "rdmashim";
+  if (command != "io_uring_setup") return false;
+  // A test for io_uring makes the smallest ring. libuv tries two sizes, and does not use liburing.
+  const auto entries = static_cast<uint32_t>(data.args[0]);
+  constexpr size_t kMostBytes = 1 << 20;
+  return entries <= 2 ||
+         ((entries == 64 || entries == 256) &&
+          !absl::StrContains(ReadWholeFile(file("maps"), kMostBytes).value_or(""), "/liburing"));
+}
+
+}  // namespace
+
+void RefuseCall(const Call& call, const sandbox::Refusal& refusal, const Recorder& recorder) {
+  const MayBlock writing;
+  const absl::StatusOr<Credentials> caller = call.ReadCredentials();
+  if (caller.ok() && IsFirst(caller->process, refusal))
+    recorder.Refuse(call, {refusal.error, refusal.reason}, {refusal.command});
+  call.Reply(-refusal.error);
+}
+
+void RefuseTrapped(const Call& call, const seccomp_data& data, const sandbox::Refusal& refusal,
+                   const Recorder& recorder) {
+  if (IsProbe(call.notification.thread, data, refusal)) return call.Reply(-refusal.error);
+  RefuseCall(call, refusal, recorder);
+}
+
+Result LossesOf(const Config& start) {
+  // A device cgroup guards an imposed sandbox, which keeps what its engine has given it.
+  if (start.grant.nodes) return 0;
+  return static_cast<Result>((kStartersCapabilities & kForbiddenCapabilities) |
+                             protocol::kNoNewPrivileges |
+                             (start.landlock ? protocol::kUnderLandlock : 0));
+}
+
+}  // namespace rdmashim::broker
