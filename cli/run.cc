@@ -5,8 +5,11 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/exec.h"
 #include "base/failure.h"
+#include "base/files.h"
 #include "base/init.h"
 #include "base/program.h"
 #include "host/installation.h"
@@ -45,6 +48,25 @@ std::vector<std::string> WithLoaderIfNeeded(const std::vector<std::string>& comm
   return words;
 }
 
+// A sandbox that is joined keeps its own copy of the shim, which is sure to suit its broker.
+void Preload(std::string library, bool joins) {
+  const char* const preloaded = getenv("LD_PRELOAD");
+  if (joins && Exists(protocol::kShimInContainer)) library = protocol::kShimInContainer;
+  std::vector<std::string> libraries;
+  bool has_copy = false;
+  for (const absl::string_view entry : absl::StrSplit(absl::NullSafeStringView(preloaded),
+                                                      absl::ByAnyChar(": "), absl::SkipEmpty())) {
+    const bool is_copy = BaseName(std::string(entry)) == BaseName(library);
+    // A relative name may not lead to it from the command's folder.
+    if (is_copy && (!joins || entry[0] != '/' || !Exists(std::string(entry)))) continue;
+    has_copy |= is_copy;
+    libraries.emplace_back(entry);
+  }
+  // Last, as some libraries, such as AddressSanitizer's, insist on being first.
+  if (!has_copy) libraries.push_back(library);
+  setenv("LD_PRELOAD", absl::StrJoin(libraries, ":").c_str(), 1);
+}
+
 }  // namespace
 
 int Run(broker::Options options, sandbox::Named policy_named,
@@ -71,10 +93,7 @@ int Run(broker::Options options, sandbox::Named policy_named,
   // So that it means the same to a descendant in another folder.
   if (relative) options.policy = std::filesystem::absolute(options.policy);
 
-  // Last, as some libraries, such as AddressSanitizer's, insist on being first.
-  const char* preloaded = getenv("LD_PRELOAD");
-  const bool others = preloaded != nullptr && *preloaded != '\0';
-  setenv("LD_PRELOAD", (others ? absl::StrCat(preloaded, ":", library) : library).c_str(), 1);
+  Preload(library, joins);
   if (joins && policy_named == sandbox::Named::kAnew &&
       !sandbox::ObeysPolicyAt(options.policy.c_str())) {
     // Its descendants would otherwise read this file again, which may be a pipe or be gone.

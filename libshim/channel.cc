@@ -37,7 +37,9 @@ Result Call::Interpret(Result result) {
     return GiveUp("the broker has died, so no device command can be vetted; restart the job");
   }
   if (result == -protocol::kVersionMismatch) {
-    return GiveUp("this librdmashim.so is of another version than the broker; restart the job");
+    return GiveUp(
+        "this librdmashim.so is of another version than the broker; take a second copy out of "
+        "LD_PRELOAD, or after an upgrade restart the job");
   }
   return result;
 }

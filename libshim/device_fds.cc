@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "libshim/doorbell.h"
+#include "libshim/settings.h"
 #include "libshim/slot.h"
 
 namespace rdmashim::shim {
@@ -22,6 +23,7 @@ void Remember(Process& process, int fd, protocol::FileInfo info) {
 }
 
 Result PassToBroker(DeviceFd& device) {
+  if (settings.stands_by) return -ENOTTY;
   struct stat status {};
   if (Syscall(SYS_fstat, device.fd, &status) != 0 || !S_ISCHR(status.st_mode)) return -ENOTTY;
   if (device.fd >= Process::kMostFds) return -EMFILE;

@@ -32,7 +32,13 @@ class Symbols {
       if (entry->d_tag == DT_VERSYM) versions_ = At<const Elf64_Half>(address);
       if (entry->d_tag == DT_GNU_HASH) gnu_hash_ = At<const uint32_t>(address);
       if (entry->d_tag == DT_HASH) old_hash_ = At<const uint32_t>(address);
+      if (entry->d_tag == DT_SONAME) soname_ = entry->d_un.d_val;
     }
+  }
+
+  // Of any release, and under any file name.
+  [[nodiscard]] bool IsShim() const {
+    return soname_ != 0 && Equal(names_ + soname_, "librdmashim.so");
   }
 
   // The default version of a function, or null.
@@ -110,6 +116,7 @@ class Symbols {
   const Elf64_Half* versions_ = nullptr;
   const uint32_t* gnu_hash_ = nullptr;
   const uint32_t* old_hash_ = nullptr;
+  size_t soname_ = 0;
 };
 
 // Null if this is another namespace than the program's.
@@ -141,7 +148,7 @@ void* FindNext(const char* name) {
   for (const link_map* file = _r_debug.r_map; file != nullptr; file = file->l_next) {
     const Symbols symbols(*file);
     const bool is_libc = symbols.Find("gnu_get_libc_version") != nullptr;
-    void* const found = after_us || is_libc ? symbols.Find(name) : nullptr;
+    void* const found = (after_us && !symbols.IsShim()) || is_libc ? symbols.Find(name) : nullptr;
     if (found != nullptr || (is_libc && !may_follow_libc)) return found;
     after_us |= file->l_ld == _DYNAMIC;
   }
@@ -172,6 +179,21 @@ void PointLibcAtWrappers() {
   const int saved = errno;
   dl_iterate_phdr(point, nullptr);
   errno = saved;
+}
+
+std::span<const Constructor> EarlierCopysConstructors() {
+  const link_map* const own = OwnFile();
+  const link_map* file = own == nullptr ? nullptr : _r_debug.r_map;
+  while (file != own && !Symbols(*file).IsShim()) file = file->l_next;
+  if (file == own) return {};
+  Elf64_Addr first = 0;
+  size_t bytes = 0;
+  for (const Elf64_Dyn* entry = file->l_ld; entry->d_tag != DT_NULL; ++entry) {
+    if (entry->d_tag == DT_INIT_ARRAY) first = file->l_addr + entry->d_un.d_ptr;
+    if (entry->d_tag == DT_INIT_ARRAYSZ) bytes = entry->d_un.d_val;
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {reinterpret_cast<const Constructor*>(first), bytes / sizeof(Constructor)};
 }
 
 const char* OwnPath() {

@@ -2,12 +2,18 @@
 #pragma once
 
 #include <atomic>
+#include <span>
 
 namespace rdmashim::shim {
 
 // As dlsym(RTLD_NEXT, name), but safe in a signal handler, inside malloc and after fork, so that
-// nothing need be looked up at every exec. It also needs no libdl on an old glibc.
+// nothing need be looked up at every exec. It also needs no libdl on an old glibc. It passes over
+// any further copy of the shim.
 void* FindNext(const char* name);
+
+// Empty unless another copy of the shim comes before this one, and so gets the program's calls.
+using Constructor = void (*)(int argc, char** argv, char** environment);
+std::span<const Constructor> EarlierCopysConstructors();
 
 // The path by which the loader found this library.
 const char* OwnPath();

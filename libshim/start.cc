@@ -12,10 +12,12 @@
 #include <climits>
 #include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "base/exit_status.h"
 #include "libshim/next.h"
 #include "libshim/preload.h"
+#include "libshim/refusals.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/visibility.h"
@@ -25,11 +27,11 @@
 namespace rdmashim::shim {
 namespace {
 
-// Null if unset or empty.
+// Null if unset.
 const char* Variable(char** environment, std::string_view name) {
   for (; environment != nullptr && *environment != nullptr; ++environment) {
     const std::string_view entry = *environment;
-    if (entry.size() > name.size() + 1 && entry.starts_with(name) && entry[name.size()] == '=') {
+    if (entry.size() > name.size() && entry.starts_with(name) && entry[name.size()] == '=') {
       return *environment + name.size() + 1;
     }
   }
@@ -82,8 +84,19 @@ void FindCommand(Path& path) {
   }
 }
 
-[[gnu::constructor]] void Start(int /*argc*/, char** /*argv*/, char** environment) {
+[[gnu::constructor]] void Start(int argc, char** argv, char** environment) {
+  static constinit bool started = false;
+  if (std::exchange(started, true)) return;
   const int saved = errno;
+  // A process has room for one window, so only the first copy serves it. The loader starts just the
+  // last copy ahead of other libraries, so that hands its turn on.
+  if (const std::span<const Constructor> earlier = EarlierCopysConstructors(); !earlier.empty()) {
+    settings.stands_by = true;
+    SetUpPreload(OwnPath(), environment);
+    errno = saved;
+    for (const Constructor constructor : earlier) constructor(argc, argv, environment);
+    return;
+  }
 
   const bool confined = sandbox::IsConfined();
   // A container's /etc/ld.so.preload also reaches a program that root starts there with nsenter.
@@ -100,10 +113,17 @@ void FindCommand(Path& path) {
   const std::optional<LogLevel> level = ParseLogLevel(log_level);
   if (!level) Stop(kBadLogLevel);
   settings.level = *level;
-  const char* early_check = Variable(environment, "RDMASHIM_EARLY_CHECK");
-  settings.early_check = early_check == nullptr || strcmp(early_check, "0") != 0;
+  if (const char* early_check = Variable(environment, "RDMASHIM_EARLY_CHECK")) {
+    const std::string_view value = early_check;
+    if (!value.empty() && value != "0" && value != "1")
+      Stop("RDMASHIM_EARLY_CHECK is neither 0 nor 1; unset it");
+    settings.early_check = value != "0";
+  }
 
   const char* policy = Variable(environment, "RDMASHIM_POLICY");
+  // An unset shell variable must not quietly select the default policy.
+  if (policy != nullptr && *policy == '\0')
+    Stop("RDMASHIM_POLICY is empty; name a policy file, or unset it for the default policy");
   verbs::Text error;
   UniqueFd rules;
   if (confined) {
@@ -121,6 +141,7 @@ void FindCommand(Path& path) {
   }
   if (policy != nullptr) MakeAbsolute(environment, policy);
   LoadView(rules);
+  WatchLostPrivilege();
   errno = saved;
 }
 

@@ -102,6 +102,12 @@ UniqueFd BeginRequest(std::span<const char* const> options) {
 int SendRequest(const UniqueFd& request, Text& error) {
   if (Ask(protocol::Op::kNarrow, 0, request.get()) == 0) return 0;
   const int cause = errno;
+  if (cause == protocol::kVersionMismatch) {
+    error.Add(
+        "already in a sandbox, whose broker is of another version and cannot take this policy or "
+        "these devices; use the same release of rdmashim inside it as outside");
+    return cause;
+  }
   std::array<char, 900> why{};
   if (cause == EINVAL && syscall(SYS_pread64, request.get(), why.data(), why.size() - 1, 0L) > 0) {
     error.Add("%s", why.data());
@@ -239,9 +245,11 @@ bool ObeysPolicyAt(const char* path) {
 
 bool JoinSandbox(const char* policy, Named named, UniqueFd& view, Text& error) {
   // With a dead broker the process is confined all the same, and is told when it wants a device.
+  // A broker of another version does not say whether it obeys a policy that is named anew.
   const auto differs = [&](uint64_t fingerprint) {
     view = UniqueFd(Ask(protocol::Op::kHello, fingerprint));
-    return !view && errno == EXDEV;
+    return !view && (errno == EXDEV || (errno == protocol::kVersionMismatch && fingerprint != 0 &&
+                                        named == Named::kAnew));
   };
   if (policy == nullptr) return !differs(0);
   // A sandbox exports an absolute path. A relative one means another file in each folder.

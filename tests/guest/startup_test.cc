@@ -157,7 +157,7 @@ TEST_P(Startup, ANestedSandboxJoinsUnlessItNamesAnotherPolicy) {
   };
   const std::string run = Built("rdmashim") + " run ";
   for (const std::string& joins :
-       {run + "ibv_devices", std::string("RDMASHIM_POLICY= ibv_devices"),
+       {run + "ibv_devices", std::string("env -u RDMASHIM_POLICY ibv_devices"),
         std::string("cp policy.toml same; RDMASHIM_POLICY=same ibv_devices"),
         std::string("rm -f policy.toml; ibv_devices")}) {
     const Outcome outcome = nested(joins);
