@@ -60,6 +60,8 @@ target_link_options(escapee_static PRIVATE -static-pie)
 set_target_properties(escapee_static PROPERTIES SKIP_BUILD_RPATH ON)
 add_library(deep_plugin MODULE programs/deep_plugin.cc)
 add_library(early_thread MODULE programs/early_thread.cc)
+add_library(steady_rping MODULE programs/steady_rping.cc)
+add_dependencies(test_support steady_rping)
 add_library(standin_libcuda MODULE programs/standin_libcuda.cc)
 set_target_properties(standin_libcuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin_libcuda)

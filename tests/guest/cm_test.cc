@@ -94,15 +94,16 @@ TEST_P(Cm, AWildcardListenerHearsOnlyGrantedDevices) {
   const uint16_t port = FreshPort();
   const Words rping = {"rping", "-p", std::to_string(port), "-C", "2", "-V"};
   const auto connect = [&](const char* address) {
-    return Execute({.argv = Join(rping, {"-c", "-a", address}), .mode = Mode::kNative}).status;
+    return Execute({.argv = Join(rping, {"-c", "-a", address}), .mode = Mode::kNative});
   };
   for (const bool both : {true, false}) {
     Child server({.argv = Join(rping, {"-s", "-a", "0.0.0.0"}),
                   .user = GetParam(),
                   .policy = both ? "" : "rdma.devices = ['rxe0']"});
     ASSERT_TRUE(Eventually([&] { return IsListening(port); }));
-    EXPECT_EQ(connect(kAddress1) == 0, both);
-    EXPECT_TRUE(both || connect(kAddress0) == 0);
+    const Outcome client = connect(kAddress1);
+    EXPECT_EQ(client.status == 0, both) << client;
+    EXPECT_TRUE(both || connect(kAddress0).status == 0);
     // It would hang in rdma_destroy_id if the event that it never saw were not accounted for.
     const Outcome outcome = server.Wait();
     EXPECT_EQ(outcome.status, 0) << outcome;

@@ -122,9 +122,10 @@ TEST(TwoSandboxes, ShareADeviceAndEachKeepsToItsPeersAndItsLimit) {
       "ip address del 192.0.2.2/24 dev rd0; ip address del 192.0.2.3/24 dev rd0");
   const Scratch shared;
   const Child server({.argv = {"rping", "-s", "-P", "-a", "0.0.0.0"}, .mode = Mode::kNative});
-  ASSERT_TRUE(Eventually([] { return IsListening(0); }));
+  ASSERT_TRUE(Eventually([] { return IsListening(7174); }));
   const std::string visit =
-      "for peer in 2 3; do rping -c -C 2 -a 192.0.2.$peer >/dev/null && echo reached $peer; done;";
+      "for peer in 2 3; do LD_PRELOAD=" + Built("libsteady_rping.so") +
+      " rping -c -C 2 -a 192.0.2.$peer >/dev/null && echo reached $peer; done;";
   const auto policy = [](const char* peer) {
     return std::string("rdma.limits.qps = 1\nrdma.peers = '") + peer + "'";
   };

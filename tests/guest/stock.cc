@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <csignal>
+#include <regex>
 #include <thread>
 
 #include "absl/strings/match.h"
@@ -29,7 +30,9 @@ bool IsListening(uint16_t port) {
     const std::string entry = absl::StrFormat(":%04X %s:0000 0A", port, std::string(zeros, '0'));
     if (absl::StrContains(sockets, entry)) return true;
   }
-  return absl::StrContains(Shell("rdma resource show cm_id"), "state LISTEN");
+  const std::string ids = Shell("rdma resource show cm_id");
+  return std::regex_search(ids,
+                           std::regex(absl::StrFormat("state LISTEN.* src-addr \\S*:%d\\b", port)));
 }
 
 Pair RunPair(const Launch& server, const Launch& client, uint16_t port) {

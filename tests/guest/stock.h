@@ -13,7 +13,7 @@ using Words = std::vector<std::string>;
 
 Words Join(Words first, const Words& second);
 
-// Whether something listens on this TCP port, or on any rdma_cm id.
+// Whether something listens on this port, of TCP or of rdma_cm.
 bool IsListening(uint16_t port);
 
 struct Pair {

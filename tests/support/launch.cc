@@ -16,6 +16,8 @@
 #include <sstream>
 #include <thread>
 
+#include "absl/strings/str_join.h"
+
 namespace rdmashim::test {
 namespace {
 
@@ -37,7 +39,10 @@ std::string ReadCapture(const UniqueFd& file) {
   std::vector<std::string> env = launch.env;
   env.insert(env.begin(), {"HOME=" + scratch.path(), "TMPDIR=" + scratch.path()});
   if (launch.policy) env.push_back("RDMASHIM_POLICY=" + scratch.path() + "/policy.toml");
-  if (launch.mode == Mode::kPreload) env.push_back("LD_PRELOAD=" + Built("librdmashim.so"));
+  std::vector<std::string> preloads;
+  if (launch.mode == Mode::kPreload) preloads.push_back(Built("librdmashim.so"));
+  if (words[0] == "rping") preloads.push_back(Built("libsteady_rping.so"));
+  if (!preloads.empty()) env.push_back("LD_PRELOAD=" + absl::StrJoin(preloads, ":"));
   if (launch.mode == Mode::kRun) words.insert(words.begin(), {Built("rdmashim"), "run", "--"});
   for (std::string& entry : env) putenv(entry.data());
   std::vector<char*> argv;
