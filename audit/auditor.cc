@@ -1,6 +1,7 @@
 #include "audit/auditor.h"
 
 #include <sys/random.h>
+#include <sys/sysmacros.h>
 #include <sys/utsname.h>
 
 #include <cstring>
@@ -11,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "base/files.h"
 #include "base/log.h"
 #include "policy/types.h"
 
@@ -94,6 +96,7 @@ void Auditor::Change(const std::string& policy_hash, std::optional<Destination> 
     log_->Drain({});  // its own thread sends the rest
     lost_earlier_ += std::exchange(log_, nullptr)->lost();
   }
+  has_log_ = log.has_value();
   if (!log) return;
   log_ = std::make_shared<AuditLog>(*std::move(log), [header = header_](uint64_t lost) {
     Json gap = header;
@@ -113,13 +116,24 @@ Json Auditor::BeginRecord(const Identity& who) const {
 }
 
 bool Auditor::RecordOther(const char* event, const Identity& who, const Json& fields) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!log_) return false;
   Json record = BeginRecord(who);
   record["event"] = event;
   record.update(fields);
   log_->Write(Dump(record), 1);
+  lock.unlock();
+  // No command may follow to carry the notice. A broker without a stderr must wait for one.
+  static const bool kHasStderr = NodeNumber(STDERR_FILENO) != makedev(1, 3);
+  if (const std::string notice = kHasStderr ? TakeNotice() : ""; !notice.empty())
+    Log(LogLevel::kWarn, notice);
   return true;
+}
+
+std::string Auditor::TakeNotice() {
+  if (!has_log_) return "";
+  const std::lock_guard lock(mutex_);
+  return log_ ? log_->TakeNotice() : "";
 }
 
 Json Auditor::MakeRecord(const Event& event) const {
@@ -221,6 +235,11 @@ void Auditor::Flush() {
 void Auditor::Learn(std::span<const policy::Need> needs) {
   const std::lock_guard lock(mutex_);
   for (const policy::Need& need : needs) learner_.Add(need);
+}
+
+void Auditor::Withdraw(const policy::Need& need) {
+  const std::lock_guard lock(mutex_);
+  learner_.Withdraw(need);
 }
 
 std::string Auditor::Learnt() {

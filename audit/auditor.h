@@ -62,12 +62,17 @@ class Auditor {
   // Returns what to tell the caller, which is mostly nothing.
   std::string Record(const Event& event);
 
+  // The same for a command that makes no record. It tells of a record that was lost since.
+  std::string TakeNotice();
+
   // Writes a record of something other than a command: "begin", "end", "apply" or "cut". Returns
   // whether it has a log.
   bool RecordOther(const char* event, const Identity& who, const Json& fields);
   [[nodiscard]] bool records_flows() const { return records_flows_; }
 
   void Learn(std::span<const policy::Need> needs);
+  // As in policy::Learner.
+  void Withdraw(const policy::Need& need);
   std::string Learnt();
 
   // Writes the counts of repeats that are not in the log yet, and waits for a slow reader.
@@ -99,6 +104,7 @@ class Auditor {
   const Json owner_;
   std::atomic<bool> record_all_;
   std::atomic<bool> records_flows_;
+  std::atomic<bool> has_log_ = false;
 
   std::mutex mutex_;
   Json header_;  // what every record begins with

@@ -122,6 +122,7 @@ Json LayersToJson(const policy::Layers& layers) {
   for (const policy::Layer& layer : layers.all()) {
     list.push_back({{"kind", kKinds[static_cast<size_t>(layer.kind)]},
                     {"file", layer.path},
+                    {"policy", layer.path.empty() ? "" : absl::StrFormat("%016x", layer.hash)},
                     {"mode", layer.policy.enforce() ? "enforce" : "audit"}});
   }
   return list;

@@ -43,8 +43,6 @@ absl::Status BuildView(Config& config, const Config& start) {
        {&config.grant.rdma.warnings(), &config.grant.gpus.warnings(), &view.warnings()}) {
     config.warnings.insert(config.warnings.end(), list->begin(), list->end());
   }
-  std::ranges::move(grant::OpenNodeWarnings(config.layers(), false),
-                    std::back_inserter(config.warnings));
   return absl::OkStatus();
 }
 

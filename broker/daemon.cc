@@ -16,6 +16,7 @@
 #include "broker/control.h"
 #include "broker/dispatch.h"
 #include "broker/sandbox.h"
+#include "grant/other_nodes.h"
 #include "protocol/call.h"
 
 namespace rdmashim::broker {
@@ -36,9 +37,20 @@ void ReleaseStderrWith(pid_t process, EventLoop& loop, UniqueFd& pidfd) {
   _exit(kFailureStatus);
 }
 
+// The run may have used other drivers' nodes unseen, and the rules that were learnt would shut
+// them.
+std::string LearntPolicy(audit::Auditor& auditor) {
+  for (const grant::OtherNode& other : grant::OtherNodes()) {
+    if (!other.IsOnlyForDisplay()) auditor.Learn(std::array{policy::Need{.key = other.key}});
+  }
+  return auditor.Learnt();
+}
+
 [[noreturn]] void End(Sandbox& sandbox, const UniqueFd& learnt) {
   sandbox.Finish();
-  _exit(!learnt || WriteAll(learnt.get(), sandbox.first()->auditor->Learnt()) ? 0 : kFailureStatus);
+  _exit(!learnt || WriteAll(learnt.get(), LearntPolicy(*sandbox.first()->auditor))
+            ? 0
+            : kFailureStatus);
 }
 
 // Returns the listener.

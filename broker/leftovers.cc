@@ -98,7 +98,7 @@ void AddAccepted(const Step& step, Leftovers& leftovers) {
         absl::StrCat("it began with \"netlink_view\" accepted, and keeps io_uring", kRestart));
   }
   for (const grant::OtherNode& other : grant::OtherNodes()) {
-    if (start.LookUpNode(other.node.number) == -ENODEV &&
+    if (!other.IsOnlyForDisplay() && start.LookUpNode(other.node.number) == -ENODEV &&
         step.after->config.layers().Refuses({.key = other.key})) {
       leftovers.insert(
           absl::StrCat(policy::NameOf(other.key), " holds only from a start", kRestart));

@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "base/printable.h"
 #include "broker/configure.h"
+#include "broker/core/caller_namespaces.h"
 #include "grant/other_nodes.h"
 #include "policy/types.h"
 
@@ -15,12 +16,12 @@ namespace rdmashim::broker {
 namespace {
 
 // The filter, the device cgroup and the audit log were settled when the outer member began.
-absl::Status CheckCanHold(const Config& outer, const Config& inner) {
+absl::Status CheckCanHold(const Config& outer, const Config& inner, pid_t thread) {
   using policy::Key;
   const auto settled = [](Key key) {
     return absl::FailedPreconditionError(
         absl::StrCat(policy::NameOf(key),
-                     " cannot change inside a job or a pod; leave it out, or "
+                     " cannot change inside a job or a pod; leave it as it is there, or "
                      "have it set in the policy that the job starts with"));
   };
   for (const Key key : {Key::kGpuCapabilities, Key::kStorage, Key::kGdrcopy}) {
@@ -31,7 +32,14 @@ absl::Status CheckCanHold(const Config& outer, const Config& inner) {
   }
   for (const grant::OtherNode& other : grant::OtherNodes()) {
     const policy::Need need = {.key = other.key};
-    if (inner.layers().Refuses(need) && !outer.layers().Refuses(need)) return settled(other.key);
+    if (!inner.layers().Refuses(need) || outer.layers().Refuses(need) || other.IsOnlyForDisplay() ||
+        !HasNodeInRoot(thread, other.node.path, other.node.path))
+      continue;
+    const std::string key = policy::NameOf(other.key);
+    return absl::FailedPreconditionError(absl::StrCat(
+        "this launch's rules need ", other.node.path, " shut, and ", key,
+        " cannot change inside a job or a pod; have it set to false in the policy that the job "
+        "starts with, or set it to true in this launch's"));
   }
   const policy::Policy& before = outer.layers().settings();
   const policy::Policy& after = inner.layers().settings();
@@ -41,7 +49,8 @@ absl::Status CheckCanHold(const Config& outer, const Config& inner) {
 }
 
 // See Op::kNarrow for the request.
-absl::StatusOr<Config> ConfigureNested(const Config& outer, const std::string& request) {
+absl::StatusOr<Config> ConfigureNested(const Config& outer, const std::string& request,
+                                       pid_t thread) {
   const size_t end = request.find(std::string(2, '\0'));
   const std::vector<std::string> words = absl::StrSplit(request.substr(0, end), absl::ByChar('\0'));
   if (end == std::string::npos || words.size() % 2 != 0) {
@@ -62,7 +71,7 @@ absl::StatusOr<Config> ConfigureNested(const Config& outer, const std::string& r
     return absl::InvalidArgumentError("too many launches are nested; merge some");
   }
   absl::StatusOr<Config> config = Configure(*std::move(files), options);
-  if (absl::Status status = config.ok() ? CheckCanHold(outer, *config) : config.status();
+  if (absl::Status status = config.ok() ? CheckCanHold(outer, *config, thread) : config.status();
       !status.ok())
     return status;
   return config;
@@ -77,7 +86,8 @@ Member* FindNested(Member& root, uint64_t key) {
 }
 
 // Returns its key.
-absl::StatusOr<uint64_t> FindOrAddNested(Member& root, uint64_t outer_key, std::string request) {
+absl::StatusOr<uint64_t> FindOrAddNested(Member& root, uint64_t outer_key, std::string request,
+                                         pid_t thread) {
   constexpr size_t kMostNested = 64;
   const std::scoped_lock lock(root.common.changing, root.nested_mutex);
   for (const Member::Nested& known : root.nested) {
@@ -89,7 +99,7 @@ absl::StatusOr<uint64_t> FindOrAddNested(Member& root, uint64_t outer_key, std::
                                                      " different launches; start another"));
   }
   const std::shared_ptr<Generation> around = outer->Current();
-  absl::StatusOr<Config> config = ConfigureNested(around->config, request);
+  absl::StatusOr<Config> config = ConfigureNested(around->config, request, thread);
   if (!config.ok()) return config.status();
   const std::vector<policy::Layer>& layers = config->files.layers.all();
   std::vector own_layers(layers.begin() + std::ssize(around->config.layers().all()), layers.end());
@@ -113,8 +123,8 @@ void Narrow(const Call& call, Member& root) {
 
   const pid_t thread = call.notification.thread;
   OwnLimits& limits = root.common.own_limits;
-  const absl::StatusOr<uint64_t> key =
-      FindOrAddNested(root, limits.Of(thread).policy, request.substr(0, static_cast<size_t>(size)));
+  const absl::StatusOr<uint64_t> key = FindOrAddNested(
+      root, limits.Of(thread).policy, request.substr(0, static_cast<size_t>(size)), thread);
   if (!call.listener->IsPending(call.notification.id)) return;
   if (key.ok() && limits.SetPolicy(thread, *key)) return call.Reply(0);
 

@@ -102,7 +102,7 @@ void AddGpuNodes(const grant::GpuGrant& gpus, Json& nodes) {
 std::vector<std::string> AllNotes(const policy::Layers& layers, const grant::RdmaGrant& grant) {
   std::vector<std::string> notes = policy::Notes(layers);
   notes.insert(notes.end(), grant.warnings().begin(), grant.warnings().end());
-  std::ranges::move(grant::OpenNodeWarnings(layers, true), std::back_inserter(notes));
+  std::ranges::move(grant::OpenNodeWarnings(layers), std::back_inserter(notes));
   for (const grant::GrantedDevice& device : grant.initial()) {
     const UniqueFd node(
         open(absl::StrCat(host::kNodeFolder, "/", device.node).c_str(), O_RDWR | O_CLOEXEC));
@@ -190,6 +190,9 @@ void Print(const Json& report) {
 }  // namespace
 
 int Check(const policy::PolicySources& sources, const std::string& against, Output output) {
+  for (const std::string& tenant : sources.tenants) {
+    if (const absl::Status status = policy::CheckHasFile(tenant); !status.ok()) return Fail(status);
+  }
   const absl::StatusOr<policy::PolicyFiles> files = policy::LoadPolicy(sources);
   if (!files.ok()) return Fail(files.status());
   const grant::Grant grant(files->layers, {}, host::ListGpus());
@@ -202,11 +205,11 @@ int Check(const policy::PolicySources& sources, const std::string& against, Outp
                  {"nodes", Nodes(grant.rdma)},
                  {"notes", AllNotes(layers, grant.rdma)}};
   AddGpuNodes(grant.gpus, report["nodes"]);
-  for (const auto& [node, key] : grant::OtherNodes()) {
+  for (const grant::OtherNode& other : grant::OtherNodes()) {
     report["nodes"].push_back(
-        {{"path", node.path},
-         {"state", layers.Refuses({.key = key}) ? "hidden" : "passed through"},
-         {"what", policy::NameOf(key)}});
+        {{"path", other.node.path},
+         {"state", layers.Refuses({.key = other.key}) ? "hidden" : "passed through"},
+         {"what", policy::NameOf(other.key)}});
   }
   for (const std::string& warning : grant.gpus.warnings()) report["notes"].push_back(warning);
   if (const absl::Status driver = grant.gpus.CheckDriver(); !driver.ok()) {

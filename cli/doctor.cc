@@ -140,7 +140,7 @@ void CheckRules(Findings& findings) {
   const absl::StatusOr<policy::PolicyFiles> files =
       policy::LoadPolicy({.job = own == nullptr ? "" : own});
   if (!files.ok()) return;
-  for (const std::string& warning : grant::OpenNodeWarnings(files->layers, true)) {
+  for (const std::string& warning : grant::OpenNodeWarnings(files->layers)) {
     findings.Add(absl::FailedPreconditionError(warning), "", "other_nodes", State::kWarn);
   }
   for (const host::RdmaDevice& device : host::ListRdmaDevices()) {

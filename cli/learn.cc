@@ -128,7 +128,11 @@ int Learn(const std::string& output, const std::vector<std::string>& accept,
   if (!WriteAll(file.get(), *heading)) return Fail(CannotWrite(output));
   const std::string draft = absl::StrCat("/proc/", getpid(), "/fd/", file.get());
 
-  unsetenv("RDMASHIM_POLICY");
+  if (getenv("RDMASHIM_POLICY") != nullptr) {
+    return Fail(
+        "RDMASHIM_POLICY is set, and `learn` runs the command without a policy; unset it, or try "
+        "that policy out with mode = \"audit\"");
+  }
   const UniqueFd failure(memfd_create("failure", MFD_CLOEXEC));
   const int status =
       RunToTheEnd({.policy = accept.empty() ? "" : draft, .learn = draft}, command, failure.get());

@@ -1,6 +1,8 @@
 // The rdmashim command.
 #include <CLI/CLI.hpp>
+#include <cstdio>
 #include <cstdlib>
+#include <iostream>
 
 #include "absl/strings/numbers.h"
 #include "base/failure.h"
@@ -18,7 +20,9 @@ namespace rdmashim::cli {
 namespace {
 
 // An unset shell variable must not quietly select the default policy, or no log.
-std::string RefuseEmpty(const std::string& path) { return path.empty() ? "name a file" : ""; }
+std::function<std::string(const std::string&)> RefuseEmpty(const std::string& what) {
+  return [what](const std::string& text) { return text.empty() ? "name " + what : ""; };
+}
 
 std::string NormaliseGpu(const std::string& text) {
   const absl::StatusOr<std::string> gpu = policy::ParseGpu(text);
@@ -27,7 +31,7 @@ std::string NormaliseGpu(const std::string& text) {
 }
 
 CLI::Option* AddFile(CLI::App& app, const char* name, std::string& path, const char* help) {
-  return app.add_option(name, path, help)->type_name("FILE")->check(RefuseEmpty);
+  return app.add_option(name, path, help)->type_name("FILE")->check(RefuseEmpty("a file"));
 }
 
 void AddSandboxOptions(CLI::App& app, broker::Options& options) {
@@ -35,7 +39,8 @@ void AddSandboxOptions(CLI::App& app, broker::Options& options) {
   app.add_option("--device", options.narrowing.devices,
                  "Grant only this device, if the policy does; a name, glob or PCI address")
       ->type_name("NAME")
-      ->allow_extra_args(false);
+      ->allow_extra_args(false)
+      ->check(RefuseEmpty("a device"));
   app.add_option("--gpu", options.narrowing.gpus,
                  "Grant only this GPU, if the policy does; an index, UUID or PCI address")
       ->type_name("ID")
@@ -124,7 +129,8 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
   CLI::App& addresses =
       *app.add_subcommand("addresses", "Print this node's line for /etc/rdmashim/hosts");
   addresses.add_option("--name", given.name, "The node's name; by default the short host name")
-      ->type_name("NAME");
+      ->type_name("NAME")
+      ->check(RefuseEmpty("the node"));
   AddJson(addresses, given.output);
 }
 
@@ -133,7 +139,7 @@ CLI::Option* AddSandbox(CLI::App& app, Arguments& given) {
       .add_option("sandbox", given.sandbox,
                   "Its id or the start of that, pid:N, job:N or pod:NAMESPACE/NAME")
       ->type_name("SANDBOX")
-      ->check([](const std::string& text) { return text.empty() ? "name a sandbox" : ""; });
+      ->check(RefuseEmpty("a sandbox"));
 }
 
 void AddInterval(CLI::App& app, double& seconds, const char* help) {
@@ -207,6 +213,9 @@ void AddHiddenSubcommands(CLI::App& app, Arguments& given) {
 
 int Perform(const CLI::App& subcommand, Arguments& given) {
   const std::string& name = subcommand.get_name();
+  const bool reads_variable = name == "run" || name == "topo" || name == "doctor";
+  if (reads_variable && given.options.policy.empty() && getenv("RDMASHIM_POLICY") != nullptr)
+    return Fail("RDMASHIM_POLICY is empty; name a policy file, or unset it for the default policy");
   if (name == "broker") broker::RunDaemon(UniqueFd(given.channel), given.options);
   if (name == "check") return Check({given.file, given.tenants}, given.against, given.output);
   if (name == "learn") return Learn(given.file, given.accept, given.command);
@@ -251,7 +260,12 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kFailureStatus;
   }
-  return Perform(*app.get_subcommands().front(), given);
+  const int status = Perform(*app.get_subcommands().front(), given);
+  if (std::cout.flush() && fflush(stdout) == 0 && ferror(stdout) == 0) return status;
+  Fail("the output could not be written in full; check where it goes, and the room on that disk");
+  // 125 would say that nothing has changed.
+  const bool has_changed = app.got_subcommand("apply") || app.got_subcommand("cut");
+  return has_changed ? std::max(status, 1) : kFailureStatus;
 }
 
 }  // namespace

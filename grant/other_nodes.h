@@ -16,6 +16,9 @@ inline constexpr std::array<policy::Key, host::kOtherDrivers.size()> kOtherKeys 
     policy::Key::kCxi, policy::Key::kHfi1, policy::Key::kKfd, policy::Key::kDri};
 
 struct OtherNode {
+  // Nearly every server has a card for its console. A GPU has a render node as well.
+  [[nodiscard]] bool IsOnlyForDisplay() const { return node.path.starts_with("/dev/dri/card"); }
+
   host::HostNode node;
   policy::Key key;
 };
@@ -23,8 +26,7 @@ std::vector<OtherNode> OtherNodes();
 
 std::vector<host::OtherDriver> ShutDrivers(const policy::Layers& layers);
 
-// A line for each driver that this host has, and that is left open beside a rule which it undoes.
-// Unless `even_if_chosen`, one that a file allows by name is left out.
-std::vector<std::string> OpenNodeWarnings(const policy::Layers& layers, bool even_if_chosen);
+// A line for each driver that this host has, and that a file opens beside a rule which it undoes.
+std::vector<std::string> OpenNodeWarnings(const policy::Layers& layers);
 
 }  // namespace rdmashim::grant

@@ -54,8 +54,7 @@ absl::StatusOr<Value> ParseCutPeers(const std::vector<std::string>& entries) {
   Draft draft;
   for (const std::string& entry : entries) {
     const std::string plain = absl::AsciiStrToLower(absl::StripAsciiWhitespace(entry));
-    // rdma.peers would take a node's name such as "db1" for the end of an IPv6 address.
-    if (plain.find_first_of(".:") == std::string::npos ||
+    if (plain == "self" || plain == kJobPeers ||
         !TypeOf(Key::kPeers).read(RowOf(Key::kPeers), plain, draft).ok()) {
       return absl::InvalidArgumentError(absl::StrCat(
           "\"", Printable(entry), "\" is no peer; write an address, a prefix, lid:N or host:NAME"));

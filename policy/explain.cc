@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
+#include "policy/implied.h"
 #include "policy/types.h"
 #include "policy/values.h"
 
@@ -19,7 +20,7 @@ std::string Quoted(uint32_t qp_types) {
 std::string ExplainOwn(const Policy& policy, const Need& need) {
   const std::string key = NameOf(need.key);
   const std::string value = ValueOf(need);
-  // These two defaults follow from other things, so the file alone does not show why they refuse.
+  // These defaults follow from other things, so the file alone does not show why they refuse.
   const bool set_in_file = policy[need.key].set_in_file;
   if (need.key == Key::kDmabuf && !set_in_file) {
     return key + " is off, as no NIC is granted; to allow this, set it to true";
@@ -27,6 +28,11 @@ std::string ExplainOwn(const Policy& policy, const Need& need) {
   if (need.key == Key::kQpTypes && !set_in_file && need.value != kRawPacket) {
     return absl::StrCat("\"", value, "\" QPs would get round the policy's path rules; to allow ",
                         "them all the same, name them in ", key);
+  }
+  if (const std::optional<Key> rule = RuleUndoneBy(need.key, policy);
+      rule && !set_in_file && RowOf(need.key).syntax.type == Type::kSwitch) {
+    return absl::StrCat(key, " is off, as ", NameOf(*rule),
+                        " would not hold there; to allow this all the same, set it to true");
   }
   if (RowOf(need.key).syntax.type == Type::kLevel) {
     const Need has = {.key = need.key, .value = policy[need.key].number};
@@ -62,6 +68,38 @@ void AddNotesOnLayers(const Layers& layers, std::vector<std::string>& notes) {
   }
 }
 
+// Of what the job's file asks for, what another layer overrules.
+void AddNotesOnOverruledKeys(const Layers& layers, std::vector<std::string>& notes) {
+  for (const KeyRow& row : kKeys) {
+    const Value& asked = layers.job().policy[row.key];
+    const Value& got = layers.settings()[row.key];
+    const bool lost_versions = row.key == Key::kAccept && asked.entries != got.entries;
+    if (!asked.set_in_file || (asked.number == got.number && !lost_versions)) continue;
+    notes.push_back(NameOf(row.key) +
+                    " is not as the policy sets it, as a site's file overrules it");
+  }
+}
+
+void AddNotesOnGpus(const Layers& layers, std::vector<std::string>& notes) {
+  for (const Key key : {Key::kStorage, Key::kGdrcopy}) {
+    if (!layers.Refuses({.key = Key::kPeermem}) || layers.Refuses({.key = key})) continue;
+    notes.push_back(absl::StrCat("gpu.peermem = false only hides the module, as ", NameOf(key),
+                                 " needs the same registration of GPU memory; leave that key out"));
+  }
+  if (layers.settings().gpu_strict()) {
+    notes.emplace_back(
+        "gpu.strict is on: classes and controls hold against a racing thread, but for the memory "
+        "classes of RM_ALLOC_MEMORY");
+    return;
+  }
+  for (const Layer& layer : layers.all()) {
+    const std::optional<Key> rule = RuleUndoneBy(Key::kGpuStrict, layer.policy);
+    if (!rule || !layer.policy.enforce()) continue;
+    notes.push_back(absl::StrCat("gpu.strict is false in ", layer.path, ", so ", NameOf(*rule),
+                                 " does not hold against a racing thread; leave that key out"));
+  }
+}
+
 void AddNotesOnDevx(const Policy& policy, std::vector<std::string>& notes) {
   if (policy[Key::kDevx].number == kDevxUnvetted) {
     notes.emplace_back(
@@ -69,11 +107,6 @@ void AddNotesOnDevx(const Policy& policy, std::vector<std::string>& notes) {
         "that, unless you set it to \"vetted\"");
   }
   if (policy[Key::kDevx].number != kDevxVetted) return;
-  if (policy.RestrictsPaths() && (policy[Key::kQpTypes].number & (kUd | kDriverType)) != 0) {
-    notes.emplace_back(
-        "with DEVX too, DC and UD senders write a path into each work request; rdma.peers, "
-        "rdma.sources, rdma.traffic_classes and rdma.service_levels do not hold for them");
-  }
   if ((verbs::kAccessAllRemote & ~policy[Key::kRemoteAccess].number) != 0) {
     notes.emplace_back(
         "a UMR work request changes a key's rights with no command, so a DEVX key that allows UMR "
@@ -111,6 +144,7 @@ std::string Explain(const Layers& layers, const Need& need) {
 std::vector<std::string> Notes(const Layers& layers) {
   std::vector<std::string> notes;
   AddNotesOnLayers(layers, notes);
+  AddNotesOnOverruledKeys(layers, notes);
   const Policy& policy = layers.settings();
   const bool names_types = std::ranges::any_of(
       layers.all(), [](const Layer& layer) { return layer.policy[Key::kQpTypes].set_in_file; });
@@ -130,11 +164,7 @@ std::vector<std::string> Notes(const Layers& layers) {
     notes.emplace_back("in rdma.peers, \"job\" has addresses only under the Slurm plug-in");
   }
   AddNotesOnDevx(policy, notes);
-  if (policy.gpu_strict()) {
-    notes.emplace_back(
-        "gpu.strict is on: classes and controls hold against a racing thread, but for the memory "
-        "classes of RM_ALLOC_MEMORY");
-  }
+  AddNotesOnGpus(layers, notes);
   if (policy.Accepts(kHiddenNodes)) {
     notes.emplace_back(
         "accept has \"hidden_nodes\": without Landlock, a program can open the nodes itself");

@@ -11,6 +11,7 @@
 #include "absl/strings/strip.h"
 #include "base/files.h"
 #include "base/printable.h"
+#include "policy/site_file.h"
 #include "policy/values.h"
 
 namespace rdmashim::policy {
@@ -66,11 +67,6 @@ Names TakePattern(absl::string_view& rest) {
   return names[0].empty() ? Names() : names;
 }
 
-// ParsePrefix alone takes a name such as "db1" for the end of an IPv6 address.
-bool IsAddress(const std::string& word) {
-  return word.find_first_of(".:") != std::string::npos && ParsePrefix(word).ok();
-}
-
 template <typename T>
 absl::Status AddRange(const absl::StatusOr<T>& range, std::vector<T>& ranges) {
   if (range.ok()) ranges.push_back(*range);
@@ -113,15 +109,14 @@ absl::StatusOr<Hosts> Hosts::Parse(std::string_view text, const std::string& pat
     const Names words = absl::StrSplit(absl::AsciiStrToLower(plain.substr(0, plain.find('#'))),
                                        absl::ByAnyChar(" \t,"), absl::SkipEmpty());
     if (words.empty()) continue;
-    if (!std::ranges::all_of(words[0], IsHostLetter) || IsAddress(words[0])) {
+    if (!std::ranges::all_of(words[0], IsHostLetter) || ParsePrefix(words[0]).ok()) {
       return bad(words[0], "one node's name, which comes before its addresses");
     }
     Node& node = hosts.nodes_[words[0]];
     for (const std::string& word : std::span(words).subspan(1)) {
-      const absl::Status status =
-          word.starts_with("lid:")
-              ? AddRange(ParseLids(word.substr(4)), node.lids)
-              : AddRange(ParsePrefix(IsAddress(word) ? word : ""), node.addresses);
+      const absl::Status status = word.starts_with("lid:")
+                                      ? AddRange(ParseLids(word.substr(4)), node.lids)
+                                      : AddRange(ParsePrefix(word), node.addresses);
       if (!status.ok()) return bad(word, "an address or lid:N, as `rdmashim addresses` prints");
     }
     for (const auto& [first, last] : node.addresses) {
@@ -133,6 +128,8 @@ absl::StatusOr<Hosts> Hosts::Parse(std::string_view text, const std::string& pat
 
 absl::StatusOr<Hosts> Hosts::Read() {
   constexpr size_t kMostBytes = size_t{64} << 20;
+  const absl::StatusOr<UniqueFd> whole = ExcludeWriters(kHostsPath);
+  if (!whole.ok()) return whole.status();
   const absl::StatusOr<std::string> text = ReadWholeFile(kHostsPath, kMostBytes);
   if (text.ok() && text->size() < kMostBytes) return Parse(*text, kHostsPath);
   return absl::NotFoundError(

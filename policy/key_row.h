@@ -19,6 +19,7 @@ enum class Type : uint8_t {
   // Settings of the sandbox, which no command needs.
   kVersion,
   kChoice,  // one of some words
+  kFlag,    // true or false
   kAccept,  // guarantees, and NVIDIA driver versions
   kLogFile,
 
@@ -76,6 +77,7 @@ enum class Learn : uint8_t {
   kUsed,          // the values that commands needed, probes left out
   kUsedOrProbed,  // the same, but if there are none, those that were probed
   kPeak,          // the highest level
+  kIfPresent,     // true if the host has such nodes, and otherwise nothing
 };
 
 struct KeyRow {

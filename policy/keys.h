@@ -1,7 +1,7 @@
 // The keys of the policy file, a row each. The reader, the layers, the verdict, the messages,
-// `check` and `learn` all work from this table. Two defaults also depend on other things: a path
-// rule narrows that of rdma.qp_types (ParsePolicy), and gpu.dmabuf is off if no NIC is granted
-// (grant/grant.cc). docs/policy.md is the reference for users.
+// `check` and `learn` all work from this table. Some defaults also depend on other things: on the
+// file's rules (implied.cc), and for gpu.dmabuf on whether a NIC is granted (grant/grant.cc).
+// docs/policy.md is the reference for users.
 #pragma once
 
 #include <algorithm>
@@ -71,6 +71,8 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
     return Syntax{.type = type, .resource = counted};
   };
   const Syntax on_off = {kSwitch, kBooleans};
+  constexpr std::string_view kUseNotSeen =
+      "The use of this driver is not seen. Remove this line to shut it, so that the rules hold.";
   // clang-format off
   return std::to_array<KeyRow>({
       // key, name, type, default,
@@ -86,7 +88,7 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
            kInherit, kUsedOrProbed, ENODEV,
            "The devices that the run worked with. Others do not exist."},
       {Key::kQpTypes, "rdma.qp_types", {kWords, kQpTypeWords}, kRc | kUc | kUd | kXrc | kDriverType,
-           kIntersect, kUsed, EOPNOTSUPP,
+           kIntersect, kUsedOrProbed, EOPNOTSUPP,
            "With ud, driver or raw_packet, the path rules below can be got round."},
       {Key::kRemoteAccess, "rdma.remote_access", {kWords, kRemoteRights}, verbs::kAccessAllRemote,
            kIntersect, kUsed, EACCES,
@@ -110,7 +112,7 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
       {Key::kRdmaCm, "rdma.rdma_cm", on_off, true,
            kIntersect, kUsed, EOPNOTSUPP,
            "Features, on only if it used them."},
-      {Key::kDevx, "rdma.devx", {kLevel, kDevxLevels}, 0,
+      {Key::kDevx, "rdma.devx", {kLevel, kDevxLevels}, kDevxVetted,
            kIntersect, kPeak, EOPNOTSUPP},
       {Key::kFlowSteering, "rdma.flow_steering", on_off, false,
            kIntersect, kUsed, EOPNOTSUPP},
@@ -124,22 +126,22 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
       {Key::kGdrcopy, "gpu.gdrcopy", on_off, true,
            kIntersect, kNothing, ENOENT},
       {Key::kCxi, "rdma.cxi", on_off, true,
-           kIntersect, kNothing, ENOENT},
+           kIntersect, kIfPresent, ENOENT, kUseNotSeen},
       {Key::kHfi1, "rdma.hfi1", on_off, true,
-           kIntersect, kNothing, ENOENT},
+           kIntersect, kIfPresent, ENOENT, kUseNotSeen},
       {Key::kKfd, "gpu.kfd", on_off, true,
-           kIntersect, kNothing, ENOENT},
+           kIntersect, kIfPresent, ENOENT, kUseNotSeen},
       {Key::kDri, "gpu.dri", on_off, true,
-           kIntersect, kNothing, ENOENT},
+           kIntersect, kIfPresent, ENOENT, kUseNotSeen},
 
-      {Key::kGpuStrict, "gpu.strict", {kChoice, kBooleans}, 0,
+      {Key::kGpuStrict, "gpu.strict", {kFlag, kBooleans}, 0,
            kOnIfEither, kNothing, 0},
 
       {Key::kAuditFile, "audit.file", {kLogFile}, kUnbounded,
            kTopmost, kNothing, 0},
       {Key::kAuditRecord, "audit.record", {kChoice, kRecordChoices}, 0,
            kOnIfEither, kNothing, 0},
-      {Key::kAuditFlows, "audit.flows", {kChoice, kBooleans}, 0,
+      {Key::kAuditFlows, "audit.flows", {kFlag, kBooleans}, 0,
            kOnIfEither, kNothing, 0},
 
       {Key::kContexts, "rdma.limits.contexts", limit(kMostObjects, Resource::kContext), kUnbounded,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "policy/implied.h"
 #include "policy/types.h"
 
 namespace rdmashim::policy {
@@ -69,8 +70,14 @@ Layers Layers::WithOptions(const std::vector<std::string>& devices,
   if (devices.empty() && gpus.empty()) return *this;
   Policy options = Policy::AllowingAll();
   for (const Key key : {Key::kMode, Key::kAccept}) options[key] = job().policy[key];
-  options[Key::kDevices] = {.unbounded = devices.empty(), .entries = devices};
-  options[Key::kGpuDevices] = {.unbounded = gpus.empty(), .entries = gpus};
+  if (!devices.empty()) options[Key::kDevices] = {.set_in_file = true, .entries = devices};
+  if (!gpus.empty()) options[Key::kGpuDevices] = {.set_in_file = true, .entries = gpus};
+  // A flag cannot loosen the defaults that it brings, so the launch's own policy may.
+  for (const KeyRow& row : kKeys) {
+    if (row.syntax.type == Type::kSwitch)
+      options[row.key].set_in_file = all().back().policy[row.key].set_in_file;
+  }
+  ApplyImpliedDefaults(options);
   std::vector<Layer> layers = all();
   layers.push_back({Layer::Kind::kOptions, "", std::move(options)});
   return Layers(std::move(layers));

@@ -19,6 +19,7 @@ struct Layer {
   Kind kind;
   std::string path;
   Policy policy;
+  uint64_t hash = 0;  // of its file's text
 };
 
 // Stands for a container's list of nodes, which bounds a sandbox as an enforcing layer does.

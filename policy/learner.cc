@@ -19,6 +19,12 @@ std::string Quote(const std::string& value) {
          "\"";
 }
 
+std::string EntryFor(Need need) {
+  // Any one of several words would do, and the first is the commonest.
+  if (RowOf(need.key).syntax.type == Type::kWords) need.value &= -need.value;
+  return need.self ? "self" : ValueOf(need);
+}
+
 }  // namespace
 
 void Learner::Add(const Need& need) {
@@ -26,10 +32,20 @@ void Learner::Add(const Need& need) {
   const KeyRow& row = RowOf(need.key);
   if (row.learn == Learn::kPeak && !need.probe) seen.peak = std::max(seen.peak, need.value);
   if (row.learn == Learn::kPeak || row.learn == Learn::kNothing) return;
-  Need least = need;
-  // Any one of several words would do, and the first is the commonest.
-  if (row.syntax.type == Type::kWords) least.value &= -least.value;
-  (need.probe ? seen.probed : seen.used).insert(need.self ? "self" : ValueOf(least));
+  if (!need.probe) {
+    ++seen.used[EntryFor(need)];
+  } else if (need.key != Key::kQpTypes || (need.value & kUnconnectedTypes) == 0) {
+    seen.probed.insert(EntryFor(need));  // a mere look must not cost the path rules their hold
+  }
+}
+
+void Learner::Withdraw(Need need) {
+  Seen& seen = seen_[static_cast<size_t>(need.key)];
+  const auto found = seen.used.find(EntryFor(need));
+  if (found == seen.used.end()) return;
+  if (--found->second == 0) seen.used.erase(found);
+  need.probe = true;
+  Add(need);
 }
 
 std::string Learner::ValueText(const KeyRow& row) const {
@@ -39,8 +55,9 @@ std::string Learner::ValueText(const KeyRow& row) const {
   };
   if (row.syntax.type == Type::kLevel) return LiteralOf({.key = row.key, .value = seen.peak});
   if (row.learn == Learn::kPeak) return literal(ValueOf({.key = row.key, .value = seen.peak}));
-  const std::set<std::string>& values =
-      row.learn == Learn::kUsedOrProbed && seen.used.empty() ? seen.probed : seen.used;
+  std::set<std::string> values;
+  for (const auto& [entry, count] : seen.used) values.insert(entry);
+  if (row.learn == Learn::kUsedOrProbed && values.empty()) values = seen.probed;
   if (row.syntax.type == Type::kSwitch) return values.empty() ? "false" : "true";
   constexpr size_t kMostOnOneLine = 4;
   const bool tall = values.size() > kMostOnOneLine;
@@ -61,6 +78,8 @@ std::string Learner::Write() const {
     std::string lines;
     for (const KeyRow& row : rows) {
       if (row.table() != table.name || row.learn == Learn::kNothing) continue;
+      if (row.learn == Learn::kIfPresent && seen_[static_cast<size_t>(row.key)].used.empty())
+        continue;
       absl::StrAppend(&lines, comment(row.text), std::string(row.short_name()), " = ",
                       ValueText(row), "\n");
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <set>
 #include <string>
 
@@ -12,6 +13,8 @@ namespace rdmashim::policy {
 class Learner {
  public:
   void Add(const Need& need);
+  // Turns one need that was added into a probe, as what it made has gone unused.
+  void Withdraw(Need need);
 
   // A commented policy file.
   [[nodiscard]] std::string Write() const;
@@ -20,7 +23,7 @@ class Learner {
   [[nodiscard]] std::string ValueText(const KeyRow& row) const;
 
   struct Seen {
-    std::set<std::string> used;
+    std::map<std::string, uint64_t> used;  // how often
     std::set<std::string> probed;
     uint64_t peak = 0;
   };

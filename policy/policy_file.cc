@@ -15,6 +15,7 @@
 #include "base/printable.h"
 #include "policy/hosts.h"
 #include "policy/reader.h"
+#include "policy/site_file.h"
 
 namespace rdmashim::policy {
 namespace {
@@ -72,25 +73,28 @@ absl::Status ParseLayer(Layer& layer, const OwnPolicy& file,
     (*policy)[Key::kAuditFile].entries = {path};
   }
   layer.policy = *std::move(policy);
+  layer.hash = HashOf(file.text);
   return absl::OkStatus();
 }
 
-// Returns the hash of its text.
-absl::StatusOr<uint64_t> ReadLayer(Layer& layer, const absl::StatusOr<OwnPolicy>& file,
-                                   const std::optional<std::string>& job_nodes) {
-  absl::Status status = file.ok() ? ParseLayer(layer, *file, job_nodes) : file.status();
-  if (!status.ok()) return status;
-  return HashOf(file->text);
+absl::StatusOr<OwnPolicy> ReadSiteFile(const std::string& path) {
+  const absl::StatusOr<UniqueFd> whole = ExcludeWriters(path);
+  return whole.ok() ? OwnPolicy::Read(path) : whole.status();
 }
 
-absl::StatusOr<PolicyFiles> WithLayer(PolicyFiles files, Layer layer, uint64_t hash) {
+absl::Status ReadLayer(Layer& layer, const absl::StatusOr<OwnPolicy>& file,
+                       const std::optional<std::string>& job_nodes) {
+  return file.ok() ? ParseLayer(layer, *file, job_nodes) : file.status();
+}
+
+absl::StatusOr<PolicyFiles> WithLayer(PolicyFiles files, Layer layer) {
   std::vector<Layer> layers = files.layers.all();
   if (layer.kind == Layer::Kind::kJob) {
     layers.pop_back();
     files.path = layer.path;
-    files.hash = absl::StrFormat("%016x", hash);
+    files.hash = absl::StrFormat("%016x", layer.hash);
   }
-  files.fingerprints.insert(files.fingerprints.end(), {HashOf(layer.path), hash});
+  files.fingerprints.insert(files.fingerprints.end(), {HashOf(layer.path), layer.hash});
   layers.push_back(std::move(layer));
   if (layers.size() >= Layers::kMost) {
     return absl::InvalidArgumentError("too many policies are nested; merge some");
@@ -104,13 +108,10 @@ absl::StatusOr<PolicyFiles> LoadWith(const PolicySources& sources,
   absl::StatusOr<std::vector<Layer>> found = FindLayers(sources);
   if (!found.ok()) return found.status();
   std::vector<Layer>& layers = *found;
-  std::vector<uint64_t> hashes;
   for (Layer& layer : layers) {
-    const absl::StatusOr<uint64_t> hash =
-        ReadLayer(layer, layer.kind == Layer::Kind::kJob ? own : OwnPolicy::Read(layer.path),
-                  sources.job_nodes);
-    if (!hash.ok()) return hash.status();
-    hashes.push_back(*hash);
+    const absl::Status status = ReadLayer(
+        layer, layer.kind == Layer::Kind::kJob ? own : ReadSiteFile(layer.path), sources.job_nodes);
+    if (!status.ok()) return status;
   }
 
   Policy& job = layers.back().policy;
@@ -134,11 +135,11 @@ absl::StatusOr<PolicyFiles> LoadWith(const PolicySources& sources,
   }
   const size_t named = has_only_ceiling ? 0 : layers.size() - 1;
   const std::string path = layers[named].path;
+  const uint64_t hash = layers[named].hash;
   // As the sandbox exports it.
   const std::string absolute = path.empty() ? "" : std::filesystem::path(own->folder) / path;
-  return PolicyFiles{
-      Layers(std::move(layers)),         path,    absl::StrFormat("%016x", hashes[named]),
-      {HashOf(absolute), hashes[named]}, sources, *own};
+  return PolicyFiles{Layers(std::move(layers)), path,    absl::StrFormat("%016x", hash),
+                     {HashOf(absolute), hash},  sources, *own};
 }
 
 }  // namespace
@@ -148,6 +149,14 @@ bool IsPlainName(const std::string& name) {
     return absl::ascii_isalnum(letter) || absl::StrContains("-_.", letter);
   };
   return !name.empty() && name.size() <= 100 && name[0] != '.' && std::ranges::all_of(name, plain);
+}
+
+absl::Status CheckHasFile(const std::string& tenant) {
+  const absl::StatusOr<std::string> path = TenantPath(tenant);
+  if (!path.ok() || MayExist(*path)) return path.status();
+  return absl::NotFoundError(absl::StrCat(
+      "the tenant ", Printable(tenant), " has no file, as ", Printable(*path),
+      " does not exist; write the name as its file has it, in the same case and without .toml"));
 }
 
 absl::StatusOr<OwnPolicy> OwnPolicy::Read(const std::string& path) {
@@ -191,11 +200,10 @@ absl::StatusOr<PolicyFiles> WithNamedPolicy(PolicyFiles files, const std::string
                  absl::StrCat("/etc/rdmashim/policies/", name, ".toml"),
                  {}};
   if (layer.path == files.replaced || std::ranges::count(files.names, name) != 0) return files;
-  const absl::StatusOr<uint64_t> hash =
-      ReadLayer(layer, OwnPolicy::Read(layer.path), files.sources.job_nodes);
-  if (!hash.ok()) return hash.status();
+  const absl::Status status = ReadLayer(layer, ReadSiteFile(layer.path), files.sources.job_nodes);
+  if (!status.ok()) return status;
   files.names.push_back(name);
-  return WithLayer(std::move(files), std::move(layer), *hash);
+  return WithLayer(std::move(files), std::move(layer));
 }
 
 absl::StatusOr<PolicyFiles> WithNamedPolicies(PolicyFiles files,
@@ -215,7 +223,7 @@ absl::StatusOr<PolicyFiles> WithOwnPolicy(PolicyFiles files, const std::string& 
     return status;
   // What the sandbox does without, it did without from its start.
   layer.policy[Key::kAccept] = files.layers.settings()[Key::kAccept];
-  return WithLayer(std::move(files), std::move(layer), HashOf(text));
+  return WithLayer(std::move(files), std::move(layer));
 }
 
 }  // namespace rdmashim::policy

@@ -51,6 +51,9 @@ struct PolicyFiles {
 
 absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources);
 
+// For a tenant that a user names. One that an engine names need have no file.
+absl::Status CheckHasFile(const std::string& tenant);
+
 // The next generation: with the site's files as they are now, and without any cut. `own` takes the
 // place of the job's policy.
 absl::StatusOr<PolicyFiles> Reload(const PolicyFiles& earlier, const std::optional<OwnPolicy>& own);

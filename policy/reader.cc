@@ -1,5 +1,6 @@
 #include "policy/reader.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
@@ -9,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "policy/implied.h"
 #include "policy/toml.h"
 #include "policy/types.h"
 
@@ -115,6 +117,19 @@ absl::Status ReadTable(const toml::table& table, const std::string& prefix, Poli
   return absl::OkStatus();
 }
 
+// The length of the comment or the string that `text` begins with, or else 1.
+size_t TokenSize(std::string_view text) {
+  if (text[0] == '#') return std::min(text.find('\n'), text.size());
+  if (text[0] != '"' && text[0] != '\'') return 1;
+  const bool multiline = text.starts_with(std::string(3, text[0]));
+  const std::string_view delimiter = text.substr(0, multiline ? 3 : 1);
+  size_t at = delimiter.size();
+  while (at < text.size() && !text.substr(at).starts_with(delimiter))
+    at += text[0] == '"' && text[at] == '\\' ? 2 : 1;
+  // A multi-line string may have quotes of its own just before its delimiter.
+  return std::min(multiline ? text.find_first_not_of(text[0], at) : at + 1, text.size());
+}
+
 // What the parser would explain badly, or not survive.
 absl::Status CheckText(std::string_view text, const std::string& path) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff") ||
@@ -122,22 +137,15 @@ absl::Status CheckText(std::string_view text, const std::string& path) {
     return absl::InvalidArgumentError(path + ":1:1: the file is UTF-16; save it as UTF-8");
   }
   // toml++ bounds the nesting of values, but builds and frees a table for each part of a dotted key
-  // by recursion. Dots in values are few between one comma and the next.
+  // by recursion. Outside strings and comments, only a key has many dots.
   constexpr size_t kMostDots = 1000;
-  size_t line = 1;
   size_t dots = 0;
-  char quote = '\0';
-  for (const char letter : text) {
-    if (letter == '\n') ++line;
-    if (letter == '\n' || letter == quote) {
-      quote = '\0';
-    } else if (quote == '\0' && (letter == '"' || letter == '\'')) {
-      quote = letter;
-    }
-    if (letter == '\n' || (letter == ',' && quote == '\0')) dots = 0;
-    if (letter == '.' && ++dots > kMostDots) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          path, ":", line, ":1: a key is nested absurdly deep; check that this is the right file"));
+  for (size_t at = 0; at < text.size(); at += TokenSize(text.substr(at))) {
+    if (text[at] == '\n') dots = 0;
+    if (text[at] == '.' && ++dots > kMostDots) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(path, ":", 1 + std::ranges::count(text.substr(0, at), '\n'),
+                       ":1: a key is nested absurdly deep; check that this is the right file"));
     }
   }
   return absl::OkStatus();
@@ -173,9 +181,7 @@ absl::StatusOr<Policy> ParsePolicy(std::string_view text, const std::string& pat
   if (absl::Status status = ReadTable(parsed.table(), "", policy); !status.ok()) {
     return status;
   }
-  if (policy.RestrictsPaths() && !policy[Key::kQpTypes].set_in_file) {
-    policy[Key::kQpTypes].number &= ~kUnconnectedTypes;
-  }
+  ApplyImpliedDefaults(policy);
   for (const Key key : {Key::kAuditRecord, Key::kAuditFlows}) {
     if (policy[key].number == 0 || !policy.audit_file().empty()) continue;
     return ErrorAt(parsed.table().at_path(NameOf(key)).node()->source(),

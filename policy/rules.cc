@@ -89,10 +89,9 @@ bool PayloadOverlaps(const RequestRules& rules, const Request& request) {
           std::ranges::any_of(queues.raw_packet_qp, overlaps));
 }
 
-uint32_t DevxLevel(const Request& request) {
+uint32_t DevxLevel(const Request& request, const std::optional<verbs::Inbox>& inbox) {
   const Feature feature = request.command->feature;
   if (feature != Feature::kDevx) return feature == Feature::kUnvettedDevx ? kDevxUnvetted : 0;
-  const std::optional<verbs::Inbox> inbox = verbs::Inbox::Of(request);
   if (inbox && inbox->fault != nullptr) return kDevxUnvetted;
   // The kernel answers this without a DEVX context too, and libmlx5 sends it at every open.
   return inbox && inbox->opcode == verbs::kQueryHcaCap ? 0 : kDevxVetted;
@@ -121,9 +120,10 @@ RequestedFeatures::RequestedFeatures(const RequestRules& rules, const Request& r
   const Feature feature = request.command->feature;
   flow_steering = feature == Feature::kFlowSteering;
   // libmlx5 asks for a DEVX context at every open, and does without when refused.
-  probe = request.HasBitsOf(Role::kUsesDevx);
-  // Either level allows the context. Logs have always shown it as needing "true".
-  devx = !probe ? DevxLevel(request) : rules.devx == kDevxVetted ? kDevxVetted : kDevxUnvetted;
+  const bool asks_for_devx = request.HasBitsOf(Role::kUsesDevx);
+  const std::optional<verbs::Inbox> inbox = verbs::Inbox::Of(request);
+  devx = asks_for_devx ? kDevxVetted : DevxLevel(request, inbox);
+  probe = asks_for_devx || (inbox && inbox->probe);
   dmabuf = request.Read(Role::kDmabufFd).has_value();
   reserved |= QueueOverlaps(rules, request.Number(Role::kQueue).value_or(0));
   request.ForEach(Role::kBuffer, [&](const verbs::Param& /*param*/, verbs::Bytes value) {

@@ -43,7 +43,8 @@ absl::Status ReadWord(const KeyRow& row, Text text, Draft& draft) {
 
 absl::Status ReadAccepted(const KeyRow& row, Text text, Draft& draft) {
   const std::string plain(absl::StripAsciiWhitespace(text));
-  if (plain.size() >= 3 && plain.find_first_not_of("0123456789.") == std::string::npos) {
+  if (plain.size() >= 3 && plain.find_first_not_of("0123456789.") == std::string::npos &&
+      !absl::StrContains("." + plain + ".", "..")) {
     draft.value.entries.push_back(plain);
     return absl::OkStatus();
   }
@@ -83,9 +84,14 @@ absl::Status ReadAddress(const KeyRow& row, Text text, Draft& draft) {
   if (peer && plain.starts_with(kHostPeers))
     return ExpandHostList(plain.substr(kHostPeers.size())).status();
   if (peer && plain == kJobPeers) return absl::OkStatus();
-  if (!peer || plain != "self") return Append(ParsePrefix(plain), draft.addresses);
-  draft.value.self = true;
-  return absl::OkStatus();
+  if (peer && plain == "self") {
+    draft.value.self = true;
+    return absl::OkStatus();
+  }
+  const absl::Status status = Append(ParsePrefix(plain), draft.addresses);
+  if (status.ok() || !peer || absl::StrContains(plain, '/')) return status;
+  return absl::InvalidArgumentError(absl::StrCat(
+      status.message(), R"(; "host:NAME" for a node; "lid:N" for a LID; "self"; or "job")"));
 }
 
 absl::Status ReadNumber(const KeyRow& row, Text text, Draft& draft) {
@@ -246,6 +252,7 @@ constexpr const char* kOverLimit =
 constexpr auto kTypes = std::to_array<TypeRow>({
     {Type::kVersion, Form::kScalar, Shown::kNothing, false, ReadVersion, nullptr},
     {Type::kChoice, Form::kScalar, Shown::kNothing, true, ReadWord, nullptr},
+    {Type::kFlag, Form::kScalar, Shown::kBoolean, false, ReadWord, nullptr},
     {Type::kAccept, Form::kList, Shown::kNothing, true, ReadAccepted, CommonAccepted},
     {Type::kLogFile, Form::kString, Shown::kNothing, true, ReadLogFile, nullptr},
     {Type::kDeviceNames, Form::kList, Shown::kEntries, true, ReadDevice, nullptr,

@@ -105,7 +105,9 @@ absl::StatusOr<RangeSet<verbs::Gid>::Range> ParsePrefix(absl::string_view text) 
   const uint64_t bits = ipv4 ? 32 : 128;
   const absl::StatusOr<uint64_t> length = parts.size() == 1 ? bits : ParseNumber(parts[1], bits);
   verbs::Gid address{};
+  // Without a dot, a name such as "db1" would pass for the end of an IPv6 address.
   if (!length.ok() || absl::StrContains(parts[0], '\0') ||
+      (ipv4 && !absl::StrContains(parts[0], '.')) ||
       inet_pton(AF_INET6, ((ipv4 ? "::ffff:" : "") + parts[0]).c_str(), address.data()) != 1) {
     return InvalidArgumentError("addresses or prefixes, such as \"10.20.0.0/16\" or \"fd00::1\"");
   }

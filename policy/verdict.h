@@ -41,6 +41,9 @@ class Needs {
   void MarkProbes() {
     for (Need& need : list_) need.probe = true;
   }
+  void MarkProbes(Key key) {
+    for (Need& need : list_) need.probe |= need.key == key;
+  }
   // The other layers have no say in these.
   void PutOnlyTo(const Layers& layers, LayerSet judging) {
     for (Need& need : list_) need.refused_by = layers.Refusing(need) & judging;

@@ -17,7 +17,16 @@ using vendor::kDevxOther;
 using vendor::kDevxQuery;
 
 // What follows the header.
-enum class Body : uint8_t { kNothing, kNewQp, kTransition, kDct, kMkey, kDcParameters, kGeneral };
+enum class Body : uint8_t {
+  kNothing,
+  kNewQp,
+  kTransition,
+  kDct,
+  kMkey,
+  kDcParameters,
+  kGeneral,
+  kSharedKey
+};
 
 struct Opcode {
   uint16_t number;
@@ -41,6 +50,7 @@ constexpr auto kOpcodes = std::to_array<Opcode>({
     {kQueryRoceAddress, "QUERY_ROCE_ADDRESS", kDevxOther},
     {0x762, "QUERY_HCA_VPORT_CONTEXT", kDevxOther},
     {0x842, "QUERY_LAG", kDevxOther},
+    {0xb16, "ALLOW_OTHER_VHCA_ACCESS", kDevxOther, 16, Body::kSharedKey},
 
     {0x200, "CREATE_MKEY", kDevxCreate, 272, Body::kMkey, Resource::kMr},
     {0x400, "CREATE_CQ", kDevxCreate, 272, Body::kNothing, Resource::kCq},
@@ -192,7 +202,13 @@ void ParseBody(Bytes bytes, Body body, Inbox& inbox) {
       ParseDcParameters(bytes, inbox);
       break;
     case Body::kGeneral:
-      if (Big16(bytes, 6) != kReservedQpNumbers) inbox.fault = "an unknown type of object";
+      // UCX's connection manager tries a block of these as it starts.
+      inbox.probe = Big16(bytes, 6) == kReservedQpNumbers;
+      if (!inbox.probe) inbox.fault = "an unknown type of object";
+      break;
+    case Body::kSharedKey:
+      inbox.probe = true;  // UCX tries it as it opens each device
+      inbox.fault = "a key for another function";
       break;
   }
 }
@@ -225,7 +241,10 @@ Inbox Inbox::Parse(Bytes bytes) {
   ParseBody(bytes, row->body, inbox);
   if (bytes.size() < row->size) inbox.fault = "a short inbox";
   // The kernel passes any opcode on with this, for another function to run.
-  if (Big16(bytes, 4) != 0) inbox.fault = "a tunnelled command";
+  if (Big16(bytes, 4) != 0) {
+    inbox.fault = "a tunnelled command";
+    inbox.probe = false;
+  }
   return inbox;
 }
 

@@ -52,6 +52,7 @@ struct Inbox {
   const char* name = nullptr;   // null if the table lacks the opcode
   const char* fault = nullptr;  // why it cannot be vetted; if so, the rest may be absent
   Key method{};
+  bool probe = false;  // a library sends it to see what the NIC can do, and does without
 
   Resource creates = Resource::kNone;
   std::optional<uint64_t> qp_type{};  // enum ib_uverbs_qp_type, of what it makes or serves

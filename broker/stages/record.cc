@@ -49,7 +49,7 @@ void Recorder::Record(const Call& call, policy::Needs&& needs, policy::Verdict v
   if (config_.learning && !verdict.refused()) auditor_.Learn(needs.list());
   const bool allowed = verdict.outcome == policy::Outcome::kAllowed;
   if (needs.silent() || (allowed ? !config_.layers().settings().audit_all() : verdict.cause.probe))
-    return;
+    return call.LeaveMessage(auditor_.TakeNotice());
 
   const audit::Identity who =
       call.session ? call.session->identity() : audit::Identity::Of(call.notification.thread);

@@ -1,4 +1,4 @@
-// rdma.devx = "vetted", on stock libmlx5 and the stand-in NIC.
+// rdma.devx = "vetted", the default, on stock libmlx5 and the stand-in NIC.
 #include "tests/guest/devx.h"
 
 #include <gmock/gmock.h>
@@ -19,9 +19,7 @@ using testing::IsEmpty;
 RDMASHIM_USER_SUITE(Devx);
 RDMASHIM_USER_SUITE(DevxRaces);
 
-std::string Vetted(const std::string& rules = "") {
-  return "[rdma]\ndevx = 'vetted'\n" + rules + "\n";
-}
+std::string Vetted(const std::string& rules = "") { return "[rdma]\n" + rules + "\n"; }
 
 bool NicWasGiven(int lid) { return (NicParameter("lids") >> lid & 1) != 0; }
 
@@ -80,7 +78,7 @@ TEST_P(Devx, TrueHoldsNoOtherKeyAndFalseGivesNoContext) {
                        })
                   .Messages(),
               IsEmpty());
-  Confined("", [] { EXPECT_EQ(OpenDevx(), nullptr); });
+  Confined("rdma.devx = false", [] { EXPECT_EQ(OpenDevx(), nullptr); });
 }
 
 // A command, and the one rule that refuses it.
@@ -228,7 +226,7 @@ TEST_P(Devx, ALogIsReplayedAsTheBrokerWouldJudgeIt) {
        {std::pair(std::string("rdma = {devx = true, peers = 'lid:7', limits.qps = 0}"), 0),
         {Vetted("peers = 'lid:9'"), 0},
         {Vetted("peers = 'lid:7'"), 1},
-        {"", 1}}) {
+        {"rdma.devx = false", 1}}) {
     const Outcome outcome =
         Rdmashim({"check", folder.Write("policy.toml", policy), "--against", log.path()});
     EXPECT_EQ(outcome.status, status) << policy << outcome;
@@ -357,7 +355,7 @@ TEST_P(Devx, ItsQpsAndVerbsQpsThatItMovesAreListedAndCut) {
       EXPECT_EQ(NicParameter("ready_qps") - ready, 1);
       for (const DevxQp* qp : {&own, &moved}) EXPECT_EQ(qp->Connect({{kLid, 7}}), EACCES);
       EXPECT_EQ(own.Connect({{kLid, 8}}), 0);
-      EXPECT_EQ(Outside::Apply("").status, 0);
+      EXPECT_EQ(Outside::Apply("rdma.devx = false").status, 0);
       EXPECT_EQ(NicParameter("ready_qps") - ready, 0);
     });
   }

@@ -46,25 +46,46 @@ TEST_P(OtherNodes, EachKeyShutsItsOwnAndTheyAreOpenByDefault) {
   }
 }
 
-TEST_P(OtherNodes, OneThatIsOpenBesideARuleWhichItUndoesIsNamed) {
+TEST_P(OtherNodes, ARuleShutsThoseThatWouldUndoIt) {
+  for (const auto& [rule, shut] :
+       {std::pair("rdma.peers = 'self'", "rdma"), {"gpu.devices = []", "gpu"}}) {
+    const Outcome outcome = NativeAndConfined(rule, [shut = shut](bool confined) {
+      for (const auto& [key, path] : kOtherNodes) {
+        const bool is_shut = confined && std::string_view(key).starts_with(shut);
+        EXPECT_EQ(ErrorOf(open(path, O_RDWR)), is_shut ? ENOENT : 0) << path;
+        EXPECT_EQ(ErrorOf(syscall(SYS_openat, AT_FDCWD, path, O_RDWR)), is_shut ? EACCES : 0);
+      }
+    });
+    if (IsOuter()) {
+      EXPECT_THAT(outcome.err, HasSubstr("would not hold there; to allow this all the same"));
+    }
+  }
+}
+
+TEST_P(OtherNodes, CheckAndDoctorNameOneThatAPolicyOpensBesideARuleWhichItUndoes) {
   const auto said = [](const std::string& policy) {
     const Scratch folder;
     const std::string file = folder.Write("policy.toml", policy);
+    EXPECT_THAT(Execute({.argv = {"true"}, .policy = policy}).err, IsEmpty());
     return std::array{
-        Execute({.argv = {"true"}, .policy = policy}).err, Rdmashim({"check", file}).out,
+        Rdmashim({"check", file}).out,
         Execute({.argv = {Built("rdmashim"), "doctor"}, .mode = Mode::kNative, .policy = policy})
             .out};
   };
-  for (const std::string& text : said("rdma.peers = 'self'\ngpu.dmabuf = false")) {
+  for (const std::string& text :
+       said("rdma = {peers = 'self', cxi = true}\ngpu = {dmabuf = false, dri = true}")) {
     EXPECT_THAT(text, HasSubstr("/dev/cxi0 is open, and rdma.peers does not hold there"));
     EXPECT_THAT(text, HasSubstr("/dev/dri/renderD128 is open, and gpu.dmabuf does not hold there"));
   }
-  for (const char* harmless : {"", "rdma = {peers = 'self', cxi = false, hfi1 = false}"}) {
+  for (const char* harmless : {"rdma.cxi = true", "rdma.peers = 'self'"}) {
     for (const std::string& text : said(harmless)) EXPECT_THAT(text, Not(HasSubstr(" is open")));
   }
-  const std::array chosen = said("rdma = {limits.qps = 1, cxi = true, hfi1 = true}");
-  EXPECT_THAT(chosen[0], IsEmpty());
-  EXPECT_THAT(chosen[1], HasSubstr("/dev/hfi1_0 is open, and rdma.limits.qps"));
+}
+
+TEST_P(OtherNodes, ALearntPolicyKeepsThemOpenAsTheirUseIsNotSeen) {
+  const Words opens = {"sh", "-c", "true </dev/cxi0 </dev/kfd"};
+  const Outcome learnt = Rdmashim(Join({"learn", "-o", "-", "--"}, opens));
+  EXPECT_EQ(Execute({.argv = opens, .policy = learnt.out}).status, 0) << learnt;
 }
 
 TEST_P(OtherNodes, ApplySaysThatItCannotShutOne) {

@@ -313,7 +313,7 @@ TEST_P(Paths, APathRuleTurnsUdOff) {
 }
 
 // rxe has neither feature. Allowed, the request gets the kernel's own answer, and no line.
-TEST_P(Paths, DevxAndFlowSteeringAreOffUnlessTurnedOn) {
+TEST_P(Paths, UnvettedDevxAndFlowSteeringAreOffUnlessTurnedOn) {
   const auto ask = [](bool on) {
     const int fd = OpenDevice()->cmd_fd;
     const std::array<char, 16> firmware_command = {5};
@@ -331,8 +331,9 @@ TEST_P(Paths, DevxAndFlowSteeringAreOffUnlessTurnedOn) {
           .Messages(),
       IsEmpty());
   for (const std::string& audit : {std::string(), log.Keys()}) {
-    EXPECT_THAT(Confined(audit, [&] { ask(false); }).Messages(),
-                ElementsAre(HasSubstr("rdma.devx is off"), HasSubstr("rdma.flow_steering is off")));
+    EXPECT_THAT(
+        Confined(audit, [&] { ask(false); }).Messages(),
+        ElementsAre(HasSubstr("rdma.devx is \"vetted\""), HasSubstr("rdma.flow_steering is off")));
   }
   const std::vector<Json> records = log.Read();
   ASSERT_EQ(records.size(), 2);

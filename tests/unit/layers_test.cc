@@ -69,7 +69,8 @@ TEST(Layers, ValuesAddUp) {
   const Policy& sum = layers.settings();
   EXPECT_EQ(sum[Key::kSources].addresses.ranges().size(), 1);
   EXPECT_FALSE(sum.Accepts(kHiddenNodes) || sum.AcceptsDriver("610.1"));
-  EXPECT_FALSE(sum.ToRequestRules().devx || sum.ToRequestRules().dmabuf);
+  EXPECT_EQ(sum.ToRequestRules().devx, kDevxVetted);
+  EXPECT_FALSE(sum.ToRequestRules().dmabuf);
   EXPECT_EQ(sum.Limit(verbs::Resource::kQp), 5);
   EXPECT_EQ(sum.Limit(verbs::Resource::kPd), 1);
   EXPECT_EQ(sum.audit_file(), "syslog");

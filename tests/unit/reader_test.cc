@@ -298,5 +298,29 @@ TEST(Reader, RefusesANumberThatCanBeReadInTwoWays) {
   }
 }
 
+TEST(Reader, ANodesNameOrABareNumberIsNoAddress) {
+  for (const char* entry : {"'gpu01'", "'c001'", "'db1'", "7", "'ffff/16'"}) {
+    EXPECT_THAT(ErrorIn(absl::StrCat("rdma.sources = ", entry)),
+                HasSubstr("addresses or prefixes"));
+    EXPECT_THAT(ErrorIn(absl::StrCat("rdma.peers = ", entry)), HasSubstr("addresses or prefixes"));
+  }
+  EXPECT_THAT(ErrorIn("rdma.peers = 'a100'"), HasSubstr("\"host:NAME\" for a node; \"lid:N\""));
+}
+
+TEST(Reader, OnlyAKeysDotsCountAsNesting) {
+  std::string names = "host:n";
+  std::string key = "k";
+  for (int i = 0; i < 100'000; ++i) key += ".k";
+  for (int i = 0; i < 2000; ++i) absl::StrAppend(&names, ",gpu", i, ".hpc.test");
+  for (const char* quote : {"'", "\"", "'''", "\"\"\""})
+    Parse(absl::StrCat("rdma.peers = [", quote, names, quote, "] # ", names));
+  for (const char* value :
+       {R"('\')", R"("\"")", R"("\\")", R"("""a"""")", "'''\n'\"'''", "'#'", "''"}) {
+    EXPECT_THAT(ErrorIn(absl::StrCat("# it's\nx = {a = ", value, ", ", key, " = 1}")),
+                HasSubstr("absurdly deep"))
+        << value;
+  }
+}
+
 }  // namespace
 }  // namespace rdmashim::policy

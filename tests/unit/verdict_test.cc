@@ -69,7 +69,7 @@ TEST(Verdict, Mlx5OpensWithoutDevxAndInSilence) {
   const auto open = [&](uint32_t driver) {
     const Wire wire(Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)
                         .In(UVERBS_ATTR_UHW_IN, verbs::BytesOf(payload)));
-    return FirstRefused({}, wire.request);
+    return FirstRefused({.devx = 0}, wire.request);
   };
   EXPECT_FALSE(open(RDMA_DRIVER_MLX5));
   payload.flags = MLX5_IB_ALLOC_UCTX_DEVX;
@@ -80,7 +80,8 @@ TEST(Verdict, Mlx5OpensWithoutDevxAndInSilence) {
   const auto firmware = [](uint8_t opcode_high, uint8_t opcode_low) {
     const std::array<uint8_t, 16> command = {opcode_high, opcode_low};
     return RuleFor(Wire(Builder(RDMA_DRIVER_MLX5, MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_OTHER)
-                            .In(MLX5_IB_ATTR_DEVX_OTHER_CMD_IN, verbs::BytesOf(command))));
+                            .In(MLX5_IB_ATTR_DEVX_OTHER_CMD_IN, verbs::BytesOf(command))),
+                   {.devx = 0});
   };
   EXPECT_EQ(firmware(0x01, 0x00), kNone) << "QUERY_HCA_CAP";
   EXPECT_EQ(firmware(0x00, 0x01), Key::kDevx);
