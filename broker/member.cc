@@ -1,6 +1,9 @@
 #include "broker/member.h"
 
+#include <sys/epoll.h>
 #include <sys/stat.h>
+
+#include "base/threads.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -11,6 +14,17 @@ uint64_t NewMemberId() {
 }
 
 }  // namespace
+
+void Common::TidyLedgerWhenDue() {
+  const auto tidy = [this] {
+    ledger.Tidy();
+    TidyLedgerWhenDue();
+  };
+  // Off the loop's thread, as that may tear a context down.
+  std::ignore = loop.Once(ledger.events(), EPOLLIN, [tidy] {
+    if (!StartDetached(tidy)) tidy();
+  });
+}
 
 void Common::RecordEnds(bool forget) {
   for (const std::shared_ptr<QpTable>& table : qps.All()) table->RecordEnds(forget);

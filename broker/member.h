@@ -25,7 +25,11 @@ namespace rdmashim::broker {
 struct Common {
   // A later member of a shared sandbox may have limits that the first has not.
   explicit Common(const Config& first)
-      : ledger(first.layers(), first.collects_all_needs() || first.shared) {}
+      : ledger(first.layers(), first.collects_all_needs() || first.shared) {
+    TidyLedgerWhenDue();
+  }
+
+  void TidyLedgerWhenDue();
 
   // As in QpTable.
   void RecordEnds(bool forget);

@@ -94,6 +94,13 @@ class TableSweep {
       const Result result = qp.firmware_number
                                 ? file.MoveFirmwareQpToError(handle, *qp.firmware_number)
                                 : file.MoveQpToError(handle);
+      if (result == -EINVAL && qp.type == policy::kDriverType && !qp.firmware_number) {
+        result_.not_taken_back.insert(
+            absl::StrCat(Whose(*qp.owner, connection.device),
+                         " has a DC target, through which any peer can still reach its memory, as "
+                         "only destroying a target ends it; end the job"));
+        return;
+      }
       if (result != 0) {
         result_.not_taken_back.insert(
             absl::StrCat(Whose(*qp.owner, connection.device), " is still connected to ",

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 
+#include <cstdlib>
 #include <filesystem>
 
 #include "absl/strings/numbers.h"
@@ -41,6 +42,10 @@ bool Port::IsInfiniBand() const { return Link() == LinkLayer::kInfiniBand; }
 
 bool Port::IsRoceV1(unsigned gid_index) const {
   return ReadAttribute(folder_ + "/gid_attrs/types/" + std::to_string(gid_index)).ends_with("v1");
+}
+
+double Port::GigabitsPerSecond() const {
+  return std::strtod(ReadAttribute(folder_ + "rate").c_str(), nullptr);
 }
 
 bool Port::MayBeInfiniBand() const { return Link() != LinkLayer::kOther; }

@@ -29,6 +29,7 @@ class Port {
   [[nodiscard]] bool HasGid(const Gid& gid) const;
   [[nodiscard]] bool HasLid(uint16_t lid) const;
 
+  [[nodiscard]] double GigabitsPerSecond() const;  // 0 if it cannot be read
   [[nodiscard]] std::vector<Gid> Gids() const;
   // The first and the last.
   [[nodiscard]] std::optional<std::pair<uint32_t, uint32_t>> Lids() const;

@@ -61,7 +61,8 @@ Result Slot::CheckEarly(const verbs::Request& request) const {
   mailbox().refused_early = 0;
   if (!process_.has_been_refused || !process_.mailbox.load()->early_check) return 0;
   const std::optional<policy::Need> need = policy::FirstRefused(process_.rules, request);
-  if (!need) return 0;
+  // Only the broker can tell libfabric's probe of a QP type from its use.
+  if (!need || need->key == policy::Key::kQpTypes) return 0;
   if (need->probe) return -need->Error();
   const uint64_t count = ++process_.refusals[static_cast<size_t>(need->key)];
   constexpr uint64_t kSentOneByOne = 10;
@@ -132,10 +133,10 @@ std::byte* Slot::tail() const {
 }
 
 Result Slot::SendFromWindow(Op op, int fd, uint64_t address, uint32_t request) {
-  mailbox().wants_done = mailbox().refused = false;
+  mailbox().wants_done = mailbox().refused = mailbox().try_again = false;
   Result result = Send(op, fd, address, request);
   if (result == -protocol::kAsksForMaps) result = SendWithMaps(op, fd, address, request);
-  const bool keep = index_ < kKeptSlots && !mailbox().wants_done;
+  const bool keep = index_ < kKeptSlots && !mailbox().wants_done && result != -EBUSY;
   process_.slots[index_].reader = keep ? thread_ : 0;
   if (!keep) Send(Op::kDone, -1, result < 0 && op == Op::kSealed ? 1 : 0);
   return result;
@@ -143,7 +144,10 @@ Result Slot::SendFromWindow(Op op, int fd, uint64_t address, uint32_t request) {
 
 Result Slot::SendSealed(int fd, const verbs::Request& request) {
   const uint64_t address = protocol::TailAddress(index_) - verbs::HeaderToBoundary(request);
-  const Result result = SendFromWindow(Op::kSealed, fd, address, RDMA_VERBS_IOCTL);
+  Result result = 0;
+  do {
+    result = SendFromWindow(Op::kSealed, fd, address, RDMA_VERBS_IOCTL);
+  } while (result == -EBUSY && mailbox().try_again);
   if (result == -ENOMEM && !mailbox().refused) ExplainMemlock(request);
   return result;
 }

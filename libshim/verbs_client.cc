@@ -1,5 +1,6 @@
 #include "libshim/verbs_client.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "libshim/doorbell.h"
@@ -44,13 +45,21 @@ Result Gather(int fd, const void* argument, Slot& slot, Request& request) {
   return !has_outputs || IsUsable(argument, header.length, Use::kWrite) ? 0 : -EFAULT;
 }
 
-// Visits each output attribute, with its number among the outputs.
 template <typename Visitor>
 void ForEachOutput(const Request& request, Visitor visit) {
-  size_t number = 0;
   for (const Attribute& attribute : request.attributes) {
-    if (verbs::IsOutput(attribute.kind)) visit(attribute, number++);
+    if (verbs::IsOutput(attribute.kind)) visit(attribute);
   }
+}
+
+// As the kernel would, it cuts the value to the output's length.
+void FillOutput(const Request& request, uint16_t id, verbs::Bytes value, ib_uverbs_attr* attrs) {
+  const Attribute* output = request.FindAttribute(id);
+  if (output == nullptr) return;
+  const size_t size = std::min<size_t>(output->wire.len, value.size());
+  if (!IsUsable(ToPointer(output->wire.data), size, Use::kWrite)) return;
+  std::memcpy(ToPointer(output->wire.data), value.data(), size);
+  attrs[output->index].flags |= UVERBS_ATTR_F_VALID_OUTPUT;
 }
 
 // From the outputs of a command that has made one.
@@ -75,6 +84,14 @@ Result RunInCaller(const DeviceFd& device, Slot& slot, const Request& request,
   verbs::WriteTail(request, slot.tail());
   const Result result = slot.SendSealed(device.fd, request);
   verbs::ReadTail(request, slot.tail(), attrs);
+  if (result == 0 &&
+      request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT))) {
+    const protocol::ContextFacts facts = slot.mailbox().context;
+    FillOutput(request, UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, verbs::BytesOf(facts.vectors),
+               attrs);
+    FillOutput(request, UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, verbs::BytesOf(facts.core_support),
+               attrs);
+  }
   if (result == 0 && request.command->creates == verbs::Resource::kQp) {
     slot.mailbox().new_qp = NewQpOf(request, attrs).Pack();
   }
@@ -84,7 +101,7 @@ Result RunInCaller(const DeviceFd& device, Slot& slot, const Request& request,
 Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
                    ib_uverbs_attr* attrs) {
   bool usable = true;
-  ForEachOutput(request, [&](const Attribute& output, size_t /*number*/) {
+  ForEachOutput(request, [&](const Attribute& output) {
     if (output.kind != verbs::Kind::kOut) return;
     usable &= IsUsable(ToPointer(output.wire.data), output.wire.len, Use::kWrite);
   });
@@ -94,10 +111,10 @@ Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
   mailbox.written_outputs = 0;
   const Result result = slot.Send(protocol::Op::kVerbs, device.fd);
   size_t offset = 0;
-  ForEachOutput(request, [&](const Attribute& output, size_t i) {
+  ForEachOutput(request, [&](const Attribute& output) {
     if (output.kind == verbs::Kind::kNewHandle && result == 0) {
       attrs[output.index].data = verbs::Load<uint64_t>(mailbox.response, offset);
-    } else if ((mailbox.written_outputs & 1U << i) != 0 && output.wire.len != 0) {
+    } else if ((mailbox.written_outputs & 1U << output.place) != 0 && output.wire.len != 0) {
       std::memcpy(ToPointer(output.wire.data), &mailbox.response[offset], output.wire.len);
       attrs[output.index].flags |= UVERBS_ATTR_F_VALID_OUTPUT;
     }

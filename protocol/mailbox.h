@@ -39,6 +39,12 @@ struct NewQp {
   uint32_t number;
 };
 
+// The outputs of GET_CONTEXT for which the sealed window has no room.
+struct ContextFacts {
+  uint32_t vectors;  // of completions
+  uint64_t core_support;
+};
+
 struct Slot {
   // From the shim.
   uint32_t request_bytes;
@@ -47,9 +53,11 @@ struct Slot {
 
   // From the broker.
   FileInfo file;
-  bool refused;                             // the error is not the kernel's
-  bool wants_done;                          // the ledger waits for this command's Op::kDone
-  uint32_t written_outputs;                 // a bit for each output attribute that the kernel wrote
+  bool refused;          // the error is not the kernel's
+  bool wants_done;       // the ledger waits for this command's Op::kDone
+  bool try_again;        // after Op::kDone: the broker's own query may be what made the region busy
+  ContextFacts context;  // after the Op::kDone of a command that made one
+  uint32_t written_outputs;                 // a bit for each attribute that the kernel wrote
   std::array<char, kMessageBytes> message;  // a line for the caller's stderr, or empty
 
   alignas(8) std::array<std::byte, kRequestBytes> request;

@@ -1,5 +1,5 @@
 // Every core uverbs command: the ioctl methods in capitals, the legacy commands in lower case.
-// Checked against drivers/infiniband/core of Linux 6.12, and for later additions rdma-core 65.
+// Checked against drivers/infiniband/core of Linux 6.12 and 7.3.
 #pragma once
 
 #include "verbs/rows.h"
@@ -14,6 +14,10 @@ constexpr Param Iova(const Param& param) { return param.As(Role::kIova, Format::
 constexpr Param Start(const Param& param) { return param.As(Role::kStart, Format::kHex); }
 constexpr Param Length(const Param& param) { return param.As(Role::kLength); }
 constexpr Param QpType(const Param& param) { return param.As(Role::kQpType, Format::kQpType); }
+constexpr Param Depth(const Param& param) { return param.As(Role::kDepth); }
+constexpr Param InlineBytes(size_t offset, uint16_t attr = UVERBS_ATTR_CORE_IN) {
+  return Member("", offset, sizeof(uint32_t), attr).As(Role::kInlineBytes);
+}
 constexpr Param Target(const Param& param) { return param.As(Role::kHandle); }
 
 // In every destroy method the handle is attribute 0, and a response, if any, attribute 1.
@@ -28,7 +32,8 @@ constexpr Command DestroyAndReport(const char* name, uint16_t object, uint16_t m
 
 template <typename Cmd>
 constexpr Params CreateQp() {
-  return {QpType(M(Cmd, qp_type)), M(Cmd, pd_handle), M(Cmd, max_send_wr), M(Cmd, max_recv_wr)};
+  return {QpType(M(Cmd, qp_type)), M(Cmd, pd_handle), Depth(M(Cmd, max_send_wr)),
+          M(Cmd, max_recv_wr), InlineBytes(offsetof(Cmd, max_inline_data))};
 }
 
 template <typename Cmd>
@@ -64,21 +69,28 @@ inline constexpr Params kModifyQp = {
 };
 
 inline constexpr auto kCommands = std::to_array<Command>({
-    // The device and the context.
-    Method("GET_CONTEXT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT,
-           {Out(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS),
-            Out(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT), kPayloadIn, kPayloadOut})
+    // The device and the context. The broker fills in the two outputs that are left out.
+    Method(
+        "GET_CONTEXT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT,
+        {Out(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS).Is(Presence::kLeftOut),
+         Out(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT).Is(Presence::kLeftOut), kPayloadIn, kPayloadOut})
         .Creates(Resource::kContext),
     Legacy("get_context", IB_USER_VERBS_CMD_GET_CONTEXT, sizeof(ib_uverbs_get_context),
            sizeof(ib_uverbs_get_context_resp))
         .WithPayload()
         .Creates(Resource::kContext),
+    // These three have several optional outputs, for which the sealed window has no room.
     Method("QUERY_CONTEXT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_CONTEXT,
            {Out(UVERBS_ATTR_QUERY_CONTEXT_NUM_COMP_VECTORS),
-            Out(UVERBS_ATTR_QUERY_CONTEXT_CORE_SUPPORT)}),
+            Out(UVERBS_ATTR_QUERY_CONTEXT_CORE_SUPPORT)})
+        .InBroker(),
     Method("INFO_HANDLES", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INFO_HANDLES,
            {In(UVERBS_ATTR_INFO_OBJECT_ID, "object_id"), Out(UVERBS_ATTR_INFO_TOTAL_HANDLES),
-            Out(UVERBS_ATTR_INFO_HANDLES_LIST)}),
+            Out(UVERBS_ATTR_INFO_HANDLES_LIST)})
+        .InBroker(),
+    Method("QUERY_COMP_CNTR_CAPS", UVERBS_OBJECT_DEVICE, kMethodQueryCompCntrCaps,
+           {Out(0), Out(1), Out(2)})
+        .InBroker(),
     // The broker edits the answers of these, and of the GID queries.
     Legacy("query_device", IB_USER_VERBS_CMD_QUERY_DEVICE, sizeof(ib_uverbs_query_device),
            sizeof(ib_uverbs_query_device_resp))
@@ -90,8 +102,6 @@ inline constexpr auto kCommands = std::to_array<Command>({
            sizeof(ib_uverbs_query_port_resp), {M(ib_uverbs_query_port, port_num)}),
     Method("QUERY_PORT_SPEED", UVERBS_OBJECT_DEVICE, kMethodQueryPortSpeed,
            {In(0, "port_num"), Out(1)}),
-    Method("QUERY_COMP_CNTR_CAPS", UVERBS_OBJECT_DEVICE, kMethodQueryCompCntrCaps,
-           {Out(0), Out(1), Out(2)}),
     Method("QUERY_GID_TABLE", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE,
            {In(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE, "entry_size"),
             In(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS), Out(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES),
@@ -145,12 +155,11 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Length(M(ib_uverbs_rereg_mr, length)).When(kReregTranslation),
             Access(M(ib_uverbs_rereg_mr, access_flags)).When(kReregAccess)})
         .WithPayload(),
-    // Its outputs are all mandatory, so the tail has no room to add the address or the fd.
     Method("REG_MR", UVERBS_OBJECT_MR, kMethodRegMr,
            {New(0), Handle(1, "pd_handle"), Handle(2, "dma_handle"), Iova(In(3)).ZeroIfAbsent(8),
             Start(In(4, "addr")), Length(In(5, "length")).ZeroIfAbsent(8),
             Access(In(6, "access_flags")).ZeroIfAbsent(4), Fd(7, "fd").As(Role::kDmabufFd),
-            In(8, "fd_offset"), Out(9), Out(10)})
+            In(8, "fd_offset"), Out(9), Out(10), kPayloadIn, kPayloadOut})
         .Creates(Resource::kMr),
     Method("REG_DMABUF_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR,
            {New(UVERBS_ATTR_REG_DMABUF_MR_HANDLE),
@@ -177,7 +186,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Method("QUERY_MR", UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR,
            {Handle(UVERBS_ATTR_QUERY_MR_HANDLE, "handle"), Out(UVERBS_ATTR_QUERY_MR_RESP_LKEY),
             Out(UVERBS_ATTR_QUERY_MR_RESP_RKEY), Out(UVERBS_ATTR_QUERY_MR_RESP_LENGTH),
-            Out(UVERBS_ATTR_QUERY_MR_RESP_IOVA)}),
+            OptionalOut(UVERBS_ATTR_QUERY_MR_RESP_IOVA)}),
     Destroy("MR_DESTROY", UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY, Resource::kMr),
     Legacy("dereg_mr", IB_USER_VERBS_CMD_DEREG_MR, sizeof(ib_uverbs_dereg_mr), 0,
            {Target(M(ib_uverbs_dereg_mr, mr_handle))})
@@ -215,30 +224,29 @@ inline constexpr auto kCommands = std::to_array<Command>({
 
     // Completion queues. Attributes 8 to 12 name the queue's buffer, in kernels after 6.12.
     Method("CQ_CREATE", UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE,
-           {New(UVERBS_ATTR_CREATE_CQ_HANDLE), In(UVERBS_ATTR_CREATE_CQ_CQE, "cqe"),
+           {New(UVERBS_ATTR_CREATE_CQ_HANDLE), Depth(In(UVERBS_ATTR_CREATE_CQ_CQE, "cqe")),
             In(UVERBS_ATTR_CREATE_CQ_USER_HANDLE),
             Fd(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, "comp_channel"),
             In(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, "comp_vector"),
             In(UVERBS_ATTR_CREATE_CQ_FLAGS, "flags"), Out(UVERBS_ATTR_CREATE_CQ_RESP_CQE),
             Fd(UVERBS_ATTR_CREATE_CQ_EVENT_FD), In(8).As(Role::kQueue), In(9),
             Fd(10, "buffer_fd").As(Role::kDmabufFd), In(11), Buffer(12), kPayloadIn, kPayloadOut})
-        .SealingPayloadOut()
         .Creates(Resource::kCq),
     Legacy("create_cq", IB_USER_VERBS_CMD_CREATE_CQ, sizeof(ib_uverbs_create_cq),
            sizeof(ib_uverbs_create_cq_resp),
-           {M(ib_uverbs_create_cq, cqe), M(ib_uverbs_create_cq, comp_vector)})
+           {Depth(M(ib_uverbs_create_cq, cqe)), M(ib_uverbs_create_cq, comp_vector)})
         .WithPayload()
         .Creates(Resource::kCq),
     Extended("ex_create_cq", IB_USER_VERBS_EX_CMD_CREATE_CQ,
-             {M(ib_uverbs_ex_create_cq, cqe), M(ib_uverbs_ex_create_cq, comp_vector),
+             {Depth(M(ib_uverbs_ex_create_cq, cqe)), M(ib_uverbs_ex_create_cq, comp_vector),
               M(ib_uverbs_ex_create_cq, flags)})
         .Creates(Resource::kCq),
     Legacy("resize_cq", IB_USER_VERBS_CMD_RESIZE_CQ, sizeof(ib_uverbs_resize_cq),
            sizeof(ib_uverbs_resize_cq_resp),
            {M(ib_uverbs_resize_cq, cq_handle), M(ib_uverbs_resize_cq, cqe)})
         .WithPayload(),
-    Extended("ex_modify_cq", IB_USER_VERBS_EX_CMD_MODIFY_CQ,
-             {M(ib_uverbs_ex_modify_cq, cq_handle)}),
+    Extended("ex_modify_cq", IB_USER_VERBS_EX_CMD_MODIFY_CQ, {M(ib_uverbs_ex_modify_cq, cq_handle)},
+             Presence::kLeftOut),
     Legacy("poll_cq", IB_USER_VERBS_CMD_POLL_CQ, sizeof(ib_uverbs_poll_cq),
            sizeof(ib_uverbs_poll_cq_resp),
            {M(ib_uverbs_poll_cq, cq_handle), M(ib_uverbs_poll_cq, ne)}),
@@ -250,28 +258,30 @@ inline constexpr auto kCommands = std::to_array<Command>({
         .Destroys(Resource::kCq),
 
     // Queue pairs. Attributes 15 to 17 name the queues' buffers, in kernels after 6.12.
-    Method("QP_CREATE", UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE,
-           {New(UVERBS_ATTR_CREATE_QP_HANDLE),
-            QpType(In(UVERBS_ATTR_CREATE_QP_TYPE, "qp_type")).ZeroIfAbsent(8),
-            Handle(UVERBS_ATTR_CREATE_QP_XRCD_HANDLE, "xrcd_handle"),
-            Handle(UVERBS_ATTR_CREATE_QP_PD_HANDLE, "pd_handle"),
-            Handle(UVERBS_ATTR_CREATE_QP_SRQ_HANDLE, "srq_handle"),
-            Handle(UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE, "send_cq_handle"),
-            Handle(UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE, "recv_cq_handle"),
-            Handle(UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE, "ind_table_handle").As(Role::kRss),
-            In(UVERBS_ATTR_CREATE_QP_USER_HANDLE),
-            In(UVERBS_ATTR_CREATE_QP_CAP),
-            In(UVERBS_ATTR_CREATE_QP_FLAGS, "flags").Shown(Format::kHex),
-            In(UVERBS_ATTR_CREATE_QP_SOURCE_QPN, "source_qpn").As(Role::kUsesRaw),
-            Fd(UVERBS_ATTR_CREATE_QP_EVENT_FD),
-            Out(UVERBS_ATTR_CREATE_QP_RESP_CAP),
-            Out(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM),
-            Buffer(15),
-            Buffer(16),
-            Buffer(17),
-            kPayloadIn,
-            kPayloadOut})
-        .SealingPayloadOut()
+    Method(
+        "QP_CREATE", UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE,
+        {New(UVERBS_ATTR_CREATE_QP_HANDLE),
+         QpType(In(UVERBS_ATTR_CREATE_QP_TYPE, "qp_type")).ZeroIfAbsent(8),
+         Handle(UVERBS_ATTR_CREATE_QP_XRCD_HANDLE, "xrcd_handle"),
+         Handle(UVERBS_ATTR_CREATE_QP_PD_HANDLE, "pd_handle"),
+         Handle(UVERBS_ATTR_CREATE_QP_SRQ_HANDLE, "srq_handle"),
+         Handle(UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE, "send_cq_handle"),
+         Handle(UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE, "recv_cq_handle"),
+         Handle(UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE, "ind_table_handle").As(Role::kRss),
+         In(UVERBS_ATTR_CREATE_QP_USER_HANDLE),
+         In(UVERBS_ATTR_CREATE_QP_CAP),
+         Depth(Member("", offsetof(ib_uverbs_qp_cap, max_send_wr), 4, UVERBS_ATTR_CREATE_QP_CAP)),
+         InlineBytes(offsetof(ib_uverbs_qp_cap, max_inline_data), UVERBS_ATTR_CREATE_QP_CAP),
+         In(UVERBS_ATTR_CREATE_QP_FLAGS, "flags").Shown(Format::kHex),
+         In(UVERBS_ATTR_CREATE_QP_SOURCE_QPN, "source_qpn").As(Role::kUsesRaw),
+         Fd(UVERBS_ATTR_CREATE_QP_EVENT_FD),
+         Out(UVERBS_ATTR_CREATE_QP_RESP_CAP),
+         Out(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM),
+         Buffer(15),
+         Buffer(16),
+         Buffer(17),
+         kPayloadIn,
+         kPayloadOut})
         .Creates(Resource::kQp),
     Legacy("create_qp", IB_USER_VERBS_CMD_CREATE_QP, sizeof(ib_uverbs_create_qp),
            sizeof(ib_uverbs_create_qp_resp), CreateQp<ib_uverbs_create_qp>())
@@ -325,7 +335,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
            {Target(M(ib_uverbs_destroy_ah, ah_handle))})
         .Destroys(Resource::kAh),
 
-    // Shared receive queues.
+    // Shared receive queues. Attribute 14 names the queue's buffer, in kernels after 6.12.
     Method("SRQ_CREATE", UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE,
            {New(UVERBS_ATTR_CREATE_SRQ_HANDLE),
             In(UVERBS_ATTR_CREATE_SRQ_TYPE, "srq_type").As(Role::kSrqType).ZeroIfAbsent(8),
@@ -336,7 +346,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
             In(UVERBS_ATTR_CREATE_SRQ_MAX_SGE, "max_sge"), In(UVERBS_ATTR_CREATE_SRQ_LIMIT),
             In(UVERBS_ATTR_CREATE_SRQ_MAX_NUM_TAGS), Fd(UVERBS_ATTR_CREATE_SRQ_EVENT_FD),
             Out(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR), Out(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE),
-            Out(UVERBS_ATTR_CREATE_SRQ_RESP_SRQ_NUM), kPayloadIn, kPayloadOut})
+            OptionalOut(UVERBS_ATTR_CREATE_SRQ_RESP_SRQ_NUM), Buffer(14), kPayloadIn, kPayloadOut})
         .Creates(Resource::kSrq),
     Legacy("create_srq", IB_USER_VERBS_CMD_CREATE_SRQ, sizeof(ib_uverbs_create_srq),
            sizeof(ib_uverbs_create_srq_resp),
@@ -372,12 +382,13 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Fd(UVERBS_ATTR_CREATE_WQ_EVENT_FD), In(UVERBS_ATTR_CREATE_WQ_MAX_WR, "max_wr"),
             In(UVERBS_ATTR_CREATE_WQ_MAX_SGE), In(UVERBS_ATTR_CREATE_WQ_FLAGS),
             Out(UVERBS_ATTR_CREATE_WQ_RESP_MAX_WR), Out(UVERBS_ATTR_CREATE_WQ_RESP_MAX_SGE),
-            Out(UVERBS_ATTR_CREATE_WQ_RESP_WQ_NUM), kPayloadIn, kPayloadOut})
+            OptionalOut(UVERBS_ATTR_CREATE_WQ_RESP_WQ_NUM), kPayloadIn, kPayloadOut})
         .Uses(Feature::kRawPacket),
     Extended("ex_create_wq", IB_USER_VERBS_EX_CMD_CREATE_WQ,
              {M(ib_uverbs_ex_create_wq, pd_handle), M(ib_uverbs_ex_create_wq, max_wr)})
         .Uses(Feature::kRawPacket),
-    Extended("ex_modify_wq", IB_USER_VERBS_EX_CMD_MODIFY_WQ, {M(ib_uverbs_ex_modify_wq, wq_handle)})
+    Extended("ex_modify_wq", IB_USER_VERBS_EX_CMD_MODIFY_WQ, {M(ib_uverbs_ex_modify_wq, wq_handle)},
+             Presence::kLeftOut)
         .Uses(Feature::kRawPacket),
     DestroyAndReport("WQ_DESTROY", UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_DESTROY),
     Extended("ex_destroy_wq", IB_USER_VERBS_EX_CMD_DESTROY_WQ,

@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kBeforeFlags = offsetof(ib_uverbs_attr, flags);
 
 const Attribute* Straddling(const Request& request) {
-  return request.command->seals_payload_out ? request.FindAttribute(UVERBS_ATTR_UHW_OUT) : nullptr;
+  return request.optional_output ? request.FindAttribute(*request.optional_output) : nullptr;
 }
 
 // Visits each output in the tail's order, with how many of its bytes are in the head.
@@ -18,7 +18,7 @@ void ForEachInTail(const Request& request, Visitor visit) {
   const Attribute* const first = Straddling(request);
   if (first != nullptr) visit(*first, kBeforeFlags);
   for (const Attribute& attribute : request.attributes) {
-    if (IsOutput(attribute.kind) && &attribute != first) visit(attribute, 0);
+    if (IsLaidOut(attribute) && &attribute != first) visit(attribute, 0);
   }
 }
 
@@ -43,7 +43,8 @@ void WriteHead(const Request& request, std::span<std::byte> area, uintptr_t boun
   std::byte* next = end - HeaderToBoundary(request);
 
   IoctlHeader header = request.header;
-  header.num_attrs = static_cast<uint16_t>(request.attributes.size());
+  header.num_attrs = static_cast<uint16_t>(request.attributes.inputs() +
+                                           std::ranges::count_if(request.attributes, IsLaidOut));
   header.length = static_cast<uint16_t>(sizeof header + header.num_attrs * sizeof(ib_uverbs_attr));
   std::memcpy(next, &header, sizeof header);
   next += sizeof header;

@@ -4,10 +4,10 @@
 //   payloads | header | input attributes || output attributes
 //   <------------- the head ------------> <---- the tail ---->
 //
-// The kernel rejects a repeated attribute, so nothing in the tail can override the head. But the
-// program can put an optional input in the place of an optional output. So where a rule reads such
-// inputs, the one optional output, the vendor's payload, comes first and straddles the boundary:
-// its id is in the head, and its flags, which the kernel writes, are in the tail.
+// The program can rewrite the tail, and so could put any input there that the running kernel knows,
+// though the tables do not. So the tail has only mandatory outputs, which leaves no place to spare.
+// A request may have one optional output besides. That straddles the boundary: its id is in the
+// head, and its flags, which the kernel writes, are in the tail.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +25,11 @@ size_t HeaderToBoundary(const Request& request);
 // Writes the head into the end of `area`, which the kernel will see ending at address `boundary`.
 // `area` must hold HeadBytes.
 void WriteHead(const Request& request, std::span<std::byte> area, uintptr_t boundary);
+
+// Whether the kernel is given this output.
+constexpr bool IsLaidOut(const Attribute& attribute) {
+  return IsOutput(attribute.kind) && attribute.presence != Presence::kLeftOut;
+}
 
 // Writes the tail; and copies what the kernel made of it to the caller's own attributes.
 void WriteTail(const Request& request, std::byte* tail);

@@ -83,7 +83,11 @@ DecodeError AddAttribute(Bytes buffer, uint16_t index, Request& request) {
   if (request.FindAttribute(wire.attr_id) != nullptr) {
     return {EINVAL, "a repeated attribute", wire.attr_id};
   }
-  Attribute attribute{.wire = wire, .kind = param->kind, .index = index, .payload = {}};
+  Attribute attribute{.wire = wire,
+                      .kind = param->kind,
+                      .presence = param->presence,
+                      .index = index,
+                      .payload = {}};
   // A kernel that does not know the fd would drop it, and take the offset for an address.
   if (param->role == Role::kDmabufFd) attribute.wire.flags |= UVERBS_ATTR_F_MANDATORY;
   if (param->kind == Kind::kIn) {
@@ -92,6 +96,11 @@ DecodeError AddAttribute(Bytes buffer, uint16_t index, Request& request) {
     }
   } else if (param->kind != Kind::kOut && wire.len != 0) {
     return {EINVAL, "a handle or fd with a length, at attribute", wire.attr_id};
+  }
+  if (param->presence == Presence::kOptional) {
+    // The sealed window has room for one. libibverbs then uses the legacy form, which has no more.
+    if (request.optional_output) return {EPROTONOSUPPORT};
+    request.optional_output = wire.attr_id;
   }
   request.attributes.push_back(attribute);
   return {};
@@ -112,8 +121,7 @@ DecodeError CheckLegacySizes(const Request& request) {
     const Attribute* attribute = request.FindAttribute(id);
     return attribute == nullptr ? 0 : attribute->wire.len;
   };
-  // Without this check, a program could leave the input out and add it to the writable tail after
-  // the verdict. libibverbs itself probes a device with such an empty call.
+  // The kernel checks the same. libibverbs probes a device with such an empty call.
   if (length(UVERBS_ATTR_CORE_IN) < request.command->request_size ||
       length(UVERBS_ATTR_CORE_OUT) < request.command->response_size) {
     return {ENOSPC};

@@ -15,7 +15,9 @@ struct Attribute {
 
   ib_uverbs_attr wire{};
   Kind kind = Kind::kIn;
+  Presence presence = Presence::kMandatory;
   uint16_t index = kAdded;  // its place in the caller's request
+  uint8_t place = 0;        // its place among those that the tables know
   Bytes payload;            // of an input too long to be inline
 
   // The value of an input, a handle or an fd.
@@ -31,7 +33,8 @@ class Attributes {
   Attributes() {}  // NOLINT(modernize-use-equals-default): the union would delete it
   // It must be one that the tables know.
   void push_back(const Attribute& item) {
-    std::construct_at(&items_[size_++], item);
+    std::construct_at(&items_[size_], item)->place = static_cast<uint8_t>(size_);
+    ++size_;
     places_[HashAttribute(item.wire.attr_id)] = static_cast<uint8_t>(size_);
     if (!IsOutput(item.kind)) ++inputs_;
   }
@@ -58,8 +61,9 @@ struct Request {
   IoctlHeader header{};
   const Command* command = nullptr;
   const Extension* extension = nullptr;
-  Attributes attributes;  // those that the tables know
-  size_t size = 0;        // bytes of the buffer that it takes up
+  Attributes attributes;                    // those that the tables know
+  std::optional<uint16_t> optional_output;  // its id
+  size_t size = 0;                          // bytes of the buffer that it takes up
 
   // Visits the row's parameters and then the vendor's.
   template <typename Visitor>

@@ -14,11 +14,12 @@ constexpr Param In(uint16_t id, const char* name = "") { return Attr(Kind::kIn, 
 constexpr Param Handle(uint16_t id, const char* name = "") { return Attr(Kind::kHandle, id, name); }
 constexpr Param Fd(uint16_t id, const char* name = "") { return Attr(Kind::kFd, id, name); }
 constexpr Param Out(uint16_t id) { return Attr(Kind::kOut, id, ""); }
+constexpr Param OptionalOut(uint16_t id) { return Out(id).Is(Presence::kOptional); }
 constexpr Param New(uint16_t id) { return Attr(Kind::kNew, id, ""); }
 constexpr Param Buffer(uint16_t id) { return In(id).As(Role::kBuffer); }
 
 inline constexpr Param kPayloadIn = In(UVERBS_ATTR_UHW_IN).ZeroIfAbsent(0);
-inline constexpr Param kPayloadOut = Out(UVERBS_ATTR_UHW_OUT);
+inline constexpr Param kPayloadOut = OptionalOut(UVERBS_ATTR_UHW_OUT);
 
 constexpr Param Member(const char* name, size_t offset, size_t size,
                        uint16_t attr = UVERBS_ATTR_CORE_IN) {
@@ -39,11 +40,12 @@ constexpr Command Method(const char* name, uint16_t object, uint16_t method, Par
   return {.name = name, .key = MethodKey(object, method, driver), .params = params};
 }
 
-// A legacy command travels in INVOKE_WRITE, whose five attributes every such row has.
-constexpr Command Legacy(const char* name, uint32_t command, size_t request_size,
-                         size_t response_size, Params params = {}) {
+// A legacy command travels in INVOKE_WRITE, whose five attributes every such row has. The kernel
+// insists on room for the response exactly if the command has one.
+constexpr Command Invoked(const char* name, uint32_t command, size_t request_size,
+                          size_t response_size, Presence response, Params params) {
   for (const Param& param : {In(UVERBS_ATTR_WRITE_CMD), In(UVERBS_ATTR_CORE_IN),
-                             Out(UVERBS_ATTR_CORE_OUT), kPayloadIn, kPayloadOut}) {
+                             Out(UVERBS_ATTR_CORE_OUT).Is(response), kPayloadIn, kPayloadOut}) {
     params.push_back(param);
   }
   return {.name = name,
@@ -53,10 +55,17 @@ constexpr Command Legacy(const char* name, uint32_t command, size_t request_size
           .params = params};
 }
 
-// An extended command's structs may be cut anywhere, and the kernel reads the rest as zero. The
-// input must still be there, or the program could put one in the tail.
-constexpr Command Extended(const char* name, uint32_t command, Params params = {}) {
-  return Legacy(name, IB_USER_VERBS_CMD_FLAG_EXTENDED | command, sizeof(uint32_t), 0, params);
+constexpr Command Legacy(const char* name, uint32_t command, size_t request_size,
+                         size_t response_size, Params params = {}) {
+  return Invoked(name, command, request_size, response_size,
+                 response_size == 0 ? Presence::kLeftOut : Presence::kMandatory, params);
+}
+
+// An extended command's structs may be cut anywhere, and the kernel reads the rest as zero.
+constexpr Command Extended(const char* name, uint32_t command, Params params = {},
+                           Presence response = Presence::kMandatory) {
+  return Invoked(name, IB_USER_VERBS_CMD_FLAG_EXTENDED | command, sizeof(uint32_t), 0, response,
+                 params);
 }
 
 }  // namespace rdmashim::verbs

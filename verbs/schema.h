@@ -64,6 +64,14 @@ constexpr bool IsOutput(Kind kind) {
   return kind == Kind::kOut || kind == Kind::kNew || kind == Kind::kNewHandle;
 }
 
+// What the kernel does without an output, which decides where a sealed request has it; see
+// layout.h.
+enum class Presence : uint8_t {
+  kMandatory,  // it fails the command before it acts
+  kOptional,
+  kLeftOut,  // optional, and the sealed request does without it
+};
+
 // What a parameter means, whichever command and form carries it.
 enum class Role : uint8_t {
   kNone,
@@ -76,6 +84,8 @@ enum class Role : uint8_t {
   kDmabufFd,
   kBuffer,  // a BufferDescriptor
   kQueue,   // the address of memory that the driver pins for a queue
+  kDepth,   // the entries of a CQ, or the work requests of a QP's send queue
+  kInlineBytes,
   kQpType,
   kSrqType,
   kRss,  // if present, and with one of Param::bits if it has any, the QP has no queues of its own
@@ -120,6 +130,7 @@ struct Param {
   Kind kind = Kind::kIn;
   Role role = Role::kNone;
   Format format = Format::kDecimal;
+  Presence presence = Presence::kMandatory;
   bool zero_if_absent = false;
   uint16_t offset = 0;
   uint16_t size = 0;
@@ -148,8 +159,14 @@ struct Param {
     return param;
   }
 
-  // The program can add an absent attribute to the writable tail. So an input that the policy
-  // reads, even a mandatory one, is always sealed: if absent, as `default_size` zero bytes.
+  [[nodiscard]] constexpr Param Is(Presence how) const {
+    Param param = *this;
+    param.presence = how;
+    return param;
+  }
+
+  // An input that the policy reads is always sealed, so that the verdict does not rest on the
+  // kernel's default: if absent, as `default_size` zero bytes.
   [[nodiscard]] constexpr Param ZeroIfAbsent(uint16_t default_size) const {
     Param param = *this;
     param.zero_if_absent = true;
@@ -224,7 +241,6 @@ struct Command {
   Resource creates = Resource::kNone;
   Resource destroys = Resource::kNone;
   bool is_destroy = false;
-  bool seals_payload_out = false;  // see layout.h
 
   // Legacy and rdma_cm commands: the sizes of the core structs, and whether a vendor's payload
   // follows them in a write().
@@ -255,16 +271,13 @@ struct Command {
     command.creates = resource;
     return command;
   }
-  // Destroys run in the broker, so that the ledger sees their result.
+  // Destroys run in the broker, so that the ledger sees their result. A region's runs in the
+  // caller: it may unpin GPU memory, and NVIDIA's driver looks for the pin among the calling
+  // process's.
   [[nodiscard]] constexpr Command Destroys(Resource resource = Resource::kNone) const {
-    Command command = InBroker();
+    Command command = resource == Resource::kMr ? *this : InBroker();
     command.destroys = resource;
     command.is_destroy = true;
-    return command;
-  }
-  [[nodiscard]] constexpr Command SealingPayloadOut() const {
-    Command command = *this;
-    command.seals_payload_out = true;
     return command;
   }
   [[nodiscard]] constexpr Command WithPayload() const {

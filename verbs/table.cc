@@ -70,21 +70,17 @@ static_assert(std::ranges::all_of(kCommands,
                                   }),
               "the broker must not hand the kernel an fd number that the program chose");
 
-static_assert(std::ranges::none_of(kCommands,
-                                   [](const Command& command) {
-                                     return command.seals_payload_out &&
-                                            command.executor == Executor::kBroker;
-                                   }),
-              "only the window has a boundary to straddle");
-
 static_assert(std::ranges::all_of(vendor::kExtensions,
                                   [](const Extension& extension) {
                                     const auto* row = std::ranges::find(
                                         kCommands, extension.command, &Command::key);
                                     return row != kCommands.end() &&
-                                           row->executor == Executor::kCaller;
+                                           (row->executor == Executor::kCaller ||
+                                            std::ranges::count(extension.params, Kind::kOut,
+                                                               &Param::kind) ==
+                                                std::ssize(extension.params));
                                   }),
-              "a vendor extends only commands that exist and run in the caller");
+              "a vendor extends only commands that exist, and adds no input to the broker's");
 
 template <typename Table, typename Predicate>
 const auto* FindIf(const Table& table, Predicate predicate) {

@@ -1,5 +1,5 @@
-// What each vendor adds to uverbs. Checked against drivers/infiniband/{hw,sw} of Linux 6.12 and the
-// providers of rdma-core 65. ionic is from a later kernel. docs/devices.md says what has been run.
+// What each vendor adds to uverbs. Checked against drivers/infiniband/{hw,sw} of Linux 6.12
+// and 7.3, and the providers of rdma-core 65. docs/devices.md says what has been run.
 //
 // Vendors' ids all start at kVendor and so collide, which is why the driver is part of the key. The
 // kernel rejects a header that names another device's driver. Ids are given as numbers, in the
@@ -76,7 +76,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Mlx5("MLX5_GET_DATA_DIRECT_SYSFS_PATH", UVERBS_OBJECT_DEVICE, V(1), {Out(V(0))}),
     Mlx5("MLX5_PD_QUERY", UVERBS_OBJECT_PD, V(0), {Handle(V(0), "handle"), Out(V(1))}),
     Mlx5("MLX5_DM_MAP_OP_ADDR", UVERBS_OBJECT_DM, V(0),
-         {Handle(V(0), "handle"), In(V(1), "op"), Out(V(2)), Out(V(3))}),
+         {Handle(V(0), "handle"), In(V(1), "op"), Out(V(2)), OptionalOut(V(3))}),
     Mlx5("MLX5_DM_QUERY", UVERBS_OBJECT_DM, V(1),
          {Handle(V(0), "handle"), Out(V(1)), Out(V(2)), Out(V(3))}),
 
@@ -143,7 +143,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Bnxt("BNXT_RE_DESTROY_PAGE", kBnxtAllocPage, V(1), kOneHandle),
     Bnxt("BNXT_RE_NOTIFY_DRV", kBnxtNotifyDrv, V(0), {}),
     Bnxt("BNXT_RE_GET_TOGGLE_MEM", kBnxtToggleMem, V(0),
-         {New(V(0)), In(V(1), "type"), In(V(2), "res_id"), Out(V(3)), Out(V(4)), Out(V(5))}),
+         {New(V(0)), In(V(1), "type"), In(V(2), "res_id"), Out(V(3)), Out(V(4)), Out(V(5)),
+          Handle(V(6), "cq_handle"), Handle(V(7), "srq_handle")}),
     Bnxt("BNXT_RE_RELEASE_TOGGLE_MEM", kBnxtToggleMem, V(1), kOneHandle),
 });
 
@@ -173,6 +174,7 @@ inline constexpr auto kExtensions = std::to_array<Extension>({
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE),
      {Buffer(V(2)), kMlx5DcFlags}},
+    {RDMA_DRIVER_MLX5, MethodKey(UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE), {Buffer(V(2))}},
     {RDMA_DRIVER_MLX5, LegacyKey(IB_USER_VERBS_CMD_CREATE_QP), {kMlx5DcFlags}},
     {RDMA_DRIVER_MLX5,
      LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP),
@@ -182,7 +184,7 @@ inline constexpr auto kExtensions = std::to_array<Extension>({
      {In(V(0), "mlx5_flags")}},
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_DM, UVERBS_METHOD_DM_ALLOC),
-     {Out(V(0)), Out(V(1)), In(V(2), "type")}},
+     {Out(V(0)), OptionalOut(V(1)), In(V(2), "type")}},
     {RDMA_DRIVER_EFA, MethodKey(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE), {kEfaServiceLevel}},
     {RDMA_DRIVER_EFA, LegacyKey(IB_USER_VERBS_CMD_CREATE_QP), {kEfaServiceLevel}},
     {RDMA_DRIVER_EFA,

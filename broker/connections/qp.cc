@@ -5,6 +5,11 @@
 
 namespace rdmashim::broker {
 
+void WithdrawFromLearning(const Owner& owner, uint32_t type, const host::RdmaDevice& device) {
+  owner.auditor->Withdraw({.key = policy::Key::kQpTypes, .value = type});
+  owner.auditor->Withdraw({.key = policy::Key::kDevices, .device = device.name});
+}
+
 bool IsModifyQp(const verbs::Request& request) {
   return request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_MODIFY_QP)) ||
          request.Is(

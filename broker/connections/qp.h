@@ -72,11 +72,15 @@ struct Qp {
   // On the shim's word, unless DEVX made it.
   std::optional<uint32_t> number{};
   uint32_t type = 0;
+  bool unused = false;  // `learn` has counted its creation, and no command has modified it
 
   SequenceNumbers first{};                  // as the program set them
   std::optional<SequenceNumbers> latest{};  // when somebody last looked
   absl::Time still_since{};                 // when they were first seen to be so
 };
+
+// A QP that fails or goes before it has been modified was only made to look around.
+void WithdrawFromLearning(const Owner& owner, uint32_t type, const host::RdmaDevice& device);
 
 bool IsModifyQp(const verbs::Request& request);
 verbs::Link RoceVersionOf(const host::Port& port, const verbs::FirmwarePath& path);

@@ -4,6 +4,7 @@
 // within a budget.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -17,6 +18,9 @@ namespace rdmashim::broker {
 // How many packets lie between two sequence numbers. A retransmission steps back, which counts as
 // none.
 uint32_t PacketsBetween(uint32_t before, uint32_t after);
+
+// How soon a port of this speed can bring a sequence number round to where it seems to step back.
+std::chrono::nanoseconds TimeToWrap(double gigabits_per_second);
 
 // Describes every QP, with its rates over about `interval`.
 std::vector<audit::Connection> SampleConnections(

@@ -60,9 +60,8 @@ void Session::TakeNewQp(size_t slot, QpTables& tables) {
   const std::shared_ptr<QpTable> table = file ? file->TableIn(tables) : nullptr;
   if (!table) return;
   const auto [handle, number] = protocol::NewQp::Unpack(word);
-  table->NoteNew(
-      handle,
-      {.owner = owner_, .since = state.new_qp_time, .number = number, .type = state.new_qp_type});
+  state.new_qp.number = number;
+  table->NoteNew(handle, state.new_qp);
 }
 
 void Session::TakeNewQps(QpTables& tables) {
@@ -75,11 +74,11 @@ void Session::TakeNewQps(QpTables& tables) {
   }
 }
 
-void Session::ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type) {
+void Session::ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type,
+                          bool probe) {
   qp_slots_ |= uint64_t{1} << slot;
   slots_[slot].new_qp_file = file;
-  slots_[slot].new_qp_type = type;
-  slots_[slot].new_qp_time = absl::Now();
+  slots_[slot].new_qp = {.owner = owner_, .since = absl::Now(), .type = type, .unused = !probe};
 }
 
 void Session::NoteProposedAccess(uint32_t access) {

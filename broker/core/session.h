@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <mutex>
 
@@ -15,11 +16,14 @@
 #include "broker/core/doorbell_thread.h"
 #include "broker/core/event_waits.h"
 #include "broker/core/gpu_helper.h"
+#include "broker/core/qp_probe.h"
 #include "broker/core/window.h"
 #include "broker/core/witness.h"
 #include "protocol/mailbox.h"
 
 namespace rdmashim::broker {
+
+class Session;
 
 // What the broker keeps for one slot of the mailbox, where the program cannot change it.
 struct SlotState {
@@ -47,8 +51,10 @@ struct SlotState {
 
   // The last create_qp, of which the shim will give the handle and the number.
   std::weak_ptr<VerbsFile> new_qp_file;
-  uint32_t new_qp_type = 0;
-  absl::Time new_qp_time;
+  Qp new_qp;
+
+  // What is left to do at the last sealed command's Op::kDone, if the shim sends one.
+  std::function<void(const Session&, protocol::Slot&, bool failed)> when_done;
 
   UniqueFd maps;       // from Op::kPassMaps
   UniqueFd fd_socket;  // the broker's end of Op::kOpenFdSocket's socket
@@ -73,6 +79,7 @@ class Session {
   SlotState& slot(size_t index) { return slots_[index]; }
   DoorbellThread& doorbell_thread() { return doorbell_thread_; }
   EventWaits& event_waits() { return *event_waits_; }
+  QpProbe& qp_probe() { return qp_probe_; }
   GpuHelpers& gpu_helpers() { return gpu_helpers_; }
 
   // Files are kept under the program's fd numbers, as the shim reports them. A lie there can only
@@ -87,7 +94,7 @@ class Session {
 
   // The shim says what a create_qp has made; see protocol::NewQp. The first two need the slot's
   // mutex.
-  void ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type);
+  void ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type, bool probe);
   void TakeNewQp(size_t slot, QpTables& tables);
   void TakeNewQps(QpTables& tables);
 
@@ -110,6 +117,7 @@ class Session {
   std::array<SlotState, protocol::kSlots> slots_;
   std::atomic<uint64_t> qp_slots_ = 0;  // a bit for each that has made a QP
   static_assert(protocol::kSlots <= 64);
+  QpProbe qp_probe_;
 
   std::mutex mutex_;
   absl::flat_hash_map<int, DeviceFile> files_;

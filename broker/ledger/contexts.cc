@@ -1,7 +1,12 @@
 #include "broker/ledger/contexts.h"
 
-#include <algorithm>
+#include <sys/inotify.h>
+#include <sys/stat.h>
 
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_cat.h"
 #include "base/poll_now.h"
 
 namespace rdmashim::broker {
@@ -10,7 +15,33 @@ namespace {
 // How many closed files without a context are held on to.
 constexpr size_t kMostKept = 256;
 
+bool AddTo(int epoll, int fd, uint32_t events) {
+  epoll_event event{.events = events, .data = {}};
+  return epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) == 0;
+}
+
 }  // namespace
+
+bool Contexts::TakeEvents() {
+  std::array<epoll_event, 64> events;
+  epoll_wait(events_.get(), events.data(), events.size(), 0);
+  std::array<std::byte, 4096> changes;
+  return node_events_ && read(node_events_.get(), changes.data(), changes.size()) > 0;
+}
+
+// The kernel unlinks a device's node before it waits for the device's files to be closed. Returns
+// false if it has done so, or if that would go unnoticed.
+bool Contexts::WatchNode(const File& file) {
+  if (!node_events_) {
+    UniqueFd made(inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
+    if (!made || !AddTo(events_.get(), made.get(), EPOLLIN)) return false;
+    node_events_ = std::move(made);
+  }
+  const std::string link = absl::StrCat("/proc/self/fd/", file.fd->get());
+  struct stat node {};
+  return inotify_add_watch(node_events_.get(), link.c_str(), IN_ATTRIB) >= 0 &&
+         fstat(file.fd->get(), &node) == 0 && node.st_nlink != 0;
+}
 
 void Contexts::Watch(const SharedFd& fd, uint32_t driver) {
   FindContext(files_.emplace_back(File{fd, driver}));
@@ -25,7 +56,7 @@ std::vector<Contexts::Released> Contexts::Unwatch(const SharedFd& fd, uint64_t i
     if ((--file)->fd == fd) file->wanted = false;
     if (file->wanted) continue;
     FindContext(*file);
-    if (file->context == nullptr && ++kept <= kMostKept) continue;
+    if (file->context == nullptr && ++kept <= kMostKept && WatchNode(*file)) continue;
     // Until this first drop every file was watched, so a context that was allowed and is not found
     // was never made. Left in the figure, those failures would prevent every later count.
     if (file->context == nullptr && !std::exchange(lost_track_, true) && FindAllContexts()) {
@@ -97,6 +128,11 @@ DevxObjects* Contexts::DevxOf(const Uverbs& file) {
   return found == nullptr ? nullptr : &found->context->devx;
 }
 
+void Contexts::NoteOutOfReach() {
+  for (Context& context : contexts_)
+    context.devx.was_out_of_reach |= std::ranges::count(files_, &context, &File::context) == 0;
+}
+
 uint64_t Contexts::DevxUsed(verbs::Resource resource) const {
   uint64_t used = 0;
   for (const Context& context : contexts_) used += context.devx.Used(resource);
@@ -119,8 +155,10 @@ bool Contexts::FindContext(File& file) {
     return true;
   }
   if (UniqueFd channel = file.uverbs().NewChannel()) {
+    AddTo(events_.get(), channel.get(), EPOLLONESHOT);
     file.context =
         &contexts_.emplace_back(Context{std::make_shared<const UniqueFd>(std::move(channel))});
+    file.context->devx.was_out_of_reach = lost_track_;
     if (unseen_contexts_ > 0) --unseen_contexts_;
     return true;
   }

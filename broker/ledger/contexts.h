@@ -1,6 +1,8 @@
 // Every uverbs context that the sandbox may have, for the ledger to count in.
 #pragma once
 
+#include <sys/epoll.h>
+
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -24,11 +26,6 @@ struct LiveContext {
 
 // A file of a context, which this keeps open.
 struct ContextFile : Uverbs {
-  // Names one of the context's handles among those of all contexts.
-  [[nodiscard]] uint64_t KeyOf(uint32_t handle) const {
-    return static_cast<uint64_t>(channel) << 32 | handle;
-  }
-
   SharedFd held;
   int channel;  // -1 if the file has no context
 };
@@ -43,15 +40,21 @@ class Contexts {
     std::shared_ptr<std::function<void()>> refund;
   };
 
+  // It is readable when a context has gone, or the node of a file that is held on to has changed.
+  // Either would keep a driver such as rxe from removing its device until Reap or Unwatch.
+  [[nodiscard]] int events() const { return events_.get(); }
+  // Returns whether a node has changed.
+  bool TakeEvents();
+
   // Every uverbs file must be watched before the program gets it.
   void Watch(const SharedFd& fd, uint32_t driver);
 
   // The program has been allowed to make a context, on whichever file.
   void ExpectContext() { ++unseen_contexts_; }
 
-  // Returns the files that can now be closed. A file with no context yet is held on to: nothing
-  // would show when it is gone, and it pins nothing. `in_flight` is how many commands that make a
-  // context have been allowed and may not have run yet.
+  // Returns the files that can now be closed. A file with no context yet is held on to while
+  // its device lasts: nothing would show when it is gone, and it pins nothing. `in_flight` is how
+  // many commands that make a context have been allowed and may not have run yet.
   std::vector<Released> Unwatch(const SharedFd& fd, uint64_t in_flight);
 
   // Forgets, and refunds, the contexts that have gone.
@@ -72,6 +75,8 @@ class Contexts {
 
   // Null if the file is not watched, or has no context.
   DevxObjects* DevxOf(const Uverbs& file);
+  // Marks the DevxObjects of each context that has no file.
+  void NoteOutOfReach();
   [[nodiscard]] uint64_t DevxUsed(verbs::Resource resource) const;
 
  private:
@@ -96,7 +101,10 @@ class Contexts {
   bool FindContext(File& file);
   [[nodiscard]] std::vector<ContextFile> OneFileEach() const;
   bool FindAllContexts();
+  bool WatchNode(const File& file);
 
+  const UniqueFd events_{epoll_create1(EPOLL_CLOEXEC)};
+  UniqueFd node_events_;  // inotify, made when it is first needed, as a user has few
   std::list<File> files_;
   std::list<Context> contexts_;
 

@@ -1,6 +1,8 @@
 // What a request may add to the sandbox's use.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <optional>
 
@@ -17,6 +19,8 @@ struct Cost {
   std::optional<Region> region{};
   bool replaces = false;    // it remakes an existing region, which is off the lists meanwhile
   uint64_t umem_bytes = 0;  // the pages of a DEVX UMEM
+
+  pid_t process = 0;  // whose addresses `region` has
 
   // What a command in the caller makes while nothing counts that. A later policy may.
   verbs::Resource uncounted = verbs::Resource::kNone;

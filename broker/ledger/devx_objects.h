@@ -25,10 +25,14 @@ class DevxObjects {
     }
   }
 
+  [[nodiscard]] bool HasUmem(uint32_t handle) const { return entries_.contains({true, handle}); }
+
   void Remove(uint32_t handle, bool is_umem) {
     const auto removed = entries_.extract(std::pair(is_umem, handle));
     if (removed) used_[static_cast<size_t>(removed.mapped().resource)] -= removed.mapped().amount;
   }
+
+  bool was_out_of_reach = false;  // see UnsettledUmems
 
  private:
   struct Entry {

@@ -51,6 +51,7 @@ void Ledger::Watch(const SharedFd& fd, uint32_t driver) {
 void Ledger::Unwatch(SharedFd fd) {
   const MayBlock closing;
   Lock lock(mutex_);
+  SettleReleases([&](const Release& release) { return release.file.held == fd; });
   std::vector<Contexts::Released> released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
   SetStale();
   for (const Contexts::Released& one : released) {
@@ -68,6 +69,14 @@ void Ledger::Unwatch(SharedFd fd) {
   fd.reset();
   lock.lock();
   contexts_.Reap();
+}
+
+void Ledger::Tidy() {
+  Lock lock(mutex_);
+  const bool node_changed = contexts_.TakeEvents();
+  contexts_.Reap();
+  lock.unlock();
+  if (node_changed) Unwatch(nullptr);
 }
 
 SharedFd Ledger::ChannelOf(const SharedFd& fd) {
@@ -128,6 +137,7 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
   Lock lock(mutex_);
   // A signal may have repeated this call while its first notification was being charged.
   ForgetEarlierCalls(call);
+  if (cost.region) AwaitReleaseOfTwin(lock, cost);
   // A failed registration stays in the table until a recount. On-demand ones never reach the
   // limit and so never cause one, and would grow the table without end.
   if (pins && regions_.entries() > prune_regions_at_) {
@@ -144,8 +154,10 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
   // Not `pins`: a policy may have begun to count regions while this waited.
   if (cost.region && Counts(Resource::kPinnedBytes)) regions_.Add(*cost.region);
   if (cost.replaces) SetStale();
-  unsettled_bytes_ = std::min(unsettled_bytes_ + cost.umem_bytes, uint64_t{1} << 62);
-  largest_unsettled_ = std::max(largest_unsettled_, cost.umem_bytes);
+  if (cost.umem_bytes != 0) {
+    umems_.Add(cost.umem_bytes);
+    has_unsettled_umems_ = true;
+  }
   AddInFlight(call, cost);
   return levels;
 }
@@ -188,6 +200,9 @@ void Ledger::AddInFlight(Notification call, const Cost& cost) {
   }
   in_flight_.push_back({call, cost});
   for (Reading* reading : readings_) reading->charges.push_back(cost);
+  for (Destroy& destroy : destroys_) {
+    if (destroy.release) NoteOverlap(*destroy.release, cost);
+  }
 }
 
 void Ledger::EndEarlierCalls(Notification call) {
@@ -198,7 +213,10 @@ void Ledger::EndEarlierCalls(Notification call) {
 // A worker may come late to a notification that a signal has replaced. Without the comparison of
 // ids it would end the newer call's charge, and a recount could then miss that object.
 void Ledger::ForgetEarlierCalls(Notification call) {
-  std::erase_if(in_flight_, [&](const PendingCharge& charge) { return call.Follows(charge.call); });
+  if (std::erase_if(in_flight_,
+                    [&](const PendingCharge& charge) { return call.Follows(charge.call); }) != 0)
+    command_ended_.notify_all();
+  SettleReleases([&](const Release& release) { return call.Follows(release.call); });
 }
 
 void Ledger::End(Notification call) {
@@ -222,49 +240,34 @@ Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
                       absl::FunctionRef<Result()> destroy) {
   if (resource == Resource::kPinnedBytes)
     return RefundUmem(file, static_cast<uint32_t>(handle), destroy);
-  const bool unpins = resource == Resource::kMr && Counts(Resource::kPinnedBytes);
-  const bool counted = Counts(resource);
-  if (!counted && resource != Resource::kMr) return destroy();
+  if (!Counts(resource)) return destroy();
 
   Lock lock(mutex_);
-  Destroy pending = {resource};
-  std::optional<KeyedMutex::Lock> same_region;
-  if (resource == Resource::kMr) {
-    pending.key = contexts_.FileOf(file).KeyOf(static_cast<uint32_t>(handle));
-    lock.unlock();
-    same_region.emplace(region_destroys_, pending.key);
-    if (unpins && file.QueryRegion(handle, pending.extent.emplace()) != 0) pending.extent.reset();
-    lock.lock();
-  }
-  pending.serial = ++last_destroy_;
-  const auto listed = destroys_.insert(destroys_.end(), pending);
+  const auto listed = destroys_.insert(destroys_.end(), {resource, ++last_destroy_});
   lock.unlock();
   Result result = -EINTR;
   const absl::Cleanup end = [&] {
     lock.lock();
     destroys_.erase(listed);
-    destroy_ended_.notify_all();
-    if (result != 0) return;
-    if (counted) Deduct(resource, 1, {});
-    if (pending.extent) Deduct(Resource::kPinnedBytes, 0, {&*pending.extent, 1});
+    command_ended_.notify_all();
+    if (result == 0) Deduct(resource, 1, {});
   };
   result = destroy();
-  if (result == -EBUSY && same_region) {
-    const KeyedMutex::Lock no_query(region_queries_, pending.key);
-    result = destroy();
-  }
   return result;
 }
 
-// Those that are under way now, unless the device hangs.
+void Ledger::AwaitCommands(Lock& lock, absl::FunctionRef<bool()> are_over) {
+  if (are_over()) return;
+  const MayBlock waiting;
+  command_ended_.wait_for(lock, kLongestWait, are_over);
+}
+
+// For the destroys that are under way now.
 void Ledger::AwaitDestroys(Lock& lock, Resource resource) {
-  constexpr std::chrono::seconds kLongest(2);
   const auto is_awaited = [resource, last = last_destroy_](const Destroy& destroy) {
     return destroy.resource == resource && destroy.serial <= last;
   };
-  const MayBlock waiting;
-  destroy_ended_.wait_for(lock, kLongest,
-                          [&] { return std::ranges::none_of(destroys_, is_awaited); });
+  AwaitCommands(lock, [&] { return std::ranges::none_of(destroys_, is_awaited); });
 }
 
 void Ledger::Deduct(Resource resource, uint64_t objects, std::span<const Extent> regions) {
@@ -286,6 +289,7 @@ uint64_t Ledger::InFlight(Resource resource) const {
 
 void Ledger::ForgetGoneThreads() {
   std::erase_if(in_flight_, [](const PendingCharge& charge) { return IsGone(charge.call.thread); });
+  SettleReleases([](const Release& release) { return IsGone(release.call.thread); });
 }
 
 }  // namespace rdmashim::broker

@@ -2,8 +2,8 @@
 //
 // The broker sees neither the result of a command that runs in the caller, nor which fd it finally
 // ran on. So the ledger keeps an upper bound. It rises with each command that is allowed, and falls
-// only on evidence from the kernel: a destroy that the broker ran, a context that has gone, or a
-// recount of every context's list.
+// only on evidence from the kernel: a destroy that the broker ran, a region or a context that has
+// gone, or a recount of every context's list.
 #pragma once
 
 #include <sys/types.h>
@@ -11,6 +11,7 @@
 #include <array>
 #include <atomic>
 #include <bitset>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -20,11 +21,12 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
-#include "base/keyed_mutex.h"
+#include "base/may_block.h"
 #include "broker/ledger/contexts.h"
 #include "broker/ledger/cost.h"
 #include "broker/ledger/notification.h"
 #include "broker/ledger/regions.h"
+#include "broker/ledger/unsettled_umems.h"
 #include "policy/layers.h"
 
 namespace rdmashim::broker {
@@ -48,7 +50,10 @@ class Ledger {
   void Watch(const SharedFd& fd, uint32_t driver);
   // Closes the file too, unless the caller keeps it.
   void Unwatch(SharedFd fd);
+  // Closes what would keep a device from being removed. It is due when `events` is readable.
+  void Tidy();
   // As in Contexts.
+  [[nodiscard]] int events() const { return contexts_.events(); }
   SharedFd ChannelOf(const SharedFd& fd);
   std::vector<LiveContext> AllContexts();
 
@@ -80,6 +85,15 @@ class Ledger {
   Result Refund(verbs::Resource resource, Uverbs file, uint64_t handle,
                 absl::FunctionRef<Result()> destroy);
 
+  // The caller is about to deregister this region. It is refunded if it has gone when that thread
+  // next calls. Returns whether that call is worth making at once.
+  bool ExpectRelease(Uverbs file, uint32_t handle, pid_t process, Notification call);
+  // While the ledger queries a region, the kernel fails its deregistration with EBUSY.
+  [[nodiscard]] uint64_t region_queries() const { return region_queries_ended_; }
+  [[nodiscard]] bool HasQueriedRegionsSince(uint64_t queries) const {
+    return region_queries_begun_ != queries;
+  }
+
   // The broker has made a DEVX object under the charge of `call`, or has destroyed one. The caller
   // sees to it that the handle means that object until this returns.
   void AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resource, Notification call);
@@ -93,6 +107,7 @@ class Ledger {
 
  private:
   static constexpr size_t kResources = static_cast<size_t>(verbs::Resource::kCount);
+  static constexpr std::chrono::seconds kLongestWait{2};  // for another thread's command
   static size_t Index(verbs::Resource resource) { return static_cast<size_t>(resource); }
 
   struct PendingCharge {
@@ -100,12 +115,24 @@ class Ledger {
     Cost cost;
   };
 
+  // A deregistration that has been allowed.
+  struct Release {
+    Notification call;
+    pid_t process;
+    ContextFile file;
+    uint32_t handle;
+    QueriedRegion region;
+    bool refunds_object;
+    bool may_be_replaced = false;  // a new region may have its handle by now
+    bool may_be_remade = false;    // rereg_mr may have changed it
+  };
+
   // A destroy that is under way. Its object counts until it has been refunded.
   struct Destroy {
     verbs::Resource resource;
     uint64_t serial = 0;
-    uint64_t key = 0;  // of a region; see ContextFile::KeyOf
-    std::optional<Extent> extent{};
+    std::optional<Extent> extent{};  // the pinned memory to refund
+    std::optional<Release> release{};
   };
 
   // A reading of the kernel's lists, during which other commands go on.
@@ -140,6 +167,9 @@ class Ledger {
   void Deduct(verbs::Resource resource, uint64_t objects, std::span<const Extent> regions);
   void SetStale();
   void FindUmems();
+  void SettleReleases(absl::FunctionRef<bool(const Release&)> is_due);
+  [[nodiscard]] bool HasGone(const Release& release) const;
+  static void NoteOverlap(Release& release, const Cost& cost);
   bool HasNoRegion();
   void ForgetEarlierCalls(Notification call);
   void ForgetGoneThreads();
@@ -150,6 +180,9 @@ class Ledger {
   void FindLevels(Lock& lock, const Cost& cost, std::vector<policy::Need>& levels,
                   const policy::Layers& layers, bool exact);
   void AwaitDestroys(Lock& lock, verbs::Resource resource);
+  void AwaitReleaseOfTwin(Lock& lock, const Cost& cost);
+  // A command's end may never be reported, so this gives up after a while.
+  void AwaitCommands(Lock& lock, absl::FunctionRef<bool()> are_over);
   Holdings Read(Lock& lock, Reading& reading);
   // Returns nothing if it could not count. Otherwise it returns by how much the new bound may be
   // too high for the commands that ran meanwhile.
@@ -158,8 +191,8 @@ class Ledger {
 
   // Contexts are always counted, or one could hide from a later change of policy.
   std::atomic<uint32_t> counted_ = 1U << Index(verbs::Resource::kContext);
-  KeyedMutex region_destroys_;  // so that a handle still means the region that was measured
-  KeyedMutex region_queries_;   // a destroy that meets one fails with EBUSY
+  std::atomic<uint64_t> region_queries_begun_ = 0;
+  std::atomic<uint64_t> region_queries_ended_ = 0;
 
   std::mutex mutex_;
   Contexts contexts_;
@@ -170,7 +203,7 @@ class Ledger {
   std::condition_variable reading_ended_;
   std::list<Destroy> destroys_;
   uint64_t last_destroy_ = 0;
-  std::condition_variable destroy_ended_;
+  std::condition_variable command_ended_;
   std::bitset<kResources> stale_;
   uint64_t times_set_stale_ = 0;
   std::bitset<kResources> behind_;  // counted only since a change, and not recounted since
@@ -178,9 +211,8 @@ class Ledger {
   size_t prune_charges_at_ = 0;
   bool may_have_read_only_ = false;
 
-  // A UMEM is made in the caller, so its handle is found later. Until then it is charged here.
-  std::atomic<uint64_t> unsettled_bytes_ = 0;
-  uint64_t largest_unsettled_ = 0;
+  UnsettledUmems umems_;
+  std::atomic<bool> has_unsettled_umems_ = false;
   size_t umem_destroys_ = 0;  // under way
 };
 

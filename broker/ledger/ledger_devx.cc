@@ -8,7 +8,7 @@ namespace rdmashim::broker {
 
 uint64_t Ledger::DevxLevel(verbs::Resource resource) const {
   return contexts_.DevxUsed(resource) +
-         (resource == verbs::Resource::kPinnedBytes ? unsettled_bytes_.load() : 0);
+         (resource == verbs::Resource::kPinnedBytes ? umems_.bytes() : 0);
 }
 
 void Ledger::AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resource,
@@ -34,6 +34,7 @@ Result Ledger::RefundUmem(Uverbs file, uint32_t handle, absl::FunctionRef<Result
   const Result result = destroy();
   lock.lock();
   DevxObjects* const objects = result == 0 ? contexts_.DevxOf(file) : nullptr;
+  if (objects != nullptr && !objects->HasUmem(handle)) umems_.Take(objects->was_out_of_reach);
   if (objects != nullptr) objects->Remove(handle, true);
   --umem_destroys_;
   FindUmems();
@@ -41,36 +42,39 @@ Result Ledger::RefundUmem(Uverbs file, uint32_t handle, absl::FunctionRef<Result
 }
 
 void Ledger::SettleUmems() {
-  if (unsettled_bytes_ == 0) return;
+  if (!has_unsettled_umems_) return;
   const std::lock_guard lock(mutex_);
   FindUmems();
 }
 
-// Nothing says which command made which handle. So each new one is charged as the largest of them,
-// which is exact unless threads register at the same moment.
 void Ledger::FindUmems() {
   // During a destroy, a handle that is known could already mean a larger UMEM.
-  if (unsettled_bytes_ == 0 || umem_destroys_ != 0) return;
+  if (!has_unsettled_umems_ || umem_destroys_ != 0) return;
   ForgetGoneThreads();
   contexts_.Reap();
-  const std::optional<std::vector<ContextFile>> files = contexts_.Files();
-  if (!files) return;
-  std::vector<std::pair<DevxObjects*, std::vector<uint32_t>>> lists;
-  for (const Uverbs& file : *files) {
+  const std::optional<std::vector<ContextFile>> all = contexts_.Files();
+  for (const Uverbs& file : all ? *all : contexts_.ReachableFiles()) {
     if (file.driver != RDMA_DRIVER_MLX5) continue;
-    std::optional<std::vector<uint32_t>> handles = file.List(verbs::vendor::kMlx5DevxUmem);
+    const std::optional<std::vector<uint32_t>> handles = file.List(verbs::vendor::kMlx5DevxUmem);
     if (!handles) return;
-    lists.emplace_back(contexts_.DevxOf(file), *std::move(handles));
+    DevxObjects& objects = *contexts_.DevxOf(file);
+    for (const uint32_t handle : *handles) {
+      if (objects.HasUmem(handle)) continue;
+      objects.Add(handle, verbs::Resource::kPinnedBytes, umems_.Take(objects.was_out_of_reach));
+    }
+    objects.was_out_of_reach = false;
   }
-  for (const auto& [objects, handles] : lists) {
-    for (const uint32_t handle : handles)
-      objects->Add(handle, verbs::Resource::kPinnedBytes, largest_unsettled_);
+  const auto is_umem = [](const PendingCharge& charge) { return charge.cost.umem_bytes != 0; };
+  if (all) {
+    umems_ = {};
+    for (const PendingCharge& charge : in_flight_) {
+      if (is_umem(charge)) umems_.Add(charge.cost.umem_bytes);
+    }
+  } else if (std::ranges::none_of(in_flight_, is_umem)) {
+    umems_.SetAside();
+    contexts_.NoteOutOfReach();
   }
-  unsettled_bytes_ = largest_unsettled_ = 0;
-  for (const PendingCharge& charge : in_flight_) {
-    unsettled_bytes_ += charge.cost.umem_bytes;
-    largest_unsettled_ = std::max(largest_unsettled_, charge.cost.umem_bytes);
-  }
+  has_unsettled_umems_ = umems_.bytes() != 0;
 }
 
 }  // namespace rdmashim::broker

@@ -41,21 +41,6 @@ Regions AllPinned(const std::vector<Extent>& extents) {
 
 }  // namespace
 
-// The kernel says EBUSY of a region that is being destroyed, and that may sleep for long.
-Result Ledger::MeasureRegion(const ContextFile& file, uint32_t handle, Extent& extent) {
-  const uint64_t key = file.KeyOf(handle);
-  const KeyedMutex::Lock querying(region_queries_, key);
-  const Result result = file.QueryRegion(handle, extent);
-  if (result != -EBUSY) return result;
-  const std::lock_guard lock(mutex_);
-  for (const Destroy& destroy : destroys_) {
-    if (destroy.key != key || !destroy.extent) continue;
-    extent = *destroy.extent;
-    return 0;
-  }
-  return file.QueryRegion(handle, extent);  // it has just ended
-}
-
 Ledger::Holdings Ledger::List(Resource resource, std::span<const ContextFile> files) {
   Holdings found;
   for (const ContextFile& file : files) {
@@ -68,7 +53,7 @@ Ledger::Holdings Ledger::List(Resource resource, std::span<const ContextFile> fi
       Extent extent;
       const Result result = MeasureRegion(file, handle, extent);
       if (result == 0) found.regions.push_back(extent);
-      found.whole &= result == 0 || result == -ENOENT;
+      found.whole &= result == 0 || result == -ENOENT || result == -EINVAL;
     }
   }
   return found;
@@ -195,8 +180,8 @@ uint64_t Ledger::Used(Resource resource) {
   return DevxLevel(resource) + (pinned ? AllPinned(found.regions).bytes() : found.objects);
 }
 
-// The program cannot destroy objects without the broker, so the context has at least these when it
-// goes. That refunds a close or a kill even while no recount is possible.
+// The context has these now, and nothing else refunds them while the broker has no file of it. That
+// refunds a close or a kill even while no recount is possible.
 std::function<void()> Ledger::PrepareRefund(Lock& lock, const ContextFile& file) {
   std::vector<std::pair<Resource, Holdings>> held = {{Resource::kContext, {1, {}, true}}};
   for (const auto& [resource, object] : kObjects) {

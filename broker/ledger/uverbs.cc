@@ -65,23 +65,24 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, 
   std::byte* const boundary = buffer.data() + head_bytes;
   verbs::WriteHead(request, buffer.first(head_bytes), reinterpret_cast<uintptr_t>(boundary));
 
-  auto* const tail = reinterpret_cast<ib_uverbs_attr*>(boundary);
+  std::byte* const header = boundary - verbs::HeaderToBoundary(request);
+  ib_uverbs_attr* const tail =
+      reinterpret_cast<ib_uverbs_ioctl_hdr*>(header)->attrs + request.attributes.inputs();
   size_t count = 0;
-  std::byte* output = outputs.data();
   for (const verbs::Attribute& attribute : request.attributes) {
-    if (!verbs::IsOutput(attribute.kind)) continue;
+    if (!verbs::IsLaidOut(attribute)) continue;
     ib_uverbs_attr& attr = tail[count++] = attribute.wire;
     attr.flags &= UVERBS_ATTR_F_MANDATORY;
-    attr.data = attribute.kind == verbs::Kind::kOut ? reinterpret_cast<uintptr_t>(output) : 0;
-    output += verbs::PackedBytes(attribute);
+    const std::byte* const place = verbs::OutputOf(request, outputs, attr.attr_id).data();
+    attr.data = attribute.kind == verbs::Kind::kOut ? reinterpret_cast<uintptr_t>(place) : 0;
   }
 
-  std::byte* const header = boundary - verbs::HeaderToBoundary(request);
   const auto send = [&] { return Send(fd, header); };
   const Result result = cgroup < 0 ? send() : RunInCgroup(cgroup, send);
   written = 0;
   for (size_t i = 0; i < count; ++i) {
-    if ((tail[i].flags & UVERBS_ATTR_F_VALID_OUTPUT) != 0) written |= 1U << i;
+    if ((tail[i].flags & UVERBS_ATTR_F_VALID_OUTPUT) != 0)
+      written |= 1U << request.FindAttribute(tail[i].attr_id)->place;
   }
   for (const verbs::Attribute& attribute : request.attributes) {
     if (attribute.kind != verbs::Kind::kNewHandle) continue;
@@ -90,6 +91,25 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, 
                  std::ranges::find(tail, tail + count, id, &ib_uverbs_attr::attr_id)->data);
   }
   return result;
+}
+
+protocol::ContextFacts Uverbs::DescribeContext() const {
+  protocol::ContextFacts facts{};
+  // This query takes a context, and no firmware command.
+  ib_uverbs_gid_entry entry{};
+  const uint32_t no_flags = 0;
+  const Result queried =
+      Send(fd, &Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)
+                    .Constant(UVERBS_ATTR_QUERY_GID_ENTRY_PORT, 1)
+                    .Constant(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, 0)
+                    .In(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS, verbs::BytesOf(no_flags))
+                    .Out(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, entry));
+  if (queried != 0 && queried != -ENODATA) return facts;
+  // GET_CONTEXT writes its outputs before it finds that the file has a context already, and fails.
+  std::ignore = Send(fd, &Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)
+                              .Out(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, facts.vectors)
+                              .Out(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, facts.core_support));
+  return facts;
 }
 
 Result Uverbs::Ring(uint32_t qp_handle) const {
@@ -114,20 +134,20 @@ std::optional<std::vector<uint32_t>> Uverbs::List(uint16_t object) const {
   return std::vector(handles.begin(), handles.begin() + total);
 }
 
-Result Uverbs::QueryRegion(uint64_t handle, Extent& extent) const {
-  uint32_t key = 0;
+Result Uverbs::QueryRegion(uint64_t handle, QueriedRegion& region) const {
+  uint32_t remote_key = 0;
   return Send(fd, &Builder(driver, UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR)
                        .Handle(UVERBS_ATTR_QUERY_MR_HANDLE, handle)
-                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LKEY, key)
-                       .Out(UVERBS_ATTR_QUERY_MR_RESP_RKEY, key)
-                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LENGTH, extent.length)
-                       .Out(UVERBS_ATTR_QUERY_MR_RESP_IOVA, extent.iova));
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LKEY, region.key)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_RKEY, remote_key)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_LENGTH, region.extent.length)
+                       .Out(UVERBS_ATTR_QUERY_MR_RESP_IOVA, region.extent.iova));
 }
 
-Result Uverbs::QueryQp(uint32_t handle, ib_uverbs_query_qp_resp& answer) const {
+Result Uverbs::QueryQp(uint32_t handle, uint32_t mask, ib_uverbs_query_qp_resp& answer) const {
   ib_uverbs_query_qp command{};
   command.qp_handle = handle;
-  command.attr_mask = verbs::kQpState | verbs::kQpRqPsn | verbs::kQpSqPsn;
+  command.attr_mask = mask;
   command.response = reinterpret_cast<uintptr_t>(&answer);
   return WriteCommand(fd, IB_USER_VERBS_CMD_QUERY_QP, command, sizeof answer);
 }

@@ -48,6 +48,7 @@ void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs:
                        const Uverbs& file) {
   modified_ = table_->Find(handle_);
   if (!modified_) modified_ = Qp{.owner = owner_, .since = absl::Now()};
+  modified_->unused = false;
   const bool was_live = modified_->IsLive();
   const QpSettings before = modified_->settings;
   if (inbox) {
@@ -87,6 +88,8 @@ void QpUpdate::Commit(const verbs::Request& request, std::span<std::byte> output
   if (modified_) return table_->Put(handle_, *std::move(modified_), "modified");
   if (!table_) return;
   if (!creating_) {
+    if (const std::optional<Qp> qp = table_->Find(handle_); qp && qp->unused)
+      WithdrawFromLearning(*qp->owner, qp->type, table_->device());
     table_->SetKnownDevx(handle_, false);
     return table_->Erase(handle_);
   }
@@ -96,6 +99,7 @@ void QpUpdate::Commit(const verbs::Request& request, std::span<std::byte> output
   // Another thread may have guessed the handle, and have connected the QP already.
   Qp qp = table_->Find(handle_).value_or(Qp{.owner = owner_, .since = absl::Now()});
   qp.SetType(inbox.qp_type);
+  qp.unused = !qp.firmware_number;
   if (!qp.firmware_number)
     qp.firmware_number =
         verbs::CreatedQpNumber(verbs::OutputOf(request, outputs, verbs::vendor::V(2)));

@@ -79,7 +79,8 @@ const grant::GrantedDevice& VerbsService::DeviceOf(
 uint32_t VerbsService::NoteGiven(const Request& request, const Needs& needs) const {
   uint32_t type = 0;
   for (const policy::Need& need : needs.list()) {
-    if (!need.probe) given_.Note(need);
+    // A firmware command has its effect, whatever it was sent for.
+    if (!need.probe || request.FindParam(Role::kInbox) != nullptr) given_.Note(need);
     if (need.key == policy::Key::kQpTypes) type = static_cast<uint32_t>(need.value);
   }
   if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_OPEN_QP))) given_.opened_qp = true;
@@ -95,22 +96,31 @@ void VerbsService::Seal(const Call& call) const {
   std::unique_lock lock(slot.mutex);
   if (!slot.TakeIfLatest(call.notification)) return;
   call.session->TakeNewQp(call.slot, tables_);
-  // For the record only: the fd may yet be swapped for another of the sandbox's.
+  // No verdict rests on this, as the fd may yet be swapped for another of the sandbox's.
   std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
 
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
   std::optional<grant::GrantedDevice> room;
-  const Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
+  Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
+  cost.process = call.session->process();
   Needs needs =
       NeedsToSeal(call, decoded, cost, file ? &DeviceOf(*file, decoded, room) : nullptr, slot);
   const Verdict verdict = policy::Judge(context_.layers, needs);
+  const uint32_t type = verdict.runs() ? NoteGiven(decoded.request, needs) : 0;
+  const bool probe = !decoded.error && call.session->qp_probe().Includes(decoded.request);
+  if (probe) {
+    needs.MarkProbes(policy::Key::kQpTypes);
+    needs.MarkProbes(policy::Key::kDevices);
+  }
+  slot.when_done = nullptr;
   if (verdict.runs()) {
-    const uint32_t type = NoteGiven(decoded.request, needs);
     if (decoded.request.command->creates == verbs::Resource::kQp)
-      call.session->ExpectNewQp(call.slot, file, type);
+      call.session->ExpectNewQp(call.slot, file, type, probe);
+    if (file) PlanDone(call, decoded.request, file, slot);
     WriteToWindow(call, decoded.request, cost, slot);
   }
-  recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
+  const Verdict recorded = probe ? policy::Judge(context_.layers, needs) : verdict;
+  recorder_.Record(call, std::move(needs), recorded, [&] { return Describe(decoded); });
 
   file.reset();  // before the answer, or the context could outlive the close that follows
   call.mailbox().refused = !verdict.runs();
@@ -130,6 +140,33 @@ Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
       [&] { return WindowNeeds(call, slot); },
       [&] { return quota_.Charge(cost, call.notification); });
   return needs;
+}
+
+void VerbsService::PlanDone(const Call& call, const Request& request,
+                            const std::shared_ptr<VerbsFile>& file, SlotState& slot) const {
+  using enum verbs::Resource;
+  Ledger& ledger = ledger_;
+  const std::weak_ptr<VerbsFile> weak = file;
+  if (request.command->destroys == kMr) {
+    const auto handle = static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0));
+    call.mailbox().wants_done =
+        ledger.ExpectRelease(file->uverbs(), handle, call.session->process(), call.notification);
+    slot.when_done = [&ledger, queries = ledger.region_queries()](
+                         const Session& /*session*/, protocol::Slot& mailbox, bool failed) {
+      mailbox.try_again = failed && ledger.HasQueriedRegionsSince(queries);
+    };
+  } else if (request.command->creates == kContext) {
+    slot.when_done = [weak](const Session& /*session*/, protocol::Slot& mailbox, bool failed) {
+      if (const std::shared_ptr<VerbsFile> made = failed ? nullptr : weak.lock())
+        mailbox.context = made->uverbs().DescribeContext();
+    };
+  } else if (request.command->creates == kQp && slot.new_qp.unused && context_.collects_all_needs) {
+    slot.when_done = [weak, type = slot.new_qp.type](const Session& session,
+                                                     protocol::Slot& /*mailbox*/, bool failed) {
+      if (const std::shared_ptr<VerbsFile> tried = failed ? weak.lock() : nullptr)
+        WithdrawFromLearning(*session.owner(), type, tried->device());
+    };
+  }
 }
 
 void VerbsService::WriteToWindow(const Call& call, const Request& request, const Cost& cost,
@@ -165,6 +202,8 @@ void VerbsService::FinishSealed(const Call& call) const {
     const std::lock_guard lock(slot.mutex);
     std::ignore = slot.TakeIfLatest(call.notification);
     if (slot.reader && call.notification.Follows(*slot.reader)) slot.reader.reset();
+    if (const auto when_done = std::exchange(slot.when_done, nullptr))
+      when_done(*call.session, call.mailbox(), call.operand != 0);
   }
   if (call.operand != 0) ledger_.MarkStale();
   ledger_.SettleUmems();
@@ -202,6 +241,7 @@ Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded, 
   context_.Collect(
       needs,
       [&] { return BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread); },
+      [&] { return NetworkNeeds(request, device, call.notification.thread); },
       [&] { return PathNeeds(context_, request, device); },
       [&] { return FirmwareNeeds(context_, request, device); },
       [&] { return update.Needs(context_, types_made); },

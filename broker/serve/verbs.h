@@ -48,6 +48,8 @@ class VerbsService {
   [[nodiscard]] uint32_t NoteGiven(const verbs::Request& request, const policy::Needs& needs) const;
   void CountDevxObject(const Call& call, const verbs::Request& request, const VerbsFile& file,
                        std::span<std::byte> outputs) const;
+  void PlanDone(const Call& call, const verbs::Request& request,
+                const std::shared_ptr<VerbsFile>& file, SlotState& slot) const;
   void WriteToWindow(const Call& call, const verbs::Request& request, const Cost& cost,
                      SlotState& slot) const;
   [[nodiscard]] Result Execute(const Call& call, const verbs::Request& request, const Cost& cost,

@@ -102,10 +102,10 @@ Needs PathNeeds(const NeedsContext& context, const Port& port, const verbs::Path
       (!by_lid || !port.IsInfiniBand() || (source && !verbs::SameSubnet(*source, path.dgid)))) {
     needs.Append(GidNeeds(context, path.dgid, source));
   }
-  if (source) {
+  // Libraries leave the GID index and the traffic class of such a QP at 0, as it uses neither.
+  if (source && (has_peer || path.sgid_index != 0))
     needs.Add({.key = Key::kSources, .address = source});
-    needs.Add(TrafficClassNeed(context, path));
-  }
+  if (source && (has_peer || path.traffic_class != 0)) needs.Add(TrafficClassNeed(context, path));
   needs.Add({.key = Key::kServiceLevels, .value = path.service_level});
   return needs;
 }

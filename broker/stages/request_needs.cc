@@ -2,7 +2,12 @@
 
 #include <linux/capability.h>
 
+#include "absl/strings/match.h"
 #include "base/credentials.h"
+#include "base/files.h"
+#include "broker/connections/qp.h"
+#include "broker/core/caller_namespaces.h"
+#include "host/port.h"
 #include "verbs/describe.h"
 #include "verbs/layout.h"
 #include "verbs/vendor_ids.h"
@@ -37,16 +42,17 @@ policy::Needs RequestNeeds(const policy::RequestRules& rules, const DecodedReque
     needs.Add({.key = policy::Key::kServiceLevels, .value = *level});
   }
 
-  const bool dmabuf_probe = verbs::IsDmabufProbe(request);
-  if (dmabuf_probe) needs.Silence();
+  if (verbs::IsDmabufProbe(request)) needs.Silence();
   if (device == nullptr) return needs;
-  // Libraries make a context and a PD on every device, just to look at it. If those were no probes,
-  // `learn` would list every device of the host.
+  // Libraries make a context, a PD and a CQ on every device, just to look at it. If those were no
+  // probes, `learn` would list every device of the host. A device that an `apply` has taken away
+  // is still open, and nobody goes looking at that.
   using enum verbs::Resource;
   const verbs::Resource made = request.command->creates;
-  const bool only_looks =
-      (made == kNone && !request.Is(verbs::vendor::kDevxCreate)) || made == kContext || made == kPd;
-  needs.Add(DeviceNeed(*device, only_looks || dmabuf_probe));
+  const bool uses = made == kNone ? request.Is(verbs::vendor::kDevxCreate)
+                                  : made != kContext && made != kPd && made != kCq;
+  const bool lost = device->hidden && (made != kNone || IsModifyQp(request));
+  needs.Add(DeviceNeed(*device, (!uses && !lost) || features.probe));
   return needs;
 }
 
@@ -76,6 +82,20 @@ policy::Needs BrokerRouteNeeds(const verbs::Request& request, uint32_t driver, p
   } else if (verbs::OutputBytes(request) > protocol::kResponseBytes) {
     needs.Fail(-E2BIG);
   }
+  return needs;
+}
+
+policy::Needs NetworkNeeds(const verbs::Request& request, const host::RdmaDevice& device,
+                           pid_t thread) {
+  static const bool goes_by_caller =
+      absl::StrContains(ReadAttribute("/sys/module/ib_core/taint"), 'O');
+  policy::Needs needs;
+  if (!goes_by_caller) return needs;
+  request.ForEach(verbs::Role::kPath, [&](const verbs::Param& param, verbs::Bytes value) {
+    const host::Port port(device, verbs::ParsePath(param, value).port);
+    if (!port.IsInfiniBand() && !SharesNetwork(thread))
+      needs.Add(policy::Violation{ENODEV, kOtherNetwork});
+  });
   return needs;
 }
 

@@ -20,4 +20,9 @@ policy::Needs SealedRouteNeeds(const verbs::Request& request, uintptr_t address,
 // For one that the broker is to run for `thread`, on a file of this driver.
 policy::Needs BrokerRouteNeeds(const verbs::Request& request, uint32_t driver, pid_t thread);
 
+// NVIDIA's out-of-tree RDMA core lets a path have only a GID of the calling thread's network
+// namespace, and that thread would be the broker's. Linux's own core does not ask.
+policy::Needs NetworkNeeds(const verbs::Request& request, const host::RdmaDevice& device,
+                           pid_t thread);
+
 }  // namespace rdmashim::broker

@@ -47,7 +47,8 @@ Outcome GuestTest::Inside(Launch launch, const std::function<void()>& body) {
     if (number == wanted) RunAndExit(body);
     return {};
   }
-  launch.argv = {std::filesystem::read_symlink("/proc/self/exe"), OwnFilter()};
+  launch.argv.insert(launch.argv.end(),
+                     {std::filesystem::read_symlink("/proc/self/exe"), OwnFilter()});
   launch.user = GetParam();
   launch.env.push_back(std::string(kLaunchVariable) + "=" + number);
   Outcome outcome = Execute(launch);

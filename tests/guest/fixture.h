@@ -23,6 +23,7 @@ class GuestTest : public testing::TestWithParam<User> {
   static bool IsRoot() { return GetParam() == User::kRoot; }
 
   // Runs the body in a process launched like this, expects it to pass, and returns its output.
+  // Any `argv` is a command that starts that process.
   Outcome Inside(Launch launch, const std::function<void()>& body);
 
   Outcome Confined(const std::string& policy, const std::function<void()>& body) {

@@ -9,6 +9,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
+#include "tests/guest/outside.h"
 #include "tests/guest/raw_client.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
@@ -280,6 +281,98 @@ TEST_P(Vendors, NoDescriptorCanBeSlippedIntoTheTail) {
       EXPECT_EQ(client.Sealed(context.fd, request), 0);
     });
     EXPECT_EQ(NicParameter("buffers"), 0);
+  });
+}
+
+// Puts the stand-in's extra input in each place of the tail in turn. Returns how often that worked.
+int SlipLaterInputIn(RawClient& client, int fd, const verbs::Builder& request) {
+  const ib_uverbs_attr forged = verbs::Builder(0, 0, 0).Constant(verbs::kVendor + 20, 1).attrs[0];
+  verbs::Request decoded;
+  std::ignore = client.Stage(request);
+  verbs::DecodeVerbs(client.mail().request, decoded);
+  auto* const tail = reinterpret_cast<std::byte*>(client.tail());
+  const size_t first =
+      (sizeof(verbs::IoctlHeader) + sizeof forged * 64 - verbs::HeaderToBoundary(decoded)) %
+      sizeof forged;
+  int worked = 0;
+  for (size_t place = 0; place < request.header.num_attrs; ++place) {
+    const uintptr_t address = client.Stage(request);
+    verbs::WriteTail(decoded, tail);
+    std::memcpy(tail + first + place * sizeof forged, &forged, sizeof forged);
+    worked += client.Call(protocol::Op::kSealed, fd, address) == 0 ? 1 : 0;
+  }
+  return worked;
+}
+
+TEST_P(Vendors, AnInputThatALaterKernelAddsDoesNotReachIt) {
+  const StandIns stand_ins;
+  NativeAndConfined("", [](bool confined) {
+    uint32_t vectors = 0;
+    std::array<uint64_t, 3> answer{};
+    verbs::Builder context(RDMA_DRIVER_MLX5, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT);
+    context.Out(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, vectors)
+        .Out(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, answer[1])
+        .Out(UVERBS_ATTR_UHW_OUT, answer[2]);
+    AllocPd pd;
+    pd.ioctl.header.driver_id = RDMA_DRIVER_MLX5;
+    pd.ioctl.Out(UVERBS_ATTR_UHW_OUT, answer[2]);
+    const long before = NicParameter("later_inputs");
+    if (confined) {
+      RawClient client;
+      client.MapSlot(0);
+      const int fd = client.Open("/dev/infiniband/uverbs2");
+      EXPECT_GT(SlipLaterInputIn(client, fd, context), 0);
+      EXPECT_GT(SlipLaterInputIn(client, fd, pd.ioctl), 0);
+    } else {
+      const int fd = open("/dev/infiniband/uverbs2", O_RDWR);
+      EXPECT_EQ(Issue(fd, context.Constant(verbs::kVendor + 20, 1)), 0);
+      EXPECT_EQ(Issue(fd, pd.ioctl.Constant(verbs::kVendor + 20, 1)), 0);
+    }
+    EXPECT_EQ(NicParameter("later_inputs") - before, confined ? 0 : 2);
+  });
+}
+
+TEST_P(Vendors, AContextsOptionalOutputsAreFilledIn) {
+  NativeAndConfined("", [](bool /*confined*/) {
+    uint32_t vectors = 0;
+    uint64_t support = 0;
+    verbs::Builder request(RDMA_DRIVER_RXE, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT);
+    request.Out(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, vectors)
+        .Out(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, support);
+    EXPECT_EQ(Issue(open(kNode0, O_RDWR), request), 0);
+    EXPECT_GE(vectors, 1);
+    EXPECT_EQ(support, IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS);
+    EXPECT_NE(request.attrs[0].flags & request.attrs[1].flags & UVERBS_ATTR_F_VALID_OUTPUT, 0);
+  });
+}
+
+TEST_P(Vendors, ADcTargetIsListedAndACutSaysWhyItStays) {
+  const StandIns stand_ins;
+  const Outside outside;
+  Confined("", [] {
+    BareContext context(RDMA_DRIVER_MLX5);
+    ASSERT_EQ(context.CreateCq(verbs::BytesOf(CqPayload().value)), 0);
+    Invoked<ib_uverbs_create_qp, ib_uverbs_create_qp_resp, IB_USER_VERBS_CMD_CREATE_QP> create;
+    create.ioctl.header.driver_id = RDMA_DRIVER_MLX5;
+    create.command.pd_handle = context.pd.response.pd_handle;
+    create.command.send_cq_handle = create.command.recv_cq_handle = context.cq;
+    create.command.qp_type = IB_UVERBS_QPT_DRIVER;
+    const std::array<uint64_t, 8> payload = {0, 0, 0, 0, 0, protocol::kWindowEnd};
+    ASSERT_EQ(Issue(context.fd, create.ioctl.In(UVERBS_ATTR_UHW_IN, verbs::BytesOf(payload))), 0);
+    ib_uverbs_modify_qp ready{};
+    ready.qp_handle = create.response.qp_handle;
+    ready.attr_mask = verbs::kQpState;
+    ready.qp_state = IBV_QPS_RTR;
+    ASSERT_EQ(
+        Issue(context.fd, verbs::Builder::Legacy(RDMA_DRIVER_MLX5, IB_USER_VERBS_CMD_MODIFY_QP)
+                              .In(UVERBS_ATTR_CORE_IN, verbs::BytesOf(ready))),
+        0);
+    const Json listed = Outside::Report({"connections", Outside::Self()})["connections"];
+    ASSERT_EQ(listed.size(), 1);
+    EXPECT_EQ(listed[0]["state"], "rtr");
+    const Outcome cut = Outside::Rdmashim({"cut", Outside::Self()});
+    EXPECT_EQ(cut.status, 1);
+    EXPECT_THAT(cut.out, HasSubstr("has a DC target, through which any peer"));
   });
 }
 

@@ -38,6 +38,7 @@ struct nic_pd {
 struct nic_mr {
 	struct ib_mr ib;
 	struct nic_memory memory;
+	struct task_struct *owner;
 	u64 iova;
 	u64 length;
 	int access;
@@ -76,6 +77,9 @@ void nic_await_firmware(void);
 
 // Later kernels' MLX5_IB_ATTR_CREATE_CQ_DBR_BUF_UMEM, which this only counts.
 #define NIC_ATTR_CQ_BUFFER (UVERBS_ID_DRIVER_NS + 3)
+
+// An input of GET_CONTEXT and of INVOKE_WRITE, such as a later kernel may add.
+#define NIC_ATTR_LATER_INPUT (UVERBS_ID_DRIVER_NS + 20)
 
 // DEVX.
 extern const struct uapi_definition nic_devx_methods[];

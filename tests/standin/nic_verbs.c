@@ -25,6 +25,12 @@ MODULE_PARM_DESC(rereg_length, "what the last rereg_mr was given");
 static uint buffers;
 module_param(buffers, uint, 0444);
 MODULE_PARM_DESC(buffers, "how many CQs were given a buffer's descriptor");
+static uint later_inputs;
+module_param(later_inputs, uint, 0444);
+MODULE_PARM_DESC(later_inputs, "how many commands had an input that rdmashim's tables lack");
+static atomic_t leaked_pins;
+module_param_named(leaked_pins, leaked_pins.counter, int, 0444);
+MODULE_PARM_DESC(leaked_pins, "how many regions of a live process were released by another");
 static uint command_delay_us;
 module_param(command_delay_us, uint, 0644);
 MODULE_PARM_DESC(command_delay_us, "how long each command sleeps that would go to firmware");
@@ -146,6 +152,12 @@ static int query_pkey(struct ib_device *device, u32 port, u16 index, u16 *pkey)
 	return 0;
 }
 
+static void count_later_input(struct ib_udata *udata)
+{
+	later_inputs += udata && uverbs_attr_is_valid(rdma_udata_to_uverbs_attr_bundle(udata),
+						      NIC_ATTR_LATER_INPUT);
+}
+
 static int alloc_ucontext(struct ib_ucontext *ib, struct ib_udata *udata)
 {
 	struct nic_context *context = container_of(ib, struct nic_context, ib);
@@ -165,6 +177,7 @@ static int alloc_ucontext(struct ib_ucontext *ib, struct ib_udata *udata)
 		.response_length = sizeof(response),
 	};
 
+	count_later_input(udata);
 	if (read_payload(&request, udata) || write_payload(udata, &response))
 		return -EFAULT;
 	nic_await_firmware();
@@ -191,6 +204,7 @@ static int map_doorbell(struct ib_ucontext *ib, struct vm_area_struct *area)
 
 static int alloc_pd(struct ib_pd *pd, struct ib_udata *udata)
 {
+	count_later_input(udata);
 	nic_await_firmware();
 	return 0;
 }
@@ -215,6 +229,7 @@ static struct ib_mr *make_mr(struct ib_pd *pd, struct ib_umem *umem, u64 iova, u
 		return ERR_PTR(-ENOMEM);
 	}
 	mr->memory = memory;
+	mr->owner = get_task_struct(current->group_leader);
 	mr->iova = iova;
 	mr->length = length;
 	mr->access = access;
@@ -256,6 +271,11 @@ static int dereg_mr(struct ib_mr *ib, struct ib_udata *udata)
 	scoped_guard(mutex, &to_nic(ib->device)->lock)
 		xa_erase(&to_nic(ib->device)->mrs, ib->lkey >> 8);
 	nic_await_firmware();
+	// NVIDIA's driver looks for a pin among the calling process's, and keeps one that it does
+	// not find. A process that has exited has none left. Only regions can have such pins.
+	if (!same_thread_group(mr->owner, current) && !(mr->owner->flags & PF_EXITING))
+		atomic_inc(&leaked_pins);
+	put_task_struct(mr->owner);
 	unpin(&mr->memory);
 	kfree(mr);
 	return 0;
@@ -308,6 +328,11 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_u
 	struct mlx5_ib_create_qp_resp response = {};
 	int error;
 
+	if (attr->qp_type == IB_QPT_DRIVER && udata) {
+		qp->context = rdma_udata_to_drv_context(udata, struct nic_context, ib);
+		guard(mutex)(&nic->lock);
+		return xa_alloc(&nic->qps, &ib->qp_num, qp, XA_LIMIT(16, 65551), GFP_KERNEL);
+	}
 	if (attr->qp_type != IB_QPT_RC || attr->srq || !udata)
 		return -EOPNOTSUPP;
 	if (read_payload(&request, udata) || write_payload(udata, &response) ||
@@ -335,6 +360,10 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *attr, struct ib_u
 
 static int modify_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask, struct ib_udata *udata)
 {
+	// Each QP of the driver's own type stands for a DC target, which mlx5 only makes ready.
+	if (ib->qp_type == IB_QPT_DRIVER && attr->qp_state != IB_QPS_INIT &&
+	    attr->qp_state != IB_QPS_RTR)
+		return -EINVAL;
 	nic_await_firmware();
 	guard(mutex)(&to_nic(ib->device)->lock);
 	if (mask & IB_QP_DEST_QPN)
@@ -347,6 +376,8 @@ static int modify_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask, struct
 static int query_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask,
 		    struct ib_qp_init_attr *init)
 {
+	if (ib->qp_type == IB_QPT_DRIVER && (mask & (IB_QP_SQ_PSN | IB_QP_RQ_PSN)))
+		return -EINVAL;
 	nic_await_firmware();
 	attr->qp_state = attr->cur_qp_state = to_qp(ib)->state;
 	attr->dest_qp_num = to_qp(ib)->peer;

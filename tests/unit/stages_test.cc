@@ -147,7 +147,7 @@ TEST_F(Stages, ARequestNeedsItsRightsAndItsDevice) {
 
 TEST_F(Stages, ARequestRunsOnlyByItsOwnRoute) {
   const test::Wire region = RegMr(0);
-  const test::Wire destroy = test::Legacy(IB_USER_VERBS_CMD_DEREG_MR, uint32_t{0});
+  const test::Wire destroy = test::Legacy(IB_USER_VERBS_CMD_DEALLOC_PD, uint32_t{0});
   const auto sealed = [&](const test::Wire& wire, size_t slot) {
     const uintptr_t address = protocol::TailAddress(0) - verbs::HeaderToBoundary(wire.request);
     return Judged(SealedRouteNeeds(wire.request, address, slot)).error;
@@ -158,6 +158,40 @@ TEST_F(Stages, ARequestRunsOnlyByItsOwnRoute) {
   EXPECT_EQ(Judged(BrokerRouteNeeds(destroy.request, RDMA_DRIVER_RXE, gettid())).error, 0);
   EXPECT_EQ(Judged(BrokerRouteNeeds(region.request, RDMA_DRIVER_RXE, gettid())).error, -EACCES);
   EXPECT_EQ(Judged(BrokerRouteNeeds(destroy.request, RDMA_DRIVER_MLX5, gettid())).error, -EINVAL);
+}
+
+TEST_F(Stages, ADcQpWithNoPeerNeedsNoSourceOrClassThatItLeavesAtZero) {
+  ib_uverbs_modify_qp command{};
+  command.attr_mask = verbs::kQpAv;
+  command.dest.port_num = command.dest.is_global = 1;
+  const auto runs = [&](const char* types) {
+    Use(absl::StrCat("rdma = {sources = '10.0.0.1', traffic_classes = 106, qp_types = ", types,
+                     "}"));
+    const test::Wire wire = test::Legacy(IB_USER_VERBS_CMD_MODIFY_QP, command);
+    return Judged(PathNeeds(context(), wire.request, ib0())).runs();
+  };
+  EXPECT_TRUE(runs("'driver'"));
+  EXPECT_FALSE(runs("'rc'"));
+  for (uint8_t* field :
+       {&command.dest.sgid_index, &command.dest.traffic_class, &command.dest.dgid[15]}) {
+    *field = 1;
+    EXPECT_FALSE(runs("'driver'"));
+    *field = 0;
+  }
+}
+
+TEST_F(Stages, AnSrqsBuffersAreJudgedAsACqsAre) {
+  Use("gpu.dmabuf = false");
+  for (const uint16_t id : {uint16_t{14}, uint16_t{verbs::kVendor + 2}}) {
+    for (const bool of_address : {true, false}) {
+      const verbs::BufferDescriptor buffer = {of_address ? 1U : 0U, 5, 0, 1 << 30, 4096};
+      const test::Wire wire(
+          verbs::Builder(RDMA_DRIVER_MLX5, UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE)
+              .In(id, verbs::BytesOf(buffer)));
+      const DecodedRequest decoded = Decoded(wire.used());
+      EXPECT_EQ(Judged(OfRequest(decoded)).error, of_address ? 0 : -EOPNOTSUPP) << id;
+    }
+  }
 }
 
 TEST_F(Stages, OnInfiniBandAPathNeedsItsLidAndBeyondTheSubnetItsGid) {
@@ -284,7 +318,7 @@ TEST_F(Stages, AnExportNeedsAGrantedGpuAndTheProgramsOwnClient) {
 
 TEST_F(Stages, TheFirstUnmetNeedDecidesAndAuditModeRefusesOnlyByFixedRules) {
   Needs needs;
-  needs.Add({.key = Key::kDevx, .value = 1, .probe = true});
+  needs.Add({.key = Key::kDevx, .value = policy::kDevxUnvetted, .probe = true});
   needs.Add({.key = Key::kFlowSteering});
   needs.Add({.key = Key::kQpTypes, .value = policy::kRawPacket});
   needs.Fail(-E2BIG);

@@ -51,20 +51,53 @@ TEST(Tables, DeclareEachAttributeOnceAndEachMemberInsideAnInput) {
   }
 }
 
-// Otherwise a program could leave one out, and supply it in place of an optional output.
+// A program could put an input in the place of any other. The kernel declares these optional.
+TEST(Tables, LeaveOnlyMandatoryOutputsInTheTail) {
+  const auto whole_outputs_in_tail = [](const Builder& ioctl) {
+    const Wire wire(ioctl);
+    std::array<std::byte, 1024> head{};
+    WriteHead(wire.request, head, 0);
+    const size_t sealed = HeaderToBoundary(wire.request);
+    const auto header = Load<IoctlHeader>(head, head.size() - sealed);
+    return wire.error ? -wire.error.error
+                      : static_cast<int>((header.length - sealed) / sizeof(ib_uverbs_attr));
+  };
+  const auto with = [](Builder ioctl, std::initializer_list<uint16_t> outputs) {
+    for (const uint16_t id : outputs) ioctl.Add(id, 64, 0);
+    return ioctl;
+  };
+  const auto legacy = [&](uint32_t number) {
+    return with(Builder::Legacy(RDMA_DRIVER_MLX5, number).Constant(UVERBS_ATTR_CORE_IN, 0),
+                {UVERBS_ATTR_CORE_OUT, UVERBS_ATTR_UHW_OUT});
+  };
+  EXPECT_EQ(whole_outputs_in_tail(legacy(IB_USER_VERBS_CMD_ALLOC_PD)), 1);
+  EXPECT_EQ(whole_outputs_in_tail(legacy(IB_USER_VERBS_CMD_DEREG_MR)), 0);
+  EXPECT_EQ(whole_outputs_in_tail(
+                legacy(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_MODIFY_CQ)),
+            0);
+  const Builder region(RDMA_DRIVER_MLX5, UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR);
+  EXPECT_EQ(whole_outputs_in_tail(with(region, {UVERBS_ATTR_QUERY_MR_RESP_IOVA})), 0);
+  const Builder srq =
+      with({RDMA_DRIVER_MLX5, UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE},
+           {UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR, UVERBS_ATTR_CREATE_SRQ_RESP_SRQ_NUM});
+  EXPECT_EQ(whole_outputs_in_tail(srq), 1);
+  EXPECT_EQ(whole_outputs_in_tail(with(srq, {UVERBS_ATTR_UHW_OUT})), -EPROTONOSUPPORT);
+}
+
 TEST(Tables, SealEveryInputThatARuleReads) {
   std::vector<std::string> unsealed;
   for (const Command& command : AllCommands()) {
     for (const Param& param : command.params) {
-      // A request that lacks its inbox cannot be vetted, and one that seals its payload's id has no
-      // optional output to replace.
-      if (param.role == Role::kInbox || command.seals_payload_out) continue;
+      // These have no default, or say only whether a command is a probe.
+      constexpr std::array kAbsentIfAbsent = {Role::kInbox, Role::kBuffer, Role::kQueue,
+                                              Role::kUsesRaw, Role::kDepth};
+      if (std::ranges::count(kAbsentIfAbsent, param.role) != 0) continue;
       if (param.kind == Kind::kIn && param.role != Role::kNone && !param.zero_if_absent) {
         unsealed.push_back(std::string(command.name.view()) + " " + param.name.c_str());
       }
     }
   }
-  // It has no default, and no optional output either.
+  // It has no default either.
   EXPECT_THAT(unsealed, testing::ElementsAre("REG_MR addr"));
 }
 
