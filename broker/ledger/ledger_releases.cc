@@ -54,8 +54,8 @@ bool Ledger::ExpectRelease(Uverbs file, uint32_t handle, pid_t process, Notifica
 }
 
 void Ledger::AwaitReleaseOfTwin(Lock& lock, const Cost& cost) {
-  const auto is_twin = [&, last = last_destroy_](const Destroy& destroy) {
-    return destroy.release && destroy.serial <= last &&
+  const auto is_twin = [&](const Destroy& destroy) {
+    return destroy.release &&
            MakesTwin(cost, destroy.release->process, destroy.release->region.extent);
   };
   AwaitCommands(lock, [&] { return std::ranges::none_of(destroys_, is_twin); });
