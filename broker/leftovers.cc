@@ -76,7 +76,7 @@ void AddGpus(const Given& given, const Step& step, Leftovers& leftovers) {
   }
   // The filter and the guarded nodes were chosen by these.
   const Config& after = step.after->config;
-  for (const Key key : {Key::kGpuCapabilities, Key::kStorage, Key::kGdrcopy}) {
+  for (const Key key : {Key::kGpuCapabilities, Key::kPeermem, Key::kStorage, Key::kGdrcopy}) {
     const uint64_t had = start.layers().enforced()[key].number & nvidia::kAny;
     if ((had & ~after.layers().enforced()[key].number) == 0) continue;
     leftovers.insert(

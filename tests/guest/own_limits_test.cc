@@ -134,6 +134,23 @@ TEST_P(OwnLimits, AProcessInANetworkOfItsOwnCannotReachTheSandboxs) {
   });
 }
 
+// A file mounted over the module's taint stands in for NVIDIA's RDMA core.
+TEST_P(OwnLimits, UnderAnOutOfTreeCoreSuchAProcessSetsNoRocePath) {
+  for (const bool out_of_tree : {false, true}) {
+    std::optional<HostChange> taint;
+    if (out_of_tree)
+      taint.emplace("echo OE >/run/taint; mount --bind /run/taint /sys/module/ib_core/taint",
+                    "umount /sys/module/ib_core/taint");
+    Confined("", [&] {
+      ibv_pd* pd = ibv_alloc_pd(OpenDevice());
+      ibv_ah_attr path = PathTo(kAddress0);
+      EXPECT_EQ(ErrorOf(ibv_create_ah(pd, &path)), 0);
+      ASSERT_EQ(unshare(CLONE_NEWUSER | CLONE_NEWNET), 0);
+      EXPECT_EQ(ErrorOf(ibv_create_ah(pd, &path)), out_of_tree ? ENODEV : 0);
+    });
+  }
+}
+
 int CountAddressHandles() {
   ibv_pd* pd = ibv_alloc_pd(OpenDevice());
   ibv_ah_attr path = PathTo(kAddress0);

@@ -1,6 +1,7 @@
 """The folders that record.py has written, one for each release."""
 
 import json
+import tomllib
 import unittest
 from pathlib import Path
 
@@ -26,6 +27,23 @@ def parse(name, text):
 
 def load(path):
     return parse(path.name, path.read_text(encoding="utf-8"))
+
+
+def keys_of(table, prefix=""):
+    return {key for name, value in table.items()
+            for key in (keys_of(value, f"{prefix}{name}.") if isinstance(value, dict)
+                        else [prefix + name])}
+
+
+def keys_in(policy):
+    return keys_of(tomllib.loads(policy.read_text(encoding="utf-8-sig")))
+
+
+def with_changed_defaults(report, policy):
+    """A release's `check --json`, with the defaults that CHANGELOG.md has changed since."""
+    if "rdma.devx" not in keys_in(policy):
+        report["settings"]["rdma.devx"] = "vetted"
+    return report
 
 
 class ReleaseTest(unittest.TestCase):

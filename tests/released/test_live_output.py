@@ -12,7 +12,7 @@ import unittest
 import facts
 import live_jobs
 from programs import Programs
-from releases import ReleaseTest, all_releases, load, parse
+from releases import ReleaseTest, all_releases, load, parse, with_changed_defaults
 
 PROGRAMS = Programs(sys.argv.pop(1))
 
@@ -34,7 +34,10 @@ class LiveOutput(ReleaseTest):
         live_jobs.await_brokers()
         for name, read in facts.LIVE_OUTPUTS.items():
             with self.subTest(name):
-                self.assert_keeps(read, load(release / name), parse(name, current[name]))
+                released = load(release / name)
+                if name == "check.json":
+                    released = with_changed_defaults(released, release / "policies/no-writes.toml")
+                self.assert_keeps(read, released, parse(name, current[name]))
 
     def test_reports_logs_metrics_names_and_exit_statuses(self):
         for release in all_releases():

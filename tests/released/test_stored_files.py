@@ -6,13 +6,12 @@ Arguments: the folder of the built programs, and the source folder.
 import json
 import sys
 import tempfile
-import tomllib
 import unittest
 from pathlib import Path
 
 import facts
 from programs import Programs, benchmark_command
-from releases import ReleaseTest, all_releases, load
+from releases import ReleaseTest, all_releases, keys_in, load, with_changed_defaults
 
 PROGRAMS = Programs(sys.argv.pop(1))
 SOURCE = sys.argv.pop(1)
@@ -35,23 +34,13 @@ def leave_out_default_dmabuf(report):
     refusals[:] = [one for one in refusals if one["rule"] != "gpu.dmabuf"]
 
 
-def keys_of(table, prefix=""):
-    return {key for name, value in table.items()
-            for key in (keys_of(value, f"{prefix}{name}.") if isinstance(value, dict)
-                        else [prefix + name])}
-
-
-def keys_in(policy):
-    return keys_of(tomllib.loads(policy.read_text(encoding="utf-8-sig")))
-
-
 class Policies(ReleaseTest):
     def test_each_has_the_same_settings_and_the_same_verdicts_on_the_log(self):
         for release in all_releases():
             for replay in sorted(release.glob("replays/*.json")):
                 policy = release / f"policies/{replay.stem}.toml"
                 with self.subTest(release=release.name, policy=policy.name):
-                    released = load(replay)
+                    released = with_changed_defaults(load(replay), policy)
                     current = json.loads(PROGRAMS.replay(policy, release / "audit.jsonl"))
                     if "gpu.dmabuf" not in keys_in(policy):
                         leave_out_default_dmabuf(released)
