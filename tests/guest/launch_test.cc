@@ -21,9 +21,12 @@ TEST_P(Launching, AnEmptyOrMisspeltSettingStopsIt) {
   for (const auto& [words, message] : std::to_array<std::pair<Words, const char*>>({
            {{"RDMASHIM_POLICY=", preload, "echo", "ran"}, empty},
            {{"RDMASHIM_POLICY=", command, "run", "echo", "ran"}, empty},
+           {{"RDMASHIM_POLICY=", command, "topo"}, empty},
+           {{"RDMASHIM_POLICY=", command, "doctor"}, empty},
            {{command, "run", "env", "RDMASHIM_POLICY=", "echo", "ran"}, empty},
            {{command, "run", "env", "RDMASHIM_POLICY=", command, "run", "echo", "ran"}, empty},
            {{"RDMASHIM_EARLY_CHECK=off", preload, "echo", "ran"}, "neither 0 nor 1"},
+           {{command, "run", "--device", "", "echo", "ran"}, "name a device"},
            {{command, "run", "--gpu", "", "echo", "ran"}, "--gpu"},
        })) {
     const Outcome outcome = Execute({.argv = Join({"env"}, words), .mode = Mode::kNative});

@@ -2,11 +2,13 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/io_uring.h>
+#include <linux/landlock.h>
 #include <linux/seccomp.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <sys/xattr.h>
@@ -98,6 +100,18 @@ TEST_P(Explained, WhatTheFilterRefusesStaysRefusedWithoutTheBroker) {
     for (const Attempted& attempt : FilteredAttempts())
       EXPECT_EQ(ErrorOf(attempt.call()), ENOSYS) << attempt.line;
   });
+}
+
+TEST_P(Explained, ChangingTheLimitThatLabelsAProcess) {
+  const Outcome outcome = NativeAndConfined("", [](bool confined) {
+    const uint64_t handled = LANDLOCK_ACCESS_FS_MAKE_FIFO;
+    const long ruleset = syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0);
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    ASSERT_EQ(syscall(SYS_landlock_restrict_self, ruleset, 0), 0);
+    const rlimit none{};
+    EXPECT_EQ(ErrorOf(setrlimit(RLIMIT_LOCKS, &none)), confined ? EPERM : 0);
+  });
+  EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("leave that limit alone")));
 }
 
 TEST_P(Explained, NothingIsSaidOfAProbeOrOfWhatFailsNatively) {

@@ -193,7 +193,7 @@ std::string FirstMapping() {
 }
 
 TEST_P(Window, CannotBeRemapped) {
-  NativeAndConfined("", [](bool confined) {
+  const Outcome outcome = NativeAndConfined("", [](bool confined) {
     for (const auto& [name, remap] : Remappings()) {
       InChild([&, &name = name, &remap = remap] {
         if (confined) {
@@ -211,6 +211,10 @@ TEST_P(Window, CannotBeRemapped) {
       });
     }
   });
+  // A munmap of null is taken for a probe.
+  EXPECT_THAT(outcome.Messages(),
+              testing::AllOf(testing::SizeIs(Remappings().size() - 1),
+                             testing::Each(testing::HasSubstr("sealed window"))));
 }
 
 TEST_P(Window, CannotBeWritten) {
