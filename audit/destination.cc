@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -132,6 +133,18 @@ bool Destination::EndsInPartOfLine() const {
   return size > 0 && (pread(fd_.get(), &last, 1, size - 1) == 1 ? last != '\n' : torn_);
 }
 
+// Takes the room first, so that no reader sees part of a record, and none stays if the broker is
+// killed. Returns 0 also if the file system cannot reserve.
+int Destination::Reserve(size_t bytes) const {
+  struct stat status {};
+  rlimit limit{};
+  if (fstat(fd_.get(), &status) != 0 || getrlimit(RLIMIT_FSIZE, &limit) != 0) return 0;
+  if (static_cast<rlim_t>(status.st_size) + bytes > limit.rlim_cur) return EFBIG;
+  const bool refused =
+      fallocate(fd_.get(), FALLOC_FL_KEEP_SIZE, status.st_size, static_cast<off_t>(bytes)) != 0;
+  return refused && (errno == ENOSPC || errno == EDQUOT) ? errno : 0;
+}
+
 // Removes what was last written, unless something follows it.
 bool Destination::TakeBack(size_t bytes) const {
   const off_t end = lseek(fd_.get(), 0, SEEK_CUR);
@@ -144,6 +157,7 @@ bool Destination::TakeBack(size_t bytes) const {
 // In one write, so that sandboxes can share a file.
 int Destination::Append(const std::string& record, bool owns_end) {
   const std::string line = absl::StrCat(torn_ ? "\n" : "", record, "\n");
+  if (const int error = kind_ == Kind::kFile ? Reserve(line.size()) : 0; error != 0) return error;
   for (size_t done = 0; done < line.size();) {
     pollfd room = {fd_.get(), POLLOUT, 0};
     if (kind_ == Kind::kStream && poll(&room, 1, done != 0 ? -1 : kWaitMilliseconds) == 0)

@@ -35,7 +35,8 @@ class Destination {
   int FollowRotation();
   bool Lock();
   [[nodiscard]] bool EndsInPartOfLine() const;
-  bool TakeBack(size_t bytes) const;
+  [[nodiscard]] int Reserve(size_t bytes) const;
+  [[nodiscard]] bool TakeBack(size_t bytes) const;
   int Append(const std::string& record, bool owns_end);
   int SendToSyslog(const std::string& record, int flags) const;
 

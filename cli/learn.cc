@@ -8,6 +8,7 @@
 #include <cstring>
 #include <filesystem>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/exec.h"
@@ -101,6 +102,10 @@ absl::Status WriteOutput(const std::string& output, const std::string& text) {
   if (output == kStandardOutput) {
     return WriteAll(STDOUT_FILENO, text) ? absl::OkStatus() : CannotWrite("the standard output");
   }
+  // A new file that is empty or cut short would be taken for a policy, and a wider one.
+  absl::Cleanup remove_new = [&, is_new = !Exists(output)] {
+    if (is_new) unlink(Canonical(output).c_str());
+  };
   const UniqueFd file(open(output.c_str(), O_WRONLY | O_CREAT | O_NOCTTY | O_CLOEXEC, 0666));
   struct stat status {};
   if (!file || fstat(file.get(), &status) != 0) return CannotWrite(output);
@@ -111,7 +116,9 @@ absl::Status WriteOutput(const std::string& output, const std::string& text) {
   }
   const bool written =
       WriteAll(file.get(), text) && (!regular || ftruncate(file.get(), std::ssize(text)) == 0);
-  return written ? absl::OkStatus() : CannotWrite(output);
+  if (!written) return CannotWrite(output);
+  std::move(remove_new).Cancel();
+  return absl::OkStatus();
 }
 
 }  // namespace
