@@ -54,7 +54,6 @@ bool DeviceNumbers::IsVacant(dev_t number) const {
 }
 
 bool DeviceNumbers::AnyIsVacant(int64_t major_number, int64_t minor_number) const {
-  if (major_number < 0) return true;
   // No host has so many misc devices that the last minor is taken.
   return IsVacant(makedev(static_cast<unsigned>(major_number),
                           minor_number < 0 ? kLastMinor : static_cast<unsigned>(minor_number)));

@@ -29,7 +29,7 @@ struct DeviceNumbers {
 
   // Whether a driver that loads later could get it.
   [[nodiscard]] bool IsVacant(dev_t number) const;
-  // The same for any of the numbers that a device cgroup's rule covers. Negative means all.
+  // The same for any of the numbers that a device cgroup's rule covers. A negative minor is all.
   [[nodiscard]] bool AnyIsVacant(int64_t major_number, int64_t minor_number) const;
 
   auto operator<=>(const DeviceNumbers&) const = default;

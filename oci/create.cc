@@ -220,7 +220,8 @@ absl::StatusOr<bool> Prepare(RuntimeLine& line, OciSpec& spec) {
 
   const absl::StatusOr<std::vector<host::HostNode>> nodes = spec.Devices(host);
   for (const absl::Status& status :
-       {owner.status(), nodes.status(), spec.CheckConfinable(), CheckLine(line),
+       {owner.status(), nodes.status(), spec.CheckConfinable(), spec.CheckNoVacantNumber(host),
+        CheckLine(line),
         has_devices ? CheckImage(spec.json().at("root").at("path")) : absl::OkStatus()}) {
     if (!status.ok()) return status;
   }

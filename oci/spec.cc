@@ -117,9 +117,9 @@ void EraseIf(Json& spec, const char* pointer, Predicate predicate) {
 }  // namespace
 
 Host ReadHost() {
-  const std::string devices = ReadWholeFile("/proc/devices").value_or("");
-  Host host = {host::HostNodes(), sandbox::NodePatterns(devices, host::CmNodeNumber())};
-  for (const nvidia::Major& major : nvidia::NvidiaMajors(devices)) {
+  const host::DeviceNumbers numbers = host::DeviceNumbers::Read();
+  Host host = {host::HostNodes(), sandbox::NodePatterns(numbers.devices, numbers.cm_node), numbers};
+  for (const nvidia::Major& major : nvidia::NvidiaMajors(numbers.devices)) {
     host.guarded.push_back(sandbox::AllOfMajor(major.number));
   }
   return host;
@@ -173,6 +173,7 @@ bool OciSpec::HasDevices(const Host& host) const {
              }) ||
          any("/mounts", [&](const Json& one) { return !NodesOf(host, one).empty(); }) ||
          any("/hooks/prestart", AddsGpus) ||
+         (!host.nodes.empty() && !CheckNoVacantNumber(host).ok()) ||
          std::ranges::any_of(host.nodes, [&](const host::HostNode& node) {
            return sandbox::IsAmong(host.guarded, node.number) && CgroupAllows(node.number);
          });
@@ -271,6 +272,23 @@ absl::Status OciSpec::CheckProcess(const Json& process) const {
                                  " it could reach the devices by itself; ",
                                  "drop that capability, and do not run it privileged"));
     }
+  }
+  return absl::OkStatus();
+}
+
+// A rule for every major is CheckConfinable's to refuse, and RemoveDevices drops one that grants.
+absl::Status OciSpec::CheckNoVacantNumber(const Host& host) const {
+  for (const Json& entry : List(kRules)) {
+    const Rule rule(entry);
+    if (!rule.allow || !rule.opens || rule.major_number < 0 || rule.Grants(host) || !host.numbers ||
+        !host.numbers->AnyIsVacant(rule.major_number, rule.minor_number)) {
+      continue;
+    }
+    return Refuse(absl::StrCat(
+        "its device cgroup allows c ", rule.major_number, ":",
+        rule.minor_number < 0 ? "*" : absl::StrCat(rule.minor_number),
+        ", where an RDMA or GPU driver that loads later could get a number; load the driver that "
+        "it is for, and name each device"));
   }
   return absl::OkStatus();
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "host/device_numbers.h"
 #include "host/nodes.h"
 #include "sandbox/guarded_nodes.h"
 
@@ -16,6 +17,7 @@ namespace rdmashim::oci {
 struct Host {
   std::vector<host::HostNode> nodes;
   std::vector<protocol::NodePattern> guarded;
+  std::optional<host::DeviceNumbers> numbers{};  // none: no number counts as vacant
 };
 
 Host ReadHost();
@@ -43,6 +45,8 @@ class OciSpec {
   [[nodiscard]] absl::StatusOr<std::string> PolicyName() const;
 
   [[nodiscard]] absl::Status CheckConfinable() const;
+  // Refuses a device rule for a number that a guarded driver could get when it loads later.
+  [[nodiscard]] absl::Status CheckNoVacantNumber(const Host& host) const;
   [[nodiscard]] uint64_t Capabilities() const;
   [[nodiscard]] Json DeviceRules() const;
   [[nodiscard]] bool HasPoststopHooks() const;

@@ -26,5 +26,24 @@ TEST(LateNodes, StayShutInAVoluntarySandbox) {
   }
 }
 
+TEST(LateNodes, NoContainerMayHaveARuleThatWouldOpenOne) {
+  const std::string major = NextMajor();
+  const Json rule = {
+      {"allow", true}, {"type", "c"}, {"major", std::stoi(major)}, {"access", "rwm"}};
+  for (const Words& nodes : {Words{}, Words{"/dev/infiniband/uverbs0"}}) {
+    Bundle bundle("runc", nodes, "mknod /dev/late c " + major + " 0; true </dev/late");
+    bundle.spec["linux"]["resources"]["devices"].push_back(rule);
+    // The device cgroup lets the open through, and only the driver is missing.
+    EXPECT_THAT(bundle.Run(false).err, testing::HasSubstr("No such device"));
+    const Outcome refused = bundle.Run();
+    EXPECT_EQ(refused.status, 125);
+    EXPECT_THAT(refused.err, testing::HasSubstr("allows c " + major + ":*, where"));
+
+    const HostChange unrelated("insmod /run/standin/standin_late.ko", "rmmod standin_late");
+    const Outcome honest = bundle.Run();
+    EXPECT_EQ(honest.status, 0) << honest;
+  }
+}
+
 }  // namespace
 }  // namespace rdmashim::test
