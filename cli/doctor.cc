@@ -30,6 +30,7 @@
 #include "host/software.h"
 #include "nvidia/rows.h"
 #include "policy/policy_file.h"
+#include "sandbox/device_program.h"
 #include "sandbox/enter.h"
 #include "sandbox/landlock.h"
 #include "sandbox/requirements.h"
@@ -113,7 +114,9 @@ void CheckDevice(const host::RdmaDevice& device, Findings& findings) {
     findings.all.push_back({name, State::kWarn, StrCat("cannot open ", path, ": ", strerror(errno)),
                             sandbox::IsConfined() ? "run this outside the sandbox"
                             : errno == EACCES     ? "chmod 666 " + path
-                                                  : "docker run --device=" + path});
+                            : errno == EPERM && Exists(sandbox::kWatcherCgroup)
+                                ? "run this as root, as only jobs get devices here"
+                                : "docker run --device=" + path});
     return;
   }
   const verbs::Vendor* vendor = broker::Uverbs::FindVendor(node.get());

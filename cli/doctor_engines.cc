@@ -18,6 +18,7 @@
 #include "policy/hosts.h"
 #include "policy/policy_file.h"
 #include "policy/toml.h"
+#include "sandbox/device_program.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -146,30 +147,60 @@ void CheckRealRuntime(Findings& findings) {
        "name runc in /etc/rdmashim/runtime, and have NVIDIA's runtime call rdmashim-runtime"});
 }
 
-// Slurm follows includes to any depth, but sites have one level.
-bool RequiresPlugin(const std::string& path) {
-  std::vector<Strings> lines = LinesOf(path);
+// In order. Slurm follows includes to any depth, but sites have one level.
+std::vector<Strings> PluginLines(const std::string& path) {
+  std::vector<Strings> lines;
   for (const Strings& words : LinesOf(path)) {
+    lines.push_back(words);
     if (words.size() < 2 || words[0] != "include") continue;
     for (const std::string& file :
          Matching(words[1][0] == '/' ? words[1] : absl::StrCat(ParentOf(path), "/", words[1]))) {
       std::ranges::copy(LinesOf(file), std::back_inserter(lines));
     }
   }
-  return std::ranges::any_of(lines, [](const Strings& words) {
-    return words.size() >= 2 && words[0] == "required" && BaseName(words[1]) == "spank_rdmashim.so";
+  std::erase_if(lines, [](const Strings& words) { return words.size() < 2; });
+  return lines;
+}
+
+// Returns whether the plug-in is required.
+bool CheckPlugin(const std::string& path, Findings& findings) {
+  const std::vector<Strings> lines = PluginLines(path);
+  const auto ours = std::ranges::find_if(lines, [](const Strings& words) {
+    return words[0] == "required" && BaseName(words[1]) == "spank_rdmashim.so";
   });
+  if (ours == lines.end()) {
+    findings.all.push_back({"slurm", State::kWarn, "every job runs unconfined",
+                            "add examples/slurm/plugstack.conf to " + path});
+    return false;
+  }
+  findings.Add(ours->size() == 2, "the plug-in confines every task",
+               {"slurm", State::kFail, "the plug-in takes no arguments, so no task starts",
+                "remove them from " + path});
+  if (std::any_of(ours, lines.end(),
+                  [](const Strings& words) { return BaseName(words[1]) == "spank_pyxis.so"; })) {
+    findings.all.push_back({"slurm_pyxis", State::kWarn,
+                            "pyxis runs a user's code that can use a device fd which it is sent",
+                            "list the plug-in after pyxis in " + path});
+  }
+  return true;
 }
 
 void CheckPam(const char* name, const std::string& path, const char* what, Findings& findings) {
-  const auto is_ours = [](const Strings& words) {
+  if (!Exists(path)) return;
+  const std::vector<Strings> lines = LinesOf(path);
+  const auto ours = std::ranges::find_if(lines, [](const Strings& words) {
     return words.size() >= 3 && words[0] == "session" && words[1] == "required" &&
            BaseName(words[2]) == "pam_rdmashim.so";
-  };
-  if (!Exists(path)) return;
-  findings.Add(std::ranges::any_of(LinesOf(path), is_ours), absl::StrCat(what, " are confined"),
-               {name, State::kWarn, absl::StrCat(what, " run unconfined"),
-                "add examples/slurm/pam.conf to " + path});
+  });
+  if (ours == lines.end()) {
+    findings.all.push_back({name, State::kWarn, absl::StrCat(what, " run unconfined"),
+                            "add examples/slurm/pam.conf to " + path});
+    return;
+  }
+  findings.Add(
+      ours->size() == 3, absl::StrCat(what, " are confined"),
+      {name, State::kFail, absl::StrCat("the module takes no arguments, so ", what, " are refused"),
+       "remove them from " + path});
 }
 
 // A line of `scontrol show config` must hold a word, or else.
@@ -203,14 +234,12 @@ void CheckSlurm(Findings& findings) {
   if (text.empty()) {
     findings.all.push_back({"slurm", State::kWarn, "its set-up cannot be checked",
                             "see why `scontrol show config` fails"});
-    return;
+    return CheckGuard(Exists(sandbox::kWatcherCgroup), findings);
   }
   const std::string& named = config["PlugStackConfig"];
   const std::string stack =
       named.starts_with("/") ? named : ParentOf(config["SLURM_CONF"]) + "/plugstack.conf";
-  findings.Add(RequiresPlugin(stack), "the plug-in confines every task",
-               {"slurm", State::kWarn, "every job runs unconfined",
-                "add examples/slurm/plugstack.conf to " + stack});
+  CheckGuard(CheckPlugin(stack, findings), findings);
   for (const auto& [key, word, otherwise] : kSlurmSettings) {
     if (absl::StrContains(config[key], word)) continue;
     findings.all.push_back(
@@ -219,6 +248,13 @@ void CheckSlurm(Findings& findings) {
   CheckPam("slurm_logins", "/etc/pam.d/sshd", "logins", findings);
   CheckPam("slurm_login_files", Exists("/etc/pam.d/su-l") ? "/etc/pam.d/su-l" : "/etc/pam.d/su",
            "the login files that `sbatch --export=NONE` reads", findings);
+  CheckPam("slurm_cron", Exists("/etc/pam.d/crond") ? "/etc/pam.d/crond" : "/etc/pam.d/cron",
+           "cron jobs", findings);
+  CheckPam("slurm_at", "/etc/pam.d/atd", "at jobs", findings);
+  CheckPam(
+      "slurm_user_units",
+      Exists("/etc/pam.d/systemd-user") ? "/etc/pam.d/systemd-user" : "/usr/lib/pam.d/systemd-user",
+      "users' systemd units", findings);
 }
 
 }  // namespace

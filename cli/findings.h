@@ -43,4 +43,7 @@ class Findings {
 // The operator's files, and the set-up of each engine that this host has.
 void CheckEngines(Findings& findings);
 
+// Tries a Slurm node's guard. Its absence is a failure if it is `expected`, and else a warning.
+void CheckGuard(bool expected, Findings& findings);
+
 }  // namespace rdmashim::cli

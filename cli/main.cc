@@ -15,6 +15,7 @@
 #include "policy/values.h"
 #include "sandbox/enter.h"
 #include "slurm/commands.h"
+#include "slurm/guard.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -70,6 +71,7 @@ struct Arguments {
   std::string name;
   std::optional<std::string> sandbox;
   bool all = false;
+  bool lift = false;
   audit::ControlRequest change;
   TopLayout layout;
   double rate_seconds = 0.25;
@@ -132,6 +134,9 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
       ->type_name("NAME")
       ->check(RefuseEmpty("the node"));
   AddJson(addresses, given.output);
+
+  app.add_subcommand("guard", "Keep a Slurm node's users from its devices outside their jobs")
+      ->add_flag("--lift", given.lift, "Give the devices back, on a node that has no jobs");
 }
 
 CLI::Option* AddSandbox(CLI::App& app, Arguments& given) {
@@ -229,6 +234,7 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
     return Change(given.sandbox, given.file, given.change, given.output);
   }
   if (name == "addresses") return Addresses(given.name, given.output);
+  if (name == "guard") return slurm::Guard(given.lift);
   if (name == "slurm") return slurm::Perform(given.command);
   if (name == "doctor") return Doctor(given.file, given.output);
   if (name == "topo") {

@@ -22,7 +22,7 @@ add_folder(policy USES base verbs nvidia
 add_folder(sysfs_overlay USES base host
   ALLOCATION_FREE name_filter view)
 add_folder(sandbox USES base protocol host verbs nvidia
-  ALLOCATION_FREE device_program enter)
+  ALLOCATION_FREE enter)
 add_folder(grant USES host policy sysfs_overlay)
 add_folder(audit USES base policy)
 

@@ -10,6 +10,13 @@ install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR} USE_SOURCE_P
         PATTERN __pycache__ EXCLUDE)
 install(FILES README.md CONTRIBUTING.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 
+# It is enabled by this link, and does nothing but on a Slurm node.
+set(units lib/systemd/system)
+file(CREATE_LINK ../rdmashim-guard.service ${PROJECT_BINARY_DIR}/rdmashim-guard.service SYMBOLIC)
+install(FILES packaging/rdmashim-guard.service DESTINATION ${units})
+install(FILES ${PROJECT_BINARY_DIR}/rdmashim-guard.service
+        DESTINATION ${units}/multi-user.target.wants)
+
 # The loader finds a bare LD_PRELOAD=librdmashim.so in /usr/local/lib only through its cache.
 install(CODE [[
   if(NOT DEFINED ENV{DESTDIR} AND CMAKE_INSTALL_PREFIX MATCHES "^/usr(/local)?/?$")
@@ -26,6 +33,7 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION admin)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "libc6 (>= 2.28)")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "runc | crun")
-set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/packaging/triggers)
+set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/packaging/triggers
+    ${PROJECT_SOURCE_DIR}/packaging/prerm)
 set(CPACK_STRIP_FILES ON)
 include(CPack)

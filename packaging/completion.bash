@@ -14,7 +14,7 @@ _rdmashim() {
     --peer | --interval | --policy | --tenant | --against | --output | -o | --sysfs-root) return ;;
     *)
       case $COMP_CWORD:${COMP_WORDS[1]} in
-        1:*) words='run check learn status connections top apply cut topo doctor addresses --help --version' ;;
+        1:*) words='run check learn status connections top apply cut topo doctor addresses guard --help --version' ;;
         *:run) words='--policy --device --gpu --help --' ;;
         *:check) [[ $word != -* ]] || words='--tenant --against --json --help' ;;
         *:learn) words='--output --accept --help --' ;;
@@ -25,6 +25,7 @@ _rdmashim() {
         *:cut) words='--peer --dry-run --json --help' ;;
         *:topo) words='--policy --device --gpu --sysfs-root --json --help' ;;
         *:addresses) words='--name --json --help' ;;
+        *:guard) words='--lift --help' ;;
         *:doctor) [[ $word != -* ]] || words='--json --help' ;;
       esac
       ;;

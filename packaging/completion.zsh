@@ -1,7 +1,7 @@
 #compdef rdmashim
 local -a grant=('--policy:policy:_files' '*--device:device:(/sys/class/infiniband/*(N:t))' '*--gpu:GPU:')
 if ((CURRENT == 2)); then
-  _values subcommand run check learn status connections top apply cut topo doctor addresses
+  _values subcommand run check learn status connections top apply cut topo doctor addresses guard
   return
 fi
 shift words
@@ -17,5 +17,6 @@ case $words[1] in
   cut) _arguments '*--peer:address:' --dry-run --json ':sandbox:' ;;
   topo) _arguments $grant '--sysfs-root:capture:_directories' --json ;;
   addresses) _arguments '--name:name:_hosts' --json ;;
+  guard) _arguments --lift ;;
   doctor) _arguments --json '::program:_command_names -e' ;;
 esac

@@ -37,7 +37,10 @@ std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
 
 std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
                                                 const host::OtherDriver& driver) {
-  std::vector<protocol::NodePattern> patterns = WithMajorsNamed({}, devices, driver.name);
+  constexpr unsigned kDrmMajor = 226;  // the only one of them that is fixed
+  std::set<unsigned> fixed;
+  if (std::string_view(driver.name) == "drm") fixed.insert(kDrmMajor);
+  std::vector<protocol::NodePattern> patterns = WithMajorsNamed(fixed, devices, driver.name);
   // Its major may have another name, or be one that many drivers share.
   for (const host::HostNode& node : host::NodesOf(driver)) {
     if (!IsAmong(patterns, node.number)) patterns.push_back({node.number, UINT64_MAX});

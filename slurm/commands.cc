@@ -1,10 +1,8 @@
 #include "slurm/commands.h"
 
-#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 
 #include <filesystem>
 #include <map>
@@ -21,9 +19,10 @@
 #include "base/path.h"
 #include "base/unix_socket.h"
 #include "broker/configure.h"
-#include "sandbox/device_cgroup.h"
-#include "sandbox/device_program.h"
+#include "host/netlink.h"
+#include "host/rdma_devices.h"
 #include "slurm/daemon.h"
+#include "slurm/guard.h"
 #include "slurm/messages.h"
 
 namespace rdmashim::slurm {
@@ -48,22 +47,14 @@ void Epilog(uint32_t job) {
              sizeof stop, -1);
   constexpr int kSecondsToFlush = 15;
   audit::AwaitUnlocked(folder, kSecondsToFlush);
-  WritePrivateFile(BrokerCgroup(job) + "/cgroup.kill", "1").IgnoreError();
-  for (int waits = 0; waits < 500 && rmdir(BrokerCgroup(job).c_str()) != 0 && errno == EBUSY;
-       ++waits)
-    usleep(10'000);
+  RemoveCgroup(BrokerCgroup(job));
   std::error_code ignored;
   std::filesystem::remove_all(folder, ignored);
 }
 
 absl::Status CheckSetUp(const Facts& facts) {
-  if (struct statfs mount{};
-      statfs(kCgroupMount, &mount) != 0 || mount.f_type != CGROUP2_SUPER_MAGIC) {
-    return absl::FailedPreconditionError(
-        "this node does not use cgroup v2, which rdmashim needs under Slurm; ask its "
-        "administrator");
-  }
-  // Otherwise the first step starts the prolog, with a list of nodes that the user has written.
+  // Without Contain the first step starts the prolog, with a list of nodes that the user has
+  // written.
   if (!facts.contains("contained")) {
     return absl::FailedPreconditionError(
         "slurm.conf lacks PrologFlags=Contain, which rdmashim needs; ask the cluster's "
@@ -75,7 +66,18 @@ absl::Status CheckSetUp(const Facts& facts) {
   return absl::OkStatus();
 }
 
+// librdmacm would load the module by this request, but by then a step's nodes are settled.
+void LoadConnectionManager() {
+  if (host::CmNodeNumber() || host::ListRdmaDevices().empty()) return;
+  constexpr std::array<char, 8> kType = {"rdma_cm"};
+  host::AskKernel(RDMA_NLDEV_CMD_GET_CHARDEV, false,
+                  {{{RDMA_NLDEV_ATTR_CHARDEV_TYPE, host::BytesOf(kType)}}});
+}
+
 absl::Status StartJob(uint32_t job, Facts facts, UniqueFd lock) {
+  LoadConnectionManager();
+  absl::StatusOr<sandbox::JobCgroups> cgroups = SetGuard(ExemptUsers::Read());
+  if (!cgroups.ok()) return cgroups.status();
   if (absl::Status status = CheckSetUp(facts); !status.ok()) return status;
   const std::string& user = facts["SLURM_JOB_USER"];
   uid_t uid = 0;
@@ -100,7 +102,8 @@ absl::Status StartJob(uint32_t job, Facts facts, UniqueFd lock) {
                          BrokerCgroup(job),
                          {{"job", absl::StrCat(job)}, {"user", user}},
                          uid,
-                         *policy},
+                         *policy,
+                         *std::move(cgroups)},
                         std::move(lock));
 }
 
@@ -120,7 +123,7 @@ absl::Status Prolog(uint32_t job, std::span<const std::string> entries) {
   return status;
 }
 
-absl::Status PrepareLogin() {
+absl::Status PrepareLogin(uid_t user) {
   const std::string own = CgroupOf(getppid(), "devices");
   for (const std::string& name : ListFolder(audit::kStateRoot)) {
     const std::string folder = absl::StrCat(audit::kStateRoot, "/", name);
@@ -131,35 +134,27 @@ absl::Status PrepareLogin() {
       return Print(login);
     }
   }
-  const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementWithoutBroker();
-  if (!confinement.ok()) return confinement.status();
-  // Below its own cgroup, so that the limits there still hold, and so that it goes with that one.
-  const std::string below = own + "/rdmashim-no-devices";
-  mkdir(below.c_str(), 0755);
-  const UniqueFd lock = audit::OpenStateFolder(below);
-  flock(lock.get(), LOCK_EX);
-  if (absl::Status status = MoveToCgroup(getppid(), below); !status.ok()) return status;
-  const absl::StatusOr<sandbox::AllowedNodes> allowed =
-      sandbox::ProbeDeviceCgroup(getppid(), confinement->Guarded());
-  if (!allowed.ok() || !allowed->to_others.empty()) {
-    if (const Result error = sandbox::DenyToUsers(below.c_str(), *confinement); error != 0)
-      return absl::ErrnoToStatus(static_cast<int>(-error),
-                                 "cannot attach a device program to " + below);
+  const ExemptUsers exempt = ExemptUsers::Read();
+  if (exempt.Has(user)) return Print(Login{});
+  // A login can come before slurmd has started.
+  if (!WatcherRuns()) {
+    if (absl::Status status = SetGuard(exempt).status(); !status.ok()) return status;
   }
-  return Print(Login{0, *confinement});
+  const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementWithoutBroker();
+  return confinement.ok() ? Print(Login{0, *confinement}) : confinement.status();
 }
 
 absl::Status Dispatch(const std::vector<std::string>& words) {
-  if (words[0] == "login") return PrepareLogin();
   if (words[0] == "filter") {
     const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementWithoutBroker();
     return confinement.ok() ? Print(*confinement) : confinement.status();
   }
-  uint32_t job = 0;
-  if (words.size() >= 2 && absl::SimpleAtoi(words[1], &job)) {
-    if (words[0] == "prolog") return Prolog(job, std::span(words).subspan(2));
+  uint32_t number = 0;
+  if (words.size() >= 2 && absl::SimpleAtoi(words[1], &number)) {
+    if (words[0] == "login") return PrepareLogin(number);
+    if (words[0] == "prolog") return Prolog(number, std::span(words).subspan(2));
     if (words[0] == "epilog") {
-      Epilog(job);
+      Epilog(number);
       return absl::OkStatus();
     }
   }
@@ -172,6 +167,7 @@ int Perform(const std::vector<std::string>& words) {
   // su runs the PAM module with its caller's real uid, who could then signal this process.
   if (geteuid() != 0 || setresuid(0, 0, 0) != 0) return Fail("only Slurm runs this subcommand");
   FillStandardFds();  // Slurm closes a prolog's
+  if (words[0] == "guard") return Guard(false);
   const absl::Status status = Dispatch(words);
   return status.ok() ? 0 : Fail(status);
 }

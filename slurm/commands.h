@@ -9,9 +9,9 @@ namespace rdmashim::slurm {
 // Returns the exit status. The words are one of:
 //
 //   prolog JOB NAME=VALUE...  starts the job's broker, or leaves the reason why not for its tasks
-//   guard JOB POLICY          keeps the caller's step from the nodes, and prints a Confinement
+//   guard                     sets the node's guard
 //   filter                    prints the Confinement of a process that has no broker
-//   login                     prints a Login for the caller
+//   login UID                 prints a Login for the caller
 //   epilog JOB                stops the broker, and removes all trace of it
 int Perform(const std::vector<std::string>& words);
 

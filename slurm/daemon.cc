@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "audit/log.h"
 #include "audit/state_folders.h"
@@ -17,6 +18,7 @@
 #include "broker/control.h"
 #include "broker/dispatch.h"
 #include "broker/sandbox.h"
+#include "grant/other_nodes.h"
 #include "host/installation.h"
 #include "sandbox/device_cgroup.h"
 #include "slurm/messages.h"
@@ -42,6 +44,24 @@ absl::StatusOr<broker::Config> ConfigureWith(policy::PolicyFiles files,
                                              std::vector<host::HostNode> nodes) {
   return broker::Configure(std::move(files),
                            {.narrowing = {.nodes = std::move(nodes)}, .shared = true});
+}
+
+sandbox::DirectDrivers DirectDriversOf(const grant::Grant& grant) {
+  sandbox::DirectDrivers drivers = 0;
+  const auto add = [&](policy::Key key, sandbox::DirectDrivers driver) {
+    if (!grant.layers.Refuses({.key = key})) drivers |= driver;
+  };
+  for (size_t i = 0; i < grant::kOtherKeys.size(); ++i) add(grant::kOtherKeys[i], 1U << i);
+  if (grant.gpus.reachable()) {
+    add(policy::Key::kStorage, sandbox::kStorageDriver);
+    add(policy::Key::kGdrcopy, sandbox::kGdrcopyDriver);
+  }
+  return drivers;
+}
+
+// What a task's filter must trap depends on it. None if there is no GPU.
+std::optional<std::string> GpuDriverVersion() {
+  return host::ListGpus().empty() ? std::nullopt : std::optional(host::NvidiaDriverVersion());
 }
 
 // Thread-safe. Each task has a listener of its own, and those with the same policy and devices are
@@ -75,34 +95,50 @@ class Tasks {
   }
 
  private:
-  // The steps that have one --rdma-policy, and began under one generation of the job's.
+  // The steps that have one --rdma-policy, and began under one generation of the job's
+  // and with the same drivers loaded.
   struct Step {
     policy::PolicyFiles policy;
     protocol::Confinement confinement;
+    sandbox::DirectDrivers direct_drivers;
+    std::optional<std::string> gpu_driver;
     std::map<std::vector<dev_t>, std::shared_ptr<broker::Member>> members{};
   };
+
+  using StepKey =
+      std::tuple<uint64_t, std::string, host::DeviceNumbers, std::optional<std::string>>;
 
   absl::StatusOr<Step*> StepWith(const std::string& name) {
     const std::lock_guard lock(mutex_);
     const policy::PolicyFiles now = sandbox_.policy();
-    const std::pair key(now.generation, name);
+    const std::optional<std::string> gpu_driver = GpuDriverVersion();
+    const StepKey key(now.generation, name, host::DeviceNumbers::Read(), gpu_driver);
     if (const auto known = steps_.find(key); known != steps_.end()) return &known->second;
     const absl::StatusOr<policy::PolicyFiles> policy = policy::WithNamedPolicy(now, name);
     const absl::StatusOr<protocol::Confinement> confinement =
         policy.ok() ? broker::ConfinementFor(policy->layers) : policy.status();
     if (!confinement.ok()) return confinement.status();
-    return &steps_.try_emplace(key, *policy, *confinement).first->second;
+    const grant::Grant grant(policy->layers, {}, host::ListGpus());
+    return &steps_.try_emplace(key, *policy, *confinement, DirectDriversOf(grant), gpu_driver)
+                .first->second;
   }
 
   // Slurm's own device programs say what it allocated, and they judge root like any user.
   absl::StatusOr<std::shared_ptr<broker::Member>> MemberFor(Step& step, pid_t task) {
+    const std::string cgroup = CgroupOf(task, "devices");
+    if (!absl::StrContains(cgroup, "/step_")) {
+      return absl::FailedPreconditionError(
+          "the task is in no step's cgroup; Slurm needs ProctrackType=proctrack/cgroup");
+    }
+    if (absl::Status status = job_.cgroups.Admit(cgroup, step.direct_drivers); !status.ok())
+      return status;
     const absl::StatusOr<sandbox::AllowedNodes> allowed =
         sandbox::ProbeDeviceCgroup(task, step.confinement.Guarded());
     if (!allowed.ok()) return allowed.status();
     if (!allowed->to_others.empty()) {
       return absl::FailedPreconditionError(
-          absl::StrCat("the step's cgroup does not keep it from ", allowed->to_others[0].path,
-                       "; Slurm needs cgroup v2 and ProctrackType=proctrack/cgroup"));
+          absl::StrCat("the node's guard does not keep the task from ", allowed->to_others[0].path,
+                       "; have `rdmashim guard` run on this node"));
     }
     std::vector<dev_t> numbers;
     std::ranges::transform(allowed->to_root, std::back_inserter(numbers), &host::HostNode::number);
@@ -110,6 +146,9 @@ class Tasks {
     if (const auto known = step.members.find(numbers); known != step.members.end())
       return known->second;
     absl::StatusOr<broker::Config> config = ConfigureWith(step.policy, allowed->to_root);
+    if (config.ok() && GpuDriverVersion() != step.gpu_driver) {
+      return absl::AbortedError("NVIDIA's driver changed while the task began; start it again");
+    }
     absl::StatusOr<std::optional<audit::Destination>> log =
         config.ok() ? OpenJobLog(config->layers()) : config.status();
     if (!log.ok()) return log.status();
@@ -142,7 +181,7 @@ class Tasks {
   const std::string shim_;
   broker::Sandbox& sandbox_;
   std::mutex mutex_;
-  std::map<std::pair<uint64_t, std::string>, Step> steps_;
+  std::map<StepKey, Step> steps_;
 };
 
 // Returns only if it cannot serve. It closes `starter` once it does.
@@ -152,9 +191,9 @@ absl::Status RunJobDaemon(const Job& job, UniqueFd& starter) {
   // Out of slurmd's cgroup, which a restart may empty, and of the job's, where no node opens.
   if (absl::Status status = MoveToCgroup(getpid(), job.cgroup); !status.ok()) return status;
   ForkUnderResumingParent();
-  // CAP_SETUID is for trying a task's cgroup as a user.
-  if (absl::Status status = Harden(
-          ~(broker::kOwnCapabilities | broker::kCommandCapabilities | CapabilityBit(CAP_SETUID)));
+  // CAP_SETUID is for trying a task's cgroup as a user, and CAP_BPF for admitting it.
+  if (absl::Status status = Harden(~(broker::kOwnCapabilities | broker::kCommandCapabilities |
+                                     CapabilityBit(CAP_SETUID) | CapabilityBit(CAP_BPF)));
       !status.ok())
     return status;
   absl::StatusOr<broker::Config> config = ConfigureWith(job.policy, {});
@@ -195,7 +234,7 @@ absl::Status StartJobDaemon(const Job& job, UniqueFd lock) {
     RaiseLimits();
     AvoidStarving();
     BlockAllSignals();
-    Detach(Leave::kSession, {theirs.get(), lock.get()});
+    Detach(Leave::kSession, {theirs.get(), lock.get(), job.cgroups.fd()});
     PointAtNull(STDERR_FILENO);
     const Error error = ErrorOf(RunJobDaemon(job, theirs));
     audit::MarkEnded(job.folder);

@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/unique_fd.h"
 #include "policy/policy_file.h"
+#include "sandbox/device_program.h"
 
 namespace rdmashim::slurm {
 
@@ -18,6 +19,7 @@ struct Job {
   Json owner;
   uid_t user;
   policy::PolicyFiles policy;
+  sandbox::JobCgroups cgroups;
 };
 
 // Returns once it serves. `lock` is on the job's folder.

@@ -47,7 +47,7 @@ struct Answer {
 // What `rdmashim slurm login` prints.
 struct Login {
   uint32_t job;                       // 0 if it is in none
-  protocol::Confinement confinement;  // for that case
+  protocol::Confinement confinement;  // for that case; empty if the user is exempt
 };
 
 inline constexpr const char* kNoBroker =

@@ -1,6 +1,5 @@
-// pam_rdmashim.so, for the user's code that Slurm runs outside any task: a login that
-// pam_slurm_adopt has put in a job, and the login files that slurmd reads for `sbatch
-// --export=NONE`.
+// pam_rdmashim.so, for the user's code that runs outside any task: a login that pam_slurm_adopt has
+// put in a job, the login files that slurmd reads for `sbatch --export=NONE`, and cron's jobs.
 #include <security/pam_ext.h>
 #include <security/pam_modules.h>
 #include <security/pam_modutil.h>
@@ -16,19 +15,25 @@ int Refuse(pam_handle_t* pam, const char* why) {
   return PAM_SESSION_ERR;
 }
 
-int OpenSession(pam_handle_t* pam) {
+int OpenSession(pam_handle_t* pam, int arguments) {
   const char* name = nullptr;
   pam_get_user(pam, &name, nullptr);
   const passwd* const user = name == nullptr ? nullptr : pam_modutil_getpwnam(pam, name);
   if ((user != nullptr && user->pw_uid == 0) || sandbox::IsConfined()) return PAM_SUCCESS;
 
+  if (arguments != 0) {
+    return Refuse(pam, "pam_rdmashim.so takes no arguments; have them removed from /etc/pam.d");
+  }
   Login login{};
-  if (!RunCommand(std::array{"login"}, std::as_writable_bytes(std::span(&login, 1)))) {
+  const verbs::Text uid = verbs::Text().Add("%u", user == nullptr ? UINT32_MAX : user->pw_uid);
+  if (!RunCommand(std::array{"login", uid.c_str()}, std::as_writable_bytes(std::span(&login, 1)))) {
     return Refuse(pam, "cannot confine this login; have `rdmashim doctor` run on this node");
   }
   if (login.job == 0) {
-    return ConfineWithoutBroker(login.confinement) ? PAM_SUCCESS
-                                                   : Refuse(pam, "cannot install the filter");
+    const bool exempt = login.confinement.instructions == 0;
+    return exempt || ConfineWithoutBroker(login.confinement)
+               ? PAM_SUCCESS
+               : Refuse(pam, "cannot install the filter");
   }
   Task task;
   if (!task.Confine(login.job, "") || !task.Begin()) return Refuse(pam, task.error());
@@ -44,9 +49,8 @@ int OpenSession(pam_handle_t* pam) {
 }  // namespace rdmashim::slurm
 
 extern "C" [[gnu::visibility("default")]] int pam_sm_open_session(pam_handle_t* pam, int /*flags*/,
-                                                                  int /*argc*/,
-                                                                  const char** /*argv*/) {
-  return rdmashim::slurm::OpenSession(pam);
+                                                                  int argc, const char** /*argv*/) {
+  return rdmashim::slurm::OpenSession(pam, argc);
 }
 
 extern "C" [[gnu::visibility("default")]] int pam_sm_close_session(pam_handle_t* /*pam*/,

@@ -3,7 +3,6 @@
 // Slurm drains the node if a prolog, an epilog or a batch script's launch fails. So those hooks
 // always succeed, and it is the task that fails, with the reason on the user's stderr.
 #include <glob.h>
-#include <pthread.h>
 #include <slurm/slurm.h>
 
 #include <cstdlib>
@@ -31,17 +30,41 @@ namespace {
 
 using verbs::Text;
 
-constinit decltype(Request::policy) policy_name{};
+using PolicyName = decltype(Request::policy);
+
+constinit PolicyName policy_name{};  // the last that was given, which is all that Slurm passes on
+constinit PolicyName first_name{};   // the first that did not come from an enclosing job
+constinit const char* mistake = nullptr;  // in plugstack.conf or in the option
 constinit Task task;
-constinit protocol::Confinement for_later_children{};
+
+const char* Variable(const char* name) {
+  const char* const value = getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// In slurmstepd the mistake is kept for the task to report.
+int ReportMistake() {
+  if (mistake == nullptr || spank_context() == S_CTX_REMOTE) return 0;
+  slurm_error("rdmashim: %s", mistake);
+  return -1;
+}
+
+constexpr const char* kTwoPolicies =
+    "--rdma-policy is given twice, and only the last would hold; name one policy, and put a "
+    "further one on a step or on `rdmashim run`";
 
 int TakePolicy(int /*value*/, const char* name, int /*remote*/) {
   // An unset shell variable must not quietly select no policy.
   if (name == nullptr || *name == '\0' || strlen(name) >= policy_name.size()) {
-    slurm_error("rdmashim: --rdma-policy takes the name of a file in /etc/rdmashim/policies");
-    return -1;
+    mistake =
+        "--rdma-policy takes the name of a file in /etc/rdmashim/policies, of at most 127 bytes";
+    return ReportMistake();
   }
-  std::copy_n(name, strlen(name) + 1, policy_name.begin());
+  CopyText(name, policy_name);
+  // Slurm gives a step its job's option first. That policy holds there, whatever the step names.
+  if (strcmp(name, Variable("SLURM_SPANK__SLURM_SPANK_OPTION_rdmashim_rdma_policy")) == 0) return 0;
+  if (first_name[0] == '\0') first_name = policy_name;
+  if (strcmp(name, first_name.data()) != 0) mistake = kTwoPolicies;
   return 0;
 }
 
@@ -57,11 +80,6 @@ uint32_t JobOf(spank_t spank) {
   uint32_t job = 0;
   spank_get_item(spank, S_JOB_ID, &job);
   return job;
-}
-
-const char* Variable(const char* name) {
-  const char* const value = getenv(name);
-  return value == nullptr ? "" : value;
 }
 
 // Before 26.05 only the controller knows it, and that is asked only if a file could need it.
@@ -105,24 +123,10 @@ void Prolog(spank_t spank) {
   }
 }
 
-// slurmstepd runs a task epilog, which the user may choose, in a child for which there is no hook.
-void ConfineLaterChild() {
-  if (!ConfineWithoutBroker(for_later_children)) _exit(kFailureStatus);
-}
-
-// By the first call slurmstepd has forked all its tasks.
-void GuardStepOnce(spank_t spank) {
-  static constinit bool done = false;
-  if (std::exchange(done, true)) return;
-  if (Text error; !GuardStep(JobOf(spank), policy_name.data(), for_later_children, error))
-    slurm_error("rdmashim: cannot guard a step of job %u: %s", JobOf(spank), error.c_str());
-  pthread_atfork(nullptr, nullptr, ConfineLaterChild);
-}
-
 // For a batch script, and for srun, stderr is the user's by now.
 int BeginTask(spank_t spank) {
   std::array<char, 16384> preload{};
-  const bool begun = task.Begin();
+  const bool begun = mistake == nullptr && task.Begin();
   if (begun &&
       spank_getenv(spank, "LD_PRELOAD", preload.data(), preload.size()) != ESPANK_NOSPACE &&
       task.AddShim(preload) &&
@@ -130,7 +134,9 @@ int BeginTask(spank_t spank) {
     return 0;
   }
   dprintf(STDERR_FILENO, "rdmashim: %s\n",
-          begun ? "LD_PRELOAD has no room for the shim; shorten it" : task.error());
+          begun                ? "LD_PRELOAD has no room for the shim; shorten it"
+          : mistake != nullptr ? mistake
+                               : task.error());
   _exit(kFailureStatus);
 }
 
@@ -139,8 +145,29 @@ int BeginTask(spank_t spank) {
 
 using namespace rdmashim::slurm;
 
-int slurm_spank_init(spank_t spank, int /*argc*/, char** /*argv*/) {
+int slurm_spank_init(spank_t spank, int argc, char** /*argv*/) {
   spank_option_register(spank, &policy_option);
+  // If it fails, each job's prolog tries again, and refuses the job with the reason.
+  if (spank_context() == S_CTX_SLURMD && !RunCommand(std::array{"guard"}))
+    slurm_error("rdmashim: the node's guard has a fault; run `rdmashim guard` to see it");
+  if (argc != 0) {
+    mistake =
+        "spank_rdmashim.so takes no arguments; have them removed from plugstack.conf, and the "
+        "rules put in /etc/rdmashim";
+  }
+  return ReportMistake();
+}
+
+int slurm_spank_init_post_opt(spank_t spank, int /*argc*/, char** /*argv*/) {
+  if (first_name[0] != '\0' && strcmp(first_name.data(), policy_name.data()) != 0)
+    mistake = kTwoPolicies;
+  if (spank_context() == S_CTX_REMOTE) StartConfiningChildren(JobOf(spank), policy_name.data());
+  return ReportMistake();
+}
+
+// The tasks are forked next. So a plug-in that runs the user's code here must be listed earlier.
+int slurm_spank_user_init(spank_t /*spank*/, int /*argc*/, char** /*argv*/) {
+  ConfineChildren(Children::kNone);
   return 0;
 }
 
@@ -155,8 +182,10 @@ int slurm_spank_task_init_privileged(spank_t spank, int /*argc*/, char** /*argv*
   return -1;
 }
 
+// By the first call slurmstepd has forked all its tasks.
 int slurm_spank_task_post_fork(spank_t spank, int /*argc*/, char** /*argv*/) {
-  GuardStepOnce(spank);
+  ConfineChildren(Children::kAll);
+  LinkJobCgroup(JobOf(spank));
   return 0;
 }
 

@@ -1,11 +1,12 @@
 #include "slurm/step.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 
 #include <cstring>
 #include <tuple>
 
-#include "sandbox/device_program.h"
+#include "base/exit_status.h"
 #include "slurm/task.h"
 
 namespace rdmashim::slurm {
@@ -26,31 +27,35 @@ verbs::Text StepCgroup() {
   return verbs::Text().Add("/sys/fs/cgroup%.*s", static_cast<int>(path.size()), path.data());
 }
 
+constinit protocol::Confinement for_children{};
+constinit Children confined_children = Children::kThoseOfTheUser;
+
+void ConfineChild() {
+  const bool wanted = confined_children == Children::kAll ||
+                      (confined_children == Children::kThoseOfTheUser && geteuid() != 0);
+  if (wanted && !ConfineWithoutBroker(for_children)) _exit(kFailureStatus);
+}
+
 }  // namespace
 
-bool GuardStep(uint32_t job, const char* policy, protocol::Confinement& confinement,
-               verbs::Text& error) {
+void LinkJobCgroup(uint32_t job) {
   const verbs::Text step = StepCgroup();
-  if (step.view().empty()) {
-    error.Add("slurmstepd is in no step's cgroup; set ProctrackType=proctrack/cgroup");
-    return false;
-  }
-  Answer answer;
-  if (!AskBroker(job, policy, answer) && !FindConfinementWithoutBroker(answer.confinement)) {
-    error.Add("%s", answer.error.data());
-    return false;
-  }
-  if (const Result result = sandbox::DenyToUsers(step.c_str(), answer.confinement); result != 0) {
-    error.Add("cannot attach a device program to %s: %s", step.c_str(),
-              strerror(static_cast<int>(-result)));
-    return false;
-  }
-  // The first step makes it. Without it, a login would find no job and have no devices.
+  if (step.view().empty()) return;  // the broker refuses each task, and says why
+  // The first step makes it.
   std::ignore = symlink(
       verbs::Text().Add("%.*s", static_cast<int>(step.view().rfind('/')), step.c_str()).c_str(),
       verbs::Text().Add("%s%u%s", kJobFolder, job, kJobCgroup).c_str());
-  confinement = answer.confinement;
-  return true;
 }
+
+void StartConfiningChildren(uint32_t job, const char* policy) {
+  if (Answer answer; AskBroker(job, policy, answer)) {
+    for_children = answer.confinement;
+  } else {
+    FindConfinementWithoutBroker(for_children);  // if that fails too, each such child exits
+  }
+  pthread_atfork(nullptr, nullptr, ConfineChild);
+}
+
+void ConfineChildren(Children which) { confined_children = which; }
 
 }  // namespace rdmashim::slurm

@@ -4,6 +4,7 @@
 #include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <cstring>
@@ -53,9 +54,12 @@ bool FindConfinementWithoutBroker(protocol::Confinement& confinement) {
 
 bool ConfineWithoutBroker(const protocol::Confinement& confinement) {
   if (confinement.instructions == 0) return false;
-  if (geteuid() != 0) prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+  // Root needs no no_new_privs, which would stop enroot's helpers, as they have file capabilities.
+  const uid_t user = geteuid();
+  if (syscall(SYS_setresuid, -1, 0, -1) != 0) prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
   verbs::Text error;
-  return static_cast<bool>(sandbox::InstallFilter(confinement, error));
+  const bool installed = static_cast<bool>(sandbox::InstallFilter(confinement, error));
+  return syscall(SYS_setresuid, -1, user, -1) == 0 && installed;
 }
 
 void Task::SetError(const char* text) { CopyText(text, answer_.error); }

@@ -13,7 +13,7 @@ target_link_libraries(sysfs_tree PUBLIC rdmashim_broker)
 add_library(test_support STATIC support/launch.cc)
 target_compile_definitions(test_support PRIVATE RDMASHIM_BINARY_DIR="${PROJECT_BINARY_DIR}"
                            RDMASHIM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_link_libraries(test_support PUBLIC rdmashim_oci sysfs_tree GTest::gmock_main)
+target_link_libraries(test_support PUBLIC rdmashim_slurm sysfs_tree GTest::gmock_main)
 add_dependencies(test_support rdmashim rdmashim-runtime)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cc)
@@ -58,6 +58,12 @@ foreach(name escapee escapee_static)
 endforeach()
 target_link_options(escapee_static PRIVATE -static-pie)
 set_target_properties(escapee_static PROPERTIES SKIP_BUILD_RPATH ON)
+# Without Slurm's and PAM's headers the rest still builds, and the tests that run this program fail.
+add_executable(standin_slurm EXCLUDE_FROM_ALL programs/standin_slurm.cc)
+target_link_libraries(standin_slurm PRIVATE pam ${CMAKE_DL_LIBS})
+set_target_properties(standin_slurm PROPERTIES ENABLE_EXPORTS ON CXX_VISIBILITY_PRESET default)
+add_library(standin_pyxis MODULE EXCLUDE_FROM_ALL programs/standin_pyxis.cc)
+set_target_properties(standin_pyxis PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET default)
 add_library(deep_plugin MODULE programs/deep_plugin.cc)
 add_library(early_thread MODULE programs/early_thread.cc)
 add_library(steady_rping MODULE programs/steady_rping.cc)
@@ -119,6 +125,9 @@ target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma PkgConfig
 # libibverbs' ibv_reg_mr macro mixes two enums.
 target_compile_options(guest_tests PRIVATE -Wno-deprecated-enum-enum-conversion)
 add_dependencies(guest_tests deep_plugin early_thread escapee escapee_static standin_libcuda starter)
+if(TARGET spank_rdmashim AND TARGET pam_rdmashim)
+  add_dependencies(guest_tests standin_slurm spank_rdmashim pam_rdmashim)
+endif()
 # It loads a plug-in by its RUNPATH.
 set_property(TARGET guest_tests PROPERTY BUILD_RPATH $ORIGIN)
 set_target_properties(guest_tests PROPERTIES CROSSCOMPILING_EMULATOR "${guest};run"

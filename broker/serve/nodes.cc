@@ -15,6 +15,7 @@
 #include "broker/stages/needs.h"
 #include "grant/other_nodes.h"
 #include "host/netlink.h"
+#include "sandbox/device_program.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -150,6 +151,11 @@ Executed NodeService::OpenPath(const Call& call, const std::string& path, int ac
   };
   const Result permitted = config_.grant.nodes ? CheckSpecMode(call, *config_.grant.nodes, rights)
                                                : call.AsCaller(check_host_mode);
+  if (permitted == -EPERM && Exists(sandbox::kWatcherCgroup)) {
+    return Executed::Refusal(EPERM,
+                             "this Slurm node gives its devices only to jobs; run this in a job, "
+                             "or have the user named in /etc/rdmashim/exempt-users");
+  }
   if (permitted != 0) return {permitted};
   const std::string source = config_.grant.SourceOf(path);
   if (!HasNodeInRoot(thread, path, source)) {

@@ -69,7 +69,8 @@ class Node:
         return int(self.run("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts"))
 
     def await_no_traces(self):
-        self.wait_for("! { ps -eo stat=,comm= | grep '^[^Z].* rdmashim'; ls -A /run/rdmashim; "
+        self.wait_for("! { ps -eo stat=,comm= | grep '^[^Z].* rdmashim' | "
+                      "grep -v rdmashim-guard; ls -A /run/rdmashim; "
                       "find /sys/fs/cgroup -name 'rdmashim-[j0-9]*'; } 2>/dev/null | grep .")
 
 

@@ -22,7 +22,7 @@ def as_user(script, user="ann"):
 
 class Slurm(EngineTest):
     debian_packages = ("slurmctld", "slurmd", "slurm-client", "slurmdbd", "munge", "mariadb-server",
-                       "libpam-slurm-adopt", "openssh-server", "autofs")
+                       "libpam-slurm-adopt", "openssh-server", "autofs", "cron")
     conda_packages = ("apptainer",)
 
     @classmethod
@@ -56,12 +56,18 @@ class Slurm(EngineTest):
 
     @contextlib.contextmanager
     def without_rdmashim(self):
-        files = "/etc/slurm/plugstack.conf /etc/pam.d/sshd /etc/pam.d/su-l"
+        """The node's guard stays, as only a node without jobs can lose it."""
+        files = "/etc/slurm/plugstack.conf /etc/pam.d/sshd /etc/pam.d/su-l /etc/pam.d/cron"
         self.node.run(f"sed -i '/^[rs].*rdmashim/s/^/#-/' {files}")
         try:
             yield
         finally:
             self.node.run(f"sed -i 's/^#-//' {files}")
+
+    def restart_slurmd(self):
+        self.node.run("pid=$(cat /run/slurmd.pid); kill $pid; while kill -0 $pid && ! grep -q "
+                      "zombie /proc/$pid/status; do sleep 0.5; done; daemon slurmd slurmd -D")
+        self.node.wait_for("scontrol show slurmd")
 
     def every_way_out(self):
         """Yields the name of each, and what escapee printed there."""
@@ -77,6 +83,7 @@ class Slurm(EngineTest):
             "--overlap": f"{step} {escape}",
             "--task-prolog": f"{step} --task-prolog=$PWD/script true{said}",
             "--task-epilog": f"{step} --task-epilog=$PWD/script true{said}",
+            "user_init": f"STANDIN_PYXIS=$PWD/script {step} true{said}",
             "salloc": f"salloc -Q -w node1 srun {escape}",
             "salloc's shell": "script -qec 'SHELL=$PWD/script salloc -Q -w node1' /dev/null" + said,
             "the batch script": f"sbatch -Q -W -w node1 script{said}",
@@ -85,8 +92,37 @@ class Slurm(EngineTest):
         }.items():
             yield name, self.user(script)
         yield "an adopted login", self.node.run(f"{SSH} {escape}")
+        # cron runs an @reboot line when it first starts.
+        self.node.write("/etc/cron.d/escape", "@reboot ann /home/ann/script")
+        self.node.run("rm -f /run/crond.reboot; daemon cron cron -f")
+        yield "cron", self.node.wait_for("grep 'sent fd' /home/ann/said")
+        self.node.run("kill $(cat /run/crond.pid); rm /etc/cron.d/escape /home/ann/said")
+
+    def test_the_node_is_guarded_before_its_first_job_and_by_each_start_of_slurmd(self):
+        escape = as_user(f"{self.files}/escapee_static")
+        self.assertEqual(self.run_on_each(escape), ["open: EPERM"] * 2)
+        self.restart_slurmd()
+        self.assertEqual(self.node.run(escape), "open: EPERM")
+        self.node.run("rdmashim guard --lift")
+        self.assertEqual(self.node.run(escape), "open: works")
+        self.assertEqual(self.node.doctor()["slurm_guard"]["state"], "fail")
+        self.restart_slurmd()
+        self.assertEqual(self.node.run(escape), "open: EPERM")
+        self.assertEqual(self.node.doctor()["slurm_guard"]["state"], "ok")
+        self.site_file("exempt-users", "bob")
+        self.node.wait_for(f"su - bob -c {self.files}/escapee_static | grep works")
+
+    def test_rdma_cm_is_guarded_when_it_loads_after_a_jobs_first_step(self):
+        self.node.run("rmmod rdma_ucm")
+        step = f"srun --jobid={self.submit()} --overlap"
+        self.user(f"{step} true")
+        self.node.run("insmod /run/standin/rdma_ucm.ko")
+        opens = "sh -c 'true </dev/infiniband/rdma_cm'"
+        self.assert_fails(self.attempt(f"{step} busybox {opens}"), "not permitted")
+        self.user(f"{step} {opens}")
 
     def test_a_user_finds_every_way_out_shut(self):
+        self.node.run("rdmashim guard --lift")
         with self.without_rdmashim():
             for name, text in self.every_way_out():
                 with self.subTest(name, plugin=False):
@@ -209,6 +245,14 @@ class Slurm(EngineTest):
         self.assertIn("rdma.limits.pds", self.batch(
             f"-w node1 --rdma-policy=no-pds --wrap 'srun --rdma-policy=wide {PINGPONG} 7020'"))
         self.assert_fails(self.attempt(f"{step} --rdma-policy=../policy true"), "no policy's name")
+        for launch in (step, "sbatch --wrap", "salloc"):
+            command, _, rest = launch.partition(" ")
+            self.assert_fails(self.attempt(f"{command} --rdma-policy=no-pds --rdma-policy=wide "
+                                           f"{rest} true"), "given twice")
+            self.assert_fails(self.attempt(f"{command} --rdma-policy= {rest} true"), "takes the")
+        # A step's own holds too, where its job has another.
+        self.assertIn("rdma.limits.pds", self.batch(
+            f"-w node1 --rdma-policy=wide --wrap 'srun --rdma-policy=no-pds {PINGPONG} 7020'"))
 
     def test_setuid_programs_mounts_and_later_automounts_work(self):
         job = self.submit()
@@ -261,9 +305,7 @@ class Slurm(EngineTest):
                            f"squeue -h -s -j {requeued} | grep -F .batch")
         self.assertNotEqual(self.node.sandbox(job=requeued)["sandbox"], first)
 
-        self.node.run("pid=$(cat /run/slurmd.pid); kill $pid; while kill -0 $pid && ! grep -q "
-                      "zombie /proc/$pid/status; do sleep 0.5; done; daemon slurmd slurmd -D")
-        self.node.wait_for("scontrol show slurmd")
+        self.restart_slurmd()
         self.assertIn("rxe0", self.user(f"srun --jobid={requeued} --overlap ibv_devinfo"))
 
         self.node.run(f"kill -9 {self.node.sandbox(job=requeued)['broker_pid']}")
@@ -283,7 +325,7 @@ class Slurm(EngineTest):
         self.assertEqual(faults(), {})
         with self.without_rdmashim():
             found = faults()
-        self.assertEqual(set(found), {"slurm", "slurm_logins", "slurm_login_files"})
+        self.assertEqual(set(found), {"slurm", "slurm_logins", "slurm_login_files", "slurm_cron"})
         self.assertTrue(all("unconfined" in text for text in found.values()), found)
 
     def test_it_adds_at_most_a_tenth_to_a_step(self):

@@ -30,7 +30,7 @@ def gather_files(build):
     files = build / "interop/files"
     shutil.rmtree(files, ignore_errors=True)
     subprocess.run(["cpack", "-B", files], cwd=build, check=True, stdout=subprocess.DEVNULL)
-    for name in ("escapee", "escapee_static", "mpi_allreduce"):
+    for name in ("escapee", "escapee_static", "mpi_allreduce", "standin_pyxis.so"):
         shutil.copy(build / name, files)
     software.make_perftest_root(files / "perftest", build)
     software.save_image(files / "perftest", "perftest:latest", files / "perftest.tar")

@@ -8,7 +8,7 @@ set -e
 install_package
 # As the packages' own scripts would.
 for program in /usr/sbin/slurm*-wlm; do ln -sf "$program" "${program%-wlm}"; done
-in_memory /var/spool/slurm /var/lib/munge /var/lib/mysql /home
+in_memory /var/spool/cron/crontabs /var/spool/slurm /var/lib/munge /var/lib/mysql /home
 for name in ann:2001 bob:2002 sshd:2003; do
   echo "${name%:*}:*:${name#*:}:${name#*:}::/home/${name%:*}:/bin/bash" >>/etc/passwd
   echo "${name%:*}:x:${name#*:}:" >>/etc/group
@@ -19,6 +19,7 @@ mkdir -p /etc/slurm /etc/munge /run/munge /run/sshd /run/mysqld /sys/fs/cgroup/s
 mkdir /var/spool/slurm/node
 echo +cpu +cpuset +memory | tee /sys/fs/cgroup/{,system.slice/}cgroup.subtree_control
 cp "$examples"/slurm/{plugstack,slurm,cgroup}.conf /etc/slurm
+sed -i "1i required $files/standin_pyxis.so" /etc/slurm/plugstack.conf
 echo IgnoreSystemd=yes >>/etc/slurm/cgroup.conf
 cat >>/etc/slurm/slurm.conf <<END
 ClusterName=test
@@ -46,7 +47,9 @@ END
 echo 'Name=nic File=/dev/infiniband/uverbs1' >/etc/slurm/gres.conf
 
 echo 'account required pam_slurm_adopt.so action_adopt_failure=deny' >>/etc/pam.d/sshd
-tee -a /etc/pam.d/sshd <"$examples/slurm/pam.conf" >>/etc/pam.d/su-l
+for file in /etc/pam.d/{sshd,su-l,cron,atd,systemd-user} /usr/lib/pam.d/systemd-user; do
+  [ ! -e "$file" ] || cat "$examples/slurm/pam.conf" >>"$file"
+done
 
 (umask 077 && printf '%064d' 0 >/etc/munge/munge.key)
 daemon munge munged --foreground --force --log-file=/run/log/munged

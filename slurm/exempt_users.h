@@ -1,0 +1,27 @@
+// The users who keep their devices outside a job: system daemons, and whom the operator names.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "sandbox/device_program.h"
+
+namespace rdmashim::slurm {
+
+inline constexpr const char* kExemptUsersPath = "/etc/rdmashim/exempt-users";
+
+struct ExemptUsers {
+  static constexpr size_t kMostRanges = 1000;
+
+  static ExemptUsers Read(const std::string& passwd = "/etc/passwd",
+                          const std::string& list = kExemptUsersPath);
+
+  [[nodiscard]] bool Has(uid_t user) const;
+
+  std::vector<sandbox::UserRange> ranges;
+  // The list's first fault. A bad entry exempts nobody, and the others still count.
+  absl::Status status;
+};
+
+}  // namespace rdmashim::slurm

@@ -1,0 +1,25 @@
+// The node's guard: the device program that keeps users from the nodes, in a job and outside, and
+// the watcher that rebuilds it when a driver or an account comes or goes.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "sandbox/device_program.h"
+#include "slurm/exempt_users.h"
+
+namespace rdmashim::slurm {
+
+// Sets it or brings it up to date, and starts the watcher if that is not running. It forks, so the
+// caller must have one thread.
+absl::StatusOr<sandbox::JobCgroups> SetGuard(const ExemptUsers& exempt);
+
+bool WatcherRuns();
+
+// Kills what is in it first. Returns whether it is gone.
+bool RemoveCgroup(const std::string& folder);
+
+// `rdmashim guard`. Returns the exit status.
+int Guard(bool lift);
+
+}  // namespace rdmashim::slurm
