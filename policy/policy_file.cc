@@ -77,11 +77,6 @@ absl::Status ParseLayer(Layer& layer, const OwnPolicy& file,
   return absl::OkStatus();
 }
 
-absl::StatusOr<OwnPolicy> ReadSiteFile(const std::string& path) {
-  const absl::StatusOr<UniqueFd> whole = ExcludeWriters(path);
-  return whole.ok() ? OwnPolicy::Read(path) : whole.status();
-}
-
 absl::Status ReadLayer(Layer& layer, const absl::StatusOr<OwnPolicy>& file,
                        const std::optional<std::string>& job_nodes) {
   return file.ok() ? ParseLayer(layer, *file, job_nodes) : file.status();
@@ -109,8 +104,9 @@ absl::StatusOr<PolicyFiles> LoadWith(const PolicySources& sources,
   if (!found.ok()) return found.status();
   std::vector<Layer>& layers = *found;
   for (Layer& layer : layers) {
-    const absl::Status status = ReadLayer(
-        layer, layer.kind == Layer::Kind::kJob ? own : ReadSiteFile(layer.path), sources.job_nodes);
+    const absl::Status status =
+        ReadLayer(layer, layer.kind == Layer::Kind::kJob ? own : OwnPolicy::Read(layer.path),
+                  sources.job_nodes);
     if (!status.ok()) return status;
   }
 
@@ -160,6 +156,10 @@ absl::Status CheckHasFile(const std::string& tenant) {
 }
 
 absl::StatusOr<OwnPolicy> OwnPolicy::Read(const std::string& path) {
+  // A job's own file may well be one that its launcher has just written, and still has open.
+  const absl::StatusOr<UniqueFd> whole =
+      path.starts_with("/etc/rdmashim/") ? ExcludeWriters(path) : UniqueFd();
+  if (!whole.ok()) return whole.status();
   absl::StatusOr<std::string> text = path.empty() ? "" : ReadPolicyText(path);
   if (!text.ok()) return text.status();
   std::error_code error;
@@ -200,7 +200,8 @@ absl::StatusOr<PolicyFiles> WithNamedPolicy(PolicyFiles files, const std::string
                  absl::StrCat("/etc/rdmashim/policies/", name, ".toml"),
                  {}};
   if (layer.path == files.replaced || std::ranges::count(files.names, name) != 0) return files;
-  const absl::Status status = ReadLayer(layer, ReadSiteFile(layer.path), files.sources.job_nodes);
+  const absl::Status status =
+      ReadLayer(layer, OwnPolicy::Read(layer.path), files.sources.job_nodes);
   if (!status.ok()) return status;
   files.names.push_back(name);
   return WithLayer(std::move(files), std::move(layer));

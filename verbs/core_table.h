@@ -31,6 +31,11 @@ constexpr Command DestroyAndReport(const char* name, uint16_t object, uint16_t m
 }
 
 template <typename Cmd>
+constexpr Param Channel() {
+  return Member("", offsetof(Cmd, comp_channel), sizeof(int32_t)).As(Role::kChannel);
+}
+
+template <typename Cmd>
 constexpr Params CreateQp() {
   return {QpType(M(Cmd, qp_type)), M(Cmd, pd_handle), Depth(M(Cmd, max_send_wr)),
           M(Cmd, max_recv_wr), InlineBytes(offsetof(Cmd, max_inline_data))};
@@ -226,7 +231,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
     Method("CQ_CREATE", UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE,
            {New(UVERBS_ATTR_CREATE_CQ_HANDLE), Depth(In(UVERBS_ATTR_CREATE_CQ_CQE, "cqe")),
             In(UVERBS_ATTR_CREATE_CQ_USER_HANDLE),
-            Fd(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, "comp_channel"),
+            Fd(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, "comp_channel").As(Role::kChannel),
             In(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, "comp_vector"),
             In(UVERBS_ATTR_CREATE_CQ_FLAGS, "flags"), Out(UVERBS_ATTR_CREATE_CQ_RESP_CQE),
             Fd(UVERBS_ATTR_CREATE_CQ_EVENT_FD), In(8).As(Role::kQueue), In(9),
@@ -234,12 +239,13 @@ inline constexpr auto kCommands = std::to_array<Command>({
         .Creates(Resource::kCq),
     Legacy("create_cq", IB_USER_VERBS_CMD_CREATE_CQ, sizeof(ib_uverbs_create_cq),
            sizeof(ib_uverbs_create_cq_resp),
-           {Depth(M(ib_uverbs_create_cq, cqe)), M(ib_uverbs_create_cq, comp_vector)})
+           {Depth(M(ib_uverbs_create_cq, cqe)), M(ib_uverbs_create_cq, comp_vector),
+            Channel<ib_uverbs_create_cq>()})
         .WithPayload()
         .Creates(Resource::kCq),
     Extended("ex_create_cq", IB_USER_VERBS_EX_CMD_CREATE_CQ,
              {Depth(M(ib_uverbs_ex_create_cq, cqe)), M(ib_uverbs_ex_create_cq, comp_vector),
-              M(ib_uverbs_ex_create_cq, flags)})
+              M(ib_uverbs_ex_create_cq, flags), Channel<ib_uverbs_ex_create_cq>()})
         .Creates(Resource::kCq),
     Legacy("resize_cq", IB_USER_VERBS_CMD_RESIZE_CQ, sizeof(ib_uverbs_resize_cq),
            sizeof(ib_uverbs_resize_cq_resp),

@@ -106,7 +106,7 @@ enum class Role : uint8_t {
   kDestination,
   kOptionValue,
   kOptionLength,
-  kChannel,  // rdma_cm: the fd of another event channel
+  kChannel,  // the fd of a CQ's completion channel; in rdma_cm, of another event channel
   kCount,
 };
 

@@ -1,6 +1,6 @@
 // Recognises the QPs that libfabric makes at each start, of every type, only to learn their limits.
-// It makes a PD and two CQs of one entry, and then asks for QPs of one work request and some inline
-// data. A program that copies this only keeps a refusal out of the log.
+// It makes a PD and two CQs with one entry and no channel, and then asks for QPs of one work
+// request and some inline data. A program that copies this only keeps a refusal out of the log.
 #pragma once
 
 #include <atomic>
@@ -21,7 +21,9 @@ class QpProbe {
     const bool inlines = request.Number(verbs::Role::kInlineBytes).value_or(0) != 0;
     const Stage last = stage_;
     Stage next = kIdle;
-    if (made == kCq && one_entry) next = last == kOneCq ? kTwoCqs : kOneCq;
+    const bool polled =
+        static_cast<int32_t>(request.Number(verbs::Role::kChannel).value_or(UINT32_MAX)) == -1;
+    if (made == kCq && one_entry && polled) next = last == kOneCq ? kTwoCqs : kOneCq;
     if (made == kQp && (last == kProbing || (last == kTwoCqs && one_entry && inlines)))
       next = kProbing;
     stage_ = next;

@@ -55,13 +55,14 @@ void Ledger::Unwatch(SharedFd fd) {
   std::vector<Contexts::Released> released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
   SetStale();
   for (const Contexts::Released& one : released) {
-    if (one.refund) *one.refund = PrepareRefund(lock, one.file);
-    // Otherwise the context would outlive the program's close.
+    // A reading would keep the context past the program's close. It could also lower the books for
+    // a region that goes meanwhile, and that the refund has listed.
     reading_ended_.wait(lock, [&] {
       return std::ranges::none_of(readings_, [&](const Reading* reading) {
-        return std::ranges::count(reading->files, one.file.fd, &Uverbs::fd) != 0;
+        return std::ranges::count(reading->files, one.file.channel, &ContextFile::channel) != 0;
       });
     });
+    if (one.refund) *one.refund = PrepareRefund(lock, one.file);
   }
   // Without the lock, as tearing a context down takes time.
   lock.unlock();

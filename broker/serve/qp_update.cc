@@ -48,7 +48,13 @@ void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs:
                        const Uverbs& file) {
   modified_ = table_->Find(handle_);
   if (!modified_) modified_ = Qp{.owner = owner_, .since = absl::Now()};
-  modified_->unused = false;
+  // One that passed for a probe has not been learnt.
+  if (!std::exchange(modified_->unused, false) && modified_->state == verbs::QpState::kReset &&
+      modified_->type != 0) {
+    owner_->auditor->Learn(std::to_array<policy::Need>(
+        {{.key = policy::Key::kQpTypes, .value = modified_->type},
+         {.key = policy::Key::kDevices, .device = table_->device().name}}));
+  }
   const bool was_live = modified_->IsLive();
   const QpSettings before = modified_->settings;
   if (inbox) {

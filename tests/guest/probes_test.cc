@@ -34,6 +34,10 @@ TEST_P(Probes, LibfabricsQpsAreRefusedInSilenceAndARealOneIsNot) {
 
   confined.argv = {"ibv_ud_pingpong", "-g", "1", "-r", "1"};
   EXPECT_THAT(Execute(confined).Messages(), Contains(HasSubstr("\"ud\" QPs would get round")));
+  // librdmacm's endpoints are as small as libfabric's probes.
+  confined.argv = {"rdma_client", "-s", kAddress0};
+  confined.policy = "rdma.qp_types = 'ud'";
+  EXPECT_THAT(Execute(confined).Messages(), Contains(HasSubstr("does not have \"rc\"")));
 }
 
 TEST_P(Probes, APolicyLearntFromLibfabricHasNoUdAndRunsItInSilence) {
