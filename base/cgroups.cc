@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -13,14 +14,37 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/files.h"
 #include "base/signals.h"
 
 namespace rdmashim {
+namespace {
+
+absl::Status EnterCgroup(pid_t process, const std::string& folder) {
+  const UniqueFd members(open((folder + "/cgroup.procs").c_str(), O_WRONLY | O_CLOEXEC));
+  if (members && WriteAll(members.get(), absl::StrCat(process))) return absl::OkStatus();
+  return absl::ErrnoToStatus(errno, "cannot enter the cgroup " + folder);
+}
+
+// `controllers` is the second field of a line of /proc/PID/cgroup.
+std::string MountOf(absl::string_view controllers) {
+  if (!controllers.empty())
+    return absl::StrCat(kCgroupMount, "/", absl::StripPrefix(controllers, "name="));
+  // Beside v1's hierarchies, systemd mounts v2's in a folder of its own.
+  return absl::StrCat(kCgroupMount,
+                      Exists(absl::StrCat(kCgroupMount, "/cgroup.procs")) ? "" : "/unified");
+}
+
+}  // namespace
+
+std::string CgroupsOf(pid_t thread) {
+  return ReadWholeFile(absl::StrCat("/proc/", thread, "/cgroup")).value_or("");
+}
 
 std::string CgroupOf(pid_t process, const std::string& controller) {
   std::string folder;
-  const std::string text = ReadWholeFile(absl::StrCat("/proc/", process, "/cgroup")).value_or("");
+  const std::string text = CgroupsOf(process);
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (fields.size() != 3) continue;
@@ -34,9 +58,23 @@ std::string CgroupOf(pid_t process, const std::string& controller) {
 
 absl::Status MoveToCgroup(pid_t process, const std::string& folder) {
   mkdir(folder.c_str(), 0755);
-  const UniqueFd members(open((folder + "/cgroup.procs").c_str(), O_WRONLY | O_CLOEXEC));
-  if (members && WriteAll(members.get(), absl::StrCat(process))) return absl::OkStatus();
-  return absl::ErrnoToStatus(errno, "cannot enter the cgroup " + folder);
+  return EnterCgroup(process, folder);
+}
+
+absl::Status MoveChildToCgroups(pid_t child, const std::string& cgroups) {
+  const std::string own = CgroupsOf(getpid());
+  if (cgroups == own) return absl::OkStatus();
+  const std::vector<std::string> joined = absl::StrSplit(own, '\n');
+  for (const absl::string_view line : absl::StrSplit(cgroups, '\n')) {
+    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (fields.size() != 3 || std::ranges::count(joined, line) != 0) continue;
+    // A cgroup outside this process's namespace begins so, and has no folder.
+    if (absl::StartsWith(fields[2] + "/", "/../")) break;
+    if (absl::Status status = EnterCgroup(child, MountOf(fields[1]) + fields[2]); !status.ok())
+      return status;
+  }
+  if (!cgroups.empty() && CgroupsOf(child) == cgroups) return absl::OkStatus();
+  return absl::NotFoundError("cannot find the cgroup in /proc and /sys/fs/cgroup");
 }
 
 Result RunInCgroup(int members, absl::FunctionRef<Result()> work) {

@@ -19,6 +19,12 @@ std::string CgroupOf(pid_t process, const std::string& controller);
 // Makes the cgroup if it is not there, and moves the process into it.
 absl::Status MoveToCgroup(pid_t process, const std::string& folder);
 
+// The thread's cgroup in every hierarchy, as /proc lists them. Empty if that cannot be read.
+std::string CgroupsOf(pid_t thread);
+
+// Moves a child, which is still in this process's cgroups, into those that CgroupsOf has listed.
+absl::Status MoveChildToCgroups(pid_t child, const std::string& cgroups);
+
 // Runs `work` in a short-lived process that shares this one's memory and fds, and has joined the
 // cgroup whose cgroup.procs is open as `members`. A thread alone cannot be in another cgroup.
 // `work` may only make system calls, while this thread waits.

@@ -16,7 +16,12 @@ int main(int /*argc*/, char** argv) {
   std::array<std::byte, 2048> copy{};
   const auto start = std::chrono::steady_clock::now();
   for (int i = 0; i < 427; ++i) {
-    if (helpers.Ioctl(null, rdmashim::nvidia::kControlRequest, copy, -1) != -ENOTTY) return 1;
+    auto helper = helpers.Take(getpid());
+    if (!helper.ok() || (*helper)->Ioctl({rdmashim::UniqueFd(dup(null)), {}},
+                                         rdmashim::nvidia::kControlRequest, copy) != -ENOTTY) {
+      return 1;
+    }
+    helpers.Keep(*std::move(helper));
   }
   std::cout
       << std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count()

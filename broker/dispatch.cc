@@ -242,8 +242,10 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
   }
   if (handler->session == SessionUse::kRequired)
     call.session = member.common.sessions.Find(session_id);
-  // A change of policy does not wait for these, which give no device, and may block on a file.
-  const bool may_block = handler->op == Op::kOpenFile || handler->op == Op::kFinish;
+  // A change of policy does not wait for these, which give no device, and may block on a file or on
+  // a helper that is frozen with its caller's cgroup.
+  const bool may_block =
+      handler->op == Op::kOpenFile || handler->op == Op::kFinish || handler->op == Op::kGpuCopy;
   DispatchOp(member, may_block ? *member.Current() : *member.Enter(), *handler, call, sequence,
              stuck);
 }

@@ -206,6 +206,14 @@ void CheckNvidia(Findings& findings) {
       peermem || open_module,
       peermem ? "the legacy route is loaded" : "not loaded, and not needed with dma-bufs",
       {"peermem", State::kWarn, "there is no GPUDirect route at all", "modprobe nvidia-peermem"});
+  findings.Add(host::AllowsPeerMappings(), "a GPU may ring a NIC's doorbell",
+               {"peer_mappings", State::kWarn,
+                "IBGDA and GIN cannot ring a NIC from the GPU in a sandbox, even as root",
+                "if jobs use them, add PeerMappingOverride=1 to nvidia's NVreg_RegistryDwords"});
+  findings.Add(!host::ClosesStrangeFds(version), "the driver closes only its own fds",
+               {"mig_fds", State::kWarn,
+                "under this driver, a tenant of a MIG instance can close one of the broker's fds",
+                "if GPUs are split by MIG, upgrade the driver to 535.261, 570.158 or 580"});
 }
 
 void CheckProgram(const std::string& name, Findings& findings) {

@@ -96,10 +96,11 @@ std::vector<unsigned> GpuGrant::GuardedMajors(const std::string& devices) const 
 // reach other tenants' GPUs, and are never granted.
 bool GpuGrant::GrantsCapability(unsigned minor) const {
   const std::string name = host::MigCapabilityName(minor);
-  return name == "monitor" || std::ranges::any_of(gpus_, [&](const GrantedGpu& gpu) {
-           return !gpu.hidden && gpu.minor &&
-                  name.starts_with(absl::StrCat("gpu", *gpu.minor, "/"));
-         });
+  // Every sandbox would have the monitor, and with it a way to close one of the broker's fds.
+  if (name == "monitor") return !host::ClosesStrangeFds(driver_version_);
+  return std::ranges::any_of(gpus_, [&](const GrantedGpu& gpu) {
+    return !gpu.hidden && gpu.minor && name.starts_with(absl::StrCat("gpu", *gpu.minor, "/"));
+  });
 }
 
 std::optional<GpuNode> GpuGrant::Find(dev_t number) const {

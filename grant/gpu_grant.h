@@ -34,7 +34,7 @@ struct GpuNode : nvidia::Node {
 // Otherwise a helper, which has the broker's user, would be let at that user's other clients.
 inline constexpr const char* kStrictNeedsClientCheck =
     "gpu.strict needs the NVIDIA driver's own check of clients; take RmValidateClientData out "
-    "of its NVreg_RegistryDwords, or turn gpu.strict off";
+    "of its NVreg_RegistryDwords, or set gpu.strict = false";
 
 class GpuGrant {
  public:

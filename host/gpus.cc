@@ -66,6 +66,11 @@ unsigned BranchOf(const std::string& version) {
   return static_cast<unsigned>(strtoul(version.c_str(), nullptr, 10));
 }
 
+std::string LowerCaseParameters(const std::string& root) {
+  return absl::AsciiStrToLower(
+      ReadWholeFile(ParentOf(root) + "/proc/driver/nvidia/params").value_or(""));
+}
+
 }  // namespace
 
 std::vector<Gpu> ListGpus(const std::string& root) {
@@ -108,9 +113,20 @@ std::string NvidiaDriverVersion(const std::string& root) {
 }
 
 bool TiesClientsToFiles(const std::string& root) {
-  const std::string parameters =
-      ReadWholeFile(ParentOf(root) + "/proc/driver/nvidia/params").value_or("");
-  return !absl::StrContains(absl::AsciiStrToLower(parameters), "rmvalidateclientdata");
+  return !absl::StrContains(LowerCaseParameters(root), "rmvalidateclientdata");
+}
+
+bool AllowsPeerMappings(const std::string& root) {
+  constexpr std::string_view kKey = "peermappingoverride=";
+  const std::string parameters = LowerCaseParameters(root);
+  const size_t at = parameters.rfind(kKey);
+  return at != std::string::npos && strtoul(&parameters[at + kKey.size()], nullptr, 0) != 0;
+}
+
+bool ClosesStrangeFds(const std::string& version) {
+  const unsigned branch = BranchOf(version);
+  const unsigned release = BranchOf(version.substr(version.find('.') + 1));
+  return branch < 580 && !(branch == 535 && release >= 261) && !(branch == 570 && release >= 158);
 }
 
 bool IsKnownDriver(const std::string& version) {

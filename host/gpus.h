@@ -40,6 +40,14 @@ std::string NvidiaDriverVersion(const std::string& root = "/sys");
 // it go by the caller's user or pid instead.
 bool TiesClientsToFiles(const std::string& root = "/sys");
 
+// Whether a user without CAP_SYS_ADMIN may map another device's registers into a GPU.
+bool AllowsPeerMappings(const std::string& root = "/sys");
+
+// An object that is made with one of /dev/nvidia-caps keeps an fd number of its maker. These
+// versions close that number in whichever process last closes the object's file, which may be the
+// broker.
+bool ClosesStrangeFds(const std::string& version);
+
 // Whether the tables have been checked against this version.
 bool IsKnownDriver(const std::string& version);
 

@@ -66,6 +66,17 @@ void HideDmabufSupport(const nvidia::Control& control) {
   }
 }
 
+// Set once the broker has withheld a registration of GPU memory from the driver.
+constinit std::atomic<bool> has_withheld = false;
+
+void EditAnswer(const Process& process, nvidia::Control& control) {
+  if (process.mailbox.load()->hides_dmabuf) HideDmabufSupport(control);
+  if (control.cmd == nvidia::kUnregisterVideoMemory && control.status == nvidia::kObjectNotFound &&
+      has_withheld) {
+    control.status = 0;
+  }
+}
+
 // The nvidiactl fd that `client` was made on, or -1.
 int FindOwner(Process& process, Slot& slot, uint32_t client) {
   const auto owns = [&](int fd) {
@@ -132,14 +143,15 @@ Result GpuIoctl(int fd, uint32_t request, const Escape& escape, void* argument) 
   Result result = escape.subcommand == nvidia::Subcommand::kExport
                       ? Export(*process, slot, fd, escape, argument)
                       : SendVetted(*process, slot, fd, request, argument);
-  if (result == -protocol::kRefusedInStatus) {
+  const bool withheld = result == -protocol::kWithheld;
+  if (withheld) has_withheld = true;
+  if (withheld || result == -protocol::kRefusedInStatus) {
     if (!IsUsable(argument, escape.size, Use::kWrite)) return -EFAULT;
     verbs::Store({bytes + escape.status_offset, sizeof(uint32_t)},
-                 nvidia::RefusalStatus(escape.subcommand));
+                 withheld ? 0 : nvidia::RefusalStatus(escape.subcommand));
     result = 0;
-  } else if (result == 0 && escape.subcommand == nvidia::Subcommand::kControl &&
-             process->mailbox.load()->hides_dmabuf) {
-    HideDmabufSupport(verbs::Load<nvidia::Control>({bytes, escape.size}));
+  } else if (result == 0 && escape.subcommand == nvidia::Subcommand::kControl) {
+    EditAnswer(*process, *static_cast<nvidia::Control*>(argument));
   }
   if (settings.tracing()) Trace(fd, escape, bytes, result);
   return result;

@@ -190,14 +190,27 @@ class SealedAllocation {
   std::array<uint32_t, 46> words_{};  // as long as RM_VID_HEAP_CONTROL's
 };
 
+// Makes a control that is known to succeed. The driver writes its answer to the program's
+// parameters.
+Result RunSealedControl(Process& process, Slot& slot, int fd, void* argument) {
+  if (const Result result = process.MapWindow(); result < 0) return result;
+  std::memcpy(slot.mailbox().request.data(), argument, sizeof(nvidia::Control));
+  slot.mailbox().request_bytes = sizeof(nvidia::Control);
+  const Result result = slot.SendGpuSealed(fd, nvidia::kControlRequest);
+  if (result != -EFAULT) return result;
+  static_cast<nvidia::Control*>(argument)->status = 0;
+  return 0;
+}
+
 Result RunSealed(Process& process, Slot& slot, int fd, const Escape& escape,
                  const nvidia::InCaller& row, void* argument) {
   if (const Result result = process.MapWindow(); result < 0) return result;
   SealedAllocation call(escape, row, argument);
+  Result asked = 0;
   const auto exists = [&] {
     return dmabuf::HasObject(call.client(), call.handle(), [&](nvidia::Control& question) {
-      return RunInHelper(process, slot, fd, *nvidia::FindEscape(nvidia::kControlRequest),
-                         &question);
+      return asked = RunInHelper(process, slot, fd, *nvidia::FindEscape(nvidia::kControlRequest),
+                                 &question);
     });
   };
   // A chosen handle may be in use, and another process's client cannot be seen beforehand.
@@ -207,6 +220,7 @@ Result RunSealed(Process& process, Slot& slot, int fd, const Escape& escape,
       call.status() = nvidia::kDuplicateHandle;
       continue;
     }
+    if (asked == -EIO) return asked;  // without a helper, nothing could tell that it had been made
     std::ranges::copy(call.bytes(), slot.mailbox().request.begin());
     slot.mailbox().request_bytes = escape.size;
     const Result result = slot.SendGpuSealed(fd, nvidia::EscapeRequest(escape.number, escape.size));
@@ -225,8 +239,12 @@ Result StrictGpuIoctl(Process& process, Slot& slot, int fd, const Escape& escape
   const nvidia::InCaller* const row = nvidia::FindInCaller(
       escape.subcommand, verbs::Load<uint32_t>({static_cast<std::byte*>(argument), escape.size},
                                                escape.subcommand_offset));
-  return row == nullptr ? RunInHelper(process, slot, fd, escape, argument)
-                        : RunSealed(process, slot, fd, escape, *row, argument);
+  if (row != nullptr) return RunSealed(process, slot, fd, escape, *row, argument);
+  const Result result = RunInHelper(process, slot, fd, escape, argument);
+  if (result != -protocol::kAsksForSealed) return result;
+  return escape.subcommand == Subcommand::kControl
+             ? RunSealedControl(process, slot, fd, argument)
+             : RunSealed(process, slot, fd, escape, nvidia::kExtraClass, argument);
 }
 
 }  // namespace rdmashim::shim

@@ -22,6 +22,7 @@ inline constexpr uint32_t kInvalidClass = 0x22;
 inline constexpr uint32_t kInvalidClient = 0x23;
 inline constexpr uint32_t kNoMemory = 0x51;
 inline constexpr uint32_t kNotSupported = 0x56;
+inline constexpr uint32_t kObjectNotFound = 0x57;
 inline constexpr uint32_t kOperatingSystemError = 0x59;
 
 // As the libraries spell an escape.
@@ -61,6 +62,10 @@ inline constexpr auto kClientClasses = std::to_array<uint32_t>({0x00, 0x01, 0x41
 inline constexpr uint32_t kHeapHandleOffset = 40;
 inline constexpr uint32_t kHeapFlagsOffset = 48;
 inline constexpr uint32_t kHeapHandleProvided = 0x4000;
+
+// Another driver can pin GPU memory by its address only while the process has registered it.
+inline constexpr uint32_t kRegisterVideoMemory = 0x503c0104;
+inline constexpr uint32_t kUnregisterVideoMemory = 0x503c0105;
 
 // NV2080_CTRL_CMD_GPU_GET_INFO_V2 takes a count, and then these.
 inline constexpr uint32_t kGpuGetInfo = 0x20800102;

@@ -31,16 +31,21 @@ inline constexpr auto kListFields = std::to_array<ListField>({
     {0x00801102, 8, 0, 1},            // NV0080_GR_GET_CAPS
     {0x00801104, 8, 0, 8},            // NV0080_GR_GET_INFO
     {0x00801301, 8, 0, 1},            // NV0080_FB_GET_CAPS
+    {0x00801401, 8, 0, 1},            // NV0080_HOST_GET_CAPS
     {0x00801701, 8, 0, 1},            // NV0080_FIFO_GET_CAPS
     {0x0080170d, 8, 0, 4},            // NV0080_FIFO_GET_CHANNELLIST
     {0x0080170d, 16, 0, 4},           // its second list
     {0x00801b01, 8, 0, 1},            // NV0080_MSENC_GET_CAPS
+    {0x00801c01, 8, 0, 1},            // NV0080_BSP_GET_CAPS
+    {0x20800101, 8, 0, 8},            // NV2080_GPU_GET_INFO
     {0x20800122, 24, 20, 32},         // NV2080_GPU_EXEC_REG_OPS
     {0x20800123, 8, 0, 4},            // NV2080_GPU_GET_ENGINES
+    {0x2080016e, 8, 0, 32},           // NV2080_GPU_GET_NVENC_SW_SESSION_INFO
     {0x20800802, 8, 0, 8},            // NV2080_BIOS_GET_INFO
     {0x20801201, 8, 0, 8},            // NV2080_GR_GET_INFO
     {0x20801301, 8, 0, 8},            // NV2080_FB_GET_INFO
     {0x20801802, 8, 0, 8},            // NV2080_BUS_GET_INFO
+    {0x20802a01, 8, 4, 1},            // NV2080_CE_GET_CAPS
     {0x83de0315, 16, 4, 1},           // NV83DE_DEBUG_READ_MEMORY
 });
 
@@ -57,6 +62,7 @@ inline constexpr auto kFdFields = std::to_array<FdField>({
     {0x00003d08, 0},     // NV0000_OS_UNIX_GET_EXPORT_OBJECT_INFO
     {0x00003d0b, 0},     // NV0000_OS_UNIX_EXPORT_OBJECTS_TO_FD
     {0x00003d0c, 0},     // NV0000_OS_UNIX_IMPORT_OBJECTS_FROM_FD
+    {0x00003d0e, 0},     // NV0000_OS_UNIX_MEMACCT_GET_LIMITS, whose fd is a cgroup's
     {0x00e00101, 1040},  // NV00E0_EXPORT_MEM
     {0x00fd0104, 8},     // NV00FD_ATTACH_GPU
 });
@@ -66,7 +72,7 @@ inline constexpr uint32_t kMostClassParameterBytes = 2048;
 
 // These answer with pids of the calling process's namespace.
 inline constexpr auto kControlsWithPids =
-    std::to_array<uint32_t>({0x2080018d, 0x2080018e, 0x20802096});
+    std::to_array<uint32_t>({0x00000b03, 0x00000b04, 0x2080018d, 0x2080018e, 0x20802096});
 
 // An allocation that takes something from the calling process, and so must run there. The driver
 // cannot write its status to a sealed argument, so a failure gets that of its likeliest cause.
@@ -84,19 +90,26 @@ inline constexpr auto kInCaller = [] {
       {kClass, 0x0001, kInsufficientResources},
       {kClass, 0x0041, kInsufficientResources},
       {kClass, 0x503c, kInsufficientResources},
-      // These pin the process's pages, charge its cgroup, or map into it.
+      // These pin the process's pages, bind its address space, or map into it.
       {kClass, 0x003e, kNoMemory},
       {kClass, 0x0071, kNoMemory},
       {kHeapFunction, 27, kNoMemory},
       {kClass, 0x90cd, kNoMemory},
+      {kClass, 0x90f1, kNoMemory},
       // These look in its fd table, for a GPU or a capability.
       {kClass, 0x0080, kInsufficientPermissions},
       {kClass, 0x00f1, kInsufficientPermissions},
       {kClass, 0xc637, kInsufficientPermissions},
       {kClass, 0xc638, kInsufficientPermissions},
       {kClass, 0xc640, kInsufficientPermissions},
+      // These profilers go by its CAP_PERFMON.
+      {kClass, 0xb1cc, kInsufficientPermissions},
+      {kClass, 0xb2cc, kInsufficientPermissions},
   });
 }();
+
+// A class that the tables lack may take anything from the calling process.
+inline constexpr InCaller kExtraClass = {Subcommand::kClass, UINT32_MAX, kInvalidClass};
 
 constexpr const InCaller* FindInCaller(Subcommand subcommand, uint32_t number) {
   const auto* row = std::ranges::find_if(kInCaller, [&](const InCaller& one) {

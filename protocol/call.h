@@ -31,6 +31,9 @@ inline constexpr int kRefusedInStatus = 0xd60;  // the shim is to say so as the 
 inline constexpr int kAsksForMemory = 0xd61;    // the broker may not read the caller's memory
 inline constexpr int kAsksForMaps = 0xd62;      // or its maps
 inline constexpr int kAsksForCopy = 0xd63;      // gpu.strict is on: use kGpuCopy or kGpuSealed
+inline constexpr int kAsksForSealed = 0xd6e;    // kGpuCopy's call must be made by kGpuSealed
+inline constexpr int kWithheld =
+    0xd6f;  // the control has not run, and is to seem to have succeeded
 
 enum class Op : uint8_t {
   // Without a session.

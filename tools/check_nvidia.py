@@ -26,6 +26,8 @@ DISPATCHERS = ("kernel-open/nvidia/nv.c", f"{UNIX}/src/escape.c", f"{UNIX}/src/o
 POINTER_FOLLOWERS = ("src/nvidia/src/kernel/rmapi/embedded_param_copy.c",
                      "src/nvidia/interface/deprecated/rmapi_deprecated_control.c")
 CLASSES = "src/nvidia/src/kernel/rmapi/resource_list.h"
+# The parts of a macro's name that the tables leave out.
+LEFT_OUT = re.compile("_CTRL_CMD|_CTRL(?=_)|(?<=_UNIX)_CMD|^NVOS32_FUNCTION_")
 
 # Each escape's arguments, and in them the fields that say what it does and how it went.
 ARGUMENTS: dict[str, list[str]] = {
@@ -77,6 +79,9 @@ CONSTANTS = {
     "kInsufficientResources": "NV_ERR_INSUFFICIENT_RESOURCES",
     "kInsufficientPermissions": "NV_ERR_INSUFFICIENT_PERMISSIONS",
     "kNoMemory": "NV_ERR_NO_MEMORY",
+    "kObjectNotFound": "NV_ERR_OBJECT_NOT_FOUND",
+    "kRegisterVideoMemory": "NV503C_CTRL_CMD_REGISTER_VIDMEM",
+    "kUnregisterVideoMemory": "NV503C_CTRL_CMD_UNREGISTER_VIDMEM",
     "kSerialized": "NVOS54_FLAGS_FINN_SERIALIZED",
     "kAllocEscape": "NV_ESC_RM_ALLOC",
     "kHeapHandleOffset": "offsetof(NVOS32_PARAMETERS, data.AllocOsDesc.hMemory)",
@@ -108,16 +113,22 @@ NV0080 GPU_GET_CLASSLIST classList numClasses NvU32
 NV0080 GR_GET_CAPS capsTbl capsTblSize char
 NV0080 GR_GET_INFO grInfoList grInfoListSize NV0080_CTRL_GR_INFO
 NV0080 FB_GET_CAPS capsTbl capsTblSize char
+NV0080 HOST_GET_CAPS capsTbl capsTblSize char
 NV0080 FIFO_GET_CAPS capsTbl capsTblSize char
 NV0080 FIFO_GET_CHANNELLIST pChannelHandleList numChannels NvU32
 NV0080 FIFO_GET_CHANNELLIST pChannelList numChannels NvU32
 NV0080 MSENC_GET_CAPS capsTbl capsTblSize char
+NV0080 BSP_GET_CAPS capsTbl capsTblSize char
+NV2080 GPU_GET_INFO gpuInfoList gpuInfoListSize NV2080_CTRL_GPU_INFO
 NV2080 GPU_EXEC_REG_OPS regOps regOpCount NV2080_CTRL_GPU_REG_OP
 NV2080 GPU_GET_ENGINES engineList engineCount NvU32
+NV2080 GPU_GET_NVENC_SW_SESSION_INFO sessionInfoTbl sessionInfoTblEntry \
+    NV2080_CTRL_NVENC_SW_SESSION_INFO
 NV2080 BIOS_GET_INFO biosInfoList biosInfoListSize NV2080_CTRL_BIOS_INFO
 NV2080 GR_GET_INFO grInfoList grInfoListSize NV2080_CTRL_GR_INFO
 NV2080 FB_GET_INFO fbInfoList fbInfoListSize NV2080_CTRL_FB_INFO
 NV2080 BUS_GET_INFO busInfoList busInfoListSize NV2080_CTRL_BUS_INFO
+NV2080 CE_GET_CAPS capsTbl capsTblSize char
 NV83DE DEBUG_READ_MEMORY buffer length char
 NV0000 CLIENT_SUBSCRIBE_TO_IMEX_CHANNEL devDescriptor
 NV0000 OS_UNIX_EXPORT_OBJECT_TO_FD fd
@@ -125,6 +136,7 @@ NV0000 OS_UNIX_IMPORT_OBJECT_FROM_FD fd
 NV0000 OS_UNIX_GET_EXPORT_OBJECT_INFO fd
 NV0000 OS_UNIX_EXPORT_OBJECTS_TO_FD fd
 NV0000 OS_UNIX_IMPORT_OBJECTS_FROM_FD fd
+NV0000 OS_UNIX_MEMACCT_GET_LIMITS cgroupFd
 NV00E0 EXPORT_MEM devDescriptor
 NV00FD ATTACH_GPU devDescriptor
 """.strip().splitlines()]
@@ -137,6 +149,7 @@ OURS = """
 #include "nvidia/control_table.h"
 #include "nvidia/ioctl_table.h"
 #include "nvidia/strict_table.h"
+#include "protocol/window.h"
 using namespace rdmashim::dmabuf;
 using namespace rdmashim::nvidia;
 void Print(const char* kind, const auto& rows) {
@@ -155,7 +168,8 @@ void PrintTables() {
   for (const ListField& row : kListFields)
     printf("field - %u %u %u %u\\n", row.control, row.offset, row.count_offset, row.entry_bytes);
   for (const FdField& row : kFdFields) printf("field - %u %u 0 0\\n", row.control, row.offset);
-  printf("limit - %u\\n", kMostClassParameterBytes);
+  printf("limit - %u %zu\\n", kMostClassParameterBytes,
+         rdmashim::protocol::kRequestBytes - sizeof(Control));
 }
 """
 
@@ -198,8 +212,9 @@ class Driver:
         self.includes = "".join(f"#include <{name}>\n"
                                 for name in ("stddef.h", "stdio.h", *headers))
         self.source = output_of(self.includes, [*self.compiler, "-E"], run=False)
-        self.macros = re.findall(r"^#define (\w+) \S", output_of(
+        macros = re.findall(r"^#define (\w+) \S", output_of(
             self.includes, [*self.compiler, "-E", "-dM"], run=False), re.MULTILINE)
+        self.macros = {LEFT_OUT.sub("", macro): macro for macro in macros}  # by the tables' names
 
     def read(self, name: str) -> str:
         return (self.checkout / name).read_text()
@@ -235,9 +250,7 @@ def check_numbers(driver: Driver, rows: list[Row], absent: list[str]) -> Iterato
     """Adds to `absent` the rows that the headers lack, as NVIDIA does not publish every one."""
     rows = [row for row in rows if row.kind not in ("escape", "field", "limit")]
     names = {row.name for row in rows}
-    left_out = re.compile("_CTRL_CMD|_CTRL|^NVOS32_FUNCTION_")  # of the tables' names
-    macros = {short: macro for macro in driver.macros
-              if (short := left_out.sub("", macro, count=1)) in names}
+    macros = {name: driver.macros[name] for name in names if name in driver.macros}
     theirs = dict(zip(macros, driver.values(macros.values())))
     applying = [row for row in rows if row.numbers[1] <= driver.branch < row.numbers[2]]
     for kind, name, (number, _, _) in applying:
@@ -255,7 +268,7 @@ def check_fields(driver: Driver, rows: list[Row]) -> Iterator[str]:
         struct = f"{prefix}_CTRL_{control}_PARAMS"
         if driver.has(struct, field):
             names.append(f"{prefix}_{control}")
-            expressions += [f"{prefix}_CTRL_CMD_{control}", f"offsetof({struct}, {field})",
+            expressions += [driver.macros[names[-1]], f"offsetof({struct}, {field})",
                             *([f"offsetof({struct}, {list_of[0]})", f"sizeof({list_of[1]})"]
                               if list_of else ["0", "0"])]
     values = driver.values(expressions)
@@ -270,7 +283,7 @@ def check_fields(driver: Driver, rows: list[Row]) -> Iterator[str]:
 
 
 def check_class_sizes(driver: Driver, rows: list[Row]) -> Iterator[str]:
-    limit, = next(row.numbers for row in rows if row.kind == "limit")
+    limit, _ = next(row.numbers for row in rows if row.kind == "limit")
     allowed = {row.name for row in rows if row.kind == "class"}
     entries = re.findall(r"External Class +\*/ (\w+),.*?Alloc Param Info +\*/ RS_\w+\(?(\w*)",
                          driver.read(CLASSES), re.DOTALL)
@@ -279,6 +292,16 @@ def check_class_sizes(driver: Driver, rows: list[Row]) -> Iterator[str]:
     for name, size in zip(structs, driver.values(f"sizeof({one})" for one in structs.values())):
         if size > limit:
             yield f"{name}'s parameters have {size} bytes; raise kMostClassParameterBytes"
+
+
+def check_control_sizes(driver: Driver, rows: list[Row]) -> Iterator[str]:
+    _, limit = next(row.numbers for row in rows if row.kind == "limit")
+    defined = set(re.findall(r"(\w+_PARAMS);", driver.source))
+    structs = sorted(defined & {row.name.replace("_", "_CTRL_", 1) + "_PARAMS"
+                                for row in rows if row.kind == "control"})
+    for struct, size in zip(structs, driver.values(f"sizeof({one})" for one in structs)):
+        if size > limit:
+            yield f"{struct} has {size} bytes, and gpu.strict copies {limit} at most"
 
 
 def check_constants(driver: Driver, ours: dict[str, int]) -> Iterator[str]:
@@ -302,7 +325,7 @@ def main() -> int:
         absent: list[str] = []
         found = [*check_escapes(driver, rows), *check_numbers(driver, rows, absent),
                  *check_fields(driver, rows), *check_class_sizes(driver, rows),
-                 *check_constants(driver, constants)]
+                 *check_control_sizes(driver, rows), *check_constants(driver, constants)]
         differences += len(found)
         print(f"{driver.version}: {len(found)} differ, and its headers lack {len(absent)} rows",
               *found, *(absent if args.absent else []), sep="\n  ", flush=True)

@@ -1,5 +1,6 @@
 #include "broker/core/gpu_helper.h"
 
+#include <poll.h>
 #include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -13,8 +14,11 @@
 #include <csignal>
 #include <cstring>
 
+#include "absl/strings/str_cat.h"
+#include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/exit_status.h"
+#include "base/poll_now.h"
 #include "broker/core/fd_limit.h"
 #include "protocol/gpu_helper.h"
 #include "protocol/window.h"
@@ -157,58 +161,83 @@ void RunGpuHelper() {
   ServeCalls();
 }
 
-GpuHelpers::Helper::~Helper() {
-  kill(pid, SIGKILL);
-  TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
+absl::StatusOr<std::unique_ptr<GpuHelper>> GpuHelper::Start() {
+  absl::StatusOr<SharedMemory> memory =
+      SharedMemory::Create("rdmashim-gpu", kSharedBytes, SharedMemory::Writers::kAnyone);
+  if (!memory.ok()) return memory.status();
+  std::array<int, 2> pair = {-1, -1};
+  socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data());
+  UniqueFd ours(pair[0]);
+  const UniqueFd theirs(pair[1]);
+  const pid_t child = ours && MayKeep(ours.get()) ? SpawnHelper(theirs.get(), memory->fd()) : 0;
+  if (child == 0) {
+    return absl::ResourceExhaustedError(
+        "gpu.strict's helper cannot start; raise the broker's limits on processes and open files");
+  }
+  return std::make_unique<GpuHelper>(child, std::move(ours), *std::move(memory));
 }
 
-bool GpuHelpers::Helper::IsPolling() const { return missed < kMostMisses; }
+GpuHelper::~GpuHelper() {
+  kill(pid_, SIGKILL);
+  TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
+}
 
-bool GpuHelpers::Helper::Receive(int32_t& result) {
-  auto& exchange = *reinterpret_cast<Exchange*>(memory.bytes().data());
+bool GpuHelper::IsPolling() const { return missed_ < kMostMisses; }
+
+bool GpuHelper::Receive(int32_t& result) {
+  auto& exchange = *reinterpret_cast<Exchange*>(memory_.bytes().data());
   std::atomic_ref(exchange.sent) = 1;
   const auto until = std::chrono::steady_clock::now() + kBrokerPoll;
   bool answered = false;
   while (IsPolling() && !answered && std::chrono::steady_clock::now() < until)
     answered = std::atomic_ref(exchange.answered) != 0;
-  missed = answered ? 0 : (missed + 1) % (kMostMisses + kCallsWithoutPolling);
-  return TEMP_FAILURE_RETRY(read(socket.get(), &result, sizeof result)) == sizeof result;
+  missed_ = answered ? 0 : (missed_ + 1) % (kMostMisses + kCallsWithoutPolling);
+  return TEMP_FAILURE_RETRY(read(socket_.get(), &result, sizeof result)) == sizeof result;
 }
 
-std::unique_ptr<GpuHelpers::Helper> GpuHelpers::Take() {
-  if (const std::lock_guard lock(mutex_); !idle_.empty()) {
-    std::unique_ptr<Helper> helper = std::move(idle_.back());
-    idle_.pop_back();
-    return helper;
-  }
-  absl::StatusOr<SharedMemory> memory =
-      SharedMemory::Create("rdmashim-gpu", kSharedBytes, SharedMemory::Writers::kAnyone);
-  std::array<int, 2> pair{};
-  if (!memory.ok() || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()) != 0)
-    return nullptr;
-  UniqueFd ours(pair[0]);
-  const UniqueFd theirs(pair[1]);
-  const pid_t child = MayKeep(ours.get()) ? SpawnHelper(theirs.get(), memory->fd()) : 0;
-  if (child == 0) return nullptr;
-  return std::make_unique<Helper>(child, std::move(ours), *std::move(memory));
-}
-
-Result GpuHelpers::Ioctl(int fd, uint32_t request, std::span<std::byte> copy, int parameter_fd) {
-  std::unique_ptr<Helper> helper = Take();
-  if (helper == nullptr) return -EIO;
-  const std::span<std::byte> theirs = helper->memory.bytes().subspan(kCopyOffset, copy.size());
-  ResetExchange(helper->memory.bytes(), helper->IsPolling() ? kHelperPolls : 0);
+Result GpuHelper::Ioctl(LentFiles files, uint32_t request, std::span<std::byte> copy) {
+  const std::span<std::byte> theirs = memory_.bytes().subspan(kCopyOffset, copy.size());
+  ResetExchange(memory_.bytes(), IsPolling() ? kHelperPolls : 0);
   std::ranges::copy(copy, theirs.begin());
-  const std::array fds = {fd, parameter_fd};
+  const std::array fds = {files.device.get(), files.parameter.get()};
+  const bool sent =
+      SendRequest(socket_.get(), request, std::span(fds).first(files.parameter ? 2 : 1));
+  // If the caller dies meanwhile, the last close must be the helper's; see host::ClosesStrangeFds.
+  files = {};
   int32_t result = 0;
-  if (!SendRequest(helper->socket.get(), request, std::span(fds).first(parameter_fd < 0 ? 1 : 2)) ||
-      !helper->Receive(result)) {
-    return -EIO;
-  }
+  if (!sent || !Receive(result)) return -EIO;
   std::ranges::copy(theirs, copy.begin());
+  return result;
+}
+
+std::unique_ptr<GpuHelper> GpuHelpers::TakeIdle() {
+  const std::lock_guard lock(mutex_);
+  if (idle_.empty()) return nullptr;
+  std::unique_ptr<GpuHelper> helper = std::move(idle_.back());
+  idle_.pop_back();
+  return helper;
+}
+
+absl::StatusOr<std::unique_ptr<GpuHelper>> GpuHelpers::Take(pid_t thread) {
+  std::string cgroups = CgroupsOf(thread);
+  // An idle helper is ended if the caller has left its cgroup. One that is dead has hung up.
+  while (std::unique_ptr<GpuHelper> idle = TakeIdle()) {
+    if (idle->cgroups_ == cgroups && PollNow(idle->socket_.get(), POLLIN) == 0) return idle;
+  }
+  absl::StatusOr<std::unique_ptr<GpuHelper>> helper = GpuHelper::Start();
+  if (!helper.ok()) return helper;
+  if (const absl::Status moved = MoveChildToCgroups((*helper)->pid_, cgroups); !moved.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("gpu.strict's helper would be outside the process's limit on GPU memory (",
+                     moved.message(), "); start the sandbox inside that cgroup"));
+  }
+  (*helper)->cgroups_ = std::move(cgroups);
+  return helper;
+}
+
+void GpuHelpers::Keep(std::unique_ptr<GpuHelper> helper) {
   const std::lock_guard lock(mutex_);
   idle_.push_back(std::move(helper));
-  return result;
 }
 
 }  // namespace rdmashim::broker

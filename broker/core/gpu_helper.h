@@ -11,9 +11,11 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "base/result.h"
 #include "base/shared_memory.h"
 
@@ -23,34 +25,53 @@ namespace rdmashim::broker {
 inline constexpr std::string_view kGpuHelperName = "rdmashim-gpu";
 [[noreturn]] void RunGpuHelper();
 
+// A caller's files, held for one call.
+struct LentFiles {
+  UniqueFd device;
+  UniqueFd parameter;  // may be empty
+};
+
+class GpuHelper {
+ public:
+  // Errors name the cause and the remedy.
+  static absl::StatusOr<std::unique_ptr<GpuHelper>> Start();
+
+  GpuHelper(pid_t pid, UniqueFd socket, SharedMemory memory)
+      : pid_(pid), socket_(std::move(socket)), memory_(std::move(memory)) {}
+  GpuHelper(const GpuHelper&) = delete;
+  GpuHelper& operator=(const GpuHelper&) = delete;
+  ~GpuHelper();
+
+  // `copy` begins with the argument, and is edited as the driver edits it. Returns 0 or the ioctl's
+  // error, and -EIO if the helper has died.
+  Result Ioctl(LentFiles files, uint32_t request, std::span<std::byte> copy);
+
+ private:
+  friend class GpuHelpers;
+
+  [[nodiscard]] bool IsPolling() const;
+  bool Receive(int32_t& result);
+
+  const pid_t pid_;
+  UniqueFd socket_;
+  SharedMemory memory_;
+  std::string cgroups_;
+  unsigned missed_ = 0;  // calls in a row whose answer was slept for
+};
+
 // One process's helpers: as many as it has had calls under way at once. Thread-safe.
 class GpuHelpers {
  public:
-  // `copy` begins with the argument, and is edited as the driver edits it. `parameter_fd` may be
-  // -1. Returns 0 or the ioctl's error, and -EIO if there is no helper to be had.
-  Result Ioctl(int fd, uint32_t request, std::span<std::byte> copy, int parameter_fd);
+  // One that is in the cgroups of this thread, as the driver charges GPU memory to those of the
+  // task that asks. Errors name the cause and the remedy.
+  absl::StatusOr<std::unique_ptr<GpuHelper>> Take(pid_t thread);
+  void Keep(std::unique_ptr<GpuHelper> helper);
 
  private:
-  struct Helper {
-    Helper(pid_t child, UniqueFd link, SharedMemory shared)
-        : pid(child), socket(std::move(link)), memory(std::move(shared)) {}
-    Helper(const Helper&) = delete;
-    Helper& operator=(const Helper&) = delete;
-    ~Helper();
-
-    [[nodiscard]] bool IsPolling() const;
-    bool Receive(int32_t& result);
-
-    pid_t pid;
-    UniqueFd socket;
-    SharedMemory memory;
-    unsigned missed = 0;  // calls in a row whose answer was slept for
-  };
-
-  std::unique_ptr<Helper> Take();
+  std::unique_ptr<GpuHelper> TakeIdle();
 
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Helper>> idle_;
+  std::vector<std::unique_ptr<GpuHelper>> idle_;
 };
 
 }  // namespace rdmashim::broker

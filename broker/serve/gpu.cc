@@ -52,12 +52,19 @@ void VetGpuIoctl(const Call& call, uint32_t request, const policy::Layers& layer
     ioctl = WithSubcommand(ioctl, word, driver);
   }
   const bool unread = ioctl.HasSubcommand() && !ioctl.subcommand;
+  const bool on_nvidia_fd = unread && IsNvidiaFd(call);
+  policy::Needs needs = GpuIoctlNeeds(layers, ioctl, on_nvidia_fd);
   // Another thread could put an NVIDIA file in the place of any other.
-  policy::Needs needs = GpuIoctlNeeds(layers, ioctl, unread && (strict || IsNvidiaFd(call)));
+  if (strict && unread && !on_nvidia_fd) {
+    needs.Add(
+        policy::Violation{EACCES,
+                          "gpu.strict refuses any driver's ioctl that has the number and size "
+                          "of this one of NVIDIA's; set gpu.strict = false"});
+  }
   const policy::Verdict verdict = policy::Judge(layers, needs);
   // Before the kernel runs it, as the shim shows the message as soon as its ioctl returns.
   recorder.Record(call, std::move(needs), verdict, [&] { return Describe(ioctl, call.fd); });
-  call.ContinueUnless(AsGpuRefusal(verdict));
+  call.ContinueUnless(AsGpuAnswer(verdict, IsWithheld(layers, ioctl)));
 }
 
 Result ReceiveMemory(const Call& call, const Recorder& recorder) {

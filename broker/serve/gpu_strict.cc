@@ -1,5 +1,8 @@
 #include "broker/serve/gpu_strict.h"
 
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
 #include <bit>
 
 #include "base/files.h"
@@ -15,14 +18,10 @@
 namespace rdmashim::broker {
 namespace {
 
-// The caller's files, held for one call.
-struct LentFiles {
-  UniqueFd device;
-  UniqueFd parameter;
-};
-
-// Empty unless it is one of the sandbox's NVIDIA nodes.
+// Empty unless it is one of the sandbox's NVIDIA nodes, or a cgroup, whose limits may be asked for.
 UniqueFd OnlyIfGranted(UniqueFd file, const grant::GpuGrant& gpus) {
+  struct statfs mount {};
+  if (fstatfs(file.get(), &mount) == 0 && mount.f_type == CGROUP2_SUPER_MAGIC) return file;
   const std::optional<grant::GpuNode> node = gpus.Find(NodeNumber(file.get()).value_or(0));
   return node && !node->hidden ? std::move(file) : UniqueFd();
 }
@@ -46,6 +45,17 @@ bool ServesEscapes(const UniqueFd& file) {
   return major(number) == nvidia::kNvidiaMajor && minor(number) != nvidia::kModesetMinor;
 }
 
+// A helper would answer with the pids of the broker's namespace. So it only shows whether the
+// control succeeds, and then the caller makes it again, from the window, where its status is lost.
+Result TryForStatus(const Call& call, GpuHelper& helper, LentFiles files, DecodedGpuCopy& decoded) {
+  const std::span<std::byte> response = call.mailbox().response;
+  std::ranges::copy(decoded.bytes, response.begin());
+  const Result result = helper.Ioctl(std::move(files), nvidia::kControlRequest, decoded.bytes);
+  const uint32_t status = verbs::Load<nvidia::Control>(decoded.bytes).status;
+  verbs::Store(response.subspan(offsetof(nvidia::Control, status)), status);
+  return result == 0 && status == 0 ? -protocol::kAsksForSealed : result;
+}
+
 }  // namespace
 
 Result RunGpuCopy(const Call& call, const policy::Layers& layers, const grant::GpuGrant& gpus,
@@ -61,23 +71,35 @@ Result RunGpuCopy(const Call& call, const policy::Layers& layers, const grant::G
 
   DecodedGpuCopy decoded = DecodeGpuCopy(call.mailbox(), asked.request, gpus.driver());
   policy::Needs needs = GpuCopyNeeds(layers, decoded);
-  if (decoded.ioctl.Is(nvidia::Subcommand::kControl, nvidia::kControlsWithPids) &&
-      !SharesPids(call.notification.thread)) {
-    needs.Add(policy::Violation{kSubcommandError,
-                                "under gpu.strict it would show pids from outside this process's "
-                                "namespace; list the GPU's processes from the host"});
+  if (decoded.ioctl.subcommand && decoded.ioctl.row == nullptr &&
+      decoded.ioctl.escape->subcommand == nvidia::Subcommand::kClass &&
+      policy::Runs(layers, needs)) {
+    return -protocol::kAsksForSealed;  // see nvidia::kExtraClass
   }
+  const bool withheld = IsWithheld(layers, decoded.ioctl);
+  const bool has_foreign_pids =
+      decoded.ioctl.Is(nvidia::Subcommand::kControl, nvidia::kControlsWithPids) &&
+      !SharesPids(call.notification.thread);
+  const MayBlock in_driver;
+  GpuHelpers& helpers = call.session->gpu_helpers();
+  absl::StatusOr<std::unique_ptr<GpuHelper>> helper = nullptr;
+  if (!withheld && policy::Runs(layers, needs))
+    helper = has_foreign_pids ? GpuHelper::Start() : helpers.Take(call.notification.thread);
+  if (!helper.ok()) needs.Add(policy::Violation{EIO, std::string(helper.status().message())});
   const policy::Verdict verdict = policy::Judge(layers, needs);
   recorder.Record(call, std::move(needs), verdict,
                   [&] { return Describe(decoded.ioctl, call.fd); });
-  if (!verdict.runs()) return AsGpuRefusal(verdict);
+  if (!verdict.runs() || withheld) return AsGpuAnswer(verdict, withheld);
 
+  // That helper ends here, as a later call could read the pids that stay in its memory.
+  if (has_foreign_pids) return TryForStatus(call, **helper, *std::move(files), decoded);
   const nvidia::Escape& escape = *decoded.ioctl.escape;
-  const MayBlock in_driver;
-  const Result result = call.session->gpu_helpers().Ioctl(
-      files->device.get(), nvidia::EscapeRequest(escape.number, escape.size), decoded.bytes,
-      files->parameter.get());
+  const Result result = (*helper)->Ioctl(
+      *std::move(files), nvidia::EscapeRequest(escape.number, escape.size), decoded.bytes);
   std::ranges::copy(decoded.bytes, call.mailbox().response.begin());
+  // An extra control might have pinned the helper's memory, in which a GPU could rewrite the next
+  // call.
+  if (decoded.ioctl.row != nullptr) helpers.Keep(*std::move(helper));
   return result;
 }
 
@@ -90,14 +112,15 @@ void SealGpuIoctl(const Call& call, uint32_t request, const policy::Layers& laye
   policy::Needs needs = GpuSealedNeeds(layers, decoded, call.operand, call.slot);
   if (policy::Runs(layers, needs)) needs.Append(WindowNeeds(call, slot));
   const policy::Verdict verdict = policy::Judge(layers, needs);
-  if (verdict.runs()) {
+  const Result answer = AsGpuAnswer(verdict, IsWithheld(layers, decoded.ioctl));
+  if (answer == 0) {
     slot.reader = call.notification;
     std::ranges::copy(decoded.bytes, call.session->window().Sealed(call.slot).begin());
   }
   recorder.Record(call, std::move(needs), verdict,
                   [&] { return Describe(decoded.ioctl, call.fd); });
   lock.unlock();
-  call.ContinueUnless(AsGpuRefusal(verdict));
+  call.ContinueUnless(answer);
 }
 
 }  // namespace rdmashim::broker

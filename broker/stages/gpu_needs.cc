@@ -46,16 +46,9 @@ void AddSubcommand(Needs& needs, const policy::Layers& layers, const GpuIoctl& i
 policy::Violation Malformed() { return {EINVAL, "the request is malformed; reinstall rdmashim"}; }
 
 Needs StrictNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy) {
+  if (copy.ioctl.subcommand) return GpuIoctlNeeds(layers, copy.ioctl, true);
   Needs needs;
-  if (!copy.ioctl.subcommand) {
-    needs.Add(Malformed());
-  } else if (copy.ioctl.row == nullptr) {
-    // It might pin the helper's memory, which a GPU could then rewrite.
-    needs.Add(policy::Violation{kSubcommandError,
-                                "the tables lack it, and gpu.strict runs no extra row, as its "
-                                "layout is unknown; turn gpu.strict off, or report this line"});
-  }
-  if (copy.ioctl.subcommand) needs.Append(GpuIoctlNeeds(layers, copy.ioctl, true));
+  needs.Add(Malformed());
   return needs;
 }
 
@@ -93,7 +86,7 @@ Needs GpuCopyNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy) {
   if (copy.too_large) {
     needs.Add(policy::Violation{kSubcommandError,
                                 "gpu.strict copies 72 KiB of parameters at most; ask for less at a "
-                                "time, or turn it off"});
+                                "time, or set it to false"});
   }
   return needs;
 }
@@ -105,7 +98,15 @@ Needs GpuSealedNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy, u
   return needs;
 }
 
-Result AsGpuRefusal(const policy::Verdict& verdict) {
+bool IsWithheld(const policy::Layers& layers, const GpuIoctl& ioctl) {
+  // NVIDIA's driver does not tell apart the drivers that pin, so one that is on keeps it for all.
+  return ioctl.Is(nvidia::Subcommand::kControl, std::array{nvidia::kRegisterVideoMemory}) &&
+         std::ranges::all_of(std::array{Key::kPeermem, Key::kGdrcopy, Key::kStorage},
+                             [&](Key key) { return layers.Refuses({.key = key}); });
+}
+
+Result AsGpuAnswer(const policy::Verdict& verdict, bool withheld) {
+  if (verdict.runs() && withheld) return -protocol::kWithheld;
   return verdict.error == -kSubcommandError ? -protocol::kRefusedInStatus : verdict.error;
 }
 

@@ -22,8 +22,13 @@ policy::Needs GpuCopyNeeds(const policy::Layers& layers, const DecodedGpuCopy& c
 policy::Needs GpuSealedNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy,
                              uint64_t address, size_t slot);
 
+// Whether it registers GPU memory that the policy lets no other driver pin. CUDA does that for all
+// its memory, so it is told of success, and a NIC then finds none, as on a host without
+// nvidia-peermem.
+bool IsWithheld(const policy::Layers& layers, const GpuIoctl& ioctl);
+
 // What the shim is told: 0 if the call runs.
-Result AsGpuRefusal(const policy::Verdict& verdict);
+Result AsGpuAnswer(const policy::Verdict& verdict, bool withheld);
 
 policy::Needs GpuNodeNeeds(const grant::GpuNode& node);
 

@@ -10,13 +10,14 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 HERE = Path(__file__).resolve().parent
 RESULTS_VERSION = 1
@@ -25,6 +26,8 @@ SECONDS_FOR_ONE_RUN = 90
 TIMED_OUT = 124
 # The rules that refuse a request for want of a row.
 LACKING = ("protocol", "gpu.extra_controls", "gpu.extra_classes")
+# In the report of `nvidia-smi -q`. They include other users', which come and go.
+PROCESSES = r"(?m)^    Processes.*\n(?: {8}.*\n)*"
 
 
 class Run(NamedTuple):
@@ -39,6 +42,14 @@ class Check(NamedTuple):
     command: list[str]
     dmabuf: bool = True
     confined_answer: str | None = None  # if it must differ from the native one
+    steady: Callable[[str], str] = str  # leaves out what differs from one run to the next
+
+
+def known_fields(report: str) -> str:
+    """Readings change by the second. A query that is refused turns into N/A or an error."""
+    fields = re.findall(r"^ *(\S.*?) +: (.*)$", re.sub(PROCESSES, "", report), re.MULTILINE)
+    unknown = [name for name, value in fields if re.search("N/A|Error|Not Supported", value)]
+    return f"{len(fields)} fields, of which these are unknown: {', '.join(unknown)}"
 
 
 def workload(name: str) -> list[str]:
@@ -51,6 +62,8 @@ CHECKS = {
     "device": Check("CUDA kernel, device memory", workload("device")),
     "nvidia-smi": Check("nvidia-smi",
                         ["nvidia-smi", "--query-gpu=name,uuid,memory.total", "--format=csv"]),
+    "health": Check("nvidia-smi -q", ["nvidia-smi", "-q"], steady=known_fields),
+    "topology": Check("nvidia-smi topo -m", ["nvidia-smi", "topo", "-m"]),
     "dmabuf": Check("dma-buf export, allowed", workload("dmabuf")),
     "dmabuf-off": Check("dma-buf export, refused", workload("dmabuf"), False,
                         "unsupported, not exported"),
@@ -77,7 +90,7 @@ class Runner:
     def text(self, name: str) -> str:
         return (self.folder / name).read_text(errors="replace")
 
-    def run(self, name: str, command: list[str]) -> Run:
+    def run(self, name: str, command: list[str], steady: Callable[[str], str] = str) -> Run:
         start = time.monotonic()
         with open(self.folder / f"{name}.out", "wb") as out, \
                 open(self.folder / f"{name}.err", "wb") as err:
@@ -94,7 +107,7 @@ class Runner:
             # It is not waited for, as a process that is stuck in the driver does not die.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
-        lines = self.text(f"{name}.out").strip().splitlines()
+        lines = steady(self.text(f"{name}.out")).strip().splitlines()
         for line in lines:
             if line.startswith('{"answer"'):
                 report = json.loads(line)
@@ -112,7 +125,8 @@ class Runner:
                           f"[gpu]\ndmabuf = {json.dumps(check.dmabuf)}\n"
                           f"strict = {json.dumps(mode == 'strict')}\n"
                           "extra_controls = []\nextra_classes = []\n")
-        return self.run(name, [self.rdmashim, "run", "--policy", str(policy), "--", *check.command])
+        return self.run(name, [self.rdmashim, "run", "--policy", str(policy), "--", *check.command],
+                        check.steady)
 
     def accept_what_the_host_lacks(self) -> None:
         """Nothing here needs confining, and a run that stops at its start shows nothing."""
@@ -125,12 +139,12 @@ class Runner:
                 self.accept.append(found["name"])
 
     def compare(self, name: str, check: Check) -> dict[str, Run]:
-        runs = {"native": self.run(f"{name}.native", check.command)}
+        runs = {"native": self.run(f"{name}.native", check.command, check.steady)}
         if runs["native"].status == 0:
             for mode in ("audit", "enforce", "strict"):
                 runs[mode] = self.confined(name, check, mode)
             # The first run warmed the caches for the others, so its times are not comparable.
-            runs["native_again"] = self.run(f"{name}.native_again", check.command)
+            runs["native_again"] = self.run(f"{name}.native_again", check.command, check.steady)
         return runs
 
 

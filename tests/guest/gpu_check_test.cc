@@ -57,6 +57,20 @@ TEST_F(GpuCheck, FailsWhereARefusalBreaksTheWork) {
                     HasSubstr("audit: status 0, 16384 values right"), HasSubstr("cuInit failed")));
 }
 
+TEST_F(GpuCheck, FailsWhereAHealthReadingIsLostAndNotWhereOneChanges) {
+  for (const bool lost : {false, true}) {
+    const Scratch tools;
+    Shell("chmod +x " +
+          tools.Write("nvidia-smi", std::string("#!/bin/sh\necho \"  Power : $$ W\"\n") +
+                                        (lost ? "grep -q librdmashim /proc/$$/maps" : "false") +
+                                        " && echo '  ECC : N/A' || echo '  ECC : 0'"));
+    const Outcome outcome =
+        Rehearse({"--only=health"}, {.env = {"PATH=" + tools.path() + ":/usr/bin"}});
+    EXPECT_THAT(outcome.out, ContainsRegex(lost ? "-q +FAILED.*unknown: ECC" : "-q +ok"))
+        << outcome;
+  }
+}
+
 TEST_F(GpuCheck, EndsInItsTimeThoughAProgramHangs) {
   const Scratch tools;
   Shell("chmod +x " + tools.Write("nvidia-smi", "#!/bin/sh\nsleep 1000"));

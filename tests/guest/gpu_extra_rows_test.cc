@@ -42,6 +42,14 @@ TEST(GpuExtraRows, ARefusalNamesTheKeyThatAllowsIt) {
   EXPECT_EQ(allowed.out + allowed.err, "0x0 0x0\n");
 }
 
+TEST(GpuExtraRows, EachKeyWorksUnderStrict) {
+  const StandIns hardware;
+  const Outcome control = Under("gpu = {strict = true, extra_controls = 0x20800a4c}");
+  EXPECT_EQ(control.out, "0x0 0x22\n");
+  EXPECT_THAT(control.Messages(), ElementsAre(HasSubstr("gpu.extra_classes")));
+  EXPECT_EQ(Under("gpu = {strict = true, extra_classes = 0xabcd}").out, "0x56 0x0\n");
+}
+
 TEST(GpuExtraRows, AJobHasOnlyThoseThatTheCeilingLists) {
   const StandIns hardware;
   const SiteFile ceiling("policy.toml", "gpu.extra_classes = 0xabcd");

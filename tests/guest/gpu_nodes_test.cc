@@ -93,7 +93,9 @@ TEST_P(GpuNodesRoot, NoOtherMountOrInheritedFdReachesAHiddenGpu) {
 TEST_P(GpuNodes, EachLegacyRouteIsThereOnlyIfItIsOn) {
   const StandIns hardware;
   for (const std::string off : {"peermem", "storage", "gdrcopy"}) {
-    Confined("gpu." + off + " = false", [&] {
+    // Left out, the other two would go with peermem.
+    const std::string kept = off == "peermem" ? "\ngpu.storage = true\ngpu.gdrcopy = true" : "";
+    Confined("gpu." + off + " = false" + kept, [&] {
       EXPECT_EQ(access("/sys/module/nvidia_peermem/version", F_OK) == 0, off != "peermem");
       EXPECT_EQ(Has("/proc/driver/nvidia-fs"), off != "storage");
       for (const auto& [path, key] :
@@ -176,10 +178,18 @@ TEST_P(GpuNodes, ANumberThatIsOffNeverReachesTheDriver) {
     for (const uint32_t request : {3, 56, 79, 200}) {
       EXPECT_EQ(ErrorOf(Raw(uvm, request, argument.data())), confined ? ENOSYS : 0) << request;
     }
-    // Another driver's ioctl of the same number and size is that driver's to refuse.
-    EXPECT_EQ(ErrorOf(ioctl(open("/dev/null", O_RDWR), nvidia::kControlRequest, argument.data())),
-              ENOTTY);
   });
+}
+
+TEST_P(GpuNodes, AnotherDriversIoctlOfTheSameNumberIsRefusedOnlyUnderStrict) {
+  const StandIns hardware;
+  const auto error = [] {
+    nvidia::Control argument;
+    return ErrorOf(ioctl(open("/dev/null", O_RDWR), nvidia::kControlRequest, &argument));
+  };
+  Confined("gpu = {capabilities = 'compute', strict = false}", [&] { EXPECT_EQ(error(), ENOTTY); });
+  EXPECT_THAT(Confined("gpu.capabilities = 'compute'", [&] { EXPECT_EQ(error(), EACCES); }).err,
+              testing::HasSubstr("set gpu.strict = false"));
 }
 
 TEST_P(GpuNodes, RequestsAreReadAlsoWhereYamaKeepsTheBrokerOut) {

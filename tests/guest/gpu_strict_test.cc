@@ -114,21 +114,38 @@ TEST_P(GpuStrictRoot, TheHelperHasNoPrivilege) {
   });
 }
 
+TEST_P(GpuStrictRoot, WhatGoesByTheCallingProcessIsMadeInIt) {
+  const StandIns hardware;
+  NativeAndConfined(std::string(kStrict) + "gpu.extra_classes = 0xabcd", [](bool /*confined*/) {
+    const GpuClient gpu;
+    // An address space, a profiler, which needs CAP_PERFMON, and a class that the tables lack.
+    for (const uint32_t object_class : {0x90f1, 0xb2cc, 0xabcd}) {
+      EXPECT_EQ(gpu.Alloc(object_class, object_class), 0);
+      EXPECT_EQ(FindGpuObject(object_class).maker, getpid()) << object_class;
+    }
+  });
+}
+
+TEST_P(GpuStrict, NoHelperOutlivesAnExtraControl) {
+  const StandIns hardware;
+  Confined(std::string(kStrict) + "gpu.extra_controls = 0x7777", [] {
+    const GpuClient gpu;
+    for (const uint32_t control : {0x20808001, 0x7777}) {
+      EXPECT_EQ(gpu.Alloc(0x2080, control), 0);
+      EXPECT_EQ(gpu.Control(control), 0);
+      EXPECT_EQ(ErrorOf(kill(FindGpuObject(control).maker, 0)), control == 0x7777 ? ESRCH : 0);
+    }
+  });
+}
+
 TEST_P(GpuStrict, WhatItCannotCopyIsRefusedWithTheReason) {
   const StandIns hardware;
-  for (const bool strict : {false, true}) {
-    const Outcome outcome =
-        Confined(std::string(strict ? kStrict : "") + "gpu.extra_controls = 0x7777", [strict] {
-          const GpuClient gpu;
-          std::vector<char> large(100'000);
-          EXPECT_EQ(gpu.Control(0x7777), strict ? nvidia::kNotSupported : 0);
-          EXPECT_EQ(gpu.Control(0x20808001, large.data(), large.size()),
-                    strict ? nvidia::kNotSupported : 0);
-        });
-    if (!strict) continue;
-    EXPECT_THAT(outcome.Messages(),
-                ElementsAre(HasSubstr("layout is unknown"), HasSubstr("72 KiB")));
-  }
+  const Outcome outcome = NativeAndConfined(kStrict, [](bool confined) {
+    std::vector<char> large(100'000);
+    EXPECT_EQ(GpuClient().Control(0x20808001, large.data(), large.size()),
+              confined ? nvidia::kNotSupported : 0);
+  });
+  EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("72 KiB")));
 }
 
 TEST_P(GpuStrict, AProgramWithoutTheShimGainsNothing) {
@@ -166,9 +183,12 @@ TEST_P(GpuStrict, AProgramWithoutTheShimGainsNothing) {
 
 TEST_P(GpuStrictRoot, AJobCannotTurnTheCeilingsOff) {
   const StandIns hardware;
-  const SiteFile ceiling("policy.toml", std::string(kStrict) + "gpu.extra_controls = 0x7777");
-  Confined("gpu = {strict = false, extra_controls = 0x7777}",
-           [] { EXPECT_EQ(GpuClient().Control(0x7777), nvidia::kNotSupported); });
+  const SiteFile ceiling("policy.toml", kStrict);
+  Confined("gpu.strict = false", [] {
+    const GpuClient gpu;
+    EXPECT_EQ(gpu.Alloc(0x2080, 1), 0);
+    EXPECT_NE(FindGpuObject(1).maker, getpid());
+  });
 }
 
 TEST_P(GpuStrictRoot, ItDoesNotStartWhereTheDriverGoesByTheCallersUser) {
@@ -182,20 +202,27 @@ TEST_P(GpuStrictRoot, ItDoesNotStartWhereTheDriverGoesByTheCallersUser) {
               ElementsAre(HasSubstr("RmValidateClientData")));
 }
 
-TEST_P(GpuStrictRoot, AContainerGetsItsGpuButNotTheHostsPids) {
+TEST_P(GpuStrictRoot, AContainerListsItsOwnProcessesAndNotTheHosts) {
   const StandIns hardware;
   const SiteFile ceiling("policy.toml", kStrict);
-  Bundle bundle("crun", {kGpu0, "/dev/nvidiactl"}, R"x(python3 -Sc "
-import fcntl, os, struct
+  const GpuClient on_host;
+  const UniqueFd control(on_host.control);
+  const UniqueFd gpu(on_host.gpu);
+  EXPECT_EQ(on_host.Alloc(0x2080, 1), 0);
+  Bundle bundle("crun", {kGpu0, "/dev/nvidiactl"}, R"x(exec python3 -Sc "
+import array, fcntl, os, struct
 control = os.open('/dev/nvidiactl', os.O_RDWR)
 def call(number, *words):
-    return struct.unpack('8I', fcntl.ioctl(control, 0xc0204600 | number, struct.pack('4I16x', *words)))
-client = call(0x2b, 0, 0, 0, 0x41)[2]
-print(*(call(0x2a, client, client, command, 0)[7] for command in (0x20808001, 0x2080018d)))")x");
-  EXPECT_EQ(bundle.Run(false).out, "0 0\n");
-  const Outcome outcome = bundle.Run();
-  EXPECT_EQ(outcome.out, "0 86\n") << outcome;
-  EXPECT_THAT(outcome.err, HasSubstr("pids from outside"));
+    return struct.unpack('8I', fcntl.ioctl(control, 0xc0204600 | number, struct.pack('4IQ2I', *words)))
+client = call(0x2b, 0, 0, 0, 0x41, 0, 0, 0)[2]
+call(0x2b, client, client, 1, 0x2080, 0, 0, 0)
+for kind in 0, 9:
+    pids = array.array('I', [kind, 0x2080] + [0] * 951)
+    print(call(0x2a, client, 1, 0x2080018d, 0, pids.buffer_info()[0], 3812, 7)[7], *pids[2:5])")x");
+  for (const bool wrapped : {false, true}) {
+    const Outcome outcome = bundle.Run(wrapped);
+    EXPECT_EQ(outcome.out + outcome.err, "0 1 1 0\n31 0 0 0\n") << outcome;
+  }
 }
 
 // Makes 10,000 calls while another thread flips `word`. Returns how often the driver met

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <cstring>
+#include <sstream>
 
 #include "absl/strings/str_cat.h"
 #include "tests/guest/rdma.h"
@@ -35,6 +36,15 @@ long GpuCallsWith(uint32_t subcommand) {
   long count = 0;
   for (size_t at = 0; (at = calls.find(word, at + 1)) != std::string::npos;) ++count;
   return count;
+}
+
+GpuObject FindGpuObject(uint32_t handle) {
+  std::istringstream lines(ReadFile("/proc/driver/nvidia/objects"));
+  for (GpuObject one; lines >> one.handle >> one.maker >> one.cgroup >> one.pinnable_at;) {
+    if (one.handle == handle) return one;
+  }
+  ADD_FAILURE() << "the driver has no object " << handle;
+  return {};
 }
 
 long NicParameter(const std::string& name) {

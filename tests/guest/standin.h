@@ -31,6 +31,13 @@ class StandIns {
 long GpuBytesAllocated();
 long GpuRequestsServed();
 long GpuCallsWith(uint32_t subcommand);
+struct GpuObject {
+  uint32_t handle = 0;
+  pid_t maker = 0;
+  std::string cgroup;
+  uint64_t pinnable_at = 0;  // by another driver, for this process
+};
+GpuObject FindGpuObject(uint32_t handle);
 // One of the stand-in NIC's parameters, some of which say what it has been given.
 long NicParameter(const std::string& name);
 

@@ -3,7 +3,8 @@
 import software
 from cluster import EngineTest
 
-POLICIES = {"confined": "", "strict": "gpu.strict = true"}
+POLICIES = {"confined": "", "strict": "gpu.strict = true",
+            "narrowed": "gpu.capabilities = ['compute', 'utility']\ngpu.peermem = false"}
 CUDA = """python3 -Sc '
 import ctypes
 cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
@@ -47,6 +48,14 @@ class Gpu(EngineTest):
     def test_nvidia_smi_makes_the_same_calls_and_lists_both_gpus(self):
         self.assertRegex(self.compare("nvidia-smi -L", "nvidia-smi -L"),
                          r"^GPU 0: Stand-in \(UUID: GPU-[-0]+\)\nGPU 1: Stand-in .*01\)\n$")
+
+    def test_nvidia_smi_reports_health_and_topology_with_utility_alone(self):
+        for options, line in (("-q", "Remapped Rows"), ("topo -m", "GPU1"), ("", "Processes")):
+            command = f"nvidia-smi {options} | grep -v '[0-9]:[0-9][0-9]:[0-9][0-9] '"  # the time
+            command = f'sh -c "{command}"'
+            report = self.compare(f"nvidia-smi {options}".strip(), command)
+            self.assertIn(line, report)
+            self.assertEqual(self.observe(command, "gpu.capabilities = ['utility']")[0], report)
 
     def test_cuinit_makes_the_same_calls_and_finds_both_gpus(self):
         self.assertEqual(self.compare("cuInit", CUDA), "cuInit 0 count 0 2\n")

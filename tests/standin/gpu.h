@@ -2,13 +2,15 @@
 //
 // It has the driver's nodes and /proc files, decodes ioctls as the driver does, and exports real
 // dma-bufs. Like the driver, it ties clients to files, mappings to the process that made the
-// client, and devices to the caller's open nodes; and it exports any client's memory for anyone.
+// client, devices to the caller's open nodes, and objects to the calling task's cgroup; and it
+// exports any client's memory for anyone.
 // Its "video memory" is plain pages, and it runs no kernel.
 #pragma once
 
 #include <linux/fs.h>
 #include <linux/kref.h>
 #include <linux/list.h>
+#include <linux/seq_file.h>
 
 #define GPU_MAJOR 195
 #define CONTROL_MINOR 255
@@ -22,6 +24,7 @@
 #define NV_ERR_INSUFFICIENT_PERMISSIONS 0x1b
 #define NV_ERR_INVALID_ADDRESS 0x1e
 #define NV_ERR_INVALID_ARGUMENT 0x1f
+#define NV_ERR_INVALID_CLASS 0x22
 #define NV_ERR_INVALID_CLIENT 0x23
 #define NV_ERR_INVALID_OBJECT 0x31
 #define NV_ERR_OTHER_GPU 0x36
@@ -41,6 +44,12 @@ struct gpu_object {
 	u32 handle, class;
 	unsigned int gpu; // by index
 	struct gpu_memory *memory;
+	// Of the task that made it.
+	pid_t maker;
+	char cgroup[128];
+	// Where another driver could pin its memory, and in which process.
+	u64 registered_at;
+	pid_t registered_in;
 };
 
 struct gpu_client {
@@ -52,6 +61,8 @@ struct gpu_client {
 
 extern char *gpu_version;
 extern struct mutex gpu_lock; // of the clients
+extern struct list_head gpu_clients;
+extern pid_t gpu_last_closer; // of a file that had a client
 extern atomic_long_t gpu_bytes_allocated, gpu_requests_served;
 extern const struct file_operations gpu_operations;
 
@@ -63,6 +74,10 @@ u32 gpu_free(struct file *file, u32 client, u32 object);
 void gpu_free_clients(struct file *file);
 u32 gpu_control(struct gpu_client *client, u32 object, u32 command, void __user *params, u32 size);
 void gpu_log_call(u32 number, u32 subcommand, u32 status);
+
+// A line for each object: its handle, its maker's pid and cgroup, and the address at which
+// nvidia_p2p_get_pages would find it for the reader, or 0.
+int gpu_show_objects(struct seq_file *file, void *unused);
 
 // Needs the lock. Takes a reference.
 struct gpu_memory *gpu_find_memory(u32 client, u32 handle);

@@ -1,6 +1,8 @@
 // The stand-in's controls. Each that has no answer here succeeds, and changes nothing.
 #include "gpu_controls.h"
 
+#include <linux/cgroup.h>
+#include <linux/delay.h>
 #include <linux/file.h>
 #include <linux/mm.h>
 #include <linux/pci.h>
@@ -98,6 +100,74 @@ static u32 exported_object_info(struct question *ask)
 	return NV_OK;
 }
 
+// The cgroup is an fd of the calling process, or with -1 its own. It answers with its level.
+static u32 memory_limits(struct question *ask)
+{
+	struct cgroup *named;
+
+	if (ask->word[0] == -1) {
+		guard(rcu)();
+		ask->word[1] = task_dfl_cgroup(current)->level;
+		return NV_OK;
+	}
+	named = cgroup_get_from_fd(ask->word[0]);
+	if (IS_ERR(named))
+		return NV_ERR_INVALID_ARGUMENT;
+	ask->word[1] = named->level;
+	cgroup_put(named);
+	return NV_OK;
+}
+
+// The makers of the clients that have an object of a class, as far as the caller can see them.
+static u32 list_pids(struct question *ask)
+{
+	struct gpu_client *client;
+	struct gpu_object *object;
+
+	if (ask->word[0] > 1)
+		return NV_ERR_INVALID_ARGUMENT;
+	ask->word[2] = 0;
+	guard(rcu)();
+	list_for_each_entry (client, &gpu_clients, link) {
+		pid_t seen = pid_vnr(find_pid_ns(client->creator, &init_pid_ns));
+		bool has_one = false;
+
+		list_for_each_entry (object, &client->objects, link)
+			has_one |= object->class == ask->word[1];
+		if (seen && has_one && ask->word[2] < 950)
+			ask->word[3 + ask->word[2]++] = seen;
+	}
+	return NV_OK;
+}
+
+// It is for the process that made the control's object, whoever calls.
+static u32 register_memory(struct question *ask)
+{
+	struct gpu_object *memory = gpu_find_object(ask->client, ask->word[0]);
+
+	if (!memory || !ask->object || ask->object->class != 0x503c)
+		return NV_ERR_OBJECT_NOT_FOUND;
+	memory->registered_at = *(u64 *)&ask->word[2];
+	memory->registered_in = ask->object->maker;
+	return NV_OK;
+}
+
+static u32 unregister_memory(struct question *ask)
+{
+	struct gpu_object *memory = gpu_find_object(ask->client, ask->word[0]);
+
+	if (!memory || !memory->registered_in)
+		return NV_ERR_OBJECT_NOT_FOUND;
+	memory->registered_in = 0;
+	return NV_OK;
+}
+
+static u32 linger(struct question *ask)
+{
+	msleep(700);
+	return NV_OK;
+}
+
 // It stands for a pointer that no table declares: it overwrites all the calling process's memory.
 static u32 scribble(struct question *ask)
 {
@@ -138,8 +208,13 @@ static const struct answer answers[] = {
 	{0xd01, 12, address_space},
 	{0xd02, 16, handle_info},
 	{0x3d08, 8, exported_object_info},
+	{0x3d0e, 8, memory_limits},
+	{0x2080018d, 3812, list_pids},
+	{0x503c0104, 32, register_memory},
+	{0x503c0105, 4, unregister_memory},
 	// Made up, among the firmware's unpublished ones.
 	{0x20808f01, 0, scribble},
+	{0x20808f03, 0, linger},
 	{0x2080cf02, 0, privileged},
 	{},
 };
@@ -154,7 +229,7 @@ static const struct answer *find(const struct answer *row, u32 command)
 u32 gpu_control(struct gpu_client *client, u32 handle, u32 command, void __user *params, u32 size)
 {
 	struct gpu_object *object = gpu_find_object(client, handle);
-	struct question ask = {client, object ? object->gpu : 0};
+	struct question ask = {client, object, object ? object->gpu : 0};
 	const struct answer *row = find(answers, command) ?: find(gpu_hardware_answers, command);
 	u32 status = NV_OK;
 

@@ -8,7 +8,8 @@
 // The driver's structures are arrays of words here, in the layouts of driver 535.
 struct question {
 	struct gpu_client *client;
-	unsigned int gpu; // that the object belongs to
+	struct gpu_object *object; // null if it is the client
+	unsigned int gpu;	   // that the object belongs to
 	u32 *word;
 };
 

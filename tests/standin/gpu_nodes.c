@@ -8,6 +8,7 @@
 
 char *gpu_version = "580.142";
 module_param_named(version, gpu_version, charp, 0444);
+module_param_named(last_closer, gpu_last_closer, int, 0444);
 
 static u32 ids[GPUS];
 
@@ -152,6 +153,7 @@ static void make_proc_files(void)
 
 	proc_create_single("version", 0444, top, show_version);
 	proc_create_single("standin", 0444, top, show_counts);
+	proc_create_single("objects", 0444, top, gpu_show_objects);
 	proc_create("calls", 0666, top, &calls_operations);
 	proc_create_single_data("params", 0444, top, show_text,
 				"ModifyDeviceFiles: 1\nDeviceFileMode: 438\n");

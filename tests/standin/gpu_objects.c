@@ -1,18 +1,20 @@
 // The stand-in's clients, and their objects.
 #include "gpu.h"
 
+#include <linux/cgroup.h>
 #include <linux/fdtable.h>
 #include <linux/mm.h>
 #include <linux/slab.h>
 #include <linux/vmalloc.h>
 
-static LIST_HEAD(clients);
+LIST_HEAD(gpu_clients);
+pid_t gpu_last_closer;
 
 struct gpu_client *gpu_find_client(u32 handle, struct file *file)
 {
 	struct gpu_client *client;
 
-	list_for_each_entry (client, &clients, link)
+	list_for_each_entry (client, &gpu_clients, link)
 		if (client->handle == handle && (!file || client->file == file))
 			return client;
 	return NULL;
@@ -82,7 +84,7 @@ static u32 allocate_client(struct file *file, u32 *word)
 	client = kzalloc(sizeof(*client), GFP_KERNEL | __GFP_NOFAIL);
 	*client = (struct gpu_client){.file = file, .creator = current->tgid, .handle = handle};
 	INIT_LIST_HEAD(&client->objects);
-	list_add(&client->link, &clients);
+	list_add(&client->link, &gpu_clients);
 	word[2] = handle;
 	return NV_OK;
 }
@@ -117,12 +119,20 @@ u32 gpu_allocate(struct file *file, u32 *word, void __user *params)
 	made.gpu = made.class == 0x80 ? first : parent ? parent->gpu : 0;
 	if (made.class == 0x80 && !iterate_fd(current->files, 0, is_node_of, &made.gpu))
 		status = NV_ERR_INSUFFICIENT_PERMISSIONS;
+	if (made.class == 0xb2cc && !capable(CAP_PERFMON))
+		status = NV_ERR_INSUFFICIENT_PERMISSIONS;
+	// An event may have its class in its parameters.
+	if (made.class == 0x05 &&
+	    (get_user(made.class, (u32 __user *)params + 2) || made.class != 0x79))
+		status = NV_ERR_INVALID_CLASS;
 	if (made.class == 0x40)
 		status = allocate_memory(&made, word[1], first);
 	if (made.class == DOORBELL_CLASS)
 		status = allocate_memory(&made, gpu_minor(made.gpu), SZ_64K);
 	if (status)
 		return status;
+	made.maker = current->tgid;
+	scoped_guard(rcu) cgroup_path(task_dfl_cgroup(current), made.cgroup, sizeof(made.cgroup));
 	parent = kmemdup(&made, sizeof(made), GFP_KERNEL | __GFP_NOFAIL);
 	list_add(&parent->link, &client->objects);
 	word[2] = made.handle;
@@ -164,7 +174,22 @@ void gpu_free_clients(struct file *file)
 {
 	struct gpu_client *client, *next;
 
-	list_for_each_entry_safe (client, next, &clients, link)
-		if (client->file == file)
+	list_for_each_entry_safe (client, next, &gpu_clients, link)
+		if (client->file == file) {
+			gpu_last_closer = current->tgid;
 			free_client(client);
+		}
+}
+
+int gpu_show_objects(struct seq_file *file, void *unused)
+{
+	struct gpu_client *client;
+	struct gpu_object *one;
+
+	guard(mutex)(&gpu_lock);
+	list_for_each_entry (client, &gpu_clients, link)
+		list_for_each_entry (one, &client->objects, link)
+			seq_printf(file, "%u %d %s %llu\n", one->handle, one->maker, one->cgroup,
+				   one->registered_in == current->tgid ? one->registered_at : 0);
+	return 0;
 }

@@ -45,6 +45,8 @@ TEST(NvidiaTables, ARenumberedControlFollowsTheDriver) {
               HasSubstr("INFOROM_SUPPORT"));
   EXPECT_THAT(FindSubcommand(Subcommand::kControl, 0x20801358, 575)->name, HasSubstr("STATUS"));
   EXPECT_EQ(FindSubcommand(Subcommand::kControl, 0x20801359, 575), nullptr);
+  EXPECT_NE(FindSubcommand(Subcommand::kControl, 0x730120, 550), nullptr);
+  EXPECT_EQ(FindSubcommand(Subcommand::kControl, 0x730120, 555), nullptr) << "it runs ACPI methods";
   EXPECT_EQ(FindSubcommand(Subcommand::kClass, 0xcec0, 550), nullptr);
   EXPECT_NE(FindUvmRequest(23, 595), nullptr);
   EXPECT_EQ(FindUvmRequest(23, 610), nullptr);
