@@ -163,6 +163,23 @@ TEST_F(Slurm, TheKernelTakesTheLongestListOfExemptUsers) {
   EXPECT_EQ(OpenAs(kUverbs, last - 1), EPERM);
 }
 
+TEST_F(Slurm, AStepPaysForItsGpuMemoryAndLeavesNoHelper) {
+  const StandIns hardware;
+  const SiteFile ceiling("policy.toml", "gpu.strict = true");
+  StartJob();
+  const Outcome step = Step(R"x(python3 -Sc "
+import fcntl, os, struct
+control = os.open('/dev/nvidiactl', os.O_RDWR)
+def allocate(*words):
+    return struct.unpack('8I', fcntl.ioctl(control, 0xc020462b, struct.pack('4I16x', *words)))
+client = allocate(0, 0, 0, 0x41)[2]
+allocate(client, client, 1, 0x2080)
+_, maker, cgroup, _ = open('/proc/driver/nvidia/objects').read().split()
+print(open(f'/proc/{maker}/comm').read(), open('/proc/self/cgroup').read() == f'0::{cgroup}\n')")x");
+  EXPECT_EQ(step.out, "rdmashim-gpu\n True\n") << step;
+  EXPECT_TRUE(Eventually([] { return Shell("pgrep -x rdmashim-gpu || :").empty(); }));
+}
+
 TEST_F(Slurm, ALoginThatComesBeforeSlurmdSetsTheGuard) {
   EXPECT_EQ(Login(Tries(kUverbs)).out, "shut\n");
 }
