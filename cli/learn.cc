@@ -136,10 +136,11 @@ int Learn(const std::string& output, const std::vector<std::string>& accept,
   const std::string draft = absl::StrCat("/proc/", getpid(), "/fd/", file.get());
 
   if (getenv("RDMASHIM_POLICY") != nullptr) {
-    return Fail(
-        "RDMASHIM_POLICY is set, and `learn` runs the command without a policy; unset it, or try "
-        "that policy out with mode = \"audit\"");
+    Log(LogLevel::kWarn,
+        "`learn` runs the command without RDMASHIM_POLICY; to try that policy out, set mode = "
+        "\"audit\" in it");
   }
+  unsetenv("RDMASHIM_POLICY");
   const UniqueFd failure(memfd_create("failure", MFD_CLOEXEC));
   const int status =
       RunToTheEnd({.policy = accept.empty() ? "" : draft, .learn = draft}, command, failure.get());

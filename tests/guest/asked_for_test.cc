@@ -73,13 +73,12 @@ TEST_P(AskedFor, AReportThatCannotBeWrittenFails) {
   }
 }
 
-TEST_P(AskedFor, AValueThatWouldBeDroppedIsAnError) {
+TEST_P(AskedFor, NoValueIsDroppedInSilence) {
   EXPECT_EQ(Rdmashim({"addresses", "--name", ""}).status, 125);
   const Outcome learnt = Execute({.argv = {Built("rdmashim"), "learn", "-o", "-", "--", "true"},
                                   .mode = Mode::kNative,
                                   .policy = "rdma.devices = []"});
-  EXPECT_EQ(learnt.status, 125);
-  EXPECT_THAT(learnt.err, HasSubstr("RDMASHIM_POLICY is set"));
+  EXPECT_THAT(learnt.err, HasSubstr("without RDMASHIM_POLICY"));
 }
 
 }  // namespace
