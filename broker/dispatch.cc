@@ -154,6 +154,7 @@ void DispatchOther(const std::shared_ptr<Generation>& services, Call call, const
       return NoteOwnRuleset(call, services->config, own_limits);
     case SYS_setrlimit:
     case SYS_prlimit64:
+      if (stuck) return call.Reply(-EPERM);
       return KeepLabel(call, own_limits, services->recorder);
     default:
       if (stuck) return call.ContinueUnless(0);

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -115,6 +116,23 @@ void MakeReadOnly(json& mount, bool recursively) {
   mount["options"] = options;
 }
 
+// Without this, what the runtime lays over a mount could spread to the host, and what the host
+// mounts later would arrive unjudged. The container can bring that about through an automount.
+void MakePrivate(json& mount) {
+  auto options = Field<std::vector<std::string>>(mount, "options", {});
+  const auto propagates = [](const std::string& one) {
+    return one.ends_with("shared") || one.ends_with("slave");
+  };
+  if (std::erase_if(options, propagates) != 0) {
+    Log(LogLevel::kWarn, absl::StrCat("the container's ", Printable(Text(mount, "destination")),
+                                      " does not follow the host's mounts, as rdmashim guards a "
+                                      "part of it; mount it with rprivate"));
+  }
+  std::erase(options, "rprivate");
+  options.emplace_back("rprivate");
+  mount["options"] = options;
+}
+
 absl::Status RefuseMount(const json& mount, const std::string& why) {
   return Refuse(absl::StrCat("its mount at ", Printable(Text(mount, "destination")), " ", why));
 }
@@ -184,17 +202,26 @@ absl::Status GuardMounts(json& spec, const std::vector<std::string>& hidden_fold
     if (is_own && !IsBind(mount)) continue;
     absl::Status status = GuardWrites(mount, parts, site && LiesIn(top, *site));
     if (!status.ok()) return status;
+    bool is_guarded = Controls(top);
+    const auto guard = [&](const char* list, const std::string& place) {
+      linux_part[list].push_back(place);
+      is_guarded = true;
+    };
+    // A runtime that does not know "rro" ignores it.
+    for (const Mount& part : std::span(parts).subspan(1)) {
+      if (Controls(part)) guard("readonlyPaths", part.point);
+    }
     for (const Mount& folder : masked) {
       if (LiesIn(top, folder)) {
         return RefuseMount(mount, absl::StrCat("has a part of ", folder.point.native(),
                                                ", which is hidden from it; remove that mount"));
       }
-      for (const std::string& place : PlacesOf(folder, parts))
-        linux_part["maskedPaths"].push_back(place);
+      for (const std::string& place : PlacesOf(folder, parts)) guard("maskedPaths", place);
     }
-    if (!site || IsReadOnly(mount)) continue;
-    for (const std::string& place : PlacesOf(*site, parts))
-      linux_part["readonlyPaths"].push_back(place);
+    if (site && !LiesIn(top, *site)) {
+      for (const std::string& place : PlacesOf(*site, parts)) guard("readonlyPaths", place);
+    }
+    if (is_guarded && IsBind(mount)) MakePrivate(mount);
   }
   return absl::OkStatus();
 }

@@ -1,6 +1,8 @@
 // What an engine may ask of rdmashim-runtime besides starting a container, and what a mount brings.
 #include <gmock/gmock.h>
 
+#include "absl/strings/str_cat.h"
+#include "base/files.h"
 #include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
@@ -142,6 +144,42 @@ TEST_P(ContainerGuards, TheHostsSysIsReadOnlyAndShowsNoHiddenDeviceWhereverItIsM
   const Outcome outcome = bundle.Run();
   EXPECT_EQ(outcome.out, "r  r  r  r  ") << outcome;
   EXPECT_THAT(outcome.err, HasSubstr("gets /tmp/link read-only"));
+}
+
+TEST_P(ContainerGuards, NoMountPassesBetweenTheHostAndAFolderThatIsGuarded) {
+  const HostChange shared("mkdir -p /run/rdmashim/seen /run/late; mount --make-shared /run",
+                          "mount --make-private /run; rmdir /run/rdmashim/seen /run/late");
+  for (const bool wrapped : {false, true}) {
+    Bundle bundle(GetParam(), {kNode0},
+                  "echo ready; until [ -e /tmp/run/mounted ]; do sleep 0.1; done; "
+                  "[ ! -e /tmp/run/late/cgroup.procs ] || echo arrived");
+    bundle.spec["linux"]["rootfsPropagation"] = "shared";
+    bundle.spec["mounts"].push_back(Bind("/run", "/tmp/run", {"bind", "ro", "rshared"}));
+    Child container(bundle.Running(wrapped));
+    ASSERT_TRUE(Eventually([&] { return container.OutputSoFar() == "ready\n"; }))
+        << container.Wait();
+    EXPECT_TRUE(Exists("/run/rdmashim/seen"));
+    const HostChange late("mount -t cgroup2 none /run/late; touch /run/mounted",
+                          "umount /run/late; rm /run/mounted");
+    EXPECT_EQ(container.Wait().out, wrapped ? "ready\n" : "ready\narrived\n");
+  }
+}
+
+TEST_P(ContainerGuards, TheHostsCgroupsAreReadOnlyUnderARuntimeThatIgnoresRro) {
+  Bundle bundle(GetParam(), {kNode0},
+                "true >>/tmp/sys/fs/cgroup/cgroup.procs && echo wrote || echo shut");
+  bundle.spec["mounts"].push_back(Bind("/sys", "/tmp/sys", {"rbind", "ro"}));
+  EXPECT_EQ(bundle.Run(false).out, "wrote\n");
+  const std::string older = bundle.state.Write(
+      GetParam(),
+      absl::StrCat("#!/bin/sh\nsed -i 's/,\"rro\"//' /run/rdmashim/*/config.json\n"
+                   "! grep -qs '\"rro' /run/rdmashim/*/config.json && exec /usr/bin/env ",
+                   GetParam(), " \"$@\"\n"));
+  Shell("chmod +x " + older);
+  Launch launch = bundle.Running();
+  launch.env = {"RDMASHIM_RUNTIME=" + older};
+  const Outcome outcome = Execute(launch);
+  EXPECT_EQ(outcome.out, "shut\n") << outcome;
 }
 
 TEST(ContainerMounts, OneThatCannotBeMadeSafeIsRefused) {
