@@ -234,7 +234,9 @@ void CheckSlurm(Findings& findings) {
   if (text.empty()) {
     findings.all.push_back({"slurm", State::kWarn, "its set-up cannot be checked",
                             "see why `scontrol show config` fails"});
-    return CheckGuard(Exists(sandbox::kWatcherCgroup), findings);
+    const bool has_plugin = absl::StrContains(
+        ReadWholeFile("/etc/slurm/plugstack.conf").value_or(""), "spank_rdmashim");
+    return CheckGuard(has_plugin || Exists(sandbox::kWatcherCgroup), findings);
   }
   const std::string& named = config["PlugStackConfig"];
   const std::string stack =

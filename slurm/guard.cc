@@ -7,11 +7,13 @@
 #include <sys/file.h>
 #include <sys/inotify.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
 #include <iostream>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "audit/state_folders.h"
@@ -58,12 +60,11 @@ absl::StatusOr<sandbox::JobCgroups> AttachForThisHost(const ExemptUsers& exempt)
     }
     // The numbers come first, as looking a user up can wait for a directory's server.
     bool done = update();
-    if (ExemptUsers now = ExemptUsers::Read(); now.ranges != exempt.ranges) {
-      exempt = std::move(now);
-      done = update();
-    }
-    constexpr int kRetryMilliseconds = 1000;
-    poll(sources.data(), sources.size(), done ? -1 : kRetryMilliseconds);
+    const ExemptUsers before = std::exchange(exempt, ExemptUsers::Read());
+    if (exempt.ranges != before.ranges) done = update();
+    // A user who is not found may be one whose directory's server is down.
+    const int retry_milliseconds = !done ? 1000 : !exempt.status.ok() ? 30'000 : -1;
+    poll(sources.data(), sources.size(), retry_milliseconds);
     for (const pollfd& source : sources) {
       while (read(source.fd, unread.data(), unread.size()) > 0) {
       }
@@ -84,6 +85,12 @@ absl::Status StartWatcher(const ExemptUsers& exempt) {
   if (watcher < 0) return absl::ErrnoToStatus(errno, "cannot start the guard's watcher");
   if (watcher == 0) {
     setsid();
+    // A login may have started it, under that user's limits.
+    for (const auto& [resource, most] :
+         {std::pair(RLIMIT_CPU, RLIM_INFINITY), {RLIMIT_NOFILE, 1024}}) {
+      const rlimit limit = {most, most};
+      setrlimit(resource, &limit);
+    }
     RaiseLimits();
     BlockAllSignals();
     Detach(Leave::kSession, {uevents.get(), files.get()});
@@ -100,6 +107,14 @@ absl::Status StartWatcher(const ExemptUsers& exempt) {
   return status;
 }
 
+// Its cgroup stays for as long as the program is attached, as the sign by which the package's
+// removal knows to lift the guard.
+bool EndWatcher() {
+  WritePrivateFile(absl::StrCat(sandbox::kWatcherCgroup, "/cgroup.kill"), "1").IgnoreError();
+  for (int waits = 0; waits < 500 && WatcherRuns(); ++waits) usleep(10'000);
+  return !WatcherRuns();
+}
+
 absl::Status LiftGuard() {
   const absl::StatusOr<UniqueFd> lock = LockGuard();
   if (!lock.ok()) return lock.status();
@@ -110,12 +125,13 @@ absl::Status LiftGuard() {
         absl::StrCat("job ", folder.substr(strlen(kJobFolder)),
                      " is on this node, and the guard is what confines it; drain the node first"));
   }
-  if (!RemoveCgroup(sandbox::kWatcherCgroup))
-    return absl::UnavailableError("the guard's watcher does not end; try again");
+  if (!EndWatcher()) return absl::UnavailableError("the guard's watcher does not end; try again");
   if (Exists(kBootMark) && unlink(kBootMark) != 0)
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot remove ", kBootMark));
   rmdir(ParentOf(kBootMark).c_str());
-  return sandbox::DetachDeviceProgram();
+  absl::Status status = sandbox::DetachDeviceProgram();
+  if (status.ok()) RemoveCgroup(sandbox::kWatcherCgroup);
+  return status;
 }
 
 }  // namespace
@@ -140,6 +156,7 @@ absl::StatusOr<sandbox::JobCgroups> SetGuard(const ExemptUsers& exempt) {
   }
   const absl::StatusOr<UniqueFd> lock = LockGuard();
   if (!lock.ok()) return lock.status();
+  mkdir(sandbox::kWatcherCgroup, 0755);
   absl::StatusOr<sandbox::JobCgroups> jobs = AttachForThisHost(exempt);
   if (!jobs.ok() || WatcherRuns()) return jobs;
   // A node that cannot keep the mark keeps no user's crontab or units through a boot either.
@@ -158,12 +175,17 @@ int Guard(bool lift) {
     return 0;
   }
   // The running watcher may be an earlier release's.
-  if (const absl::StatusOr<UniqueFd> lock = LockGuard(); lock.ok())
-    RemoveCgroup(sandbox::kWatcherCgroup);
+  if (const absl::StatusOr<UniqueFd> lock = LockGuard(); lock.ok()) EndWatcher();
   const ExemptUsers exempt = ExemptUsers::Read();
   if (const absl::Status status = SetGuard(exempt).status(); !status.ok()) return Fail(status);
-  std::cout << "This node is guarded: outside a job, only root and the exempt users open a device."
-            << std::endl;
+  std::cout
+      << "This node is guarded: outside a job, only root and the exempt users open a device.\n"
+      << std::flush;
+  if (!Exists(kBootMark)) {
+    return Fail(absl::StrCat(kBootMark,
+                             " cannot be written, so after a boot the node has no guard until "
+                             "slurmd starts; make room there"));
+  }
   return exempt.status.ok() ? 0 : Fail(exempt.status);
 }
 

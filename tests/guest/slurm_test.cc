@@ -283,7 +283,8 @@ TEST_F(Slurm, ALateDriverIsShutUntilItIsKnownToBeUnrelated) {
       ASSERT_TRUE(Eventually(opens));
     }
     const HostChange guarded = LateDriver(absl::StrCat("name=", name));
-    ASSERT_TRUE(Eventually([] { return OpenAs("/dev/late") == EPERM; })) << name;
+    StartSlurmd();  // or the number could still be shut as a vacant one
+    EXPECT_EQ(OpenAs("/dev/late"), EPERM) << name;
   }
 }
 
