@@ -19,7 +19,7 @@ struct Sets {
 
 }  // namespace
 
-uint64_t EffectiveCapabilities() {
+uint64_t EffectiveCapabilities() noexcept {
   Sets sets;
   sets.Get();
   return uint64_t{sets.halves[1].effective} << 32 | sets.halves[0].effective;

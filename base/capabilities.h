@@ -14,7 +14,7 @@ inline constexpr uint64_t kForbiddenCapabilities =
     CapabilityBit(CAP_SYS_ADMIN) | CapabilityBit(CAP_SYS_PTRACE) | CapabilityBit(CAP_MKNOD) |
     CapabilityBit(CAP_SYS_RAWIO) | CapabilityBit(CAP_SYS_MODULE);
 
-uint64_t EffectiveCapabilities();
+uint64_t EffectiveCapabilities() noexcept;
 
 // Takes them out of every set of this thread. With no_new_privs, exec does not bring them back.
 bool DropCapabilities(uint64_t capabilities);

@@ -13,6 +13,7 @@ int main(int /*argc*/, char** argv) {
   if (argv[0] == rdmashim::broker::kGpuHelperName) rdmashim::broker::RunGpuHelper();
   rdmashim::broker::GpuHelpers helpers;
   const int null = open("/dev/null", O_RDWR);
+  if (null < 0) return 1;
   std::array<std::byte, 2048> copy{};
   const auto start = std::chrono::steady_clock::now();
   for (int i = 0; i < 427; ++i) {

@@ -126,7 +126,9 @@ bool AllowsPeerMappings(const std::string& root) {
 bool ClosesStrangeFds(const std::string& version) {
   const unsigned branch = BranchOf(version);
   const unsigned release = BranchOf(version.substr(version.find('.') + 1));
-  return branch < 580 && !(branch == 535 && release >= 261) && !(branch == 570 && release >= 158);
+  const bool mended =
+      branch >= 580 || (branch == 535 && release >= 261) || (branch == 570 && release >= 158);
+  return !mended;
 }
 
 bool IsKnownDriver(const std::string& version) {

@@ -75,7 +75,7 @@ absl::StatusOr<json> EditedResources(const std::string& text, const RuntimeLine&
         absl::StrCat("cannot read the resources: ", resources.status().message()));
   }
   if (const json rules = Field(*resources, "devices", json::array_t()); !rules.empty()) {
-    const absl::Status status =
+    absl::Status status =
         folder.empty() ? CheckGivesNoNode(rules, line) : CheckSameRules(rules, folder);
     if (!status.ok()) return status;
   }

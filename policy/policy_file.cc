@@ -104,7 +104,7 @@ absl::StatusOr<PolicyFiles> LoadWith(const PolicySources& sources,
   if (!found.ok()) return found.status();
   std::vector<Layer>& layers = *found;
   for (Layer& layer : layers) {
-    const absl::Status status =
+    absl::Status status =
         ReadLayer(layer, layer.kind == Layer::Kind::kJob ? own : OwnPolicy::Read(layer.path),
                   sources.job_nodes);
     if (!status.ok()) return status;
@@ -200,8 +200,7 @@ absl::StatusOr<PolicyFiles> WithNamedPolicy(PolicyFiles files, const std::string
                  absl::StrCat("/etc/rdmashim/policies/", name, ".toml"),
                  {}};
   if (layer.path == files.replaced || std::ranges::count(files.names, name) != 0) return files;
-  const absl::Status status =
-      ReadLayer(layer, OwnPolicy::Read(layer.path), files.sources.job_nodes);
+  absl::Status status = ReadLayer(layer, OwnPolicy::Read(layer.path), files.sources.job_nodes);
   if (!status.ok()) return status;
   files.names.push_back(name);
   return WithLayer(std::move(files), std::move(layer));

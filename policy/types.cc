@@ -88,7 +88,7 @@ absl::Status ReadAddress(const KeyRow& row, Text text, Draft& draft) {
     draft.value.self = true;
     return absl::OkStatus();
   }
-  const absl::Status status = Append(ParsePrefix(plain), draft.addresses);
+  absl::Status status = Append(ParsePrefix(plain), draft.addresses);
   if (status.ok() || !peer || absl::StrContains(plain, '/')) return status;
   return absl::InvalidArgumentError(absl::StrCat(
       status.message(), R"(; "host:NAME" for a node; "lid:N" for a LID; "self"; or "job")"));

@@ -219,7 +219,7 @@ void Oci(std::string_view input) try {
   spec->RemoveDevices(host);
   Check(!spec->HasDevices(host));
   spec->AddMount("/a", "/b");
-  spec->HideInSys({"/sys/x"});
+  spec->GuardMounts({"/sys/x"}).IgnoreError();
   spec->AddHook({"/hook"});
   spec->Preload();
 } catch (const nlohmann::json::exception&) {

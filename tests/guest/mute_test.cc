@@ -49,6 +49,7 @@ void MakeAttempts(const std::vector<Attempted>& attempts, bool confined) {
 
 void ExpectLineForEach(const Outcome& outcome, const std::vector<Attempted>& attempts) {
   std::vector<testing::Matcher<std::string>> lines;
+  lines.reserve(attempts.size());
   for (const Attempted& attempt : attempts) lines.emplace_back(HasSubstr(attempt.line));
   EXPECT_THAT(outcome.Messages(), testing::ElementsAreArray(lines));
 }

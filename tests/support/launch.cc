@@ -41,7 +41,7 @@ std::string ReadCapture(const UniqueFd& file) {
   if (launch.policy) env.push_back("RDMASHIM_POLICY=" + scratch.path() + "/policy.toml");
   std::vector<std::string> preloads;
   if (launch.mode == Mode::kPreload) preloads.push_back(Built("librdmashim.so"));
-  if (words[0] == "rping") preloads.push_back(Built("libsteady_rping.so"));
+  if (!words.empty() && words[0] == "rping") preloads.push_back(Built("libsteady_rping.so"));
   if (!preloads.empty()) env.push_back("LD_PRELOAD=" + absl::StrJoin(preloads, ":"));
   if (launch.mode == Mode::kRun) words.insert(words.begin(), {Built("rdmashim"), "run", "--"});
   for (std::string& entry : env) putenv(entry.data());
