@@ -190,9 +190,6 @@ void Print(const Json& report) {
 }  // namespace
 
 int Check(const policy::PolicySources& sources, const std::string& against, Output output) {
-  for (const std::string& tenant : sources.tenants) {
-    if (const absl::Status status = policy::CheckHasFile(tenant); !status.ok()) return Fail(status);
-  }
   const absl::StatusOr<policy::PolicyFiles> files = policy::LoadPolicy(sources);
   if (!files.ok()) return Fail(files.status());
   const grant::Grant grant(files->layers, {}, host::ListGpus());
@@ -226,9 +223,12 @@ int Check(const policy::PolicySources& sources, const std::string& against, Outp
   } else {
     Print(report);
   }
-  if (against.empty()) return 0;
-  const Json& replay = report["against"];
   int status = 0;
+  for (const std::string& tenant : sources.tenants) {
+    if (const absl::Status found = policy::CheckHasFile(tenant); !found.ok()) status = Fail(found);
+  }
+  if (against.empty()) return status;
+  const Json& replay = report["against"];
   if (!replay["unreadable_lines"].empty()) {
     status = Fail(absl::StrCat(against, ":", replay["unreadable_lines"][0].dump(),
                                ": this line may hold records, and cannot be read: ",
