@@ -45,12 +45,13 @@ policy::Needs RequestNeeds(const policy::RequestRules& rules, const DecodedReque
   if (verbs::IsDmabufProbe(request)) needs.Silence();
   if (device == nullptr) return needs;
   // Libraries make a context, a PD and a CQ on every device, just to look at it. If those were no
-  // probes, `learn` would list every device of the host. A device that an `apply` has taken away
-  // is still open, and nobody goes looking at that.
+  // probes, `learn` would list every device of the host. A CQ is reported where it is not granted.
+  // A device that an `apply` has taken away is still open, and nobody goes looking at that.
   using enum verbs::Resource;
   const verbs::Resource made = request.command->creates;
   const bool uses = made == kNone ? request.Is(verbs::vendor::kDevxCreate)
-                                  : made != kContext && made != kPd && made != kCq;
+                    : made == kCq ? !device->granted()
+                                  : made != kContext && made != kPd;
   const bool lost = device->hidden && (made != kNone || IsModifyQp(request));
   needs.Add(DeviceNeed(*device, (!uses && !lost) || features.probe));
   return needs;

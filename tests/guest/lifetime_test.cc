@@ -250,7 +250,7 @@ TEST_P(JobLifetime, ABrokerThatBeganWithoutStandardFdsIsNotTakenForDead) {
   const std::string command = Built("rdmashim") + " slurm -- ";
   const HostChange job(command + "prolog 7 contained qos=normal SLURM_JOB_USER=root " +
                            "SLURM_JOB_UID=0 <&- >&- 2>&-",
-                       command + "epilog 7");
+                       command + "epilog 7; " + Built("rdmashim") + " guard --lift");
   const Json status = Json::parse(Shell(Built("rdmashim") + " status --json"));
   EXPECT_EQ(status["sandboxes"].size(), 1);
   EXPECT_THAT(status["dead_sandboxes"], testing::IsEmpty());

@@ -93,10 +93,8 @@ TEST_P(Stock, RpingExchangesCheckedData) {
 }
 
 TEST_P(Stock, UdaddyExchangesDatagrams) {
-  const uint16_t port = FreshPort();
-  const Words words = {"udaddy", "-P", std::to_string(port)};
-  ExpectCleanPair(GetParam(), Join(words, {"-b", kAddress0}), Join(words, {"-s", kAddress0}), port,
-                  20);
+  constexpr uint16_t kPort = 7174;  // no flag sets it
+  ExpectCleanPair(GetParam(), {"udaddy", "-b", kAddress0}, {"udaddy", "-s", kAddress0}, kPort, 20);
 }
 
 // The script runs each test natively and confined, and compares.

@@ -134,14 +134,18 @@ TEST_P(Window, TheTailCannotOverrideOrAddWhatThePolicyReads) {
     Prepare(forged, vetted.command.pd_handle);
     forged.command.access_flags = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
     const uintptr_t address = client.Stage(vetted.ioctl);
-    for (const uint16_t id : {+UVERBS_ATTR_CORE_IN, +UVERBS_ATTR_UHW_IN}) {
-      client.tail()[1] = forged.ioctl.attrs[1];
-      client.tail()[1].attr_id = id;
-      EXPECT_EQ(client.Call(Op::kSealed, fd, address), -EINVAL);
-    }
-    // The kernel does read that slot: an attribute that it does not know fails differently.
-    client.tail()[1].attr_id = 20;
-    EXPECT_EQ(client.Call(Op::kSealed, fd, address), -EPROTONOSUPPORT);
+    // The tail's one whole place follows the end of the optional output.
+    const auto forge = [&](uint16_t id) {
+      ib_uverbs_attr attribute = forged.ioctl.attrs[1];
+      attribute.attr_id = id;
+      std::memcpy(reinterpret_cast<std::byte*>(client.tail() + 1) - offsetof(ib_uverbs_attr, flags),
+                  &attribute, sizeof attribute);
+      return client.Call(Op::kSealed, fd, address);
+    };
+    EXPECT_EQ(forge(UVERBS_ATTR_CORE_IN), -EINVAL);
+    EXPECT_EQ(forge(UVERBS_ATTR_UHW_IN), -EINVAL);
+    // The kernel does read that place: an attribute that it does not know fails differently.
+    EXPECT_EQ(forge(20), -EPROTONOSUPPORT);
   });
 }
 

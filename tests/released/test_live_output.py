@@ -37,6 +37,9 @@ class LiveOutput(ReleaseTest):
                 released = load(release / name)
                 if name == "check.json":
                     released = with_changed_defaults(released, release / "policies/no-writes.toml")
+                if name == "audit.jsonl":  # CHANGELOG.md has this too
+                    released = released.replace('"rdma.devx","value":"true","probe"',
+                                                '"rdma.devx","value":"vetted","probe"')
                 self.assert_keeps(read, released, parse(name, current[name]))
 
     def test_reports_logs_metrics_names_and_exit_statuses(self):
