@@ -17,8 +17,9 @@ in_memory() {
 
 # With a database of its own, as reading the system's takes minutes under emulation.
 install_package() {
-  mkdir -p /run/dpkg
-  dpkg --force-depends --admindir=/run/dpkg --path-include='/usr/share/*' -i "$files"/rdmashim_*.deb >/run/log/dpkg 2>&1
+  mkdir -p /var/lib/node-dpkg # not in /run, where the package could not run its scripts
+  dpkg --force-depends --admindir=/var/lib/node-dpkg --path-include='/usr/share/*' \
+    -i "$files"/rdmashim_*.deb >/run/log/dpkg 2>&1
 }
 
 prepare_node() {
