@@ -145,7 +145,10 @@ spank_err_t spank_option_getopt(spank_t /*spank*/, spank_option* /*option*/, cha
 
 spank_err_t spank_get_item(spank_t /*spank*/, spank_item_t item, ...) {
   va_list arguments;
-  va_start(arguments, item);  // NOLINT(clang-diagnostic-varargs): the signature is Slurm's
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wvarargs"  // the enum before the ellipsis is Slurm's signature
+  va_start(arguments, item);
+#pragma GCC diagnostic pop
   *va_arg(arguments, uint32_t*) = static_cast<uint32_t>(std::stoul(options["--job"][0]));
   va_end(arguments);
   return kSuccess;
