@@ -184,6 +184,22 @@ TEST_F(Slurm, ALoginThatComesBeforeSlurmdSetsTheGuard) {
   EXPECT_EQ(Login(Tries(kUverbs)).out, "shut\n");
 }
 
+TEST_F(Slurm, TheWatcherDoesNotKeepItsStartersLimits) {
+  Shell("prlimit --cpu=100 --nofile=64 " + Built("rdmashim") + " guard");
+  const std::string limit =
+      absl::StrCat("prlimit --raw --noheadings -o SOFT -p $(cat ", kWatchers, ")");
+  EXPECT_EQ(Shell(limit + " --cpu"), "unlimited\n");
+  EXPECT_GE(std::stoi(Shell(limit + " --nofile")), 1024);
+}
+
+TEST_F(Slurm, AGuardThatCannotOutlastABootHoldsAndFailsTheCommand) {
+  const HostChange no_folder("touch /var/lib/rdmashim", "rm /var/lib/rdmashim");
+  const Outcome set = Rdmashim({"guard"});
+  EXPECT_EQ(set.status, 125);
+  EXPECT_THAT(set.err, HasSubstr("after a boot the node has no guard"));
+  EXPECT_EQ(OpenAs(kUverbs), EPERM);
+}
+
 TEST_F(Slurm, InstallingThePackageGuardsNothingAndRemovingItLiftsTheGuard) {
   const Scratch database;
   const std::string dpkg = "dpkg --force-depends --admindir=" + database.path();
@@ -362,6 +378,15 @@ TEST_F(Slurm, DoctorTriesTheGuardAndSaysWhenItCannot) {
   EXPECT_EQ(DoctorOn("slurm_watcher")["state"], "warn");
   // All that says there is a guard is still there.
   ASSERT_TRUE(sandbox::DetachDeviceProgram().ok());
+  EXPECT_EQ(DoctorOn("slurm_guard")["state"], "fail");
+}
+
+TEST_F(Slurm, DoctorFailsAnUnguardedNodeWithThePluginWhileTheControllerIsDown) {
+  const HostChange slurmd("touch /run/slurmd.pid", "rm /run/slurmd.pid");
+  EXPECT_EQ(DoctorOn("slurm_guard")["state"], "warn");
+  const HostChange plugin(
+      "mkdir /etc/slurm; echo required spank_rdmashim.so >/etc/slurm/plugstack.conf",
+      "rm -r /etc/slurm");
   EXPECT_EQ(DoctorOn("slurm_guard")["state"], "fail");
 }
 
