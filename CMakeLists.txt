@@ -47,7 +47,7 @@ target_link_libraries(rdmashim_policy PRIVATE header_toml)
 target_link_libraries(rdmashim_cli PRIVATE header_toml static_ncurses)
 # Its macros must not reach other files.
 set_source_files_properties(cli/screen.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_link_libraries(rdmashim_sandbox PUBLIC static_seccomp)
+target_link_libraries(rdmashim_confine PUBLIC static_seccomp)
 
 # The benchmarks and fuzzers call the client's code without being wrapped by it.
 file(GLOB wrapper_sources CONFIGURE_DEPENDS libshim/wrap_*.cc libshim/next.cc libshim/start.cc
@@ -56,7 +56,7 @@ file(GLOB client_sources CONFIGURE_DEPENDS libshim/*.cc)
 list(REMOVE_ITEM client_sources ${wrapper_sources})
 add_library(shim_client STATIC ${client_sources})
 target_compile_options(shim_client PRIVATE ${no_cxx_runtime} -fno-delete-null-pointer-checks)
-target_link_libraries(shim_client PUBLIC rdmashim_policy rdmashim_sandbox rdmashim_sysfs_overlay)
+target_link_libraries(shim_client PUBLIC rdmashim_policy rdmashim_confine rdmashim_sysfs_overlay)
 
 add_library(shim SHARED ${wrapper_sources})
 target_compile_options(shim PRIVATE ${no_cxx_runtime} -fno-delete-null-pointer-checks)

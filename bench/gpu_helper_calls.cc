@@ -6,7 +6,7 @@
 #include <chrono>
 #include <iostream>
 
-#include "broker/core/gpu_helper.h"
+#include "broker/session/gpu_helper.h"
 #include "nvidia/abi.h"
 
 int main(int /*argc*/, char** argv) {

@@ -14,11 +14,11 @@
 #include <thread>
 
 #include "base/files.h"
-#include "broker/core/listener.h"
+#include "broker/notify/listener.h"
+#include "confine/enter.h"
 #include "libshim/gpu_strict.h"
 #include "libshim/verbs_client.h"
 #include "nvidia/escapes.h"
-#include "sandbox/enter.h"
 #include "verbs/builder.h"
 
 namespace rdmashim {
@@ -68,7 +68,7 @@ void InChild(benchmark::State& state, Prepare prepare) {
 
 void Call(benchmark::State& state, void (*call)(int null)) {
   InChild(state, [call] {
-    if (!sandbox::IsConfined()) InstallTrivialFilter(SCMP_ACT_ERRNO(EPERM));
+    if (!confine::IsConfined()) InstallTrivialFilter(SCMP_ACT_ERRNO(EPERM));
     return [call, null = open("/dev/null", O_WRONLY)] { call(null); };
   });
 }
@@ -87,7 +87,7 @@ BENCHMARK_CAPTURE(Call, stat, Stat)->UseManualTime();
 
 // The least that any broker could cost.
 void BareNotification(benchmark::State& state) {
-  if (sandbox::IsConfined()) return state.SkipWithError("run this outside a sandbox");
+  if (confine::IsConfined()) return state.SkipWithError("run this outside a sandbox");
   InChild(state, [] {
     const broker::Listener listener((UniqueFd(InstallTrivialFilter(SCMP_ACT_NOTIFY))));
     if (fork() == 0) {
@@ -105,7 +105,7 @@ BENCHMARK(BareNotification)->UseManualTime();
 
 // reg_mr through the shim's client, the real filter and broker, and on into /dev/null.
 void FullTrip(benchmark::State& state, bool has_other_thread) {
-  if (!sandbox::IsConfined()) return state.SkipWithError("run this under `rdmashim run`");
+  if (!confine::IsConfined()) return state.SkipWithError("run this under `rdmashim run`");
   InChild(state, [has_other_thread] {
     if (has_other_thread) std::thread(pause).detach();
     shim::DeviceFd device = {nullptr, open("/dev/null", O_WRONLY), {1, RDMA_DRIVER_RXE}};
@@ -126,7 +126,7 @@ BENCHMARK_CAPTURE(FullTrip, one_thread, false)->UseManualTime();
 
 // A control under gpu.strict, until the broker has borrowed the file and found that it is no GPU.
 void GpuCopyTrip(benchmark::State& state) {
-  if (!sandbox::IsConfined()) return state.SkipWithError("run this under `rdmashim run`");
+  if (!confine::IsConfined()) return state.SkipWithError("run this under `rdmashim run`");
   InChild(state, [] {
     shim::Process* process = nullptr;
     if (shim::Process::Attach(process) != 0) _exit(1);

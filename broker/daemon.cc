@@ -13,9 +13,9 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/threads.h"
-#include "broker/control.h"
-#include "broker/dispatch.h"
-#include "broker/sandbox.h"
+#include "broker/admin/control.h"
+#include "broker/dispatch/dispatch.h"
+#include "broker/state/sandbox.h"
 #include "grant/other_nodes.h"
 #include "protocol/call.h"
 
@@ -55,9 +55,9 @@ std::string LearntPolicy(audit::Auditor& auditor) {
 
 // Returns the listener.
 UniqueFd Handshake(int channel, const Config& config) {
-  const int abi = config.landlock ? sandbox::LandlockAbi() : 0;
+  const int abi = config.landlock ? confine::LandlockAbi() : 0;
   const absl::StatusOr<protocol::Confinement> confinement =
-      sandbox::MakeConfinement(config.guarded, FilterFor(config, abi), abi != 0);
+      confine::MakeConfinement(config.guarded, FilterFor(config, abi), abi != 0);
   if (!confinement.ok()) {
     config.spare_folders.Remove();
     GiveUp(channel, confinement.status());
@@ -91,7 +91,7 @@ void RunDaemon(UniqueFd channel, Options options) {
       options.learn.empty() ? -1 : open(options.learn.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
   Detach(Leave::kProcessGroup,
          {channel.get(), learnt.get(), *log ? (*log)->fd() : -1, *log ? (*log)->folder_fd() : -1});
-  ForkUnderResumingParent(sandbox::SpareFolders::RemoveStale);
+  ForkUnderResumingParent(confine::SpareFolders::RemoveStale);
   // CAP_SYS_PTRACE stays only to read the maps of a program that has changed its user.
   const uint64_t dropped = kForbiddenCapabilities & ~CapabilityBit(CAP_SYS_PTRACE);
   if (const absl::Status status = Harden(dropped); !status.ok()) GiveUp(channel.get(), status);
@@ -111,7 +111,7 @@ void RunDaemon(UniqueFd channel, Options options) {
   UniqueFd first_process;
   ReleaseStderrWith(program, sandbox.common().loop, first_process);
   sandbox.NoteProcess(program);
-  ServeControl(sandbox, audit::ListenAs(sandbox.id()));
+  ServeControl(sandbox, control::ListenAs(sandbox.id()));
   if (!Serve(sandbox.first(), listener, [&] { End(sandbox, learnt); }) ||
       !SendWithFd(channel.get(), "", 1, -1)) {
     sandbox.Finish();

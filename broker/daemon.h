@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/unique_fd.h"
-#include "broker/configure.h"
+#include "broker/state/configure.h"
 
 namespace rdmashim::broker {
 

@@ -8,18 +8,18 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "audit/outside_proof.h"
-#include "audit/status_report.h"
 #include "base/capabilities.h"
 #include "base/fd_passing.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/printable.h"
+#include "control/outside_proof.h"
+#include "control/status_report.h"
 
 namespace rdmashim::cli {
 namespace {
 
-using audit::ControlRequest;
+using control::ControlRequest;
 using AnswerCheck = std::function<void(Json&)>;
 
 absl::Status NoProperAnswer(pid_t broker) {
@@ -31,14 +31,14 @@ absl::Status NoProperAnswer(pid_t broker) {
 std::optional<absl::StatusOr<std::string>> ReadAnswer(const UniqueFd& link, pid_t broker,
                                                       const ControlRequest& request) {
   const size_t most = request.command == ControlRequest::Command::kStatus ? 1 << 17 : 64 << 20;
-  const auto patience = audit::kControlPatience + std::chrono::milliseconds(request.interval_ms);
+  const auto patience = control::kControlPatience + std::chrono::milliseconds(request.interval_ms);
   std::string text;
-  bool whole = audit::ReadToEnd(link, patience, most, text);
+  bool whole = control::ReadToEnd(link, patience, most, text);
   if (!whole && request.Changes()) {
     // From here on the broker cannot confirm. If it just has, this reads that.
     if (text.empty()) shutdown(link.get(), SHUT_RD);
     // On hardware each QP takes a firmware command.
-    whole = audit::ReadToEnd(link, std::chrono::minutes(2), most, text) && !text.empty();
+    whole = control::ReadToEnd(link, std::chrono::minutes(2), most, text) && !text.empty();
   }
   if (text.starts_with(' ') && !request.dry_run && (!whole || !text.ends_with('}'))) {
     return absl::DataLossError(
@@ -60,7 +60,7 @@ absl::StatusOr<Json> ParseAnswer(const std::string& text, const std::string& san
   answer["uid"] = broker.uid;
   answer["broker_pid"] = broker.pid;
   // Only an engine can say whose it is, and its brokers are root's.
-  for (const char* field : audit::kOwnerFields) {
+  for (const char* field : control::kOwnerFields) {
     if (broker.uid != 0) answer.erase(field);
     if (answer.contains(field)) std::ignore = answer[field].get<std::string>();
   }
@@ -73,21 +73,21 @@ absl::StatusOr<Json> ParseAnswer(const std::string& text, const std::string& san
 std::optional<absl::StatusOr<Json>> AskOne(const std::string& sandbox,
                                            const ControlRequest& request,
                                            const AnswerCheck& check) {
-  UniqueFd link = audit::ConnectTo(audit::kControlSocketPrefix, sandbox);
+  UniqueFd link = control::ConnectTo(control::kControlSocketPrefix, sandbox);
   if (!link && errno == EAGAIN)
     return absl::UnavailableError("its broker takes no more calls; it may be stopped");
   const bool takes_requests = static_cast<bool>(link);
-  if (!takes_requests) link = audit::ConnectTo(audit::kStatusSocketPrefix, sandbox);
+  if (!takes_requests) link = control::ConnectTo(control::kStatusSocketPrefix, sandbox);
   const ucred broker = PeerOf(link.get());
   if (!link || (geteuid() != 0 && broker.uid != geteuid() && broker.uid != 0)) return std::nullopt;
 
-  const std::string encoded = audit::EncodeRequest(request);
-  const auto send = [&](int proof) { audit::SendRequest(link, encoded, proof); };
+  const std::string encoded = control::EncodeRequest(request);
+  const auto send = [&](int proof) { control::SendRequest(link, encoded, proof); };
   // Root may be a tenant in a container. Only root's broker can tell by the capability.
   const bool may_seem_tenant =
       geteuid() == 0 &&
       (broker.uid != 0 || (EffectiveCapabilities() & CapabilityBit(CAP_SYS_ADMIN)) == 0);
-  std::optional<audit::ProvingChild> child;
+  std::optional<control::ProvingChild> child;
   if (takes_requests && (request.Changes() || may_seem_tenant)) {
     child.emplace(sandbox, send, link.get());
   } else if (takes_requests) {
@@ -108,7 +108,7 @@ absl::StatusOr<std::vector<std::string>> ListSandboxes() {
   const absl::StatusOr<std::string> table = ReadWholeFile("/proc/net/unix");
   if (!table.ok()) return table.status();
   std::set<std::string> ids;
-  const std::string marker = " @" + std::string(audit::kStatusSocketPrefix);
+  const std::string marker = " @" + std::string(control::kStatusSocketPrefix);
   for (const absl::string_view line : absl::StrSplit(*table, '\n')) {
     if (const size_t at = line.find(marker); at != absl::string_view::npos) {
       ids.emplace(line.substr(at + marker.size()));
@@ -141,7 +141,7 @@ std::vector<Reply> Ask(const std::vector<std::string>& sandboxes, const ControlR
 absl::StatusOr<std::vector<Reply>> AskAllForStatus(const ControlRequest& request) {
   const absl::StatusOr<std::vector<std::string>> sandboxes = ListSandboxes();
   if (!sandboxes.ok()) return sandboxes.status();
-  return Ask(*sandboxes, request, audit::CheckStatus);
+  return Ask(*sandboxes, request, control::CheckStatus);
 }
 
 Json AnswersOf(std::vector<Reply> replies) {

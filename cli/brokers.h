@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "audit/control_socket.h"
+#include "control/control_socket.h"
 
 namespace rdmashim::cli {
 
@@ -23,11 +23,11 @@ struct Reply {
 // Asks them side by side, so that one that hangs holds up no other. Those that have just ended, or
 // are another user's, are left out. `check` throws Json::exception for a malformed answer.
 std::vector<Reply> Ask(const std::vector<std::string>& sandboxes,
-                       const audit::ControlRequest& request,
+                       const control::ControlRequest& request,
                        const std::function<void(Json&)>& check);
 
 // For Command::kStatus and kTraffic.
-absl::StatusOr<std::vector<Reply>> AskAllForStatus(const audit::ControlRequest& request);
+absl::StatusOr<std::vector<Reply>> AskAllForStatus(const control::ControlRequest& request);
 
 // The answers, with a warning for each that is missing.
 Json AnswersOf(std::vector<Reply> replies);

@@ -15,7 +15,7 @@
 namespace rdmashim::cli {
 namespace {
 
-using audit::ControlRequest;
+using control::ControlRequest;
 using Texts = std::vector<std::string>;
 
 // With the caller's rights, and before any broker is asked.

@@ -9,21 +9,21 @@
 #include "absl/strings/str_join.h"
 #include "audit/destination.h"
 #include "audit/replay.h"
-#include "audit/status_report.h"
 #include "base/failure.h"
 #include "base/json.h"
 #include "base/printable.h"
-#include "broker/configure.h"
-#include "broker/ledger/uverbs.h"
+#include "broker/rdma/uverbs/uverbs.h"
+#include "broker/state/configure.h"
 #include "cli/device_notes.h"
 #include "cli/reports.h"
+#include "confine/enter.h"
+#include "control/status_report.h"
 #include "grant/other_nodes.h"
 #include "host/nodes.h"
 #include "host/port.h"
 #include "policy/explain.h"
 #include "policy/types.h"
 #include "policy/values.h"
-#include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -54,7 +54,7 @@ Json Settings(const Policy& policy) {
 
 bool HasUnknownDriver(const std::string& path) {
   const UniqueFd node(open(path.c_str(), O_RDWR | O_CLOEXEC));
-  return node && !sandbox::IsConfined() && broker::Uverbs::FindVendor(node.get()) == nullptr;
+  return node && !confine::IsConfined() && broker::Uverbs::FindVendor(node.get()) == nullptr;
 }
 
 Json Nodes(const grant::RdmaGrant& grant) {
@@ -106,7 +106,7 @@ std::vector<std::string> AllNotes(const policy::Layers& layers, const grant::Rdm
   for (const grant::GrantedDevice& device : grant.initial()) {
     const UniqueFd node(
         open(absl::StrCat(host::kNodeFolder, "/", device.node).c_str(), O_RDWR | O_CLOEXEC));
-    const verbs::Vendor* vendor = node && device.granted() && !sandbox::IsConfined()
+    const verbs::Vendor* vendor = node && device.granted() && !confine::IsConfined()
                                       ? broker::Uverbs::FindVendor(node.get())
                                       : nullptr;
     if (vendor != nullptr)
@@ -197,7 +197,7 @@ int Check(const policy::PolicySources& sources, const std::string& against, Outp
   Json report = {{"version", 1},
                  {"policy", files->hash},
                  {"mode", layers.job().policy.enforce() ? "enforce" : "audit"},
-                 {"layers", audit::LayersToJson(layers)},
+                 {"layers", control::LayersToJson(layers)},
                  {"settings", Settings(layers.settings())},
                  {"nodes", Nodes(grant.rdma)},
                  {"notes", AllNotes(layers, grant.rdma)}};

@@ -3,9 +3,9 @@
 #include <functional>
 
 #include "absl/strings/str_cat.h"
-#include "audit/status_report.h"
 #include "base/printable.h"
 #include "cli/table.h"
+#include "control/status_report.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -62,14 +62,14 @@ std::string JsonNumber(const std::optional<T>& number) {
 }  // namespace
 
 void ConnectionList::Take(Json& answer) {
-  OfSandbox taken = {Json::object(), audit::UnpackConnections(answer.at("connections"))};
+  OfSandbox taken = {Json::object(), control::UnpackConnections(answer.at("connections"))};
   answer.erase("connections");
-  for (const char* field : audit::kOwnerFields) {
+  for (const char* field : control::kOwnerFields) {
     if (answer.contains(field)) taken.owner[field] = answer[field];
   }
   // As with the other fields that say whose it is, only root's broker is believed.
   if (answer["uid"] != 0) {
-    for (audit::Connection& one : taken.connections) one.container.clear();
+    for (control::Connection& one : taken.connections) one.container.clear();
   }
   const std::lock_guard lock(mutex_);
   sandboxes_[answer["sandbox"]] = std::move(taken);
@@ -101,7 +101,7 @@ void ConnectionList::PrintTable(Kind kind, std::ostream& out) {
   for (const auto& [id, sandbox] : sandboxes_) {
     const std::string shown_id = Printable(id);
     const std::string owner = ShortOwner(sandbox.owner);
-    for (const audit::Connection& one : sandbox.connections) {
+    for (const control::Connection& one : sandbox.connections) {
       const char* const stalled = !one.stalled ? kUnknown : *one.stalled ? "yes" : "no";
       table.Add({shown_id, owner, container(one.container), one.pid, program(one.program),
                  one.rank ? absl::StrCat(*one.rank) : "", device(one.device), FigureText(one.qp),
@@ -130,7 +130,7 @@ void ConnectionList::PrintJson(Kind kind, std::ostream& out) {
     for (const auto& [name, value] : sandbox.owner.items()) {
       if (name != "container") start += JsonField(name.c_str(), value);
     }
-    for (const audit::Connection& one : sandbox.connections) {
+    for (const control::Connection& one : sandbox.connections) {
       row.clear();
       absl::StrAppend(&row, std::exchange(separator, ","), start, container(one.container),
                       R"(,"pid":)", one.pid, program(one.program), R"(,"rank":)",

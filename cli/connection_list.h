@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "audit/connection.h"
 #include "cli/peer_names.h"
+#include "control/connection.h"
 
 namespace rdmashim::cli {
 
@@ -29,7 +29,7 @@ class ConnectionList {
  private:
   struct OfSandbox {  // NOLINT(bugprone-exception-escape): moving a Json does not throw
     Json owner;
-    std::vector<audit::Connection> connections;
+    std::vector<control::Connection> connections;
   };
 
   std::mutex mutex_;

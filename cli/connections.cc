@@ -15,7 +15,7 @@ int Connections(const std::optional<std::string>& selector, double seconds, Outp
   if (!sandboxes.ok()) return Fail(sandboxes.status());
   ConnectionList list;
   const std::vector<Reply> replies = Ask(*sandboxes,
-                                         {.command = audit::ControlRequest::Command::kConnections,
+                                         {.command = control::ControlRequest::Command::kConnections,
                                           .interval_ms = static_cast<uint32_t>(1000 * seconds)},
                                          [&](Json& answer) { list.Take(answer); });
   if (selector && replies.empty()) return Fail(NoSuchSandbox(*selector));

@@ -16,10 +16,14 @@
 #include "base/path.h"
 #include "base/printable.h"
 #include "base/program.h"
-#include "broker/ledger/uverbs.h"
+#include "broker/rdma/uverbs/uverbs.h"
 #include "cli/device_notes.h"
 #include "cli/findings.h"
 #include "cli/reports.h"
+#include "confine/device_program.h"
+#include "confine/enter.h"
+#include "confine/landlock.h"
+#include "confine/requirements.h"
 #include "grant/other_nodes.h"
 #include "host/gpus.h"
 #include "host/installation.h"
@@ -30,10 +34,6 @@
 #include "host/software.h"
 #include "nvidia/rows.h"
 #include "policy/policy_file.h"
-#include "sandbox/device_program.h"
-#include "sandbox/enter.h"
-#include "sandbox/landlock.h"
-#include "sandbox/requirements.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -43,7 +43,7 @@ using absl::StrCat;
 constexpr std::array<const char*, 3> kStates = {"ok", "warn", "fail"};
 
 void CheckKernel(Findings& findings) {
-  findings.Add(sandbox::CheckHost(), "it has all that rdmashim needs", "kernel", State::kFail);
+  findings.Add(confine::CheckHost(), "it has all that rdmashim needs", "kernel", State::kFail);
 
   uint32_t action = SECCOMP_RET_USER_NOTIF;
   findings.Add(syscall(SYS_seccomp, SECCOMP_GET_ACTION_AVAIL, 0, &action) == 0,
@@ -54,14 +54,14 @@ void CheckKernel(Findings& findings) {
                {"fast_wake_up", State::kWarn, "each control command takes some microseconds more",
                 "boot Linux 6.6 or later"});
 
-  const int abi = sandbox::LandlockAbi();
+  const int abi = confine::LandlockAbi();
   findings.Add(abi > 0, StrCat("Landlock ABI ", abi, " keeps the nodes from being opened"),
                {"hidden_nodes", State::kFail,
                 "there is no Landlock, so only rdmashim-runtime can hide the nodes",
                 "add landlock to lsm= on the kernel's command line, or put accept = "
                 "[\"hidden_nodes\"] in the policy"});
   if (abi > 0) {
-    findings.Add(abi >= sandbox::kLandlockAbiWithIoctl, "Landlock governs ioctls and renames",
+    findings.Add(abi >= confine::kLandlockAbiWithIoctl, "Landlock governs ioctls and renames",
                  {"landlock_features", State::kWarn,
                   StrCat("a sandbox has no openat2",
                          abi == 1 ? ", and cannot move files between folders" : ""),
@@ -112,9 +112,9 @@ void CheckDevice(const host::RdmaDevice& device, Findings& findings) {
   const UniqueFd node(open(path.c_str(), O_RDWR | O_CLOEXEC));
   if (!node) {
     findings.all.push_back({name, State::kWarn, StrCat("cannot open ", path, ": ", strerror(errno)),
-                            sandbox::IsConfined() ? "run this outside the sandbox"
+                            confine::IsConfined() ? "run this outside the sandbox"
                             : errno == EACCES     ? "chmod 666 " + path
-                            : errno == EPERM && Exists(sandbox::kWatcherCgroup)
+                            : errno == EPERM && Exists(confine::kWatcherCgroup)
                                 ? "run this as root, as only jobs get devices here"
                                 : "docker run --device=" + path});
     return;

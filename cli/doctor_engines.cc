@@ -14,11 +14,11 @@
 #include "base/json.h"
 #include "base/path.h"
 #include "cli/findings.h"
+#include "confine/device_program.h"
 #include "oci/runtime_line.h"
 #include "policy/hosts.h"
 #include "policy/policy_file.h"
 #include "policy/toml.h"
-#include "sandbox/device_program.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -236,7 +236,7 @@ void CheckSlurm(Findings& findings) {
                             "see why `scontrol show config` fails"});
     const bool has_plugin = absl::StrContains(
         ReadWholeFile("/etc/slurm/plugstack.conf").value_or(""), "spank_rdmashim");
-    return CheckGuard(has_plugin || Exists(sandbox::kWatcherCgroup), findings);
+    return CheckGuard(has_plugin || Exists(confine::kWatcherCgroup), findings);
   }
   const std::string& named = config["PlugStackConfig"];
   const std::string stack =

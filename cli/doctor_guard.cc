@@ -11,8 +11,8 @@
 #include "base/files.h"
 #include "base/threads.h"
 #include "cli/findings.h"
+#include "confine/enter.h"
 #include "host/nodes.h"
-#include "sandbox/enter.h"
 #include "slurm/guard.h"
 
 namespace rdmashim::cli {
@@ -43,7 +43,7 @@ Finding TryAsUser(const slurm::ExemptUsers& exempt, State if_open) {
     return Finding{kGuardCheck, State::kWarn, absl::StrCat("it was not tried, as ", why), remedy};
   };
   constexpr const char* kAsRoot = "run this as root on the node itself, outside every job";
-  if (sandbox::IsConfined()) return not_tried("this runs in a sandbox", kAsRoot);
+  if (confine::IsConfined()) return not_tried("this runs in a sandbox", kAsRoot);
   uid_t user = getuid() == 0 ? 65534 : getuid();
   while (getuid() == 0 && user != 0 && exempt.Has(user)) --user;
   if (exempt.Has(user)) return not_tried("this user is exempt", kAsRoot);
@@ -82,7 +82,7 @@ bool HoldsNode(const std::string& process, const std::vector<host::HostNode>& no
 }
 
 // The guard judges opens, and so leaves a process what it opened earlier.
-void CheckHolders(const sandbox::JobCgroups& jobs, const slurm::ExemptUsers& exempt,
+void CheckHolders(const confine::JobCgroups& jobs, const slurm::ExemptUsers& exempt,
                   Findings& findings) {
   const std::vector<host::HostNode> nodes = host::AllNodes();
   std::vector<pid_t> holders;
@@ -115,7 +115,7 @@ void CheckGuard(bool expected, Findings& findings) {
                {"slurm_watcher", State::kWarn,
                 "the guard's watcher is not running, so a new driver's devices stay shut",
                 "run `rdmashim guard`"});
-  const absl::StatusOr<sandbox::JobCgroups> jobs = sandbox::FindJobCgroups();
+  const absl::StatusOr<confine::JobCgroups> jobs = confine::FindJobCgroups();
   if (jobs.ok()) return CheckHolders(*jobs, exempt, findings);
   findings.all.push_back(
       {"slurm_holders", State::kWarn,

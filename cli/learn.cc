@@ -17,10 +17,10 @@
 #include "base/json.h"
 #include "base/limits.h"
 #include "base/printable.h"
-#include "broker/configure.h"
+#include "broker/state/configure.h"
 #include "cli/run.h"
+#include "confine/enter.h"
 #include "policy/reader.h"
-#include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -45,7 +45,7 @@ int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& 
   if (child <= 0) {
     sigprocmask(SIG_SETMASK, &before, nullptr);
     const int status = child < 0 ? Fail(absl::ErrnoToStatus(errno, "fork"))
-                                 : Run(options, sandbox::Named::kAnew, command);
+                                 : Run(options, confine::Named::kAnew, command);
     std::ignore = write(failure, "", 1);
     if (child < 0) return status;
     _exit(status);
@@ -125,7 +125,7 @@ absl::Status WriteOutput(const std::string& output, const std::string& text) {
 
 int Learn(const std::string& output, const std::vector<std::string>& accept,
           const std::vector<std::string>& command) {
-  if (sandbox::IsConfined()) {
+  if (confine::IsConfined()) {
     return Fail("already in a sandbox, whose policy would hide needs; learn outside it");
   }
   const absl::StatusOr<std::string> heading = Heading(accept, command);

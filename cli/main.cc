@@ -7,13 +7,13 @@
 #include "absl/strings/numbers.h"
 #include "base/failure.h"
 #include "base/log.h"
-#include "broker/core/gpu_helper.h"
 #include "broker/daemon.h"
+#include "broker/session/gpu_helper.h"
 #include "cli/change.h"
 #include "cli/reports.h"
 #include "cli/run.h"
+#include "confine/enter.h"
 #include "policy/values.h"
-#include "sandbox/enter.h"
 #include "slurm/commands.h"
 #include "slurm/guard.h"
 
@@ -72,7 +72,7 @@ struct Arguments {
   std::optional<std::string> sandbox;
   bool all = false;
   bool lift = false;
-  audit::ControlRequest change;
+  control::ControlRequest change;
   TopLayout layout;
   double rate_seconds = 0.25;
   double refresh_seconds = 2;
@@ -151,7 +151,7 @@ void AddInterval(CLI::App& app, double& seconds, const char* help) {
   const auto check = [](const std::string& text) {
     double given = 0;
     const bool fits = absl::SimpleAtod(text, &given) && given >= 0.25 &&
-                      1000 * given <= audit::ControlRequest::kLongestIntervalMs;
+                      1000 * given <= control::ControlRequest::kLongestIntervalMs;
     return fits ? "" : "give a number of seconds from 0.25 to 60";
   };
   app.add_option("--interval", seconds, help)
@@ -228,7 +228,7 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   if (name == "connections") return Connections(given.sandbox, given.rate_seconds, given.output);
   if (name == "top") return Top(given.layout, given.refresh_seconds, given.output);
   if (name == "apply" || name == "cut") {
-    using enum audit::ControlRequest::Command;
+    using enum control::ControlRequest::Command;
     given.change.command = name == "cut" ? kCut : kApply;
     if (!given.sandbox && !given.all) return Fail("name a sandbox, or give --all");
     return Change(given.sandbox, given.file, given.change, given.output);
@@ -239,11 +239,11 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   if (name == "doctor") return Doctor(given.file, given.output);
   if (name == "topo") {
     // A sandbox has applied its own policy already, and the file may since have moved.
-    if (subcommand.count("--policy") == 0 && sandbox::IsConfined()) given.options.policy.clear();
+    if (subcommand.count("--policy") == 0 && confine::IsConfined()) given.options.policy.clear();
     return Topo(given.options, given.sysfs_root, given.output);
   }
   const bool anew = subcommand.count("--policy") != 0;
-  return Run(given.options, anew ? sandbox::Named::kAnew : sandbox::Named::kMaybeInherited,
+  return Run(given.options, anew ? confine::Named::kAnew : confine::Named::kMaybeInherited,
              given.command);
 }
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "broker/configure.h"
+#include "broker/state/configure.h"
 #include "cli/top_view.h"
 #include "policy/policy_file.h"
 

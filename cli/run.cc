@@ -12,15 +12,15 @@
 #include "base/files.h"
 #include "base/init.h"
 #include "base/program.h"
+#include "confine/enter.h"
 #include "host/installation.h"
 #include "host/software.h"
-#include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
 
-bool Enter(const std::string& self, const broker::Options& options, sandbox::Named named,
-           verbs::Text& error) {
+bool Enter(const std::string& self, const broker::Options& options, confine::Named named,
+           Text& error) {
   std::vector<const char*> arguments;
   for (const std::string& device : options.narrowing.devices) {
     arguments.insert(arguments.end(), {"--device", device.c_str()});
@@ -29,13 +29,13 @@ bool Enter(const std::string& self, const broker::Options& options, sandbox::Nam
     arguments.insert(arguments.end(), {"--gpu", gpu.c_str()});
   }
   const char* const policy = options.policy.empty() ? nullptr : options.policy.c_str();
-  if (UniqueFd view; sandbox::IsConfined()) {
-    return sandbox::JoinSandbox(policy, named, view, error) &&
-           (arguments.empty() || sandbox::NarrowDevices(arguments, error));
+  if (UniqueFd view; confine::IsConfined()) {
+    return confine::JoinSandbox(policy, named, view, error) &&
+           (arguments.empty() || confine::NarrowDevices(arguments, error));
   }
   if (policy != nullptr) arguments.insert(arguments.begin(), {"--policy", policy});
   if (!options.learn.empty()) arguments.insert(arguments.end(), {"--learn", options.learn.c_str()});
-  return sandbox::EnterNewSandbox(self.c_str(), arguments, getenv("RDMASHIM_LOG"), error);
+  return confine::EnterNewSandbox(self.c_str(), arguments, getenv("RDMASHIM_LOG"), error);
 }
 
 std::vector<std::string> WithLoaderIfNeeded(const std::vector<std::string>& command) {
@@ -69,7 +69,7 @@ void Preload(std::string library, bool joins) {
 
 }  // namespace
 
-int Run(broker::Options options, sandbox::Named policy_named,
+int Run(broker::Options options, confine::Named policy_named,
         const std::vector<std::string>& command) {
   const absl::StatusOr<host::Installation> files = host::FindInstallation();
   if (!files.ok()) return Fail(files.status());
@@ -78,7 +78,7 @@ int Run(broker::Options options, sandbox::Named policy_named,
     return Fail(absl::StrCat("LD_PRELOAD cannot name ", library,
                              "; move it to a path with no space or colon"));
   }
-  const bool joins = sandbox::IsConfined();
+  const bool joins = confine::IsConfined();
   const bool first_process = getpid() == 1;
   if ((first_process || getppid() == 1) && host::IsInContainer() && !joins) {
     Log(LogLevel::kWarn,
@@ -87,15 +87,15 @@ int Run(broker::Options options, sandbox::Named policy_named,
   }
   // A relative path may name another file than it did for the sandbox that this is in.
   const bool relative = !options.policy.empty() && options.policy[0] != '/';
-  if (relative) policy_named = sandbox::Named::kAnew;
-  verbs::Text error;
+  if (relative) policy_named = confine::Named::kAnew;
+  Text error;
   if (!Enter(files->command, options, policy_named, error)) return Fail(error.view());
   // So that it means the same to a descendant in another folder.
   if (relative) options.policy = std::filesystem::absolute(options.policy);
 
   Preload(library, joins);
-  if (joins && policy_named == sandbox::Named::kAnew &&
-      !sandbox::ObeysPolicyAt(options.policy.c_str())) {
+  if (joins && policy_named == confine::Named::kAnew &&
+      !confine::ObeysPolicyAt(options.policy.c_str())) {
     // Its descendants would otherwise read this file again, which may be a pipe or be gone.
     unsetenv("RDMASHIM_POLICY");
   } else if (!options.policy.empty()) {
@@ -105,7 +105,7 @@ int Run(broker::Options options, sandbox::Named policy_named,
   if (!first_process) return Exec(words);
   // The broker is this process's child now, and must not become the command's.
   const int status = Supervise(words);
-  sandbox::FinishSandbox();
+  confine::FinishSandbox();
   return status;
 }
 

@@ -17,7 +17,7 @@ namespace rdmashim::cli {
 namespace {
 
 absl::StatusOr<std::vector<Reply>> AskForTraffic() {
-  return AskAllForStatus({.command = audit::ControlRequest::Command::kTraffic});
+  return AskAllForStatus({.command = control::ControlRequest::Command::kTraffic});
 }
 
 absl::Duration OwnCpuTime() {

@@ -6,9 +6,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "audit/status_report.h"
 #include "base/printable.h"
 #include "cli/table.h"
+#include "control/status_report.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -17,15 +17,15 @@ TopEntry EntryOfSandbox(const Json& sandbox) {
   constexpr size_t kRefusalsShown = 3;
   TopEntry entry = {.name = Printable(sandbox["sandbox"]),
                     .has_traffic = sandbox.contains("traffic")};
-  if (entry.has_traffic) entry.traffic = audit::Traffic::FromJson(sandbox["traffic"]);
-  entry.remark = audit::OwnerText(sandbox);
+  if (entry.has_traffic) entry.traffic = control::Traffic::FromJson(sandbox["traffic"]);
+  entry.remark = control::OwnerText(sandbox);
   if (entry.remark.empty()) {
     entry.remark = absl::StrCat("pid ", sandbox["pid"].dump(), " ", Printable(sandbox["program"]));
   }
-  const auto uses = audit::UseTexts(sandbox);
+  const auto uses = control::UseTexts(sandbox);
   if (!uses.empty())
     entry.details.push_back("uses " + absl::StrJoin(uses, ", ", absl::PairFormatter(" ")));
-  const std::vector<std::string> refusals = audit::RecentRefusalTexts(sandbox);
+  const std::vector<std::string> refusals = control::RecentRefusalTexts(sandbox);
   for (size_t i = refusals.size() - std::min(refusals.size(), kRefusalsShown); i < refusals.size();
        ++i) {
     entry.details.push_back("refused " + refusals[i]);
@@ -35,7 +35,7 @@ TopEntry EntryOfSandbox(const Json& sandbox) {
 
 // The greatest first, and names in their own order.
 bool ComesBefore(const TopEntry& one, const TopEntry& other, size_t order) {
-  const auto figure = [order](const audit::Traffic& traffic) {
+  const auto figure = [order](const control::Traffic& traffic) {
     return std::array<std::optional<uint64_t>, kTopOrders.size()>{
         traffic.sent_per_second, traffic.received_per_second, traffic.connections, traffic.stalled,
         std::nullopt}[order];
@@ -52,7 +52,7 @@ TopView::TopView(const std::vector<Reply>& replies, PeerNames& names)
              {"peers", Json::array()},
              {"unanswered", Unanswered(replies)}}) {
   struct Peer {
-    audit::Traffic traffic;
+    control::Traffic traffic;
     std::vector<std::string> sandboxes;
   };
   std::map<std::string, Peer> peers;
@@ -67,7 +67,7 @@ TopView::TopView(const std::vector<Reply>& replies, PeerNames& names)
     if (!by_sandbox.back().has_traffic) continue;
     for (const Json& one : (*answer)["traffic"]["peers"]) {
       Peer& peer = peers[one["peer"]];
-      peer.traffic.Add(audit::Traffic::FromJson(one));
+      peer.traffic.Add(control::Traffic::FromJson(one));
       peer.sandboxes.push_back(id);
     }
   }
@@ -108,7 +108,7 @@ std::vector<std::string> TopView::Lines(const TopLayout& layout) const {
     const auto count = [&](uint64_t number) {
       return entry->has_traffic ? absl::StrCat(number) : kUnknown;
     };
-    const audit::Traffic& traffic = entry->traffic;
+    const control::Traffic& traffic = entry->traffic;
     table.Add({entry->name, count(traffic.connections), FigureText(traffic.sent_per_second),
                FigureText(traffic.received_per_second), count(traffic.stalled), entry->remark});
   }

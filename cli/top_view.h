@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "audit/connection.h"
 #include "cli/brokers.h"
 #include "cli/peer_names.h"
+#include "control/connection.h"
 
 namespace rdmashim::cli {
 
@@ -25,7 +25,7 @@ struct TopLayout {
 // A sandbox's or a peer's line.
 struct TopEntry {
   std::string name;
-  audit::Traffic traffic{};
+  control::Traffic traffic{};
   bool has_traffic = true;  // false for a sandbox of an earlier release
   std::string remark{};
   std::vector<std::string> details{};  // the lines under it
@@ -44,7 +44,7 @@ class TopView {
  private:
   std::array<std::vector<TopEntry>, kTopGroupings.size()> entries_;
   std::vector<std::string> faults_;
-  audit::Traffic total_;
+  control::Traffic total_;
   Json json_;
 };
 

@@ -12,8 +12,8 @@
 #include "base/json.h"
 #include "base/printable.h"
 #include "cli/reports.h"
+#include "confine/enter.h"
 #include "host/pci.h"
-#include "sandbox/enter.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -35,7 +35,7 @@ struct Topology {
 // This command is static, so inside a sandbox it applies that sandbox's view itself.
 std::vector<std::byte> EnclosingView() {
   std::vector<std::byte> bytes(sizeof(sysfs::View));
-  const UniqueFd file = sandbox::IsConfined() ? sandbox::FetchView() : UniqueFd();
+  const UniqueFd file = confine::IsConfined() ? confine::FetchView() : UniqueFd();
   if (!file) return bytes;
   bytes.resize(static_cast<size_t>(lseek(file.get(), 0, SEEK_END)));
   std::ignore = pread(file.get(), bytes.data(), bytes.size(), 0);
@@ -50,7 +50,7 @@ Topology Survey(const policy::Layers& layers, const broker::Options& options,
   const std::vector<std::byte> enclosing = EnclosingView();
   const auto hidden = [&](const std::string& path) {
     return view.get().Hides(path) || reinterpret_cast<const sysfs::View*>(enclosing.data())
-                                         ->Hides(path, sandbox::ShowsNewFolder);
+                                         ->Hides(path, confine::ShowsNewFolder);
   };
 
   Topology topology;

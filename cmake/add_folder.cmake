@@ -4,11 +4,7 @@ set(no_cxx_runtime -fno-exceptions -fno-rtti -fno-threadsafe-statics -fasynchron
 
 # Makes the library rdmashim_FOLDER from a folder's sources, but for each main.cc. See folders.cmake.
 function(add_folder folder)
-  cmake_parse_arguments(PARSE_ARGV 1 row USES_ALL_ABOVE "" "USES;ALLOCATION_FREE")
-  if(row_USES_ALL_ABOVE)
-    set(row_USES ${folders_above})
-  endif()
-  set(folders_above ${folders_above} ${folder} PARENT_SCOPE)
+  cmake_parse_arguments(PARSE_ARGV 1 row "" "" "USES;ALLOCATION_FREE")
   list(TRANSFORM row_USES REPLACE / _)
   list(TRANSFORM row_USES PREPEND rdmashim_)
   string(REPLACE / _ target rdmashim_${folder})

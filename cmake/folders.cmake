@@ -6,12 +6,12 @@
 
 add_folder(base
   ALLOCATION_FREE capabilities exit_status fd_passing fingerprint limits log_level path proc_folder
-                  program result signals spawn subreaper unique_fd unix_socket)
+                  program result signals spawn subreaper text unique_fd unix_socket)
 add_folder(protocol
   ALLOCATION_FREE call gpu_helper handshake mailbox netlink_socket window)
-add_folder(verbs
+add_folder(verbs USES base
   ALLOCATION_FREE abi address builder cm_table core_table describe firmware layout legacy request
-                  rows schema table text vendor_ids vendor_table)
+                  rows schema table vendor_ids vendor_table)
 add_folder(nvidia
   ALLOCATION_FREE abi escapes ioctl_table rows strict_table)
 add_folder(dmabuf USES base nvidia
@@ -21,18 +21,37 @@ add_folder(policy USES base verbs nvidia
   ALLOCATION_FREE key_row keys need rules words)
 add_folder(sysfs_overlay USES base host
   ALLOCATION_FREE name_filter view)
-add_folder(sandbox USES base protocol host verbs nvidia
+add_folder(confine USES base protocol verbs nvidia host
   ALLOCATION_FREE enter)
 add_folder(grant USES host policy sysfs_overlay)
 add_folder(audit USES base policy)
+add_folder(control USES base policy)
 
-add_folder(broker/ledger USES_ALL_ABOVE)
-add_folder(broker/connections USES_ALL_ABOVE)
-add_folder(broker/core USES_ALL_ABOVE)
-add_folder(broker/stages USES_ALL_ABOVE)
-add_folder(broker/serve USES_ALL_ABOVE)
-add_folder(broker USES_ALL_ABOVE)
-add_folder(oci USES_ALL_ABOVE)
-add_folder(slurm USES_ALL_ABOVE
+add_folder(broker/notify USES base protocol confine)
+add_folder(broker/rdma/uverbs USES base protocol verbs)
+add_folder(broker/rdma/ledger USES base verbs policy broker/notify broker/rdma/uverbs)
+add_folder(broker/rdma/objects USES base protocol verbs host policy grant audit control
+       broker/notify broker/rdma/ledger)
+add_folder(broker/session USES base protocol host confine audit broker/notify broker/rdma/objects)
+add_folder(broker/stages USES base protocol verbs nvidia policy confine grant audit
+       broker/rdma/ledger broker/session)
+add_folder(broker/rdma USES base protocol verbs host policy sysfs_overlay confine broker/notify
+       broker/rdma/ledger broker/rdma/objects broker/session broker/stages)
+add_folder(broker/nvidia USES base protocol nvidia dmabuf policy grant broker/session broker/stages)
+add_folder(broker/serve USES base protocol host confine grant broker/notify broker/rdma/ledger
+       broker/session broker/stages broker/nvidia)
+add_folder(broker/state USES base protocol host policy confine grant audit broker/rdma/ledger
+       broker/session broker/stages broker/rdma broker/serve)
+add_folder(broker/dispatch USES base protocol policy grant broker/notify broker/session
+       broker/nvidia broker/serve broker/state)
+add_folder(broker/admin USES base host policy grant control broker/rdma/objects broker/rdma
+       broker/state)
+add_folder(broker USES base protocol grant broker/state broker/dispatch broker/admin)
+
+add_folder(oci USES base host policy confine grant audit control broker/notify broker/session
+       broker/stages broker/state broker/dispatch broker/admin)
+add_folder(slurm USES base protocol host policy confine grant audit control broker/state
+       broker/dispatch broker/admin
   ALLOCATION_FREE messages pam_main spank_main step task)
-add_folder(cli USES_ALL_ABOVE)
+add_folder(cli USES base verbs nvidia host policy confine grant audit control broker/rdma/uverbs
+       broker/session broker/state broker oci slurm)

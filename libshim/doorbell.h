@@ -1,4 +1,5 @@
-// The fast route for Soft-RoCE's send doorbell; the other half is broker/core/doorbell_thread.h.
+// The fast route for Soft-RoCE's send doorbell; the other half is
+// broker/rdma/objects/doorbell_thread.h.
 //
 // A post on this route has no result. So a QP takes it only after a post has succeeded the slow
 // way, and leaves it with any command that could change its state.

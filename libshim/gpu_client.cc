@@ -118,7 +118,7 @@ void Trace(int fd, const Escape& escape, const std::byte* argument, Result resul
   const auto word = [&](size_t offset) {
     return result < 0 ? 0 : verbs::Load<uint32_t>({argument, escape.size}, offset);
   };
-  verbs::Text text;
+  Text text;
   text.Add("[%ld] fd %d %s(%#x) = %ld, status %#x", Syscall(SYS_gettid), fd, escape.name,
            word(escape.subcommand_offset), result, word(escape.status_offset));
   Report(LogLevel::kTrace, text.view());

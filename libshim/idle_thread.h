@@ -1,5 +1,5 @@
-// A thread that does nothing, for as long as this lives. broker/core/window.h says what it proves.
-// libc is not told of it, and it takes no signal.
+// A thread that does nothing, for as long as this lives. broker/notify/window.h says what it
+// proves. libc is not told of it, and it takes no signal.
 #pragma once
 
 #include <sys/types.h>

@@ -9,11 +9,11 @@
 #include <cstring>
 #include <tuple>
 
+#include "base/text.h"
 #include "libshim/channel.h"
 #include "libshim/report.h"
 #include "libshim/result.h"
 #include "libshim/visibility.h"
-#include "verbs/text.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -58,7 +58,7 @@ Result AskToOpenAsCreator(const UniqueFd& found, int flags) {
   std::array<char, 256> top{};
   Syscall(SYS_readlinkat, AT_FDCWD, LinkTo(found).data(), top.data(), top.size() - 1);
   *strchrnul(&top[1], '/') = '\0';
-  verbs::Text text;
+  Text text;
   text.Add(
       "cannot run or load %.400s: %s appeared or was mounted after the sandbox began; have it "
       "there before the start, or as an automount, or one folder further down",

@@ -1,5 +1,5 @@
 // Files that the sandbox's Landlock ruleset has no rule for, as they appeared in / or were mounted
-// there after it began. sandbox/landlock.h says why.
+// there after it began. confine/landlock.h says why.
 #pragma once
 
 #include <sys/types.h>

@@ -8,11 +8,11 @@
 
 #include "base/limits.h"
 #include "base/signals.h"
+#include "base/text.h"
 #include "base/unique_fd.h"
 #include "libshim/channel.h"
 #include "libshim/report.h"
 #include "libshim/user_memory.h"
-#include "verbs/text.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -43,7 +43,7 @@ Result Map(uintptr_t address, size_t size, int protection, int flags, int fd, si
            int on_fork) {
   const Result mapped = Syscall(SYS_mmap, address, size, protection, flags, long{fd}, offset);
   if (mapped == -ENOMEM) {
-    verbs::Text text;
+    Text text;
     Report(LogLevel::kError,
            text.Add("cannot map %zu KiB%s", size / 1024, LimitRemedy(ENOMEM)).view());
   }

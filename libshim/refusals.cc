@@ -14,12 +14,12 @@
 
 #include "base/capabilities.h"
 #include "base/program.h"
+#include "base/text.h"
 #include "base/unique_fd.h"
 #include "libshim/channel.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/user_memory.h"
-#include "verbs/text.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -76,14 +76,14 @@ void Say(Refused kind, const char* call, const char* path = "") {
   static constinit std::array<std::atomic<Result>, kKinds.size()> said_by{};
   const Result process = Syscall(SYS_getpid);
   if (said_by[static_cast<size_t>(kind)].exchange(process) == process) return;
-  verbs::Text text;
+  Text text;
   text.Add("refused %s(%.200s): %s", call, path, kKinds[static_cast<size_t>(kind)].reason);
   Report(LogLevel::kWarn, text.view());
 }
 
 // Yama lets anyone look at a process of their own, and Landlock does not.
 bool IsKeptFrom(pid_t process) {
-  verbs::Text link;
+  Text link;
   link.Add("/proc/%d/exe", process);
   struct stat status {};
   char letter = 0;
@@ -136,7 +136,7 @@ void ExplainExit(int status, void* /*unused*/) {
   if (status == 0 || Syscall(SYS_getpid) != watched.process) return;
   if (InodeOfFd(STDERR_FILENO) == 0 && InodeOfFd(watched.spare_stderr) == watched.stderr_inode)
     Syscall(SYS_dup3, watched.spare_stderr, STDERR_FILENO, 0);
-  verbs::Text text;
+  Text text;
   text.Add(
       "%.200s ran without %s, as no program gains a privilege in a sandbox; if it failed for that, "
       "run it outside the sandbox",

@@ -27,7 +27,7 @@ void Report(LogLevel level, std::string_view message) {
 Result ReportBadWrite(const verbs::DecodeError& error) {
   static constinit std::atomic<bool> said = false;
   if (!said.exchange(true)) {
-    verbs::Text text;
+    Text text;
     verbs::DescribeError(text.Add("refused a write: "), error);
     Report(LogLevel::kWarn, text.view());
   }
@@ -42,7 +42,7 @@ void ExplainMemlock(const verbs::Request& request) {
       (EffectiveCapabilities() & CapabilityBit(CAP_IPC_LOCK)) != 0 || said.exchange(true)) {
     return;
   }
-  verbs::Text text;
+  Text text;
   verbs::Describe(text.Add("the kernel, not the policy, had no memory for "), request);
   text.Add(": the process's memlock limit is %llu KiB; raise `ulimit -l`",
            static_cast<unsigned long long>(limit.rlim_cur / 1024));
@@ -51,7 +51,7 @@ void ExplainMemlock(const verbs::Request& request) {
 
 void Trace(int fd, const verbs::Request& request, Result result) {
   if (!settings.tracing()) return;
-  verbs::Text text;
+  Text text;
   text.Add("[%ld] fd %d ", Syscall(SYS_gettid), fd);
   verbs::Describe(text, request);
   if (result >= 0) {

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "base/exit_status.h"
+#include "confine/enter.h"
 #include "libshim/next.h"
 #include "libshim/preload.h"
 #include "libshim/refusals.h"
@@ -22,7 +23,6 @@
 #include "libshim/settings.h"
 #include "libshim/visibility.h"
 #include "protocol/handshake.h"
-#include "sandbox/enter.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -68,7 +68,7 @@ void FindCommand(Path& path) {
   }
   // The kernel resolves links here; realpath might allocate.
   const UniqueFd file(Syscall(SYS_openat, AT_FDCWD, library, O_PATH | O_CLOEXEC));
-  verbs::Text link;
+  Text link;
   link.Add("/proc/self/fd/%d", file.get());
   if (Syscall(SYS_readlinkat, AT_FDCWD, link.c_str(), path.data(), PATH_MAX) <= 0) {
     Stop("cannot read /proc/self; mount /proc");
@@ -98,7 +98,7 @@ void FindCommand(Path& path) {
     return;
   }
 
-  const bool confined = sandbox::IsConfined();
+  const bool confined = confine::IsConfined();
   // A container's /etc/ld.so.preload also reaches a program that root starts there with nsenter.
   if (!confined && OwnPath() != nullptr &&
       std::string_view(OwnPath()) == protocol::kShimInContainer &&
@@ -124,20 +124,20 @@ void FindCommand(Path& path) {
   // An unset shell variable must not quietly select the default policy.
   if (policy != nullptr && *policy == '\0')
     Stop("RDMASHIM_POLICY is empty; name a policy file, or unset it for the default policy");
-  verbs::Text error;
+  Text error;
   UniqueFd rules;
   if (confined) {
-    if (!sandbox::JoinSandbox(policy, sandbox::Named::kMaybeInherited, rules, error))
+    if (!confine::JoinSandbox(policy, confine::Named::kMaybeInherited, rules, error))
       Stop(error.view());
   } else {
     Path command{};
     FindCommand(command);
     const std::array<const char*, 2> arguments = {"--policy", policy};
-    if (!sandbox::EnterNewSandbox(command.data(), std::span(arguments).first(policy ? 2 : 0),
+    if (!confine::EnterNewSandbox(command.data(), std::span(arguments).first(policy ? 2 : 0),
                                   log_level, error)) {
       Stop(error.view());
     }
-    rules = sandbox::FetchView();
+    rules = confine::FetchView();
   }
   if (policy != nullptr) MakeAbsolute(environment, policy);
   LoadView(rules);
@@ -147,7 +147,7 @@ void FindCommand(Path& path) {
 
 [[gnu::destructor]] void Finish() {
   // The view is empty if there is no broker to tell.
-  if (view != &kEmptyView && Syscall(SYS_getpid) == 1) sandbox::FinishSandbox();
+  if (view != &kEmptyView && Syscall(SYS_getpid) == 1) confine::FinishSandbox();
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "base/json.h"
-#include "broker/core/config.h"
+#include "broker/stages/config.h"
 #include "host/nodes.h"
 #include "oci/spec.h"
 

@@ -6,10 +6,10 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
-#include "audit/state_folders.h"
 #include "base/fd_passing.h"
-#include "sandbox/device_cgroup.h"
-#include "sandbox/enter.h"
+#include "confine/device_cgroup.h"
+#include "confine/enter.h"
+#include "control/state_folders.h"
 
 namespace rdmashim::oci {
 
@@ -34,8 +34,8 @@ absl::Status JoinContainer(const UniqueFd& broker) {
       !ReceiveWithFd(broker.get(), &confinement, sizeof confinement, none)) {
     return dead();
   }
-  verbs::Text error;
-  const UniqueFd listener = sandbox::InstallFilter(confinement, error);
+  Text error;
+  const UniqueFd listener = confine::InstallFilter(confinement, error);
   if (!listener) return absl::FailedPreconditionError(error.c_str());
   char byte = 0;
   const bool served = SendWithFd(broker.get(), &byte, 1, listener.get()) &&
@@ -72,8 +72,8 @@ UniqueFd Container::AwaitHook(const broker::Listener& listener, pid_t& process) 
 }
 
 absl::Status Container::CheckDeviceCgroup(pid_t process) const {
-  const absl::StatusOr<sandbox::AllowedNodes> allowed =
-      sandbox::ProbeDeviceCgroup(process, confinement.Guarded());
+  const absl::StatusOr<confine::AllowedNodes> allowed =
+      confine::ProbeDeviceCgroup(process, confinement.Guarded());
   if (allowed.ok() && allowed->to_root.empty()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrCat("the container's device cgroup does not keep it from the nodes (",
@@ -91,7 +91,7 @@ void Container::AnswerHook(const UniqueFd& hook, const absl::Status& status,
 }
 
 void Container::RemoveFolder(bool has_run) const {
-  audit::MarkEnded(description.folder);
+  control::MarkEnded(description.folder);
   std::error_code ignored;
   if (!description.keeps_folder || !has_run)
     std::filesystem::remove_all(description.folder, ignored);

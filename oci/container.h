@@ -18,7 +18,7 @@
 #include <string>
 
 #include "base/unix_socket.h"
-#include "broker/core/listener.h"
+#include "broker/notify/listener.h"
 #include "oci/bundle.h"
 #include "policy/policy_file.h"
 

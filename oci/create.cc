@@ -179,7 +179,7 @@ bool HasShutNode(const OciSpec& spec, const std::vector<std::string>& names, con
   const auto has_any_of = [&](std::span<const host::OtherDriver> drivers) {
     Host others = {host::AllNodes(), {}};
     for (const host::OtherDriver& driver : drivers)
-      std::ranges::copy(sandbox::NodePatterns(devices, driver), std::back_inserter(others.guarded));
+      std::ranges::copy(confine::NodePatterns(devices, driver), std::back_inserter(others.guarded));
     return spec.HasDevices(others);
   };
   if (!has_any_of(host::kOtherDrivers)) return false;

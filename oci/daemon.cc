@@ -11,8 +11,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "audit/log.h"
-#include "audit/state_folders.h"
-#include "audit/status_report.h"
 #include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/exit_status.h"
@@ -20,9 +18,11 @@
 #include "base/log.h"
 #include "base/poll_now.h"
 #include "base/threads.h"
-#include "broker/control.h"
-#include "broker/dispatch.h"
-#include "broker/sandbox.h"
+#include "broker/admin/control.h"
+#include "broker/dispatch/dispatch.h"
+#include "broker/state/sandbox.h"
+#include "control/state_folders.h"
+#include "control/status_report.h"
 #include "oci/state.h"
 
 namespace rdmashim::oci {
@@ -60,7 +60,7 @@ absl::StatusOr<broker::Config> Begin(const Container& first, const DaemonSetting
 // In the order in which reports show them.
 Json OwnerOf(const Description& description) {
   Json owner = Json::object();
-  for (const char* field : audit::kOwnerFields) {
+  for (const char* field : control::kOwnerFields) {
     if (description.owner.contains(field)) owner[field] = description.owner[field];
   }
   return owner;
@@ -241,11 +241,11 @@ void RunContainerDaemon(Container container, DaemonSettings settings) {
   if (!client) GiveUp(*first);
   // Before Begin enters the container's namespaces, where the host could not reach it.
   const std::string id = audit::NewSandboxId();
-  audit::Servers servers = audit::ListenAs(id);
+  control::Servers servers = control::ListenAs(id);
   const Json owner = OwnerOf(first->description);
   absl::StatusOr<broker::Config> config = Begin(*first, settings, process);
   const absl::Status status =
-      config.ok() ? audit::MarkServing(first->description.folder, id, owner) : config.status();
+      config.ok() ? control::MarkServing(first->description.folder, id, owner) : config.status();
   if (!status.ok()) {
     Log(LogLevel::kError, std::string(status.message()));
     PointAtNull(STDERR_FILENO);

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "audit/destination.h"
-#include "broker/configure.h"
+#include "broker/state/configure.h"
 #include "oci/container.h"
 
 namespace rdmashim::oci {

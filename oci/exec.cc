@@ -2,15 +2,15 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "audit/state_folders.h"
 #include "base/fd_passing.h"
 #include "base/files.h"
-#include "broker/configure.h"
+#include "broker/state/configure.h"
+#include "confine/enter.h"
+#include "control/state_folders.h"
 #include "oci/container.h"
 #include "oci/spec.h"
 #include "oci/state.h"
 #include "oci/strict_json.h"
-#include "sandbox/enter.h"
 
 namespace rdmashim::oci {
 namespace {
@@ -19,8 +19,8 @@ namespace {
 absl::Status JoinWithoutBroker() {
   const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementWithoutBroker();
   if (!confinement.ok()) return confinement.status();
-  verbs::Text error;
-  return sandbox::InstallFilter(*confinement, error) ? absl::OkStatus()
+  Text error;
+  return confine::InstallFilter(*confinement, error) ? absl::OkStatus()
                                                      : absl::FailedPreconditionError(error.c_str());
 }
 
@@ -61,7 +61,7 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder) {
   status.Update(spec->CheckProcess({{"capabilities", {{"added", line.Values("cap")}}}}));
   // An operator must still be able to look into a container whose broker has died.
   if (status.ok())
-    status = !link && audit::AwaitUnlocked(folder, 0) ? JoinWithoutBroker() : JoinContainer(link);
+    status = !link && control::AwaitUnlocked(folder, 0) ? JoinWithoutBroker() : JoinContainer(link);
   if (!status.ok()) return status;
 
   if (file.empty()) {

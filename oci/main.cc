@@ -11,7 +11,7 @@
 #include "base/fd_passing.h"
 #include "base/json_integer.h"
 #include "base/printable.h"
-#include "broker/core/gpu_helper.h"
+#include "broker/session/gpu_helper.h"
 #include "oci/container.h"
 #include "oci/create.h"
 #include "oci/exec.h"

@@ -9,10 +9,10 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "audit/state_folders.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/printable.h"
+#include "control/state_folders.h"
 #include "host/mounts.h"
 #include "oci/spec_fields.h"
 
@@ -186,7 +186,7 @@ absl::Status GuardMounts(json& spec, const std::vector<std::string>& hidden_fold
   if (absl::Status status = CheckImageMounts(host, spec); !status.ok()) return status;
   // A read-only mount does not stop a connection to a broker's socket.
   Mounts masked;
-  if (const auto state = Locate(host, audit::kStateRoot)) masked.push_back(*state);
+  if (const auto state = Locate(host, control::kStateRoot)) masked.push_back(*state);
   for (const std::string& folder : hidden_folders) {
     masked.push_back({"", Moved(folder, "/sys", "/").value_or(folder), folder, "sysfs", ""});
   }

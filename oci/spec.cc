@@ -41,7 +41,7 @@ std::optional<dev_t> NumberOf(const Json& device) {
 
 bool IsGuardedEntry(const Host& host, const Json& device) {
   const std::optional<dev_t> number = NumberOf(device);
-  return number && sandbox::IsAmong(host.guarded, *number);
+  return number && confine::IsAmong(host.guarded, *number);
 }
 
 // The guarded nodes that a mount brings by themselves or in their folder.
@@ -56,7 +56,7 @@ std::vector<host::HostNode> NodesOf(const Host& host, const Json& mount) {
         S_ISCHR(source.st_mode)
             ? source.st_rdev == node.number
             : folder != node.root + "/dev" && folder == fs::path(node.source()).parent_path();
-    if (brought && sandbox::IsAmong(host.guarded, node.number)) nodes.push_back(node);
+    if (brought && confine::IsAmong(host.guarded, node.number)) nodes.push_back(node);
   }
   return nodes;
 }
@@ -118,9 +118,9 @@ void EraseIf(Json& spec, const char* pointer, Predicate predicate) {
 
 Host ReadHost() {
   const host::DeviceNumbers numbers = host::DeviceNumbers::Read();
-  Host host = {host::HostNodes(), sandbox::NodePatterns(numbers.devices, numbers.cm_node), numbers};
+  Host host = {host::HostNodes(), confine::NodePatterns(numbers.devices, numbers.cm_node), numbers};
   for (const nvidia::Major& major : nvidia::NvidiaMajors(numbers.devices)) {
-    host.guarded.push_back(sandbox::AllOfMajor(major.number));
+    host.guarded.push_back(confine::AllOfMajor(major.number));
   }
   return host;
 }
@@ -175,7 +175,7 @@ bool OciSpec::HasDevices(const Host& host) const {
          any("/hooks/prestart", AddsGpus) ||
          (!host.nodes.empty() && !CheckNoVacantNumber(host).ok()) ||
          std::ranges::any_of(host.nodes, [&](const host::HostNode& node) {
-           return sandbox::IsAmong(host.guarded, node.number) && CgroupAllows(node.number);
+           return confine::IsAmong(host.guarded, node.number) && CgroupAllows(node.number);
          });
 }
 
@@ -214,7 +214,7 @@ absl::StatusOr<std::vector<host::HostNode>> OciSpec::Devices(const Host& host) c
     if (CgroupAllows(node.number)) add(node);
   }
   std::erase_if(nodes, [&](const host::HostNode& node) {
-    return !sandbox::IsAmong(host.guarded, node.number);
+    return !confine::IsAmong(host.guarded, node.number);
   });
   return nodes;
 }

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "confine/guarded_nodes.h"
 #include "host/device_numbers.h"
 #include "host/nodes.h"
-#include "sandbox/guarded_nodes.h"
 
 namespace rdmashim::oci {
 

@@ -10,19 +10,19 @@
 #include <set>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "audit/state_folders.h"
 #include "base/cgroups.h"
 #include "base/exec.h"
 #include "base/fd_passing.h"
 #include "base/files.h"
 #include "base/fingerprint.h"
 #include "base/path.h"
+#include "control/state_folders.h"
 #include "oci/container.h"
 
 namespace rdmashim::oci {
 namespace {
 
-using audit::kStateRoot;
+using control::kStateRoot;
 
 std::string PrefixOf(const std::string& id) {
   return absl::StrFormat("%016x-", Fingerprint(id.data(), id.size()));
@@ -39,7 +39,7 @@ absl::StatusOr<std::string> MakeStateFolder(const std::string& id, const std::st
                                             UniqueFd& lock) {
   std::string folder = absl::StrCat(kStateRoot, "/", PrefixOf(id), "XXXXXX");
   if ((mkdir(kStateRoot, 0711) == 0 || errno == EEXIST) && mkdtemp(folder.data()) != nullptr) {
-    lock = audit::OpenStateFolder(folder);
+    lock = control::OpenStateFolder(folder);
   }
   if (!lock || fchmod(lock.get(), 0711) != 0 || flock(lock.get(), LOCK_EX) != 0) {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot make a folder in ", kStateRoot));
@@ -94,12 +94,12 @@ absl::Status EnterPodCgroup(pid_t pause) {
 
 void RemoveStaleFolders(const std::string& id, const std::string& root) {
   for (const std::string& folder : StateFolders(id)) {
-    if (HasRoot(folder, root) && audit::AwaitUnlocked(folder, 0)) RemoveStateFolder(folder);
+    if (HasRoot(folder, root) && control::AwaitUnlocked(folder, 0)) RemoveStateFolder(folder);
   }
 }
 
 void RemoveStateFolder(const std::string& folder) {
-  audit::AwaitUnlocked(folder, 5);
+  control::AwaitUnlocked(folder, 5);
   const pid_t broker = PeerOf(ContainerSocket(folder, SocketEnd::kConnected).get()).pid;
   if (broker > 0 && !Exists(folder + "/in-pod")) kill(broker, SIGKILL);
   std::error_code ignored;

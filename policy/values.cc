@@ -142,7 +142,7 @@ std::string FormatSize(uint64_t bytes) {
 }
 
 std::string FormatAddress(const verbs::Gid& address) {
-  verbs::Text text;
+  rdmashim::Text text;
   verbs::AddGid(text, address);
   return std::string(text.view());
 }

@@ -1,5 +1,5 @@
 // Where a call's copy lies in the process that makes it under gpu.strict. The shim points the
-// copy's pointers and fds at these places; see broker/core/gpu_helper.h.
+// copy's pointers and fds at these places; see broker/session/gpu_helper.h.
 #pragma once
 
 #include <cstdint>

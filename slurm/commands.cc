@@ -10,7 +10,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "audit/state_folders.h"
 #include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/failure.h"
@@ -18,7 +17,8 @@
 #include "base/files.h"
 #include "base/path.h"
 #include "base/unix_socket.h"
-#include "broker/configure.h"
+#include "broker/state/configure.h"
+#include "control/state_folders.h"
 #include "host/netlink.h"
 #include "host/rdma_devices.h"
 #include "slurm/daemon.h"
@@ -46,7 +46,7 @@ void Epilog(uint32_t job) {
   SendWithFd(UnixSocket(SOCK_SEQPACKET, folder + kJobSocket, SocketEnd::kConnected).get(), &stop,
              sizeof stop, -1);
   constexpr int kSecondsToFlush = 15;
-  audit::AwaitUnlocked(folder, kSecondsToFlush);
+  control::AwaitUnlocked(folder, kSecondsToFlush);
   RemoveCgroup(BrokerCgroup(job));
   std::error_code ignored;
   std::filesystem::remove_all(folder, ignored);
@@ -76,7 +76,7 @@ void LoadConnectionManager() {
 
 absl::Status StartJob(uint32_t job, Facts facts, UniqueFd lock) {
   LoadConnectionManager();
-  absl::StatusOr<sandbox::JobCgroups> cgroups = SetGuard(ExemptUsers::Read());
+  absl::StatusOr<confine::JobCgroups> cgroups = SetGuard(ExemptUsers::Read());
   if (!cgroups.ok()) return cgroups.status();
   if (absl::Status status = CheckSetUp(facts); !status.ok()) return status;
   const std::string& user = facts["SLURM_JOB_USER"];
@@ -110,8 +110,8 @@ absl::Status StartJob(uint32_t job, Facts facts, UniqueFd lock) {
 absl::Status Prolog(uint32_t job, std::span<const std::string> entries) {
   Epilog(job);  // of a run before a requeue, if slurmd missed its end
   const std::string folder = FolderOfJob(job);
-  mkdir(audit::kStateRoot, 0711);
-  UniqueFd lock = mkdir(folder.c_str(), 0700) == 0 ? audit::OpenStateFolder(folder) : UniqueFd();
+  mkdir(control::kStateRoot, 0711);
+  UniqueFd lock = mkdir(folder.c_str(), 0700) == 0 ? control::OpenStateFolder(folder) : UniqueFd();
   if (!lock || flock(lock.get(), LOCK_EX) != 0)
     return absl::ErrnoToStatus(errno, "cannot make " + folder);
   Facts facts;
@@ -125,8 +125,8 @@ absl::Status Prolog(uint32_t job, std::span<const std::string> entries) {
 
 absl::Status PrepareLogin(uid_t user) {
   const std::string own = CgroupOf(getppid(), "devices");
-  for (const std::string& name : ListFolder(audit::kStateRoot)) {
-    const std::string folder = absl::StrCat(audit::kStateRoot, "/", name);
+  for (const std::string& name : ListFolder(control::kStateRoot)) {
+    const std::string folder = absl::StrCat(control::kStateRoot, "/", name);
     const std::string cgroup = folder.starts_with(kJobFolder) ? Canonical(folder + kJobCgroup) : "";
     Login login{};
     if (!cgroup.empty() && IsWithin(own, cgroup) &&

@@ -7,20 +7,20 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "audit/log.h"
-#include "audit/state_folders.h"
 #include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/exit_status.h"
 #include "base/fd_passing.h"
 #include "base/threads.h"
 #include "base/unix_socket.h"
-#include "broker/configure.h"
-#include "broker/control.h"
-#include "broker/dispatch.h"
-#include "broker/sandbox.h"
+#include "broker/admin/control.h"
+#include "broker/dispatch/dispatch.h"
+#include "broker/state/configure.h"
+#include "broker/state/sandbox.h"
+#include "confine/device_cgroup.h"
+#include "control/state_folders.h"
 #include "grant/other_nodes.h"
 #include "host/installation.h"
-#include "sandbox/device_cgroup.h"
 #include "slurm/messages.h"
 
 namespace rdmashim::slurm {
@@ -46,15 +46,15 @@ absl::StatusOr<broker::Config> ConfigureWith(policy::PolicyFiles files,
                            {.narrowing = {.nodes = std::move(nodes)}, .shared = true});
 }
 
-sandbox::DirectDrivers DirectDriversOf(const grant::Grant& grant) {
-  sandbox::DirectDrivers drivers = 0;
-  const auto add = [&](policy::Key key, sandbox::DirectDrivers driver) {
+confine::DirectDrivers DirectDriversOf(const grant::Grant& grant) {
+  confine::DirectDrivers drivers = 0;
+  const auto add = [&](policy::Key key, confine::DirectDrivers driver) {
     if (!grant.layers.Refuses({.key = key})) drivers |= driver;
   };
   for (size_t i = 0; i < grant::kOtherKeys.size(); ++i) add(grant::kOtherKeys[i], 1U << i);
   if (grant.gpus.reachable()) {
-    add(policy::Key::kStorage, sandbox::kStorageDriver);
-    add(policy::Key::kGdrcopy, sandbox::kGdrcopyDriver);
+    add(policy::Key::kStorage, confine::kStorageDriver);
+    add(policy::Key::kGdrcopy, confine::kGdrcopyDriver);
   }
   return drivers;
 }
@@ -79,7 +79,7 @@ class Tasks {
       return;
     if (request.kind == Request::Kind::kStop) {
       sandbox_.Finish();
-      audit::MarkEnded(job_.folder);
+      control::MarkEnded(job_.folder);
       _exit(0);
     }
     request.policy.back() = '\0';
@@ -100,7 +100,7 @@ class Tasks {
   struct Step {
     policy::PolicyFiles policy;
     protocol::Confinement confinement;
-    sandbox::DirectDrivers direct_drivers;
+    confine::DirectDrivers direct_drivers;
     std::optional<std::string> gpu_driver;
     std::map<std::vector<dev_t>, std::shared_ptr<broker::Member>> members{};
   };
@@ -132,8 +132,8 @@ class Tasks {
     }
     if (absl::Status status = job_.cgroups.Admit(cgroup, step.direct_drivers); !status.ok())
       return status;
-    const absl::StatusOr<sandbox::AllowedNodes> allowed =
-        sandbox::ProbeDeviceCgroup(task, step.confinement.Guarded());
+    const absl::StatusOr<confine::AllowedNodes> allowed =
+        confine::ProbeDeviceCgroup(task, step.confinement.Guarded());
     if (!allowed.ok()) return allowed.status();
     if (!allowed->to_others.empty()) {
       return absl::FailedPreconditionError(
@@ -199,14 +199,14 @@ absl::Status RunJobDaemon(const Job& job, UniqueFd& starter) {
   absl::StatusOr<broker::Config> config = ConfigureWith(job.policy, {});
   absl::Status status = config.ok() ? OpenJobLog(config->layers()).status() : config.status();
   const std::string id = audit::NewSandboxId();
-  if (status.ok()) status = audit::MarkServing(job.folder, id, job.owner);
+  if (status.ok()) status = control::MarkServing(job.folder, id, job.owner);
   if (!status.ok()) return status;
   const UniqueFd server =
       UnixSocket(SOCK_SEQPACKET, job.folder + kJobSocket, SocketEnd::kListening);
   if (!server) return absl::ErrnoToStatus(errno, "cannot listen in " + job.folder);
 
   broker::Sandbox sandbox(id, *std::move(config), std::nullopt, job.owner);
-  broker::ServeControl(sandbox, audit::ListenAs(id), job.user);
+  broker::ServeControl(sandbox, control::ListenAs(id), job.user);
   Tasks tasks(job, files->library, sandbox);
   const auto accept_all = [&] {
     while (true) {
@@ -237,7 +237,7 @@ absl::Status StartJobDaemon(const Job& job, UniqueFd lock) {
     Detach(Leave::kSession, {theirs.get(), lock.get(), job.cgroups.fd()});
     PointAtNull(STDERR_FILENO);
     const Error error = ErrorOf(RunJobDaemon(job, theirs));
-    audit::MarkEnded(job.folder);
+    control::MarkEnded(job.folder);
     SendWithFd(theirs.get(), &error, sizeof error, -1);
     _exit(kFailureStatus);
   }

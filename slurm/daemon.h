@@ -8,8 +8,8 @@
 #include "absl/status/status.h"
 #include "base/json.h"
 #include "base/unique_fd.h"
+#include "confine/device_program.h"
 #include "policy/policy_file.h"
-#include "sandbox/device_program.h"
 
 namespace rdmashim::slurm {
 
@@ -19,7 +19,7 @@ struct Job {
   Json owner;
   uid_t user;
   policy::PolicyFiles policy;
-  sandbox::JobCgroups cgroups;
+  confine::JobCgroups cgroups;
 };
 
 // Returns once it serves. `lock` is on the job's folder.

@@ -15,7 +15,7 @@
 namespace rdmashim::slurm {
 namespace {
 
-using UserRanges = std::vector<sandbox::UserRange>;
+using UserRanges = std::vector<confine::UserRange>;
 
 using Fields = std::vector<std::string>;
 
@@ -51,7 +51,7 @@ std::string LookUp(const char* database, const std::string& name) {
 
 absl::StatusOr<UserRanges> UsersNamed(const std::string& word) {
   const size_t dash = word.find('-');
-  if (sandbox::UserRange range{}; absl::SimpleAtoi(word.substr(0, dash), &range.first) &&
+  if (confine::UserRange range{}; absl::SimpleAtoi(word.substr(0, dash), &range.first) &&
                                   absl::SimpleAtoi(word.substr(dash + 1), &range.last) &&
                                   range.first <= range.last) {
     return UserRanges{range};
@@ -102,7 +102,7 @@ ExemptUsers ExemptUsers::Read(const std::string& passwd, const std::string& list
 }
 
 bool ExemptUsers::Has(uid_t user) const {
-  return user == 0 || std::ranges::any_of(ranges, [user](const sandbox::UserRange& range) {
+  return user == 0 || std::ranges::any_of(ranges, [user](const confine::UserRange& range) {
            return range.first <= user && user <= range.last;
          });
 }

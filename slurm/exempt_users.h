@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "sandbox/device_program.h"
+#include "confine/device_program.h"
 
 namespace rdmashim::slurm {
 
@@ -19,7 +19,7 @@ struct ExemptUsers {
 
   [[nodiscard]] bool Has(uid_t user) const;
 
-  std::vector<sandbox::UserRange> ranges;
+  std::vector<confine::UserRange> ranges;
   // The list's first fault. A bad entry exempts nobody, and the others still count.
   absl::Status status;
 };

@@ -16,13 +16,13 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "audit/state_folders.h"
 #include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/failure.h"
 #include "base/files.h"
 #include "base/path.h"
 #include "base/threads.h"
+#include "control/state_folders.h"
 #include "slurm/messages.h"
 
 namespace rdmashim::slurm {
@@ -40,8 +40,8 @@ absl::StatusOr<UniqueFd> LockGuard() {
 }
 
 // Under the lock, so that an older reading of the numbers never replaces a newer.
-absl::StatusOr<sandbox::JobCgroups> AttachForThisHost(const ExemptUsers& exempt) {
-  return sandbox::AttachDeviceProgram(sandbox::ClassifyNumbers(host::DeviceNumbers::Read()),
+absl::StatusOr<confine::JobCgroups> AttachForThisHost(const ExemptUsers& exempt) {
+  return confine::AttachDeviceProgram(confine::ClassifyNumbers(host::DeviceNumbers::Read()),
                                       exempt.ranges);
 }
 
@@ -102,7 +102,7 @@ absl::Status StartWatcher(const ExemptUsers& exempt) {
   char none = 0;
   std::ignore = TEMP_FAILURE_RETRY(read(UniqueFd(ends[0]).get(), &none, 1));
   // Out of slurmd's cgroup, which a restart may empty.
-  absl::Status status = MoveToCgroup(watcher, sandbox::kWatcherCgroup);
+  absl::Status status = MoveToCgroup(watcher, confine::kWatcherCgroup);
   if (!status.ok()) kill(watcher, SIGKILL);
   return status;
 }
@@ -110,7 +110,7 @@ absl::Status StartWatcher(const ExemptUsers& exempt) {
 // Its cgroup stays for as long as the program is attached, as the sign by which the package's
 // removal knows to lift the guard.
 bool EndWatcher() {
-  WritePrivateFile(absl::StrCat(sandbox::kWatcherCgroup, "/cgroup.kill"), "1").IgnoreError();
+  WritePrivateFile(absl::StrCat(confine::kWatcherCgroup, "/cgroup.kill"), "1").IgnoreError();
   for (int waits = 0; waits < 500 && WatcherRuns(); ++waits) usleep(10'000);
   return !WatcherRuns();
 }
@@ -118,8 +118,8 @@ bool EndWatcher() {
 absl::Status LiftGuard() {
   const absl::StatusOr<UniqueFd> lock = LockGuard();
   if (!lock.ok()) return lock.status();
-  for (const std::string& name : ListFolder(audit::kStateRoot)) {
-    const std::string folder = absl::StrCat(audit::kStateRoot, "/", name);
+  for (const std::string& name : ListFolder(control::kStateRoot)) {
+    const std::string folder = absl::StrCat(control::kStateRoot, "/", name);
     if (!folder.starts_with(kJobFolder)) continue;
     return absl::FailedPreconditionError(
         absl::StrCat("job ", folder.substr(strlen(kJobFolder)),
@@ -129,8 +129,8 @@ absl::Status LiftGuard() {
   if (Exists(kBootMark) && unlink(kBootMark) != 0)
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot remove ", kBootMark));
   rmdir(ParentOf(kBootMark).c_str());
-  absl::Status status = sandbox::DetachDeviceProgram();
-  if (status.ok()) RemoveCgroup(sandbox::kWatcherCgroup);
+  absl::Status status = confine::DetachDeviceProgram();
+  if (status.ok()) RemoveCgroup(confine::kWatcherCgroup);
   return status;
 }
 
@@ -144,10 +144,10 @@ bool RemoveCgroup(const std::string& folder) {
 }
 
 bool WatcherRuns() {
-  return !ReadAttribute(absl::StrCat(sandbox::kWatcherCgroup, "/cgroup.procs")).empty();
+  return !ReadAttribute(absl::StrCat(confine::kWatcherCgroup, "/cgroup.procs")).empty();
 }
 
-absl::StatusOr<sandbox::JobCgroups> SetGuard(const ExemptUsers& exempt) {
+absl::StatusOr<confine::JobCgroups> SetGuard(const ExemptUsers& exempt) {
   if (struct statfs mount{};
       statfs(kCgroupMount, &mount) != 0 || mount.f_type != CGROUP2_SUPER_MAGIC) {
     return absl::FailedPreconditionError(
@@ -156,8 +156,8 @@ absl::StatusOr<sandbox::JobCgroups> SetGuard(const ExemptUsers& exempt) {
   }
   const absl::StatusOr<UniqueFd> lock = LockGuard();
   if (!lock.ok()) return lock.status();
-  mkdir(sandbox::kWatcherCgroup, 0755);
-  absl::StatusOr<sandbox::JobCgroups> jobs = AttachForThisHost(exempt);
+  mkdir(confine::kWatcherCgroup, 0755);
+  absl::StatusOr<confine::JobCgroups> jobs = AttachForThisHost(exempt);
   if (!jobs.ok() || WatcherRuns()) return jobs;
   // A node that cannot keep the mark keeps no user's crontab or units through a boot either.
   mkdir(ParentOf(kBootMark).c_str(), 0755);

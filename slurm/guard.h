@@ -5,14 +5,14 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "sandbox/device_program.h"
+#include "confine/device_program.h"
 #include "slurm/exempt_users.h"
 
 namespace rdmashim::slurm {
 
 // Sets it or brings it up to date, and starts the watcher if that is not running. It forks, so the
 // caller must have one thread.
-absl::StatusOr<sandbox::JobCgroups> SetGuard(const ExemptUsers& exempt);
+absl::StatusOr<confine::JobCgroups> SetGuard(const ExemptUsers& exempt);
 
 bool WatcherRuns();
 

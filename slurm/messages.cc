@@ -4,14 +4,14 @@
 #include <sys/socket.h>
 
 #include "base/fd_passing.h"
+#include "base/text.h"
 #include "base/unix_socket.h"
-#include "verbs/text.h"
 
 namespace rdmashim::slurm {
 
 UniqueFd AskBroker(uint32_t job, const char* policy, Answer& answer) {
   UniqueFd link =
-      UnixSocket(SOCK_SEQPACKET, verbs::Text().Add("%s%u%s", kJobFolder, job, kJobSocket).view(),
+      UnixSocket(SOCK_SEQPACKET, Text().Add("%s%u%s", kJobFolder, job, kJobSocket).view(),
                  SocketEnd::kConnected);
   const timeval timeout = {60, 0};
   setsockopt(link.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
@@ -24,7 +24,7 @@ UniqueFd AskBroker(uint32_t job, const char* policy, Answer& answer) {
   }
   answer = {};
   const UniqueFd file(
-      open(verbs::Text().Add("%s%u%s", kJobFolder, job, kJobError).c_str(), O_RDONLY | O_CLOEXEC));
+      open(Text().Add("%s%u%s", kJobFolder, job, kJobError).c_str(), O_RDONLY | O_CLOEXEC));
   if (read(file.get(), answer.error.data(), answer.error.size() - 1) <= 0)
     CopyText(kNoBroker, answer.error);
   return {};

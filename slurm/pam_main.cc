@@ -4,7 +4,7 @@
 #include <security/pam_modules.h>
 #include <security/pam_modutil.h>
 
-#include "sandbox/enter.h"
+#include "confine/enter.h"
 #include "slurm/task.h"
 
 namespace rdmashim::slurm {
@@ -19,13 +19,13 @@ int OpenSession(pam_handle_t* pam, int arguments) {
   const char* name = nullptr;
   pam_get_user(pam, &name, nullptr);
   const passwd* const user = name == nullptr ? nullptr : pam_modutil_getpwnam(pam, name);
-  if ((user != nullptr && user->pw_uid == 0) || sandbox::IsConfined()) return PAM_SUCCESS;
+  if ((user != nullptr && user->pw_uid == 0) || confine::IsConfined()) return PAM_SUCCESS;
 
   if (arguments != 0) {
     return Refuse(pam, "pam_rdmashim.so takes no arguments; have them removed from /etc/pam.d");
   }
   Login login{};
-  const verbs::Text uid = verbs::Text().Add("%u", user == nullptr ? UINT32_MAX : user->pw_uid);
+  const Text uid = Text().Add("%u", user == nullptr ? UINT32_MAX : user->pw_uid);
   if (!RunCommand(std::array{"login", uid.c_str()}, std::as_writable_bytes(std::span(&login, 1)))) {
     return Refuse(pam, "cannot confine this login; have `rdmashim doctor` run on this node");
   }

@@ -28,8 +28,6 @@ extern const unsigned plugin_version = SLURM_VERSION_NUMBER;
 namespace rdmashim::slurm {
 namespace {
 
-using verbs::Text;
-
 using PolicyName = decltype(Request::policy);
 
 constinit PolicyName policy_name{};  // the last that was given, which is all that Slurm passes on

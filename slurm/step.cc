@@ -14,7 +14,7 @@ namespace {
 
 // A step's cgroup has slurmstepd and its task epilogs in `slurm`, and the tasks in `user`. Empty if
 // this process is in no such place.
-verbs::Text StepCgroup() {
+Text StepCgroup() {
   std::array<char, 4096> lines = {'\n'};
   const UniqueFd file(open("/proc/self/cgroup", O_RDONLY | O_CLOEXEC));
   std::ignore = read(file.get(), &lines[1], lines.size() - 2);
@@ -24,7 +24,7 @@ verbs::Text StepCgroup() {
   std::string_view path = line == nullptr ? "" : line + strlen(kUnified);
   if (!path.ends_with(kOwn)) return {};
   path.remove_suffix(kOwn.size());
-  return verbs::Text().Add("/sys/fs/cgroup%.*s", static_cast<int>(path.size()), path.data());
+  return Text().Add("/sys/fs/cgroup%.*s", static_cast<int>(path.size()), path.data());
 }
 
 constinit protocol::Confinement for_children{};
@@ -39,12 +39,12 @@ void ConfineChild() {
 }  // namespace
 
 void LinkJobCgroup(uint32_t job) {
-  const verbs::Text step = StepCgroup();
+  const Text step = StepCgroup();
   if (step.view().empty()) return;  // the broker refuses each task, and says why
   // The first step makes it.
-  std::ignore = symlink(
-      verbs::Text().Add("%.*s", static_cast<int>(step.view().rfind('/')), step.c_str()).c_str(),
-      verbs::Text().Add("%s%u%s", kJobFolder, job, kJobCgroup).c_str());
+  std::ignore =
+      symlink(Text().Add("%.*s", static_cast<int>(step.view().rfind('/')), step.c_str()).c_str(),
+              Text().Add("%s%u%s", kJobFolder, job, kJobCgroup).c_str());
 }
 
 void StartConfiningChildren(uint32_t job, const char* policy) {

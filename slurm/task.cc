@@ -10,27 +10,27 @@
 #include <cstring>
 
 #include "base/fd_passing.h"
-#include "sandbox/enter.h"
+#include "confine/enter.h"
 
 namespace rdmashim::slurm {
 namespace {
 
 // It stands beside a module in a build tree, and at a fixed distance once installed.
-verbs::Text FindCommand() {
+Text FindCommand() {
   Dl_info module{};
   dladdr(reinterpret_cast<void*>(&FindCommand), &module);
   const char* const slash = strrchr(module.dli_fname, '/');
   const int length = slash == nullptr ? 0 : static_cast<int>(slash - module.dli_fname);
-  verbs::Text path;
+  Text path;
   path.Add("%.*s/rdmashim", length, module.dli_fname);
   if (access(path.c_str(), X_OK) == 0) return path;
-  return verbs::Text().Add("%.*s/%s/rdmashim", length, module.dli_fname, RDMASHIM_MODULES_TO_BIN);
+  return Text().Add("%.*s/%s/rdmashim", length, module.dli_fname, RDMASHIM_MODULES_TO_BIN);
 }
 
 }  // namespace
 
 bool RunCommand(std::span<const char* const> words, std::span<std::byte> output) {
-  const verbs::Text command = FindCommand();
+  const Text command = FindCommand();
   std::array<const char*, 16> argv = {command.c_str(), "slurm", "--"};
   std::ranges::copy(words, argv.begin() + 3);
   const UniqueFd file(memfd_create("output", MFD_CLOEXEC));
@@ -57,8 +57,8 @@ bool ConfineWithoutBroker(const protocol::Confinement& confinement) {
   // Root needs no no_new_privs, which would stop enroot's helpers, as they have file capabilities.
   const uid_t user = geteuid();
   if (syscall(SYS_setresuid, -1, 0, -1) != 0) prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-  verbs::Text error;
-  const bool installed = static_cast<bool>(sandbox::InstallFilter(confinement, error));
+  Text error;
+  const bool installed = static_cast<bool>(confine::InstallFilter(confinement, error));
   return syscall(SYS_setresuid, -1, user, -1) == 0 && installed;
 }
 
@@ -71,8 +71,8 @@ bool Task::Confine(uint32_t job, const char* policy) {
     return FindConfinementWithoutBroker(answer_.confinement) &&
            ConfineWithoutBroker(answer_.confinement);
   }
-  verbs::Text error;
-  const UniqueFd listener = sandbox::InstallFilter(answer_.confinement, error);
+  Text error;
+  const UniqueFd listener = confine::InstallFilter(answer_.confinement, error);
   if (!listener) {
     SetError(error.c_str());
     return false;

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <span>
 
+#include "base/text.h"
 #include "base/unique_fd.h"
 #include "slurm/messages.h"
-#include "verbs/text.h"
 
 namespace rdmashim::slurm {
 

@@ -45,7 +45,7 @@ struct View {
 
   // Two more things that the shim needs before it has a session.
   bool is_one_rank;                    // the job's other ranks on this node are outside the sandbox
-  std::array<char, 32> spare_folders;  // the path of sandbox::SpareFolders
+  std::array<char, 32> spare_folders;  // the path of confine::SpareFolders
 
   uint32_t kept_inodes;     // of the granted devices' folders, which a rename does not change
   uint32_t dropped_inodes;  // of the other devices'

@@ -22,7 +22,7 @@ def read_layout(root: Path) -> Layout:
     for row in re.findall(r"^add_folder\(([^)]*)\)", (root / TABLE).read_text(), re.MULTILINE):
         head, _, shared = row.partition("ALLOCATION_FREE")
         folder, *words = head.split()
-        layout.uses[folder] = set(layout.uses if words == ["USES_ALL_ABOVE"] else words[1:])
+        layout.uses[folder] = set(words[1:])
         layout.allocation_free.update(f"{folder}/{name}" for name in shared.split())
     return layout
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <optional>
 
+#include "base/text.h"
 #include "verbs/abi.h"
 #include "verbs/schema.h"
-#include "verbs/text.h"
 
 namespace rdmashim::verbs {
 

@@ -1,8 +1,8 @@
 // Shows a request as strace would.
 #pragma once
 
+#include "base/text.h"
 #include "verbs/request.h"
-#include "verbs/text.h"
 
 namespace rdmashim::verbs {
 

@@ -39,7 +39,7 @@ void OpenFile(const Call& call, const Config& config, OwnLimits& own_limits,
   UniqueFd file;
   std::string entry;  // if that is why it is refused
   const Result result = call.AsCaller([&]() -> Result {
-    const sandbox::LandlockRuleset::NewFile found = config.landlock->FindNewFile(path);
+    const confine::LandlockRuleset::NewFile found = config.landlock->FindNewFile(path);
     if (!found.fd) return -EACCES;
     if (has_own_ruleset || !IsOrdinaryFile(found.fd)) {
       entry = found.entry;

@@ -1,9 +1,9 @@
 // Opening an ordinary file that Landlock has no rule for, as it appeared after the sandbox began.
 #pragma once
 
-#include "broker/core/call.h"
-#include "broker/core/config.h"
-#include "broker/core/own_limits.h"
+#include "broker/session/call.h"
+#include "broker/session/own_limits.h"
+#include "broker/stages/config.h"
 #include "broker/stages/record.h"
 
 namespace rdmashim::broker {

@@ -8,14 +8,14 @@
 #include "absl/strings/str_cat.h"
 #include "base/capabilities.h"
 #include "base/files.h"
-#include "broker/core/caller_namespaces.h"
-#include "broker/core/fd_limit.h"
-#include "broker/core/passed_fds.h"
-#include "broker/stages/gpu_needs.h"
+#include "broker/notify/fd_limit.h"
+#include "broker/nvidia/gpu_needs.h"
+#include "broker/session/caller_namespaces.h"
+#include "broker/session/passed_fds.h"
 #include "broker/stages/needs.h"
+#include "confine/device_program.h"
 #include "grant/other_nodes.h"
 #include "host/netlink.h"
-#include "sandbox/device_program.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -151,7 +151,7 @@ Executed NodeService::OpenPath(const Call& call, const std::string& path, int ac
   };
   const Result permitted = config_.grant.nodes ? CheckSpecMode(call, *config_.grant.nodes, rights)
                                                : call.AsCaller(check_host_mode);
-  if (permitted == -EPERM && Exists(sandbox::kWatcherCgroup)) {
+  if (permitted == -EPERM && Exists(confine::kWatcherCgroup)) {
     return Executed::Refusal(EPERM,
                              "this Slurm node gives its devices only to jobs; run this in a job, "
                              "or have the user named in /etc/rdmashim/exempt-users");

@@ -4,12 +4,12 @@
 #include <string>
 
 #include "base/event_loop.h"
-#include "broker/core/call.h"
-#include "broker/core/config.h"
-#include "broker/core/own_limits.h"
-#include "broker/core/sessions.h"
-#include "broker/ledger/given.h"
-#include "broker/ledger/ledger.h"
+#include "broker/rdma/ledger/given.h"
+#include "broker/rdma/ledger/ledger.h"
+#include "broker/session/call.h"
+#include "broker/session/own_limits.h"
+#include "broker/session/sessions.h"
+#include "broker/stages/config.h"
 #include "broker/stages/record.h"
 
 namespace rdmashim::broker {

@@ -60,7 +60,7 @@ void NoteOwnRuleset(const Call& call, const Config& config, OwnLimits& own_limit
 }
 
 void KeepLabel(const Call& call, OwnLimits& own_limits, const Recorder& recorder) {
-  static constexpr sandbox::Refusal kLabelled = {
+  static constexpr confine::Refusal kLabelled = {
       "setrlimit", EPERM,
       "RLIMIT_LOCKS marks a process that has a Landlock ruleset or a policy of its own, and Linux "
       "does not enforce it; leave that limit alone"};

@@ -1,9 +1,9 @@
 // The trapped calls by which a program restricts itself with Landlock; see core/own_limits.h.
 #pragma once
 
-#include "broker/core/call.h"
-#include "broker/core/config.h"
-#include "broker/core/own_limits.h"
+#include "broker/session/call.h"
+#include "broker/session/own_limits.h"
+#include "broker/stages/config.h"
 #include "broker/stages/record.h"
 
 namespace rdmashim::broker {

@@ -1,9 +1,9 @@
 // What a process asks for when it starts, and when it first uses a device.
 #pragma once
 
-#include "broker/core/call.h"
-#include "broker/core/config.h"
-#include "broker/core/sessions.h"
+#include "broker/session/call.h"
+#include "broker/session/sessions.h"
+#include "broker/stages/config.h"
 
 namespace rdmashim::broker {
 

@@ -20,10 +20,10 @@ namespace {
 const uint64_t kStartersCapabilities = EffectiveCapabilities();
 
 // Only the latest are kept, as a process's id may come round again.
-bool IsFirst(pid_t process, const sandbox::Refusal& refusal) {
+bool IsFirst(pid_t process, const confine::Refusal& refusal) {
   constexpr size_t kMostKept = 1024;
   static std::mutex mutex;
-  static std::deque<std::pair<pid_t, const sandbox::Refusal*>> said;
+  static std::deque<std::pair<pid_t, const confine::Refusal*>> said;
   const std::lock_guard lock(mutex);
   if (std::ranges::count(said, std::pair(process, &refusal)) != 0) return false;
   if (said.size() == kMostKept) said.pop_front();
@@ -31,7 +31,7 @@ bool IsFirst(pid_t process, const sandbox::Refusal& refusal) {
   return true;
 }
 
-bool IsProbe(pid_t thread, const seccomp_data& data, const sandbox::Refusal& refusal) {
+bool IsProbe(pid_t thread, const seccomp_data& data, const confine::Refusal& refusal) {
   const auto file = [&](const char* name) { return absl::StrCat("/proc/", thread, "/", name); };
   const std::string_view command = refusal.command;
   if (command == "munmap" || command == "mremap") return data.args[0] == 0;
@@ -48,7 +48,7 @@ bool IsProbe(pid_t thread, const seccomp_data& data, const sandbox::Refusal& ref
 
 }  // namespace
 
-void RefuseCall(const Call& call, const sandbox::Refusal& refusal, const Recorder& recorder) {
+void RefuseCall(const Call& call, const confine::Refusal& refusal, const Recorder& recorder) {
   const MayBlock writing;
   const absl::StatusOr<Credentials> caller = call.ReadCredentials();
   if (caller.ok() && IsFirst(caller->process, refusal))
@@ -56,7 +56,7 @@ void RefuseCall(const Call& call, const sandbox::Refusal& refusal, const Recorde
   call.Reply(-refusal.error);
 }
 
-void RefuseTrapped(const Call& call, const seccomp_data& data, const sandbox::Refusal& refusal,
+void RefuseTrapped(const Call& call, const seccomp_data& data, const confine::Refusal& refusal,
                    const Recorder& recorder) {
   if (IsProbe(call.notification.thread, data, refusal)) return call.Reply(-refusal.error);
   RefuseCall(call, refusal, recorder);

@@ -2,8 +2,8 @@
 // in the same step, or two commands could both be given the last object. So they are found last.
 #pragma once
 
-#include "broker/core/sessions.h"
-#include "broker/ledger/ledger.h"
+#include "broker/rdma/ledger/ledger.h"
+#include "broker/session/sessions.h"
 #include "policy/verdict.h"
 
 namespace rdmashim::broker {

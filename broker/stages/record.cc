@@ -14,7 +14,7 @@ Description Describe(const DecodedRequest& decoded) {
   if (decoded.error) return {"request"};
   Description description = {decoded.request.command->name.c_str()};
   verbs::ForEachShown(decoded.request, [&](const verbs::Param& param, verbs::Bytes value) {
-    verbs::Text text;
+    Text text;
     verbs::DescribeValue(text, param, value);
     const bool number = param.format == verbs::Format::kDecimal;
     description.arguments[param.name.c_str()] =

@@ -6,8 +6,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "audit/auditor.h"
-#include "broker/core/call.h"
-#include "broker/core/config.h"
+#include "broker/session/call.h"
+#include "broker/stages/config.h"
 #include "broker/stages/decode.h"
 #include "policy/verdict.h"
 

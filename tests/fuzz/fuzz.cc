@@ -10,12 +10,12 @@
 #include "absl/strings/match.h"
 #include "base/fd_passing.h"
 #include "base/log.h"
-#include "broker/configure.h"
-#include "broker/sandbox.h"
-#include "broker/serve/export.h"
-#include "broker/serve/gpu.h"
-#include "broker/stages/gpu_needs.h"
-#include "broker/stages/request_needs.h"
+#include "broker/nvidia/export.h"
+#include "broker/nvidia/gpu.h"
+#include "broker/nvidia/gpu_needs.h"
+#include "broker/rdma/request_needs.h"
+#include "broker/state/configure.h"
+#include "broker/state/sandbox.h"
 #include "libshim/visibility.h"
 #include "nvidia/escapes.h"
 #include "oci/spec.h"
@@ -41,7 +41,7 @@ void Check(bool holds) {
 verbs::Bytes BytesIn(std::string_view input) { return std::as_bytes(std::span(input)); }
 
 void Judge(const verbs::Request& request) {
-  verbs::Text text;
+  Text text;
   verbs::Describe(text, request);
   std::ignore =
       policy::FirstRefused({.remote_access = 0, .reserved_begin = 1, .reserved_end = 9}, request);
@@ -60,12 +60,12 @@ void Verbs(std::string_view input) {
 
 // A command that can be vetted must not depend on bytes that it lacks, which firmware could read.
 void Firmware(std::string_view input) {
-  verbs::Text text;
+  Text text;
   verbs::DescribeValue(text, {.name = "", .format = verbs::Format::kInbox}, BytesIn(input));
   std::ignore = verbs::Inbox::ParseQueriedQp(BytesIn(input));
   if (verbs::Inbox::Parse(BytesIn(input)).fault != nullptr) return;
   const std::string longer = std::string(input) + std::string(verbs::kQpBoxBytes, '\xff');
-  verbs::Text same;
+  Text same;
   verbs::DescribeValue(same, {.name = "", .format = verbs::Format::kInbox}, BytesIn(longer));
   Check(text.view() == same.view() && input[4] == 0 && input[5] == 0);
 }
@@ -209,7 +209,7 @@ void Hosts(std::string_view input) {
 
 void Oci(std::string_view input) try {
   const oci::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
-                          {sandbox::AllOfMajor(231)}};
+                          {confine::AllOfMajor(231)}};
   absl::StatusOr<oci::OciSpec> spec = oci::OciSpec::Parse(std::string(input), "/absent");
   if (!spec.ok() || !spec->HasDevices(host) || !spec->Devices(host).ok()) return;
   Check(spec->PolicyName().value_or("").find('/') == std::string::npos);

@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <map>
 
-#include "audit/control_socket.h"
+#include "control/control_socket.h"
 #include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
@@ -375,7 +375,7 @@ TEST_P(Audit, StatusShowsLiveSandboxesToTheirUserAndRoot) {
   // The broker itself refuses another user, whatever the client.
   InChild([&] {
     ASSERT_EQ(setuid(kNobody), 0);
-    const UniqueFd link = audit::ConnectTo(audit::kStatusSocketPrefix, sandboxes[0]["sandbox"]);
+    const UniqueFd link = control::ConnectTo(control::kStatusSocketPrefix, sandboxes[0]["sandbox"]);
     char byte = 0;
     ssize_t size = 0;
     Eventually([&] { return (size = read(link.get(), &byte, 1)) >= 0; });
@@ -385,7 +385,7 @@ TEST_P(Audit, StatusShowsLiveSandboxesToTheirUserAndRoot) {
 
 // Any user can make such a socket.
 TEST_P(RootAudit, StatusLeavesOutAnAnswerThatNoBrokerWouldGive) {
-  const UniqueFd server = audit::ListenAs("made-up").status;
+  const UniqueFd server = control::ListenAs("made-up").status;
   const auto status_given = [&](const std::string& answer) {
     Child status({.argv = {Built("rdmashim"), "status", "--prometheus"}, .mode = Mode::kNative});
     UniqueFd link;

@@ -5,9 +5,9 @@
 
 #include <thread>
 
-#include "audit/control_socket.h"
-#include "audit/outside_proof.h"
 #include "base/fd_passing.h"
+#include "control/control_socket.h"
+#include "control/outside_proof.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/outside.h"
 #include "tests/guest/rdma.h"
@@ -116,9 +116,9 @@ TEST_P(ChangeGuard, AJobCannotKeepItsOwnerFromCuttingIt) {
     const Loopback loop;
     const std::string id = OwnStatus()["sandbox"];
     std::vector<UniqueFd> silent(20);
-    for (UniqueFd& link : silent) link = audit::ConnectTo(audit::kControlSocketPrefix, id);
+    for (UniqueFd& link : silent) link = control::ConnectTo(control::kControlSocketPrefix, id);
     std::string said;
-    audit::ReadToEnd(silent.back(), LongestTimeout(), SIZE_MAX, said);
+    control::ReadToEnd(silent.back(), LongestTimeout(), SIZE_MAX, said);
     EXPECT_THAT(said, HasSubstr("too many callers"));
     EXPECT_EQ(Outside::Report({"cut", id})["cut"].size(), 2);
   });
@@ -221,13 +221,13 @@ TEST(ChangeProof, HoldsOnlyForTheSandboxThatItWasMadeFor) {
     ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
     const UniqueFd caller(ends[0]);
     const UniqueFd broker(ends[1]);
-    const audit::ProvingChild child(
+    const control::ProvingChild child(
         "0123456789ab", [&](int proof) { SendWithFd(caller.get(), "", 1, proof); }, caller.get());
     UniqueFd proof;
     char byte = 0;
     ASSERT_TRUE(ReceiveWithFd(broker.get(), &byte, 1, proof));
-    EXPECT_EQ(audit::ProvesOutside(proof, relayed ? "ba9876543210" : "0123456789ab"), !relayed);
-    EXPECT_FALSE(audit::ProvesOutside(caller, "0123456789ab"));
+    EXPECT_EQ(control::ProvesOutside(proof, relayed ? "ba9876543210" : "0123456789ab"), !relayed);
+    EXPECT_FALSE(control::ProvesOutside(caller, "0123456789ab"));
   }
 }
 

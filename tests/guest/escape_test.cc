@@ -15,10 +15,10 @@
 
 #include "base/capabilities.h"
 #include "base/credentials.h"
-#include "broker/configure.h"
-#include "broker/core/listener.h"
+#include "broker/notify/listener.h"
+#include "broker/state/configure.h"
+#include "confine/enter.h"
 #include "host/nodes.h"
-#include "sandbox/enter.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/raw_client.h"
 #include "tests/guest/rdma.h"
@@ -108,7 +108,7 @@ TEST_P(Escape, OpeningANodeByAnyPath) {
     EXPECT_EQ(RawOpen("uverbs0", O_RDWR, open("/dev/infiniband", O_PATH)), expected);
     open_how how{.flags = O_RDWR, .mode = 0, .resolve = 0};
     // With an older Landlock, the filter refuses the whole call.
-    const bool absent = confined && sandbox::LandlockAbi() < sandbox::kLandlockAbiWithIoctl;
+    const bool absent = confined && confine::LandlockAbi() < confine::kLandlockAbiWithIoctl;
     EXPECT_EQ(ErrorOf(syscall(SYS_openat2, AT_FDCWD, kNode0, &how, sizeof how)),
               absent ? ENOSYS : expected);
   });
@@ -155,15 +155,15 @@ TEST_P(Escape, OpeningAHiddenNodeForIoctlAlone) {
 }
 
 TEST_P(Escape, OpeningForIoctlAloneWhereLandlockIsTooOldToGovernIt) {
-  for (const int filter_abi : {sandbox::kLandlockAbiWithIoctl, 1}) {
+  for (const int filter_abi : {confine::kLandlockAbiWithIoctl, 1}) {
     Inside({.mode = Mode::kNative}, [&] {
-      absl::StatusOr<sandbox::LandlockRuleset> landlock =
-          sandbox::LandlockRuleset::Build(1, {host::kNodeFolder}, {});
-      const absl::StatusOr<protocol::Confinement> confinement = sandbox::MakeConfinement(
+      absl::StatusOr<confine::LandlockRuleset> landlock =
+          confine::LandlockRuleset::Build(1, {host::kNodeFolder}, {});
+      const absl::StatusOr<protocol::Confinement> confinement = confine::MakeConfinement(
           {}, {.refuse_ioctl_only_opens = filter_abi == 1, .refuse_io_uring = false}, true);
       ASSERT_TRUE(landlock.ok() && confinement.ok());
-      verbs::Text error;
-      UniqueFd listener = sandbox::Confine(*confinement, landlock->fd(), error);
+      Text error;
+      UniqueFd listener = confine::Confine(*confinement, landlock->fd(), error);
       ASSERT_TRUE(listener) << error.view();
       std::thread([served = broker::Listener(std::move(listener))] {
         std::ignore = served.AnswerAllUntil(-1, 0);
@@ -277,8 +277,8 @@ TEST_P(Escape, KillingTheBrokerAndInstallingAListener) {
     protocol::Confinement confinement{};
     confinement.instructions = kTrapVerbs.size();
     std::ranges::copy(kTrapVerbs, confinement.filter.begin());
-    verbs::Text error;
-    ASSERT_TRUE(sandbox::Confine(confinement, -1, error)) << error.view();
+    Text error;
+    ASSERT_TRUE(confine::Confine(confinement, -1, error)) << error.view();
     EXPECT_EQ(RawAllocPd(fd), ENOSYS);
     EXPECT_EQ(ApproveOwnCalls(), 0);
     EXPECT_EQ(RawAllocPd(fd), 0);
@@ -354,7 +354,7 @@ TEST_P(RootEscape, LandlockAloneKeepsANodeFromBeingMade) {
   Inside({.mode = Mode::kNative}, [] {
     EXPECT_EQ(ErrorOf(mknod("before", S_IFCHR, makedev(231, 192))), 0);
     const auto ruleset =
-        sandbox::LandlockRuleset::Build(sandbox::LandlockAbi(), {host::kNodeFolder}, {});
+        confine::LandlockRuleset::Build(confine::LandlockAbi(), {host::kNodeFolder}, {});
     ASSERT_EQ(syscall(SYS_landlock_restrict_self, ruleset->fd(), 0), 0);
     EXPECT_EQ(ErrorOf(mknod("after", S_IFCHR, makedev(231, 192))), EACCES);
   });

@@ -3,9 +3,9 @@
 #include <sys/socket.h>
 
 #include "absl/strings/escaping.h"
-#include "audit/control_socket.h"
 #include "base/files.h"
 #include "base/unix_socket.h"
+#include "control/control_socket.h"
 #include "tests/guest/fixture.h"
 
 namespace rdmashim::test {
@@ -22,7 +22,7 @@ void SendWhole(const UniqueFd& link, const Json& message) {
 
 Json ReceiveWhole(const UniqueFd& link) {
   std::string text;
-  audit::ReadToEnd(link, LongestTimeout(), SIZE_MAX, text);
+  control::ReadToEnd(link, LongestTimeout(), SIZE_MAX, text);
   return Json::parse(text);
 }
 

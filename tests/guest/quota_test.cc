@@ -10,7 +10,7 @@
 #include <random>
 #include <thread>
 
-#include "broker/ledger/uverbs.h"
+#include "broker/rdma/uverbs/uverbs.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/records.h"

@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "absl/strings/str_split.h"
-#include "audit/control_socket.h"
+#include "control/control_socket.h"
 #include "tests/guest/fixture.h"
 
 namespace rdmashim::test {
@@ -37,9 +37,9 @@ Json OwnStatus() {
     }
     std::abort();
   }();
-  const UniqueFd link = audit::ConnectTo(audit::kStatusSocketPrefix, name);
+  const UniqueFd link = control::ConnectTo(control::kStatusSocketPrefix, name);
   std::string text;
-  audit::ReadToEnd(link, LongestTimeout(), SIZE_MAX, text);
+  control::ReadToEnd(link, LongestTimeout(), SIZE_MAX, text);
   return Json::parse(text);
 }
 

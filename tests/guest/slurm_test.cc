@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
-#include "sandbox/device_program.h"
+#include "confine/device_program.h"
 #include "slurm/exempt_users.h"
 #include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
@@ -215,7 +215,7 @@ TEST_F(Slurm, InstallingThePackageGuardsNothingAndRemovingItLiftsTheGuard) {
     EXPECT_EQ(OpenAs(kUverbs), 0);
     StartSlurmd();
     KillWatcher();
-    ASSERT_TRUE(sandbox::DetachDeviceProgram().ok());
+    ASSERT_TRUE(confine::DetachDeviceProgram().ok());
     Shell(boot);
     EXPECT_EQ(OpenAs(kUverbs), EPERM);
   }
@@ -230,7 +230,7 @@ TEST_F(Slurm, AJobHasItsDevicesOnlyThroughItsBrokerAndKeepsTheGuardInPlace) {
   EXPECT_EQ(lift.status, 125);
   EXPECT_THAT(lift.err, HasSubstr("job 1 is on this node"));
 
-  ASSERT_TRUE(sandbox::DetachDeviceProgram().ok());
+  ASSERT_TRUE(confine::DetachDeviceProgram().ok());
   const Outcome unguarded = Step("echo ran");
   EXPECT_EQ(unguarded.out, "");
   EXPECT_THAT(unguarded.err, HasSubstr("the node's guard does not keep the task from"));
@@ -345,12 +345,12 @@ TEST_F(Slurm, AStepThatBeginsAfterTheGpuDriverLoadsHasItsIoctlsTrapped) {
 
 TEST_F(Slurm, TheGuardForgetsTheCgroupsThatAreGoneWhenItNeedsRoom) {
   StartSlurmd();
-  const sandbox::JobCgroups jobs = sandbox::FindJobCgroups().value();
+  const confine::JobCgroups jobs = confine::FindJobCgroups().value();
   const std::string live = "/sys/fs/cgroup/standin_slurm";
   std::filesystem::create_directory(live);
   ASSERT_TRUE(jobs.Admit(live, 0).ok());
   // Each pipe has an inode number of its own, as a cgroup has.
-  for (uint32_t i = 0; i < sandbox::JobCgroups::kMost + 100; ++i) {
+  for (uint32_t i = 0; i < confine::JobCgroups::kMost + 100; ++i) {
     std::array<int, 2> ends{};
     ASSERT_EQ(pipe(ends.data()), 0);
     const UniqueFd reader(ends[0]);
@@ -377,7 +377,7 @@ TEST_F(Slurm, DoctorTriesTheGuardAndSaysWhenItCannot) {
   KillWatcher();
   EXPECT_EQ(DoctorOn("slurm_watcher")["state"], "warn");
   // All that says there is a guard is still there.
-  ASSERT_TRUE(sandbox::DetachDeviceProgram().ok());
+  ASSERT_TRUE(confine::DetachDeviceProgram().ok());
   EXPECT_EQ(DoctorOn("slurm_guard")["state"], "fail");
 }
 

@@ -23,15 +23,15 @@ class Layout(unittest.TestCase):
     def test_each_fault_is_named(self):
         for file, header, message in (
                 ("base/new.cc", '"policy/policy.h"', "base/ may not use policy/policy.h"),
-                ("grant/new.h", "<broker/sandbox.h>", "grant/ may not use"),
+                ("grant/new.h", "<broker/state/sandbox.h>", "grant/ may not use"),
                 ("host/new.cc", '"../broker/sandbox.h"', "host/ may not use"),
-                ("broker/core/new.cc", '"broker/sandbox.h"', "broker/core/ may not use"),
+                ("broker/notify/new.cc", '"broker/state/sandbox.h"', "broker/notify/ may not use"),
                 ("libshim/new.cc", '"policy/policy.h"', "is not ALLOCATION_FREE"),
                 ("base/spawn.cc", '"absl/status/status.h"', "is not ALLOCATION_FREE"),
                 ("misc/new.cc", "<array>", "its folder has no row")):
             with self.subTest(file), tempfile.TemporaryDirectory() as top:
                 shutil.copytree(ROOT / "cmake", f"{top}/cmake")
-                for path, text in (("broker/sandbox.h", ""), (file, f"#include {header}\n")):
+                for path, text in (("broker/state/sandbox.h", ""), (file, f"#include {header}\n")):
                     Path(top, path).parent.mkdir(parents=True, exist_ok=True)
                     Path(top, path).write_text(text)
                 done = check(top)

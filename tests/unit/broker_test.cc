@@ -3,7 +3,7 @@
 #include <sys/resource.h>
 
 #include "base/files.h"
-#include "broker/core/sessions.h"
+#include "broker/session/sessions.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {

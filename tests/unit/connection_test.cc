@@ -1,4 +1,4 @@
-#include "audit/connection.h"
+#include "control/connection.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 // What a Slurm node's guard is built from.
 #include <gmock/gmock.h>
 
-#include "sandbox/device_rules.h"
+#include "confine/device_rules.h"
 #include "slurm/exempt_users.h"
 #include "tests/support/launch.h"
 
@@ -9,13 +9,13 @@ namespace rdmashim::test {
 namespace {
 
 TEST(Guard, ShutsGuardedAndVacantNumbersAndNoOthers) {
-  using sandbox::NumberSpan;
+  using confine::NumberSpan;
   const host::DeviceNumbers numbers = host::DeviceNumbers::Parse(
       "Character devices:\n  1 mem\n 10 misc\n234 infiniband_verbs\n235 hidraw\n236 nvidia-uvm\n"
       "237 kfd\n510 gdrdrv\n511 nvme\n\nBlock devices:\n240 nvme\n",
       "120 rdma_cm\n121 knem\n229 fuse\n256 dlm\n");
-  const std::vector<NumberSpan> spans = sandbox::ClassifyNumbers(numbers);
-  const auto expect = [&](sandbox::DirectDrivers driver,
+  const std::vector<NumberSpan> spans = confine::ClassifyNumbers(numbers);
+  const auto expect = [&](confine::DirectDrivers driver,
                           std::initializer_list<std::pair<unsigned, unsigned>> all) {
     for (const auto& [high, low] : all) {
       const uint32_t key = NumberSpan::KeyOf(makedev(high, low));
@@ -30,7 +30,7 @@ TEST(Guard, ShutsGuardedAndVacantNumbersAndNoOthers) {
   expect(NumberSpan::kUnrelated, {{10, 121}, {10, 200}, {10, 232}, {10, 256}, {261, 0}});
   expect(1U << 2, {{237, 0}});
   expect(1U << 3, {{226, 128}});
-  expect(sandbox::kGdrcopyDriver, {{510, 0}});
+  expect(confine::kGdrcopyDriver, {{510, 0}});
 
   EXPECT_TRUE(numbers.AnyIsVacant(10, -1) && numbers.AnyIsVacant(238, -1));
   EXPECT_FALSE(numbers.AnyIsVacant(10, 200) || numbers.AnyIsVacant(235, -1) ||

@@ -5,9 +5,9 @@
 
 #include <filesystem>
 
+#include "confine/guarded_nodes.h"
 #include "grant/rdma_grant.h"
 #include "host/nodes.h"
-#include "sandbox/guarded_nodes.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim {
@@ -41,7 +41,7 @@ TEST(NodePaths, FollowsAContainersOwnDev) {
 }
 
 TEST(NodePatterns, CoverTheAllocatedMajorsAndRdmaCmAlone) {
-  const auto patterns = sandbox::NodePatterns(
+  const auto patterns = confine::NodePatterns(
       "Character devices:\n 10 misc\n510 infiniband_verbs\n", makedev(10, 120));
   const auto guarded = [&](dev_t number) {
     return std::ranges::any_of(patterns, [&](const auto& one) { return one.Matches(number); });

@@ -54,7 +54,7 @@ TEST(JsonInteger, ANodeWhoseNumberDoesNotFitIsRefused) {
 
 TEST(JsonInteger, ACgroupRuleWhoseNumberDoesNotFitIsRefused) {
   const oci::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
-                          {sandbox::AllOfMajor(231)}};
+                          {confine::AllOfMajor(231)}};
   const auto grants = [&](const std::string& number) {
     const std::string text =
         R"({"linux": {"resources": {"devices": [{"allow": true, "major": )" + number + "}]}}}";

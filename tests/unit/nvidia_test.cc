@@ -1,7 +1,7 @@
 // The NVIDIA tables, and the [gpu] table of the policy.
 #include <gmock/gmock.h>
 
-#include "broker/configure.h"
+#include "broker/state/configure.h"
 #include "nvidia/escapes.h"
 #include "nvidia/nodes.h"
 #include "nvidia/table.h"
@@ -35,7 +35,7 @@ TEST(NvidiaTables, TheFilterTrapsExactlyWhatNeedsTheBroker) {
       EXPECT_FALSE(IsTrapped(patterns, 0xc0104629) || IsTrapped(patterns, 0x802c542a));
       std::vector<RequestPattern> most = patterns;
       std::ranges::copy(kTrappedAtAnySize, std::back_inserter(most));
-      EXPECT_TRUE(sandbox::MakeConfinement({}, {true, true, most, 1024}, true).ok());
+      EXPECT_TRUE(confine::MakeConfinement({}, {true, true, most, 1024}, true).ok());
     }
   }
 }

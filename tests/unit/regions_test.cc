@@ -1,12 +1,12 @@
 // Soft-RoCE has no on-demand regions, so the accounting for them is tested here.
-#include "broker/ledger/regions.h"
+#include "broker/rdma/ledger/regions.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
 
 #include <random>
 
-#include "broker/ledger/ledger.h"
+#include "broker/rdma/ledger/ledger.h"
 #include "tests/unit/wire.h"
 
 namespace rdmashim::broker {

@@ -130,7 +130,7 @@ TEST(RuntimeLine, FindsTheBundleHoweverItIsSpelt) {
 TEST(OciSpec, LosesItsNodesAndRulesAndNothingElse) {
   const oci::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0},
                            {"/dev/infiniband/uverbs1", makedev(231, 193), 0666, 0, 0}},
-                          {sandbox::AllOfMajor(231)}};
+                          {confine::AllOfMajor(231)}};
   auto spec = oci::OciSpec::Parse(R"({"process": {"env": ["LD_PRELOAD=a.so"]}, "linux": {
       "devices": [{"path": "/renamed", "type": "c", "major": 231, "minor": 192, "fileMode": 8624}],
       "resources": {"devices": [{"allow": false}, {"allow": true, "type": "c", "access": "m"},

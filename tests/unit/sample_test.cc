@@ -1,4 +1,4 @@
-#include "broker/connections/sample.h"
+#include "broker/rdma/objects/sample.h"
 
 #include <gtest/gtest.h>
 

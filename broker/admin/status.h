@@ -1,0 +1,17 @@
+// What the broker tells `rdmashim status`, `connections` and `top`.
+#pragma once
+
+#include <vector>
+
+#include "absl/time/time.h"
+#include "broker/state/sandbox.h"
+#include "control/connection.h"
+
+namespace rdmashim::broker {
+
+Json StatusOf(Sandbox& sandbox);
+
+// It takes about as long as `interval`, if there is a connection whose traffic can be measured.
+std::vector<control::Connection> ConnectionsOf(Sandbox& sandbox, absl::Duration interval);
+
+}  // namespace rdmashim::broker

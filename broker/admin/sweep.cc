@@ -1,0 +1,189 @@
+#include "broker/admin/sweep.h"
+
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+#include "broker/rdma/objects/describe.h"
+#include "broker/rdma/path_needs.h"
+#include "policy/types.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using policy::Key;
+
+std::string Whose(const Owner& owner, const std::string& device) {
+  return absl::StrCat("pid ", owner.identity.process, " on ", device);
+}
+
+class TableSweep {
+ public:
+  TableSweep(QpTable& table, const ChangePlan& plan, uint32_t types_made, Sweep::Options options,
+             Sweep& result)
+      : table_(table), plan_(plan), types_made_(types_made), options_(options), result_(result) {}
+
+  void Run(const ContextFiles& files) {
+    const SharedFd fd = files.Of(table_.channel());
+    // A process that has just closed its context or exited may still be taking that down.
+    constexpr int kPatience = 200;
+    for (const auto& [handle, listed] : table_.All()) {
+      if (!listed.firmware_number && (!listed.IsLive() || !RuleAgainst(listed))) continue;
+      if (!fd && HasGone(table_.channel(), std::exchange(waited_, true) ? 0 : kPatience)) return;
+      // The program may have pointed it at an allowed peer meanwhile.
+      const KeyedMutex::Lock same_qp(table_.handles(), handle);
+      std::optional<Qp> qp = table_.Find(handle);
+      if (qp && qp->firmware_number && fd) AskFirmware(*fd, handle, *qp);
+      const std::optional<Key> rule = qp && qp->IsLive() ? RuleAgainst(*qp) : std::nullopt;
+      if (rule) End(fd, handle, *qp, *rule);
+    }
+  }
+
+ private:
+  // Which of a command's fields firmware takes is not published, so the table may be wrong.
+  void AskFirmware(const UniqueFd& fd, uint32_t handle, Qp& qp) const {
+    verbs::Inbox found;
+    if (Uverbs{fd.get(), table_.vendor().driver}.QueryFirmwareQp(handle, *qp.firmware_number,
+                                                                 found) != 0)
+      return;
+    qp.settings = {};
+    qp.SetType(found.qp_type);
+    qp.Modify(found, table_.device());
+  }
+
+  // Many QPs are alike, and judging one reads /sys.
+  std::optional<Key> RuleAgainst(const Qp& qp) {
+    const auto [found, fresh] =
+        rules_.try_emplace({qp.owner->member, qp.firmware_number.has_value(), qp.settings});
+    if (fresh) found->second = JudgeQp(qp);
+    return found->second;
+  }
+
+  std::optional<Key> JudgeQp(const Qp& qp) {
+    const ChangePlan::Step& step = plan_.StepOf(qp.owner->member);
+    const NeedsContext& context = step.after->needs_context;
+    const grant::GrantedDevice device = context.grant.Judge(table_.device());
+    const bool unconnected = !qp.HasConnectedType() && !device.iwarp;
+    const auto name = [&](const char* what) {
+      result_.not_taken_back.insert(absl::StrCat(Whose(*qp.owner, device.name), what));
+      return std::nullopt;
+    };
+    if (unconnected && options_.is_cut_of_some_peers) {
+      return name(
+          " has UD or other unconnected QPs, which can send to any peer; cut without --peer");
+    }
+    policy::Needs needs = QpNeeds(context, qp, types_made_, device);
+    needs.Add(DeviceNeed(device));
+    const policy::Verdict verdict = policy::Judge(context.layers, needs);
+    if (verdict.refused()) return verdict.cause.key;
+    for (const policy::Word& type : policy::kQpTypeWords) {
+      if (!device.iwarp && (type.value & qp.settings.types & types_made_) != 0 &&
+          context.layers.Refuses({.key = Key::kQpTypes, .value = type.value})) {
+        name(
+            " has QPs that may be of a type that is now refused, as the kernel does not tell the "
+            "broker a QP's type; cut them by their peers");
+      }
+    }
+    return std::nullopt;
+  }
+
+  void End(const SharedFd& fd, uint32_t handle, Qp qp, Key rule) {
+    control::Connection connection = describer_.Describe(qp);
+    connection.rule = policy::NameOf(rule);
+    if (options_.ends) {
+      const Uverbs file = {fd ? fd->get() : -1, table_.vendor().driver};
+      const Result result = qp.firmware_number
+                                ? file.MoveFirmwareQpToError(handle, *qp.firmware_number)
+                                : file.MoveQpToError(handle);
+      if (result == -EINVAL && qp.type == policy::kDriverType && !qp.firmware_number) {
+        result_.not_taken_back.insert(
+            absl::StrCat(Whose(*qp.owner, connection.device),
+                         " has a DC target, through which any peer can still reach its memory, as "
+                         "only destroying a target ends it; end the job"));
+        return;
+      }
+      if (result != 0) {
+        result_.not_taken_back.insert(
+            absl::StrCat(Whose(*qp.owner, connection.device), " is still connected to ",
+                         connection.peer.empty() ? "any peer" : connection.peer, ", as ",
+                         fd ? absl::StrCat("the driver would not end the QP: ",
+                                           strerror(static_cast<int>(-result)))
+                            : "its context lives on where the broker cannot reach it",
+                         "; end the job"));
+        return;
+      }
+      qp.state = verbs::QpState::kError;
+      table_.Put(handle, std::move(qp), "cut");
+    }
+    result_.refused.push_back(std::move(connection));
+  }
+
+  QpTable& table_;
+  const ChangePlan& plan_;
+  const uint32_t types_made_;
+  const Sweep::Options options_;
+  Sweep& result_;
+  QpDescriber describer_{table_.device()};
+  std::map<std::tuple<uint64_t, bool, QpSettings>, std::optional<Key>> rules_;
+  bool waited_ = false;
+};
+
+// So that both ends hear of it. On iWARP this is also what ends the connection.
+void DisconnectId(CmIds& ids, uint32_t number, const ConnectedId& id, Key rule, bool ends,
+                  Sweep& result) {
+  control::Connection connection = id.Describe();
+  connection.rule = policy::NameOf(rule);
+  const std::string whose = Whose(*id.owner, id.device);
+  if (rule == Key::kRdmaCm && !id.iwarp) {
+    result.not_taken_back.insert(
+        absl::StrCat(whose, " keeps its connection to ", connection.peer,
+                     ", which rdma_cm has made already; cut it by its peer"));
+    return;
+  }
+  if (ends) {
+    const KeyedMutex::Lock same_id(ids.locks, number);
+    const std::optional<std::shared_ptr<CmFile>> file = ids.connected.FileOf(number, id);
+    if (!file) return;
+    const CmChannel channel = {*file ? (*file)->fd() : -1};
+    if (!id.iwarp && channel.IsConnecting(number)) {
+      result.not_taken_back.insert(absl::StrCat(
+          whose, " has asked ", connection.peer,
+          " for a connection, which the kernel repeats for a while; it cannot be completed"));
+      return;
+    }
+    const Result disconnected = channel.Disconnect(number);
+    // EINVAL: it is not connected.
+    if (id.iwarp && disconnected != 0 && disconnected != -EINVAL) {
+      result.not_taken_back.insert(
+          absl::StrCat(whose, " is still connected to ", connection.peer,
+                       ", as the broker cannot reach its rdma_cm channel; end the job"));
+      return;
+    }
+    ids.connected.Remove(number, "cut");
+  }
+  if (id.iwarp) result.refused.push_back(std::move(connection));
+}
+
+}  // namespace
+
+Sweep Sweep::Run(Common& common, const ChangePlan& plan, const ContextFiles& files,
+                 Options options) {
+  Sweep result;
+  const auto types_made = static_cast<uint32_t>(common.given.Under(Key::kQpTypes));
+  for (const std::shared_ptr<QpTable>& table : common.qps.All()) {
+    TableSweep(*table, plan, types_made, options, result).Run(files);
+  }
+  // An iWARP QP has no peer in its table. Its id lists it.
+  std::erase_if(result.refused, [](const control::Connection& one) {
+    return one.peer.empty() && one.type == "rc";
+  });
+  for (const auto& [number, id] : common.cm_ids.connected.All()) {
+    Generation& services = *plan.StepOf(id.owner->member).after;
+    const policy::Needs needs = services.cm.NeedsOf(id);
+    const policy::Verdict verdict = policy::Judge(services.config.layers(), needs);
+    if (verdict.refused())
+      DisconnectId(common.cm_ids, number, id, verdict.cause.key, options.ends, result);
+  }
+  return result;
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,27 @@
+// Judges the connections that a sandbox has by a changed policy, and ends those that it refuses.
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "broker/rdma/objects/reach.h"
+#include "broker/state/change_plan.h"
+#include "control/connection.h"
+
+namespace rdmashim::broker {
+
+struct Sweep {
+  struct Options {
+    bool ends;  // false for a dry run, and with --keep
+    bool is_cut_of_some_peers;
+  };
+
+  static Sweep Run(Common& common, const ChangePlan& plan, const ContextFiles& files,
+                   Options options);
+
+  std::vector<control::Connection> refused{};  // with `ends`, those that have been ended
+  std::set<std::string> not_taken_back{};      // each says what, and the remedy
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,270 @@
+#include "broker/dispatch/dispatch.h"
+
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <any>
+
+#include "absl/strings/str_cat.h"
+#include "broker/dispatch/nested.h"
+#include "broker/notify/workers.h"
+#include "broker/nvidia/export.h"
+#include "broker/nvidia/gpu.h"
+#include "broker/nvidia/gpu_strict.h"
+#include "broker/serve/new_files.h"
+#include "broker/serve/own_ruleset.h"
+#include "broker/serve/process.h"
+#include "broker/serve/refusals.h"
+#include "broker/session/passed_fds.h"
+#include "protocol/call.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using protocol::Op;
+using protocol::Selector;
+
+enum class SessionUse : uint8_t { kNone, kRequired };
+enum class WhenStuck : uint8_t { kRefuse, kServe };
+
+using Repeatable = void (*)(Member&, Generation&, const Call&);
+using Once = Result (*)(Generation&, const Call&);
+
+// An op either answers for itself, and may safely be repeated, or has effects and runs once.
+struct Handler {
+  Op op;
+  SessionUse session;
+  WhenStuck when_stuck;  // see Workers
+  Repeatable repeatable = nullptr;
+  Once once = nullptr;
+};
+
+// PID 1 is about to exit, which kills the broker. The flows are kept, in case that is a lie.
+void FinishAll(Member& member, const Call& call) {
+  member.common.AwaitAnswers();
+  static std::atomic<bool> recorded = false;
+  if (HasThread(1, call.notification.thread) && !recorded.exchange(true))
+    member.common.RecordEnds(false);
+  member.Finish();
+  call.Reply(0);
+}
+
+// Each row hands its op only the parts of the member that it uses. The commonest come first.
+constexpr auto kHandlers = [] {
+  using enum SessionUse;
+  using enum WhenStuck;
+  using M = Member&;
+  using G = Generation&;
+  using C = const Call&;
+  // clang-format off
+  return std::to_array<Handler>({
+      {Op::kSealed, kRequired, kRefuse, [](M, G g, C c) { g.verbs.Seal(c); }},
+      {Op::kDone, kRequired, kServe, [](M, G g, C c) { g.verbs.FinishSealed(c); }},
+      {Op::kVerbs, kRequired, kRefuse, nullptr, [](G g, C c) { return g.verbs.Run(c); }},
+      {Op::kCm, kRequired, kRefuse, nullptr, [](G g, C c) { return g.cm.Run(c); }},
+
+      {Op::kHello, kNone, kServe, [](M, G g, C c) { Hello(c, g.config, g.common.sessions); }},
+      {Op::kLookupNode, kNone, kServe, [](M, G g, C c) { c.Reply(g.config.LookUpNode(c.operand)); }},
+      {Op::kLookupFolder, kNone, kServe,
+       [](M, G g, C c) { c.Reply(g.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
+      {Op::kView, kNone, kServe, [](M, G g, C c) { GiveView(c, g.config); }},
+      {Op::kLosses, kNone, kServe, [](M m, G, C c) { c.Reply(LossesOf(*m.start)); }},
+      {Op::kFinish, kNone, kRefuse, [](M m, G, C c) { FinishAll(m, c); }},
+      {Op::kOpenFile, kNone, kRefuse,
+       [](M m, G, C c) { OpenFile(c, *m.start, m.common.own_limits, m.fixed_recorder); }},
+      {Op::kAttach, kNone, kRefuse,
+       [](M m, G g, C c) { Attach(c, g.config, m.common.sessions, m.auditor, m.id); }},
+      {Op::kWindow, kRequired, kRefuse, [](M, G, C c) { GiveWindow(c); }},
+      {Op::kAwaitEvent, kRequired, kRefuse, [](M, G, C c) { AwaitCmEvent(c); }},
+      {Op::kEndWait, kRequired, kServe, [](M, G, C c) { EndCmWait(c); }},
+
+      {Op::kOpenNode, kRequired, kRefuse, nullptr, [](G g, C c) { return g.nodes.Open(c); }},
+      {Op::kOpenFdSocket, kRequired, kRefuse, nullptr, [](G, C c) { return OpenFdSocket(c); }},
+      {Op::kAdopt, kRequired, kRefuse, nullptr, [](G g, C c) { return g.nodes.Adopt(c); }},
+      {Op::kClose, kRequired, kServe, nullptr, [](G, C c) { return CloseNode(c); }},
+      {Op::kPassMaps, kRequired, kRefuse, nullptr, [](G g, C c) { return g.verbs.ReceiveMaps(c); }},
+      {Op::kPassMemory, kRequired, kRefuse, nullptr,
+       [](G g, C c) { return ReceiveMemory(c, g.recorder); }},
+      {Op::kExport, kRequired, kRefuse, nullptr,
+       [](G g, C c) { return ExportDmabuf(c, g.config.layers(), g.config.grant.gpus, g.recorder); }},
+      {Op::kGpuCopy, kRequired, kRefuse, nullptr,
+       [](G g, C c) { return RunGpuCopy(c, g.config.layers(), g.config.grant.gpus, g.recorder); }},
+  });
+  // clang-format on
+}();
+static_assert(kHandlers.size() + 4 == static_cast<size_t>(Op::kCount),
+              "all but kGpu, kGpuSealed, kNetlink and kNarrow");
+
+Result RunOrFail(Once run, Generation& services, const Call& call) {
+  try {
+    return run(services, call);
+  } catch (const std::exception&) {
+    return -ENOMEM;  // out of memory or threads
+  }
+}
+
+// A signal makes the kernel abandon a notification and send it again. The sequence number tells
+// such a repeat from a new call. The repeat gets the first one's result, whenever that is ready.
+void RunOnce(Once run, Generation& services, const Call& call, uint64_t sequence) {
+  SlotState& slot = call.session->slot(call.slot);
+  std::unique_lock lock(slot.mutex);
+  if (!slot.TakeIfLatest(call.notification)) return;
+  if (slot.running && sequence != slot.sequence) {
+    call.Reply(-EBUSY);
+    return;
+  }
+  slot.reply_to = call.notification.id;
+  if (slot.running) return;
+  // After EINTR nothing has been done, so the repeat must run and not get that result.
+  if (sequence != slot.sequence || slot.result == -EINTR) {
+    slot.sequence = sequence;
+    slot.running = true;
+    lock.unlock();
+    const Result result = RunOrFail(run, services, call);
+    lock.lock();
+    slot.running = false;
+    slot.result = result;
+  }
+  const uint64_t id = slot.reply_to;
+  const Result result = slot.result;
+  lock.unlock();
+  call.listener->Reply(id, result);
+}
+
+Result RefuseAsStuck(Generation& services, const Call& call) {
+  if (call.session == nullptr) return -ENOMEM;  // finding out who it is could block too
+  call.mailbox().refused = true;
+  const std::string reason =
+      absl::StrCat(Workers::kMostCommands,
+                   " commands are stuck in the broker; see dmesg for a hung device or file system");
+  return services.recorder.Refuse(call, {ENOMEM, reason}, {"request"});
+}
+
+// The trapped calls that are no ioctl.
+void DispatchOther(const std::shared_ptr<Generation>& services, Call call, const seccomp_data& data,
+                   bool stuck) {
+  OwnLimits& own_limits = services->common.own_limits;
+  switch (data.nr) {
+    case SYS_socket:
+      call.services = std::make_shared<std::any>(std::pair(call.services, services));
+      return services->netlink.Open(call, static_cast<int>(data.args[1]),
+                                    data.args[3] == Selector{.op = Op::kNetlink}.Pack());
+    case SYS_landlock_restrict_self:
+      if (stuck) return call.Reply(RefuseAsStuck(*services, call));
+      return NoteOwnRuleset(call, services->config, own_limits);
+    case SYS_setrlimit:
+    case SYS_prlimit64:
+      if (stuck) return call.Reply(-EPERM);
+      return KeepLabel(call, own_limits, services->recorder);
+    default:
+      if (stuck) return call.ContinueUnless(0);
+      return services->bare_netlink.Answer(call, data);
+  }
+}
+
+// A real NVIDIA ioctl, or another driver's that has the same number.
+void DispatchGpu(Generation& services, const Call& call, uint32_t request, bool sealed,
+                 bool stuck) {
+  if (stuck) return call.Reply(RefuseAsStuck(services, call));
+  const Config& config = services.config;
+  if (!config.grant.gpus.reachable() && call.MayBeAmong(config.guarded, call.fd)) {
+    return call.Reply(services.recorder.Refuse(call, HasNoDevice(), {"ioctl", {{"fd", call.fd}}}));
+  }
+  (sealed ? SealGpuIoctl : VetGpuIoctl)(call, request, config.layers(), config.grant.gpus.driver(),
+                                        services.recorder);
+}
+
+void DispatchOp(Member& member, Generation& services, const Handler& handler, const Call& call,
+                uint64_t sequence, bool stuck) {
+  if (handler.session == SessionUse::kRequired && call.session == nullptr) {
+    return call.Reply(-ESTALE);
+  }
+  const bool refuse = stuck && handler.when_stuck == WhenStuck::kRefuse;
+  if (handler.once != nullptr) {
+    RunOnce(refuse ? RefuseAsStuck : handler.once, services, call, sequence);
+  } else if (refuse) {
+    call.Reply(RefuseAsStuck(services, call));
+  } else {
+    handler.repeatable(member, services, call);
+  }
+}
+
+void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const Listener>& listener,
+              const seccomp_notif& received, bool stuck) {
+  const auto& [fd, word, operand, selector_word, session_id, sequence] = received.data.args;
+  const auto request = static_cast<uint32_t>(word);
+  const Selector selector = Selector::Unpack(selector_word);
+  Call call = {.listener = listener,
+               .notification = {static_cast<pid_t>(received.pid), received.id},
+               .fd = static_cast<int>(fd),
+               .operand = operand,
+               .session = nullptr,
+               .slot = selector.slot,
+               .services = root};
+  // First, as another ABI's call numbers mean other things.
+  if (const confine::Refusal* refusal = confine::RefusalOf(received.data)) {
+    if (stuck) return call.Reply(-refusal->error);
+    return RefuseTrapped(call, received.data, *refusal, root->fixed_recorder);
+  }
+  Member* const found = MemberOf(call.notification.thread, *root);
+  if (found == nullptr) return call.Reply(-EACCES);
+  Member& member = *found;
+  member.common.ledger.EndEarlierCalls(call.notification);
+  if (received.data.nr != SYS_ioctl)
+    return DispatchOther(member.Current(), call, received.data, stuck);
+
+  const bool from_shim = Selector::IsOne(selector_word);
+  if (from_shim && selector.version != protocol::kVersion) {
+    // Its launcher would take any other answer to mean that its policy is in force.
+    const bool other_policy =
+        selector.op == Op::kHello && operand != 0 &&
+        std::ranges::count(member.Current()->config.files.fingerprints, operand) == 0;
+    return call.Reply(other_policy ? -EXDEV : -protocol::kVersionMismatch);
+  }
+  // A real ioctl on an fd that is not open is no command. libcuda makes one as it exits.
+  if (!from_shim && request != protocol::kCallRequest && !stuck && call.IsClosed(call.fd)) {
+    return call.Reply(-EBADF);
+  }
+  const bool well_formed = from_shim && selector.slot < protocol::kSlots;
+  const bool verbs_ioctl = request == RDMA_VERBS_IOCTL;
+  if (!verbs_ioctl && request != protocol::kCallRequest) {
+    if (well_formed && (selector.op == Op::kGpu || selector.op == Op::kGpuSealed))
+      call.session = member.common.sessions.Find(session_id);
+    const bool sealed = call.session != nullptr && selector.op == Op::kGpuSealed;
+    return DispatchGpu(*member.Enter(), call, request, sealed, stuck);
+  }
+  if (well_formed && !verbs_ioctl && selector.op == Op::kNarrow) {
+    return stuck ? call.Reply(RefuseAsStuck(*member.Current(), call)) : Narrow(call, *root);
+  }
+  const auto* handler = std::ranges::find(kHandlers, selector.op, &Handler::op);
+  if (!well_formed || handler == kHandlers.end() || verbs_ioctl != (selector.op == Op::kSealed)) {
+    return call.Reply(
+        member.Current()->recorder.Refuse(call, DirectCall(), {"ioctl", {{"fd", call.fd}}}));
+  }
+  if (handler->session == SessionUse::kRequired)
+    call.session = member.common.sessions.Find(session_id);
+  // A change of policy does not wait for these, which give no device, and may block on a file or on
+  // a helper that is frozen with its caller's cgroup.
+  const bool may_block =
+      handler->op == Op::kOpenFile || handler->op == Op::kFinish || handler->op == Op::kGpuCopy;
+  DispatchOp(member, may_block ? *member.Current() : *member.Enter(), *handler, call, sequence,
+             stuck);
+}
+
+}  // namespace
+
+bool Serve(const std::shared_ptr<Member>& member, const std::shared_ptr<const Listener>& listener,
+           std::function<void()> hung_up) {
+  const auto workers = std::make_shared<Workers>(
+      listener, [member, listener](const seccomp_notif& call, bool stuck) {
+        Dispatch(member, listener, call, stuck);
+      });
+  return member->common.loop.Once(listener->fd(), 0,
+                                  [workers, hung_up = std::move(hung_up)] {
+                                    hung_up();
+                                    workers->Stop();
+                                  }) != 0 &&
+         workers->Start();
+}
+
+}  // namespace rdmashim::broker

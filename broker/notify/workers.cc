@@ -1,0 +1,172 @@
+#include "broker/notify/workers.h"
+
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/threads.h"
+
+namespace rdmashim::broker {
+
+Workers::Workers(std::shared_ptr<const Listener> listener, Handler handler)
+    : listener_(std::move(listener)),
+      handler_(std::move(handler)),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      linger_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)) {}
+
+bool Workers::Start() {
+  const auto add = [this](int fd, uint32_t events) {
+    epoll_event event{.events = events, .data = {.fd = fd}};
+    return epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) == 0;
+  };
+  const std::lock_guard lock(mutex_);
+  return add(listener_->fd(), EPOLLONESHOT) && add(linger_.get(), EPOLLIN) && AddThread() &&
+         StartDetached([self = shared_from_this()] { self->Watch(); });
+}
+
+void Workers::Stop() {
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+  changed_.notify_one();
+}
+
+void Workers::Arm(bool armed) const {
+  epoll_event event{.events = EPOLLONESHOT | (armed ? EPOLLIN : 0U),
+                    .data = {.fd = listener_->fd()}};
+  epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, listener_->fd(), &event);
+}
+
+bool Workers::AddThread() {
+  if (threads_ > kMostCommands || !StartDetached([self = shared_from_this()] { self->Work(); })) {
+    return false;
+  }
+  ++threads_;
+  ++spares_;
+  return true;
+}
+
+void Workers::AlertWatcher() {
+  called_ = true;
+  if (!std::exchange(watching_, true)) changed_.notify_one();
+}
+
+// Returns whether this thread is the receiver now.
+bool Workers::BecomeReceiver() {
+  if (receiver_ == 0) {
+    receiver_ = pthread_self();
+    if (std::exchange(armed_, false)) Arm(false);
+  }
+  return receiver_ == pthread_self();
+}
+
+// It unlocks, or the thread that it wakes would only wait for the mutex. If another has become the
+// receiver by then, a spare thread wakes once for nothing.
+void Workers::Vacate(Lock& lock) {
+  receiver_ = 0;
+  armed_ = true;
+  if (spares_ == 0) AddThread();
+  lock.unlock();
+  Arm(true);
+}
+
+void Workers::BeforeBlocking() {
+  Lock lock(mutex_);
+  if (receiver_ == pthread_self()) Vacate(lock);
+}
+
+// Before the answer, so that the caller's next call wakes no other thread.
+void Workers::AfterBlocking() {
+  const std::lock_guard lock(mutex_);
+  if (BecomeReceiver()) AlertWatcher();
+}
+
+// Returns false if this thread has not been needed for a while. One timer serves all the spare
+// threads, as a timeout on each wait would cost more. It wakes one after another until it is reset.
+bool Workers::WaitAsSpare(Lock& lock) {
+  ++spares_;
+  if (!std::exchange(lingering_, true)) {
+    constexpr itimerspec kLinger = {{}, {0, 100'000'000}};
+    timerfd_settime(linger_.get(), 0, &kLinger, nullptr);
+    unneeded_ = spares_;
+  }
+  lock.unlock();
+  epoll_event event{};
+  const bool woken = epoll_wait(epoll_.get(), &event, 1, -1) == 1;
+  lock.lock();
+  --spares_;
+  const bool timed_out = woken && event.data.fd == linger_.get();
+  const bool exits = timed_out && unneeded_ != 0 && receiver_ != 0;
+  unneeded_ = std::min(unneeded_ - (exits ? 1 : 0), spares_);
+  if (timed_out && !exits) lingering_ = false;
+  if (woken && !timed_out) armed_ = false;
+  return !exits;
+}
+
+void Workers::Handle(Lock& lock, const seccomp_notif& notification) {
+  const auto has_room = [this] { return commands_ < kMostCommands; };
+  stuck_ = !has_room() && (stuck_ || !command_ended_.wait_for(lock, kTimeout, has_room));
+  const bool stuck = stuck_;
+  receiving_ = false;
+  ++commands_;
+  AlertWatcher();
+  lock.unlock();
+  try {
+    handler_(notification, stuck);
+  } catch (const std::exception&) {
+    // Out of memory or threads. That is this call's failure, not the sandbox's.
+    listener_->Reply(notification.id, -ENOMEM);
+  }
+  lock.lock();
+  if (commands_-- >= kMostCommands) command_ended_.notify_one();
+}
+
+void Workers::Work() {
+  UnblockWakeSignal();
+  MayBlock::Observe(this);
+  Lock lock(mutex_);
+  thread_ids_.insert(gettid());
+  --spares_;
+  while (!stopped_) {
+    if (!BecomeReceiver()) {
+      if (WaitAsSpare(lock)) continue;
+      break;
+    }
+    receiving_ = true;
+    lock.unlock();
+    const std::optional<seccomp_notif> notification = listener_->Receive();
+    lock.lock();
+    if (notification) {
+      Handle(lock, *notification);
+    } else if (listener_->HasHungUp()) {
+      break;
+    }
+  }
+  MayBlock::Observe(nullptr);
+  thread_ids_.erase(gettid());
+  --threads_;
+}
+
+void Workers::Watch() {
+  constexpr std::chrono::milliseconds kPeriod(1);
+  Lock lock(mutex_);
+  while (!stopped_) {
+    changed_.wait(lock, [this] { return watching_ || stopped_; });
+    called_ = false;
+    changed_.wait_for(lock, kPeriod);
+    // A command that has outlasted a whole period would block all the others.
+    if (!receiving_ && (receiver_ == 0 ? spares_ == 0 : !called_ || listener_->HasWaiting())) {
+      Vacate(lock);
+      lock.lock();
+    }
+    watching_ = called_ || (!receiving_ && (receiver_ != 0 || spares_ == 0));
+  }
+  // Before Linux 6.11, a listener that has hung up does not wake a thread that waits on it.
+  while (threads_ != 0) {
+    for (const pid_t thread : thread_ids_) syscall(SYS_tgkill, getpid(), thread, WakeSignal());
+    changed_.wait_for(lock, 10 * kPeriod);
+  }
+}
+
+}  // namespace rdmashim::broker

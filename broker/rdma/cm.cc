@@ -1,0 +1,256 @@
+#include "broker/rdma/cm.h"
+
+#include <linux/capability.h>
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+#include "broker/rdma/cm_needs.h"
+#include "broker/rdma/request_needs.h"
+#include "broker/session/caller_namespaces.h"
+#include "host/interfaces.h"
+#include "host/netlink.h"
+#include "protocol/call.h"
+#include "verbs/describe.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using policy::Needs;
+using policy::Verdict;
+using verbs::CmKey;
+using verbs::Request;
+using verbs::Role;
+
+// enum rdma_cm_event_type
+constexpr uint32_t kAddressResolvedEvent = 0;
+constexpr uint32_t kConnectRequestEvent = 4;
+
+std::string Show(const __kernel_sockaddr_storage& sockaddr) {
+  Text text;
+  verbs::DescribeValue(text, {.name = "", .format = verbs::Format::kSockaddr},
+                       verbs::BytesOf(sockaddr));
+  return std::string(text.view());
+}
+
+bool ChangesConnectedIds(const Request& request) {
+  constexpr auto kCommands = std::to_array<uint32_t>(
+      {RDMA_USER_CM_CMD_CONNECT, RDMA_USER_CM_CMD_ACCEPT, RDMA_USER_CM_CMD_DISCONNECT,
+       RDMA_USER_CM_CMD_MIGRATE_ID, RDMA_USER_CM_CMD_DESTROY_ID});
+  return std::ranges::count(kCommands, request.command->key.id) != 0;
+}
+
+// The others may wait for firmware, or for a callback.
+bool IsQuick(const Request& request) {
+  constexpr auto kCommands = std::to_array<uint32_t>(
+      {RDMA_USER_CM_CMD_CREATE_ID, RDMA_USER_CM_CMD_GET_EVENT, RDMA_USER_CM_CMD_QUERY,
+       RDMA_USER_CM_CMD_QUERY_ROUTE, RDMA_USER_CM_CMD_INIT_QP_ATTR, RDMA_USER_CM_CMD_SET_OPTION});
+  return std::ranges::count(kCommands, request.command->key.id) != 0;
+}
+
+// A wait that a signal has restarted looks the fd up again, as the kernel's does.
+std::shared_ptr<CmFile> FileOf(const Call& call) {
+  if (call.operand == protocol::kFileOfWait) {
+    if (auto file = call.session->event_waits().FileThatWoke(call.notification.thread)) return file;
+  }
+  return call.session->Find(call.fd).cm;
+}
+
+// Edits the broker's copy, before it is judged.
+void SetSource(DecodedRequest& decoded, verbs::Bytes source) {
+  if (source.empty()) return;
+  const verbs::Bytes place = *decoded.request.Read(Role::kSource);
+  std::ranges::copy(source, decoded.bytes.begin() + (place.data() - decoded.bytes.data()));
+  if (decoded.request.Is(CmKey(RDMA_USER_CM_CMD_RESOLVE_ADDR))) {
+    verbs::Store(std::span(decoded.bytes)
+                     .subspan(sizeof(rdma_ucm_cmd_hdr) + offsetof(rdma_ucm_resolve_addr, src_size)),
+                 static_cast<uint16_t>(source.size()));
+  }
+}
+
+}  // namespace
+
+class CmService::Facts : public CmFacts {
+ public:
+  Facts(CmService& service, CmChannel channel, pid_t caller)
+      : service_(service), channel_(channel), caller_(caller) {}
+
+  Result Query(uint32_t id, CmAddresses& addresses) const override {
+    return channel_.Query(id, addresses);
+  }
+
+  Result TryBind(verbs::Bytes sockaddr, CmAddresses& addresses) const override {
+    return CmChannel::TryBind(sockaddr, addresses);
+  }
+
+  [[nodiscard]] bool HasTypeOfService(uint32_t id) const override {
+    const std::lock_guard lock(service_.ids_.tos_mutex);
+    return service_.ids_.with_tos.contains(id);
+  }
+
+  [[nodiscard]] bool OwnsQp(const CmAddresses& id, uint32_t qp_number) const override {
+    const absl::StatusOr<Credentials> creator =
+        Credentials::Read(host::QpCreator(id.ibdev_index, id.port_num, qp_number).value_or(0));
+    return creator.ok() &&
+           std::ranges::count(service_.sessions_.All(), creator->process, &Session::process) != 0;
+  }
+
+  [[nodiscard]] bool OnlyBrokerMayBindLowPorts() const override {
+    return OnlyBrokerHas(CAP_NET_BIND_SERVICE, caller_);
+  }
+
+  [[nodiscard]] bool CallerSharesNetwork() const override { return SharesNetwork(caller_); }
+
+  [[nodiscard]] std::vector<std::vector<std::byte>> LocalAddresses(int family) const override {
+    return host::InterfaceAddresses(family);
+  }
+
+ private:
+  CmService& service_;
+  CmChannel channel_;
+  pid_t caller_;
+};
+
+Result CmService::Run(const Call& call) {
+  const std::shared_ptr<CmFile> file = FileOf(call);
+  if (file == nullptr) return -protocol::kUnknownFile;
+  const CmChannel channel = {file->fd()};
+
+  const Facts facts(*this, channel, call.notification.thread);
+  DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeCm);
+  if (!decoded.error) SetSource(decoded, SourceForLoopback(context_, facts, decoded.request));
+  const Request& request = decoded.request;
+  // Held until the command has run. Otherwise another thread could change the id after the verdict,
+  // or destroy it and have its number reused.
+  std::optional<KeyedMutex::Lock> same_id;
+  if (!decoded.error && (WatchesCmId(context_, request) || ChangesConnectedIds(request))) {
+    same_id.emplace(ids_.locks, *request.Number(Role::kHandle));
+  }
+  Needs needs = RequestNeeds(context_.rules, decoded, nullptr, false);
+  if (context_.Passes(needs)) {
+    needs.Append(CmNeeds(context_, facts, request));
+  }
+  const Verdict verdict = policy::Judge(context_.layers, needs);
+  const Result result = verdict.runs() ? Execute(call, request, channel) : verdict.error;
+  if (result == 0 && ChangesConnectedIds(request)) NoteConnection(call, request, file);
+  same_id.reset();
+  if (call.operand == protocol::kFileOfWait && result == 0) {
+    call.session->event_waits().End(call.notification.thread);
+  }
+  recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
+  return result;
+}
+
+void CmService::NoteConnection(const Call& call, const Request& request,
+                               const std::shared_ptr<CmFile>& file) {
+  const auto id = static_cast<uint32_t>(*request.Number(Role::kHandle));
+  ConnectedIds& connected = ids_.connected;
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_MIGRATE_ID))) return connected.Move(id, file);
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_DISCONNECT))) return connected.Remove(id, "disconnected");
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_DESTROY_ID))) return connected.Remove(id, "destroyed");
+  CmAddresses addresses{};
+  std::ignore = CmChannel{file->fd()}.Query(id, addresses);  // it has just connected
+  const grant::GrantedDevice device =
+      context_.grant.FindByGuid(be64toh(addresses.node_guid), addresses.ibdev_index);
+  connected.Add(id,
+                {file, call.session->owner(), absl::Now(), addresses, device.name, device.iwarp,
+                 static_cast<uint32_t>(request.Number(Role::kQpNumber).value_or(0) & 0xffffff)});
+}
+
+Needs CmService::NeedsOf(const ConnectedId& id) {
+  Needs needs;
+  if (id.iwarp) needs.Add({.key = policy::Key::kQpTypes, .value = policy::kRc});
+  needs.Append(CmIdNeeds(context_, Facts(*this, {-1}, getpid()), id.addresses));
+  needs.Add({.key = policy::Key::kRdmaCm});
+  return needs;
+}
+
+Result CmService::Execute(const Call& call, const Request& request, CmChannel channel) {
+  std::shared_ptr<CmFile> other;  // where a migrating id is at present
+  if (const std::optional<uint64_t> fd = request.Number(Role::kChannel)) {
+    other = call.session->Find(static_cast<int>(*fd)).cm;
+    if (other == nullptr) return -EINVAL;
+  }
+  call.session->doorbell_thread().Flush();
+  // Not in the mailbox, where the program could read an event before it has been vetted.
+  std::vector<std::byte> response(request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len);
+  const auto send = [&] { return Send(request, channel, response, other ? other->fd() : -1); };
+  Result result = send();
+  // The port may be held for a process that has just died, or for a waiter that was cancelled. A
+  // bind or a listen that failed leaves the id fit to try again.
+  if (result == -EADDRINUSE &&
+      (request.Read(Role::kSource) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN)))) {
+    sessions_.EndExited();
+    for (const auto& session : sessions_.All()) session->event_waits().ReleaseClosedFiles();
+    result = send();
+  }
+  if (result != 0 || response.empty()) return result;
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT)) && WatchesCmIds(context_)) {
+    VetEvent(call, channel, response);
+  }
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_INIT_QP_ATTR))) NarrowRights(*call.session, response);
+  std::ranges::copy(response, call.mailbox().response.begin());
+  return 0;
+}
+
+// Runs the command, and keeps track of which ids have a type of service.
+Result CmService::Send(const Request& request, CmChannel channel, std::span<std::byte> response,
+                       int other_fd) {
+  const bool creates = request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID));
+  std::optional<MayBlock> waiting;
+  if (!IsQuick(request)) waiting.emplace();
+  if (!creates && !SetsTypeOfService(request)) return channel.Run(request, response, other_fd);
+  const std::lock_guard lock(ids_.tos_mutex);
+  const Result result = channel.Run(request, response, other_fd);
+  if (result == 0 && creates) ids_.with_tos.erase(verbs::Load<uint32_t>(response));
+  if (result == 0 && !creates) {
+    ids_.with_tos.insert(static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
+  }
+  return result;
+}
+
+// These two events are where an id gets a device and addresses that the program did not name. The
+// event itself must go through, because the kernel has counted it and librdmacm waits for each
+// counted event to be acknowledged.
+void CmService::VetEvent(const Call& call, CmChannel channel, std::span<std::byte> response) {
+  auto event = verbs::Load<rdma_ucm_event_resp>(response);
+  const bool incoming = event.event == kConnectRequestEvent;
+  if (!incoming && event.event != kAddressResolvedEvent) return;
+
+  const KeyedMutex::Lock same_id(ids_.locks, event.id);
+  CmAddresses id{};
+  const bool known = channel.Query(event.id, id) == 0;
+  Needs needs = CmIdNeeds(context_, Facts(*this, channel, call.notification.thread), id);
+  const Verdict verdict = policy::Judge(context_.layers, needs);
+  if (incoming && !(known && verdict.runs())) {
+    channel.Reject(event.id);
+    event.param = {};
+    verbs::Store(response, event);
+  }
+  recorder_.Record(call, std::move(needs), verdict, [&] {
+    return Description{incoming ? "cm_connect_request" : "cm_addr_resolved",
+                       {{"local", Show(id.src_addr)}, {"peer", Show(id.dst_addr)}}};
+  });
+}
+
+// The kernel proposes every remote right for a connection, and librdmacm passes them to modify_qp.
+// Left as they are, they would have that refused, also for a program that only sends and receives.
+void CmService::NarrowRights(Session& session, std::span<std::byte> response) const {
+  auto attributes = verbs::Load<ib_uverbs_qp_attr>(response);
+  attributes.qp_access_flags &= ~context_.rules.ForbiddenAccess();
+  session.NoteProposedAccess(attributes.qp_access_flags);
+  verbs::Store(response, attributes);
+}
+
+void AwaitCmEvent(const Call& call) {
+  const std::shared_ptr<CmFile> file = FileOf(call);
+  if (file == nullptr) return call.Reply(-protocol::kUnknownFile);
+  call.session->event_waits().Begin(file, call.listener, call.notification);
+}
+
+void EndCmWait(const Call& call) {
+  call.session->event_waits().End(call.notification.thread);
+  call.Reply(0);
+}
+
+}  // namespace rdmashim::broker

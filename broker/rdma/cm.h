@@ -1,0 +1,60 @@
+// rdma_cm commands, which all run in the broker.
+#pragma once
+
+#include <mutex>
+#include <span>
+
+#include "absl/container/flat_hash_set.h"
+#include "base/keyed_mutex.h"
+#include "broker/rdma/objects/cm_channel.h"
+#include "broker/rdma/objects/connected_ids.h"
+#include "broker/session/call.h"
+#include "broker/session/sessions.h"
+#include "broker/stages/needs.h"
+#include "broker/stages/record.h"
+
+namespace rdmashim::broker {
+
+// What a whole sandbox knows of its rdma_cm ids, as their files can pass between its members.
+struct CmIds {
+  KeyedMutex locks;
+  // The kernel cannot be asked which ids have been given a type of service.
+  std::mutex tos_mutex;
+  absl::flat_hash_set<uint32_t> with_tos;
+  ConnectedIds connected;
+};
+
+// Thread-safe.
+class CmService {
+ public:
+  CmService(NeedsContext context, Sessions& sessions, CmIds& ids, Recorder recorder)
+      : context_(context), sessions_(sessions), ids_(ids), recorder_(recorder) {}
+
+  // Op::kCm.
+  Result Run(const Call& call);
+
+  // What a connection needs as it stands, for judging it by a changed policy.
+  [[nodiscard]] policy::Needs NeedsOf(const ConnectedId& id);
+
+ private:
+  class Facts;
+
+  Result Execute(const Call& call, const verbs::Request& request, CmChannel channel);
+  Result Send(const verbs::Request& request, CmChannel channel, std::span<std::byte> response,
+              int other_fd);
+  void NoteConnection(const Call& call, const verbs::Request& request,
+                      const std::shared_ptr<CmFile>& file);
+  void VetEvent(const Call& call, CmChannel channel, std::span<std::byte> response);
+  void NarrowRights(Session& session, std::span<std::byte> response) const;
+
+  const NeedsContext context_;
+  Sessions& sessions_;
+  CmIds& ids_;
+  const Recorder recorder_;
+};
+
+// Op::kAwaitEvent and Op::kEndWait.
+void AwaitCmEvent(const Call& call);
+void EndCmWait(const Call& call);
+
+}  // namespace rdmashim::broker

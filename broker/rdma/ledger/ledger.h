@@ -1,0 +1,219 @@
+// Counts the sandbox's objects against its limits.
+//
+// The broker sees neither the result of a command that runs in the caller, nor which fd it finally
+// ran on. So the ledger keeps an upper bound. It rises with each command that is allowed, and falls
+// only on evidence from the kernel: a destroy that the broker ran, a region or a context that has
+// gone, or a recount of every context's list.
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <atomic>
+#include <bitset>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
+#include "base/may_block.h"
+#include "broker/notify/notification.h"
+#include "broker/rdma/ledger/contexts.h"
+#include "broker/rdma/ledger/cost.h"
+#include "broker/rdma/ledger/regions.h"
+#include "broker/rdma/ledger/unsettled_umems.h"
+#include "policy/layers.h"
+
+namespace rdmashim::broker {
+
+// Thread-safe.
+class Ledger {
+ public:
+  // With `count_all`, also what has no limit is counted.
+  Ledger(const policy::Layers& layers, bool count_all);
+
+  // For a changed policy: it counts this too from now on. CatchUp must follow once the commands
+  // that began earlier are over. That returns false if it cannot see all that the sandbox has.
+  void CountAlso(const policy::Layers& layers, bool count_all);
+  bool CatchUp();
+
+  [[nodiscard]] bool Counts(verbs::Resource resource) const {
+    return (counted_ >> Index(resource) & 1) != 0;
+  }
+  [[nodiscard]] bool Counts(const Cost& cost) const;
+
+  void Watch(const SharedFd& fd, uint32_t driver);
+  // Closes the file too, unless the caller keeps it.
+  void Unwatch(SharedFd fd);
+  // Closes what would keep a device from being removed. It is due when `events` is readable.
+  void Tidy();
+  // As in Contexts.
+  [[nodiscard]] int events() const { return contexts_.events(); }
+  SharedFd ChannelOf(const SharedFd& fd);
+  std::vector<LiveContext> AllContexts();
+
+  // Returns the level that each counted resource would reach, as needs. Charges unless the caller's
+  // layers refuse one of them. The charge stays in flight until its thread calls again, or End.
+  // With `exact`, the levels are not merely bounds where a recount would lower them.
+  std::vector<policy::Need> Charge(const Cost& cost, Notification call,
+                                   const policy::Layers& layers, bool exact);
+
+  // Some drivers' rereg_mr lets the NIC write to pages that were pinned for reading, such as the
+  // sealed window's. A request shows neither the old rights nor for certain which region it means,
+  // so this returns false if any region may be read-only. It stays in flight as a charge does.
+  bool KeepsPagesReadOnly(const Cost& cost, Notification call);
+
+  // A limit that is added later must not miss what this command in the caller has yet to make.
+  void NoteUncounted(verbs::Resource made, Notification call);
+  // Whether a region that has been allowed may not be on the lists yet.
+  bool MayBeRegistering();
+
+  // The thread has made this call, so its earlier ones are over.
+  void EndEarlierCalls(Notification call);
+  void End(Notification call);
+
+  // The bound may be too high, as after a create that failed. This only prompts a recount, so it
+  // is safe to call on the program's say-so.
+  void MarkStale();
+
+  // Runs a destroy, and refunds it if it succeeds.
+  Result Refund(verbs::Resource resource, Uverbs file, uint64_t handle,
+                absl::FunctionRef<Result()> destroy);
+
+  // The caller is about to deregister this region. It is refunded if it has gone when that thread
+  // next calls. Returns whether that call is worth making at once.
+  bool ExpectRelease(Uverbs file, uint32_t handle, pid_t process, Notification call);
+  // While the ledger queries a region, the kernel fails its deregistration with EBUSY.
+  [[nodiscard]] uint64_t region_queries() const { return region_queries_ended_; }
+  [[nodiscard]] bool HasQueriedRegionsSince(uint64_t queries) const {
+    return region_queries_begun_ != queries;
+  }
+
+  // The broker has made a DEVX object under the charge of `call`, or has destroyed one. The caller
+  // sees to it that the handle means that object until this returns.
+  void AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resource, Notification call);
+  void RemoveDevxObject(Uverbs file, uint32_t handle);
+  // Finds the UMEMs that the commands which have ended have made.
+  void SettleUmems();
+
+  // Recounts first. The kernel does not say which regions pin nothing, so if pinned memory is not
+  // counted, all are taken as pinned.
+  uint64_t Used(verbs::Resource resource);
+
+ private:
+  static constexpr size_t kResources = static_cast<size_t>(verbs::Resource::kCount);
+  static constexpr std::chrono::seconds kLongestWait{2};  // for another thread's command
+  static size_t Index(verbs::Resource resource) { return static_cast<size_t>(resource); }
+
+  struct PendingCharge {
+    Notification call;
+    Cost cost;
+  };
+
+  // A deregistration that has been allowed.
+  struct Release {
+    Notification call;
+    pid_t process;
+    ContextFile file;
+    uint32_t handle;
+    QueriedRegion region;
+    bool refunds_object;
+    bool may_be_replaced = false;  // a new region may have its handle by now
+    bool may_be_remade = false;    // rereg_mr may have changed it
+  };
+
+  // A destroy that is under way. Its object counts until it has been refunded.
+  struct Destroy {
+    verbs::Resource resource;
+    uint64_t serial = 0;
+    std::optional<Extent> extent{};  // the pinned memory to refund
+    std::optional<Release> release{};
+  };
+
+  // A reading of the kernel's lists, during which other commands go on.
+  struct Reading {
+    verbs::Resource resource;
+    std::vector<ContextFile> files;
+    bool stops_charges = false;  // of its resource
+    // What the lists may miss: the charges that were in flight at its start, and then all since.
+    std::vector<Cost> charges{};
+    absl::flat_hash_set<uint64_t> refunded_lengths{};
+  };
+
+  // What the lists showed.
+  struct Holdings {
+    uint64_t objects = 0;
+    std::vector<Extent> regions;
+    bool whole = true;
+  };
+
+  using Lock = std::unique_lock<std::mutex>;
+
+  Result RefundUmem(Uverbs file, uint32_t handle, absl::FunctionRef<Result()> destroy);
+  Result MeasureRegion(const ContextFile& file, uint32_t handle, Extent& extent);
+  Holdings List(verbs::Resource resource, std::span<const ContextFile> files);
+
+  // These need the mutex.
+  [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const;
+  [[nodiscard]] uint64_t InFlight(verbs::Resource resource) const;
+  [[nodiscard]] uint64_t DevxLevel(verbs::Resource resource) const;
+  [[nodiscard]] bool MustWait(const Cost& cost) const;
+  void AddInFlight(Notification call, const Cost& cost);
+  void Deduct(verbs::Resource resource, uint64_t objects, std::span<const Extent> regions);
+  void SetStale();
+  void FindUmems();
+  void SettleReleases(absl::FunctionRef<bool(const Release&)> is_due);
+  [[nodiscard]] bool HasGone(const Release& release) const;
+  static void NoteOverlap(Release& release, const Cost& cost);
+  bool HasNoRegion();
+  void ForgetEarlierCalls(Notification call);
+  void ForgetGoneThreads();
+  // Returns what Recount does.
+  std::optional<uint64_t> Lower(const Reading& reading, size_t early_charges, Holdings found);
+
+  // These need it too, and let go of it meanwhile.
+  void FindLevels(Lock& lock, const Cost& cost, std::vector<policy::Need>& levels,
+                  const policy::Layers& layers, bool exact);
+  void AwaitDestroys(Lock& lock, verbs::Resource resource);
+  void AwaitReleaseOfTwin(Lock& lock, const Cost& cost);
+  // A command's end may never be reported, so this gives up after a while.
+  void AwaitCommands(Lock& lock, absl::FunctionRef<bool()> are_over);
+  Holdings Read(Lock& lock, Reading& reading);
+  // Returns nothing if it could not count. Otherwise it returns by how much the new bound may be
+  // too high for the commands that ran meanwhile.
+  std::optional<uint64_t> Recount(Lock& lock, verbs::Resource resource, bool stop_charges = false);
+  std::function<void()> PrepareRefund(Lock& lock, const ContextFile& file);
+
+  // Contexts are always counted, or one could hide from a later change of policy.
+  std::atomic<uint32_t> counted_ = 1U << Index(verbs::Resource::kContext);
+  std::atomic<uint64_t> region_queries_begun_ = 0;
+  std::atomic<uint64_t> region_queries_ended_ = 0;
+
+  std::mutex mutex_;
+  Contexts contexts_;
+  std::array<uint64_t, kResources> objects_{};
+  Regions regions_;
+  size_t prune_regions_at_ = 0;
+  std::vector<Reading*> readings_;
+  std::condition_variable reading_ended_;
+  std::list<Destroy> destroys_;
+  uint64_t last_destroy_ = 0;
+  std::condition_variable command_ended_;
+  std::bitset<kResources> stale_;
+  uint64_t times_set_stale_ = 0;
+  std::bitset<kResources> behind_;  // counted only since a change, and not recounted since
+  std::vector<PendingCharge> in_flight_;
+  size_t prune_charges_at_ = 0;
+  bool may_have_read_only_ = false;
+
+  UnsettledUmems umems_;
+  std::atomic<bool> has_unsettled_umems_ = false;
+  size_t umem_destroys_ = 0;  // under way
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,197 @@
+// The ledger's part that reads the kernel's lists. That takes a system call for each region, so the
+// mutex is not held meanwhile.
+//
+// An object that exists at the end has either been there throughout, and so was listed, or was made
+// under one of Reading::charges. Their sum is therefore an upper bound, as the books are, and the
+// lower of the two is kept. An object whose destroy is under way is added too, for its refund.
+#include <algorithm>
+
+#include "absl/cleanup/cleanup.h"
+#include "broker/rdma/ledger/ledger.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using verbs::Resource;
+
+// The kernel's object type for each resource that it lists.
+constexpr auto kObjects = std::to_array<std::pair<Resource, uint16_t>>({
+    {Resource::kPd, UVERBS_OBJECT_PD},
+    {Resource::kMr, UVERBS_OBJECT_MR},
+    {Resource::kCq, UVERBS_OBJECT_CQ},
+    {Resource::kQp, UVERBS_OBJECT_QP},
+    {Resource::kSrq, UVERBS_OBJECT_SRQ},
+    {Resource::kAh, UVERBS_OBJECT_AH},
+    {Resource::kPinnedBytes, UVERBS_OBJECT_MR},
+});
+
+uint16_t ObjectOf(Resource resource) {
+  return std::ranges::find(kObjects, resource, &std::pair<Resource, uint16_t>::first)->second;
+}
+
+Resource ObjectsBehind(Resource resource) {
+  return resource == Resource::kPinnedBytes ? Resource::kMr : resource;
+}
+
+Regions AllPinned(const std::vector<Extent>& extents) {
+  Regions regions;
+  for (const Extent& extent : extents) regions.Add({extent, true});
+  return regions;
+}
+
+}  // namespace
+
+Ledger::Holdings Ledger::List(Resource resource, std::span<const ContextFile> files) {
+  Holdings found;
+  for (const ContextFile& file : files) {
+    const std::optional<std::vector<uint32_t>> handles = file.List(ObjectOf(resource));
+    found.whole &= handles.has_value();
+    if (!handles) continue;
+    found.objects += handles->size();
+    if (resource != Resource::kPinnedBytes) continue;
+    for (const uint32_t handle : *handles) {
+      Extent extent;
+      const Result result = MeasureRegion(file, handle, extent);
+      if (result == 0) found.regions.push_back(extent);
+      found.whole &= result == 0 || result == -ENOENT || result == -EINVAL;
+    }
+  }
+  return found;
+}
+
+Ledger::Holdings Ledger::Read(Lock& lock, Reading& reading) {
+  readings_.push_back(&reading);
+  lock.unlock();
+  const absl::Cleanup end = [&] {
+    lock.lock();
+    std::erase(readings_, &reading);
+    reading.files.clear();
+    reading_ended_.notify_all();
+  };
+  const MayBlock listing;
+  return List(reading.resource, reading.files);
+}
+
+bool Ledger::MustWait(const Cost& cost) const {
+  return std::ranges::any_of(readings_, [&](const Reading* reading) {
+    // A region is off the lists while it is remade.
+    if (cost.replaces && ObjectsBehind(reading->resource) == Resource::kMr) return true;
+    return reading->stops_charges && cost.object == ObjectsBehind(reading->resource);
+  });
+}
+
+std::optional<uint64_t> Ledger::Recount(Lock& lock, Resource resource, bool stop_charges) {
+  Await(reading_ended_, lock,
+        [&] { return std::ranges::count(readings_, resource, &Reading::resource) == 0; });
+  // Before the lists are read. A thread that made its object and exited after the read would
+  // otherwise be counted neither there nor in flight.
+  ForgetGoneThreads();
+  contexts_.Reap();
+  if (resource == Resource::kPinnedBytes) FindUmems();
+  Reading reading = {resource, {}, stop_charges};
+  for (const PendingCharge& charge : in_flight_) reading.charges.push_back(charge.cost);
+  const size_t early_charges = reading.charges.size();
+  const Resource object = ObjectsBehind(resource);
+  if (object == Resource::kMr && std::ranges::any_of(reading.charges, &Cost::replaces))
+    return std::nullopt;
+
+  const size_t index = Index(resource);
+  Holdings found = {.objects = 0, .regions = {}, .whole = false};
+  const uint64_t times_set_stale = times_set_stale_;
+  if (resource == Resource::kContext) {
+    if (const std::optional<uint64_t> count = contexts_.Count()) found = {*count, {}, true};
+  } else if (std::optional<std::vector<ContextFile>> files = contexts_.Files()) {
+    reading.files = *std::move(files);
+    found = Read(lock, reading);
+  }
+  const std::optional<uint64_t> doubt =
+      found.whole ? Lower(reading, early_charges, std::move(found)) : std::nullopt;
+  if (!doubt) return doubt;
+  stale_[index] =
+      !reading.charges.empty() || !destroys_.empty() || times_set_stale != times_set_stale_;
+  if (std::ranges::count(reading.charges, object, &Cost::uncounted) == 0) behind_.reset(index);
+  return doubt;
+}
+
+std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charges,
+                                      Holdings found) {
+  const Resource resource = reading.resource;
+  const std::span early = std::span(reading.charges).first(early_charges);
+  const std::span late = std::span(reading.charges).subspan(early_charges);
+  const bool behind = behind_[Index(resource)];
+  if (resource != Resource::kPinnedBytes) {
+    const auto count = [&](const auto& range, auto kind) {
+      return static_cast<uint64_t>(std::ranges::count(range, resource, kind));
+    };
+    const uint64_t least = found.objects + count(early, &Cost::object);
+    const uint64_t more = count(late, &Cost::object) + count(destroys_, &Destroy::resource);
+    uint64_t& bound = objects_[Index(resource)];
+    bound = std::min(behind ? UINT64_MAX : bound, least + more);
+    return bound - std::min(bound, least);
+  }
+
+  std::vector<Extent>& present = found.regions;
+  const auto add = [&](std::span<const Cost> charges) {
+    for (const Cost& cost : charges) {
+      if (cost.region && cost.region->length != 0) present.push_back(*cost.region);
+    }
+    // These have gone, and do not show a driver that reports lengths untruly.
+    std::erase_if(present, [&](const Extent& extent) {
+      return !behind && reading.refunded_lengths.contains(extent.length) && !regions_.Knows(extent);
+    });
+  };
+  const auto lower = [&](Regions& regions) {
+    if (behind) regions = AllPinned(present);  // the kernel does not say which regions pin nothing
+    return behind || regions.LowerTo(present);
+  };
+  add(early);
+  std::optional<Regions> least;
+  if (!late.empty() || !destroys_.empty()) {
+    if (!lower(least.emplace(regions_))) return std::nullopt;
+    for (const Destroy& destroy : destroys_) {
+      if (destroy.extent) present.push_back(*destroy.extent);
+    }
+    add(late);
+  }
+  if (!lower(regions_)) return std::nullopt;
+  return least ? regions_.bytes() - least->bytes() : 0;
+}
+
+bool Ledger::CatchUp() {
+  Lock lock(mutex_);
+  bool whole = true;
+  for (size_t i = 0; i < kResources; ++i) {
+    if (behind_[i]) whole &= Recount(lock, static_cast<Resource>(i)).has_value();
+  }
+  return whole;
+}
+
+uint64_t Ledger::Used(Resource resource) {
+  Lock lock(mutex_);
+  const bool pinned = resource == Resource::kPinnedBytes;
+  if (Counts(resource)) {
+    Recount(lock, resource);
+    return LevelWith({}, resource) - (pinned ? 0 : 1);
+  }
+  contexts_.Reap();
+  if (pinned) FindUmems();
+  Reading reading = {resource, contexts_.ReachableFiles()};
+  const Holdings found = Read(lock, reading);
+  return DevxLevel(resource) + (pinned ? AllPinned(found.regions).bytes() : found.objects);
+}
+
+// The context has these now, and nothing else refunds them while the broker has no file of it. That
+// refunds a close or a kill even while no recount is possible.
+std::function<void()> Ledger::PrepareRefund(Lock& lock, const ContextFile& file) {
+  std::vector<std::pair<Resource, Holdings>> held = {{Resource::kContext, {1, {}, true}}};
+  for (const auto& [resource, object] : kObjects) {
+    if (!Counts(resource)) continue;
+    Reading reading = {resource, {file}};
+    held.emplace_back(resource, Read(lock, reading));
+  }
+  return [this, held] {
+    for (const auto& [resource, found] : held) Deduct(resource, found.objects, found.regions);
+  };
+}
+
+}  // namespace rdmashim::broker

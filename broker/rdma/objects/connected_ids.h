@@ -1,0 +1,58 @@
+// The sandbox's rdma_cm ids that have connected or accepted, so that they can be disconnected.
+//
+// On iWARP the kernel connects the QP itself, with no modify_qp. There the id is all that the
+// broker knows of a connection, and the flow records come from here.
+#pragma once
+
+#include <netinet/in.h>
+#include <rdma/rdma_user_cm.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "broker/rdma/objects/device_file.h"
+#include "control/connection.h"
+
+namespace rdmashim::broker {
+
+struct ConnectedId {
+  [[nodiscard]] control::Connection Describe() const;
+
+  std::weak_ptr<CmFile> file;
+  std::shared_ptr<const Owner> owner;
+  absl::Time since;
+  rdma_ucm_query_addr_resp addresses;
+  std::string device;
+  bool iwarp;
+  uint32_t qp;
+};
+
+// Thread-safe. The id must be locked while its entry changes.
+class ConnectedIds {
+ public:
+  void Add(uint32_t id, ConnectedId connected);
+  void Move(uint32_t id, const std::shared_ptr<CmFile>& file);
+  // `reason` is for the flow record.
+  void Remove(uint32_t id, const char* reason);
+
+  // Its file, which may be null; nothing if the number no longer means the listed connection.
+  std::optional<std::shared_ptr<CmFile>> FileOf(uint32_t id, const ConnectedId& listed);
+
+  // Forgets those that have gone with their files.
+  void Prune();
+  std::vector<std::pair<uint32_t, ConnectedId>> All();
+
+  // As for a QpTable.
+  void RecordEnds(bool forget);
+
+ private:
+  void PruneLocked();
+
+  std::mutex mutex_;
+  std::map<uint32_t, ConnectedId> ids_;
+  size_t prune_at_ = 64;
+};
+
+}  // namespace rdmashim::broker

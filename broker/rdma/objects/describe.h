@@ -1,0 +1,49 @@
+// A connection in words, for reports and for flow records.
+#pragma once
+
+#include <map>
+#include <string>
+#include <tuple>
+
+#include "absl/time/clock.h"
+#include "broker/rdma/objects/qp.h"
+#include "control/connection.h"
+#include "host/port.h"
+
+namespace rdmashim::broker {
+
+// The fields that say whose it is, and since when.
+control::Connection ConnectionOf(const Owner& owner, absl::Time since);
+
+// Describes the QPs of one device. It reads each local address from /sys only once.
+class QpDescriber {
+ public:
+  explicit QpDescriber(const host::RdmaDevice& device) : device_(device) {}
+
+  // All but its state and its traffic.
+  control::Connection Describe(const Qp& qp);
+
+ private:
+  struct LocalEnd {
+    bool infiniband;
+    std::optional<verbs::Gid> gid;
+    std::string gid_text;
+    std::string lid_text;
+  };
+  const LocalEnd& LocalEndOf(const verbs::Path& path);
+
+  const host::RdmaDevice& device_;
+  std::map<std::tuple<uint8_t, bool, uint8_t>, LocalEnd> local_ends_;
+  // These spare the work that most QPs have in common.
+  const absl::Time now_ = absl::Now();
+  std::shared_ptr<const Owner> owner_;
+  control::Connection of_owner_;
+  std::map<std::pair<int, verbs::Gid>, std::string> peers_;
+};
+
+// Write the flow records. Ask `owner.auditor->records_flows()` first.
+void RecordBegin(const Owner& owner, const control::Connection& connection);
+void RecordEnd(const Owner& owner, const control::Connection& connection, absl::Time began,
+               const char* reason);
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,39 @@
+#include "broker/rdma/objects/device_file.h"
+
+#include <sys/epoll.h>
+
+namespace rdmashim::broker {
+
+VerbsFile::VerbsFile(UniqueFd fd, grant::GrantedDevice device, const verbs::Vendor& vendor,
+                     Ledger& ledger)
+    : fd_(std::make_shared<const UniqueFd>(std::move(fd))),
+      device_(std::move(device)),
+      vendor_(vendor),
+      ledger_(ledger) {
+  ledger_.Watch(fd_, vendor_.driver);
+}
+
+VerbsFile::~VerbsFile() { ledger_.Unwatch(std::move(fd_)); }
+
+std::shared_ptr<QpTable> VerbsFile::TableIn(QpTables& tables) {
+  const std::lock_guard lock(mutex_);
+  if (table_) return table_;
+  if (const SharedFd channel = ledger_.ChannelOf(fd_))
+    table_ = tables.Of(channel, device_, vendor_);
+  return table_;
+}
+
+bool CmFile::WhenReadable(std::function<void()> callback) {
+  const std::lock_guard lock(mutex_);
+  if (watch_ != 0) return true;
+  watch_ = loop_.Once(fd(), EPOLLIN, [weak = weak_from_this(), callback = std::move(callback)] {
+    if (const std::shared_ptr<CmFile> self = weak.lock()) {
+      const std::lock_guard lock(self->mutex_);
+      self->watch_ = 0;
+    }
+    callback();
+  });
+  return watch_ != 0;
+}
+
+}  // namespace rdmashim::broker

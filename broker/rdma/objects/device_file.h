@@ -1,0 +1,72 @@
+// The broker's duplicate of a device fd that one process holds.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "base/event_loop.h"
+#include "broker/rdma/ledger/ledger.h"
+#include "broker/rdma/objects/qp_tables.h"
+#include "grant/rdma_grant.h"
+#include "verbs/schema.h"
+
+namespace rdmashim::broker {
+
+class VerbsFile {
+ public:
+  VerbsFile(UniqueFd fd, grant::GrantedDevice device, const verbs::Vendor& vendor, Ledger& ledger);
+  VerbsFile(const VerbsFile&) = delete;
+  VerbsFile& operator=(const VerbsFile&) = delete;
+  ~VerbsFile();
+
+  [[nodiscard]] const SharedFd& fd() const { return fd_; }
+  [[nodiscard]] Uverbs uverbs() const { return {fd_->get(), vendor_.driver}; }
+  [[nodiscard]] const grant::GrantedDevice& device() const { return device_; }
+  [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }
+
+  // Its context's. Null, with errno set, if it has none or that cannot be watched.
+  std::shared_ptr<QpTable> TableIn(QpTables& tables);
+
+ private:
+  SharedFd fd_;
+  const grant::GrantedDevice device_;
+  const verbs::Vendor& vendor_;
+  Ledger& ledger_;
+  std::mutex mutex_;
+  std::shared_ptr<QpTable> table_;
+};
+
+class CmFile : public std::enable_shared_from_this<CmFile> {
+ public:
+  CmFile(UniqueFd fd, EventLoop& loop) : fd_(std::move(fd)), loop_(loop) {}
+  CmFile(const CmFile&) = delete;
+  CmFile& operator=(const CmFile&) = delete;
+  ~CmFile() { loop_.Cancel(watch_); }
+
+  [[nodiscard]] int fd() const { return fd_.get(); }
+
+  // Calls back once, on the loop's thread, when an event is queued. If a callback is due already,
+  // that one stands. Returns false if the file cannot be watched.
+  [[nodiscard]] bool WhenReadable(std::function<void()> callback);
+
+  // Whether the program's fd number has ceased to mean this record.
+  [[nodiscard]] bool closed() const { return closed_; }
+  void NoteClosed() { closed_ = true; }
+
+ private:
+  const UniqueFd fd_;
+  EventLoop& loop_;
+  std::atomic<bool> closed_ = false;
+  std::mutex mutex_;
+  EventLoop::Token watch_ = 0;
+};
+
+// One or the other, or neither.
+struct DeviceFile {
+  std::shared_ptr<VerbsFile> verbs;
+  std::shared_ptr<CmFile> cm;
+};
+
+}  // namespace rdmashim::broker

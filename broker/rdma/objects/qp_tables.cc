@@ -1,0 +1,121 @@
+#include "broker/rdma/objects/qp_tables.h"
+
+#include "absl/time/clock.h"
+#include "base/threads.h"
+#include "broker/rdma/objects/describe.h"
+
+namespace rdmashim::broker {
+
+std::optional<Qp> QpTable::Find(uint32_t handle) {
+  const std::lock_guard lock(mutex_);
+  const auto found = qps_.find(handle);
+  return found == qps_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::vector<std::pair<uint32_t, Qp>> QpTable::All() {
+  const std::lock_guard lock(mutex_);
+  return {qps_.begin(), qps_.end()};
+}
+
+bool QpTable::IsKnownDevx(uint32_t handle) {
+  const std::lock_guard lock(mutex_);
+  return known_devx_.contains(handle);
+}
+
+void QpTable::SetKnownDevx(uint32_t handle, bool known) {
+  const std::lock_guard lock(mutex_);
+  if (known) {
+    known_devx_.insert(handle);
+  } else {
+    known_devx_.erase(handle);
+  }
+}
+
+void QpTable::End(const Qp& qp, const char* reason) const {
+  if (!qp.IsConnected() || !qp.owner->auditor->records_flows()) return;
+  RecordEnd(*qp.owner, QpDescriber(device_).Describe(qp), qp.since, reason);
+}
+
+void QpTable::Put(uint32_t handle, Qp qp, const char* reason) {
+  const std::lock_guard lock(mutex_);
+  const auto [found, fresh] = qps_.try_emplace(handle);
+  if (fresh) ++total_;
+  Qp& known = found->second;
+  if (!qp.number && !qp.type_is_certain)
+    std::tie(qp.number, qp.type) = std::tie(known.number, known.type);
+  const bool same =
+      known.IsConnected() && qp.IsConnected() && known.settings.path == qp.settings.path;
+  if (!same) End(known, reason);
+  known = std::move(qp);
+  if (same || !known.IsConnected()) return;
+  known.since = absl::Now();
+  if (known.owner->auditor->records_flows()) {
+    RecordBegin(*known.owner, QpDescriber(device_).Describe(known));
+  }
+}
+
+void QpTable::Erase(uint32_t handle) {
+  const std::lock_guard lock(mutex_);
+  const auto erased = qps_.extract(handle);
+  if (!erased) return;
+  --total_;
+  End(erased.mapped(), "destroyed");
+}
+
+void QpTable::NoteNew(uint32_t handle, const Qp& made) {
+  // The program can make these up, and must not grow the broker without end.
+  constexpr size_t kMost = size_t{1} << 18;
+  const std::lock_guard lock(mutex_);
+  if (total_ >= kMost) return;
+  const auto [found, fresh] = qps_.try_emplace(handle, made);
+  if (fresh) ++total_;
+  Qp& known = found->second;
+  if (!known.IsLive() && !known.type_is_certain)
+    std::tie(known.number, known.type) = std::tie(made.number, made.type);
+}
+
+absl::Duration QpTable::NoteSeen(uint32_t handle, SequenceNumbers numbers, absl::Time now) {
+  const std::lock_guard lock(mutex_);
+  const auto found = qps_.find(handle);
+  if (found == qps_.end()) return absl::ZeroDuration();
+  Qp& qp = found->second;
+  if (std::exchange(qp.latest, numbers) != numbers) qp.still_since = now;
+  return now - qp.still_since;
+}
+
+void QpTable::RecordEnds(bool forget) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [handle, qp] : qps_) End(qp, "closed");
+  if (!forget) return;
+  total_ -= qps_.size();
+  qps_.clear();
+}
+
+std::shared_ptr<QpTable> QpTables::Of(const SharedFd& channel, const host::RdmaDevice& device,
+                                      const verbs::Vendor& vendor) {
+  const std::lock_guard lock(mutex_);
+  if (const auto known = tables_.find(channel->get()); known != tables_.end()) return known->second;
+  const auto table = std::make_shared<QpTable>(channel, device, vendor, total_);
+  const auto end = [this, table] {
+    table->RecordEnds(true);
+    context_gone_();
+    const std::lock_guard ended(mutex_);
+    tables_.erase(table->channel()->get());
+  };
+  // Off the loop's thread, as the log may be slow.
+  const auto gone = [end] {
+    if (!StartDetached(end)) end();
+  };
+  if (loop_.Once(channel->get(), 0, gone) == 0) return nullptr;
+  return tables_[channel->get()] = table;
+}
+
+std::vector<std::shared_ptr<QpTable>> QpTables::All() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<QpTable>> all;
+  all.reserve(tables_.size());
+  for (const auto& [channel, table] : tables_) all.push_back(table);
+  return all;
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,92 @@
+// The sandbox's QPs, in a table for each context. Flow records are written as the tables change.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <shared_mutex>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
+#include "base/event_loop.h"
+#include "base/keyed_mutex.h"
+#include "broker/rdma/ledger/contexts.h"
+#include "broker/rdma/objects/qp.h"
+#include "host/rdma_devices.h"
+
+namespace rdmashim::broker {
+
+// Thread-safe.
+class QpTable {
+ public:
+  // `total` counts the QPs of all the sandbox's tables.
+  QpTable(SharedFd channel, host::RdmaDevice device, const verbs::Vendor& vendor,
+          std::atomic<size_t>& total)
+      : channel_(std::move(channel)), device_(std::move(device)), vendor_(vendor), total_(total) {}
+
+  [[nodiscard]] const SharedFd& channel() const { return channel_; }  // as in LiveContext
+  [[nodiscard]] const host::RdmaDevice& device() const { return device_; }
+  [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }
+
+  // Held from before a QP is changed in the kernel until its entry says so.
+  KeyedMutex& handles() { return handles_; }
+  // Shared by each DEVX creation until its result has been noted. A destroy whose handle is not
+  // known holds it, as it may have guessed the handle of one that is under way.
+  std::shared_mutex& devx_creations() { return devx_creations_; }
+  // These need the handle's lock.
+  bool IsKnownDevx(uint32_t handle);
+  void SetKnownDevx(uint32_t handle, bool known);
+
+  std::optional<Qp> Find(uint32_t handle);
+  std::vector<std::pair<uint32_t, Qp>> All();
+
+  // `reason` is for the flow record, if this ends a connection.
+  void Put(uint32_t handle, Qp qp, const char* reason);
+  void Erase(uint32_t handle);
+  // Takes the number and the type from a QP that the shim says it has made.
+  void NoteNew(uint32_t handle, const Qp& made);
+  // Returns for how long its sequence numbers are known to have been these.
+  absl::Duration NoteSeen(uint32_t handle, SequenceNumbers numbers, absl::Time now);
+
+  // Records the end of each connection. With `forget`, that is final.
+  void RecordEnds(bool forget);
+
+ private:
+  void End(const Qp& qp, const char* reason) const;
+
+  const SharedFd channel_;
+  const host::RdmaDevice device_;
+  const verbs::Vendor& vendor_;
+  std::atomic<size_t>& total_;
+  KeyedMutex handles_;
+  std::shared_mutex devx_creations_;
+
+  std::mutex mutex_;
+  std::map<uint32_t, Qp> qps_;
+  absl::flat_hash_set<uint32_t> known_devx_;
+};
+
+// Thread-safe. A table lasts as long as its context, whether or not the broker has a file of that.
+class QpTables {
+ public:
+  // `context_gone` is called for each table that ends.
+  QpTables(EventLoop& loop, std::function<void()> context_gone)
+      : loop_(loop), context_gone_(std::move(context_gone)) {}
+
+  // Null, with errno set, if the context cannot be watched.
+  std::shared_ptr<QpTable> Of(const SharedFd& channel, const host::RdmaDevice& device,
+                              const verbs::Vendor& vendor);
+  std::vector<std::shared_ptr<QpTable>> All();
+
+ private:
+  EventLoop& loop_;
+  const std::function<void()> context_gone_;
+  std::atomic<size_t> total_ = 0;
+  std::mutex mutex_;
+  std::map<int, std::shared_ptr<QpTable>> tables_;  // by the channel, which each keeps open
+};
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,159 @@
+#include "broker/rdma/path_needs.h"
+
+#include <algorithm>
+
+namespace rdmashim::broker {
+namespace {
+
+using host::Port;
+using policy::Key;
+using policy::Needs;
+using verbs::Gid;
+using verbs::Role;
+
+template <typename Predicate>
+bool AnyGrantedPort(const grant::RdmaGrant& grant, Predicate predicate) {
+  const auto any_of = [&](const std::vector<grant::GrantedDevice>& devices) {
+    return std::ranges::any_of(devices, [&](const grant::GrantedDevice& device) {
+      return !device.hidden && std::ranges::any_of(Port::AllOf(device), predicate);
+    });
+  };
+  // Listing the devices afresh takes long, and is seldom needed.
+  const bool settled = !grant.ExpectsMore() && grant.restricted() &&
+                       std::ranges::all_of(grant.initial(), [](const auto& one) {
+                         return one.hidden || host::IsUnchanged(one);
+                       });
+  return settled ? any_of(grant.initial()) : any_of(grant.Present());
+}
+
+// A path mostly leads back to its own port, if to any, so that is asked first. If it is not
+// granted, the command is refused for its device.
+Needs GidNeeds(const NeedsContext& context, const Gid& gid, const std::optional<Gid>& source = {}) {
+  return PeerNeeds(context, {.key = Key::kPeers, .address = gid}, [&] {
+    return (source == gid && gid != Gid{}) || IsGidOfGrantedPort(context.grant, gid);
+  });
+}
+
+Needs LidNeeds(const NeedsContext& context, uint16_t lid, const Port* own = nullptr) {
+  return PeerNeeds(context, {.key = Key::kPeers, .value = lid}, [&] {
+    return (own != nullptr && own->HasLid(lid)) ||
+           AnyGrantedPort(context.grant, [&](const Port& port) { return port.HasLid(lid); });
+  });
+}
+
+Needs DevicePathNeeds(const NeedsContext& context, const host::RdmaDevice& device,
+                      const verbs::Path& path) {
+  const Port port(device, path.port);
+  std::optional<Gid> source;
+  if (path.is_global) source = port.GidAt(path.sgid_index).value_or(Gid{});
+  return PathNeeds(context, port, path, source);
+}
+
+}  // namespace
+
+// A later command can move the QP to another port and keep the index, which may name another
+// partition there. So the index must be allowed on every port.
+Needs PkeyNeeds(const NeedsContext& context, const host::RdmaDevice& device, uint16_t index) {
+  Needs needs;
+  if (!context.MustCollect(Key::kPkeys)) return needs;
+  const std::vector<Port> ports = Port::AllOf(device);
+  if (ports.empty()) needs.Add({.key = Key::kPkeys});
+  for (const Port& port : ports) {
+    needs.Add({.key = Key::kPkeys, .value = port.PkeyAt(index).value_or(0)});
+  }
+  return needs;
+}
+
+policy::Need TrafficClassNeed(const NeedsContext& context, const verbs::Path& path) {
+  policy::Need need = {.key = Key::kTrafficClasses, .value = path.traffic_class};
+  for (policy::Need other = need; path.only_dscp && other.value <= (need.value | 3);
+       ++other.value) {
+    if (context.layers.Allows(other)) return other;
+  }
+  return need;
+}
+
+bool IsGidOfGrantedPort(const grant::RdmaGrant& grant, const Gid& gid) {
+  return AnyGrantedPort(grant, [&](const Port& port) { return port.HasGid(gid); });
+}
+
+Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRef<bool()> is_self) {
+  Needs needs;
+  if (!context.MustCollect(Key::kPeers)) return needs;
+  // An address of the port that `sources` withholds is another tenant's, and so not "self".
+  const bool ours =
+      !peer.address || !context.layers.Refuses({.key = Key::kSources, .address = peer.address});
+  if (ours && (context.collects_all_needs || !context.layers.Allows(peer))) peer.self = is_self();
+  needs.Add(peer);
+  return needs;
+}
+
+Needs PathNeeds(const NeedsContext& context, const Port& port, const verbs::Path& path,
+                const std::optional<Gid>& source) {
+  Needs needs;
+  // InfiniBand switches go by LID, and only a router goes by GID. Elsewhere a LID means nothing.
+  const bool by_lid = port.MayBeInfiniBand();
+  // DC and UD QPs are made ready with no peer. Where they are allowed, that needs none.
+  const bool has_peer =
+      path.dlid != 0 || path.dgid != Gid{} ||
+      context.layers.Refuses({.key = Key::kQpTypes, .value = policy::kDriverType | policy::kUd});
+  if (has_peer && by_lid) needs.Append(LidNeeds(context, path.dlid, &port));
+  if (has_peer &&
+      (!by_lid || !port.IsInfiniBand() || (source && !verbs::SameSubnet(*source, path.dgid)))) {
+    needs.Append(GidNeeds(context, path.dgid, source));
+  }
+  // Libraries leave the GID index and the traffic class of such a QP at 0, as it uses neither.
+  if (source && (has_peer || path.sgid_index != 0))
+    needs.Add({.key = Key::kSources, .address = source});
+  if (source && (has_peer || path.traffic_class != 0)) needs.Add(TrafficClassNeed(context, path));
+  needs.Add({.key = Key::kServiceLevels, .value = path.service_level});
+  return needs;
+}
+
+Needs PathNeeds(const NeedsContext& context, const verbs::Request& request,
+                const host::RdmaDevice& device) {
+  Needs needs;
+  if (!context.MustCollectPaths()) return needs;
+
+  request.ForEach(Role::kPath, [&](const verbs::Param& param, verbs::Bytes value) {
+    needs.Append(DevicePathNeeds(context, device, verbs::ParsePath(param, value)));
+  });
+  request.ForEach(Role::kPkeyIndex, [&](const verbs::Param& /*param*/, verbs::Bytes value) {
+    needs.Append(PkeyNeeds(context, device, verbs::Load<uint16_t>(value)));
+  });
+
+  if (const std::optional<verbs::Bytes> group = request.Read(Role::kGroupGid)) {
+    needs.Append(GidNeeds(context, verbs::Load<Gid>(*group)));
+    const std::vector<Port> ports = Port::AllOf(device);
+    if (ports.empty() || std::ranges::any_of(ports, &Port::MayBeInfiniBand)) {
+      needs.Append(
+          LidNeeds(context, static_cast<uint16_t>(request.Number(Role::kGroupLid).value_or(0))));
+    }
+  }
+  return needs;
+}
+
+Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t types_made,
+              const host::RdmaDevice& device) {
+  const QpSettings& qp = whole.settings;
+  Needs needs;
+  const uint32_t types = device.iwarp ? policy::kRc : qp.types;
+  needs.Add(
+      {.key = Key::kQpTypes, .value = (types & types_made) != 0 ? types & types_made : types});
+  for (const policy::Word& right : policy::kRemoteRights) {
+    if ((policy::RightsOf(qp.access) & right.value) == 0) continue;
+    needs.Add({.key = Key::kRemoteAccess, .value = right.value});
+  }
+  for (const auto& path : {qp.path, qp.alternate_path}) {
+    if (path && context.MustCollectPaths()) needs.Append(DevicePathNeeds(context, device, *path));
+  }
+  for (const auto& index : {qp.pkey_index, qp.alternate_pkey_index}) {
+    if (index) needs.Append(PkeyNeeds(context, device, *index));
+  }
+  if (!whole.firmware_number) return needs;
+  needs.PutOnlyTo(context.layers, context.layers.JudgingFirmware());
+  needs.Add({.key = Key::kDevx, .value = policy::kDevxVetted});
+  return needs;
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,38 @@
+// The needs of a path. What its numbers mean differs by device, which is why the commands that
+// carry one run in the broker.
+#pragma once
+
+#include <optional>
+
+#include "absl/functional/function_ref.h"
+#include "broker/rdma/objects/qp.h"
+#include "broker/stages/needs.h"
+#include "host/port.h"
+#include "verbs/address.h"
+#include "verbs/request.h"
+
+namespace rdmashim::broker {
+
+// Of every path, P_Key index and multicast group in a uverbs request.
+policy::Needs PathNeeds(const NeedsContext& context, const verbs::Request& request,
+                        const host::RdmaDevice& device);
+
+// Of one path. `source` is the local GID, if the path has one.
+policy::Needs PathNeeds(const NeedsContext& context, const host::Port& port,
+                        const verbs::Path& path, const std::optional<verbs::Gid>& source);
+
+policy::Needs PkeyNeeds(const NeedsContext& context, const host::RdmaDevice& device,
+                        uint16_t index);
+policy::Need TrafficClassNeed(const NeedsContext& context, const verbs::Path& path);
+
+// Of a QP as it stands. `types_made` are those that the sandbox has ever been allowed to make.
+policy::Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t types_made,
+                      const host::RdmaDevice& device);
+
+bool IsGidOfGrantedPort(const grant::RdmaGrant& grant, const verbs::Gid& gid);
+
+// `peer`, if peers matter at all. `is_self` is slow, and is asked only if the answer matters.
+policy::Needs PeerNeeds(const NeedsContext& context, policy::Need peer,
+                        absl::FunctionRef<bool()> is_self);
+
+}  // namespace rdmashim::broker

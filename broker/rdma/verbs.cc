@@ -1,0 +1,293 @@
+#include "broker/rdma/verbs.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "base/may_block.h"
+#include "broker/rdma/answers.h"
+#include "broker/rdma/firmware_needs.h"
+#include "broker/rdma/path_needs.h"
+#include "broker/rdma/rdma_cgroup.h"
+#include "broker/rdma/request_needs.h"
+#include "broker/session/passed_fds.h"
+#include "broker/stages/window_needs.h"
+#include "protocol/call.h"
+#include "verbs/layout.h"
+#include "verbs/vendor_ids.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using policy::Needs;
+using policy::Verdict;
+using verbs::Request;
+using verbs::Role;
+
+// Opens the cgroup.procs of the cgroup that the request's new object must be charged to, if any.
+Needs CgroupNeeds(const Call& call, const Request& request, UniqueFd& cgroup) {
+  Needs needs;
+  if (request.command->creates == verbs::Resource::kNone && !request.Is(verbs::vendor::kDevxCreate))
+    return needs;
+  const std::string folder = RdmaCgroupToJoin(call.notification.thread);
+  if (!folder.empty())
+    cgroup = UniqueFd(open((folder + "/cgroup.procs").c_str(), O_WRONLY | O_CLOEXEC));
+  if (!call.listener->IsPending(call.notification.id)) {  // the thread may have gone
+    needs.Silence();
+    needs.Fail(-EINTR);
+  } else if (!folder.empty() && !cgroup) {
+    needs.Add(policy::Violation{EAGAIN,
+                                "the broker may not join the process's cgroup, whose rdma.max "
+                                "would not hold; start the sandbox inside that cgroup"});
+  }
+  return needs;
+}
+
+// A command that runs in the broker is charged under the worker's thread id. Under the caller's, a
+// signal that made it repeat its call would end the charge while the command still ran, and a
+// recount could then miss the new object.
+Notification AsWorker(const Call& call) {
+  static thread_local const pid_t worker = gettid();
+  return {worker, call.notification.id};
+}
+
+}  // namespace
+
+bool VerbsService::RightsWereProposed(Session& session, const DecodedRequest& decoded) const {
+  // Only modify_qp has a Q_Key.
+  if (decoded.error || decoded.request.FindParam(Role::kQkey) == nullptr) return false;
+  const uint64_t access = decoded.request.Number(Role::kAccess).value_or(0);
+  // A proposal may date from a looser policy.
+  return session.IsProposedAccess(access) &&
+         (!context_.has_changed || (access & context_.rules.ForbiddenAccess()) == 0);
+}
+
+// A file has the verdict of the policy that it was opened under. The result may be put in `room`.
+const grant::GrantedDevice& VerbsService::DeviceOf(
+    const VerbsFile& file, const DecodedRequest& decoded,
+    std::optional<grant::GrantedDevice>& room) const {
+  if (!context_.has_changed) return file.device();
+  room = context_.grant.Judge(file.device());
+  // A program may still give back what it has on a device that it has lost.
+  if (!decoded.error && decoded.request.command->is_destroy) {
+    room->refused_by = 0;
+  }
+  return *room;
+}
+
+// Returns the type of QP that the request needs, if any.
+uint32_t VerbsService::NoteGiven(const Request& request, const Needs& needs) const {
+  uint32_t type = 0;
+  for (const policy::Need& need : needs.list()) {
+    // A firmware command has its effect, whatever it was sent for.
+    if (!need.probe || request.FindParam(Role::kInbox) != nullptr) given_.Note(need);
+    if (need.key == policy::Key::kQpTypes) type = static_cast<uint32_t>(need.value);
+  }
+  if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_OPEN_QP))) given_.opened_qp = true;
+  if (request.Is(verbs::vendor::kDevxCreate) &&
+      verbs::Inbox::Of(request)->opcode == verbs::kCreateDct)
+    given_.made_dct = true;
+  return type;
+}
+
+void VerbsService::Seal(const Call& call) const {
+  call.session->doorbell_thread().Flush();
+  SlotState& slot = call.session->slot(call.slot);
+  std::unique_lock lock(slot.mutex);
+  if (!slot.TakeIfLatest(call.notification)) return;
+  call.session->TakeNewQp(call.slot, tables_);
+  // No verdict rests on this, as the fd may yet be swapped for another of the sandbox's.
+  std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
+
+  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
+  std::optional<grant::GrantedDevice> room;
+  Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
+  cost.process = call.session->process();
+  Needs needs =
+      NeedsToSeal(call, decoded, cost, file ? &DeviceOf(*file, decoded, room) : nullptr, slot);
+  const Verdict verdict = policy::Judge(context_.layers, needs);
+  const uint32_t type = verdict.runs() ? NoteGiven(decoded.request, needs) : 0;
+  const bool probe = !decoded.error && call.session->qp_probe().Includes(decoded.request);
+  if (probe) {
+    needs.MarkProbes(policy::Key::kQpTypes);
+    needs.MarkProbes(policy::Key::kDevices);
+  }
+  slot.when_done = nullptr;
+  if (verdict.runs()) {
+    if (decoded.request.command->creates == verbs::Resource::kQp)
+      call.session->ExpectNewQp(call.slot, file, type, probe);
+    if (file) PlanDone(call, decoded.request, file, slot);
+    WriteToWindow(call, decoded.request, cost, slot);
+  }
+  const Verdict recorded = probe ? policy::Judge(context_.layers, needs) : verdict;
+  recorder_.Record(call, std::move(needs), recorded, [&] { return Describe(decoded); });
+
+  file.reset();  // before the answer, or the context could outlive the close that follows
+  call.mailbox().refused = !verdict.runs();
+  lock.unlock();
+  call.ContinueUnless(verdict.error);
+}
+
+Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded, const Cost& cost,
+                                const grant::GrantedDevice* device, SlotState& slot) const {
+  const Request& request = decoded.request;
+  Needs needs =
+      RequestNeeds(context_.rules, decoded, device, RightsWereProposed(*call.session, decoded));
+  // The kernel would run it on whatever fd the process has been sent.
+  if (device == nullptr && context_.grant.HidesAll()) needs.Add(HasNoDevice());
+  context_.Collect(
+      needs, [&] { return SealedRouteNeeds(request, call.operand, call.slot); },
+      [&] { return WindowNeeds(call, slot); },
+      [&] { return quota_.Charge(cost, call.notification); });
+  return needs;
+}
+
+void VerbsService::PlanDone(const Call& call, const Request& request,
+                            const std::shared_ptr<VerbsFile>& file, SlotState& slot) const {
+  using enum verbs::Resource;
+  Ledger& ledger = ledger_;
+  const std::weak_ptr<VerbsFile> weak = file;
+  if (request.command->destroys == kMr) {
+    const auto handle = static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0));
+    call.mailbox().wants_done =
+        ledger.ExpectRelease(file->uverbs(), handle, call.session->process(), call.notification);
+    slot.when_done = [&ledger, queries = ledger.region_queries()](
+                         const Session& /*session*/, protocol::Slot& mailbox, bool failed) {
+      mailbox.try_again = failed && ledger.HasQueriedRegionsSince(queries);
+    };
+  } else if (request.command->creates == kContext) {
+    slot.when_done = [weak](const Session& /*session*/, protocol::Slot& mailbox, bool failed) {
+      if (const std::shared_ptr<VerbsFile> made = failed ? nullptr : weak.lock())
+        mailbox.context = made->uverbs().DescribeContext();
+    };
+  } else if (request.command->creates == kQp && slot.new_qp.unused && context_.collects_all_needs) {
+    slot.when_done = [weak, type = slot.new_qp.type](const Session& session,
+                                                     protocol::Slot& /*mailbox*/, bool failed) {
+      if (const std::shared_ptr<VerbsFile> tried = failed ? weak.lock() : nullptr)
+        WithdrawFromLearning(*session.owner(), type, tried->device());
+    };
+  }
+}
+
+void VerbsService::WriteToWindow(const Call& call, const Request& request, const Cost& cost,
+                                 SlotState& slot) const {
+  if (ledger_.Counts(cost)) {
+    call.mailbox().wants_done = true;
+  } else if (request.command->creates != verbs::Resource::kNone) {
+    ledger_.NoteUncounted(request.command->creates, call.notification);
+  }
+  slot.reader = call.notification;
+  verbs::WriteHead(request, call.session->window().Sealed(call.slot),
+                   protocol::TailAddress(call.slot));
+}
+
+Result VerbsService::ReceiveMaps(const Call& call) const {
+  UniqueFd maps = ReceivePassedFd(TakeFdSocket(call));
+  if (!Window::IsMapsOfAThread(maps.get(), call.session->process())) {
+    return recorder_.Refuse(call,
+                            {EACCES,
+                             "the broker cannot read this process's maps; keep it dumpable, or let "
+                             "it start a thread and read /proc"},
+                            {"request"});
+  }
+  SlotState& slot = call.session->slot(call.slot);
+  const std::lock_guard lock(slot.mutex);
+  std::swap(slot.maps, maps);
+  return 0;
+}
+
+void VerbsService::FinishSealed(const Call& call) const {
+  SlotState& slot = call.session->slot(call.slot);
+  {
+    const std::lock_guard lock(slot.mutex);
+    std::ignore = slot.TakeIfLatest(call.notification);
+    if (slot.reader && call.notification.Follows(*slot.reader)) slot.reader.reset();
+    if (const auto when_done = std::exchange(slot.when_done, nullptr))
+      when_done(*call.session, call.mailbox(), call.operand != 0);
+  }
+  if (call.operand != 0) ledger_.MarkStale();
+  ledger_.SettleUmems();
+  call.Reply(0);
+}
+
+Result VerbsService::Run(const Call& call) const {
+  const std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
+  if (file == nullptr) return -protocol::kUnknownFile;
+
+  const MayBlock in_firmware;  // so may the reading of a port's LID or P_Keys
+  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
+  UniqueFd cgroup;
+  std::optional<grant::GrantedDevice> room;
+  QpUpdate update(decoded, RightsWereProposed(*call.session, decoded), *call.session, *file,
+                  tables_);
+  const Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
+  Needs needs =
+      NeedsToRun(call, decoded, cost, *file, DeviceOf(*file, decoded, room), update, cgroup);
+  const Verdict verdict = policy::Judge(context_.layers, needs);
+  if (verdict.runs() && decoded.request.MayHave(Role::kInbox))
+    std::ignore = NoteGiven(decoded.request, needs);
+  const Result result =
+      verdict.runs() ? Execute(call, decoded.request, cost, *file, update, cgroup) : verdict.error;
+  recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
+  return result;
+}
+
+Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded, const Cost& cost,
+                               const VerbsFile& file, const grant::GrantedDevice& device,
+                               const QpUpdate& update, UniqueFd& cgroup) const {
+  const Request& request = decoded.request;
+  Needs needs = RequestNeeds(context_.rules, decoded, &device, update.rights_were_proposed());
+  const auto types_made = static_cast<uint32_t>(given_.Under(policy::Key::kQpTypes));
+  context_.Collect(
+      needs,
+      [&] { return BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread); },
+      [&] { return NetworkNeeds(request, device, call.notification.thread); },
+      [&] { return PathNeeds(context_, request, device); },
+      [&] { return FirmwareNeeds(context_, request, device); },
+      [&] { return update.Needs(context_, types_made); },
+      [&] { return CgroupNeeds(call, request, cgroup); },
+      [&] { return quota_.Charge(cost, AsWorker(call)); });
+  return needs;
+}
+
+void VerbsService::CountDevxObject(const Call& call, const Request& request, const VerbsFile& file,
+                                   std::span<std::byte> outputs) const {
+  if (request.Is(verbs::vendor::kDevxDestroy)) {
+    ledger_.RemoveDevxObject(file.uverbs(),
+                             static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
+  }
+  if (!request.Is(verbs::vendor::kDevxCreate)) return;
+  const verbs::Resource made = quota_.CostOf(request).object;
+  if (made != verbs::Resource::kNone)
+    ledger_.AddDevxObject(file.uverbs(), NewDevxHandle(request, outputs), made, AsWorker(call));
+}
+
+Result VerbsService::Execute(const Call& call, const Request& request, const Cost& cost,
+                             const VerbsFile& file, QpUpdate& update,
+                             const UniqueFd& cgroup) const {
+  if (verbs::IsSharedDoorbell(request)) call.session->doorbell_thread().Start();
+  call.session->doorbell_thread().Flush();
+
+  // Not in the mailbox, where the program could read the answer before it has been edited.
+  std::vector<std::byte> outputs(verbs::OutputBytes(request));
+  uint32_t written = 0;
+  Result result = ledger_.Refund(
+      request.command->destroys, file.uverbs(), request.Number(Role::kHandle).value_or(0),
+      [&] { return file.uverbs().Run(request, outputs, written, cgroup.get()); });
+  if (result == 0) {
+    update.LockNewHandle(request, outputs);
+    CountDevxObject(call, request, file, outputs);
+    update.Commit(request, outputs);
+  }
+  if (ledger_.Counts(cost)) {
+    ledger_.End(AsWorker(call));
+    if (result != 0) ledger_.MarkStale();
+  }
+  if (result == 0) result = EditAnswer(context_.layers.enforced(), request, outputs);
+  if (result == -ENODATA) return result;  // `outputs` may hold a GID that is hidden
+  std::ranges::copy(outputs, call.mailbox().response.begin());
+  call.mailbox().written_outputs = written;
+  return result;
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,67 @@
+// uverbs commands, in the caller and in the broker.
+#pragma once
+
+#include "broker/rdma/ledger/given.h"
+#include "broker/rdma/ledger/ledger.h"
+#include "broker/rdma/qp_update.h"
+#include "broker/session/call.h"
+#include "broker/stages/decode.h"
+#include "broker/stages/needs.h"
+#include "broker/stages/quota.h"
+#include "broker/stages/record.h"
+
+namespace rdmashim::broker {
+
+class VerbsService {
+ public:
+  VerbsService(NeedsContext context, Quota quota, Ledger& ledger, Given& given, QpTables& tables,
+               Recorder recorder)
+      : context_(context),
+        quota_(std::move(quota)),
+        ledger_(ledger),
+        given_(given),
+        tables_(tables),
+        recorder_(recorder) {}
+
+  // Op::kSealed. Vets the request, writes it to the window, and lets the caller's ioctl go on.
+  void Seal(const Call& call) const;
+
+  // Op::kPassMaps.
+  [[nodiscard]] Result ReceiveMaps(const Call& call) const;
+  // Op::kDone.
+  void FinishSealed(const Call& call) const;
+
+  // Op::kVerbs.
+  [[nodiscard]] Result Run(const Call& call) const;
+
+ private:
+  [[nodiscard]] policy::Needs NeedsToSeal(const Call& call, const DecodedRequest& decoded,
+                                          const Cost& cost, const grant::GrantedDevice* device,
+                                          SlotState& slot) const;
+  [[nodiscard]] policy::Needs NeedsToRun(const Call& call, const DecodedRequest& decoded,
+                                         const Cost& cost, const VerbsFile& file,
+                                         const grant::GrantedDevice& device, const QpUpdate& update,
+                                         UniqueFd& cgroup) const;
+  const grant::GrantedDevice& DeviceOf(const VerbsFile& file, const DecodedRequest& decoded,
+                                       std::optional<grant::GrantedDevice>& room) const;
+  [[nodiscard]] bool RightsWereProposed(Session& session, const DecodedRequest& decoded) const;
+  [[nodiscard]] uint32_t NoteGiven(const verbs::Request& request, const policy::Needs& needs) const;
+  void CountDevxObject(const Call& call, const verbs::Request& request, const VerbsFile& file,
+                       std::span<std::byte> outputs) const;
+  void PlanDone(const Call& call, const verbs::Request& request,
+                const std::shared_ptr<VerbsFile>& file, SlotState& slot) const;
+  void WriteToWindow(const Call& call, const verbs::Request& request, const Cost& cost,
+                     SlotState& slot) const;
+  [[nodiscard]] Result Execute(const Call& call, const verbs::Request& request, const Cost& cost,
+                               const VerbsFile& file, QpUpdate& update,
+                               const UniqueFd& cgroup) const;
+
+  const NeedsContext context_;
+  const Quota quota_;
+  Ledger& ledger_;
+  Given& given_;
+  QpTables& tables_;
+  const Recorder recorder_;
+};
+
+}  // namespace rdmashim::broker

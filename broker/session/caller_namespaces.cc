@@ -1,0 +1,40 @@
+#include "broker/session/caller_namespaces.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "base/files.h"
+#include "host/mounts.h"
+
+namespace rdmashim::broker {
+
+bool HasNodeInRoot(pid_t thread, const std::string& path, const std::string& source) {
+  struct stat node {};
+  if (stat(source.c_str(), &node) != 0) return false;
+  const std::string folder = absl::StrCat("/proc/", thread);
+  if (const UniqueFd root(open((folder + "/root").c_str(), O_PATH | O_CLOEXEC)); root) {
+    return NodeNumber(OpenInRoot(root.get(), path, O_PATH).get()) == node.st_rdev;
+  }
+  // That takes ptrace access. Anyone may read which mounts lie below a process's root.
+  const std::string device = absl::StrCat(major(node.st_dev), ":", minor(node.st_dev));
+  return std::ranges::count(host::ParseMounts(ReadWholeFile(folder + "/mountinfo").value_or("")),
+                            device, &host::Mount::device) != 0;
+}
+
+// Each namespace has its own inodes in /proc/PID/net, which unlike /proc/PID/ns anyone may see.
+bool SharesNetwork(pid_t thread) {
+  return InodeOf(absl::StrCat("/proc/", thread, "/net/dev")) == InodeOf("/proc/self/net/dev");
+}
+
+// NSpid has the thread's id in each namespace, from that of this /proc down to its own.
+bool SharesPids(pid_t thread) {
+  return absl::StrContains(ReadWholeFile(absl::StrCat("/proc/", thread, "/status")).value_or(""),
+                           absl::StrCat("\nNSpid:\t", thread, "\n"));
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,136 @@
+#include "broker/session/session.h"
+
+#include <bit>
+
+#include "absl/status/status.h"
+#include "absl/time/clock.h"
+#include "broker/notify/fd_limit.h"
+
+namespace rdmashim::broker {
+
+absl::StatusOr<std::shared_ptr<Session>> Session::Create(const Owner& owner) {
+  UniqueFd pidfd(syscall(SYS_pidfd_open, owner.identity.process, 0));
+  if (!pidfd) return absl::ErrnoToStatus(errno, "pidfd_open");
+  absl::StatusOr<SharedMemory> mailbox = SharedMemory::Create(
+      "rdmashim-mailbox", sizeof(protocol::Mailbox), SharedMemory::Writers::kAnyone);
+  if (!mailbox.ok()) return mailbox.status();
+  absl::StatusOr<Window> window = Window::Create(owner.identity.process);
+  if (!window.ok()) return window.status();
+  if (!MayKeep(window->fd())) return absl::ResourceExhaustedError(kOutOfFds);
+  return std::make_shared<Session>(owner, std::move(pidfd), *std::move(mailbox),
+                                   *std::move(window));
+}
+
+Session::Session(const Owner& owner, UniqueFd pidfd, SharedMemory mailbox, Window window)
+    : owner_(std::make_shared<const Owner>(owner)),
+      pidfd_(std::move(pidfd)),
+      mailbox_(std::move(mailbox)),
+      window_(std::move(window)),
+      doorbell_thread_(this->mailbox().doorbells, [this](int fd, uint32_t qp_handle) {
+        const std::shared_ptr<VerbsFile> file = Find(fd).verbs;
+        // There is nobody to tell of a failure. The shim sends a QP's first post the slow way.
+        if (file && file->vendor().shared_doorbell) std::ignore = file->uverbs().Ring(qp_handle);
+      }) {}
+
+DeviceFile Session::Find(int fd) {
+  const std::lock_guard lock(mutex_);
+  const auto found = files_.find(fd);
+  return found == files_.end() ? DeviceFile{} : found->second;
+}
+
+std::vector<DeviceFile> Session::Files() {
+  const std::lock_guard lock(mutex_);
+  std::vector<DeviceFile> files;
+  files.reserve(files_.size());
+  for (const auto& [fd, file] : files_) files.push_back(file);
+  return files;
+}
+
+bool Session::IsFull() {
+  const size_t awaited = event_waits_->ReleaseClosedFiles();
+  const std::lock_guard lock(mutex_);
+  return files_.size() + awaited >= kMostFiles;
+}
+
+void Session::TakeNewQp(size_t slot, QpTables& tables) {
+  const uint64_t word = mailbox().slots[slot].new_qp.exchange(0);
+  if (word == 0) return;
+  SlotState& state = slots_[slot];
+  const std::shared_ptr<VerbsFile> file = std::exchange(state.new_qp_file, {}).lock();
+  const std::shared_ptr<QpTable> table = file ? file->TableIn(tables) : nullptr;
+  if (!table) return;
+  const auto [handle, number] = protocol::NewQp::Unpack(word);
+  state.new_qp.number = number;
+  table->NoteNew(handle, state.new_qp);
+}
+
+void Session::TakeNewQps(QpTables& tables) {
+  // Reading the mailbox of a slot that was never used would cost a page.
+  for (uint64_t bits = qp_slots_; bits != 0; bits &= bits - 1) {
+    const auto slot = static_cast<size_t>(std::countr_zero(bits));
+    if (mailbox().slots[slot].new_qp == 0) continue;
+    const std::lock_guard lock(slots_[slot].mutex);
+    TakeNewQp(slot, tables);
+  }
+}
+
+void Session::ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type,
+                          bool probe) {
+  qp_slots_ |= uint64_t{1} << slot;
+  slots_[slot].new_qp_file = file;
+  slots_[slot].new_qp = {.owner = owner_, .since = absl::Now(), .type = type, .unused = !probe};
+}
+
+void Session::NoteProposedAccess(uint32_t access) {
+  const std::lock_guard lock(mutex_);
+  proposals_.insert(access);
+}
+
+bool Session::IsProposedAccess(uint64_t access) {
+  const std::lock_guard lock(mutex_);
+  return proposals_.contains(access);
+}
+
+SharedFd Session::memory() {
+  const std::lock_guard lock(mutex_);
+  return memory_;
+}
+
+void Session::SetMemory(UniqueFd memory) {
+  const std::lock_guard lock(mutex_);
+  memory_ = std::make_shared<const UniqueFd>(std::move(memory));
+}
+
+// In these three the old files are closed after the lock, as tearing a context down takes time.
+
+void Session::Put(int fd, DeviceFile file) {
+  {
+    const std::lock_guard lock(mutex_);
+    std::swap(files_[fd], file);
+  }
+  LetGo(file);
+}
+
+void Session::Drop(int fd) {
+  decltype(files_)::node_type dropped;
+  {
+    const std::lock_guard lock(mutex_);
+    dropped = files_.extract(fd);
+  }
+  if (dropped) LetGo(dropped.mapped());
+}
+
+void Session::DropAll() {
+  doorbell_thread_.Flush();
+  event_waits_->EndAll();
+  decltype(files_) dropped;
+  const std::lock_guard lock(mutex_);
+  dropped.swap(files_);
+}
+
+void Session::LetGo(const DeviceFile& file) {
+  if (file.cm) file.cm->NoteClosed();
+  event_waits_->ReleaseClosedFiles();
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,133 @@
+// What the broker keeps for one process, from its first use of a device to its exit or exec.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/statusor.h"
+#include "audit/identity.h"
+#include "base/credentials.h"
+#include "base/shared_memory.h"
+#include "broker/notify/window.h"
+#include "broker/notify/witness.h"
+#include "broker/rdma/objects/device_file.h"
+#include "broker/rdma/objects/doorbell_thread.h"
+#include "broker/rdma/objects/event_waits.h"
+#include "broker/rdma/objects/qp_probe.h"
+#include "broker/session/gpu_helper.h"
+#include "protocol/mailbox.h"
+
+namespace rdmashim::broker {
+
+class Session;
+
+// What the broker keeps for one slot of the mailbox, where the program cannot change it.
+struct SlotState {
+  // A worker may come late to a notification that a signal has replaced, and must then leave the
+  // slot to the newer one.
+  bool TakeIfLatest(Notification call) {
+    if (latest && latest->IsNewerThan(call)) return false;
+    latest = call;
+    return true;
+  }
+
+  std::mutex mutex;
+  std::optional<Notification> latest;
+
+  // The last call that the broker ran. A signal can repeat it, and then gets the same result.
+  uint64_t sequence = 0;
+  bool running = false;
+  uint64_t reply_to = 0;
+  Result result = 0;
+
+  // The system call that may still be reading the sealed part.
+  std::optional<Notification> reader;
+  // It was alive before the sealed part was last found in the process's address space.
+  std::weak_ptr<const Witness> mapped_since;
+
+  // The last create_qp, of which the shim will give the handle and the number.
+  std::weak_ptr<VerbsFile> new_qp_file;
+  Qp new_qp;
+
+  // What is left to do at the last sealed command's Op::kDone, if the shim sends one.
+  std::function<void(const Session&, protocol::Slot&, bool failed)> when_done;
+
+  UniqueFd maps;       // from Op::kPassMaps
+  UniqueFd fd_socket;  // the broker's end of Op::kOpenFdSocket's socket
+};
+
+// Thread-safe.
+class Session {
+ public:
+  static absl::StatusOr<std::shared_ptr<Session>> Create(const Owner& owner);
+  Session(const Owner& owner, UniqueFd pidfd, SharedMemory mailbox, Window window);
+
+  [[nodiscard]] pid_t process() const { return identity().process; }
+  [[nodiscard]] const audit::Identity& identity() const { return owner_->identity; }
+  [[nodiscard]] const std::shared_ptr<const Owner>& owner() const { return owner_; }
+  [[nodiscard]] int pidfd() const { return pidfd_.get(); }
+  [[nodiscard]] int mailbox_fd() const { return mailbox_.fd(); }
+  [[nodiscard]] protocol::Mailbox& mailbox() const {
+    return *reinterpret_cast<protocol::Mailbox*>(mailbox_.bytes().data());
+  }
+  [[nodiscard]] const Window& window() const { return window_; }
+  Witnesses& witnesses() { return witnesses_; }
+  SlotState& slot(size_t index) { return slots_[index]; }
+  DoorbellThread& doorbell_thread() { return doorbell_thread_; }
+  EventWaits& event_waits() { return *event_waits_; }
+  QpProbe& qp_probe() { return qp_probe_; }
+  GpuHelpers& gpu_helpers() { return gpu_helpers_; }
+
+  // Files are kept under the program's fd numbers, as the shim reports them. A lie there can only
+  // send a command to another of the same process's files, where it is judged as such.
+  DeviceFile Find(int fd);
+  std::vector<DeviceFile> Files();
+  static constexpr size_t kMostFiles = 1024;  // with the closed ones that a thread waits on
+  bool IsFull();
+  void Put(int fd, DeviceFile file);
+  void Drop(int fd);
+  void DropAll();
+
+  // The shim says what a create_qp has made; see protocol::NewQp. The first two need the slot's
+  // mutex.
+  void ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type, bool probe);
+  void TakeNewQp(size_t slot, QpTables& tables);
+  void TakeNewQps(QpTables& tables);
+
+  // The QP access flags that rdma_cm has proposed to this process.
+  void NoteProposedAccess(uint32_t access);
+  bool IsProposedAccess(uint64_t access);
+
+  // The process's /proc/PID/mem, if it has had to pass it to the broker.
+  SharedFd memory();
+  void SetMemory(UniqueFd memory);
+
+ private:
+  void LetGo(const DeviceFile& file);
+
+  const std::shared_ptr<const Owner> owner_;
+  const UniqueFd pidfd_;
+  const SharedMemory mailbox_;
+  const Window window_;
+  Witnesses witnesses_{process()};
+  std::array<SlotState, protocol::kSlots> slots_;
+  std::atomic<uint64_t> qp_slots_ = 0;  // a bit for each that has made a QP
+  static_assert(protocol::kSlots <= 64);
+  QpProbe qp_probe_;
+
+  std::mutex mutex_;
+  absl::flat_hash_map<int, DeviceFile> files_;
+  absl::flat_hash_set<uint64_t> proposals_;
+  SharedFd memory_;
+
+  const std::shared_ptr<EventWaits> event_waits_ = std::make_shared<EventWaits>(process());
+  GpuHelpers gpu_helpers_;
+
+  DoorbellThread doorbell_thread_;  // last, as its thread uses the rest
+};
+
+}  // namespace rdmashim::broker

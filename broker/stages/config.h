@@ -1,0 +1,61 @@
+// One generation of a policy, met with the host. It never changes: `rdmashim apply` makes another.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/result.h"
+#include "base/shared_memory.h"
+#include "confine/automounts.h"
+#include "confine/filter.h"
+#include "confine/guarded_nodes.h"
+#include "confine/landlock.h"
+#include "confine/spare_folders.h"
+#include "grant/grant.h"
+#include "policy/policy_file.h"
+#include "protocol/handshake.h"
+
+namespace rdmashim::broker {
+
+struct Config {
+  [[nodiscard]] const policy::Layers& layers() const { return grant.layers; }
+  // Whether needs are worked out even where no rule asks for them.
+  [[nodiscard]] bool collects_all_needs() const {
+    return learning || layers().settings().audit_all();
+  }
+  // Whether the shim may refuse repeats by itself, unrecorded.
+  [[nodiscard]] bool early_check() const { return layers().settings().audit_file().empty(); }
+
+  // 0 if the sandbox has this node; -ENOENT if it is hidden; -ENODEV if it is none of ours.
+  [[nodiscard]] Result LookUpNode(dev_t number) const {
+    const grant::NodeState state = grant.StateOf(number);
+    if (state == grant::NodeState::kShown) return 0;
+    return state == grant::NodeState::kHidden ? -ENOENT : UnknownNodeError(number);
+  }
+  [[nodiscard]] Result UnknownNodeError(dev_t number) const {
+    return confine::IsAmong(guarded, number) ? -ENOENT : -ENODEV;
+  }
+
+  grant::Grant grant;
+  policy::RequestRules rules;  // the enforcing layers', and the sealed window's addresses
+  policy::PolicyFiles files{grant.layers};
+  grant::Narrowing narrowing{};
+  // As in Options.
+  bool learning = false;
+  bool shared = false;
+  bool is_one_rank = false;
+  std::vector<protocol::NodePattern> guarded{};
+  int first_netlink_fd = confine::FirstNetlinkFd();
+  std::optional<SharedMemory> view{};           // a sysfs::View
+  std::vector<std::string> hidden_functions{};  // the PCI functions that the view leaves out
+  std::vector<std::string> warnings{};
+
+  // Only the first generation has these.
+  std::optional<confine::LandlockRuleset> landlock{};
+  confine::Automounts automounts{};
+  confine::SpareFolders spare_folders{};
+};
+
+}  // namespace rdmashim::broker

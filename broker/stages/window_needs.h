@@ -1,0 +1,11 @@
+#pragma once
+
+#include "broker/session/call.h"
+#include "policy/verdict.h"
+
+namespace rdmashim::broker {
+
+// Whether the slot's sealed part is in the caller's address space, and may be rewritten.
+policy::Needs WindowNeeds(const Call& call, SlotState& slot);
+
+}  // namespace rdmashim::broker
