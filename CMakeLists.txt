@@ -31,6 +31,7 @@ if(RDMASHIM_SANITIZE)
   set(static_link "")
   add_compile_options(-O1 -g1 -fsanitize=${RDMASHIM_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${RDMASHIM_SANITIZE})
+  add_compile_definitions(RDMASHIM_CHECK_LOCK_ORDER)
 endif()
 
 include(GNUInstallDirs)
