@@ -62,6 +62,13 @@ absl::StatusOr<Credentials> Credentials::Read(pid_t thread) {
     parsed &= absl::SimpleAtoi(group, &caller.groups.emplace_back());
   }
   if (!parsed) return absl::InternalError("cannot parse " + path);
+  if (!absl::SimpleAtoi(last("Seccomp_filters"), &caller.seccomp_filters))
+    caller.seccomp_filters = 0;
+  // A leader that exits before the other threads is a zombie too. A released task has no threads.
+  caller.exited = (last("State") == "(zombie)" || last("State") == "(dead)") &&
+                  (last("Threads") == "1" || last("Threads") == "0");
+  // NSpid has the thread's id in each namespace, from that of this /proc down to its own.
+  caller.shares_pids = words("NSpid").size() == 1;
   if (caller.capabilities != 0 && !SharesUserNamespace(thread)) caller.capabilities = 0;
   return caller;
 }

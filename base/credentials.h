@@ -26,6 +26,9 @@ struct Credentials {
   gid_t fsgid = 0;
   std::vector<gid_t> groups;
   uint64_t capabilities = 0;  // effective; none if it has a user namespace of its own
+  int seccomp_filters = 0;
+  bool exited = false;       // a zombie or dead, and its process has no other thread
+  bool shares_pids = false;  // it is in the pid namespace of the broker's /proc
 };
 
 // Whether the broker has a capability that `thread` lacks.

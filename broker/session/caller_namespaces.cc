@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/credentials.h"
 #include "base/files.h"
 #include "host/mounts.h"
 
@@ -31,10 +31,9 @@ bool SharesNetwork(pid_t thread) {
   return InodeOf(absl::StrCat("/proc/", thread, "/net/dev")) == InodeOf("/proc/self/net/dev");
 }
 
-// NSpid has the thread's id in each namespace, from that of this /proc down to its own.
 bool SharesPids(pid_t thread) {
-  return absl::StrContains(ReadWholeFile(absl::StrCat("/proc/", thread, "/status")).value_or(""),
-                           absl::StrCat("\nNSpid:\t", thread, "\n"));
+  const absl::StatusOr<Credentials> caller = Credentials::Read(thread);
+  return caller.ok() && caller->shares_pids;
 }
 
 }  // namespace rdmashim::broker
