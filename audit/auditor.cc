@@ -84,7 +84,7 @@ Auditor::Auditor(std::string sandbox_id, const std::string& policy_hash,
 
 void Auditor::Change(const std::string& policy_hash, std::optional<Destination> log,
                      const policy::Policy& settings) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // A refusal under the new policy is news, even if the old one made the same.
   FlushLocked();
   tallies_.clear();
@@ -96,14 +96,14 @@ void Auditor::Change(const std::string& policy_hash, std::optional<Destination> 
     log_->Drain({});  // its own thread sends the rest
     lost_earlier_ += std::exchange(log_, nullptr)->lost();
   }
-  has_log_ = log.has_value();
   if (!log) return;
-  log_ = std::make_shared<AuditLog>(*std::move(log), [header = header_](uint64_t lost) {
+  const auto make_gap = [header = header_](uint64_t lost) {
     Json gap = header;
     gap["time"] = Now();
     gap["lost"] = lost;
     return Dump(gap);
-  });
+  };
+  log_ = std::make_shared<AuditLog>(*std::move(log), make_gap, has_notice_);
 }
 
 Json Auditor::BeginRecord(const Identity& who) const {
@@ -116,7 +116,7 @@ Json Auditor::BeginRecord(const Identity& who) const {
 }
 
 bool Auditor::RecordOther(const char* event, const Identity& who, const Json& fields) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!log_) return false;
   Json record = BeginRecord(who);
   record["event"] = event;
@@ -131,8 +131,9 @@ bool Auditor::RecordOther(const char* event, const Identity& who, const Json& fi
 }
 
 std::string Auditor::TakeNotice() {
-  if (!has_log_) return "";
-  const std::lock_guard lock(mutex_);
+  if (!*has_notice_) return "";
+  const MutexLock lock(mutex_);
+  *has_notice_ = false;
   return log_ ? log_->TakeNotice() : "";
 }
 
@@ -165,7 +166,7 @@ void Auditor::Write(Series& series) {
 std::string Auditor::Record(const Event& event) {
   const bool allowed = event.verdict == policy::Outcome::kAllowed;
   if (allowed && !record_all_) return "";
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (series_.size() >= kMostSeries) FlushLocked();
 
   // Refusals are alike if they have one cause, whatever their handles and buffers.
@@ -221,7 +222,7 @@ void Auditor::FlushLocked() {
 }
 
 void Auditor::Flush() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   FlushLocked();
   const std::shared_ptr<AuditLog> log = log_;
   lock.unlock();
@@ -233,17 +234,17 @@ void Auditor::Flush() {
 }
 
 void Auditor::Learn(std::span<const policy::Need> needs) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const policy::Need& need : needs) learner_.Add(need);
 }
 
 void Auditor::Withdraw(const policy::Need& need) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   learner_.Withdraw(need);
 }
 
 std::string Auditor::Learnt() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return learner_.Write();
 }
 
@@ -256,7 +257,7 @@ void Auditor::AddSummaryTo(Json& summary) {
   const auto add = [](Json& counts, const std::string& key, uint64_t count) {
     counts[key] = counts.value(key, uint64_t{0}) + count;
   };
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [rule, count] : refusals_) add(summary["refusals"], rule, count);
   add(summary, "audit_records_lost", lost_earlier_ + (log_ ? log_->lost() : 0));
   auto& recent = summary["recent_refusals"].get_ref<Json::array_t&>();

@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,6 +17,7 @@
 #include "audit/identity.h"
 #include "audit/log.h"
 #include "base/json.h"
+#include "base/mutex.h"
 #include "policy/learner.h"
 #include "policy/verdict.h"
 
@@ -95,28 +95,28 @@ class Auditor {
     uint64_t kinds = 0;
   };
 
-  // These need the mutex.
-  [[nodiscard]] Json BeginRecord(const Identity& who) const;
-  [[nodiscard]] Json MakeRecord(const Event& event) const;
-  void Write(Series& series);
-  void FlushLocked();
+  [[nodiscard]] Json BeginRecord(const Identity& who) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  [[nodiscard]] Json MakeRecord(const Event& event) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Write(Series& series) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FlushLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Json owner_;
   std::atomic<bool> record_all_;
   std::atomic<bool> records_flows_;
-  std::atomic<bool> has_log_ = false;
+  // Spares each unrecorded command the mutex. A log's thread may set it after the auditor has gone.
+  const AuditLog::Flag has_notice_ = std::make_shared<std::atomic<bool>>(false);
 
-  std::mutex mutex_;
-  Json header_;  // what every record begins with
-  std::string log_name_;
-  uint64_t lost_earlier_ = 0;      // by the logs that it had before
-  std::shared_ptr<AuditLog> log_;  // null if there is none
-  absl::flat_hash_map<std::string, Series> series_;
-  absl::flat_hash_map<std::string, Tally> tallies_;
-  std::map<std::string, uint64_t> refusals_;
-  std::deque<Json> recent_;
+  Mutex<LockRank::kAuditor> mutex_;
+  Json header_ ABSL_GUARDED_BY(mutex_);  // what every record begins with
+  std::string log_name_ ABSL_GUARDED_BY(mutex_);
+  uint64_t lost_earlier_ ABSL_GUARDED_BY(mutex_) = 0;      // by the logs that it had before
+  std::shared_ptr<AuditLog> log_ ABSL_GUARDED_BY(mutex_);  // null if there is none
+  absl::flat_hash_map<std::string, Series> series_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, Tally> tallies_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, uint64_t> refusals_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Json> recent_ ABSL_GUARDED_BY(mutex_);
 
-  policy::Learner learner_;
+  policy::Learner learner_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmashim::audit

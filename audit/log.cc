@@ -16,6 +16,7 @@ void AuditLog::Settle(const Entry& entry, int error) {
                            error == ENOBUFS ? "its reader is too slow" : strerror(error),
                            "; the job goes on, and records are lost until there is room",
                            LimitRemedy(error));
+    if (has_notice_) *has_notice_ = true;
   }
   unmarked_ += entry.count;
   if (!entry.is_gap) lost_ += entry.count;
@@ -38,7 +39,7 @@ void AuditLog::MarkGap() {
 }
 
 void AuditLog::SendQueued() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (!queue_.empty()) {
     const Entry& entry = queue_.front();  // adding to a deque moves no element
     lock.unlock();
@@ -50,21 +51,21 @@ void AuditLog::SendQueued() {
     if (error == 0 && queue_.size() == 1) MarkGap();
     queued_bytes_ -= entry.text.size();
     queue_.pop_front();
-    sent_.notify_all();
+    sent_.NotifyAll();
   }
 }
 
 void AuditLog::Write(std::string record, uint64_t count) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // A gap's record is short, and would take each little room that comes free in a full queue.
   if (queued_bytes_ < kMostQueuedBytes / 2) MarkGap();
   Submit({std::move(record), count, false});
 }
 
 uint64_t AuditLog::Drain(std::chrono::milliseconds patience) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   MarkGap();
-  while (!queue_.empty() && sent_.wait_for(lock, patience) == std::cv_status::no_timeout) {
+  while (!queue_.empty() && sent_.WaitFor(mutex_, patience) == std::cv_status::no_timeout) {
   }
   uint64_t missing = unmarked_;
   for (const Entry& entry : queue_) missing += entry.count;
@@ -72,12 +73,12 @@ uint64_t AuditLog::Drain(std::chrono::milliseconds patience) {
 }
 
 uint64_t AuditLog::lost() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return lost_;
 }
 
 std::string AuditLog::TakeNotice() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::exchange(notice_, "");
 }
 

@@ -2,16 +2,16 @@
 // slow reader.
 #pragma once
 
+#include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
 #include "audit/destination.h"
+#include "base/mutex.h"
 #include "policy/policy.h"
 
 namespace rdmashim::audit {
@@ -22,9 +22,13 @@ class AuditLog : public std::enable_shared_from_this<AuditLog> {
   static constexpr size_t kMostQueuedBytes = size_t{8} << 20;
   // Makes the record that marks a gap of so many.
   using MakeGap = std::function<std::string(uint64_t lost)>;
+  using Flag = std::shared_ptr<std::atomic<bool>>;
 
-  AuditLog(Destination destination, MakeGap make_gap)
-      : destination_(std::move(destination)), make_gap_(std::move(make_gap)) {}
+  // Sets `has_notice`, if any, when TakeNotice has a line to return.
+  AuditLog(Destination destination, MakeGap make_gap, Flag has_notice = nullptr)
+      : destination_(std::move(destination)),
+        make_gap_(std::move(make_gap)),
+        has_notice_(std::move(has_notice)) {}
 
   // The record stands for `count` commands.
   void Write(std::string record, uint64_t count);
@@ -45,23 +49,23 @@ class AuditLog : public std::enable_shared_from_this<AuditLog> {
     bool is_gap;
   };
 
-  // These need the mutex.
-  void Submit(Entry entry);
-  void MarkGap();
-  void Settle(const Entry& entry, int error);
+  void Submit(Entry entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void MarkGap() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Settle(const Entry& entry, int error) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void SendQueued();
 
   Destination destination_;  // the queue's thread has it while the queue is not empty
   const MakeGap make_gap_;
+  const Flag has_notice_;
 
-  std::mutex mutex_;
-  std::condition_variable sent_;
-  std::deque<Entry> queue_;
-  size_t queued_bytes_ = 0;
-  uint64_t lost_ = 0;
-  uint64_t unmarked_ = 0;  // of those, how many no gap record stands for
-  std::string notice_;
+  Mutex<LockRank::kAuditLog> mutex_;
+  CondVar sent_;
+  std::deque<Entry> queue_ ABSL_GUARDED_BY(mutex_);
+  size_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t lost_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t unmarked_ ABSL_GUARDED_BY(mutex_) = 0;  // of those, how many no gap record stands for
+  std::string notice_ ABSL_GUARDED_BY(mutex_);
 };
 
 // None if the policy names no file.

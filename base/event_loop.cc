@@ -7,7 +7,7 @@ namespace rdmashim {
 EventLoop::EventLoop() : epoll_(epoll_create1(EPOLL_CLOEXEC)) {}
 
 EventLoop::Token EventLoop::Once(int fd, uint32_t events, std::function<void()> callback) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   epoll_event event{.events = events, .data = {.u64 = ++last_token_}};
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) return 0;
   watches_[last_token_] = {fd, std::move(callback)};
@@ -15,7 +15,7 @@ EventLoop::Token EventLoop::Once(int fd, uint32_t events, std::function<void()> 
 }
 
 std::function<void()> EventLoop::Take(Token token) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto node = watches_.extract(token);
   if (!node) return nullptr;
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, node.mapped().fd, nullptr);

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 #include <functional>
-#include <mutex>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/mutex.h"
 #include "base/unique_fd.h"
 
 namespace rdmashim {
@@ -35,9 +35,9 @@ class EventLoop {
   std::function<void()> Take(Token token);
 
   UniqueFd epoll_;
-  std::mutex mutex_;
-  Token last_token_ = 0;
-  absl::flat_hash_map<Token, Watch> watches_;
+  Mutex<LockRank::kEventLoop> mutex_;
+  Token last_token_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::flat_hash_map<Token, Watch> watches_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmashim

@@ -1,42 +1,50 @@
 #pragma once
 
 #include <algorithm>
-#include <condition_variable>
 #include <cstdint>
-#include <mutex>
 #include <vector>
 
 #include "base/may_block.h"
+#include "base/mutex.h"
 
 namespace rdmashim {
 
-// A mutex for every key.
+// A mutex for every key. The keys share one rank, so a thread may hold only one of them.
+template <LockRank kRank>
 class KeyedMutex {
- public:
-  class Lock {
-   public:
-    Lock(KeyedMutex& owner, uint64_t key) : owner_(owner), key_(key) {
-      std::unique_lock lock(owner_.mutex_);
-      Await(owner_.released_, lock, [&] { return std::ranges::count(owner_.held_, key_) == 0; });
-      owner_.held_.push_back(key_);
-    }
-    Lock(const Lock&) = delete;
-    Lock& operator=(const Lock&) = delete;
-    ~Lock() {
-      const std::lock_guard lock(owner_.mutex_);
-      std::erase(owner_.held_, key_);
-      owner_.released_.notify_all();
-    }
+  template <LockRank>
+  friend class KeyedLock;
 
-   private:
-    KeyedMutex& owner_;
-    uint64_t key_;
-  };
+  Mutex<LockRank::kHeldKeys> mutex_;
+  CondVar released_;
+  std::vector<uint64_t> held_ ABSL_GUARDED_BY(mutex_);  // few, as each has a thread
+};
+
+template <LockRank kRank>
+class ABSL_SCOPED_LOCKABLE KeyedLock {
+ public:
+  KeyedLock(KeyedMutex<kRank>& owner, uint64_t key)
+      ABSL_EXCLUSIVE_LOCK_FUNCTION(lock_order::Of<kRank>::lock_rank)
+      : owner_(owner), key_(key) {
+    lock_order::NoteLock(kRank);
+    const MutexLock lock(owner_.mutex_);
+    Await(owner_.released_, owner_.mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(owner_.mutex_) {
+      return std::ranges::count(owner_.held_, key_) == 0;
+    });
+    owner_.held_.push_back(key_);
+  }
+  KeyedLock(const KeyedLock&) = delete;
+  KeyedLock& operator=(const KeyedLock&) = delete;
+  ~KeyedLock() ABSL_UNLOCK_FUNCTION() {
+    const MutexLock lock(owner_.mutex_);
+    std::erase(owner_.held_, key_);
+    owner_.released_.NotifyAll();
+    lock_order::NoteUnlock(kRank);
+  }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable released_;
-  std::vector<uint64_t> held_;  // few, as each has a thread
+  KeyedMutex<kRank>& owner_;
+  uint64_t key_;
 };
 
 }  // namespace rdmashim

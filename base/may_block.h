@@ -1,13 +1,14 @@
 // Lets code that is about to block tell whoever runs its thread.
 #pragma once
 
-#include <condition_variable>
-#include <mutex>
+#include <functional>
 #include <utility>
+
+#include "base/mutex.h"
 
 namespace rdmashim {
 
-// While it lives, this thread's other duties go to another. It may be nested.
+// Marks a scope that may sleep, so that another thread receives calls meanwhile. It may be nested.
 class MayBlock {
  public:
   class Observer {
@@ -19,7 +20,7 @@ class MayBlock {
     ~Observer() = default;
   };
 
-  // For this thread; null for none.
+  // Sets this thread's observer, which may be null.
   static void Observe(Observer* observer) { current = observer; }
 
   MayBlock() : observer_(std::exchange(current, nullptr)) {
@@ -37,12 +38,12 @@ class MayBlock {
   Observer* const observer_;
 };
 
-// As condition_variable::wait, under MayBlock if it must wait.
-template <typename Predicate>
-void Await(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, Predicate ready) {
-  if (ready()) return;
+// As CondVar::Wait, under MayBlock if it must wait.
+template <LockRank kRank>
+void Await(CondVar& changed, Mutex<kRank>& mutex, auto ready) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  if (std::invoke(ready)) return;  // clang cannot tell that `mutex` is the one `ready` requires
   const MayBlock waiting;
-  changed.wait(lock, ready);
+  changed.Wait(mutex, ready);
 }
 
 }  // namespace rdmashim

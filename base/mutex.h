@@ -15,6 +15,13 @@
 
 #include "absl/base/thread_annotations.h"
 
+// Unlike ABSL_UNLOCK_FUNCTION, this lets clang see that a destructor takes the mutex back.
+#ifdef __clang__
+#define RDMASHIM_RELEASE(mutex) __attribute__((release_capability(mutex)))
+#else
+#define RDMASHIM_RELEASE(mutex)
+#endif
+
 namespace rdmashim {
 
 // A thread may take a lock only if its rank comes after those of all the locks that it holds.
@@ -119,6 +126,8 @@ class ABSL_LOCKABLE Mutex {
     lock_order::NoteUnlock(kRank);
     native_.unlock_shared();
   }
+  // For a lambda that a template of ours calls, where clang loses sight of the caller's lock.
+  void AssertHeld() const ABSL_ASSERT_EXCLUSIVE_LOCK() {}
 
  private:
   friend class CondVar;
@@ -148,7 +157,7 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
 template <LockRank kRank>
 class ABSL_SCOPED_LOCKABLE MutexUnlock {
  public:
-  explicit MutexUnlock(Mutex<kRank>& mutex) ABSL_UNLOCK_FUNCTION(mutex) : mutex_(mutex) {
+  explicit MutexUnlock(Mutex<kRank>& mutex) RDMASHIM_RELEASE(mutex) : mutex_(mutex) {
     mutex_.unlock();
   }
   MutexUnlock(const MutexUnlock&) = delete;

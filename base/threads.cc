@@ -4,15 +4,14 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <condition_variable>
 #include <ctime>
 #include <future>
-#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "base/limits.h"
 #include "base/log.h"
+#include "base/mutex.h"
 
 namespace rdmashim {
 namespace {
@@ -25,6 +24,35 @@ void Mask(int how, int signal) {
   sigaddset(&signals, signal);
   pthread_sigmask(how, &signals, nullptr);
 }
+
+class LastingThread {
+ public:
+  Result Run(const std::function<Result()>& work) {
+    const MutexLock turn(one_caller_);
+    const MutexLock lock(mutex_);
+    started_ = started_ || StartDetached([this] { Serve(); });
+    if (!started_) return -ENOMEM;
+    work_ = &work;
+    changed_.NotifyAll();
+    changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !work_; });
+    return result_;
+  }
+
+ private:
+  void Serve() {
+    for (const MutexLock lock(mutex_);; changed_.NotifyAll()) {
+      changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return work_; });
+      result_ = (*std::exchange(work_, nullptr))();
+    }
+  }
+
+  Mutex<LockRank::kLastingCaller> one_caller_;
+  Mutex<LockRank::kLastingWork> mutex_;
+  CondVar changed_;
+  const std::function<Result()>* work_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  Result result_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool started_ ABSL_GUARDED_BY(mutex_) = false;
+};
 
 }  // namespace
 
@@ -60,29 +88,8 @@ void OnScratchThread(const std::function<void()>& work) {
 }
 
 Result OnLastingThread(const std::function<Result()>& work) {
-  struct Handoff {
-    std::mutex one_caller;
-    std::mutex mutex;
-    std::condition_variable changed;
-    const std::function<Result()>* work = nullptr;
-    Result result = 0;
-    bool has_thread = false;
-  };
-  static Handoff& shared = *new Handoff;
-  const std::lock_guard turn(shared.one_caller);
-  std::unique_lock lock(shared.mutex);
-  const auto serve = [] {
-    for (std::unique_lock own(shared.mutex);; shared.changed.notify_all()) {
-      shared.changed.wait(own, [] { return shared.work != nullptr; });
-      shared.result = (*std::exchange(shared.work, nullptr))();
-    }
-  };
-  shared.has_thread = shared.has_thread || StartDetached(serve);
-  if (!shared.has_thread) return -ENOMEM;
-  shared.work = &work;
-  shared.changed.notify_all();
-  shared.changed.wait(lock, [] { return shared.work == nullptr; });
-  return shared.result;
+  static LastingThread& thread = *new LastingThread;
+  return thread.Run(work);
 }
 
 void BlockAllSignals() {

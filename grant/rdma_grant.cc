@@ -138,7 +138,7 @@ bool RdmaGrant::ShowsFolder(uint64_t inode) const {
 
 GrantedDevice RdmaGrant::FindByGuid(uint64_t guid, uint32_t index) const {
   {
-    const std::lock_guard lock(by_index_->mutex);
+    const MutexLock lock(by_index_->mutex);
     const auto known = by_index_->devices.find(index);
     if (known != by_index_->devices.end() && host::IsUnchanged(known->second)) return known->second;
   }
@@ -153,7 +153,7 @@ GrantedDevice RdmaGrant::FindByGuid(uint64_t guid, uint32_t index) const {
     unlisted.name = absl::StrFormat("%016x", guid);
     return With(unlisted, Match(unlisted) | (is_container_ ? policy::kContainerSpec : 0));
   }
-  const std::lock_guard lock(by_index_->mutex);
+  const MutexLock lock(by_index_->mutex);
   return by_index_->devices[index] = devices[0];
 }
 

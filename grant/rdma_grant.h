@@ -3,11 +3,11 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "host/rdma_devices.h"
 #include "policy/layers.h"
 
@@ -58,8 +58,8 @@ class RdmaGrant {
  private:
   // The kernel does not reuse an index.
   struct ByIndex {
-    std::mutex mutex;
-    std::map<uint32_t, GrantedDevice> devices;
+    Mutex<LockRank::kDeviceCache> mutex;
+    std::map<uint32_t, GrantedDevice> devices ABSL_GUARDED_BY(mutex);
   };
 
   [[nodiscard]] GrantedDevice With(const host::RdmaDevice& device, policy::LayerSet refused) const;

@@ -97,6 +97,8 @@ add_test(NAME FailureRates.AreCompared COMMAND ${python} ${here}/suites/test_fai
 add_test(NAME Tables.HaveAllThatTheUapiHeadersHave
          COMMAND ${python} ${here}/tools/compare_uapi.py $<TARGET_FILE:table_rows> /usr/include)
 add_test(NAME Layout.IsChecked COMMAND ${python} ${here}/tools/test_check_layout.py)
+add_test(NAME LockOrder.IsChecked
+         COMMAND ${python} ${here}/tools/test_lock_order.py ${CMAKE_CXX_COMPILER})
 
 # One pool of guests serves all the rest. If it does not start, CTest reports each of them as failed.
 set(guest ${python} ${here}/vm/guest.py --state ${PROJECT_BINARY_DIR}/guest)

@@ -34,12 +34,13 @@ bool Witness::IsAlive() const {
 
 std::shared_ptr<const Witness> Witnesses::Find() {
   constexpr unsigned kMissesPerListing = 64;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (current_ && current_->IsAlive()) return current_;
   current_ = nullptr;
   if (misses_++ % kMissesPerListing != 0) return nullptr;
   // The oldest is listed first, and is the likeliest to last.
   ForEachNumber(absl::StrCat("/proc/", process_, "/task").c_str(), [this](pid_t thread) {
+    mutex_.AssertHeld();
     if (!current_ && thread != process_) current_ = std::make_shared<Witness>(process_, thread);
   });
   return current_;

@@ -8,8 +8,8 @@
 #include <sys/types.h>
 
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/unique_fd.h"
 
 namespace rdmashim::broker {
@@ -39,9 +39,9 @@ class Witnesses {
 
  private:
   const pid_t process_;
-  std::mutex mutex_;
-  std::shared_ptr<const Witness> current_;
-  unsigned misses_ = 0;
+  Mutex<LockRank::kWitnesses> mutex_;
+  std::shared_ptr<const Witness> current_ ABSL_GUARDED_BY(mutex_);
+  unsigned misses_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace rdmashim::broker

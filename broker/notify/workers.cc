@@ -21,15 +21,15 @@ bool Workers::Start() {
     epoll_event event{.events = events, .data = {.fd = fd}};
     return epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) == 0;
   };
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return add(listener_->fd(), EPOLLONESHOT) && add(linger_.get(), EPOLLIN) && AddThread() &&
          StartDetached([self = shared_from_this()] { self->Watch(); });
 }
 
 void Workers::Stop() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stopped_ = true;
-  changed_.notify_one();
+  changed_.NotifyOne();
 }
 
 void Workers::Arm(bool armed) const {
@@ -49,7 +49,7 @@ bool Workers::AddThread() {
 
 void Workers::AlertWatcher() {
   called_ = true;
-  if (!std::exchange(watching_, true)) changed_.notify_one();
+  if (!std::exchange(watching_, true)) changed_.NotifyOne();
 }
 
 // Returns whether this thread is the receiver now.
@@ -61,40 +61,42 @@ bool Workers::BecomeReceiver() {
   return receiver_ == pthread_self();
 }
 
-// It unlocks, or the thread that it wakes would only wait for the mutex. If another has become the
-// receiver by then, a spare thread wakes once for nothing.
-void Workers::Vacate(Lock& lock) {
+// Gives up the receiver's role. Arm(true) must follow, without the mutex, or the thread that it
+// wakes would only wait for that. If there is a new receiver by then, a spare thread wakes for
+// nothing.
+void Workers::Vacate() {
   receiver_ = 0;
   armed_ = true;
   if (spares_ == 0) AddThread();
+}
+
+void Workers::BeforeBlocking() {
+  MutexLock lock(mutex_);
+  if (receiver_ != pthread_self()) return;
+  Vacate();
   lock.unlock();
   Arm(true);
 }
 
-void Workers::BeforeBlocking() {
-  Lock lock(mutex_);
-  if (receiver_ == pthread_self()) Vacate(lock);
-}
-
 // Before the answer, so that the caller's next call wakes no other thread.
 void Workers::AfterBlocking() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (BecomeReceiver()) AlertWatcher();
 }
 
 // Returns false if this thread has not been needed for a while. One timer serves all the spare
 // threads, as a timeout on each wait would cost more. It wakes one after another until it is reset.
-bool Workers::WaitAsSpare(Lock& lock) {
+bool Workers::WaitAsSpare() {
   ++spares_;
   if (!std::exchange(lingering_, true)) {
     constexpr itimerspec kLinger = {{}, {0, 100'000'000}};
     timerfd_settime(linger_.get(), 0, &kLinger, nullptr);
     unneeded_ = spares_;
   }
-  lock.unlock();
+  mutex_.unlock();
   epoll_event event{};
   const bool woken = epoll_wait(epoll_.get(), &event, 1, -1) == 1;
-  lock.lock();
+  mutex_.lock();
   --spares_;
   const bool timed_out = woken && event.data.fd == linger_.get();
   const bool exits = timed_out && unneeded_ != 0 && receiver_ != 0;
@@ -104,33 +106,35 @@ bool Workers::WaitAsSpare(Lock& lock) {
   return !exits;
 }
 
-void Workers::Handle(Lock& lock, const seccomp_notif& notification) {
-  const auto has_room = [this] { return commands_ < kMostCommands; };
-  stuck_ = !has_room() && (stuck_ || !command_ended_.wait_for(lock, kTimeout, has_room));
+void Workers::Handle(const seccomp_notif& notification) {
+  const auto has_room = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return commands_ < kMostCommands;
+  };
+  stuck_ = !has_room() && (stuck_ || !command_ended_.WaitFor(mutex_, kTimeout, has_room));
   const bool stuck = stuck_;
   receiving_ = false;
   ++commands_;
   AlertWatcher();
-  lock.unlock();
+  mutex_.unlock();
   try {
     handler_(notification, stuck);
   } catch (const std::exception&) {
     // Out of memory or threads. That is this call's failure, not the sandbox's.
     listener_->Reply(notification.id, -ENOMEM);
   }
-  lock.lock();
-  if (commands_-- >= kMostCommands) command_ended_.notify_one();
+  mutex_.lock();
+  if (commands_-- >= kMostCommands) command_ended_.NotifyOne();
 }
 
 void Workers::Work() {
   UnblockWakeSignal();
   MayBlock::Observe(this);
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   thread_ids_.insert(gettid());
   --spares_;
   while (!stopped_) {
     if (!BecomeReceiver()) {
-      if (WaitAsSpare(lock)) continue;
+      if (WaitAsSpare()) continue;
       break;
     }
     receiving_ = true;
@@ -138,7 +142,7 @@ void Workers::Work() {
     const std::optional<seccomp_notif> notification = listener_->Receive();
     lock.lock();
     if (notification) {
-      Handle(lock, *notification);
+      Handle(*notification);
     } else if (listener_->HasHungUp()) {
       break;
     }
@@ -150,22 +154,24 @@ void Workers::Work() {
 
 void Workers::Watch() {
   constexpr std::chrono::milliseconds kPeriod(1);
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (!stopped_) {
-    changed_.wait(lock, [this] { return watching_ || stopped_; });
+    changed_.Wait(mutex_,
+                  [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return watching_ || stopped_; });
     called_ = false;
-    changed_.wait_for(lock, kPeriod);
+    changed_.WaitFor(mutex_, kPeriod);
     // A command that has outlasted a whole period would block all the others.
     if (!receiving_ && (receiver_ == 0 ? spares_ == 0 : !called_ || listener_->HasWaiting())) {
-      Vacate(lock);
-      lock.lock();
+      Vacate();
+      const MutexUnlock unlocked(mutex_);
+      Arm(true);
     }
     watching_ = called_ || (!receiving_ && (receiver_ != 0 || spares_ == 0));
   }
   // Before Linux 6.11, a listener that has hung up does not wake a thread that waits on it.
   while (threads_ != 0) {
     for (const pid_t thread : thread_ids_) syscall(SYS_tgkill, getpid(), thread, WakeSignal());
-    changed_.wait_for(lock, 10 * kPeriod);
+    changed_.WaitFor(mutex_, 10 * kPeriod);
   }
 }
 

@@ -2,13 +2,12 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <set>
 
 #include "base/may_block.h"
+#include "base/mutex.h"
 #include "broker/notify/listener.h"
 
 namespace rdmashim::broker {
@@ -34,8 +33,6 @@ class Workers final : public std::enable_shared_from_this<Workers>, private MayB
   void Stop();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   void BeforeBlocking() override;
   void AfterBlocking() override;
 
@@ -44,35 +41,34 @@ class Workers final : public std::enable_shared_from_this<Workers>, private MayB
   // Whether the next call wakes a spare thread.
   void Arm(bool armed) const;
 
-  // These need the mutex.
-  bool AddThread();
-  void AlertWatcher();
-  bool BecomeReceiver();
-  void Vacate(Lock& lock);
-  bool WaitAsSpare(Lock& lock);
-  void Handle(Lock& lock, const seccomp_notif& notification);
+  bool AddThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AlertWatcher() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool BecomeReceiver() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Vacate() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool WaitAsSpare() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Handle(const seccomp_notif& notification) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<const Listener> listener_;
   const Handler handler_;
   const UniqueFd epoll_;
   const UniqueFd linger_;  // a timerfd
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::condition_variable command_ended_;
-  std::set<pid_t> thread_ids_;
-  size_t threads_ = 0;
-  size_t spares_ = 0;
-  size_t unneeded_ = 0;  // the fewest spare threads since `linger_` was set
-  size_t commands_ = 0;
-  pthread_t receiver_ = 0;
-  bool receiving_ = false;  // the receiver is between commands
-  bool armed_ = false;
-  bool lingering_ = false;
-  bool called_ = false;  // since the watcher last looked
-  bool watching_ = false;
-  bool stuck_ = false;
-  bool stopped_ = false;
+  Mutex<LockRank::kWorkers> mutex_;
+  CondVar changed_;
+  CondVar command_ended_;
+  std::set<pid_t> thread_ids_ ABSL_GUARDED_BY(mutex_);
+  size_t threads_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t spares_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t unneeded_ ABSL_GUARDED_BY(mutex_) = 0;  // the fewest spare threads since `linger_` was set
+  size_t commands_ ABSL_GUARDED_BY(mutex_) = 0;
+  pthread_t receiver_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool receiving_ ABSL_GUARDED_BY(mutex_) = false;  // the receiver is between commands
+  bool armed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool lingering_ ABSL_GUARDED_BY(mutex_) = false;
+  bool called_ ABSL_GUARDED_BY(mutex_) = false;  // since the watcher last looked
+  bool watching_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stuck_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace rdmashim::broker

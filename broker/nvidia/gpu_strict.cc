@@ -106,7 +106,7 @@ Result RunGpuCopy(const Call& call, const policy::Layers& layers, const grant::G
 void SealGpuIoctl(const Call& call, uint32_t request, const policy::Layers& layers, unsigned driver,
                   const Recorder& recorder) {
   SlotState& slot = call.session->slot(call.slot);
-  std::unique_lock lock(slot.mutex);
+  MutexLock lock(slot.mutex);
   if (!slot.TakeIfLatest(call.notification)) return;
   const DecodedGpuCopy decoded = DecodeGpuCopy(call.mailbox(), request, driver);
   policy::Needs needs = GpuSealedNeeds(layers, decoded, call.operand, call.slot);

@@ -52,7 +52,7 @@ Result BareNetlink::Place(const Call& call, int socket, bool close_on_exec) cons
 void BareNetlink::Give(const Call& call, int socket, uint32_t port, bool close_on_exec) {
   struct stat status {};
   fstat(socket, &status);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   ports_[status.st_ino] = port;
   const Result fd = Place(call, socket, close_on_exec);
   lock.unlock();
@@ -64,7 +64,7 @@ void BareNetlink::Give(const Call& call, int socket, uint32_t port, bool close_o
 }
 
 void BareNetlink::Forget(uint32_t port) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   absl::erase_if(ports_, [port](const auto& item) { return item.second == port; });
 }
 
@@ -82,7 +82,7 @@ void BareNetlink::Answer(const Call& call, const seccomp_data& data) {
   if (stat(absl::StrCat("/proc/", call.notification.thread, "/fd/", call.fd).c_str(), &status) ==
           0 &&
       S_ISSOCK(status.st_mode)) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (const auto found = ports_.find(status.st_ino); found != ports_.end()) port = found->second;
   }
   if (port == 0) return call.ContinueUnless(0);

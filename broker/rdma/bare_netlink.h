@@ -6,9 +6,8 @@
 
 #include <linux/seccomp.h>
 
-#include <mutex>
-
 #include "absl/container/flat_hash_map.h"
+#include "base/mutex.h"
 #include "broker/session/call.h"
 #include "broker/stages/record.h"
 
@@ -33,8 +32,8 @@ class BareNetlink {
 
   const int first_fd_;
   const Recorder recorder_;
-  std::mutex mutex_;
-  absl::flat_hash_map<uint64_t, uint32_t> ports_;  // by the socket's inode
+  Mutex<LockRank::kNetlinkPorts> mutex_;
+  absl::flat_hash_map<uint64_t, uint32_t> ports_ ABSL_GUARDED_BY(mutex_);  // by the socket's inode
 };
 
 }  // namespace rdmashim::broker

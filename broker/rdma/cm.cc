@@ -84,7 +84,7 @@ class CmService::Facts : public CmFacts {
   }
 
   [[nodiscard]] bool HasTypeOfService(uint32_t id) const override {
-    const std::lock_guard lock(service_.ids_.tos_mutex);
+    const MutexLock lock(service_.ids_.tos_mutex);
     return service_.ids_.with_tos.contains(id);
   }
 
@@ -122,7 +122,7 @@ Result CmService::Run(const Call& call) {
   const Request& request = decoded.request;
   // Held until the command has run. Otherwise another thread could change the id after the verdict,
   // or destroy it and have its number reused.
-  std::optional<KeyedMutex::Lock> same_id;
+  std::optional<KeyedLock<LockRank::kCmId>> same_id;
   if (!decoded.error && (WatchesCmId(context_, request) || ChangesConnectedIds(request))) {
     same_id.emplace(ids_.locks, *request.Number(Role::kHandle));
   }
@@ -200,7 +200,7 @@ Result CmService::Send(const Request& request, CmChannel channel, std::span<std:
   std::optional<MayBlock> waiting;
   if (!IsQuick(request)) waiting.emplace();
   if (!creates && !SetsTypeOfService(request)) return channel.Run(request, response, other_fd);
-  const std::lock_guard lock(ids_.tos_mutex);
+  const MutexLock lock(ids_.tos_mutex);
   const Result result = channel.Run(request, response, other_fd);
   if (result == 0 && creates) ids_.with_tos.erase(verbs::Load<uint32_t>(response));
   if (result == 0 && !creates) {
@@ -217,7 +217,7 @@ void CmService::VetEvent(const Call& call, CmChannel channel, std::span<std::byt
   const bool incoming = event.event == kConnectRequestEvent;
   if (!incoming && event.event != kAddressResolvedEvent) return;
 
-  const KeyedMutex::Lock same_id(ids_.locks, event.id);
+  const KeyedLock same_id(ids_.locks, event.id);
   CmAddresses id{};
   const bool known = channel.Query(event.id, id) == 0;
   Needs needs = CmIdNeeds(context_, Facts(*this, channel, call.notification.thread), id);

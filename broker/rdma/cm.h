@@ -1,11 +1,11 @@
 // rdma_cm commands, which all run in the broker.
 #pragma once
 
-#include <mutex>
 #include <span>
 
 #include "absl/container/flat_hash_set.h"
 #include "base/keyed_mutex.h"
+#include "base/mutex.h"
 #include "broker/rdma/objects/cm_channel.h"
 #include "broker/rdma/objects/connected_ids.h"
 #include "broker/session/call.h"
@@ -17,10 +17,10 @@ namespace rdmashim::broker {
 
 // What a whole sandbox knows of its rdma_cm ids, as their files can pass between its members.
 struct CmIds {
-  KeyedMutex locks;
+  KeyedMutex<LockRank::kCmId> locks;
   // The kernel cannot be asked which ids have been given a type of service.
-  std::mutex tos_mutex;
-  absl::flat_hash_set<uint32_t> with_tos;
+  Mutex<LockRank::kTypesOfService> tos_mutex;
+  absl::flat_hash_set<uint32_t> with_tos ABSL_GUARDED_BY(tos_mutex);
   ConnectedIds connected;
 };
 

@@ -40,9 +40,9 @@ class QpUpdate {
   std::shared_ptr<QpTable> table_;
   int error_ = 0;  // why a modify_qp has no table
   uint32_t handle_ = 0;
-  std::shared_lock<std::shared_mutex> creating_;
-  std::unique_lock<std::shared_mutex> destroying_;
-  std::optional<KeyedMutex::Lock> same_qp_;
+  std::shared_lock<SharedMutex<LockRank::kDevxCreations>> creating_;
+  std::unique_lock<SharedMutex<LockRank::kDevxCreations>> destroying_;
+  std::optional<KeyedLock<LockRank::kQpHandle>> same_qp_;
   std::optional<Qp> modified_;
 };
 

@@ -93,9 +93,9 @@ uint32_t VerbsService::NoteGiven(const Request& request, const Needs& needs) con
 void VerbsService::Seal(const Call& call) const {
   call.session->doorbell_thread().Flush();
   SlotState& slot = call.session->slot(call.slot);
-  std::unique_lock lock(slot.mutex);
+  MutexLock lock(slot.mutex);
   if (!slot.TakeIfLatest(call.notification)) return;
-  call.session->TakeNewQp(call.slot, tables_);
+  call.session->TakeNewQp(slot, tables_);
   // No verdict rests on this, as the fd may yet be swapped for another of the sandbox's.
   std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
 
@@ -115,7 +115,7 @@ void VerbsService::Seal(const Call& call) const {
   slot.when_done = nullptr;
   if (verdict.runs()) {
     if (decoded.request.command->creates == verbs::Resource::kQp)
-      call.session->ExpectNewQp(call.slot, file, type, probe);
+      call.session->ExpectNewQp(slot, file, type, probe);
     if (file) PlanDone(call, decoded.request, file, slot);
     WriteToWindow(call, decoded.request, cost, slot);
   }
@@ -137,7 +137,10 @@ Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
   if (device == nullptr && context_.grant.HidesAll()) needs.Add(HasNoDevice());
   context_.Collect(
       needs, [&] { return SealedRouteNeeds(request, call.operand, call.slot); },
-      [&] { return WindowNeeds(call, slot); },
+      [&] {
+        slot.mutex.AssertHeld();
+        return WindowNeeds(call, slot);
+      },
       [&] { return quota_.Charge(cost, call.notification); });
   return needs;
 }
@@ -191,7 +194,7 @@ Result VerbsService::ReceiveMaps(const Call& call) const {
                             {"request"});
   }
   SlotState& slot = call.session->slot(call.slot);
-  const std::lock_guard lock(slot.mutex);
+  const MutexLock lock(slot.mutex);
   std::swap(slot.maps, maps);
   return 0;
 }
@@ -199,7 +202,7 @@ Result VerbsService::ReceiveMaps(const Call& call) const {
 void VerbsService::FinishSealed(const Call& call) const {
   SlotState& slot = call.session->slot(call.slot);
   {
-    const std::lock_guard lock(slot.mutex);
+    const MutexLock lock(slot.mutex);
     std::ignore = slot.TakeIfLatest(call.notification);
     if (slot.reader && call.notification.Follows(*slot.reader)) slot.reader.reset();
     if (const auto when_done = std::exchange(slot.when_done, nullptr))

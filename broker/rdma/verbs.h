@@ -37,7 +37,8 @@ class VerbsService {
  private:
   [[nodiscard]] policy::Needs NeedsToSeal(const Call& call, const DecodedRequest& decoded,
                                           const Cost& cost, const grant::GrantedDevice* device,
-                                          SlotState& slot) const;
+                                          SlotState& slot) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(slot.mutex);
   [[nodiscard]] policy::Needs NeedsToRun(const Call& call, const DecodedRequest& decoded,
                                          const Cost& cost, const VerbsFile& file,
                                          const grant::GrantedDevice& device, const QpUpdate& update,
@@ -49,9 +50,10 @@ class VerbsService {
   void CountDevxObject(const Call& call, const verbs::Request& request, const VerbsFile& file,
                        std::span<std::byte> outputs) const;
   void PlanDone(const Call& call, const verbs::Request& request,
-                const std::shared_ptr<VerbsFile>& file, SlotState& slot) const;
+                const std::shared_ptr<VerbsFile>& file, SlotState& slot) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(slot.mutex);
   void WriteToWindow(const Call& call, const verbs::Request& request, const Cost& cost,
-                     SlotState& slot) const;
+                     SlotState& slot) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(slot.mutex);
   [[nodiscard]] Result Execute(const Call& call, const verbs::Request& request, const Cost& cost,
                                const VerbsFile& file, QpUpdate& update,
                                const UniqueFd& cgroup) const;

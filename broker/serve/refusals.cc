@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <deque>
-#include <mutex>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/capabilities.h"
 #include "base/files.h"
 #include "base/may_block.h"
+#include "base/mutex.h"
 #include "protocol/call.h"
 
 namespace rdmashim::broker {
@@ -22,9 +22,9 @@ const uint64_t kStartersCapabilities = EffectiveCapabilities();
 // Only the latest are kept, as a process's id may come round again.
 bool IsFirst(pid_t process, const confine::Refusal& refusal) {
   constexpr size_t kMostKept = 1024;
-  static std::mutex mutex;
+  static Mutex<LockRank::kReported> mutex;
   static std::deque<std::pair<pid_t, const confine::Refusal*>> said;
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   if (std::ranges::count(said, std::pair(process, &refusal)) != 0) return false;
   if (said.size() == kMostKept) said.pop_front();
   said.emplace_back(process, &refusal);

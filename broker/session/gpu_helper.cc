@@ -211,7 +211,7 @@ Result GpuHelper::Ioctl(LentFiles files, uint32_t request, std::span<std::byte> 
 }
 
 std::unique_ptr<GpuHelper> GpuHelpers::TakeIdle() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (idle_.empty()) return nullptr;
   std::unique_ptr<GpuHelper> helper = std::move(idle_.back());
   idle_.pop_back();
@@ -236,7 +236,7 @@ absl::StatusOr<std::unique_ptr<GpuHelper>> GpuHelpers::Take(pid_t thread) {
 }
 
 void GpuHelpers::Keep(std::unique_ptr<GpuHelper> helper) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   idle_.push_back(std::move(helper));
 }
 

@@ -9,13 +9,13 @@
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "base/result.h"
 #include "base/shared_memory.h"
 
@@ -70,8 +70,8 @@ class GpuHelpers {
  private:
   std::unique_ptr<GpuHelper> TakeIdle();
 
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<GpuHelper>> idle_;
+  Mutex<LockRank::kGpuHelpers> mutex_;
+  std::vector<std::unique_ptr<GpuHelper>> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmashim::broker

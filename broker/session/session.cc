@@ -33,13 +33,13 @@ Session::Session(const Owner& owner, UniqueFd pidfd, SharedMemory mailbox, Windo
       }) {}
 
 DeviceFile Session::Find(int fd) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = files_.find(fd);
   return found == files_.end() ? DeviceFile{} : found->second;
 }
 
 std::vector<DeviceFile> Session::Files() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<DeviceFile> files;
   files.reserve(files_.size());
   for (const auto& [fd, file] : files_) files.push_back(file);
@@ -48,20 +48,19 @@ std::vector<DeviceFile> Session::Files() {
 
 bool Session::IsFull() {
   const size_t awaited = event_waits_->ReleaseClosedFiles();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return files_.size() + awaited >= kMostFiles;
 }
 
-void Session::TakeNewQp(size_t slot, QpTables& tables) {
-  const uint64_t word = mailbox().slots[slot].new_qp.exchange(0);
+void Session::TakeNewQp(SlotState& slot, QpTables& tables) {
+  const uint64_t word = mailbox().slots[IndexOf(slot)].new_qp.exchange(0);
   if (word == 0) return;
-  SlotState& state = slots_[slot];
-  const std::shared_ptr<VerbsFile> file = std::exchange(state.new_qp_file, {}).lock();
+  const std::shared_ptr<VerbsFile> file = std::exchange(slot.new_qp_file, {}).lock();
   const std::shared_ptr<QpTable> table = file ? file->TableIn(tables) : nullptr;
   if (!table) return;
   const auto [handle, number] = protocol::NewQp::Unpack(word);
-  state.new_qp.number = number;
-  table->NoteNew(handle, state.new_qp);
+  slot.new_qp.number = number;
+  table->NoteNew(handle, slot.new_qp);
 }
 
 void Session::TakeNewQps(QpTables& tables) {
@@ -69,35 +68,35 @@ void Session::TakeNewQps(QpTables& tables) {
   for (uint64_t bits = qp_slots_; bits != 0; bits &= bits - 1) {
     const auto slot = static_cast<size_t>(std::countr_zero(bits));
     if (mailbox().slots[slot].new_qp == 0) continue;
-    const std::lock_guard lock(slots_[slot].mutex);
-    TakeNewQp(slot, tables);
+    const MutexLock lock(slots_[slot].mutex);
+    TakeNewQp(slots_[slot], tables);
   }
 }
 
-void Session::ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type,
+void Session::ExpectNewQp(SlotState& slot, const std::shared_ptr<VerbsFile>& file, uint32_t type,
                           bool probe) {
-  qp_slots_ |= uint64_t{1} << slot;
-  slots_[slot].new_qp_file = file;
-  slots_[slot].new_qp = {.owner = owner_, .since = absl::Now(), .type = type, .unused = !probe};
+  qp_slots_ |= uint64_t{1} << IndexOf(slot);
+  slot.new_qp_file = file;
+  slot.new_qp = {.owner = owner_, .since = absl::Now(), .type = type, .unused = !probe};
 }
 
 void Session::NoteProposedAccess(uint32_t access) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   proposals_.insert(access);
 }
 
 bool Session::IsProposedAccess(uint64_t access) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return proposals_.contains(access);
 }
 
 SharedFd Session::memory() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return memory_;
 }
 
 void Session::SetMemory(UniqueFd memory) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   memory_ = std::make_shared<const UniqueFd>(std::move(memory));
 }
 
@@ -105,30 +104,30 @@ void Session::SetMemory(UniqueFd memory) {
 
 void Session::Put(int fd, DeviceFile file) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::swap(files_[fd], file);
   }
-  LetGo(file);
+  NoteClosed(file);
 }
 
 void Session::Drop(int fd) {
   decltype(files_)::node_type dropped;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     dropped = files_.extract(fd);
   }
-  if (dropped) LetGo(dropped.mapped());
+  if (dropped) NoteClosed(dropped.mapped());
 }
 
 void Session::DropAll() {
   doorbell_thread_.Flush();
   event_waits_->EndAll();
   decltype(files_) dropped;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   dropped.swap(files_);
 }
 
-void Session::LetGo(const DeviceFile& file) {
+void Session::NoteClosed(const DeviceFile& file) {
   if (file.cm) file.cm->NoteClosed();
   event_waits_->ReleaseClosedFiles();
 }

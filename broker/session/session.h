@@ -4,13 +4,13 @@
 #include <array>
 #include <functional>
 #include <memory>
-#include <mutex>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "audit/identity.h"
 #include "base/credentials.h"
+#include "base/mutex.h"
 #include "base/shared_memory.h"
 #include "broker/notify/window.h"
 #include "broker/notify/witness.h"
@@ -29,35 +29,38 @@ class Session;
 struct SlotState {
   // A worker may come late to a notification that a signal has replaced, and must then leave the
   // slot to the newer one.
-  bool TakeIfLatest(Notification call) {
+  bool TakeIfLatest(Notification call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     if (latest && latest->IsNewerThan(call)) return false;
     latest = call;
     return true;
   }
 
-  std::mutex mutex;
-  std::optional<Notification> latest;
+  Mutex<LockRank::kSlot> mutex;
+  std::optional<Notification> latest ABSL_GUARDED_BY(mutex);
 
   // The last call that the broker ran. A signal can repeat it, and then gets the same result.
-  uint64_t sequence = 0;
-  bool running = false;
-  uint64_t reply_to = 0;
-  Result result = 0;
+  uint64_t sequence ABSL_GUARDED_BY(mutex) = 0;
+  bool running ABSL_GUARDED_BY(mutex) = false;
+  uint64_t reply_to ABSL_GUARDED_BY(mutex) = 0;
+  Result result ABSL_GUARDED_BY(mutex) = 0;
 
   // The system call that may still be reading the sealed part.
-  std::optional<Notification> reader;
+  std::optional<Notification> reader ABSL_GUARDED_BY(mutex);
   // It was alive before the sealed part was last found in the process's address space.
-  std::weak_ptr<const Witness> mapped_since;
+  std::weak_ptr<const Witness> mapped_since ABSL_GUARDED_BY(mutex);
 
   // The last create_qp, of which the shim will give the handle and the number.
-  std::weak_ptr<VerbsFile> new_qp_file;
-  Qp new_qp;
+  std::weak_ptr<VerbsFile> new_qp_file ABSL_GUARDED_BY(mutex);
+  Qp new_qp ABSL_GUARDED_BY(mutex);
 
   // What is left to do at the last sealed command's Op::kDone, if the shim sends one.
-  std::function<void(const Session&, protocol::Slot&, bool failed)> when_done;
+  std::function<void(const Session&, protocol::Slot&, bool failed)> when_done
+      ABSL_GUARDED_BY(mutex);
 
-  UniqueFd maps;       // from Op::kPassMaps
-  UniqueFd fd_socket;  // the broker's end of Op::kOpenFdSocket's socket
+  UniqueFd maps ABSL_GUARDED_BY(mutex);  // from Op::kPassMaps
+
+  // The broker's end of Op::kOpenFdSocket's socket. Only the call that set `running` uses it.
+  UniqueFd fd_socket;
 };
 
 // Thread-safe.
@@ -92,10 +95,10 @@ class Session {
   void Drop(int fd);
   void DropAll();
 
-  // The shim says what a create_qp has made; see protocol::NewQp. The first two need the slot's
-  // mutex.
-  void ExpectNewQp(size_t slot, const std::shared_ptr<VerbsFile>& file, uint32_t type, bool probe);
-  void TakeNewQp(size_t slot, QpTables& tables);
+  // The shim says what a create_qp has made; see protocol::NewQp.
+  void ExpectNewQp(SlotState& slot, const std::shared_ptr<VerbsFile>& file, uint32_t type,
+                   bool probe) ABSL_EXCLUSIVE_LOCKS_REQUIRED(slot.mutex);
+  void TakeNewQp(SlotState& slot, QpTables& tables) ABSL_EXCLUSIVE_LOCKS_REQUIRED(slot.mutex);
   void TakeNewQps(QpTables& tables);
 
   // The QP access flags that rdma_cm has proposed to this process.
@@ -107,7 +110,8 @@ class Session {
   void SetMemory(UniqueFd memory);
 
  private:
-  void LetGo(const DeviceFile& file);
+  void NoteClosed(const DeviceFile& file);
+  [[nodiscard]] size_t IndexOf(const SlotState& slot) const { return &slot - slots_.data(); }
 
   const std::shared_ptr<const Owner> owner_;
   const UniqueFd pidfd_;
@@ -119,10 +123,10 @@ class Session {
   static_assert(protocol::kSlots <= 64);
   QpProbe qp_probe_;
 
-  std::mutex mutex_;
-  absl::flat_hash_map<int, DeviceFile> files_;
-  absl::flat_hash_set<uint64_t> proposals_;
-  SharedFd memory_;
+  Mutex<LockRank::kSession> mutex_;
+  absl::flat_hash_map<int, DeviceFile> files_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<uint64_t> proposals_ ABSL_GUARDED_BY(mutex_);
+  SharedFd memory_ ABSL_GUARDED_BY(mutex_);
 
   const std::shared_ptr<EventWaits> event_waits_ = std::make_shared<EventWaits>(process());
   GpuHelpers gpu_helpers_;

@@ -18,7 +18,7 @@ void Sessions::EndIf(Predicate predicate) {
   std::vector<Entry> ended;
   std::shared_lock ending(ending_, std::defer_lock);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     absl::erase_if(entries_, [&](const auto& item) {
       if (!predicate(item.first, *item.second.session)) return false;
       ended.push_back(item.second);
@@ -54,7 +54,7 @@ absl::StatusOr<std::shared_ptr<Session>> Sessions::Add(const Owner& owner) {
   if (getrandom(&id, sizeof id, 0) != sizeof id) return absl::ErrnoToStatus(errno, "getrandom");
   (*session)->mailbox().session = id;
 
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (entries_.size() + closing_ >= kMost) {
     return absl::ResourceExhaustedError(
         absl::StrCat("a sandbox may have ", kMost, " processes that use devices; split the job"));
@@ -72,13 +72,13 @@ absl::StatusOr<std::shared_ptr<Session>> Sessions::Add(const Owner& owner) {
 }
 
 std::shared_ptr<Session> Sessions::Find(uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = entries_.find(id);
   return found == entries_.end() ? nullptr : found->second.session;
 }
 
 std::vector<std::shared_ptr<Session>> Sessions::All() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::shared_ptr<Session>> all;
   all.reserve(entries_.size());
   for (const auto& [id, entry] : entries_) all.push_back(entry.session);
@@ -94,7 +94,7 @@ void Sessions::EndExited() {
   EndIf([](uint64_t /*id*/, const Session& session) {
     return PollNow(session.pidfd(), POLLIN) != 0;
   });
-  const std::lock_guard others_finished(ending_);
+  const MutexLock others_finished(ending_);
 }
 
 }  // namespace rdmashim::broker

@@ -3,13 +3,12 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
-#include <shared_mutex>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "base/event_loop.h"
+#include "base/mutex.h"
 #include "broker/session/session.h"
 
 namespace rdmashim::broker {
@@ -49,9 +48,9 @@ class Sessions {
   void EndIf(Predicate predicate);
 
   EventLoop& loop_;
-  std::shared_mutex ending_;  // shared while sessions are being closed
-  std::mutex mutex_;
-  absl::flat_hash_map<uint64_t, Entry> entries_;
+  SharedMutex<LockRank::kClosingSessions> ending_;
+  Mutex<LockRank::kSessions> mutex_;
+  absl::flat_hash_map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   std::atomic<size_t> closing_ = 0;  // they have no entry, but still have a thread
   std::atomic<uint64_t> ended_ = 0;
 };

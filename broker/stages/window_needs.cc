@@ -7,7 +7,8 @@ namespace {
 
 // kAborted if the call was abandoned meanwhile. The thread may then have gone on to an exec, so
 // that those were another program's maps.
-absl::Status LookUpWindow(const Call& call, SlotState& slot) {
+absl::Status LookUpWindow(const Call& call, SlotState& slot)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(slot.mutex) {
   const pid_t thread = call.notification.thread;
   const std::shared_ptr<const Witness> witness = call.session->witnesses().Find();
   const Window& window = call.session->window();

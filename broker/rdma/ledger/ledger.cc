@@ -15,7 +15,7 @@ Ledger::Ledger(const policy::Layers& layers, bool count_all) {
 }
 
 void Ledger::CountAlso(const policy::Layers& layers, bool count_all) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const policy::KeyRow& row : policy::kKeys) {
     const Resource resource = row.syntax.resource;
     if (!row.IsLimit() || Counts(resource)) continue;
@@ -26,12 +26,12 @@ void Ledger::CountAlso(const policy::Layers& layers, bool count_all) {
 }
 
 void Ledger::NoteUncounted(Resource made, Notification call) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   AddInFlight(call, {.uncounted = made});
 }
 
 bool Ledger::MayBeRegistering() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ForgetGoneThreads();
   return std::ranges::any_of(in_flight_, [](const PendingCharge& charge) {
     return charge.cost.region || charge.cost.uncounted == Resource::kMr;
@@ -44,25 +44,25 @@ bool Ledger::Counts(const Cost& cost) const {
 }
 
 void Ledger::Watch(const SharedFd& fd, uint32_t driver) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   contexts_.Watch(fd, driver);
 }
 
 void Ledger::Unwatch(SharedFd fd) {
   const MayBlock closing;
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   SettleReleases([&](const Release& release) { return release.file.held == fd; });
   std::vector<Contexts::Released> released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
   SetStale();
   for (const Contexts::Released& one : released) {
     // A reading would keep the context past the program's close. It could also lower the books for
     // a region that goes meanwhile, and that the refund has listed.
-    reading_ended_.wait(lock, [&] {
+    reading_ended_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       return std::ranges::none_of(readings_, [&](const Reading* reading) {
         return std::ranges::count(reading->files, one.file.channel, &ContextFile::channel) != 0;
       });
     });
-    if (one.refund) *one.refund = PrepareRefund(lock, one.file);
+    if (one.refund) *one.refund = PrepareRefund(one.file);
   }
   // Without the lock, as tearing a context down takes time.
   lock.unlock();
@@ -73,7 +73,7 @@ void Ledger::Unwatch(SharedFd fd) {
 }
 
 void Ledger::Tidy() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool node_changed = contexts_.TakeEvents();
   contexts_.Reap();
   lock.unlock();
@@ -81,12 +81,12 @@ void Ledger::Tidy() {
 }
 
 SharedFd Ledger::ChannelOf(const SharedFd& fd) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return contexts_.ChannelOf(fd);
 }
 
 std::vector<LiveContext> Ledger::AllContexts() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return contexts_.All();
 }
 
@@ -98,31 +98,32 @@ uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
 }
 
 // On return the levels hold, and the charge need not wait.
-void Ledger::FindLevels(Lock& lock, const Cost& cost, std::vector<policy::Need>& levels,
+void Ledger::FindLevels(const Cost& cost, std::vector<policy::Need>& levels,
                         const policy::Layers& layers, bool exact) {
   const auto resource_of = [](const policy::Need& need) {
     return policy::RowOf(need.key).syntax.resource;
   };
   std::bitset<kResources> recounted;
-  const auto wants_recount = [&](const policy::Need& need) {
+  const auto wants_recount = [&](const policy::Need& need) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const size_t index = Index(resource_of(need));
     return !recounted[index] && (layers.Refuses(need) || behind_[index] ||
                                  (stale_[index] && (exact || !layers.Allows(need))));
   };
   while (true) {
-    Await(reading_ended_, lock, [&] { return !MustWait(cost); });
+    Await(reading_ended_, mutex_,
+          [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !MustWait(cost); });
     for (policy::Need& need : levels) need.value = LevelWith(cost, resource_of(need));
     const auto need = std::ranges::find_if(levels, wants_recount);
     if (need == levels.end()) return;
     const Resource resource = resource_of(*need);
     recounted.set(Index(resource));
-    const uint64_t doubt = Recount(lock, resource).value_or(0);
+    const uint64_t doubt = Recount(resource).value_or(0);
     need->value = LevelWith(cost, resource);
     if (layers.Allows(*need) || !layers.Allows({.key = need->key, .value = need->value - doubt}))
       continue;
     // Those commands may be all that this one is refused for. Only now are others held up.
-    AwaitDestroys(lock, cost.object);
-    Recount(lock, resource, true);
+    AwaitDestroys(cost.object);
+    Recount(resource, true);
   }
 }
 
@@ -135,18 +136,18 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
   }
   if (pins) levels.push_back({.key = policy::Key::kPinnedMemory});
 
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   // A signal may have repeated this call while its first notification was being charged.
   ForgetEarlierCalls(call);
-  if (cost.region) AwaitReleaseOfTwin(lock, cost);
+  if (cost.region) AwaitReleaseOfTwin(cost);
   // A failed registration stays in the table until a recount. On-demand ones never reach the
   // limit and so never cause one, and would grow the table without end.
   if (pins && regions_.entries() > prune_regions_at_) {
     prune_regions_at_ = 2 * regions_.entries();  // the others need not wait for it
-    Recount(lock, Resource::kPinnedBytes);
+    Recount(Resource::kPinnedBytes);
     prune_regions_at_ = 2 * regions_.entries() + 1024;
   }
-  FindLevels(lock, cost, levels, layers, exact);
+  FindLevels(cost, levels, layers, exact);
   if (std::ranges::any_of(levels, [&](const auto& need) { return layers.Refuses(need); }))
     return levels;
 
@@ -165,8 +166,8 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
 
 bool Ledger::KeepsPagesReadOnly(const Cost& cost, Notification call) {
   if (!cost.read_only && !cost.widens && cost.object != Resource::kContext) return true;
-  const std::lock_guard lock(mutex_);
-  const auto under_way = [this](bool Cost::*kind) {
+  const MutexLock lock(mutex_);
+  const auto under_way = [this](bool Cost::*kind) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto is = [kind](const PendingCharge& charge) { return charge.cost.*kind; };
     if (std::ranges::any_of(in_flight_, is)) ForgetGoneThreads();
     return std::ranges::any_of(in_flight_, is);
@@ -207,7 +208,7 @@ void Ledger::AddInFlight(Notification call, const Cost& cost) {
 }
 
 void Ledger::EndEarlierCalls(Notification call) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ForgetEarlierCalls(call);
 }
 
@@ -216,12 +217,12 @@ void Ledger::EndEarlierCalls(Notification call) {
 void Ledger::ForgetEarlierCalls(Notification call) {
   if (std::erase_if(in_flight_,
                     [&](const PendingCharge& charge) { return call.Follows(charge.call); }) != 0)
-    command_ended_.notify_all();
+    command_ended_.NotifyAll();
   SettleReleases([&](const Release& release) { return call.Follows(release.call); });
 }
 
 void Ledger::End(Notification call) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(in_flight_, [&](const PendingCharge& charge) {
     return charge.call.thread == call.thread && charge.call.id == call.id;
   });
@@ -233,7 +234,7 @@ void Ledger::SetStale() {
 }
 
 void Ledger::MarkStale() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   SetStale();
 }
 
@@ -243,32 +244,33 @@ Result Ledger::Refund(Resource resource, Uverbs file, uint64_t handle,
     return RefundUmem(file, static_cast<uint32_t>(handle), destroy);
   if (!Counts(resource)) return destroy();
 
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto listed = destroys_.insert(destroys_.end(), {resource, ++last_destroy_});
-  lock.unlock();
   Result result = -EINTR;
-  const absl::Cleanup end = [&] {
-    lock.lock();
+  const absl::Cleanup end = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     destroys_.erase(listed);
-    command_ended_.notify_all();
+    command_ended_.NotifyAll();
     if (result == 0) Deduct(resource, 1, {});
   };
+  const MutexUnlock unlocked(mutex_);
   result = destroy();
   return result;
 }
 
-void Ledger::AwaitCommands(Lock& lock, absl::FunctionRef<bool()> are_over) {
+void Ledger::AwaitCommands(absl::FunctionRef<bool()> are_over) {
   if (are_over()) return;
   const MayBlock waiting;
-  command_ended_.wait_for(lock, kLongestWait, are_over);
+  command_ended_.WaitFor(mutex_, kLongestWait, are_over);
 }
 
 // For the destroys that are under way now.
-void Ledger::AwaitDestroys(Lock& lock, Resource resource) {
+void Ledger::AwaitDestroys(Resource resource) {
   const auto is_awaited = [resource, last = last_destroy_](const Destroy& destroy) {
     return destroy.resource == resource && destroy.serial <= last;
   };
-  AwaitCommands(lock, [&] { return std::ranges::none_of(destroys_, is_awaited); });
+  AwaitCommands([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::ranges::none_of(destroys_, is_awaited);
+  });
 }
 
 void Ledger::Deduct(Resource resource, uint64_t objects, std::span<const Extent> regions) {

@@ -12,16 +12,15 @@
 #include <atomic>
 #include <bitset>
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <list>
-#include <mutex>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "base/may_block.h"
+#include "base/mutex.h"
 #include "broker/notify/notification.h"
 #include "broker/rdma/ledger/contexts.h"
 #include "broker/rdma/ledger/cost.h"
@@ -53,7 +52,7 @@ class Ledger {
   // Closes what would keep a device from being removed. It is due when `events` is readable.
   void Tidy();
   // As in Contexts.
-  [[nodiscard]] int events() const { return contexts_.events(); }
+  [[nodiscard]] int events() const { return events_; }
   SharedFd ChannelOf(const SharedFd& fd);
   std::vector<LiveContext> AllContexts();
 
@@ -152,68 +151,75 @@ class Ledger {
     bool whole = true;
   };
 
-  using Lock = std::unique_lock<std::mutex>;
-
   Result RefundUmem(Uverbs file, uint32_t handle, absl::FunctionRef<Result()> destroy);
   Result MeasureRegion(const ContextFile& file, uint32_t handle, Extent& extent);
   Holdings List(verbs::Resource resource, std::span<const ContextFile> files);
 
-  // These need the mutex.
-  [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const;
-  [[nodiscard]] uint64_t InFlight(verbs::Resource resource) const;
-  [[nodiscard]] uint64_t DevxLevel(verbs::Resource resource) const;
-  [[nodiscard]] bool MustWait(const Cost& cost) const;
-  void AddInFlight(Notification call, const Cost& cost);
-  void Deduct(verbs::Resource resource, uint64_t objects, std::span<const Extent> regions);
-  void SetStale();
-  void FindUmems();
-  void SettleReleases(absl::FunctionRef<bool(const Release&)> is_due);
-  [[nodiscard]] bool HasGone(const Release& release) const;
+  [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  [[nodiscard]] uint64_t InFlight(verbs::Resource resource) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  [[nodiscard]] uint64_t DevxLevel(verbs::Resource resource) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  [[nodiscard]] bool MustWait(const Cost& cost) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AddInFlight(Notification call, const Cost& cost) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Deduct(verbs::Resource resource, uint64_t objects, std::span<const Extent> regions)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetStale() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FindUmems() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SettleReleases(absl::FunctionRef<bool(const Release&)> is_due)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  [[nodiscard]] bool HasGone(const Release& release) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   static void NoteOverlap(Release& release, const Cost& cost);
-  bool HasNoRegion();
-  void ForgetEarlierCalls(Notification call);
-  void ForgetGoneThreads();
+  bool HasNoRegion() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ForgetEarlierCalls(Notification call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ForgetGoneThreads() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Returns what Recount does.
-  std::optional<uint64_t> Lower(const Reading& reading, size_t early_charges, Holdings found);
+  std::optional<uint64_t> Lower(const Reading& reading, size_t early_charges, Holdings found)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // These need it too, and let go of it meanwhile.
-  void FindLevels(Lock& lock, const Cost& cost, std::vector<policy::Need>& levels,
-                  const policy::Layers& layers, bool exact);
-  void AwaitDestroys(Lock& lock, verbs::Resource resource);
-  void AwaitReleaseOfTwin(Lock& lock, const Cost& cost);
+  // The functions below may release the mutex for a while.
+  void FindLevels(const Cost& cost, std::vector<policy::Need>& levels, const policy::Layers& layers,
+                  bool exact) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AwaitDestroys(verbs::Resource resource) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AwaitReleaseOfTwin(const Cost& cost) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // A command's end may never be reported, so this gives up after a while.
-  void AwaitCommands(Lock& lock, absl::FunctionRef<bool()> are_over);
-  Holdings Read(Lock& lock, Reading& reading);
+  void AwaitCommands(absl::FunctionRef<bool()> are_over) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Holdings Read(Reading& reading) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Returns nothing if it could not count. Otherwise it returns by how much the new bound may be
   // too high for the commands that ran meanwhile.
-  std::optional<uint64_t> Recount(Lock& lock, verbs::Resource resource, bool stop_charges = false);
-  std::function<void()> PrepareRefund(Lock& lock, const ContextFile& file);
+  std::optional<uint64_t> Recount(verbs::Resource resource, bool stop_charges = false)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::function<void()> PrepareRefund(const ContextFile& file)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Contexts are always counted, or one could hide from a later change of policy.
   std::atomic<uint32_t> counted_ = 1U << Index(verbs::Resource::kContext);
   std::atomic<uint64_t> region_queries_begun_ = 0;
   std::atomic<uint64_t> region_queries_ended_ = 0;
 
-  std::mutex mutex_;
-  Contexts contexts_;
-  std::array<uint64_t, kResources> objects_{};
-  Regions regions_;
-  size_t prune_regions_at_ = 0;
-  std::vector<Reading*> readings_;
-  std::condition_variable reading_ended_;
-  std::list<Destroy> destroys_;
-  uint64_t last_destroy_ = 0;
-  std::condition_variable command_ended_;
-  std::bitset<kResources> stale_;
-  uint64_t times_set_stale_ = 0;
-  std::bitset<kResources> behind_;  // counted only since a change, and not recounted since
-  std::vector<PendingCharge> in_flight_;
-  size_t prune_charges_at_ = 0;
-  bool may_have_read_only_ = false;
+  Mutex<LockRank::kLedger> mutex_;
+  Contexts contexts_ ABSL_GUARDED_BY(mutex_);
+  const int events_ = contexts_.events();
+  std::array<uint64_t, kResources> objects_ ABSL_GUARDED_BY(mutex_){};
+  Regions regions_ ABSL_GUARDED_BY(mutex_);
+  size_t prune_regions_at_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<Reading*> readings_ ABSL_GUARDED_BY(mutex_);
+  CondVar reading_ended_;
+  std::list<Destroy> destroys_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_destroy_ ABSL_GUARDED_BY(mutex_) = 0;
+  CondVar command_ended_;
+  std::bitset<kResources> stale_ ABSL_GUARDED_BY(mutex_);
+  uint64_t times_set_stale_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::bitset<kResources> behind_
+      ABSL_GUARDED_BY(mutex_);  // counted only since a change, and not recounted since
+  std::vector<PendingCharge> in_flight_ ABSL_GUARDED_BY(mutex_);
+  size_t prune_charges_at_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool may_have_read_only_ ABSL_GUARDED_BY(mutex_) = false;
 
-  UnsettledUmems umems_;
+  UnsettledUmems umems_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> has_unsettled_umems_ = false;
-  size_t umem_destroys_ = 0;  // under way
+  size_t umem_destroys_ ABSL_GUARDED_BY(mutex_) = 0;  // under way
 };
 
 }  // namespace rdmashim::broker

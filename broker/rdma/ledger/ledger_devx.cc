@@ -13,7 +13,7 @@ uint64_t Ledger::DevxLevel(verbs::Resource resource) const {
 
 void Ledger::AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resource,
                            Notification call) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (DevxObjects* objects = contexts_.DevxOf(file)) objects->Add(handle, resource);
   // The charge moves there, as no recount would find the object.
   const size_t charged = std::erase_if(in_flight_, [&](const PendingCharge& charge) {
@@ -23,12 +23,12 @@ void Ledger::AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resourc
 }
 
 void Ledger::RemoveDevxObject(Uverbs file, uint32_t handle) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (DevxObjects* objects = contexts_.DevxOf(file)) objects->Remove(handle, false);
 }
 
 Result Ledger::RefundUmem(Uverbs file, uint32_t handle, absl::FunctionRef<Result()> destroy) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   ++umem_destroys_;
   lock.unlock();
   const Result result = destroy();
@@ -43,7 +43,7 @@ Result Ledger::RefundUmem(Uverbs file, uint32_t handle, absl::FunctionRef<Result
 
 void Ledger::SettleUmems() {
   if (!has_unsettled_umems_) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   FindUmems();
 }
 

@@ -59,15 +59,14 @@ Ledger::Holdings Ledger::List(Resource resource, std::span<const ContextFile> fi
   return found;
 }
 
-Ledger::Holdings Ledger::Read(Lock& lock, Reading& reading) {
+Ledger::Holdings Ledger::Read(Reading& reading) {
   readings_.push_back(&reading);
-  lock.unlock();
-  const absl::Cleanup end = [&] {
-    lock.lock();
+  const absl::Cleanup end = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::erase(readings_, &reading);
     reading.files.clear();
-    reading_ended_.notify_all();
+    reading_ended_.NotifyAll();
   };
+  const MutexUnlock unlocked(mutex_);
   const MayBlock listing;
   return List(reading.resource, reading.files);
 }
@@ -80,9 +79,10 @@ bool Ledger::MustWait(const Cost& cost) const {
   });
 }
 
-std::optional<uint64_t> Ledger::Recount(Lock& lock, Resource resource, bool stop_charges) {
-  Await(reading_ended_, lock,
-        [&] { return std::ranges::count(readings_, resource, &Reading::resource) == 0; });
+std::optional<uint64_t> Ledger::Recount(Resource resource, bool stop_charges) {
+  Await(reading_ended_, mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::ranges::count(readings_, resource, &Reading::resource) == 0;
+  });
   // Before the lists are read. A thread that made its object and exited after the read would
   // otherwise be counted neither there nor in flight.
   ForgetGoneThreads();
@@ -102,7 +102,7 @@ std::optional<uint64_t> Ledger::Recount(Lock& lock, Resource resource, bool stop
     if (const std::optional<uint64_t> count = contexts_.Count()) found = {*count, {}, true};
   } else if (std::optional<std::vector<ContextFile>> files = contexts_.Files()) {
     reading.files = *std::move(files);
-    found = Read(lock, reading);
+    found = Read(reading);
   }
   const std::optional<uint64_t> doubt =
       found.whole ? Lower(reading, early_charges, std::move(found)) : std::nullopt;
@@ -136,7 +136,7 @@ std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charg
       if (cost.region && cost.region->length != 0) present.push_back(*cost.region);
     }
     // These have gone, and do not show a driver that reports lengths untruly.
-    std::erase_if(present, [&](const Extent& extent) {
+    std::erase_if(present, [&](const Extent& extent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       return !behind && reading.refunded_lengths.contains(extent.length) && !regions_.Knows(extent);
     });
   };
@@ -158,38 +158,38 @@ std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charg
 }
 
 bool Ledger::CatchUp() {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   bool whole = true;
   for (size_t i = 0; i < kResources; ++i) {
-    if (behind_[i]) whole &= Recount(lock, static_cast<Resource>(i)).has_value();
+    if (behind_[i]) whole &= Recount(static_cast<Resource>(i)).has_value();
   }
   return whole;
 }
 
 uint64_t Ledger::Used(Resource resource) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const bool pinned = resource == Resource::kPinnedBytes;
   if (Counts(resource)) {
-    Recount(lock, resource);
+    Recount(resource);
     return LevelWith({}, resource) - (pinned ? 0 : 1);
   }
   contexts_.Reap();
   if (pinned) FindUmems();
   Reading reading = {resource, contexts_.ReachableFiles()};
-  const Holdings found = Read(lock, reading);
+  const Holdings found = Read(reading);
   return DevxLevel(resource) + (pinned ? AllPinned(found.regions).bytes() : found.objects);
 }
 
 // The context has these now, and nothing else refunds them while the broker has no file of it. That
 // refunds a close or a kill even while no recount is possible.
-std::function<void()> Ledger::PrepareRefund(Lock& lock, const ContextFile& file) {
+std::function<void()> Ledger::PrepareRefund(const ContextFile& file) {
   std::vector<std::pair<Resource, Holdings>> held = {{Resource::kContext, {1, {}, true}}};
   for (const auto& [resource, object] : kObjects) {
     if (!Counts(resource)) continue;
     Reading reading = {resource, {file}};
-    held.emplace_back(resource, Read(lock, reading));
+    held.emplace_back(resource, Read(reading));
   }
-  return [this, held] {
+  return [this, held]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (const auto& [resource, found] : held) Deduct(resource, found.objects, found.regions);
   };
 }

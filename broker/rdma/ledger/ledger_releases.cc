@@ -25,22 +25,22 @@ void Ledger::NoteOverlap(Release& release, const Cost& cost) {
 bool Ledger::ExpectRelease(Uverbs file, uint32_t handle, pid_t process, Notification call) {
   using enum verbs::Resource;
   if (!Counts(kMr) && !Counts(kPinnedBytes)) return false;
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   Release release = {call, process, contexts_.FileOf(file), handle, {}, Counts(kMr)};
-  const auto measure = [&] {
+  const auto measure = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     SettleReleases([&](const Release& other) {
       return other.handle == handle && other.file.channel == release.file.channel;
     });
     return release.file.held && file.QueryRegion(handle, release.region) == 0;
   };
-  const auto has_no_twin = [&] {
+  const auto has_no_twin = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return std::ranges::none_of(in_flight_, [&](const PendingCharge& charge) {
       return MakesTwin(charge.cost, process, release.region.extent);
     });
   };
   bool found = measure();
   if (found && !has_no_twin()) {
-    AwaitCommands(lock, has_no_twin);
+    AwaitCommands(has_no_twin);
     found = measure();
   }
   if (!found) {
@@ -53,12 +53,14 @@ bool Ledger::ExpectRelease(Uverbs file, uint32_t handle, pid_t process, Notifica
   return true;
 }
 
-void Ledger::AwaitReleaseOfTwin(Lock& lock, const Cost& cost) {
+void Ledger::AwaitReleaseOfTwin(const Cost& cost) {
   const auto is_twin = [&](const Destroy& destroy) {
     return destroy.release &&
            MakesTwin(cost, destroy.release->process, destroy.release->region.extent);
   };
-  AwaitCommands(lock, [&] { return std::ranges::none_of(destroys_, is_twin); });
+  AwaitCommands([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::ranges::none_of(destroys_, is_twin);
+  });
 }
 
 bool Ledger::HasGone(const Release& release) const {
@@ -73,7 +75,7 @@ bool Ledger::HasGone(const Release& release) const {
 }
 
 void Ledger::SettleReleases(absl::FunctionRef<bool(const Release&)> is_due) {
-  destroys_.remove_if([&](const Destroy& destroy) {
+  destroys_.remove_if([&](const Destroy& destroy) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!destroy.release || !is_due(*destroy.release)) return false;
     if (HasGone(*destroy.release)) {
       if (destroy.release->refunds_object) Deduct(verbs::Resource::kMr, 1, {});
@@ -81,7 +83,7 @@ void Ledger::SettleReleases(absl::FunctionRef<bool(const Release&)> is_due) {
     } else {
       SetStale();
     }
-    command_ended_.notify_all();
+    command_ended_.NotifyAll();
     return true;
   });
 }
@@ -96,7 +98,7 @@ Result Ledger::MeasureRegion(const ContextFile& file, uint32_t handle, Extent& e
     ++region_queries_ended_;
     extent = region.extent;
     if (result != -EBUSY || std::chrono::steady_clock::now() > deadline) return result;
-    Lock lock(mutex_);
+    MutexLock lock(mutex_);
     for (const Destroy& destroy : destroys_) {
       const std::optional<Release>& release = destroy.release;
       if (!release || release->handle != handle || release->file.channel != file.channel ||

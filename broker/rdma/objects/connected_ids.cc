@@ -33,7 +33,7 @@ control::Connection ConnectedId::Describe() const {
 }
 
 void ConnectedIds::Add(uint32_t id, ConnectedId connected) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (ids_.size() > prune_at_) PruneLocked();
   if (const auto known = ids_.find(id); known != ids_.end()) {
     if (!known->second.file.expired()) return;  // the side that connects also accepts the answer
@@ -44,18 +44,18 @@ void ConnectedIds::Add(uint32_t id, ConnectedId connected) {
 }
 
 void ConnectedIds::Move(uint32_t id, const std::shared_ptr<CmFile>& file) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto known = ids_.find(id); known != ids_.end()) known->second.file = file;
 }
 
 void ConnectedIds::Remove(uint32_t id, const char* reason) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto removed = ids_.extract(id)) EndId(removed.mapped(), reason);
 }
 
 std::optional<std::shared_ptr<CmFile>> ConnectedIds::FileOf(uint32_t id,
                                                             const ConnectedId& listed) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto known = ids_.find(id);
   if (known == ids_.end() || known->second.since != listed.since) return std::nullopt;
   return known->second.file.lock();
@@ -74,18 +74,18 @@ void ConnectedIds::PruneLocked() {
 }
 
 void ConnectedIds::Prune() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   PruneLocked();
 }
 
 std::vector<std::pair<uint32_t, ConnectedId>> ConnectedIds::All() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   PruneLocked();
   return {ids_.begin(), ids_.end()};
 }
 
 void ConnectedIds::RecordEnds(bool forget) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [number, id] : ids_) EndId(id, "closed");
   if (forget) ids_.clear();
 }

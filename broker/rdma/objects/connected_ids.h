@@ -9,9 +9,9 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "broker/rdma/objects/device_file.h"
 #include "control/connection.h"
 
@@ -48,11 +48,11 @@ class ConnectedIds {
   void RecordEnds(bool forget);
 
  private:
-  void PruneLocked();
+  void PruneLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  std::mutex mutex_;
-  std::map<uint32_t, ConnectedId> ids_;
-  size_t prune_at_ = 64;
+  Mutex<LockRank::kConnectedIds> mutex_;
+  std::map<uint32_t, ConnectedId> ids_ ABSL_GUARDED_BY(mutex_);
+  size_t prune_at_ ABSL_GUARDED_BY(mutex_) = 64;
 };
 
 }  // namespace rdmashim::broker

@@ -16,7 +16,7 @@ VerbsFile::VerbsFile(UniqueFd fd, grant::GrantedDevice device, const verbs::Vend
 VerbsFile::~VerbsFile() { ledger_.Unwatch(std::move(fd_)); }
 
 std::shared_ptr<QpTable> VerbsFile::TableIn(QpTables& tables) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (table_) return table_;
   if (const SharedFd channel = ledger_.ChannelOf(fd_))
     table_ = tables.Of(channel, device_, vendor_);
@@ -24,11 +24,11 @@ std::shared_ptr<QpTable> VerbsFile::TableIn(QpTables& tables) {
 }
 
 bool CmFile::WhenReadable(std::function<void()> callback) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (watch_ != 0) return true;
   watch_ = loop_.Once(fd(), EPOLLIN, [weak = weak_from_this(), callback = std::move(callback)] {
     if (const std::shared_ptr<CmFile> self = weak.lock()) {
-      const std::lock_guard lock(self->mutex_);
+      const MutexLock lock(self->mutex_);
       self->watch_ = 0;
     }
     callback();

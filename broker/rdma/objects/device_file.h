@@ -4,9 +4,9 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 
 #include "base/event_loop.h"
+#include "base/mutex.h"
 #include "broker/rdma/ledger/ledger.h"
 #include "broker/rdma/objects/qp_tables.h"
 #include "grant/rdma_grant.h"
@@ -34,8 +34,8 @@ class VerbsFile {
   const grant::GrantedDevice device_;
   const verbs::Vendor& vendor_;
   Ledger& ledger_;
-  std::mutex mutex_;
-  std::shared_ptr<QpTable> table_;
+  Mutex<LockRank::kVerbsFile> mutex_;
+  std::shared_ptr<QpTable> table_ ABSL_GUARDED_BY(mutex_);
 };
 
 class CmFile : public std::enable_shared_from_this<CmFile> {
@@ -59,8 +59,8 @@ class CmFile : public std::enable_shared_from_this<CmFile> {
   const UniqueFd fd_;
   EventLoop& loop_;
   std::atomic<bool> closed_ = false;
-  std::mutex mutex_;
-  EventLoop::Token watch_ = 0;
+  Mutex<LockRank::kCmFile> mutex_;
+  EventLoop::Token watch_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 // One or the other, or neither.

@@ -22,14 +22,14 @@ DoorbellThread::~DoorbellThread() {
 }
 
 void DoorbellThread::Start() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   started_ = true;
   if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
 }
 
 void DoorbellThread::Flush() {
   if (!started_) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (uint32_t bits = doorbells_.pending.exchange(0); bits != 0; bits &= bits - 1) {
     // Emptied before the ring, so that a post which finds its key still there is covered by it.
     const uint64_t key =

@@ -9,9 +9,9 @@
 
 #include <atomic>
 #include <functional>
-#include <mutex>
 #include <thread>
 
+#include "base/mutex.h"
 #include "protocol/mailbox.h"
 
 namespace rdmashim::broker {
@@ -37,8 +37,8 @@ class DoorbellThread {
 
   protocol::Doorbells& doorbells_;
   const Ring ring_;
-  std::mutex mutex_;
-  std::thread thread_;
+  Mutex<LockRank::kDoorbells> mutex_;
+  std::thread thread_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> started_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> stopped_ = false;

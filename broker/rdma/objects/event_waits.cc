@@ -12,7 +12,7 @@ void EventWaits::Begin(const std::shared_ptr<CmFile>& file,
                        const std::shared_ptr<const Listener>& listener, Notification call) {
   Wait wait = {file, listener, call.id};
   std::vector<std::shared_ptr<CmFile>> released;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!listener->IsPending(call.id)) return;  // or it would replace the thread's newer call
   if (waits_.size() > prune_at_) {
     released = TakeAbandoned(false);
@@ -26,14 +26,14 @@ void EventWaits::Begin(const std::shared_ptr<CmFile>& file,
 }
 
 std::shared_ptr<CmFile> EventWaits::FileThatWoke(pid_t thread) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = waits_.find(thread);
   return found != waits_.end() && found->second.woken ? found->second.file : nullptr;
 }
 
 void EventWaits::End(pid_t thread) {
   Waits::node_type ended;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = waits_.find(thread);
   if (found == waits_.end()) return;
   // A worker may come so late that the thread is in its next wait.
@@ -43,14 +43,14 @@ void EventWaits::End(pid_t thread) {
 
 void EventWaits::EndAll() {
   Waits ended;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ended.swap(waits_);
 }
 
 size_t EventWaits::ReleaseClosedFiles() {
   std::vector<std::shared_ptr<CmFile>> released;
   absl::flat_hash_set<const CmFile*> awaited;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   released = TakeAbandoned(true);
   for (const auto& [thread, wait] : waits_) {
     if (wait.file->closed()) awaited.insert(wait.file.get());
@@ -72,7 +72,7 @@ std::vector<std::shared_ptr<CmFile>> EventWaits::TakeAbandoned(bool only_closed)
 }
 
 void EventWaits::Wake(const CmFile* file) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   bool may_release = false;
   for (auto& [thread, wait] : waits_) {
     if (wait.file.get() != file || wait.woken) continue;

@@ -5,10 +5,10 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/mutex.h"
 #include "broker/notify/listener.h"
 #include "broker/notify/notification.h"
 #include "broker/rdma/objects/device_file.h"
@@ -42,14 +42,15 @@ class EventWaits : public std::enable_shared_from_this<EventWaits> {
   };
   using Waits = absl::flat_hash_map<pid_t, Wait>;
 
-  // Needs the mutex. Returns their files.
-  std::vector<std::shared_ptr<CmFile>> TakeAbandoned(bool only_closed);
+  // Removes the waits that their threads have left, and returns their files.
+  std::vector<std::shared_ptr<CmFile>> TakeAbandoned(bool only_closed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Wake(const CmFile* file);
 
   const pid_t process_;
-  std::mutex mutex_;
-  Waits waits_;
-  size_t prune_at_ = 64;
+  Mutex<LockRank::kEventWaits> mutex_;
+  Waits waits_ ABSL_GUARDED_BY(mutex_);
+  size_t prune_at_ ABSL_GUARDED_BY(mutex_) = 64;
 };
 
 }  // namespace rdmashim::broker

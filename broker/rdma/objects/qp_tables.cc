@@ -7,23 +7,23 @@
 namespace rdmashim::broker {
 
 std::optional<Qp> QpTable::Find(uint32_t handle) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = qps_.find(handle);
   return found == qps_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::vector<std::pair<uint32_t, Qp>> QpTable::All() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return {qps_.begin(), qps_.end()};
 }
 
 bool QpTable::IsKnownDevx(uint32_t handle) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return known_devx_.contains(handle);
 }
 
 void QpTable::SetKnownDevx(uint32_t handle, bool known) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (known) {
     known_devx_.insert(handle);
   } else {
@@ -37,7 +37,7 @@ void QpTable::End(const Qp& qp, const char* reason) const {
 }
 
 void QpTable::Put(uint32_t handle, Qp qp, const char* reason) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto [found, fresh] = qps_.try_emplace(handle);
   if (fresh) ++total_;
   Qp& known = found->second;
@@ -55,7 +55,7 @@ void QpTable::Put(uint32_t handle, Qp qp, const char* reason) {
 }
 
 void QpTable::Erase(uint32_t handle) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto erased = qps_.extract(handle);
   if (!erased) return;
   --total_;
@@ -65,7 +65,7 @@ void QpTable::Erase(uint32_t handle) {
 void QpTable::NoteNew(uint32_t handle, const Qp& made) {
   // The program can make these up, and must not grow the broker without end.
   constexpr size_t kMost = size_t{1} << 18;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (total_ >= kMost) return;
   const auto [found, fresh] = qps_.try_emplace(handle, made);
   if (fresh) ++total_;
@@ -75,7 +75,7 @@ void QpTable::NoteNew(uint32_t handle, const Qp& made) {
 }
 
 absl::Duration QpTable::NoteSeen(uint32_t handle, SequenceNumbers numbers, absl::Time now) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = qps_.find(handle);
   if (found == qps_.end()) return absl::ZeroDuration();
   Qp& qp = found->second;
@@ -84,7 +84,7 @@ absl::Duration QpTable::NoteSeen(uint32_t handle, SequenceNumbers numbers, absl:
 }
 
 void QpTable::RecordEnds(bool forget) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [handle, qp] : qps_) End(qp, "closed");
   if (!forget) return;
   total_ -= qps_.size();
@@ -93,13 +93,13 @@ void QpTable::RecordEnds(bool forget) {
 
 std::shared_ptr<QpTable> QpTables::Of(const SharedFd& channel, const host::RdmaDevice& device,
                                       const verbs::Vendor& vendor) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto known = tables_.find(channel->get()); known != tables_.end()) return known->second;
   const auto table = std::make_shared<QpTable>(channel, device, vendor, total_);
   const auto end = [this, table] {
     table->RecordEnds(true);
     context_gone_();
-    const std::lock_guard ended(mutex_);
+    const MutexLock ended(mutex_);
     tables_.erase(table->channel()->get());
   };
   // Off the loop's thread, as the log may be slow.
@@ -111,7 +111,7 @@ std::shared_ptr<QpTable> QpTables::Of(const SharedFd& channel, const host::RdmaD
 }
 
 std::vector<std::shared_ptr<QpTable>> QpTables::All() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::shared_ptr<QpTable>> all;
   all.reserve(tables_.size());
   for (const auto& [channel, table] : tables_) all.push_back(table);

@@ -4,15 +4,14 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <shared_mutex>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "base/event_loop.h"
 #include "base/keyed_mutex.h"
+#include "base/mutex.h"
 #include "broker/rdma/ledger/contexts.h"
 #include "broker/rdma/objects/qp.h"
 #include "host/rdma_devices.h"
@@ -32,10 +31,10 @@ class QpTable {
   [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }
 
   // Held from before a QP is changed in the kernel until its entry says so.
-  KeyedMutex& handles() { return handles_; }
+  KeyedMutex<LockRank::kQpHandle>& handles() { return handles_; }
   // Shared by each DEVX creation until its result has been noted. A destroy whose handle is not
   // known holds it, as it may have guessed the handle of one that is under way.
-  std::shared_mutex& devx_creations() { return devx_creations_; }
+  SharedMutex<LockRank::kDevxCreations>& devx_creations() { return devx_creations_; }
   // These need the handle's lock.
   bool IsKnownDevx(uint32_t handle);
   void SetKnownDevx(uint32_t handle, bool known);
@@ -61,12 +60,12 @@ class QpTable {
   const host::RdmaDevice device_;
   const verbs::Vendor& vendor_;
   std::atomic<size_t>& total_;
-  KeyedMutex handles_;
-  std::shared_mutex devx_creations_;
+  KeyedMutex<LockRank::kQpHandle> handles_;
+  SharedMutex<LockRank::kDevxCreations> devx_creations_;
 
-  std::mutex mutex_;
-  std::map<uint32_t, Qp> qps_;
-  absl::flat_hash_set<uint32_t> known_devx_;
+  Mutex<LockRank::kQpTable> mutex_;
+  std::map<uint32_t, Qp> qps_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<uint32_t> known_devx_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Thread-safe. A table lasts as long as its context, whether or not the broker has a file of that.
@@ -85,8 +84,9 @@ class QpTables {
   EventLoop& loop_;
   const std::function<void()> context_gone_;
   std::atomic<size_t> total_ = 0;
-  std::mutex mutex_;
-  std::map<int, std::shared_ptr<QpTable>> tables_;  // by the channel, which each keeps open
+  Mutex<LockRank::kQpTables> mutex_;
+  std::map<int, std::shared_ptr<QpTable>> tables_
+      ABSL_GUARDED_BY(mutex_);  // by the channel, which each keeps open
 };
 
 }  // namespace rdmashim::broker
