@@ -30,7 +30,7 @@ class TableSweep {
       if (!listed.firmware_number && (!listed.IsLive() || !RuleAgainst(listed))) continue;
       if (!fd && HasGone(table_.channel(), std::exchange(waited_, true) ? 0 : kPatience)) return;
       // The program may have pointed it at an allowed peer meanwhile.
-      const KeyedMutex::Lock same_qp(table_.handles(), handle);
+      const KeyedLock same_qp(table_.handles(), handle);
       std::optional<Qp> qp = table_.Find(handle);
       if (qp && qp->firmware_number && fd) AskFirmware(*fd, handle, *qp);
       const std::optional<Key> rule = qp && qp->IsLive() ? RuleAgainst(*qp) : std::nullopt;
@@ -140,7 +140,7 @@ void DisconnectId(CmIds& ids, uint32_t number, const ConnectedId& id, Key rule, 
     return;
   }
   if (ends) {
-    const KeyedMutex::Lock same_id(ids.locks, number);
+    const KeyedLock same_id(ids.locks, number);
     const std::optional<std::shared_ptr<CmFile>> file = ids.connected.FileOf(number, id);
     if (!file) return;
     const CmChannel channel = {*file ? (*file)->fd() : -1};

@@ -107,7 +107,7 @@ Result RunOrFail(Once run, Generation& services, const Call& call) {
 // such a repeat from a new call. The repeat gets the first one's result, whenever that is ready.
 void RunOnce(Once run, Generation& services, const Call& call, uint64_t sequence) {
   SlotState& slot = call.session->slot(call.slot);
-  std::unique_lock lock(slot.mutex);
+  MutexLock lock(slot.mutex);
   if (!slot.TakeIfLatest(call.notification)) return;
   if (slot.running && sequence != slot.sequence) {
     call.Reply(-EBUSY);
