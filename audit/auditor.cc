@@ -123,7 +123,8 @@ bool Auditor::RecordOther(const char* event, const Identity& who, const Json& fi
   record.update(fields);
   log_->Write(Dump(record), 1);
   lock.unlock();
-  // No command may follow to carry the notice. A broker without a stderr must wait for one.
+  // Print the notice now, as there may be no later command to carry it. A broker without a stderr
+  // has to wait for one.
   static const bool kHasStderr = NodeNumber(STDERR_FILENO) != makedev(1, 3);
   if (const std::string notice = kHasStderr ? TakeNotice() : ""; !notice.empty())
     Log(LogLevel::kWarn, notice);
@@ -179,7 +180,7 @@ std::string Auditor::Record(const Event& event) {
   if (tally.kinds < kMostKindsLogged) {
     absl::StrAppend(&key, " ", event.variant);
     for (const policy::Need& need : event.needs) {
-      // Each refusal at a limit would reach another level.
+      // Leave a limit's level out of the key, as it differs from one refusal to the next.
       if (allowed || !policy::RowOf(need.key).IsLimit()) {
         absl::StrAppend(&key, " ", policy::ValueOf(need));
       }

@@ -25,7 +25,7 @@ namespace rdmashim::audit {
 
 std::string NewSandboxId();
 
-// As records have it.
+// Formats a time for a record: RFC 3339, in UTC, with microseconds.
 std::string FormatTime(absl::Time time);
 
 struct Event {
@@ -38,7 +38,7 @@ struct Event {
   uint64_t count = 1;
   uint64_t variant = 0;  // tells apart events that have the same command and needs
 
-  // Unless it was allowed.
+  // Why the command was refused. An allowed command leaves these empty.
   policy::Need cause{};
   std::string reason{};
   std::string layer{};  // the file that decided, if one did
@@ -53,16 +53,16 @@ class Auditor {
   Auditor(std::string sandbox_id, const std::string& policy_hash, std::optional<Destination> log,
           const policy::Policy& settings, const Json& owner = Json::object());
 
-  // For a changed policy. `log` counts only if `settings` name another audit.file.
+  // Switches to a changed policy. `log` is used only if `settings` name another audit.file.
   void Change(const std::string& policy_hash, std::optional<Destination> log,
               const policy::Policy& settings);
 
   [[nodiscard]] const Json& owner() const { return owner_; }
 
-  // Returns what to tell the caller, which is mostly nothing.
+  // Records a command. Returns a message for its caller, which is usually empty.
   std::string Record(const Event& event);
 
-  // The same for a command that makes no record. It tells of a record that was lost since.
+  // Returns a message if the log has begun to lose records, for a command that makes no record.
   std::string TakeNotice();
 
   // Writes a record of something other than a command: "begin", "end", "apply" or "cut". Returns
@@ -71,7 +71,7 @@ class Auditor {
   [[nodiscard]] bool records_flows() const { return records_flows_; }
 
   void Learn(std::span<const policy::Need> needs);
-  // As in policy::Learner.
+  // Takes back a need that was learnt; see policy::Learner.
   void Withdraw(const policy::Need& need);
   std::string Learnt();
 

@@ -21,8 +21,8 @@
 namespace rdmashim::audit {
 namespace {
 
-// Not through syslog(3), which blocks and does not say when a message is lost. It is addressed anew
-// each time, as the daemon may have been restarted.
+// syslog(3) blocks, and does not say when a message is lost, so the socket is used directly. Each
+// message is addressed anew, as the daemon may have been restarted.
 constexpr sockaddr_un kSyslogAddress = {AF_UNIX, "/dev/log"};
 constexpr int kAppending = O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
 constexpr int kWaitMilliseconds = 100;
@@ -38,7 +38,7 @@ std::optional<int> InheritedFd(absl::string_view name) {
   return numbered && absl::SimpleAtoi(name, &fd) ? std::optional(fd) : std::nullopt;
 }
 
-// The same regular file, for reading too if its mode allows.
+// Reopens a regular file for reading too, if its mode allows.
 UniqueFd WithReading(UniqueFd file) {
   UniqueFd both(open(absl::StrCat("/proc/self/fd/", file.get()).c_str(),
                      O_RDWR | O_APPEND | O_NONBLOCK | O_CLOEXEC));
@@ -154,7 +154,7 @@ bool Destination::TakeBack(size_t bytes) const {
          ftruncate(fd_.get(), start) == 0 && lseek(fd_.get(), start, SEEK_SET) == start;
 }
 
-// In one write, so that sandboxes can share a file.
+// Appends the record in one write, so that sandboxes can share a file.
 int Destination::Append(const std::string& record, bool owns_end) {
   const std::string line = absl::StrCat(torn_ ? "\n" : "", record, "\n");
   if (const int error = kind_ == Kind::kFile ? Reserve(line.size()) : 0; error != 0) return error;

@@ -18,7 +18,7 @@ std::string ReadProcFile(pid_t process, const char* name) {
   return ReadWholeFile(absl::StrCat("/proc/", process, "/", name), kMostBytes).value_or("");
 }
 
-// Empty if it is not set.
+// Returns the variable's value, which is empty if it is not set.
 absl::string_view VariableIn(const std::string& environment, const char* name) {
   for (absl::string_view entry : absl::StrSplit(environment, absl::ByChar('\0'))) {
     if (absl::ConsumePrefix(&entry, name) && absl::ConsumePrefix(&entry, "=")) return entry;

@@ -47,7 +47,7 @@ void AuditLog::SendQueued() {
     lock.lock();
     if (error == EAGAIN) continue;
     Settle(entry, error);
-    // While the queue is not empty, so that no second thread starts.
+    // Mark a gap before the queue becomes empty, so that Submit starts no second thread.
     if (error == 0 && queue_.size() == 1) MarkGap();
     queued_bytes_ -= entry.text.size();
     queue_.pop_front();

@@ -55,7 +55,7 @@ class AuditLog : public std::enable_shared_from_this<AuditLog> {
 
   void SendQueued();
 
-  Destination destination_;  // the queue's thread has it while the queue is not empty
+  Destination destination_;  // only the queue's thread uses it while the queue is not empty
   const MakeGap make_gap_;
   const Flag has_notice_;
 
@@ -68,7 +68,7 @@ class AuditLog : public std::enable_shared_from_this<AuditLog> {
   std::string notice_ ABSL_GUARDED_BY(mutex_);
 };
 
-// None if the policy names no file.
+// Opens audit.file. Returns nothing if the policy names no file.
 absl::StatusOr<std::optional<Destination>> OpenAuditLog(const policy::Policy& policy);
 
 }  // namespace rdmashim::audit

@@ -15,7 +15,7 @@ using namespace std::string_view_literals;
 constexpr size_t kLongestLine = size_t{1} << 20;
 constexpr std::string_view kRecordStart = R"({"version":)";
 
-// By the bytes that such a file begins with.
+// Other file formats, by the bytes that they begin with.
 constexpr auto kOtherFormats = std::to_array<std::pair<std::string_view, const char*>>({
     {"\x1f\x8b", "it is compressed with gzip; unpack it with zcat"},
     {"\x28\xb5\x2f\xfd", "it is compressed with zstd; unpack it with zstdcat"},

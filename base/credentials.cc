@@ -81,7 +81,7 @@ bool Credentials::Impersonate(const std::function<void()>& work) const {
   }
   bool ran = false;
   OnScratchThread([&] {
-    // By system call: glibc's setgroups changes every thread.
+    // Use the system call, as glibc's setgroups changes every thread.
     if (groups != OwnGroups() && syscall(SYS_setgroups, groups.size(), groups.data()) != 0) return;
     setfsgid(fsgid);
     setfsuid(fsuid);

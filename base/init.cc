@@ -19,7 +19,8 @@ int Supervise(const std::vector<std::string>& command) {
   const pid_t child = fork();
   if (child < 0) return Fail(absl::ErrnoToStatus(errno, "fork"));
   if (child == 0) {
-    // In a group of its own, it gets a key's signal once, and not again from its parent.
+    // In its own process group, the child gets a terminal's signal once, and not again from its
+    // parent.
     setpgid(0, 0);
     for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) tcsetpgrp(fd, getpid());
     sigprocmask(SIG_SETMASK, &before, nullptr);

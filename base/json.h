@@ -8,13 +8,13 @@ namespace rdmashim {
 // Fields stay in the order in which they were added.
 using Json = nlohmann::ordered_json;
 
-// One line, whatever bytes the strings in it hold.
+// Prints the value as one line, whatever bytes its strings hold.
 inline std::string Dump(const Json& json) {
   return json.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
-// For what others wrote: null if it is no JSON, or is nested deeply. Copying and printing a value
-// recurse, though parsing does not.
+// Parses untrusted text. Returns null if it is not JSON, or is nested deeply: copying and printing
+// a value recurse, though parsing does not.
 inline Json ParseShallow(std::string_view text) {
   constexpr int kDeepest = 8;
   bool too_deep = false;

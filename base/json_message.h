@@ -15,7 +15,7 @@ inline bool SendJson(const UniqueFd& socket, const Json& message, int fd = -1) {
   return SendWithFd(socket.get(), text.data(), text.size(), fd);
 }
 
-// No object if none came.
+// Receives one message. The result is not an object if none came.
 inline Json ReceiveJson(const UniqueFd& socket, UniqueFd& fd) {
   const ssize_t size = TEMP_FAILURE_RETRY(recv(socket.get(), nullptr, 0, MSG_PEEK | MSG_TRUNC));
   std::string text(static_cast<size_t>(std::max<ssize_t>(size, 0)), '\0');

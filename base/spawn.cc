@@ -31,7 +31,7 @@ struct Job {
   int error = 0;
   alignas(16) std::array<Stack, 2> stacks{};
 
-  // With no exit signal.
+  // Starts a child that sends no signal when it exits.
   int Clone(int (*function)(void*), size_t stack, int flags) {
     return clone(function, stacks[stack].end(), flags, this);
   }

@@ -13,9 +13,9 @@
 namespace rdmashim::grant {
 
 struct GrantedGpu : host::Gpu {
-  // Points into this.
+  // The result refers to this object's strings.
   [[nodiscard]] policy::Need AsNeed() const;
-  // As for GrantedDevice.
+  // Whether every layer allows the GPU, those in audit mode too.
   [[nodiscard]] bool granted() const { return refused_by == 0; }
 
   policy::LayerSet refused_by = 0;
@@ -31,7 +31,8 @@ struct GpuNode : nvidia::Node {
   std::optional<policy::Need> need{};  // what opening it asks of the policy
 };
 
-// Otherwise a helper, which has the broker's user, would be let at that user's other clients.
+// gpu.strict's helper runs as the broker's user. Unless the driver ties each client to its file, a
+// program could reach that user's other clients through the helper.
 inline constexpr const char* kStrictNeedsClientCheck =
     "gpu.strict needs the NVIDIA driver's own check of clients; take RmValidateClientData out "
     "of its NVreg_RegistryDwords, or set gpu.strict = false";

@@ -92,7 +92,8 @@ GrantedDevice RdmaGrant::Judge(const RdmaDevice& device) const {
     any_twin = any_twin.value_or(0) | known.refused_by;
     if (known.name == device.name) same_name = known.refused_by;
   }
-  // It has been removed and made again. Software devices may share a GUID, and differ only in name.
+  // The device was removed and made again. Software devices may share a GUID, and differ only in
+  // name.
   if (any_twin) return With(device, same_name.value_or(*any_twin));
   // A VF gets a new GUID each time that it is handed out, and may still be another tenant's.
   policy::LayerSet refused = Match(device) | (is_container_ ? policy::kContainerSpec : 0);

@@ -31,7 +31,8 @@ class RdmaGrant {
   // A container has only the devices whose numbers were in `nodes` at the start.
   explicit RdmaGrant(policy::Layers layers, std::string sysfs = "/sys",
                      const std::optional<std::vector<dev_t>>& nodes = std::nullopt);
-  // A running sandbox's, under other layers. They are matched against the devices at its start.
+  // Regrants a running sandbox under new layers, which are matched against the devices at its
+  // start.
   RdmaGrant(policy::Layers layers, const RdmaGrant& earlier);
 
   // One message for each pattern that matches no device.
@@ -52,11 +53,12 @@ class RdmaGrant {
   [[nodiscard]] bool ShowsName(const std::string& name) const;
   // `inode` is that of a folder in one of /sys/class/infiniband*.
   [[nodiscard]] bool ShowsFolder(uint64_t inode) const;
-  // As rdma_cm names a device. Several may share a GUID; the kernel's index tells those apart.
+  // Finds a device by its GUID, as rdma_cm names it. The kernel's index tells apart those that
+  // share one.
   [[nodiscard]] GrantedDevice FindByGuid(uint64_t guid, uint32_t index) const;
 
  private:
-  // The kernel does not reuse an index.
+  // FindByGuid's cache. The kernel does not reuse an index.
   struct ByIndex {
     Mutex<LockRank::kDeviceCache> mutex;
     std::map<uint32_t, GrantedDevice> devices ABSL_GUARDED_BY(mutex);

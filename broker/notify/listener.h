@@ -46,9 +46,9 @@ class Listener {
   // Gives the caller a duplicate of `fd`, and returns its number there. -EINTR: abandoned.
   [[nodiscard]] Result AddFd(uint64_t id, int fd, bool close_on_exec) const;
 
-  // The same, under this number, whatever was there.
+  // Gives the caller a duplicate of `fd` as `number`, replacing whatever was there.
   [[nodiscard]] Result SetFd(uint64_t id, int fd, int number, bool close_on_exec) const;
-  // The same, as the call's result, so that a repeated call cannot be left with two.
+  // Adds the duplicate and answers with it in one step, so that a repeated call cannot get two.
   void ReplyWithFd(uint64_t id, int fd, bool close_on_exec) const;
 
  private:

@@ -8,11 +8,11 @@ namespace rdmashim::broker {
 
 // Names one trapped system call, as seccomp does: by its thread, and an id. Later ids are higher.
 struct Notification {
-  // This means something only under one listener, as a process has.
+  // Ids can be compared only under one listener, which all of a process's threads share.
   [[nodiscard]] bool IsNewerThan(Notification other) const {
     return static_cast<int64_t>(id - other.id) > 0;
   }
-  // A thread makes one call at a time, so the other is then over.
+  // Whether `other` must be over, as a thread makes one call at a time.
   [[nodiscard]] bool Follows(Notification other) const {
     return thread == other.thread && IsNewerThan(other);
   }

@@ -22,8 +22,8 @@ namespace {
 
 constexpr const char* kName = "rdmashim-window";
 
-// As maps shows it. The name counts: a System V segment appears on the same device as a memfd, with
-// an inode number that its maker can steer.
+// The window's name in /proc/PID/maps. It must be checked: a System V segment appears on the same
+// device as a memfd, with an inode number that its maker can steer.
 constexpr absl::string_view kShownName = "/memfd:rdmashim-window (deleted)";
 
 // Generous for one sealed line and one tail line.
@@ -105,7 +105,7 @@ bool Window::IsMapsOfAThread(int maps, pid_t process) {
          passed.st_ino == real.st_ino;
 }
 
-// By reading, as PROCMAP_QUERY would answer for a thread that has gone.
+// This reads the file, as PROCMAP_QUERY would answer even for a thread that has gone.
 absl::Status Window::CheckMappedIn(int maps, size_t slot) const {
   // The kernel formats only as many lines as are read, and the window's come first.
   std::array<char, protocol::kSlots * kMapsBytesPerSlot> buffer;

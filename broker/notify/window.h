@@ -25,10 +25,11 @@ class Window {
   // kUnavailable if the broker may not read the thread's maps.
   [[nodiscard]] absl::Status CheckMapped(pid_t thread, size_t slot) const;
 
-  // The same for a process that has changed its user or is not dumpable, and so has opened `maps`
-  // itself. Such a file stays with the address space that it was opened on, even after an exec. But
-  // an exec ends every thread id of a process but the first, and the file of a thread that has gone
-  // cannot be read. So the file must be that of another thread than the first; see IsMapsOfAThread.
+  // CheckMapped for a process that has changed its user or is not dumpable, and so has opened
+  // `maps` itself. Such a file stays with the address space that it was opened on, even after an
+  // exec. But an exec ends every thread id of a process but the first, and the file of a thread
+  // that has gone cannot be read. So the file must be that of another thread than the first; see
+  // IsMapsOfAThread.
   [[nodiscard]] absl::Status CheckMappedIn(int maps, size_t slot) const;
   static bool IsMapsOfAThread(int maps, pid_t process);
 

@@ -22,7 +22,7 @@ UniqueFd OpenFileOf(pid_t process, pid_t thread) {
 Witness::Witness(pid_t process, pid_t thread)
     : process_(process), thread_(thread), file_(OpenFileOf(process, thread)) {}
 
-// In this order: while it lives, neither id can have gone to another thread.
+// IsAlive comes last: if the witness still lives, neither id can have been reused before.
 bool Witness::VouchesFor(pid_t caller) const {
   return (caller == process_ || caller == thread_ || HasThread(process_, caller)) && IsAlive();
 }

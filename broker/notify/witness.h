@@ -29,12 +29,12 @@ class Witness {
   const UniqueFd file_;  // it stays with the thread, whoever gets the id later
 };
 
-// One process's. Thread-safe.
+// Finds and caches a witness for one process. Thread-safe.
 class Witnesses {
  public:
   explicit Witnesses(pid_t process) : process_(process) {}
 
-  // Null if it has none. The threads are listed only now and then.
+  // Returns null if no witness is known. The process's threads are listed only now and then.
   std::shared_ptr<const Witness> Find();
 
  private:

@@ -61,9 +61,8 @@ bool Workers::BecomeReceiver() {
   return receiver_ == pthread_self();
 }
 
-// Gives up the receiver's role. Arm(true) must follow, without the mutex, or the thread that it
-// wakes would only wait for that. If there is a new receiver by then, a spare thread wakes for
-// nothing.
+// Gives up the receiver's role. Arm(true) must follow once the mutex is released, so that the
+// thread which it wakes can run at once. At worst a spare thread then wakes for nothing.
 void Workers::Vacate() {
   receiver_ = 0;
   armed_ = true;
@@ -78,7 +77,7 @@ void Workers::BeforeBlocking() {
   Arm(true);
 }
 
-// Before the answer, so that the caller's next call wakes no other thread.
+// Takes the receiver's role back before the answer, so that the caller's next call wakes no thread.
 void Workers::AfterBlocking() {
   const MutexLock lock(mutex_);
   if (BecomeReceiver()) AlertWatcher();

@@ -29,7 +29,7 @@ class Workers final : public std::enable_shared_from_this<Workers>, private MayB
   Workers(std::shared_ptr<const Listener> listener, Handler handler);
 
   bool Start();
-  // Once the listener has hung up. The threads end soon after.
+  // Call this once the listener has hung up. The threads end soon after.
   void Stop();
 
  private:

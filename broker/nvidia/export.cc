@@ -44,7 +44,7 @@ Result ExportDmabuf(const Call& call, const policy::Layers& layers, const grant:
   const auto head = verbs::Load<dmabuf::ExportHead>(argument);
   policy::Needs needs = ExportNeeds(layers, gpus.Find(NodeNumber(files.gpu.get()).value_or(0)));
   const policy::Verdict verdict = policy::Judge(layers, needs);
-  // As a driver answers that cannot export, or that is given a file of the wrong kind.
+  // A refusal imitates a driver that cannot export, or that is given a file of the wrong kind.
   const Result refusal = verdict.refused() && verdict.cause.key == policy::Key::kDmabuf
                              ? Result{nvidia::kNotSupported}
                              : Result{-EINVAL};

@@ -62,7 +62,7 @@ void VetGpuIoctl(const Call& call, uint32_t request, const policy::Layers& layer
                           "of this one of NVIDIA's; set gpu.strict = false"});
   }
   const policy::Verdict verdict = policy::Judge(layers, needs);
-  // Before the kernel runs it, as the shim shows the message as soon as its ioctl returns.
+  // Record before the kernel runs the ioctl, as the shim shows the message as soon as that returns.
   recorder.Record(call, std::move(needs), verdict, [&] { return Describe(ioctl, call.fd); });
   call.ContinueUnless(AsGpuAnswer(verdict, IsWithheld(layers, ioctl)));
 }

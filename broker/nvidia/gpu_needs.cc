@@ -57,11 +57,11 @@ Needs StrictNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy) {
 Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on_nvidia_fd) {
   Needs needs;
   if (ioctl.escape == nullptr) {
-    // Each is what its driver says of an ioctl that it lacks.
+    // Each errno is what that driver returns for an ioctl that it lacks.
     AddRow(needs, ioctl.row, ioctl.other_size != nullptr ? EINVAL : ENOSYS);
     return needs;
   }
-  // These hold whatever the fd is, as another thread may swap that after the verdict.
+  // The needs below apply whatever the fd is, as another thread may swap it after the verdict.
   AddCapability(needs, ioctl.escape->capabilities, EINVAL);
   if (ioctl.escape->subcommand == nvidia::Subcommand::kExport) {
     // The shim never makes this ioctl. It has the broker run the export.

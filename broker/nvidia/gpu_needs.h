@@ -12,12 +12,12 @@ namespace rdmashim::broker {
 // The errno of a need that a subcommand has, as opposed to its whole escape.
 inline constexpr int kSubcommandError = EOPNOTSUPP;
 
-// If it has a subcommand that has not been read, the call did not come from the shim.
-// `on_nvidia_fd` then says whether it may be NVIDIA's at all, as other drivers use the same
-// numbers.
+// The needs of an ioctl that runs in the caller. If its subcommand has not been read, it did not
+// come from the shim. `on_nvidia_fd` then says whether it may be NVIDIA's at all, as other drivers
+// use the same numbers.
 policy::Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on_nvidia_fd);
 
-// Of a call that a helper is to make, and of one that is to be sealed at `address`.
+// The needs of a call that a helper is to make, and of one that is to be sealed at `address`.
 policy::Needs GpuCopyNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy);
 policy::Needs GpuSealedNeeds(const policy::Layers& layers, const DecodedGpuCopy& copy,
                              uint64_t address, size_t slot);
@@ -32,7 +32,7 @@ Result AsGpuAnswer(const policy::Verdict& verdict, bool withheld);
 
 policy::Needs GpuNodeNeeds(const grant::GpuNode& node);
 
-// Of an export from this node, which is whatever the program passed.
+// The needs of an export from `node`, which is whatever the program passed.
 policy::Needs ExportNeeds(const policy::Layers& layers, const std::optional<grant::GpuNode>& node);
 
 }  // namespace rdmashim::broker

@@ -18,7 +18,8 @@
 namespace rdmashim::broker {
 namespace {
 
-// Empty unless it is one of the sandbox's NVIDIA nodes, or a cgroup, whose limits may be asked for.
+// Returns the file only if it is one of the sandbox's NVIDIA nodes, or a cgroup, whose limits the
+// driver may be asked for.
 UniqueFd OnlyIfGranted(UniqueFd file, const grant::GpuGrant& gpus) {
   struct statfs mount {};
   if (fstatfs(file.get(), &mount) == 0 && mount.f_type == CGROUP2_SUPER_MAGIC) return file;
@@ -64,7 +65,7 @@ Result RunGpuCopy(const Call& call, const policy::Layers& layers, const grant::G
   std::optional<LentFiles> files = Borrow(call, asked.parameter_fd);
   if (!files) return -protocol::kUnknownFile;
   if (!gpus.reachable() || !ServesEscapes(files->device)) return -ENOTTY;
-  // Whatever the policy is now, as the program chooses this op.
+  // Check even without gpu.strict, as a program can choose this op under any policy.
   if (!gpus.ties_clients_to_files())
     return recorder.Refuse(call, {EACCES, grant::kStrictNeedsClientCheck}, {"ioctl"});
   if (files->parameter) files->parameter = OnlyIfGranted(std::move(files->parameter), gpus);
@@ -91,7 +92,7 @@ Result RunGpuCopy(const Call& call, const policy::Layers& layers, const grant::G
                   [&] { return Describe(decoded.ioctl, call.fd); });
   if (!verdict.runs() || withheld) return AsGpuAnswer(verdict, withheld);
 
-  // That helper ends here, as a later call could read the pids that stay in its memory.
+  // This helper is not kept, as a later call could read the pids that stay in its memory.
   if (has_foreign_pids) return TryForStatus(call, **helper, *std::move(files), decoded);
   const nvidia::Escape& escape = *decoded.ioctl.escape;
   const Result result = (*helper)->Ioctl(

@@ -14,9 +14,10 @@
 namespace rdmashim::broker {
 namespace {
 
-// Through /proc/PID/mem, which stays with the address space that it was opened on. With a thread
-// id, a late write could go to whichever process had that id by then. The price is that a read-only
-// private page is written too, as the program could do for itself.
+// Writes a netlink address to the caller through /proc/PID/mem, which stays with the address space
+// that it was opened on. With a thread id, a late write could go to whichever process had that id
+// by then. The price is that a read-only private page is written too, as the program could do for
+// itself.
 bool WriteAddress(const Call& call, uint64_t address, uint64_t size_address, uint32_t port) {
   const UniqueFd memory(
       open(absl::StrCat("/proc/", call.notification.thread, "/mem").c_str(), O_RDWR | O_CLOEXEC));

@@ -40,7 +40,7 @@ bool ChangesConnectedIds(const Request& request) {
   return std::ranges::count(kCommands, request.command->key.id) != 0;
 }
 
-// The others may wait for firmware, or for a callback.
+// Whether the command never waits for firmware or for a callback.
 bool IsQuick(const Request& request) {
   constexpr auto kCommands = std::to_array<uint32_t>(
       {RDMA_USER_CM_CMD_CREATE_ID, RDMA_USER_CM_CMD_GET_EVENT, RDMA_USER_CM_CMD_QUERY,
@@ -120,7 +120,7 @@ Result CmService::Run(const Call& call) {
   DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeCm);
   if (!decoded.error) SetSource(decoded, SourceForLoopback(context_, facts, decoded.request));
   const Request& request = decoded.request;
-  // Held until the command has run. Otherwise another thread could change the id after the verdict,
+  // Lock the id until the command has run, so that no other thread can change it after the verdict,
   // or destroy it and have its number reused.
   std::optional<KeyedLock<LockRank::kCmId>> same_id;
   if (!decoded.error && (WatchesCmId(context_, request) || ChangesConnectedIds(request))) {
@@ -172,7 +172,8 @@ Result CmService::Execute(const Call& call, const Request& request, CmChannel ch
     if (other == nullptr) return -EINVAL;
   }
   call.session->doorbell_thread().Flush();
-  // Not in the mailbox, where the program could read an event before it has been vetted.
+  // Keep the response out of the mailbox, where the program could read an event before it is
+  // vetted.
   std::vector<std::byte> response(request.FindAttribute(UVERBS_ATTR_CORE_OUT)->wire.len);
   const auto send = [&] { return Send(request, channel, response, other ? other->fd() : -1); };
   Result result = send();
@@ -209,9 +210,9 @@ Result CmService::Send(const Request& request, CmChannel channel, std::span<std:
   return result;
 }
 
-// These two events are where an id gets a device and addresses that the program did not name. The
-// event itself must go through, because the kernel has counted it and librdmacm waits for each
-// counted event to be acknowledged.
+// Judges a connection request or a resolved address, where an id gets a device and addresses that
+// the program did not name. The event itself must go through, because the kernel has counted it and
+// librdmacm waits for each counted event to be acknowledged.
 void CmService::VetEvent(const Call& call, CmChannel channel, std::span<std::byte> response) {
   auto event = verbs::Load<rdma_ucm_event_resp>(response);
   const bool incoming = event.event == kConnectRequestEvent;

@@ -145,7 +145,7 @@ Needs OptionNeeds(const NeedsContext& context, const Request& request, const CmA
     needs.Add({.key = Key::kTrafficClasses, .value = verbs::Load<uint8_t>(value)});
   }
   if (OptionOf(request).level != RDMA_OPTION_IB) return needs;
-  // This replaces the route, whatever address was resolved.
+  // An RDMA_OPTION_IB option replaces the route, whatever address was resolved.
   if (id.port_num == 0) {
     needs.Fail(-EINVAL);
     return needs;
@@ -188,7 +188,7 @@ Needs IwarpNeeds(const NeedsContext& context, const CmFacts& facts, const Reques
   return needs;
 }
 
-// Of using an id as it stands.
+// The needs of using an id in its present state.
 Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request& request,
                uint32_t number) {
   Needs needs;

@@ -6,7 +6,7 @@
 
 namespace rdmashim::broker {
 
-// None for a request that has no inbox.
+// The needs of a DEVX firmware command. A request without an inbox has none.
 policy::Needs FirmwareNeeds(const NeedsContext& context, const verbs::Request& request,
                             const host::RdmaDevice& device);
 

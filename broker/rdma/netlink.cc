@@ -30,7 +30,7 @@ void ServeNetlink(const sysfs::NetlinkView& view, int socket, uint32_t port) {
   while (true) {
     const ssize_t size = recv(socket, datagram.data(), datagram.size(), 0);
     if (size < 0 || (size == 0 && PollNow(socket, POLLRDHUP) != 0)) return;
-    // One at a time: a datagram can hold hundreds of requests for a dump.
+    // Answer each request before the next, as a datagram can hold hundreds of requests for a dump.
     for (const host::Message& request :
          host::Message::Parse({datagram.data(), static_cast<size_t>(size)})) {
       for (const std::string& reply : view.Serve(request, port)) {
@@ -71,7 +71,7 @@ sysfs::NetlinkView NetlinkService::ViewFor(const Call& call) const {
     return config_.grant.rdma.ShowsName(name);
   };
   const auto shows_cm = [this] {
-    // Its module may not be loaded yet, and the request is what loads it.
+    // rdma_cm's module may not be loaded yet, and this request is what loads it.
     const std::optional<dev_t> number = host::CmNodeNumber();
     return number ? config_.LookUpNode(*number) == 0 : !config_.grant.rdma.HidesAll();
   };

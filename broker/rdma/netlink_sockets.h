@@ -13,7 +13,7 @@ namespace rdmashim::broker {
 // which does not read its answers stalls only itself.
 class NetlinkSockets {
  public:
-  // False if there is no room. `socket` must stay open until it is removed.
+  // Returns false if there is no room. `socket` must stay open until it is removed.
   bool Add(int socket) {
     const MutexLock lock(mutex_);
     const auto has_room = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

@@ -13,11 +13,11 @@
 
 namespace rdmashim::broker {
 
-// Of every path, P_Key index and multicast group in a uverbs request.
+// The needs of every path, P_Key index and multicast group in a uverbs request.
 policy::Needs PathNeeds(const NeedsContext& context, const verbs::Request& request,
                         const host::RdmaDevice& device);
 
-// Of one path. `source` is the local GID, if the path has one.
+// The needs of one path. `source` is the local GID, if the path has one.
 policy::Needs PathNeeds(const NeedsContext& context, const host::Port& port,
                         const verbs::Path& path, const std::optional<verbs::Gid>& source);
 
@@ -25,7 +25,8 @@ policy::Needs PkeyNeeds(const NeedsContext& context, const host::RdmaDevice& dev
                         uint16_t index);
 policy::Need TrafficClassNeed(const NeedsContext& context, const verbs::Path& path);
 
-// Of a QP as it stands. `types_made` are those that the sandbox has ever been allowed to make.
+// The needs of a QP in its present state. `types_made` are the QP types that the sandbox has ever
+// been allowed to make.
 policy::Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t types_made,
                       const host::RdmaDevice& device);
 

@@ -48,7 +48,7 @@ void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs:
                        const Uverbs& file) {
   modified_ = table_->Find(handle_);
   if (!modified_) modified_ = Qp{.owner = owner_, .since = absl::Now()};
-  // One that passed for a probe has not been learnt.
+  // A QP that was taken for a probe has not been learnt yet.
   if (!std::exchange(modified_->unused, false) && modified_->state == verbs::QpState::kReset &&
       modified_->type != 0) {
     owner_->auditor->Learn(std::to_array<policy::Need>(
@@ -67,7 +67,7 @@ void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs:
   } else {
     modified_->Modify(request, rights_were_proposed_);
   }
-  // It is the connection of whoever the policy allowed to make it.
+  // The connection belongs to the process whose policy allowed it.
   if (modified_->settings != before || (!was_live && modified_->IsLive()))
     modified_->owner = owner_;
 }

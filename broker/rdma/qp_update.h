@@ -12,10 +12,10 @@
 
 namespace rdmashim::broker {
 
-// Of the object that a DEVX creation has made.
+// The handle of the object that a DEVX creation has made.
 uint32_t NewDevxHandle(const verbs::Request& request, std::span<std::byte> outputs);
 
-// For any other command it does nothing. While it lives, no other thread changes that QP.
+// Locks the QP that a command acts on, for as long as it lives. It does nothing for other commands.
 class QpUpdate {
  public:
   QpUpdate(const DecodedRequest& decoded, bool rights_were_proposed, Session& session,
@@ -23,11 +23,11 @@ class QpUpdate {
 
   [[nodiscard]] bool rights_were_proposed() const { return rights_were_proposed_; }
 
-  // Those that the request does not show. A QP may have been made, or given its path, under an
-  // earlier policy; and without this a program could bring one that was cut back to life.
+  // The QP's needs that the request does not show. The QP may have been made, or given its path,
+  // under an earlier policy, and a program must not be able to revive one that was cut.
   [[nodiscard]] policy::Needs Needs(const NeedsContext& context, uint32_t types_made) const;
 
-  // These follow if the command succeeds.
+  // Call these two, in this order, if the command succeeds.
   void LockNewHandle(const verbs::Request& request, std::span<std::byte> outputs);
   void Commit(const verbs::Request& request, std::span<std::byte> outputs);
 

@@ -10,7 +10,7 @@
 namespace rdmashim::broker {
 namespace {
 
-// Its lines read "mlx5_0 hca_handle=2 hca_object=max".
+// The lines of rdma.max read "mlx5_0 hca_handle=2 hca_object=max".
 bool LimitsObjects(const std::string& folder) {
   constexpr std::string_view kField = "hca_object=";
   const std::string text = ReadWholeFile(folder + "/rdma.max").value_or("");

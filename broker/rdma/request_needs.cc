@@ -75,7 +75,8 @@ policy::Needs BrokerRouteNeeds(const verbs::Request& request, uint32_t driver, p
     needs.Fail(-EINVAL);
   } else if (request.command->executor != verbs::Executor::kBroker &&
              !verbs::IsSharedDoorbell(request)) {
-    // Such a command may hold addresses and fds, which the kernel would take for the broker's.
+    // A command meant for the caller may hold addresses and fds, which the kernel would take for
+    // the broker's.
     needs.Add(WrongRoute());
   } else if ((request.Number(verbs::Role::kQkey).value_or(0) & verbs::kControlledQkey) != 0 &&
              OnlyBrokerHas(CAP_NET_RAW, thread)) {

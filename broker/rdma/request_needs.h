@@ -13,11 +13,11 @@ namespace rdmashim::broker {
 policy::Needs RequestNeeds(const policy::RequestRules& rules, const DecodedRequest& decoded,
                            const grant::GrantedDevice* device, bool rights_were_proposed);
 
-// For a request that is to run in the caller, whose ioctl names `address` in this slot of the
+// Checks that a request may run in the caller, whose ioctl names `address` in this slot of the
 // window.
 policy::Needs SealedRouteNeeds(const verbs::Request& request, uintptr_t address, size_t slot);
 
-// For one that the broker is to run for `thread`, on a file of this driver.
+// Checks that the broker may run a request for `thread`, on a file of this driver.
 policy::Needs BrokerRouteNeeds(const verbs::Request& request, uint32_t driver, pid_t thread);
 
 // NVIDIA's out-of-tree RDMA core lets a path have only a GID of the calling thread's network

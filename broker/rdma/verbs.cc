@@ -96,7 +96,7 @@ void VerbsService::Seal(const Call& call) const {
   MutexLock lock(slot.mutex);
   if (!slot.TakeIfLatest(call.notification)) return;
   call.session->TakeNewQp(slot, tables_);
-  // No verdict rests on this, as the fd may yet be swapped for another of the sandbox's.
+  // No verdict rests on this file, as the fd may yet be swapped for another of the sandbox's.
   std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
 
   const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
@@ -271,7 +271,7 @@ Result VerbsService::Execute(const Call& call, const Request& request, const Cos
   if (verbs::IsSharedDoorbell(request)) call.session->doorbell_thread().Start();
   call.session->doorbell_thread().Flush();
 
-  // Not in the mailbox, where the program could read the answer before it has been edited.
+  // Keep the answer out of the mailbox, where the program could read it before it has been edited.
   std::vector<std::byte> outputs(verbs::OutputBytes(request));
   uint32_t written = 0;
   Result result = ledger_.Refund(

@@ -20,7 +20,7 @@ bool HasNodeInRoot(pid_t thread, const std::string& path, const std::string& sou
   if (const UniqueFd root(open((folder + "/root").c_str(), O_PATH | O_CLOEXEC)); root) {
     return NodeNumber(OpenInRoot(root.get(), path, O_PATH).get()) == node.st_rdev;
   }
-  // That takes ptrace access. Anyone may read which mounts lie below a process's root.
+  // Opening a process's root takes ptrace access, but anyone may read which mounts lie below it.
   const std::string device = absl::StrCat(major(node.st_dev), ":", minor(node.st_dev));
   return std::ranges::count(host::ParseMounts(ReadWholeFile(folder + "/mountinfo").value_or("")),
                             device, &host::Mount::device) != 0;

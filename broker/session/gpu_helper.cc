@@ -54,7 +54,7 @@ void* InHelper(size_t offset) {
   return reinterpret_cast<void*>(kExchangeAddress + offset);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// In assembly, so that it has no stack, no return address and no variable. It does this:
+// The helper's loop, in assembly so that it has no stack, no return address and no variable:
 //
 //   while (true) {
 //     for (left = polls; --left >= 0 && !sent;) pause;

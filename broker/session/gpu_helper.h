@@ -62,7 +62,7 @@ class GpuHelper {
 // One process's helpers: as many as it has had calls under way at once. Thread-safe.
 class GpuHelpers {
  public:
-  // One that is in the cgroups of this thread, as the driver charges GPU memory to those of the
+  // Returns a helper in the cgroups of `thread`, as the driver charges GPU memory to those of the
   // task that asks. Errors name the cause and the remedy.
   absl::StatusOr<std::unique_ptr<GpuHelper>> Take(pid_t thread);
   void Keep(std::unique_ptr<GpuHelper> helper);

@@ -100,7 +100,7 @@ void Session::SetMemory(UniqueFd memory) {
   memory_ = std::make_shared<const UniqueFd>(std::move(memory));
 }
 
-// In these three the old files are closed after the lock, as tearing a context down takes time.
+// Put, Drop and DropAll close old files after unlocking, as tearing a context down takes time.
 
 void Session::Put(int fd, DeviceFile file) {
   {

@@ -46,7 +46,7 @@ struct SlotState {
 
   // The system call that may still be reading the sealed part.
   std::optional<Notification> reader ABSL_GUARDED_BY(mutex);
-  // It was alive before the sealed part was last found in the process's address space.
+  // A witness that was alive before the sealed part was last found in the process's address space.
   std::weak_ptr<const Witness> mapped_since ABSL_GUARDED_BY(mutex);
 
   // The last create_qp, of which the shim will give the handle and the number.

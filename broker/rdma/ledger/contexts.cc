@@ -143,7 +143,7 @@ bool Contexts::FindAllContexts() {
   return std::ranges::all_of(files_, [this](File& file) { return FindContext(file); });
 }
 
-// Returns false if it cannot tell. Otherwise a null context means that the file holds no objects.
+// Sets `file.context`, which stays null if the file has none. Returns false if that cannot be told.
 bool Contexts::FindContext(File& file) {
   if (file.context != nullptr) return true;
   const auto known = std::ranges::find_if(contexts_, [&](const Context& context) {

@@ -35,12 +35,12 @@ class Contexts {
  public:
   struct Released {
     ContextFile file;
-    // If that was its context's last file, a function to fill in. It is called when the context has
-    // gone, unless the broker has had the context back in between.
+    // For a context's last file, a function for the caller to fill in. It is called when the
+    // context has gone, unless the broker has had a file of the context again in between.
     std::shared_ptr<std::function<void()>> refund;
   };
 
-  // It is readable when a context has gone, or the node of a file that is held on to has changed.
+  // An fd that is readable when a context has gone, or the node of a retained file has changed.
   // Either would keep a driver such as rxe from removing its device until Reap or Unwatch.
   [[nodiscard]] int events() const { return events_.get(); }
   // Returns whether a node has changed.
@@ -63,9 +63,9 @@ class Contexts {
   // How many contexts are alive; nothing if that cannot be told.
   std::optional<uint64_t> Count();
 
-  // A file for each of them; nothing if one is alive that the program claims to have closed.
+  // A file of each live context; nothing if the program claims to have closed one of them.
   std::optional<std::vector<ContextFile>> Files();
-  // For those of them that have one.
+  // A file of each live context for which the broker has one.
   std::vector<ContextFile> ReachableFiles();
   ContextFile FileOf(const Uverbs& file);
 

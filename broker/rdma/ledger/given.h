@@ -16,7 +16,7 @@ class Given {
   [[nodiscard]] bool Has(const policy::Need& need) const {
     return (Under(need.key) & BitsOf(need)) != 0;
   }
-  // For a key of words, their bits.
+  // The bits of all that has been given under `key`. For a key of words they are the words' values.
   [[nodiscard]] uint64_t Under(policy::Key key) const { return bits_[static_cast<size_t>(key)]; }
 
   // An XRC target QP that is opened by its number outlives the handle that connected it.

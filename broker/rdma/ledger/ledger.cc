@@ -11,7 +11,7 @@ using verbs::Resource;
 
 Ledger::Ledger(const policy::Layers& layers, bool count_all) {
   CountAlso(layers, count_all);
-  behind_.reset();
+  needs_first_count_.reset();
 }
 
 void Ledger::CountAlso(const policy::Layers& layers, bool count_all) {
@@ -21,7 +21,7 @@ void Ledger::CountAlso(const policy::Layers& layers, bool count_all) {
     if (!row.IsLimit() || Counts(resource)) continue;
     if (!count_all && !layers.combined().Restricts(row.key)) continue;
     counted_ |= 1U << Index(resource);
-    behind_.set(Index(resource));
+    needs_first_count_.set(Index(resource));
   }
 }
 
@@ -55,8 +55,8 @@ void Ledger::Unwatch(SharedFd fd) {
   std::vector<Contexts::Released> released = contexts_.Unwatch(fd, InFlight(Resource::kContext));
   SetStale();
   for (const Contexts::Released& one : released) {
-    // A reading would keep the context past the program's close. It could also lower the books for
-    // a region that goes meanwhile, and that the refund has listed.
+    // A reading would keep the context alive past the program's close. It could also deduct a
+    // region that goes meanwhile, which the context's refund would deduct again.
     reading_ended_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       return std::ranges::none_of(readings_, [&](const Reading* reading) {
         return std::ranges::count(reading->files, one.file.channel, &ContextFile::channel) != 0;
@@ -64,7 +64,7 @@ void Ledger::Unwatch(SharedFd fd) {
     });
     if (one.refund) *one.refund = PrepareRefund(one.file);
   }
-  // Without the lock, as tearing a context down takes time.
+  // Close the files without the lock, as tearing a context down takes time.
   lock.unlock();
   released.clear();
   fd.reset();
@@ -97,7 +97,8 @@ uint64_t Ledger::LevelWith(const Cost& cost, Resource resource) const {
   return std::max(regions, regions + DevxLevel(resource) + cost.umem_bytes);  // it may be saturated
 }
 
-// On return the levels hold, and the charge need not wait.
+// Fills in `levels`, recounting where that could change the verdict. On return they are current,
+// and no reading blocks the charge.
 void Ledger::FindLevels(const Cost& cost, std::vector<policy::Need>& levels,
                         const policy::Layers& layers, bool exact) {
   const auto resource_of = [](const policy::Need& need) {
@@ -106,7 +107,7 @@ void Ledger::FindLevels(const Cost& cost, std::vector<policy::Need>& levels,
   std::bitset<kResources> recounted;
   const auto wants_recount = [&](const policy::Need& need) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const size_t index = Index(resource_of(need));
-    return !recounted[index] && (layers.Refuses(need) || behind_[index] ||
+    return !recounted[index] && (layers.Refuses(need) || needs_first_count_[index] ||
                                  (stale_[index] && (exact || !layers.Allows(need))));
   };
   while (true) {
@@ -117,11 +118,13 @@ void Ledger::FindLevels(const Cost& cost, std::vector<policy::Need>& levels,
     if (need == levels.end()) return;
     const Resource resource = resource_of(*need);
     recounted.set(Index(resource));
-    const uint64_t doubt = Recount(resource).value_or(0);
+    const uint64_t overcount = Recount(resource).value_or(0);
     need->value = LevelWith(cost, resource);
-    if (layers.Allows(*need) || !layers.Allows({.key = need->key, .value = need->value - doubt}))
+    if (layers.Allows(*need) ||
+        !layers.Allows({.key = need->key, .value = need->value - overcount}))
       continue;
-    // Those commands may be all that this one is refused for. Only now are others held up.
+    // The command would fit but for the overcount from concurrent commands. Recount exactly: wait
+    // for the destroys under way, and block new charges meanwhile.
     AwaitDestroys(cost.object);
     Recount(resource, true);
   }
@@ -153,7 +156,7 @@ std::vector<policy::Need> Ledger::Charge(const Cost& cost, Notification call,
 
   if (Counts(cost.object)) ++objects_[Index(cost.object)];
   if (cost.object == Resource::kContext) contexts_.ExpectContext();
-  // Not `pins`: a policy may have begun to count regions while this waited.
+  // `pins` may be out of date, as a policy may have begun to count regions during the wait.
   if (cost.region && Counts(Resource::kPinnedBytes)) regions_.Add(*cost.region);
   if (cost.replaces) SetStale();
   if (cost.umem_bytes != 0) {
@@ -186,7 +189,7 @@ bool Ledger::KeepsPagesReadOnly(const Cost& cost, Notification call) {
 bool Ledger::HasNoRegion() {
   contexts_.Reap();
   const std::optional<std::vector<ContextFile>> files = contexts_.Files();
-  // One that is being remade is off the lists.
+  // The kernel does not list a region while rereg_mr remakes it.
   return files &&
          std::ranges::none_of(in_flight_,
                               [](const PendingCharge& charge) { return charge.cost.replaces; }) &&
@@ -263,7 +266,7 @@ void Ledger::AwaitCommands(absl::FunctionRef<bool()> are_over) {
   command_ended_.WaitFor(mutex_, kLongestWait, are_over);
 }
 
-// For the destroys that are under way now.
+// Waits for the destroys that are under way now, and not for later ones.
 void Ledger::AwaitDestroys(Resource resource) {
   const auto is_awaited = [resource, last = last_destroy_](const Destroy& destroy) {
     return destroy.resource == resource && destroy.serial <= last;

@@ -33,11 +33,11 @@ namespace rdmashim::broker {
 // Thread-safe.
 class Ledger {
  public:
-  // With `count_all`, also what has no limit is counted.
+  // With `count_all`, resources that have no limit are counted too.
   Ledger(const policy::Layers& layers, bool count_all);
 
-  // For a changed policy: it counts this too from now on. CatchUp must follow once the commands
-  // that began earlier are over. That returns false if it cannot see all that the sandbox has.
+  // Begins to count what a changed policy limits. CatchUp must follow once the commands that began
+  // earlier are over, and returns false if some context cannot be listed.
   void CountAlso(const policy::Layers& layers, bool count_all);
   bool CatchUp();
 
@@ -51,7 +51,7 @@ class Ledger {
   void Unwatch(SharedFd fd);
   // Closes what would keep a device from being removed. It is due when `events` is readable.
   void Tidy();
-  // As in Contexts.
+  // The next three forward to Contexts.
   [[nodiscard]] int events() const { return events_; }
   SharedFd ChannelOf(const SharedFd& fd);
   std::vector<LiveContext> AllContexts();
@@ -97,11 +97,11 @@ class Ledger {
   // sees to it that the handle means that object until this returns.
   void AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resource, Notification call);
   void RemoveDevxObject(Uverbs file, uint32_t handle);
-  // Finds the UMEMs that the commands which have ended have made.
+  // Matches the UMEM charges of finished commands with the handles that the kernel lists.
   void SettleUmems();
 
-  // Recounts first. The kernel does not say which regions pin nothing, so if pinned memory is not
-  // counted, all are taken as pinned.
+  // Returns the present use, after a recount. The kernel does not say which regions pin nothing, so
+  // if pinned memory is not counted, all are taken as pinned.
   uint64_t Used(verbs::Resource resource);
 
  private:
@@ -144,16 +144,16 @@ class Ledger {
     absl::flat_hash_set<uint64_t> refunded_lengths{};
   };
 
-  // What the lists showed.
-  struct Holdings {
+  // The objects that the kernel's lists showed.
+  struct Listing {
     uint64_t objects = 0;
     std::vector<Extent> regions;
-    bool whole = true;
+    bool complete = true;
   };
 
   Result RefundUmem(Uverbs file, uint32_t handle, absl::FunctionRef<Result()> destroy);
   Result MeasureRegion(const ContextFile& file, uint32_t handle, Extent& extent);
-  Holdings List(verbs::Resource resource, std::span<const ContextFile> files);
+  Listing List(verbs::Resource resource, std::span<const ContextFile> files);
 
   [[nodiscard]] uint64_t LevelWith(const Cost& cost, verbs::Resource resource) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -174,8 +174,8 @@ class Ledger {
   bool HasNoRegion() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ForgetEarlierCalls(Notification call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ForgetGoneThreads() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Returns what Recount does.
-  std::optional<uint64_t> Lower(const Reading& reading, size_t early_charges, Holdings found)
+  // Sets the bound from a finished reading. Its result is Recount's.
+  std::optional<uint64_t> ApplyRecount(const Reading& reading, size_t early_charges, Listing found)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // The functions below may release the mutex for a while.
@@ -185,9 +185,9 @@ class Ledger {
   void AwaitReleaseOfTwin(const Cost& cost) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // A command's end may never be reported, so this gives up after a while.
   void AwaitCommands(absl::FunctionRef<bool()> are_over) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Holdings Read(Reading& reading) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Returns nothing if it could not count. Otherwise it returns by how much the new bound may be
-  // too high for the commands that ran meanwhile.
+  Listing Read(Reading& reading) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns the most by which concurrent commands may have inflated the new bound, or nothing if
+  // the lists could not be read.
   std::optional<uint64_t> Recount(verbs::Resource resource, bool stop_charges = false)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::function<void()> PrepareRefund(const ContextFile& file)
@@ -209,10 +209,11 @@ class Ledger {
   std::list<Destroy> destroys_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_destroy_ ABSL_GUARDED_BY(mutex_) = 0;
   CondVar command_ended_;
+  // The resources whose bound a recount might lower.
   std::bitset<kResources> stale_ ABSL_GUARDED_BY(mutex_);
   uint64_t times_set_stale_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::bitset<kResources> behind_
-      ABSL_GUARDED_BY(mutex_);  // counted only since a change, and not recounted since
+  // The resources that a change of policy began to count. Until a recount, their bound is too low.
+  std::bitset<kResources> needs_first_count_ ABSL_GUARDED_BY(mutex_);
   std::vector<PendingCharge> in_flight_ ABSL_GUARDED_BY(mutex_);
   size_t prune_charges_at_ ABSL_GUARDED_BY(mutex_) = 0;
   bool may_have_read_only_ ABSL_GUARDED_BY(mutex_) = false;

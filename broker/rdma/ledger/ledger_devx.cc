@@ -15,7 +15,7 @@ void Ledger::AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resourc
                            Notification call) {
   const MutexLock lock(mutex_);
   if (DevxObjects* objects = contexts_.DevxOf(file)) objects->Add(handle, resource);
-  // The charge moves there, as no recount would find the object.
+  // Move the charge to the context's DevxObjects, as no recount would find the object.
   const size_t charged = std::erase_if(in_flight_, [&](const PendingCharge& charge) {
     return charge.call.thread == call.thread && charge.call.id == call.id;
   });

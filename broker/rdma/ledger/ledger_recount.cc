@@ -2,8 +2,9 @@
 // mutex is not held meanwhile.
 //
 // An object that exists at the end has either been there throughout, and so was listed, or was made
-// under one of Reading::charges. Their sum is therefore an upper bound, as the books are, and the
-// lower of the two is kept. An object whose destroy is under way is added too, for its refund.
+// under one of Reading::charges. Their sum is therefore an upper bound, as the running count is,
+// and the lower of the two is kept. An object whose destroy is under way is added too, for its
+// refund.
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
@@ -29,7 +30,7 @@ uint16_t ObjectOf(Resource resource) {
   return std::ranges::find(kObjects, resource, &std::pair<Resource, uint16_t>::first)->second;
 }
 
-Resource ObjectsBehind(Resource resource) {
+Resource ListedAs(Resource resource) {
   return resource == Resource::kPinnedBytes ? Resource::kMr : resource;
 }
 
@@ -41,11 +42,11 @@ Regions AllPinned(const std::vector<Extent>& extents) {
 
 }  // namespace
 
-Ledger::Holdings Ledger::List(Resource resource, std::span<const ContextFile> files) {
-  Holdings found;
+Ledger::Listing Ledger::List(Resource resource, std::span<const ContextFile> files) {
+  Listing found;
   for (const ContextFile& file : files) {
     const std::optional<std::vector<uint32_t>> handles = file.List(ObjectOf(resource));
-    found.whole &= handles.has_value();
+    found.complete &= handles.has_value();
     if (!handles) continue;
     found.objects += handles->size();
     if (resource != Resource::kPinnedBytes) continue;
@@ -53,13 +54,13 @@ Ledger::Holdings Ledger::List(Resource resource, std::span<const ContextFile> fi
       Extent extent;
       const Result result = MeasureRegion(file, handle, extent);
       if (result == 0) found.regions.push_back(extent);
-      found.whole &= result == 0 || result == -ENOENT || result == -EINVAL;
+      found.complete &= result == 0 || result == -ENOENT || result == -EINVAL;
     }
   }
   return found;
 }
 
-Ledger::Holdings Ledger::Read(Reading& reading) {
+Ledger::Listing Ledger::Read(Reading& reading) {
   readings_.push_back(&reading);
   const absl::Cleanup end = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::erase(readings_, &reading);
@@ -74,8 +75,8 @@ Ledger::Holdings Ledger::Read(Reading& reading) {
 bool Ledger::MustWait(const Cost& cost) const {
   return std::ranges::any_of(readings_, [&](const Reading* reading) {
     // A region is off the lists while it is remade.
-    if (cost.replaces && ObjectsBehind(reading->resource) == Resource::kMr) return true;
-    return reading->stops_charges && cost.object == ObjectsBehind(reading->resource);
+    if (cost.replaces && ListedAs(reading->resource) == Resource::kMr) return true;
+    return reading->stops_charges && cost.object == ListedAs(reading->resource);
   });
 }
 
@@ -83,20 +84,20 @@ std::optional<uint64_t> Ledger::Recount(Resource resource, bool stop_charges) {
   Await(reading_ended_, mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return std::ranges::count(readings_, resource, &Reading::resource) == 0;
   });
-  // Before the lists are read. A thread that made its object and exited after the read would
-  // otherwise be counted neither there nor in flight.
+  // Forget exited threads before the lists are read. If one made its object and exited after the
+  // read, the object would be neither listed nor in flight.
   ForgetGoneThreads();
   contexts_.Reap();
   if (resource == Resource::kPinnedBytes) FindUmems();
   Reading reading = {resource, {}, stop_charges};
   for (const PendingCharge& charge : in_flight_) reading.charges.push_back(charge.cost);
   const size_t early_charges = reading.charges.size();
-  const Resource object = ObjectsBehind(resource);
+  const Resource object = ListedAs(resource);
   if (object == Resource::kMr && std::ranges::any_of(reading.charges, &Cost::replaces))
     return std::nullopt;
 
   const size_t index = Index(resource);
-  Holdings found = {.objects = 0, .regions = {}, .whole = false};
+  Listing found = {.objects = 0, .regions = {}, .complete = false};
   const uint64_t times_set_stale = times_set_stale_;
   if (resource == Resource::kContext) {
     if (const std::optional<uint64_t> count = contexts_.Count()) found = {*count, {}, true};
@@ -104,21 +105,22 @@ std::optional<uint64_t> Ledger::Recount(Resource resource, bool stop_charges) {
     reading.files = *std::move(files);
     found = Read(reading);
   }
-  const std::optional<uint64_t> doubt =
-      found.whole ? Lower(reading, early_charges, std::move(found)) : std::nullopt;
-  if (!doubt) return doubt;
+  const std::optional<uint64_t> overcount =
+      found.complete ? ApplyRecount(reading, early_charges, std::move(found)) : std::nullopt;
+  if (!overcount) return overcount;
   stale_[index] =
       !reading.charges.empty() || !destroys_.empty() || times_set_stale != times_set_stale_;
-  if (std::ranges::count(reading.charges, object, &Cost::uncounted) == 0) behind_.reset(index);
-  return doubt;
+  if (std::ranges::count(reading.charges, object, &Cost::uncounted) == 0)
+    needs_first_count_.reset(index);
+  return overcount;
 }
 
-std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charges,
-                                      Holdings found) {
+std::optional<uint64_t> Ledger::ApplyRecount(const Reading& reading, size_t early_charges,
+                                             Listing found) {
   const Resource resource = reading.resource;
   const std::span early = std::span(reading.charges).first(early_charges);
   const std::span late = std::span(reading.charges).subspan(early_charges);
-  const bool behind = behind_[Index(resource)];
+  const bool first_count = needs_first_count_[Index(resource)];
   if (resource != Resource::kPinnedBytes) {
     const auto count = [&](const auto& range, auto kind) {
       return static_cast<uint64_t>(std::ranges::count(range, resource, kind));
@@ -126,7 +128,7 @@ std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charg
     const uint64_t least = found.objects + count(early, &Cost::object);
     const uint64_t more = count(late, &Cost::object) + count(destroys_, &Destroy::resource);
     uint64_t& bound = objects_[Index(resource)];
-    bound = std::min(behind ? UINT64_MAX : bound, least + more);
+    bound = std::min(first_count ? UINT64_MAX : bound, least + more);
     return bound - std::min(bound, least);
   }
 
@@ -135,14 +137,17 @@ std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charg
     for (const Cost& cost : charges) {
       if (cost.region && cost.region->length != 0) present.push_back(*cost.region);
     }
-    // These have gone, and do not show a driver that reports lengths untruly.
+    // Leave out the regions that were refunded during the reading. LowerTo would take their unknown
+    // lengths for a driver that misreports lengths, and give up.
     std::erase_if(present, [&](const Extent& extent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-      return !behind && reading.refunded_lengths.contains(extent.length) && !regions_.Knows(extent);
+      return !first_count && reading.refunded_lengths.contains(extent.length) &&
+             !regions_.Knows(extent);
     });
   };
   const auto lower = [&](Regions& regions) {
-    if (behind) regions = AllPinned(present);  // the kernel does not say which regions pin nothing
-    return behind || regions.LowerTo(present);
+    if (first_count)
+      regions = AllPinned(present);  // the kernel does not say which regions pin nothing
+    return first_count || regions.LowerTo(present);
   };
   add(early);
   std::optional<Regions> least;
@@ -159,11 +164,11 @@ std::optional<uint64_t> Ledger::Lower(const Reading& reading, size_t early_charg
 
 bool Ledger::CatchUp() {
   const MutexLock lock(mutex_);
-  bool whole = true;
+  bool complete = true;
   for (size_t i = 0; i < kResources; ++i) {
-    if (behind_[i]) whole &= Recount(static_cast<Resource>(i)).has_value();
+    if (needs_first_count_[i]) complete &= Recount(static_cast<Resource>(i)).has_value();
   }
-  return whole;
+  return complete;
 }
 
 uint64_t Ledger::Used(Resource resource) {
@@ -176,14 +181,14 @@ uint64_t Ledger::Used(Resource resource) {
   contexts_.Reap();
   if (pinned) FindUmems();
   Reading reading = {resource, contexts_.ReachableFiles()};
-  const Holdings found = Read(reading);
+  const Listing found = Read(reading);
   return DevxLevel(resource) + (pinned ? AllPinned(found.regions).bytes() : found.objects);
 }
 
-// The context has these now, and nothing else refunds them while the broker has no file of it. That
-// refunds a close or a kill even while no recount is possible.
+// Lists a context's objects, and returns a function that refunds them once it has gone. Nothing
+// else can refund them while the broker has no file of it, and this needs no recount.
 std::function<void()> Ledger::PrepareRefund(const ContextFile& file) {
-  std::vector<std::pair<Resource, Holdings>> held = {{Resource::kContext, {1, {}, true}}};
+  std::vector<std::pair<Resource, Listing>> held = {{Resource::kContext, {1, {}, true}}};
   for (const auto& [resource, object] : kObjects) {
     if (!Counts(resource)) continue;
     Reading reading = {resource, {file}};

@@ -9,7 +9,8 @@
 namespace rdmashim::broker {
 namespace {
 
-// A twin could take the released region's handle and key, and so pass for it.
+// A twin is a new region with the same process and extent as a released one. It could take that
+// one's handle and key, and so pass for it.
 bool MakesTwin(const Cost& cost, pid_t process, const Extent& extent) {
   return cost.region && cost.process == process && extent == *cost.region;
 }

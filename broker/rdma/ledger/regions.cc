@@ -53,15 +53,15 @@ void Regions::Add(const Region& region) {
 void Regions::Remove(const Extent& extent) {
   const auto found = pinned_.find(extent.length);
   for (const uint64_t iova : {extent.iova, Region::kAnyIova}) {
-    const auto free = unpinned_.find({extent.length, iova});
-    if (free == unpinned_.end()) continue;
-    if (--free->second == 0) unpinned_.erase(free);
-    if (found != pinned_.end()) found->second.unsure |= iova == Region::kAnyIova;
+    const auto unpinned = unpinned_.find({extent.length, iova});
+    if (unpinned == unpinned_.end()) continue;
+    if (--unpinned->second == 0) unpinned_.erase(unpinned);
+    if (found != pinned_.end()) found->second.alignment_unknown |= iova == Region::kAnyIova;
     return;
   }
   if (found == pinned_.end()) return;
   Group& group = found->second;
-  const bool straddled = extent.Straddles() && group.straddling != 0 && !group.unsure;
+  const bool straddled = extent.Straddles() && group.straddling != 0 && !group.alignment_unknown;
 
   Set(extent.length, group, {group.count - 1, group.straddling - (straddled ? 1 : 0)});
   if (group.count == 0) pinned_.erase(found);

@@ -1,8 +1,8 @@
 // An upper bound on the memory that the sandbox's regions pin.
 //
 // The kernel tells a region's length and I/O address, but not whether it is pinned: an on-demand
-// region is not. So those that pin nothing are remembered by both numbers. Where one has a pinned
-// twin, the first of the two to go is taken for the free one, and so refunds nothing.
+// region is not. So those that pin nothing are remembered by both numbers. If a pinned region has
+// the same two, the first of them to go is taken for the unpinned one, and so refunds nothing.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@
 namespace rdmashim::broker {
 
 struct Region : Extent {
-  // For one that pins nothing, and whose I/O address is the driver's to choose.
+  // The `iova` of an unpinned region whose I/O address the driver chooses.
   static constexpr uint64_t kAnyIova = UINT64_MAX;
 
   bool pinned = false;
@@ -36,8 +36,9 @@ class Regions {
   void Add(const Region& region);
   void Remove(const Extent& extent);
 
-  // No more regions exist than these. Returns false, and changes nothing, if one has a length
-  // that was never added: that driver does not report lengths truly.
+  // Lowers the bound, given that no regions exist but `present`. Returns false, and changes
+  // nothing, if one has a length that was never added, which shows that its driver misreports
+  // lengths.
   bool LowerTo(const std::vector<Extent>& present);
 
  private:
@@ -46,7 +47,9 @@ class Regions {
   struct Group {
     uint64_t count = 0;
     uint64_t straddling = 0;
-    bool unsure = false;  // one of any alignment may have gone in place of a region with kAnyIova
+    // A removal that was credited to an unpinned region with kAnyIova may have been one of these,
+    // of either alignment. Later removals then leave `straddling` alone.
+    bool alignment_unknown = false;
   };
 
   static uint64_t Saturate(Wide bytes) { return bytes > UINT64_MAX ? UINT64_MAX : bytes; }

@@ -18,8 +18,8 @@ class UnsettledUmems {
     bytes_ += size;
   }
 
-  // One of them has shown up, and this returns the most that it can have. A context that was out of
-  // reach when some were set aside may show one of those instead.
+  // Returns the most bytes that a newly listed UMEM can have. In a context that was out of reach
+  // during SetAside, it may be one of the UMEMs that were set aside.
   uint64_t Take(bool was_out_of_reach) {
     const uint64_t largest = sizes_.empty() ? 0 : *sizes_.rbegin();
     if (was_out_of_reach) return std::max(largest, largest_unseen_);
@@ -27,8 +27,8 @@ class UnsettledUmems {
     return largest;
   }
 
-  // The rest have failed, or lie in a context that is out of reach. They stay charged, and no
-  // longer stand for the handles that show up elsewhere.
+  // Sets aside the UMEMs that no list has shown: they failed, or lie in a context that is out of
+  // reach. They stay charged, and are no longer matched with new handles elsewhere.
   void SetAside() {
     if (!sizes_.empty()) largest_unseen_ = std::max(largest_unseen_, *sizes_.rbegin());
     unseen_bytes_ += bytes_;

@@ -94,7 +94,7 @@ bool CmChannel::IsConnecting(uint32_t id) const {
 }
 
 Result CmChannel::TryBind(verbs::Bytes sockaddr, rdma_ucm_query_addr_resp& addresses) {
-  // On a channel of its own, where the program cannot interfere with the id.
+  // Use a private channel, where the program cannot interfere with the id.
   const UniqueFd channel(open("/dev/infiniband/rdma_cm", O_RDWR | O_CLOEXEC));
   if (!channel) return -errno;
   rdma_ucm_create_id_resp created{};

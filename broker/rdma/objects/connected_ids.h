@@ -37,14 +37,15 @@ class ConnectedIds {
   // `reason` is for the flow record.
   void Remove(uint32_t id, const char* reason);
 
-  // Its file, which may be null; nothing if the number no longer means the listed connection.
+  // Returns the id's file, which may be null; nothing if `id` no longer means the listed
+  // connection.
   std::optional<std::shared_ptr<CmFile>> FileOf(uint32_t id, const ConnectedId& listed);
 
-  // Forgets those that have gone with their files.
+  // Forgets the ids that have gone with their files.
   void Prune();
   std::vector<std::pair<uint32_t, ConnectedId>> All();
 
-  // As for a QpTable.
+  // Records the end of each connection. With `forget`, the entries are removed too.
   void RecordEnds(bool forget);
 
  private:

@@ -12,7 +12,7 @@
 
 namespace rdmashim::broker {
 
-// The fields that say whose it is, and since when.
+// A connection with only its owner and its age filled in.
 control::Connection ConnectionOf(const Owner& owner, absl::Time since);
 
 // Describes the QPs of one device. It reads each local address from /sys only once.
@@ -20,7 +20,7 @@ class QpDescriber {
  public:
   explicit QpDescriber(const host::RdmaDevice& device) : device_(device) {}
 
-  // All but its state and its traffic.
+  // Fills in all but the QP's state and traffic.
   control::Connection Describe(const Qp& qp);
 
  private:
@@ -34,7 +34,7 @@ class QpDescriber {
 
   const host::RdmaDevice& device_;
   std::map<std::tuple<uint8_t, bool, uint8_t>, LocalEnd> local_ends_;
-  // These spare the work that most QPs have in common.
+  // Caches of what most QPs have in common.
   const absl::Time now_ = absl::Now();
   std::shared_ptr<const Owner> owner_;
   control::Connection of_owner_;

@@ -26,7 +26,8 @@ class VerbsFile {
   [[nodiscard]] const grant::GrantedDevice& device() const { return device_; }
   [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }
 
-  // Its context's. Null, with errno set, if it has none or that cannot be watched.
+  // Returns the table of the file's context. Null, with errno set, if there is no context or it
+  // cannot be watched.
   std::shared_ptr<QpTable> TableIn(QpTables& tables);
 
  private:
@@ -63,7 +64,7 @@ class CmFile : public std::enable_shared_from_this<CmFile> {
   EventLoop::Token watch_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-// One or the other, or neither.
+// A uverbs file or an rdma_cm file. Both are null for an unknown fd.
 struct DeviceFile {
   std::shared_ptr<VerbsFile> verbs;
   std::shared_ptr<CmFile> cm;

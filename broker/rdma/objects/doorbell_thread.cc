@@ -12,7 +12,7 @@ using protocol::Doorbells;
 DoorbellThread::~DoorbellThread() {
   if (!thread_.joinable()) return;
   stopping_ = true;
-  // Repeated, because the program can write the futex and so swallow any one wake-up.
+  // Wake the thread repeatedly, as the program can write the futex and so swallow any one wake-up.
   while (!stopped_) {
     syscall(SYS_futex, &doorbells_.pending, FUTEX_WAKE, INT32_MAX);
     std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -31,7 +31,8 @@ void DoorbellThread::Flush() {
   if (!started_) return;
   const MutexLock lock(mutex_);
   for (uint32_t bits = doorbells_.pending.exchange(0); bits != 0; bits &= bits - 1) {
-    // Emptied before the ring, so that a post which finds its key still there is covered by it.
+    // Empty the entry before the ring, so that the ring covers any post that still found its key
+    // there.
     const uint64_t key =
         doorbells_.entries[static_cast<size_t>(std::countr_zero(bits))].exchange(0);
     if (key != 0) ring_(Doorbells::Fd(key), Doorbells::QpHandle(key));
@@ -53,8 +54,8 @@ void DoorbellThread::Run() {
     scheduling.runtime = 100'000;
     syscall(SYS_sched_setattr, 0, &scheduling, 0);
   }
-  // In the program's own autogroup it would get the core after every post, and no two would share a
-  // ring. A new session is a new autogroup.
+  // In the program's autogroup this thread would get the core after every post, and no two posts
+  // would share a ring. A new session is a new autogroup.
   setsid();
   // Have the kernel mark Doorbells::thread when this thread dies, so that posts then fail and do
   // not vanish. A robust pthread mutex would keep its list pointers where the program can write

@@ -6,7 +6,7 @@
 
 namespace rdmashim::broker {
 
-// A file that is let go is closed after the lock, as destroying its ids takes time.
+// Released files are closed after the mutex is unlocked, as destroying their ids takes time.
 
 void EventWaits::Begin(const std::shared_ptr<CmFile>& file,
                        const std::shared_ptr<const Listener>& listener, Notification call) {

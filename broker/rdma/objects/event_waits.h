@@ -24,7 +24,7 @@ class EventWaits : public std::enable_shared_from_this<EventWaits> {
   // or restarts it as it would the kernel's own wait.
   void Begin(const std::shared_ptr<CmFile>& file, const std::shared_ptr<const Listener>& listener,
              Notification call);
-  // Null unless the thread's last wait has been answered.
+  // Returns the file of the thread's last wait if that has been answered, and otherwise null.
   std::shared_ptr<CmFile> FileThatWoke(pid_t thread);
   void End(pid_t thread);
   void EndAll();

@@ -102,7 +102,7 @@ std::shared_ptr<QpTable> QpTables::Of(const SharedFd& channel, const host::RdmaD
     const MutexLock ended(mutex_);
     tables_.erase(table->channel()->get());
   };
-  // Off the loop's thread, as the log may be slow.
+  // End the table on another thread than the loop's, as the log may be slow.
   const auto gone = [end] {
     if (!StartDetached(end)) end();
   };

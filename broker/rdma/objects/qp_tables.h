@@ -30,7 +30,7 @@ class QpTable {
   [[nodiscard]] const host::RdmaDevice& device() const { return device_; }
   [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }
 
-  // Held from before a QP is changed in the kernel until its entry says so.
+  // A handle's lock is held from before its QP is changed in the kernel until its entry says so.
   KeyedMutex<LockRank::kQpHandle>& handles() { return handles_; }
   // Shared by each DEVX creation until its result has been noted. A destroy whose handle is not
   // known holds it, as it may have guessed the handle of one that is under way.
@@ -50,7 +50,7 @@ class QpTable {
   // Returns for how long its sequence numbers are known to have been these.
   absl::Duration NoteSeen(uint32_t handle, SequenceNumbers numbers, absl::Time now);
 
-  // Records the end of each connection. With `forget`, that is final.
+  // Records the end of each connection. With `forget`, the entries are removed too.
   void RecordEnds(bool forget);
 
  private:
@@ -75,7 +75,7 @@ class QpTables {
   QpTables(EventLoop& loop, std::function<void()> context_gone)
       : loop_(loop), context_gone_(std::move(context_gone)) {}
 
-  // Null, with errno set, if the context cannot be watched.
+  // Finds or makes a context's table. Null, with errno set, if the context cannot be watched.
   std::shared_ptr<QpTable> Of(const SharedFd& channel, const host::RdmaDevice& device,
                               const verbs::Vendor& vendor);
   std::vector<std::shared_ptr<QpTable>> All();

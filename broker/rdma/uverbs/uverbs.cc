@@ -56,7 +56,7 @@ const verbs::Vendor* Uverbs::FindVendor(int fd) {
 
 Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, uint32_t& written,
                    int cgroup) const {
-  // The same layout as in the window, in the broker's private memory.
+  // Lay the request out as in the window, but in the broker's private memory.
   const size_t head_bytes = verbs::HeadBytes(request);
   const size_t bytes = head_bytes + request.attributes.size() * sizeof(ib_uverbs_attr);
   absl::FixedArray<uint64_t, 128> words(bytes / sizeof(uint64_t) + 1);

@@ -50,7 +50,7 @@ struct Uverbs {
 
   Result QueryQp(uint32_t handle, uint32_t mask, ib_uverbs_query_qp_resp& answer) const;
   [[nodiscard]] Result MoveQpToError(uint32_t handle) const;
-  // The same by DEVX, for a QP whose state the kernel does not know.
+  // The DEVX forms of the two above, for a QP whose state the kernel does not know.
   Result QueryFirmwareQp(uint32_t handle, uint32_t number, verbs::Inbox& found) const;
   [[nodiscard]] Result MoveFirmwareQpToError(uint32_t handle, uint32_t number) const;
 
