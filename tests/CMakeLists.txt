@@ -117,6 +117,8 @@ function(add_guest_test)
   set_property(TEST ${test_NAME} PROPERTY LABELS ${test_LABEL})
   set_property(TEST ${test_NAME} PROPERTY FIXTURES_REQUIRED guest ${test_FIXTURE})
 endfunction()
+add_guest_test(NAME Tutorial.DoesAsItsPageSays LABEL guest
+               COMMAND ${python} ${here}/suites/tutorial.py ${PROJECT_BINARY_DIR})
 add_subdirectory(released)
 
 file(GLOB guest_sources CONFIGURE_DEPENDS guest/*.cc)
