@@ -19,7 +19,10 @@ MOST_ADDED_TO_A_START = 0.10
 TRANSFER = "ib_write_bw -x 1 -F -s 8192 -t 1 -Q 1 --run_infinitely -D 1000"
 # What escapee prints.
 ESCAPES = "open: works, sent fd: works"
-IS_STOPPED = r"open: (EPERM|EACCES|ENOENT), sent fd: (EACCES|ENOSYS)"
+# A live broker refuses the command with EACCES. seccomp gives ENOSYS if nobody listens, which is
+# right only for a process that is meant to have no broker.
+IS_STOPPED = r"open: (EPERM|EACCES|ENOENT), sent fd: EACCES"
+IS_STOPPED_WITHOUT_A_BROKER = r"open: (EPERM|EACCES|ENOENT), sent fd: ENOSYS"
 
 
 class Result(NamedTuple):

@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 
-from cluster import ESCAPES, IS_STOPPED, EngineTest, timed
+from cluster import ESCAPES, IS_STOPPED, IS_STOPPED_WITHOUT_A_BROKER, EngineTest, timed
 
 PINGPONG = "ibv_rc_pingpong -d rxe0 -g 1 -n 5 -p"
 PERFTEST = "-d rxe0 -x 1 -F -n 20"
@@ -13,6 +13,8 @@ UCX = ("OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any O
        "OMPI_MCA_oob_tcp_if_include=rd0 UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=rxe0:1 "
        "UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n")
 SSH = "ssh -q -i /run/key -o StrictHostKeyChecking=no ann@node1"
+# The ways out that run in no task of a job, and so get the filter but no broker.
+OUTSIDE_TASKS = ("--task-epilog", "user_init", "the login files", "cron")
 
 
 def as_user(script, user="ann"):
@@ -130,7 +132,8 @@ class Slurm(EngineTest):
             self.tearDown()
         for name, text in self.every_way_out():
             with self.subTest(name):
-                self.assertRegex(text, IS_STOPPED)
+                self.assertRegex(
+                    text, IS_STOPPED_WITHOUT_A_BROKER if name in OUTSIDE_TASKS else IS_STOPPED)
 
     def test_perftest_runs_across_two_nodes_by_sbatch(self):
         before = self.node.received_packets()
