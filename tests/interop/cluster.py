@@ -78,7 +78,7 @@ class Node:
 
 
 class EngineTest(unittest.TestCase):
-    """Its tests share the guests, and run in the order in which they are written."""
+    """Its tests share the guests, and run as they are written. Each must also pass alone."""
 
     debian_packages = ()
     conda_packages = ()

@@ -60,6 +60,7 @@ class Kubernetes(EngineTest):
     @classmethod
     def start_engine(cls):
         cls.node = cls.nodes[1]
+        cls.started = set()  # of the pods that checks share, as each takes long to start
         cls.examples = HERE.parent.parent / "examples/kubernetes"
         cls.run_on_each("bash $here/kubernetes.sh", 600)
         cls.kubectl(f"apply -f {cls.examples}/install.yaml -f {cls.examples}/admission.yaml")
@@ -100,7 +101,47 @@ class Kubernetes(EngineTest):
     def await_event(self, namespace, name, message):
         self.node.wait_for(f"kubectl -n {namespace} describe pod {name} | grep '{message}'")
 
+    def need_kinds_pod(self):
+        """physics/kinds, which claims to be biology's. Its main container holds the one QP."""
+        if "kinds" in self.started:
+            return
+        forged = {f"io.kubernetes.{key}": "biology" for key in (
+            "cri.sandbox-namespace", "pod.namespace", "cri.sandbox-id")}
+        self.create(pod_with_every_kind("physics", annotations=forged))
+        self.await_ready("physics", "kinds")
+        self.node.wait_for("rdmashim status | grep 'qps  *1 of 1'")
+        self.started.add("kinds")
+
+    def need_perftest_pods(self):
+        """Returns the sandbox of biology's perftest pod on each node."""
+        if "perftest" not in self.started:
+            self.kubectl(f"-n biology apply -f {self.examples}/perftest.yaml")
+            self.on_each(
+                lambda node: node.wait_for("rdmashim status | grep 'container perftest'", 240))
+            self.await_ready("biology", "-l app=perftest")
+            self.started.add("perftest")
+        return [node.sandbox(namespace="biology", container="perftest") for node in self.nodes]
+
+    def need_stopped_pod(self):
+        """broken/stopped, which its namespace's bad file keeps from starting."""
+        if "stopped" in self.started:
+            return
+        self.need_broken_file(True)
+        self.create(pod("broken", "stopped", container("main")))
+        self.await_event("broken", "stopped", "tenants/namespace/broken.toml:1")
+        self.started.add("stopped")
+
+    def need_broken_file(self, wanted):
+        """Changes the ConfigMap unless the nodes are as wanted, and waits until they are."""
+        as_wanted = f"test {'' if wanted else '!'} -e /etc/rdmashim/tenants/namespace/broken.toml"
+        if any(node.attempt(as_wanted).status != 0 for node in self.nodes):
+            key = "namespace.broken.toml"
+            self.configure({key: TENANTS[key] if wanted else None})
+            self.on_each(lambda node: node.wait_for(as_wanted))
+
     def delete_all(self):
+        """For the end of a check that spoils a shared pod."""
+        self.started.clear()
         self.node.run("for name in physics biology broken kube-system; do "
                       "kubectl -n $name delete daemonset,pod --all --wait=false; done")
         self.on_each(lambda node: node.await_no_traces())
@@ -122,10 +163,7 @@ class Kubernetes(EngineTest):
         self.kubectl("-n kube-system delete pod kinds")
 
     def test_every_container_of_a_pod_has_the_filter(self):
-        forged = {f"io.kubernetes.{key}": "biology" for key in (
-            "cri.sandbox-namespace", "pod.namespace", "cri.sandbox-id")}
-        self.create(pod_with_every_kind("physics", annotations=forged))
-        self.await_ready("physics")
+        self.need_kinds_pod()
         self.assertRegex(self.kubectl("-n physics logs kinds -c init"), IS_STOPPED)
         for name in ("main", "plain", "sidecar"):
             self.assertRegex(self.execute("physics", f"kinds -c {name}", ESCAPE).text, IS_STOPPED)
@@ -142,10 +180,11 @@ class Kubernetes(EngineTest):
         found["spec"].update(fields)
         return found
 
-    def test_it_is_one_sandbox_with_its_namespaces_quota_whatever_it_forges(self):
+    def test_a_pod_is_one_sandbox_with_its_namespaces_quota_whatever_it_forges(self):
+        self.need_kinds_pod()
         self.assert_fails(self.execute("physics", "kinds -c sidecar", f"{PINGPONG} 7001"),
                           "rdma.limits.qps")
-        sandbox, = self.node.status()["sandboxes"]
+        sandbox = self.node.sandbox(pod="kinds")
         self.assertEqual([sandbox[key] for key in ("namespace", "pod", "container")],
                          ["physics", "kinds", "main,plain,sidecar"])
         self.assertEqual(sandbox["layers"][0]["file"],
@@ -156,14 +195,16 @@ class Kubernetes(EngineTest):
         self.assertEqual([record[key] for key in ("namespace", "pod", "container")],
                          ["physics", "kinds", "sidecar"])
 
-    def test_its_broker_is_in_its_cgroup(self):
+    def test_a_pods_broker_is_in_its_cgroup(self):
+        self.need_kinds_pod()
         sandbox = self.node.sandbox(pod="kinds")
         broker, pause = self.node.run(
             f"cat /proc/{{{sandbox['broker_pid']},{sandbox['pid']}}}/cgroup").split()
         pod_cgroup = re.match(r"0::/kubepods/.*pod[-0-9a-f]+/", pause)[0]
         self.assertTrue(broker.startswith(pod_cgroup), broker)
 
-    def test_a_container_that_restarts_joins_it_again(self):
+    def test_a_container_that_restarts_joins_its_pod_again(self):
+        self.need_kinds_pod()
         before = self.node.sandbox(pod="kinds")["sandbox"]
         self.node.run("pkill -9 -x ibv_rc_pingpong")
         self.node.wait_for("rdmashim status | grep 'qps  *0 of 1'")
@@ -171,27 +212,25 @@ class Kubernetes(EngineTest):
         self.assertEqual(self.node.sandbox(pod="kinds")["sandbox"], before)
 
     def test_a_dead_broker_is_reported_and_exec_gets_in_without_devices(self):
+        self.need_kinds_pod()
+        self.addCleanup(self.delete_all)
         self.node.run(f"kill -9 {self.node.sandbox(pod='kinds')['broker_pid']}")
         self.node.wait_for("rdmashim status --prometheus | grep 'broker_dead.*pod=\"kinds\"'")
         self.assertEqual(self.execute("physics", "kinds -c main", "escapee_static"),
                          (0, "open: EACCES\n"))
         self.assert_fails(self.execute("physics", "kinds -c main", "ibv_devinfo"), "broker")
-        self.delete_all()
 
     def test_a_bad_tenant_file_and_a_privileged_pod_stop_with_the_reason(self):
-        self.create(pod("broken", "stopped", container("main")),
-                    pod("physics", "privileged",
+        self.create(pod("physics", "privileged",
                         container("main", securityContext={"privileged": True})))
-        self.await_event("broken", "stopped", "tenants/namespace/broken.toml:1")
+        self.addCleanup(self.kubectl, "-n physics delete pod privileged")
+        self.need_stopped_pod()
         self.await_event("physics", "privileged", "do not run it privileged")
         self.assertEqual(self.node.doctor()["site_files"]["state"], "fail")
-        self.kubectl("-n physics delete pod privileged")
 
-    def test_meanwhile_another_tenants_perftest_runs_between_two_nodes(self):
-        self.kubectl(f"-n biology apply -f {self.examples}/perftest.yaml")
-        self.on_each(lambda node: node.wait_for("rdmashim status | grep 'container perftest'", 240))
-        self.await_ready("biology")
-        server, client = (node.sandbox(namespace="biology") for node in reversed(self.nodes))
+    def test_perftest_runs_between_two_nodes_while_another_tenants_file_is_bad(self):
+        self.need_stopped_pod()
+        client, server = self.need_perftest_pods()
         self.assertEqual(server["policy_file"], "/etc/rdmashim/policies/perftest.toml")
         perftest = "ib_write_bw -x 1 -F -n 20"
         self.node.run(f"daemon server kubectl -n biology exec {server['pod']} -- {perftest}")
@@ -202,17 +241,18 @@ class Kubernetes(EngineTest):
         self.assertGreater(self.node.received_packets() - before, 1000)
 
     def test_a_running_transfer_is_listed_and_cut(self):
-        pods = [node.sandbox(namespace="biology")["pod"] for node in self.nodes]
+        pods = [sandbox["pod"] for sandbox in self.need_perftest_pods()]
+        self.addCleanup(self.delete_all)
         self.start_transfer(*(f"kubectl -n biology exec {name} --" for name in pods))
         self.assert_is_listed_and_cut(f"pod:biology/{pods[0]}", namespace="biology", pod=pods[0],
                                       container="perftest", peer_name="node2")
-        self.delete_all()
 
     def test_a_key_that_leaves_the_configmap_leaves_the_nodes(self):
-        self.configure({"namespace.broken.toml": None})
-        self.on_each(lambda node: node.wait_for("! ls /etc/rdmashim/tenants/namespace/broken.toml"))
+        self.need_broken_file(True)
+        self.need_broken_file(False)
 
     def test_doctor_says_what_would_run_unconfined(self):
+        self.need_broken_file(False)
         checks = self.node.doctor()
         self.assertEqual([checks[name]["state"] for name in ("site_files", "containerd")],
                          ["ok", "ok"])
