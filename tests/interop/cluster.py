@@ -64,6 +64,17 @@ class Node:
         found, = [one for one in self.status()["sandboxes"] if owner.items() <= one.items()]
         return found
 
+    def kill_broker(self, **owner):
+        """Checks that `status` then reports the sandbox as dead, and exits with 1."""
+        sandbox = self.sandbox(**owner)
+        self.run(f"kill -9 {sandbox['broker_pid']}")
+        self.wait_for("rdmashim status --prometheus | "
+                      f"grep 'broker_dead.*sandbox=\"{sandbox['sandbox']}\"'")
+        status, text = self.attempt("rdmashim status --json 2>/dev/null")
+        assert status == 1, f"status {status} from `rdmashim status`, with a dead broker:\n{text}"
+        dead, = json.loads(text)["dead_sandboxes"]
+        assert owner.items() <= dead.items(), text
+
     def doctor(self):
         checks = json.loads(self.attempt("rdmashim doctor --json").text)["checks"]
         return {check["name"]: check for check in checks}
@@ -73,7 +84,8 @@ class Node:
 
     def await_no_traces(self):
         self.wait_for("! { ps -eo stat=,comm= | grep '^[^Z].* rdmashim' | "
-                      "grep -v rdmashim-guard; ls -A /run/rdmashim; "
+                      "grep -v rdmashim-guard; "
+                      "find /run/rdmashim -mindepth 1 ! -path /run/rdmashim/sandboxes; "
                       "find /sys/fs/cgroup -name 'rdmashim-[j0-9]*'; } 2>/dev/null | grep .")
 
 

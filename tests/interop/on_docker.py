@@ -123,8 +123,11 @@ class Docker(DockerTest):
 
     def test_a_dead_broker_is_reported_and_exec_gets_in_without_devices(self):
         self.start_holder()
-        self.node.run(f"kill -9 {self.node.sandbox()['broker_pid']}")
-        self.node.wait_for("rdmashim status | grep 'broker has died'")
+        self.node.kill_broker()
+        self.assert_fails(self.node.attempt("rdmashim status"), "broker has died")
+        self.assertRegex(self.node.run("$examples/prometheus/collect.sh /run/log; "
+                                       "cat /run/log/rdmashim.prom"),
+                         r"rdmashim_broker_dead\{.*\} 1")
         self.assertEqual(self.node.run("docker exec holder escapee_static"), "open: EACCES")
         self.assert_fails(self.node.attempt("docker exec holder ibv_devinfo"), "broker")
 

@@ -214,8 +214,8 @@ class Kubernetes(EngineTest):
     def test_a_dead_broker_is_reported_and_exec_gets_in_without_devices(self):
         self.need_kinds_pod()
         self.addCleanup(self.delete_all)
-        self.node.run(f"kill -9 {self.node.sandbox(pod='kinds')['broker_pid']}")
-        self.node.wait_for("rdmashim status --prometheus | grep 'broker_dead.*pod=\"kinds\"'")
+        self.node.kill_broker(pod="kinds")
+        self.node.run("rdmashim status --prometheus | grep 'broker_dead.*pod=\"kinds\"'")
         self.assertEqual(self.execute("physics", "kinds -c main", "escapee_static"),
                          (0, "open: EACCES\n"))
         self.assert_fails(self.execute("physics", "kinds -c main", "ibv_devinfo"), "broker")

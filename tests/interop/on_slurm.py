@@ -311,8 +311,8 @@ class Slurm(EngineTest):
         self.restart_slurmd()
         self.assertIn("rxe0", self.user(f"srun --jobid={requeued} --overlap ibv_devinfo"))
 
-        self.node.run(f"kill -9 {self.node.sandbox(job=requeued)['broker_pid']}")
-        self.node.wait_for(f"rdmashim status --prometheus | grep 'broker_dead.*job=\"{requeued}\"'")
+        self.node.kill_broker(job=requeued)
+        self.node.run(f"rdmashim status --prometheus | grep 'broker_dead.*job=\"{requeued}\"'")
         self.assert_fails(self.attempt(f"srun --jobid={requeued} --overlap true"), "not running")
 
         self.node.wait_for(f"scontrol show job {limited} | grep TIMEOUT")
