@@ -75,6 +75,11 @@ class Node:
         dead, = json.loads(text)["dead_sandboxes"]
         assert owner.items() <= dead.items(), text
 
+    def selected(self, selector):
+        """The ids of the sandboxes that a SANDBOX argument names."""
+        report = json.loads(self.run(f"rdmashim cut {selector} --dry-run --json"))
+        return [one["sandbox"] for one in report["sandboxes"]]
+
     def doctor(self):
         checks = json.loads(self.attempt("rdmashim doctor --json").text)["checks"]
         return {check["name"]: check for check in checks}
@@ -156,6 +161,13 @@ class EngineTest(unittest.TestCase):
         received = server.received_packets()
         client.run("sleep 2")
         self.assertEqual(server.received_packets(), received)
+
+    def assert_selects(self, node, expected):
+        """`expected` has, for each SANDBOX argument, the sandboxes as `status` gives them."""
+        for selector, sandboxes in expected.items():
+            with self.subTest(selector):
+                self.assertCountEqual(node.selected(selector),
+                                      [one["sandbox"] for one in sandboxes])
 
     def site_file(self, name, text):
         for node in self.nodes:

@@ -57,7 +57,8 @@ until kubectl get --raw /readyz >/dev/null 2>&1; do
 done
 if [ "$HOSTNAME" = node1 ]; then
   options=(--kubeconfig /root/.kube/config --leader-elect=false --secure-port 0)
-  daemon controllers "$conda/bin/kube-controller-manager" "${options[@]}" --controllers daemonset
+  daemon controllers "$conda/bin/kube-controller-manager" "${options[@]}" \
+    --controllers daemonset,job
   daemon scheduler "$conda/bin/kube-scheduler" "${options[@]}"
 fi
 

@@ -32,6 +32,13 @@ def pod(namespace, name, *containers, annotations=None, **fields):
             "metadata": {"namespace": namespace, "name": name, "annotations": annotations}}
 
 
+def job(namespace, name, pods):
+    spec = pod(namespace, name, container("worker"), restartPolicy="Never")["spec"]
+    return {"apiVersion": "batch/v1", "kind": "Job",
+            "metadata": {"namespace": namespace, "name": name},
+            "spec": {"parallelism": pods, "template": {"spec": spec}}}
+
+
 def pod_with_every_kind(namespace, **fields):
     """Its sidecar gives a device fd to whoever asks."""
     giver = container("sidecar", "exec escapee give /shared/socket", True, restartPolicy="Always")
@@ -143,7 +150,7 @@ class Kubernetes(EngineTest):
         """For the end of a check that spoils a shared pod."""
         self.started.clear()
         self.node.run("for name in physics biology broken kube-system; do "
-                      "kubectl -n $name delete daemonset,pod --all --wait=false; done")
+                      "kubectl -n $name delete daemonset,job,pod --all --wait=false; done")
         self.on_each(lambda node: node.await_no_traces())
 
     def test_admission_refuses_a_pod_that_would_run_unconfined(self):
@@ -240,12 +247,27 @@ class Kubernetes(EngineTest):
             self.execute("biology", client["pod"], f"{perftest} {self.node.address}").text)
         self.assertGreater(self.node.received_packets() - before, 1000)
 
+    def test_a_namespace_and_a_job_each_select_their_pods(self):
+        """rdmashim asks `ctr` for the label by which Kubernetes marks a Job's pods."""
+        _, perftest = self.need_perftest_pods()
+        self.create(job("biology", "train", 2), job("physics", "train", 1))
+        self.node.wait_for("[ $(rdmashim status | grep -c 'container worker') = 3 ]", 240)
+        sandboxes = self.node.status()["sandboxes"]
+        biology, physics = ([one for one in sandboxes
+                             if (one["namespace"], one.get("container")) == (name, "worker")]
+                            for name in ("biology", "physics"))
+        self.assertEqual((len(biology), len(physics)), (2, 1))
+        self.assert_selects(self.node, {
+            "job:biology/train": biology, "job:physics/train": physics,
+            "namespace:biology": [*biology, perftest]})
+
     def test_a_running_transfer_is_listed_and_cut(self):
         pods = [sandbox["pod"] for sandbox in self.need_perftest_pods()]
         self.addCleanup(self.delete_all)
         self.start_transfer(*(f"kubectl -n biology exec {name} --" for name in pods))
         self.assert_is_listed_and_cut(f"pod:biology/{pods[0]}", namespace="biology", pod=pods[0],
                                       container="perftest", peer_name="node2")
+        self.assertIn("no cut is left", self.nodes[0].run(f"rdmashim uncut pod:biology/{pods[0]}"))
 
     def test_a_key_that_leaves_the_configmap_leaves_the_nodes(self):
         self.need_broken_file(True)

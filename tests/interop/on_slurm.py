@@ -150,6 +150,21 @@ class Slurm(EngineTest):
         self.assert_fails(self.attempt(f"srun --jobid={job} --overlap -N1 -n1 -w node1 "
                                        f"rdmashim apply job:{job}"), "outside every sandbox")
         self.assert_is_listed_and_cut(f"job:{job}", job=job, user="ann", rank=0, peer_name="node2")
+        self.assert_fails(self.attempt(f"rdmashim uncut job:{job}"), "only root may change it")
+        self.assertIn("no cut is left", self.node.run(f"rdmashim uncut job:{job}"))
+
+    def test_an_array_its_task_an_account_and_a_user_each_select_their_jobs(self):
+        # Each task is a job with an id of its own, and one of them has the array's.
+        array = self.submit("-w node1 --array=0-1",
+                            "echo $SLURM_JOB_ID >task$SLURM_ARRAY_TASK_ID; sleep 900")
+        plain, bobs = (self.node.sandbox(job=self.submit(user=user)) for user in ("ann", "bob"))
+        tasks = [self.node.sandbox(job=self.node.wait_for(f"grep . /home/ann/task{index}"))
+                 for index in (0, 1)]
+        self.assert_selects(self.node, {
+            f"job:{array}": tasks, f"job:{array}_0": tasks[:1], f"job:{array}_1": tasks[1:],
+            f"job:{plain['job']}": [plain],
+            "account:physics": [*tasks, plain], "account:biology": [bobs],
+            "user:ann": [*tasks, plain], "user:bob": [bobs]})
 
     def test_open_mpi_runs_across_two_nodes_by_srun_and_by_mpirun(self):
         for launch in (lambda: self.user(f"{UCX} srun -N2 --mpi=pmix $files/mpi_allreduce"),
