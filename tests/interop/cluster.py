@@ -72,8 +72,8 @@ class Node:
                       f"grep 'broker_dead.*sandbox=\"{sandbox['sandbox']}\"'")
         status, text = self.attempt("rdmashim status --json 2>/dev/null")
         assert status == 1, f"status {status} from `rdmashim status`, with a dead broker:\n{text}"
-        dead, = json.loads(text)["dead_sandboxes"]
-        assert owner.items() <= dead.items(), text
+        dead = {one["sandbox"] for one in json.loads(text)["dead_sandboxes"]}
+        assert dead == {sandbox["sandbox"]}, text
 
     def selected(self, selector):
         """The ids of the sandboxes that a SANDBOX argument names."""

@@ -157,9 +157,9 @@ class Slurm(EngineTest):
         # Each task is a job with an id of its own, and one of them has the array's.
         array = self.submit("-w node1 --array=0-1",
                             "echo $SLURM_JOB_ID >task$SLURM_ARRAY_TASK_ID; sleep 900")
-        plain, bobs = (self.node.sandbox(job=self.submit(user=user)) for user in ("ann", "bob"))
-        tasks = [self.node.sandbox(job=self.node.wait_for(f"grep . /home/ann/task{index}"))
-                 for index in (0, 1)]
+        jobs = [self.node.wait_for(f"grep . /home/ann/task{index}") for index in (0, 1)]
+        jobs += [self.submit(user=user) for user in ("ann", "bob")]
+        *tasks, plain, bobs = (self.node.sandbox(job=job) for job in jobs)
         self.assert_selects(self.node, {
             f"job:{array}": tasks, f"job:{array}_0": tasks[:1], f"job:{array}_1": tasks[1:],
             f"job:{plain['job']}": [plain],
