@@ -19,7 +19,10 @@ MOST_ADDED_TO_A_START = 0.10
 TRANSFER = "ib_write_bw -x 1 -F -s 8192 -t 1 -Q 1 --run_infinitely -D 1000"
 # What escapee prints.
 ESCAPES = "open: works, sent fd: works"
-IS_STOPPED = r"open: (EPERM|EACCES|ENOENT), sent fd: (EACCES|ENOSYS)"
+# A live broker refuses the command with EACCES. seccomp gives ENOSYS if nobody listens, which is
+# right only for a process that is meant to have no broker.
+IS_STOPPED = r"open: (EPERM|EACCES|ENOENT), sent fd: EACCES"
+IS_STOPPED_WITHOUT_A_BROKER = r"open: (EPERM|EACCES|ENOENT), sent fd: ENOSYS"
 
 
 class Result(NamedTuple):
@@ -61,6 +64,22 @@ class Node:
         found, = [one for one in self.status()["sandboxes"] if owner.items() <= one.items()]
         return found
 
+    def kill_broker(self, **owner):
+        """Checks that `status` then reports the sandbox as dead, and exits with 1."""
+        sandbox = self.sandbox(**owner)
+        self.run(f"kill -9 {sandbox['broker_pid']}")
+        self.wait_for("rdmashim status --prometheus | "
+                      f"grep 'broker_dead.*sandbox=\"{sandbox['sandbox']}\"'")
+        status, text = self.attempt("rdmashim status --json 2>/dev/null")
+        assert status == 1, f"status {status} from `rdmashim status`, with a dead broker:\n{text}"
+        dead = {one["sandbox"] for one in json.loads(text)["dead_sandboxes"]}
+        assert dead == {sandbox["sandbox"]}, text
+
+    def selected(self, selector):
+        """The ids of the sandboxes that a SANDBOX argument names."""
+        report = json.loads(self.run(f"rdmashim cut {selector} --dry-run --json"))
+        return [one["sandbox"] for one in report["sandboxes"]]
+
     def doctor(self):
         checks = json.loads(self.attempt("rdmashim doctor --json").text)["checks"]
         return {check["name"]: check for check in checks}
@@ -70,12 +89,13 @@ class Node:
 
     def await_no_traces(self):
         self.wait_for("! { ps -eo stat=,comm= | grep '^[^Z].* rdmashim' | "
-                      "grep -v rdmashim-guard; ls -A /run/rdmashim; "
+                      "grep -v rdmashim-guard; "
+                      "find /run/rdmashim -mindepth 1 ! -path /run/rdmashim/sandboxes; "
                       "find /sys/fs/cgroup -name 'rdmashim-[j0-9]*'; } 2>/dev/null | grep .")
 
 
 class EngineTest(unittest.TestCase):
-    """Its tests share the guests, and run in the order in which they are written."""
+    """Its tests share the guests, and run as they are written. Each must also pass alone."""
 
     debian_packages = ()
     conda_packages = ()
@@ -141,6 +161,13 @@ class EngineTest(unittest.TestCase):
         received = server.received_packets()
         client.run("sleep 2")
         self.assertEqual(server.received_packets(), received)
+
+    def assert_selects(self, node, expected):
+        """`expected` has, for each SANDBOX argument, the sandboxes as `status` gives them."""
+        for selector, sandboxes in expected.items():
+            with self.subTest(selector):
+                self.assertCountEqual(node.selected(selector),
+                                      [one["sandbox"] for one in sandboxes])
 
     def site_file(self, name, text):
         for node in self.nodes:

@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 
-from cluster import ESCAPES, IS_STOPPED, EngineTest, timed
+from cluster import ESCAPES, IS_STOPPED, IS_STOPPED_WITHOUT_A_BROKER, EngineTest, timed
 
 PINGPONG = "ibv_rc_pingpong -d rxe0 -g 1 -n 5 -p"
 PERFTEST = "-d rxe0 -x 1 -F -n 20"
@@ -13,6 +13,8 @@ UCX = ("OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any O
        "OMPI_MCA_oob_tcp_if_include=rd0 UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=rxe0:1 "
        "UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n")
 SSH = "ssh -q -i /run/key -o StrictHostKeyChecking=no ann@node1"
+# The ways out that run in no task of a job, and so get the filter but no broker.
+OUTSIDE_TASKS = ("--task-epilog", "user_init", "the login files", "cron")
 
 
 def as_user(script, user="ann"):
@@ -130,7 +132,8 @@ class Slurm(EngineTest):
             self.tearDown()
         for name, text in self.every_way_out():
             with self.subTest(name):
-                self.assertRegex(text, IS_STOPPED)
+                self.assertRegex(
+                    text, IS_STOPPED_WITHOUT_A_BROKER if name in OUTSIDE_TASKS else IS_STOPPED)
 
     def test_perftest_runs_across_two_nodes_by_sbatch(self):
         before = self.node.received_packets()
@@ -147,6 +150,21 @@ class Slurm(EngineTest):
         self.assert_fails(self.attempt(f"srun --jobid={job} --overlap -N1 -n1 -w node1 "
                                        f"rdmashim apply job:{job}"), "outside every sandbox")
         self.assert_is_listed_and_cut(f"job:{job}", job=job, user="ann", rank=0, peer_name="node2")
+        self.assert_fails(self.attempt(f"rdmashim uncut job:{job}"), "only root may change it")
+        self.assertIn("no cut is left", self.node.run(f"rdmashim uncut job:{job}"))
+
+    def test_an_array_its_task_an_account_and_a_user_each_select_their_jobs(self):
+        # Each task is a job with an id of its own, and one of them has the array's.
+        array = self.submit("-w node1 --array=0-1",
+                            "echo $SLURM_JOB_ID >task$SLURM_ARRAY_TASK_ID; sleep 900")
+        jobs = [self.node.wait_for(f"grep . /home/ann/task{index}") for index in (0, 1)]
+        jobs += [self.submit(user=user) for user in ("ann", "bob")]
+        *tasks, plain, bobs = (self.node.sandbox(job=job) for job in jobs)
+        self.assert_selects(self.node, {
+            f"job:{array}": tasks, f"job:{array}_0": tasks[:1], f"job:{array}_1": tasks[1:],
+            f"job:{plain['job']}": [plain],
+            "account:physics": [*tasks, plain], "account:biology": [bobs],
+            "user:ann": [*tasks, plain], "user:bob": [bobs]})
 
     def test_open_mpi_runs_across_two_nodes_by_srun_and_by_mpirun(self):
         for launch in (lambda: self.user(f"{UCX} srun -N2 --mpi=pmix $files/mpi_allreduce"),
@@ -308,8 +326,8 @@ class Slurm(EngineTest):
         self.restart_slurmd()
         self.assertIn("rxe0", self.user(f"srun --jobid={requeued} --overlap ibv_devinfo"))
 
-        self.node.run(f"kill -9 {self.node.sandbox(job=requeued)['broker_pid']}")
-        self.node.wait_for(f"rdmashim status --prometheus | grep 'broker_dead.*job=\"{requeued}\"'")
+        self.node.kill_broker(job=requeued)
+        self.node.run(f"rdmashim status --prometheus | grep 'broker_dead.*job=\"{requeued}\"'")
         self.assert_fails(self.attempt(f"srun --jobid={requeued} --overlap true"), "not running")
 
         self.node.wait_for(f"scontrol show job {limited} | grep TIMEOUT")
