@@ -44,6 +44,7 @@ file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_
 include(cmake/add_folder.cmake)
 include(cmake/folders.cmake)
 target_compile_definitions(rdmashim_host PRIVATE RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
+target_include_directories(rdmashim_control SYSTEM PRIVATE ${MSGPACK_INCLUDE_DIR})
 target_link_libraries(rdmashim_policy PRIVATE header_toml)
 target_link_libraries(rdmashim_cli PRIVATE header_toml static_ncurses)
 # Its macros must not reach other files.
@@ -57,7 +58,7 @@ file(GLOB client_sources CONFIGURE_DEPENDS libshim/*.cc)
 list(REMOVE_ITEM client_sources ${wrapper_sources})
 add_library(shim_client STATIC ${client_sources})
 target_compile_options(shim_client PRIVATE ${no_cxx_runtime} -fno-delete-null-pointer-checks)
-target_link_libraries(shim_client PUBLIC rdmashim_policy rdmashim_confine rdmashim_sysfs_overlay)
+target_link_libraries(shim_client PUBLIC rdmashim_control rdmashim_sysfs_overlay)
 
 add_library(shim SHARED ${wrapper_sources})
 target_compile_options(shim PRIVATE ${no_cxx_runtime} -fno-delete-null-pointer-checks)

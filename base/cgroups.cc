@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <sstream>
 #include <vector>
 
 #include <fcntl.h>
@@ -54,6 +55,19 @@ std::string CgroupOf(pid_t process, const std::string& controller) {
     if (fields[1].empty()) folder = kCgroupMount + path;
   }
   return folder;
+}
+
+std::vector<pid_t> ProcessesIn(const std::string& folder) {
+  std::vector<pid_t> processes;
+  for (std::vector<std::string> left(folder.empty() ? 0 : 1, folder); !left.empty();) {
+    const std::string cgroup = std::move(left.back());
+    left.pop_back();
+    std::istringstream list(ReadWholeFile(cgroup + "/cgroup.procs").value_or(""));
+    for (pid_t process = 0; list >> process;) processes.push_back(process);
+    for (const std::string& name : ListSubfolders(cgroup))
+      left.push_back(absl::StrCat(cgroup, "/", name));
+  }
+  return processes;
 }
 
 absl::Status MoveToCgroup(pid_t process, const std::string& folder) {

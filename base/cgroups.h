@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -15,6 +16,9 @@ inline constexpr const char* kCgroupMount = "/sys/fs/cgroup";
 
 // The folder of the cgroup in which this controller governs the process, under cgroup v1 or v2.
 std::string CgroupOf(pid_t process, const std::string& controller);
+
+// The processes in a cgroup and in those below it.
+std::vector<pid_t> ProcessesIn(const std::string& folder);
 
 // Makes the cgroup if it is not there, and moves the process into it.
 absl::Status MoveToCgroup(pid_t process, const std::string& folder);

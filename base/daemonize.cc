@@ -9,9 +9,11 @@
 
 #include <algorithm>
 #include <csignal>
-#include <vector>
+#include <cstring>
 
+#include "absl/strings/str_cat.h"
 #include "base/capabilities.h"
+#include "base/limits.h"
 #include "base/proc_folder.h"
 
 namespace rdmashim {
@@ -39,22 +41,33 @@ UniqueFd TakeOverStandardFds(UniqueFd channel) {
   return channel;
 }
 
-void Detach(Leave what, std::initializer_list<int> kept) {
-  std::vector<int> inherited;
-  ForEachNumber("/proc/self/fd", [&](int fd) { inherited.push_back(fd); });
-  for (const int fd : inherited) {
-    if (fd > STDERR_FILENO && std::ranges::count(kept, fd) == 0) close(fd);
-  }
+std::vector<int> OpenFdsBut(std::initializer_list<int> kept) {
+  std::vector<int> fds;
+  ForEachNumber("/proc/self/fd", [&](int fd) { fds.push_back(fd); });
+  // The listing has its own fd too, which is closed by now.
+  std::erase_if(fds, [&](int fd) {
+    return fd <= STDERR_FILENO || std::ranges::count(kept, fd) != 0 || fcntl(fd, F_GETFD) < 0;
+  });
+  return fds;
+}
+
+void Detach(const std::vector<int>& inherited) {
+  for (const int fd : inherited) close(fd);
   PointAtNull(STDIN_FILENO);
   PointAtNull(STDOUT_FILENO);
-  what == Leave::kSession ? setsid() : setpgid(0, 0);
   std::ignore = chdir("/");
 }
 
-void ForkUnderResumingParent(void (*clean_up)()) {
+absl::StatusOr<pid_t> ForkUnderResumingParent(void (*clean_up)()) {
   std::ignore = signal(SIGCHLD, SIG_DFL);
+  const pid_t parent = getpid();
   const pid_t broker = fork();
-  if (broker <= 0) return;  // if fork fails, the broker runs with no such parent
+  if (broker == 0) return parent;
+  if (broker < 0) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the broker cannot fork: ", strerror(errno), LimitRemedy(errno)));
+  }
+  std::ignore = chdir("/");
   syscall(SYS_close_range, 0, ~0U, 0);
   prctl(PR_SET_NAME, "rdmashim-minder");
   prctl(PR_SET_DUMPABLE, 0);

@@ -3,8 +3,9 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "base/unique_fd.h"
 
 namespace rdmashim {
@@ -17,18 +18,17 @@ void FillStandardFds();
 // The same for a broker that has inherited its channel, which may be there already.
 UniqueFd TakeOverStandardFds(UniqueFd channel);
 
-// Lets go of all that came from the program but stderr, so that its pipes end when it does, its
-// folder can be unmounted, and its terminal's signals stay its own.
-//
-// A new session is also a new autogroup to the scheduler, and switching between two of those makes
-// each command dearer. So that is only for leaving an engine's session.
-enum class Leave : uint8_t { kProcessGroup, kSession };
-void Detach(Leave what, std::initializer_list<int> kept);
+// Those above stderr.
+std::vector<int> OpenFdsBut(std::initializer_list<int> kept);
 
-// Forks, and returns in the child. The parent, which `ps` shows as rdmashim-minder, stays only to
-// send it SIGCONT when it is stopped. Otherwise one SIGSTOP would hang every command of the job.
-// If it is killed, the parent calls `clean_up`.
-void ForkUnderResumingParent(void (*clean_up)() = nullptr);
+// Lets go of these fds, stdin, stdout and the working folder, so that the starter's pipes end when
+// it does, and its folder can be unmounted.
+void Detach(const std::vector<int>& inherited);
+
+// Forks, and returns the parent's id in the child. The parent, which `ps` shows as rdmashim-minder,
+// stays only to send the child SIGCONT, or one SIGSTOP would hang every command of the job. If the
+// child is killed, the parent calls `clean_up`.
+absl::StatusOr<pid_t> ForkUnderResumingParent(void (*clean_up)());
 
 // The broker inherits the program's resource limits, and takes what the program could have.
 void RaiseLimits();

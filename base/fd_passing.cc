@@ -36,19 +36,20 @@ bool SendWithFd(int socket, const void* data, size_t size, int fd) {
          static_cast<long>(size);
 }
 
-bool ReceiveWithFd(int socket, void* data, size_t size, UniqueFd& fd, int flags) {
-  Message message(data, size);
+size_t ReceiveUpTo(int socket, void* data, size_t room, UniqueFd* fd, int flags) {
+  Message message(data, room);
+  if (fd == nullptr) message.header.msg_controllen = 0;
   const long received =
       TEMP_FAILURE_RETRY(syscall(SYS_recvmsg, socket, &message.header, flags | MSG_CMSG_CLOEXEC));
-  if (received < 0) return false;
+  if (received < 0) return 0;
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-  if (rights != nullptr && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS &&
+  if (fd != nullptr && rights != nullptr && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS &&
       rights->cmsg_len == CMSG_LEN(sizeof(int))) {
     int number = -1;
     std::memcpy(&number, CMSG_DATA(rights), sizeof number);
-    fd = UniqueFd(number);
+    *fd = UniqueFd(number);
   }
-  return received == static_cast<long>(size) && (message.header.msg_flags & MSG_TRUNC) == 0;
+  return (message.header.msg_flags & MSG_TRUNC) == 0 ? static_cast<size_t>(received) : 0;
 }
 
 }  // namespace rdmashim

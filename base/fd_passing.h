@@ -13,8 +13,13 @@ namespace rdmashim {
 // `fd` may be -1. Returns whether all was sent.
 bool SendWithFd(int socket, const void* data, size_t size, int fd);
 
+// Returns the message's size; 0 if none came, or it did not fit. With a null `fd`, none is taken.
+size_t ReceiveUpTo(int socket, void* data, size_t room, UniqueFd* fd, int flags = 0);
+
 // Returns whether a message of exactly this size came.
-bool ReceiveWithFd(int socket, void* data, size_t size, UniqueFd& fd, int flags = 0);
+inline bool ReceiveWithFd(int socket, void* data, size_t size, UniqueFd& fd, int flags = 0) {
+  return ReceiveUpTo(socket, data, size, &fd, flags) == size;
+}
 
 // On failure, the uid matches no user.
 inline ucred PeerOf(int socket) {

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstdarg>
 #include <cstdio>
+#include <cstring>
 #include <string_view>
 
 namespace rdmashim {
@@ -28,5 +30,11 @@ class Text {
   std::array<char, 1000> buffer_;
   size_t size_ = 0;
 };
+
+// Not strerror, which may load a message catalogue.
+inline const char* ErrnoText() {
+  static constinit std::array<char, 64> buffer{};
+  return strerror_r(errno, buffer.data(), buffer.size());
+}
 
 }  // namespace rdmashim

@@ -92,11 +92,15 @@ Result OnLastingThread(const std::function<Result()>& work) {
   return thread.Run(work);
 }
 
-void BlockAllSignals() {
+void CatchInterrupts() {
   struct sigaction action {};
   action.sa_handler = [](int /*signal*/) {};
   sigaction(kInterruptSignal, &action, nullptr);
   sigaction(WakeSignal(), &action, nullptr);
+}
+
+void BlockAllSignals() {
+  CatchInterrupts();
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, nullptr);

@@ -30,6 +30,9 @@ void BlockAllSignals();
 inline int WakeSignal() { return SIGRTMIN; }
 void UnblockWakeSignal();
 
+// For a process that uses an Interrupter, and has not called BlockAllSignals.
+void CatchInterrupts();
+
 // While it lives, a blocking system call in this thread soon fails with EINTR.
 class Interrupter {
  public:

@@ -5,7 +5,6 @@
 #include <sys/un.h>
 
 #include <cstddef>
-#include "base/fd_passing.h"
 
 namespace rdmashim {
 
@@ -20,15 +19,8 @@ UniqueFd UnixSocket(int type, std::string_view name, SocketEnd end) {
   }
   // The file that bind makes takes the socket's mode.
   const bool listens = fchmod(link.get(), 0600) == 0 && bind(link.get(), generic, size) == 0 &&
-                       listen(link.get(), 64) == 0;
+                       listen(link.get(), SOMAXCONN) == 0;
   return listens ? std::move(link) : UniqueFd();
-}
-
-UniqueFd AcceptRoot(const UniqueFd& server) {
-  UniqueFd client(accept4(server.get(), nullptr, nullptr, SOCK_CLOEXEC));
-  const timeval timeout = {30, 0};
-  setsockopt(client.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
-  return PeerOf(client.get()).uid == 0 ? std::move(client) : UniqueFd();
 }
 
 }  // namespace rdmashim

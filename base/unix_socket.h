@@ -13,8 +13,4 @@ enum class SocketEnd : uint8_t { kListening, kConnected };
 // Empty if it fails, with errno set.
 UniqueFd UnixSocket(int type, std::string_view name, SocketEnd end);
 
-// Waits for a client that is root. Empty if it is another user, or the socket is shut down. A read
-// from it gives up after half a minute.
-UniqueFd AcceptRoot(const UniqueFd& server);
-
 }  // namespace rdmashim

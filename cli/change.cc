@@ -3,10 +3,10 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "base/failure.h"
-#include "base/json_integer.h"
 #include "base/printable.h"
-#include "cli/brokers.h"
+#include "base/status_macros.h"
 #include "cli/connection_list.h"
 #include "cli/selector.h"
 #include "policy/cut.h"
@@ -15,93 +15,99 @@
 namespace rdmashim::cli {
 namespace {
 
-using control::ControlRequest;
-using Texts = std::vector<std::string>;
+using Action = control::ChangeRequest::Action;
 
 // With the caller's rights, and before any broker is asked.
-absl::Status AddOwnPolicy(const std::string& file, ControlRequest& request) {
+absl::Status CompleteRequest(const std::string& file, control::ChangeRequest& request) {
+  if (request.reason.size() > request.kLongestReason) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--reason has more than ", request.kLongestReason, " bytes; shorten it"));
+  }
   if (file.empty()) return policy::ParseCutPeers(request.peers).status();
-  absl::StatusOr<policy::OwnPolicy> own = policy::OwnPolicy::Read(file);
-  if (!own.ok()) return own.status();
-  request.own = *std::move(own);
+  ASSIGN_OR_RETURN(request.own, policy::PolicyText::Read(file));
   if (!file.starts_with('/')) request.own->path = request.own->folder + "/" + file;
   return policy::ParsePolicy(request.own->text, file).status();
 }
 
-Json OutcomeOf(const Reply& reply) {
+Json OutcomeOf(const control::Reply& reply) {
+  Json outcome = {{"sandbox", reply.entry.sandbox}};
+  outcome.update(reply.entry.owner);
   if (!reply.answer.ok()) {
-    return {{"sandbox", reply.sandbox}, {"error", std::string(reply.answer.status().message())}};
+    outcome["error"] = std::string(reply.answer.status().message());
+    return outcome;
   }
-  Json outcome = *reply.answer;
-  outcome.erase("uid");
-  outcome.erase("broker_pid");
+  const auto& changed = std::get<control::Changed>(*reply.answer);
+  outcome.update({{"generation", changed.generation},
+                  {"changed_files", changed.changed_files},
+                  {"unread_files", changed.unread_files},
+                  {"is_cut", changed.is_cut},
+                  {"not_taken_back", changed.not_taken_back},
+                  {"warnings", changed.warnings}});
   return outcome;
 }
 
-void PrintOutcome(const Json& outcome, const ControlRequest& request, size_t refused) {
-  const std::string id = Printable(outcome["sandbox"]);
-  if (outcome.contains("error")) return;
-  const bool is_cut = request.command == ControlRequest::Command::kCut;
-  std::cout << absl::StrFormat("sandbox %s: %s%d %s %s%s\n", id,
-                               request.dry_run ? "nothing has changed; "
-                               : is_cut        ? ""
-                                               : "the policy has changed; ",
-                               refused, refused == 1 ? "connection" : "connections",
-                               request.dry_run ? "would be " : "",
-                               request.keep ? "kept against it" : "cut");
-  for (const Json& warning : outcome["warnings"])
-    std::cout << "  note: " << Printable(warning) << '\n';
-  for (const Json& what : outcome["not_taken_back"]) {
-    std::cout << "  not taken back: " << Printable(what) << '\n';
-  }
+std::string Headline(const control::Changed& changed, const control::ChangeRequest& request) {
+  const char* const would = request.dry_run ? "would be" : "is";
+  if (request.action == Action::kUncut)
+    return absl::StrFormat(changed.is_cut ? "some peers %s still cut" : "no cut %s left",
+                           changed.is_cut && !request.dry_run ? "are" : would);
+  const size_t count = changed.refused.size();
+  const std::string ended =
+      absl::StrFormat("%d connection%s %s%s", count, count == 1 ? "" : "s",
+                      request.dry_run ? "would be " : "", request.keep ? "kept against it" : "cut");
+  if (request.dry_run || request.action == Action::kCut) return ended;
+  return (changed.changed_files.empty() ? "the policy is as it was; " : "the policy has changed; ") + ended;
 }
 
-int StatusAfter(const std::vector<Reply>& replies) {
-  bool whole = true;
-  bool changed = replies.empty();
-  for (const Reply& reply : replies) {
-    whole &= reply.answer.ok() && reply.answer->at("not_taken_back").empty();
-    changed |= reply.answer.ok() || absl::IsDataLoss(reply.answer.status());
-  }
-  return whole ? 0 : changed ? 1 : kFailureStatus;
+void PrintOutcome(const control::Reply& reply, const control::ChangeRequest& request) {
+  const auto& changed = std::get<control::Changed>(*reply.answer);
+  std::cout << "sandbox " << Printable(reply.entry.sandbox) << ": "
+            << (request.dry_run ? "nothing has changed; " : "") << Headline(changed, request) << '\n';
+  const auto list = [](const char* head, const control::Texts& texts, const char* tail = "") {
+    for (const std::string& text : texts) std::cout << "  " << head << Printable(text) << tail << '\n';
+  };
+  list(request.dry_run ? "would change: " : "changed: ", changed.changed_files);
+  list("not read again: ", changed.unread_files, "; give the file to `apply` if you have edited it");
+  if (request.action == Action::kApply && changed.is_cut)
+    std::cout << "  note: it stays cut until `rdmashim uncut`\n";
+  list("note: ", changed.warnings);
+  list("not taken back: ", changed.not_taken_back);
 }
 
 }  // namespace
 
 int Change(const std::optional<std::string>& selector, const std::string& file,
-           ControlRequest request, Output output) {
-  if (const absl::Status status = AddOwnPolicy(file, request); !status.ok()) return Fail(status);
-  const absl::StatusOr<Texts> sandboxes = selector ? SelectSandboxes(*selector) : ListSandboxes();
-  if (!sandboxes.ok()) return Fail(sandboxes.status());
-  ConnectionList refused;
-  const std::vector<Reply> replies = Ask(*sandboxes, request, [&](Json& answer) {
-    std::ignore = IntegerIn<uint64_t>(answer.at("generation"), "generation");
-    for (const char* list : {"warnings", "not_taken_back"})
-      std::ignore = answer.at(list).get<Texts>();
-    refused.Take(answer);
-  });
-  if (selector && replies.empty()) return Fail(NoSuchSandbox(*selector));
+           control::ChangeRequest request, Output output) {
+  if (const absl::Status status = CompleteRequest(file, request); !status.ok()) return Fail(status);
+  const absl::StatusOr<std::vector<control::Reply>> replies = AskSelected(selector, request);
+  if (!replies.ok()) return Fail(replies.status());
 
-  Json outcomes = Json::array();
-  for (const Reply& reply : replies) {
-    outcomes.push_back(OutcomeOf(reply));
-    if (reply.answer.ok()) continue;
-    Fail(Printable(absl::StrFormat("sandbox %s%s: %s", reply.sandbox,
-                                   absl::IsDataLoss(reply.answer.status()) ? "" : " is unchanged",
-                                   reply.answer.status().message())));
+  ConnectionList refused;
+  bool whole = true;
+  for (const control::Reply& reply : *replies) {
+    const auto* changed = reply.answer.ok() ? &std::get<control::Changed>(*reply.answer) : nullptr;
+    whole &= changed != nullptr && changed->not_taken_back.empty();
+    if (changed != nullptr) {
+      refused.Add(reply.entry, changed->refused);
+    } else {
+      Fail(Printable(absl::StrCat("sandbox ", reply.entry.sandbox, reply.may_have_changed() ? "" : " is unchanged",
+                                  ": ", reply.answer.status().message())));
+    }
   }
   if (output == Output::kJson) {
-    std::cout << R"({"version":1,"dry_run":)" << Dump(request.dry_run) << R"(,"sandboxes":)"
-              << Dump(outcomes) << (request.keep ? R"(,"kept":)" : R"(,"cut":)");
-    refused.PrintJson(ConnectionList::Kind::kRefused, std::cout);
-    std::cout << "}\n";
+    Json report = {{"version", 1}, {"dry_run", request.dry_run}, {"sandboxes", Json::array()}};
+    for (const control::Reply& reply : *replies) report["sandboxes"].push_back(OutcomeOf(reply));
+    AddMissed(*replies, report);
+    refused.PrintJson(report, request.keep ? "kept" : "cut", ConnectionList::Kind::kRefused);
   } else {
-    if (refused.size() != 0) refused.PrintTable(ConnectionList::Kind::kRefused, std::cout);
-    if (replies.empty()) std::cout << "No live sandboxes.\n";
-    for (const Json& outcome : outcomes)
-      PrintOutcome(outcome, request, refused.CountOf(outcome["sandbox"]));
+    if (!refused.empty()) refused.PrintTable(ConnectionList::Kind::kRefused);
+    if (replies->empty()) std::cout << "No live sandboxes.\n";
+    for (const control::Reply& reply : *replies) {
+      if (reply.answer.ok()) PrintOutcome(reply, request);
+    }
   }
-  return StatusAfter(replies);
+  if (whole) return 0;
+  return std::ranges::any_of(*replies, &control::Reply::may_have_changed) ? 1 : kFailureStatus;
 }
 
 }  // namespace rdmashim::cli

@@ -1,17 +1,17 @@
-// `rdmashim apply` and `rdmashim cut`.
+// `rdmashim apply`, `cut` and `uncut`.
 #pragma once
 
 #include <optional>
 #include <string>
 
 #include "cli/reports.h"
-#include "control/control_socket.h"
+#include "control/messages.h"
 
 namespace rdmashim::cli {
 
 // Without a selector, it is for every sandbox. `file` is the job's new policy, or empty. Returns 0
-// if all of it took effect, 1 if it names something that did not, and 125 if nothing changed.
+// if all of it took effect, 125 if nothing changed, and otherwise 1.
 int Change(const std::optional<std::string>& selector, const std::string& file,
-           control::ControlRequest request, Output output);
+           control::ChangeRequest request, Output output);
 
 }  // namespace rdmashim::cli

@@ -17,7 +17,7 @@
 #include "cli/device_notes.h"
 #include "cli/reports.h"
 #include "confine/enter.h"
-#include "control/status_report.h"
+#include "control/messages.h"
 #include "grant/other_nodes.h"
 #include "host/nodes.h"
 #include "host/port.h"
@@ -197,7 +197,7 @@ int Check(const policy::PolicySources& sources, const std::string& against, Outp
   Json report = {{"version", 1},
                  {"policy", files->hash},
                  {"mode", layers.job().policy.enforce() ? "enforce" : "audit"},
-                 {"layers", control::LayersToJson(layers)},
+                 {"layers", control::ToJson(control::Summarize(layers))},
                  {"settings", Settings(layers.settings())},
                  {"nodes", Nodes(grant.rdma)},
                  {"notes", AllNotes(layers, grant.rdma)}};

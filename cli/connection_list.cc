@@ -1,11 +1,12 @@
 #include "cli/connection_list.h"
 
 #include <functional>
+#include <iostream>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "base/printable.h"
 #include "cli/table.h"
-#include "control/status_report.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -22,6 +23,12 @@ std::string ShortOwner(const Json& owner) {
   if (owner.contains("job")) return Printable("job:" + owner.value("job", ""));
   if (!owner.contains("pod")) return "";
   return Printable(absl::StrCat("pod:", owner.value("namespace", ""), "/", owner.value("pod", "")));
+}
+
+// Only a broker that an engine has started is believed about whose a connection is.
+const std::string& ContainerOf(const control::Entry& entry, const control::Connection& one) {
+  static const std::string kNone;
+  return entry.imposed ? one.container : kNone;
 }
 
 // What has been made of a field's text, for as long as the next rows have the same.
@@ -61,32 +68,7 @@ std::string JsonNumber(const std::optional<T>& number) {
 
 }  // namespace
 
-void ConnectionList::Take(Json& answer) {
-  OfSandbox taken = {Json::object(), control::UnpackConnections(answer.at("connections"))};
-  answer.erase("connections");
-  for (const char* field : control::kOwnerFields) {
-    if (answer.contains(field)) taken.owner[field] = answer[field];
-  }
-  // As with the other fields that say whose it is, only root's broker is believed.
-  if (answer["uid"] != 0) {
-    for (control::Connection& one : taken.connections) one.container.clear();
-  }
-  const std::lock_guard lock(mutex_);
-  sandboxes_[answer["sandbox"]] = std::move(taken);
-}
-
-size_t ConnectionList::size() const {
-  size_t count = 0;
-  for (const auto& [id, sandbox] : sandboxes_) count += sandbox.connections.size();
-  return count;
-}
-
-size_t ConnectionList::CountOf(const std::string& sandbox) const {
-  const auto found = sandboxes_.find(sandbox);
-  return found == sandboxes_.end() ? 0 : found->second.connections.size();
-}
-
-void ConnectionList::PrintTable(Kind kind, std::ostream& out) {
+void ConnectionList::PrintTable(Kind kind) {
   Table table({"SANDBOX", "OWNER", "CONTAINER", "PID", "PROGRAM", "RANK", "DEVICE", "QP", "TYPE",
                "STATE", "SOURCE", "PEER", "AGE", "SENT/S", "RECEIVED/S", "STALLED", "RULE"});
   auto [container, program, device, type, state, source, rule] =
@@ -98,12 +80,12 @@ void ConnectionList::PrintTable(Kind kind, std::ostream& out) {
                : Printable(name.empty() ? address : absl::StrCat(address, " (", name, ")"));
   });
   const bool watched = kind == Kind::kWatched;
-  for (const auto& [id, sandbox] : sandboxes_) {
-    const std::string shown_id = Printable(id);
-    const std::string owner = ShortOwner(sandbox.owner);
-    for (const control::Connection& one : sandbox.connections) {
+  for (const auto& [entry, connections] : sandboxes_) {
+    const std::string shown_id = Printable(entry.sandbox);
+    const std::string owner = ShortOwner(entry.owner);
+    for (const control::Connection& one : connections) {
       const char* const stalled = !one.stalled ? kUnknown : *one.stalled ? "yes" : "no";
-      table.Add({shown_id, owner, container(one.container), one.pid, program(one.program),
+      table.Add({shown_id, owner, container(ContainerOf(entry, one)), one.pid, program(one.program),
                  one.rank ? absl::StrCat(*one.rank) : "", device(one.device), FigureText(one.qp),
                  type(one.type), state(one.state), source(one.source), peer(one.peer),
                  AgeText(one.age_seconds), watched ? FigureText(one.sent_per_second) : "",
@@ -111,11 +93,11 @@ void ConnectionList::PrintTable(Kind kind, std::ostream& out) {
                  rule(one.rule)});
     }
   }
-  out << table.Text();
+  std::cout << table.Text();
 }
 
-// By hand, as a JSON value for each field would take seconds for a large job.
-void ConnectionList::PrintJson(Kind kind, std::ostream& out) {
+// The rows are written by hand, as a JSON value for each field would take seconds for a large job.
+void ConnectionList::PrintJson(const Json& report, const char* field, Kind kind) {
   auto [container, program, device, type, source, state, rule] =
       std::array{Field("container"), Field("program"), Field("device"), Field("type"),
                  Field("source"),    Field("state"),   Field("rule")};
@@ -124,15 +106,15 @@ void ConnectionList::PrintJson(Kind kind, std::ostream& out) {
   });
   const char* separator = "";
   std::string row;
-  out << '[';
-  for (const auto& [id, sandbox] : sandboxes_) {
-    std::string start = R"({"sandbox":)" + Dump(id);
-    for (const auto& [name, value] : sandbox.owner.items()) {
+  std::cout << absl::StripSuffix(Dump(report), "}") << ",\"" << field << "\":[";
+  for (const auto& [entry, connections] : sandboxes_) {
+    std::string start = R"({"sandbox":)" + Dump(entry.sandbox);
+    for (const auto& [name, value] : entry.owner.items()) {
       if (name != "container") start += JsonField(name.c_str(), value);
     }
-    for (const control::Connection& one : sandbox.connections) {
+    for (const control::Connection& one : connections) {
       row.clear();
-      absl::StrAppend(&row, std::exchange(separator, ","), start, container(one.container),
+      absl::StrAppend(&row, std::exchange(separator, ","), start, container(ContainerOf(entry, one)),
                       R"(,"pid":)", one.pid, program(one.program), R"(,"rank":)",
                       JsonNumber(one.rank), device(one.device), R"(,"qp":)", JsonNumber(one.qp),
                       type(one.type), source(one.source), peer(one.peer), R"(,"peer_qp":)",
@@ -147,10 +129,10 @@ void ConnectionList::PrintJson(Kind kind, std::ostream& out) {
                         : *one.stalled ? "true}"
                                        : "false}");
       }
-      out << row;
+      std::cout << row;
     }
   }
-  out << ']';
+  std::cout << "]}\n";
 }
 
 }  // namespace rdmashim::cli

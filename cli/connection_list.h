@@ -1,39 +1,30 @@
 // Brokers' connections, as `connections`, `apply` and `cut` print them.
 #pragma once
 
-#include <map>
-#include <mutex>
-#include <ostream>
-#include <string>
 #include <vector>
 
 #include "cli/peer_names.h"
-#include "control/connection.h"
+#include "control/messages.h"
+#include "control/registry.h"
 
 namespace rdmashim::cli {
 
 class ConnectionList {
  public:
-  // Thread-safe; for `Ask`. It takes `connections` out of the answer.
-  void Take(Json& answer);
-
-  [[nodiscard]] size_t size() const;
-  [[nodiscard]] size_t CountOf(const std::string& sandbox) const;
+  // Both must outlive this.
+  void Add(const control::Entry& entry, const control::Connections& connections) {
+    if (!connections.empty()) sandboxes_.emplace_back(entry, connections);
+  }
+  [[nodiscard]] bool empty() const { return sandboxes_.empty(); }
 
   // A report of a change has the rule that refuses each one in place of its state and traffic.
   enum class Kind : uint8_t { kWatched, kRefused };
-  void PrintTable(Kind kind, std::ostream& out);
-  // A JSON array.
-  void PrintJson(Kind kind, std::ostream& out);
+  void PrintTable(Kind kind);
+  // The report, with the connections as its last field.
+  void PrintJson(const Json& report, const char* field, Kind kind);
 
  private:
-  struct OfSandbox {  // NOLINT(bugprone-exception-escape): moving a Json does not throw
-    Json owner;
-    std::vector<control::Connection> connections;
-  };
-
-  std::mutex mutex_;
-  std::map<std::string, OfSandbox> sandboxes_;
+  std::vector<std::pair<const control::Entry&, const control::Connections&>> sandboxes_;
   PeerNames names_;
 };
 

@@ -2,7 +2,6 @@
 #include <iostream>
 
 #include "base/failure.h"
-#include "cli/brokers.h"
 #include "cli/connection_list.h"
 #include "cli/reports.h"
 #include "cli/selector.h"
@@ -10,27 +9,26 @@
 namespace rdmashim::cli {
 
 int Connections(const std::optional<std::string>& selector, double seconds, Output output) {
-  const absl::StatusOr<std::vector<std::string>> sandboxes =
-      selector ? SelectSandboxes(*selector) : ListSandboxes();
-  if (!sandboxes.ok()) return Fail(sandboxes.status());
+  const absl::StatusOr<std::vector<control::Reply>> replies =
+      AskSelected(selector, control::ConnectionsRequest{static_cast<uint32_t>(1000 * seconds)});
+  if (!replies.ok()) return Fail(replies.status());
+  const int status = ReportMissed(*replies);
   ConnectionList list;
-  const std::vector<Reply> replies = Ask(*sandboxes,
-                                         {.command = control::ControlRequest::Command::kConnections,
-                                          .interval_ms = static_cast<uint32_t>(1000 * seconds)},
-                                         [&](Json& answer) { list.Take(answer); });
-  if (selector && replies.empty()) return Fail(NoSuchSandbox(*selector));
-  if (AnswersOf(replies).empty() && selector) return kFailureStatus;
-
-  if (output == Output::kJson) {
-    std::cout << R"({"version":1,"connections":)";
-    list.PrintJson(ConnectionList::Kind::kWatched, std::cout);
-    std::cout << R"(,"unanswered":)" << Dump(Unanswered(replies)) << "}\n";
-  } else if (list.size() == 0) {
-    std::cout << "No connections.\n";
-  } else {
-    list.PrintTable(ConnectionList::Kind::kWatched, std::cout);
+  bool any_answered = false;
+  for (const control::Reply& reply : *replies) {
+    if (reply.answer.ok()) list.Add(reply.entry, std::get<control::Connections>(*reply.answer));
+    any_answered |= reply.answer.ok();
   }
-  return 0;
+  if (output == Output::kJson) {
+    Json report = {{"version", 1}};
+    AddMissed(*replies, report);
+    list.PrintJson(report, "connections", ConnectionList::Kind::kWatched);
+  } else if (!list.empty()) {
+    list.PrintTable(ConnectionList::Kind::kWatched);
+  } else if (status == 0) {
+    std::cout << "No connections.\n";
+  }
+  return selector && !any_answered ? kFailureStatus : status;
 }
 
 }  // namespace rdmashim::cli

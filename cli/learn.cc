@@ -20,6 +20,7 @@
 #include "broker/state/configure.h"
 #include "cli/run.h"
 #include "confine/enter.h"
+#include "control/launch.h"
 #include "policy/reader.h"
 
 namespace rdmashim::cli {
@@ -29,7 +30,7 @@ namespace fs = std::filesystem;
 
 // Returns the command's status once it, all that it left running, and the broker have ended. If it
 // cannot be started, that is said, and a byte is written to `failure`.
-int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& command,
+int RunToTheEnd(const LaunchOptions& options, const std::vector<std::string>& command,
                 int failure) {
   // The terminal's signals reach the command by themselves, and what it did until then is worth
   // keeping.
@@ -45,7 +46,7 @@ int RunToTheEnd(const broker::Options& options, const std::vector<std::string>& 
   if (child <= 0) {
     sigprocmask(SIG_SETMASK, &before, nullptr);
     const int status = child < 0 ? Fail(absl::ErrnoToStatus(errno, "fork"))
-                                 : Run(options, confine::Named::kAnew, command);
+                                 : Run(options, control::Named::kAnew, command);
     std::ignore = write(failure, "", 1);
     if (child < 0) return status;
     _exit(status);

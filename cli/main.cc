@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "base/failure.h"
 #include "base/log.h"
 #include "broker/daemon.h"
@@ -12,7 +13,9 @@
 #include "cli/change.h"
 #include "cli/reports.h"
 #include "cli/run.h"
+#include "cli/selector.h"
 #include "confine/enter.h"
+#include "control/launch.h"
 #include "policy/values.h"
 #include "slurm/commands.h"
 #include "slurm/guard.h"
@@ -35,7 +38,7 @@ CLI::Option* AddFile(CLI::App& app, const char* name, std::string& path, const c
   return app.add_option(name, path, help)->type_name("FILE")->check(RefuseEmpty("a file"));
 }
 
-void AddSandboxOptions(CLI::App& app, broker::Options& options) {
+void AddSandboxOptions(CLI::App& app, LaunchOptions& options) {
   AddFile(app, "--policy", options.policy, "The policy file; by default $RDMASHIM_POLICY, if set");
   app.add_option("--device", options.narrowing.devices,
                  "Grant only this device, if the policy does; a name, glob or PCI address")
@@ -61,7 +64,7 @@ CLI::Option* AddJson(CLI::App& app, Output& output) {
 
 // What the subcommands take, between them.
 struct Arguments {
-  broker::Options options;
+  LaunchOptions options;
   std::vector<std::string> command;
   std::vector<std::string> accept;
   std::vector<std::string> tenants;
@@ -72,13 +75,21 @@ struct Arguments {
   std::optional<std::string> sandbox;
   bool all = false;
   bool lift = false;
-  control::ControlRequest change;
+  control::ChangeRequest change;
   TopLayout layout;
   double rate_seconds = 0.25;
   double refresh_seconds = 2;
   Output output = Output::kText;
   int channel = -1;
 };
+
+CLI::Option* AddSandbox(CLI::App& app, Arguments& given) {
+  return app
+      .add_option("sandbox", given.sandbox,
+                  absl::StrCat("Which: ", kSelectorForms))
+      ->type_name("SANDBOX")
+      ->check(RefuseEmpty("a sandbox"));
+}
 
 void AddSubcommands(CLI::App& app, Arguments& given) {
   CLI::App& run = *app.add_subcommand("run", "Confine and run a command");
@@ -109,6 +120,7 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
 
   CLI::App& status =
       *app.add_subcommand("status", "Show live sandboxes, their use and their refusals");
+  AddSandbox(status, given);
   CLI::Option* const json = AddJson(status, given.output);
   status
       .add_flag_callback(
@@ -139,19 +151,11 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
       ->add_flag("--lift", given.lift, "Give the devices back, on a node that has no jobs");
 }
 
-CLI::Option* AddSandbox(CLI::App& app, Arguments& given) {
-  return app
-      .add_option("sandbox", given.sandbox,
-                  "Its id or the start of that, pid:N, job:N or pod:NAMESPACE/NAME")
-      ->type_name("SANDBOX")
-      ->check(RefuseEmpty("a sandbox"));
-}
-
 void AddInterval(CLI::App& app, double& seconds, const char* help) {
   const auto check = [](const std::string& text) {
     double given = 0;
     const bool fits = absl::SimpleAtod(text, &given) && given >= 0.25 &&
-                      1000 * given <= control::ControlRequest::kLongestIntervalMs;
+                      1000 * given <= control::ConnectionsRequest::kLongestIntervalMs;
     return fits ? "" : "give a number of seconds from 0.25 to 60";
   };
   app.add_option("--interval", seconds, help)
@@ -193,15 +197,18 @@ void AddSubcommandsForRunningSandboxes(CLI::App& app, Arguments& given) {
   apply.add_flag("--keep", given.change.keep, "Cut no connection that exists");
   AddJson(apply, given.output);
 
-  CLI::App& cut = *app.add_subcommand(
-      "cut", "End a sandbox's connections, and refuse new ones until the next apply");
-  AddSandbox(cut, given)->required();
-  cut.add_option("--peer", given.change.peers,
-                 "Only those to this address, prefix, lid:N or host:NAME")
-      ->type_name("ADDRESS")
-      ->allow_extra_args(false);
-  cut.add_flag("--dry-run", given.change.dry_run, "Only list what would be cut");
-  AddJson(cut, given.output);
+  CLI::App& cut = *app.add_subcommand("cut", "End a sandbox's connections, and refuse new ones until uncut");
+  cut.add_option("--reason", given.change.reason, "Show this to the job, in the log and in status")
+      ->type_name("TEXT")
+      ->check(RefuseEmpty("the reason"));
+  for (CLI::App* one : {&cut, app.add_subcommand("uncut", "Let a sandbox that was cut connect again")}) {
+    AddSandbox(*one, given)->required();
+    one->add_option("--peer", given.change.peers, "Only for this address, prefix, lid:N or host:NAME")
+        ->type_name("ADDRESS")
+        ->allow_extra_args(false);
+    one->add_flag("--dry-run", given.change.dry_run, "Only say what would change");
+    AddJson(*one, given.output);
+  }
 }
 
 // These are no part of the interface.
@@ -221,15 +228,19 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   const bool reads_variable = name == "run" || name == "topo" || name == "doctor";
   if (reads_variable && given.options.policy.empty() && getenv("RDMASHIM_POLICY") != nullptr)
     return Fail("RDMASHIM_POLICY is empty; name a policy file, or unset it for the default policy");
-  if (name == "broker") broker::RunDaemon(UniqueFd(given.channel), given.options);
+  if (const LaunchOptions& launch = given.options; name == "broker") {
+    broker::RunDaemon(UniqueFd(given.channel), {.sources = {.job = launch.policy, .learning = !launch.learn.empty()},
+                                                .narrowing = launch.narrowing,
+                                                .learn = launch.learn});
+  }
   if (name == "check") return Check({given.file, given.tenants}, given.against, given.output);
   if (name == "learn") return Learn(given.file, given.accept, given.command);
-  if (name == "status") return Status(given.output);
+  if (name == "status") return Status(given.sandbox, given.output);
   if (name == "connections") return Connections(given.sandbox, given.rate_seconds, given.output);
   if (name == "top") return Top(given.layout, given.refresh_seconds, given.output);
-  if (name == "apply" || name == "cut") {
-    using enum control::ControlRequest::Command;
-    given.change.command = name == "cut" ? kCut : kApply;
+  const auto& events = control::ChangeRequest::kEvents;
+  if (const auto* event = std::ranges::find(events, name); event != events.end()) {
+    given.change.action = static_cast<control::ChangeRequest::Action>(event - events.begin());
     if (!given.sandbox && !given.all) return Fail("name a sandbox, or give --all");
     return Change(given.sandbox, given.file, given.change, given.output);
   }
@@ -243,7 +254,7 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
     return Topo(given.options, given.sysfs_root, given.output);
   }
   const bool anew = subcommand.count("--policy") != 0;
-  return Run(given.options, anew ? confine::Named::kAnew : confine::Named::kMaybeInherited,
+  return Run(given.options, anew ? control::Named::kAnew : control::Named::kMaybeInherited,
              given.command);
 }
 
@@ -270,7 +281,7 @@ int Main(int argc, char** argv) {
   if (std::cout.flush() && fflush(stdout) == 0 && ferror(stdout) == 0) return status;
   Fail("the output could not be written in full; check where it goes, and the room on that disk");
   // 125 would say that nothing has changed.
-  const bool has_changed = app.got_subcommand("apply") || app.got_subcommand("cut");
+  const bool has_changed = std::ranges::any_of(control::ChangeRequest::kEvents, [&](const char* name) { return app.got_subcommand(name); });
   return has_changed ? std::max(status, 1) : kFailureStatus;
 }
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "broker/state/configure.h"
+#include "cli/run.h"
 #include "cli/top_view.h"
 #include "policy/policy_file.h"
 
@@ -17,7 +17,7 @@ enum class Output : uint8_t { kText, kJson, kPrometheus };
 int Check(const policy::PolicySources& sources, const std::string& against, Output output);
 
 // `rdmashim topo`. `capture` holds a copy of /sys, or is empty for the host's own.
-int Topo(const broker::Options& options, const std::string& capture, Output output);
+int Topo(const LaunchOptions& options, const std::string& capture, Output output);
 
 // `rdmashim doctor`. `program` may be empty. 1 means that a check failed.
 int Doctor(const std::string& program, Output output);
@@ -25,8 +25,8 @@ int Doctor(const std::string& program, Output output);
 // `rdmashim addresses`. An empty name stands for the host's.
 int Addresses(std::string name, Output output);
 
-// `rdmashim status`.
-int Status(Output output);
+// `rdmashim status`. From this and the next two, 1 means that some sandbox gave no answer.
+int Status(const std::optional<std::string>& selector, Output output);
 
 // `rdmashim connections`, of one sandbox or of all, with rates over so many seconds.
 int Connections(const std::optional<std::string>& selector, double seconds, Output output);

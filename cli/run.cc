@@ -13,13 +13,14 @@
 #include "base/init.h"
 #include "base/program.h"
 #include "confine/enter.h"
+#include "control/launch.h"
 #include "host/installation.h"
 #include "host/software.h"
 
 namespace rdmashim::cli {
 namespace {
 
-bool Enter(const std::string& self, const broker::Options& options, confine::Named named,
+bool Enter(const std::string& self, const LaunchOptions& options, control::Named named,
            Text& error) {
   std::vector<const char*> arguments;
   for (const std::string& device : options.narrowing.devices) {
@@ -30,12 +31,12 @@ bool Enter(const std::string& self, const broker::Options& options, confine::Nam
   }
   const char* const policy = options.policy.empty() ? nullptr : options.policy.c_str();
   if (UniqueFd view; confine::IsConfined()) {
-    return confine::JoinSandbox(policy, named, view, error) &&
-           (arguments.empty() || confine::NarrowDevices(arguments, error));
+    return control::JoinSandbox(policy, named, view, error) &&
+           (arguments.empty() || control::NarrowDevices(arguments, error));
   }
   if (policy != nullptr) arguments.insert(arguments.begin(), {"--policy", policy});
   if (!options.learn.empty()) arguments.insert(arguments.end(), {"--learn", options.learn.c_str()});
-  return confine::EnterNewSandbox(self.c_str(), arguments, getenv("RDMASHIM_LOG"), error);
+  return control::EnterNewSandbox(self.c_str(), arguments, getenv("RDMASHIM_LOG"), error);
 }
 
 std::vector<std::string> WithLoaderIfNeeded(const std::vector<std::string>& command) {
@@ -69,7 +70,7 @@ void Preload(std::string library, bool joins) {
 
 }  // namespace
 
-int Run(broker::Options options, confine::Named policy_named,
+int Run(LaunchOptions options, control::Named policy_named,
         const std::vector<std::string>& command) {
   const absl::StatusOr<host::Installation> files = host::FindInstallation();
   if (!files.ok()) return Fail(files.status());
@@ -87,15 +88,15 @@ int Run(broker::Options options, confine::Named policy_named,
   }
   // A relative path may name another file than it did for the sandbox that this is in.
   const bool relative = !options.policy.empty() && options.policy[0] != '/';
-  if (relative) policy_named = confine::Named::kAnew;
+  if (relative) policy_named = control::Named::kAnew;
   Text error;
   if (!Enter(files->command, options, policy_named, error)) return Fail(error.view());
   // So that it means the same to a descendant in another folder.
   if (relative) options.policy = std::filesystem::absolute(options.policy);
 
   Preload(library, joins);
-  if (joins && policy_named == confine::Named::kAnew &&
-      !confine::ObeysPolicyAt(options.policy.c_str())) {
+  if (joins && policy_named == control::Named::kAnew &&
+      !control::ObeysPolicyAt(options.policy.c_str())) {
     // Its descendants would otherwise read this file again, which may be a pipe or be gone.
     unsetenv("RDMASHIM_POLICY");
   } else if (!options.policy.empty()) {
@@ -105,7 +106,7 @@ int Run(broker::Options options, confine::Named policy_named,
   if (!first_process) return Exec(words);
   // The broker is this process's child now, and must not become the command's.
   const int status = Supervise(words);
-  confine::FinishSandbox();
+  control::FinishSandbox();
   return status;
 }
 

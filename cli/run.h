@@ -4,14 +4,20 @@
 #include <string>
 #include <vector>
 
-#include "broker/state/configure.h"
-#include "confine/enter.h"
+#include "grant/grant.h"
+#include "control/launch.h"
 
 namespace rdmashim::cli {
 
+struct LaunchOptions {
+  std::string policy{};  // a path; empty for the default policy
+  grant::Narrowing narrowing{};
+  std::string learn{};  // if set, allow everything, and add what was learnt to this file
+};
+
 // `rdmashim run`: confines this process and then becomes the command. Returns the exit status if it
 // cannot, or if as PID 1 it stays to supervise.
-int Run(broker::Options options, confine::Named policy_named,
+int Run(LaunchOptions options, control::Named policy_named,
         const std::vector<std::string>& command);
 
 // `rdmashim learn`. Returns the command's exit status.

@@ -1,117 +1,166 @@
 #include "cli/selector.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/cgroups.h"
-#include "base/credentials.h"
-#include "base/files.h"
+#include "base/exec.h"
+#include "base/log.h"
+#include "base/path.h"
 #include "base/printable.h"
-#include "cli/brokers.h"
+#include "base/status_macros.h"
+#include "control/label.h"
+#include "policy/hosts.h"
 
 namespace rdmashim::cli {
 namespace {
 
-using Ids = std::vector<std::string>;
+using control::Entry;
 
-template <typename Predicate>
-Ids IdsWhere(const Json& sandboxes, Predicate matches) {
-  Ids ids;
-  for (const Json& sandbox : sandboxes) {
-    if (matches(sandbox)) ids.push_back(sandbox["sandbox"]);
+// What a SANDBOX argument stands for.
+struct Selection {
+  [[nodiscard]] bool Covers(const Entry& entry) const {
+    return std::ranges::any_of(entry.selectors, [&](const auto& one) { return selectors.contains(one); }) ||
+           (!id.empty() && entry.sandbox.starts_with(id)) || (!entry.imposed && entry.uid == user) ||
+           (!entry.cgroup.empty() && IsWithin(cgroup, entry.cgroup));
   }
-  return ids;
+
+  std::set<std::string> selectors{};  // as the engines have put them in the registry
+  std::string id{};                   // or the start of one
+  std::string cgroup{};
+  std::optional<uid_t> user{};  // whose voluntary sandboxes it covers too
+  bool is_of_slurm_job = false;
+  bool is_one = false;  // it cannot cover a second sandbox
+};
+
+absl::Status Malformed(const std::string& selector) {
+  return absl::InvalidArgumentError(
+      absl::StrCat("\"", Printable(selector), "\" names no sandbox; write ", kSelectorForms));
 }
 
-// The inode of the view that the shim has mapped in the process, or null.
-Json ViewOf(pid_t process) {
-  const std::string maps = ReadWholeFile(absl::StrCat("/proc/", process, "/maps")).value_or("");
-  for (const absl::string_view line : absl::StrSplit(maps, '\n')) {
-    const std::vector<absl::string_view> fields = absl::StrSplit(line, ' ', absl::SkipEmpty());
-    uint64_t inode = 0;
-    if (fields.size() > 5 && fields[5] == "/memfd:rdmashim-view" &&
-        absl::SimpleAtoi(fields[4], &inode)) {
-      return inode;
-    }
+// A runtime is not told a pod's labels, so containerd is asked which pause containers have them.
+absl::StatusOr<Selection> PodsOfJob(const std::string& space, const std::string& name) {
+  constexpr auto kJobLabels = std::to_array(
+      {"batch.kubernetes.io/job-name", "job-name", "jobset.sigs.k8s.io/jobset-name",
+       "training.kubeflow.org/job-name", "leaderworkerset.sigs.k8s.io/name", "volcano.sh/job-name",
+       "ray.io/cluster"});
+  if (!policy::IsPlainName(space) || !policy::IsPlainName(name))
+    return Malformed(absl::StrCat("job:", space, "/", name));
+  std::vector<std::string> command = {"ctr", "-n", "k8s.io", "containers", "ls"};
+  for (const char* label : kJobLabels) {
+    command.push_back(absl::StrFormat(R"(labels."io.kubernetes.pod.namespace"=="%s",labels."%s"=="%s")",
+                                      space, label, name));
   }
-  return nullptr;
+  // Even an empty table has its heading.
+  const std::string table = OutputOf(command);
+  if (table.empty()) {
+    return absl::UnavailableError(
+        "`ctr` cannot say which pods that job has; run this as root with ctr on PATH and "
+        "CONTAINERD_ADDRESS set if need be, or give pod:NAMESPACE/NAME");
+  }
+  Selection selection;
+  for (const absl::string_view line : absl::StrSplit(table, '\n'))
+    selection.selectors.insert(absl::StrCat("pause:", line.substr(0, line.find(' '))));
+  return selection;
 }
 
-// The kernel does not say whose filter a process is under. An imposed sandbox has a cgroup. In any
-// other, the process or one of its ancestors is the first one, or has the shim.
-Ids IdsOfProcess(const Json& sandboxes, pid_t process) {
-  const std::string cgroup = CgroupOf(process, "pids");
-  Ids ids = IdsWhere(sandboxes, [&](const Json& sandbox) {
-    const Json given = sandbox.value("cgroup", Json());
-    const std::string top = given.is_string() ? given.get<std::string>() : "";
-    return sandbox["uid"] == 0 && !top.empty() && top != kCgroupMount && IsWithin(cgroup, top);
-  });
-  for (absl::StatusOr<Credentials> one = Credentials::Read(process); ids.empty() && one.ok();
-       one = Credentials::Read(one->parent)) {
-    const Json view = ViewOf(one->process);
-    ids = IdsWhere(sandboxes, [&](const Json& sandbox) {
-      const Json views = sandbox.value("view_inodes", Json::array());
-      // Another user could claim the process.
-      return (sandbox["uid"] == 0 || sandbox["uid"] == one->fsuid) &&
-             (sandbox["pid"] == one->process || std::count(views.begin(), views.end(), view) != 0);
-    });
-  }
-  return ids;
+// As scancel takes them: 15, 15_1, 15_[1-3,7] or 15+1, and several with commas.
+absl::StatusOr<Selection> SlurmJobs(const std::string& list) {
+  Selection selection = {.is_of_slurm_job = true};
+  // A host list has the same ranges, and no plus sign.
+  const auto jobs = policy::ExpandHostList(absl::StrReplaceAll(list, {{"+", "."}}));
+  if (!jobs.ok() || list.find_first_not_of("0123456789_+[],-") != std::string::npos)
+    return Malformed("job:" + list);
+  for (const std::string& job : *jobs)
+    selection.selectors.insert("job:" + absl::StrReplaceAll(job, {{".", "+"}}));
+  return selection;
 }
 
-absl::StatusOr<Ids> SelectByOwner(const std::string& kind, const std::string& name) {
-  pid_t process = 0;
-  if (kind == "pid"
-          ? !absl::SimpleAtoi(name, &process) || process <= 0
-          : name.empty() || (kind != "job" && (kind != "pod" || !absl::StrContains(name, '/')))) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("\"", Printable(kind + ":" + name),
-                     "\" names no sandbox; write its id, pid:N, job:N or pod:NAMESPACE/NAME"));
+absl::StatusOr<Selection> Parse(const std::string& selector) {
+  if (!absl::StrContains(selector, ':')) return Selection{.id = selector, .is_one = true};
+  const auto [kind, name] = std::pair<std::string, std::string>(absl::StrSplit(selector, absl::MaxSplits(':', 1)));
+  const size_t slash = name.find('/');
+  if (pid_t process = 0; kind == "pid" && absl::SimpleAtoi(name, &process) && process > 0) {
+    return Selection{.id = control::SandboxOf(control::LabelOf(process).value_or(0)),
+                     .cgroup = CgroupOf(process, "pids"),
+                     .is_one = true};
   }
-  absl::StatusOr<std::vector<Reply>> replies = AskAllForStatus({});
-  if (!replies.ok()) return replies.status();
-  const Json sandboxes = AnswersOf(*std::move(replies));
-  if (kind == "pid") return IdsOfProcess(sandboxes, process);
-  return IdsWhere(sandboxes, [&](const Json& sandbox) {
-    return name == (kind == "job"
-                        ? sandbox.value("job", "")
-                        : sandbox.value("namespace", "") + "/" + sandbox.value("pod", ""));
-  });
-}
-
-absl::StatusOr<Ids> SelectById(const std::string& start) {
-  absl::StatusOr<Ids> ids = ListSandboxes();
-  if (!ids.ok()) return ids;
-  if (std::ranges::count(*ids, start) != 0) return Ids{start};
-  std::erase_if(*ids,
-                [&](const std::string& id) { return start.empty() || !id.starts_with(start); });
-  return ids;
+  if (kind == "job")
+    return slash == std::string::npos ? SlurmJobs(name) : PodsOfJob(name.substr(0, slash), name.substr(slash + 1));
+  if (kind == "pod" && slash != std::string::npos) return Selection{{selector}};
+  if (name.empty() || (kind != "account" && kind != "namespace" && kind != "user"))
+    return Malformed(selector);
+  if (kind == "account") return Selection{{absl::AsciiStrToLower(selector), selector}};
+  Selection selection = {{selector}};
+  // This program is linked statically, and so cannot load the modules that nsswitch.conf names.
+  const std::vector<std::string> account =
+      absl::StrSplit(kind == "user" ? OutputOf({"getent", "--", "passwd", name}) : "", ':');
+  if (uid_t user = 0; account.size() > 2 && absl::SimpleAtoi(account[2], &user)) {
+    selection.user = user;
+    selection.selectors.insert("user:" + account[0]);
+  }
+  return selection;
 }
 
 }  // namespace
 
-absl::StatusOr<Ids> SelectSandboxes(const std::string& selector) {
-  const std::pair<std::string, std::string> parts =
-      absl::StrSplit(selector, absl::MaxSplits(':', 1));
-  const bool by_id = !absl::StrContains(selector, ':');
-  absl::StatusOr<Ids> ids = by_id ? SelectById(selector) : SelectByOwner(parts.first, parts.second);
-  if (!ids.ok()) return ids;
-  if (ids->empty()) return NoSuchSandbox(selector);
-  if (ids->size() == 1 || (!by_id && parts.first != "pid")) return ids;
-  return absl::InvalidArgumentError(Printable(absl::StrCat(
-      selector, " could be any of ", absl::StrJoin(*ids, ", "), "; give the whole id")));
+absl::StatusOr<std::vector<control::Reply>> AskSelected(const std::optional<std::string>& selector,
+                                                        const control::Message& request) {
+  ASSIGN_OR_RETURN(const Selection selection, selector ? Parse(*selector) : Selection());
+  const bool voluntary = !selector || selection.is_one || selection.user;
+  ASSIGN_OR_RETURN(std::vector<Entry> entries, control::ListSandboxes(control::Voluntary{voluntary}));
+  if (!selector) return control::Ask(std::move(entries), request);
+
+  std::vector<Entry> covered;
+  std::vector<control::Reply> unknown;
+  for (Entry& entry : entries) {
+    if (selection.Covers(entry)) {
+      covered.push_back(std::move(entry));
+    } else if (entry.other_protocol && !entry.imposed && entry.uid == 0 && selection.id.empty()) {
+      unknown.push_back({entry, 0, control::Reach(entry).status()});
+    } else if (selection.is_of_slurm_job && std::ranges::count(entry.selectors, control::kUnknownSelectors) != 0) {
+      unknown.push_back({entry, 0, absl::UnknownError(
+          "slurmctld did not say which array or heterogeneous job it is part of; name it by its id")});
+    }
+  }
+  if (selection.is_one && covered.size() > 1) {
+    const auto id = [](std::string* out, const Entry& one) { *out += one.sandbox; };
+    return absl::InvalidArgumentError(Printable(absl::StrCat(
+        *selector, " could be any of ", absl::StrJoin(covered, ", ", id), "; give the whole id")));
+  }
+  std::vector<control::Reply> replies = control::Ask(std::move(covered), request);
+  if (replies.empty() || !(selection.is_one || selector->starts_with("pod:")))
+    replies.insert(replies.end(), unknown.begin(), unknown.end());
+  if (!replies.empty()) return replies;
+  return absl::NotFoundError(
+      absl::StrCat("you have no sandbox \"", Printable(*selector),
+                   "\" on this node; `rdmashim status` lists those that you have"));
 }
 
-absl::Status NoSuchSandbox(const std::string& selector) {
-  return absl::NotFoundError(
-      absl::StrCat("you have no sandbox \"", Printable(selector),
-                   "\" on this node; `rdmashim status` lists those that you have"));
+int ReportMissed(const std::vector<control::Reply>& replies) {
+  int status = 0;
+  for (const control::Reply& reply : replies) {
+    if (reply.answer.ok()) continue;
+    Log(LogLevel::kError, Printable(absl::StrCat("sandbox ", reply.entry.sandbox, ": ", reply.answer.status().message())));
+    status = 1;
+  }
+  return status;
+}
+
+void AddMissed(const std::vector<control::Reply>& replies, Json& report) {
+  report.update({{"unanswered", Json::array()}, {"missed", Json::array()}});
+  for (const control::Reply& reply : replies) {
+    if (reply.answer.ok()) continue;
+    report["unanswered"].push_back(reply.entry.sandbox);
+    Json& one = report["missed"].emplace_back(Json{{"sandbox", reply.entry.sandbox}});
+    one.update(reply.entry.owner);
+    one.update({{"dead", reply.dead()}, {"error", std::string(reply.answer.status().message())}});
+  }
 }
 
 }  // namespace rdmashim::cli

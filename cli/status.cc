@@ -3,32 +3,32 @@
 
 #include "absl/strings/str_join.h"
 #include "base/failure.h"
-#include "cli/brokers.h"
 #include "cli/reports.h"
-#include "control/state_folders.h"
-#include "control/status_report.h"
+#include "cli/selector.h"
+#include "cli/status_report.h"
 
 namespace rdmashim::cli {
 
-int Status(Output output) {
-  using Command = control::ControlRequest::Command;
-  absl::StatusOr<std::vector<Reply>> replies = AskAllForStatus(
-      {.command = output == Output::kPrometheus ? Command::kTraffic : Command::kStatus});
+int Status(const std::optional<std::string>& selector, Output output) {
+  const absl::StatusOr<std::vector<control::Reply>> replies =
+      AskSelected(selector, control::StatusRequest{output == Output::kPrometheus});
   if (!replies.ok()) return Fail(replies.status());
-  const Json sandboxes = AnswersOf(*std::move(replies));
-  const Json dead = control::DeadSandboxes();
   if (output == Output::kJson) {
-    std::cout << Dump({{"version", 1}, {"sandboxes", sandboxes}, {"dead_sandboxes", dead}}) << "\n";
+    Json report = {{"version", 1}, {"sandboxes", Json::array()}, {"dead_sandboxes", Json::array()}};
+    for (const control::Reply& reply : *replies) {
+      if (reply.answer.ok()) report["sandboxes"].push_back(StatusJson(reply));
+      if (reply.dead()) report["dead_sandboxes"].push_back(StatusJson(reply));
+    }
+    AddMissed(*replies, report);
+    std::cout << Dump(report) << "\n";
   } else if (output == Output::kPrometheus) {
-    std::cout << control::StatusMetrics(sandboxes, dead);
+    std::cout << StatusMetrics(*replies);
   } else {
     std::vector<std::string> paragraphs;
-    for (const Json& one : sandboxes) paragraphs.push_back(control::StatusText(one));
-    if (sandboxes.empty()) paragraphs.emplace_back("No live sandboxes.\n");
-    for (const Json& one : dead) paragraphs.push_back(control::DeadSandboxText(one));
-    std::cout << absl::StrJoin(paragraphs, "\n");
+    std::ranges::transform(*replies, std::back_inserter(paragraphs), StatusText);
+    std::cout << (replies->empty() ? "No live sandboxes.\n" : absl::StrJoin(paragraphs, "\n"));
   }
-  return 0;
+  return ReportMissed(*replies);
 }
 
 }  // namespace rdmashim::cli

@@ -11,13 +11,17 @@
 #include "base/threads.h"
 #include "cli/reports.h"
 #include "cli/screen.h"
+#include "cli/selector.h"
+#include "cli/status_report.h"
 #include "cli/top_view.h"
 
 namespace rdmashim::cli {
 namespace {
 
+using control::Reply;
+
 absl::StatusOr<std::vector<Reply>> AskForTraffic() {
-  return AskAllForStatus({.command = control::ControlRequest::Command::kTraffic});
+  return AskSelected(std::nullopt, control::StatusRequest{.with_traffic = true});
 }
 
 absl::Duration OwnCpuTime() {
@@ -38,9 +42,9 @@ struct Poller {
       const std::vector<Reply> replies = AskForTraffic().value_or(std::vector<Reply>());
       auto fresh = std::make_shared<const TopView>(replies, names);
       cost += OwnCpuTime();
-      for (const auto& [id, answer] : replies) {
+      for (const auto& reply : replies) {
         // Any user can pose as a broker, and must not be able to freeze the screen.
-        const uint64_t claimed = answer.ok() ? answer->value("cost_us", uint64_t{0}) : 0;
+        const uint64_t claimed = reply.answer.ok() ? StatusIn(reply).cost_us : 0;
         cost += absl::Microseconds(std::min<uint64_t>(claimed, 1'000'000));
       }
       const absl::Duration wait = std::max(interval, std::min(kIdleShare * cost, absl::Minutes(1)));
@@ -125,11 +129,11 @@ int Top(const TopLayout& layout, double seconds, Output output) {
   const TopView view(*replies, poller->names);
   if (output == Output::kJson) {
     std::cout << Dump(view.json()) << '\n';
-    return 0;
+  } else {
+    std::cout << view.Headline() << '\n';
+    for (const std::string& line : view.Lines(layout)) std::cout << line << '\n';
   }
-  std::cout << view.Headline() << '\n';
-  for (const std::string& line : view.Lines(layout)) std::cout << line << '\n';
-  return 0;
+  return ReportMissed(*replies);
 }
 
 }  // namespace rdmashim::cli

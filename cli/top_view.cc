@@ -2,34 +2,29 @@
 
 #include <algorithm>
 #include <map>
+#include <span>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/printable.h"
+#include "cli/selector.h"
+#include "cli/status_report.h"
 #include "cli/table.h"
-#include "control/status_report.h"
 
 namespace rdmashim::cli {
 namespace {
 
-TopEntry EntryOfSandbox(const Json& sandbox) {
+TopEntry EntryOfSandbox(const control::Reply& reply) {
   constexpr size_t kRefusalsShown = 3;
-  TopEntry entry = {.name = Printable(sandbox["sandbox"]),
-                    .has_traffic = sandbox.contains("traffic")};
-  if (entry.has_traffic) entry.traffic = control::Traffic::FromJson(sandbox["traffic"]);
-  entry.remark = control::OwnerText(sandbox);
-  if (entry.remark.empty()) {
-    entry.remark = absl::StrCat("pid ", sandbox["pid"].dump(), " ", Printable(sandbox["program"]));
-  }
-  const auto uses = control::UseTexts(sandbox);
-  if (!uses.empty())
+  const control::Status& status = StatusIn(reply);
+  TopEntry entry = {Printable(reply.entry.sandbox), TrafficOf(status), OwnerText(reply)};
+  if (entry.remark.empty()) entry.remark = absl::StrCat("pid ", status.pid, " ", Printable(status.program));
+  if (const auto uses = UseTexts(status); !uses.empty())
     entry.details.push_back("uses " + absl::StrJoin(uses, ", ", absl::PairFormatter(" ")));
-  const std::vector<std::string> refusals = control::RecentRefusalTexts(sandbox);
-  for (size_t i = refusals.size() - std::min(refusals.size(), kRefusalsShown); i < refusals.size();
-       ++i) {
-    entry.details.push_back("refused " + refusals[i]);
-  }
+  const std::span refusals = status.recent_refusals;
+  for (const control::Status::Record& refusal : refusals.last(std::min(refusals.size(), kRefusalsShown)))
+    entry.details.push_back("refused " + Printable(refusal.line));
   return entry;
 }
 
@@ -46,30 +41,32 @@ bool ComesBefore(const TopEntry& one, const TopEntry& other, size_t order) {
 
 }  // namespace
 
-TopView::TopView(const std::vector<Reply>& replies, PeerNames& names)
-    : json_({{"version", 1},
-             {"sandboxes", Json::array()},
-             {"peers", Json::array()},
-             {"unanswered", Unanswered(replies)}}) {
+TopView::TopView(const std::vector<control::Reply>& replies, PeerNames& names)
+    : json_({{"version", 1}, {"sandboxes", Json::array()}, {"peers", Json::array()}}) {
+  AddMissed(replies, json_);
   struct Peer {
     control::Traffic traffic;
     std::vector<std::string> sandboxes;
   };
   std::map<std::string, Peer> peers;
   auto& [by_sandbox, by_peer] = entries_;
-  for (const auto& [id, answer] : replies) {
-    if (!answer.ok()) {
-      faults_.push_back(Printable(absl::StrCat("sandbox ", id, ": ", answer.status().message())));
+  for (const control::Reply& reply : replies) {
+    const std::string& id = reply.entry.sandbox;
+    if (!reply.answer.ok()) {
+      faults_.push_back(Printable(absl::StrCat("sandbox ", id, ": ", reply.answer.status().message())));
       continue;
     }
-    json_["sandboxes"].push_back(*answer);
-    total_.Add(by_sandbox.emplace_back(EntryOfSandbox(*answer)).traffic);
-    if (!by_sandbox.back().has_traffic) continue;
-    for (const Json& one : (*answer)["traffic"]["peers"]) {
-      Peer& peer = peers[one["peer"]];
-      peer.traffic.Add(control::Traffic::FromJson(one));
-      peer.sandboxes.push_back(id);
+    control::Status status = StatusIn(reply);
+    total_.Add(by_sandbox.emplace_back(EntryOfSandbox(reply)).traffic);
+    Json sums = ToJson(by_sandbox.back().traffic);
+    for (const char* state : control::kQpStateNames) sums["states"][state] = status.qps_by_state[state];
+    sums["peers"] = Json::array();
+    for (const auto& [address, traffic] : status.traffic_by_peer) {
+      sums["peers"].emplace_back(ToJson(traffic))["peer"] = address;
+      peers[address].traffic.Add(traffic);
+      peers[address].sandboxes.push_back(id);
     }
+    json_["sandboxes"].emplace_back(StatusJson(reply)).update({{"traffic", std::move(sums)}, {"cost_us", status.cost_us}});
   }
   peers.erase("");  // the QPs that have none
   for (const auto& [address, peer] : peers) {
@@ -81,7 +78,7 @@ TopView::TopView(const std::vector<Reply>& replies, PeerNames& names)
     Json json = {{"peer", address},
                  {"peer_name", name.empty() ? Json() : Json(name)},
                  {"sandboxes", peer.sandboxes}};
-    json.update(peer.traffic.ToJson());
+    json.update(ToJson(peer.traffic));
     json_["peers"].push_back(std::move(json));
   }
 }
@@ -105,12 +102,9 @@ std::vector<std::string> TopView::Lines(const TopLayout& layout) const {
   Table table({by_peer ? "PEER" : "SANDBOX", "QPS", "SENT/S", "RECEIVED/S", "STALLED",
                by_peer ? "SANDBOXES" : "OWNER"});
   for (const TopEntry* entry : sorted) {
-    const auto count = [&](uint64_t number) {
-      return entry->has_traffic ? absl::StrCat(number) : kUnknown;
-    };
     const control::Traffic& traffic = entry->traffic;
-    table.Add({entry->name, count(traffic.connections), FigureText(traffic.sent_per_second),
-               FigureText(traffic.received_per_second), count(traffic.stalled), entry->remark});
+    table.Add({entry->name, traffic.connections, FigureText(traffic.sent_per_second),
+               FigureText(traffic.received_per_second), traffic.stalled, entry->remark});
   }
   const std::vector<std::string> aligned = absl::StrSplit(table.Text(), '\n');
   std::vector<std::string> lines = {aligned[0]};

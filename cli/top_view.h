@@ -5,9 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "cli/brokers.h"
 #include "cli/peer_names.h"
-#include "control/connection.h"
+#include "control/client.h"
 
 namespace rdmashim::cli {
 
@@ -26,15 +25,14 @@ struct TopLayout {
 struct TopEntry {
   std::string name;
   control::Traffic traffic{};
-  bool has_traffic = true;  // false for a sandbox of an earlier release
   std::string remark{};
   std::vector<std::string> details{};  // the lines under it
 };
 
 class TopView {
  public:
-  // The replies are to Command::kTraffic.
-  TopView(const std::vector<Reply>& replies, PeerNames& names);
+  // The replies are to a StatusRequest with traffic.
+  TopView(const std::vector<control::Reply>& replies, PeerNames& names);
 
   [[nodiscard]] std::string Headline() const;
   // The first has the columns' names. All are printable ASCII.

@@ -13,6 +13,7 @@
 #include "base/printable.h"
 #include "cli/reports.h"
 #include "confine/enter.h"
+#include "control/launch.h"
 #include "host/pci.h"
 
 namespace rdmashim::cli {
@@ -35,14 +36,14 @@ struct Topology {
 // This command is static, so inside a sandbox it applies that sandbox's view itself.
 std::vector<std::byte> EnclosingView() {
   std::vector<std::byte> bytes(sizeof(sysfs::View));
-  const UniqueFd file = confine::IsConfined() ? confine::FetchView() : UniqueFd();
+  const UniqueFd file = confine::IsConfined() ? control::FetchView() : UniqueFd();
   if (!file) return bytes;
   bytes.resize(static_cast<size_t>(lseek(file.get(), 0, SEEK_END)));
   std::ignore = pread(file.get(), bytes.data(), bytes.size(), 0);
   return bytes;
 }
 
-Topology Survey(const policy::Layers& layers, const broker::Options& options,
+Topology Survey(const policy::Layers& layers, const LaunchOptions& options,
                 const std::string& root) {
   const grant::Grant grant(layers, options.narrowing, host::ScanGpus(root), root);
   const grant::GpuGrant& gpus = grant.gpus;
@@ -50,7 +51,7 @@ Topology Survey(const policy::Layers& layers, const broker::Options& options,
   const std::vector<std::byte> enclosing = EnclosingView();
   const auto hidden = [&](const std::string& path) {
     return view.get().Hides(path) || reinterpret_cast<const sysfs::View*>(enclosing.data())
-                                         ->Hides(path, confine::ShowsNewFolder);
+                                         ->Hides(path, control::ShowsNewFolder);
   };
 
   Topology topology;
@@ -197,7 +198,7 @@ Json ToJson(const Topology& topology) {
 
 }  // namespace
 
-int Topo(const broker::Options& options, const std::string& capture, Output output) {
+int Topo(const LaunchOptions& options, const std::string& capture, Output output) {
   // A capture is mostly unpacked as a folder that holds "sys" and "proc".
   std::string root = capture.empty() ? "/sys" : Canonical(capture + "/sys");
   if (root.empty()) root = Canonical(capture);

@@ -5,6 +5,7 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
 
+find_path(MSGPACK_INCLUDE_DIR msgpack.hpp REQUIRED)
 find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
 add_library(header_toml INTERFACE)
 target_include_directories(header_toml SYSTEM INTERFACE ${TOML_INCLUDE_DIR})

@@ -23,16 +23,18 @@ add_folder(sysfs_overlay USES base host
   ALLOCATION_FREE name_filter view)
 add_folder(confine USES base protocol verbs nvidia host
   ALLOCATION_FREE enter)
-add_folder(grant USES host policy sysfs_overlay)
+add_folder(grant USES base host policy sysfs_overlay)
 add_folder(audit USES base policy)
-add_folder(control USES base policy)
+add_folder(control USES base protocol host policy confine
+  ALLOCATION_FREE join launch wire)
 
 add_folder(broker/notify USES base protocol confine)
 add_folder(broker/rdma/uverbs USES base protocol verbs)
 add_folder(broker/rdma/ledger USES base verbs policy broker/notify broker/rdma/uverbs)
 add_folder(broker/rdma/objects USES base protocol verbs host policy grant audit control
        broker/notify broker/rdma/ledger)
-add_folder(broker/session USES base protocol host confine audit broker/notify broker/rdma/objects)
+add_folder(broker/session USES base protocol host confine audit control broker/notify
+       broker/rdma/objects)
 add_folder(broker/stages USES base protocol verbs nvidia policy confine grant audit
        broker/rdma/ledger broker/session)
 add_folder(broker/rdma USES base protocol verbs host policy sysfs_overlay confine broker/notify
@@ -41,17 +43,16 @@ add_folder(broker/nvidia USES base protocol nvidia dmabuf policy grant broker/se
 add_folder(broker/serve USES base protocol host confine grant broker/notify broker/rdma/ledger
        broker/session broker/stages broker/nvidia)
 add_folder(broker/state USES base protocol host policy confine grant audit broker/rdma/ledger
-       broker/session broker/stages broker/rdma broker/serve)
-add_folder(broker/dispatch USES base protocol policy grant broker/notify broker/session
-       broker/nvidia broker/serve broker/state)
-add_folder(broker/admin USES base host policy grant control broker/rdma/objects broker/rdma
+       broker/rdma/objects broker/session broker/stages broker/rdma broker/serve)
+add_folder(broker/dispatch USES protocol broker/notify broker/session broker/nvidia broker/serve
        broker/state)
-add_folder(broker USES base protocol grant broker/state broker/dispatch broker/admin)
+add_folder(broker/admin USES base protocol host policy confine grant control broker/notify
+       broker/rdma/objects broker/session broker/rdma broker/state broker/dispatch)
+add_folder(broker USES base host policy confine grant control broker/stages broker/state
+       broker/admin)
 
-add_folder(oci USES base host policy confine grant audit control broker/notify broker/session
-       broker/stages broker/state broker/dispatch broker/admin)
-add_folder(slurm USES base protocol host policy confine grant audit control broker/state
-       broker/dispatch broker/admin
-  ALLOCATION_FREE messages pam_main spank_main step task)
+add_folder(oci USES base host policy confine grant audit control broker/session broker/state broker)
+add_folder(slurm USES base host confine control broker/state broker
+  ALLOCATION_FREE job_folder pam_main spank_main step task)
 add_folder(cli USES base verbs nvidia host policy confine grant audit control broker/rdma/uverbs
        broker/session broker/state broker oci slurm)

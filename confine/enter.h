@@ -1,9 +1,5 @@
-// Starting a sandbox around the calling process. The shim's constructor and `rdmashim run` both do
-// it with this code, which allocates nothing and needs no initialised libc.
+// Confining the calling process. This allocates nothing, and needs no initialised libc.
 #pragma once
-
-#include <cstdint>
-#include <span>
 
 #include "base/text.h"
 #include "base/unique_fd.h"
@@ -14,43 +10,10 @@ namespace rdmashim::confine {
 // Whether this process is under an rdmashim filter, be its broker alive or not.
 bool IsConfined();
 
-// Starts `program` as this process's broker, with the hidden subcommand and `arguments`, and
-// confines the process. On failure the caller must exit, after showing `error` unless it is empty,
-// in which case the broker has spoken.
-bool EnterNewSandbox(const char* program, std::span<const char* const> arguments,
-                     const char* log_level, Text& error);
-
-// The second half of that: applies what the broker sent to this process and returns the seccomp
-// listener.
+// Drops this process's privileges, applies the ruleset and the filter, and returns the listener.
 UniqueFd Confine(const protocol::Confinement& confinement, int ruleset, Text& error);
 
-// Its last step alone, for an OCI runtime, which keeps its privileges.
+// The filter alone, for an engine's process, which keeps its privileges.
 UniqueFd InstallFilter(const protocol::Confinement& confinement, Text& error);
-
-// For a PID 1 that is about to exit, and so to kill the broker before it has written its last
-// records and removed its spare folders.
-void FinishSandbox();
-
-// The memfd of the sandbox's sysfs::View. None if the broker is dead.
-UniqueFd FetchView();
-
-// A sysfs::View::ShowsNewFolder, which asks the broker.
-bool ShowsNewFolder(uint64_t inode);
-
-// A program image inherits RDMASHIM_POLICY, and the file may since have been edited or removed. One
-// that is named anew must have the text that the sandbox obeys.
-enum class Named : uint8_t { kMaybeInherited, kAnew };
-
-// Tells the broker that a new program image runs in this process. `policy` is the path of the
-// policy that the image was asked to run under, or null. If that is not the sandbox's,
-// it becomes a further layer for this process and its descendants. That fails except in a job or a
-// pod. Gives what FetchView would, to save a call.
-bool JoinSandbox(const char* policy, Named named, UniqueFd& view, Text& error);
-
-// The same for --device and --gpu, each followed by its value.
-bool NarrowDevices(std::span<const char* const> options, Text& error);
-
-// Whether one of this process's layers was read from that path.
-bool ObeysPolicyAt(const char* path);
 
 }  // namespace rdmashim::confine

@@ -63,7 +63,7 @@ std::vector<Rule> Rules(const FilterOptions& options) {
        {IntIs(0, SECCOMP_SET_MODE_FILTER), HasBits(1, SECCOMP_FILTER_FLAG_NEW_LISTENER)}},
 
       // The broker opens files for a process, and so must know what that has forbidden itself. It
-      // labels such a process with this limit; see broker/session/own_limits.h.
+      // labels such a process with this limit; see broker/session/process_labels.h.
       {SCMP_ACT_NOTIFY, SCMP_SYS(landlock_restrict_self), {}},
       {SCMP_ACT_NOTIFY, SCMP_SYS(setrlimit), {IntIs(0, RLIMIT_LOCKS)}},
       {SCMP_ACT_NOTIFY, SCMP_SYS(prlimit64), {IntIs(1, RLIMIT_LOCKS), {2, SCMP_CMP_NE, 0, 0}}},
@@ -160,7 +160,6 @@ absl::StatusOr<protocol::Confinement> MakeConfinement(
   if (filter->size() > confinement.filter.size() || guarded.size() > confinement.guarded.size()) {
     return absl::InternalError("the filter or the list of nodes does not fit the handshake");
   }
-  confinement.version = protocol::kVersion;
   confinement.instructions = static_cast<uint16_t>(filter->size());
   confinement.patterns = static_cast<uint16_t>(guarded.size());
   confinement.landlock = landlock;

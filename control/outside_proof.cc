@@ -14,6 +14,7 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "control/wire.h"
 
 namespace rdmashim::control {
 namespace {
@@ -43,17 +44,16 @@ int NewListener() {
 
 }  // namespace
 
-ProvingChild::ProvingChild(const std::string& sandbox_id, absl::FunctionRef<void(int)> send,
-                           int keep_fd)
-    : pid_(fork()) {
+ProvingChild::ProvingChild(const std::string& sandbox_id, int link) : pid_(fork()) {
+  if (pid_ < 0) status_ = absl::ErrnoToStatus(errno, "cannot fork to prove who calls");
   if (pid_ != 0) return;
   // Those of the parent's other conversations must close when it closes them.
-  const auto kept = static_cast<unsigned>(keep_fd);
+  const auto kept = static_cast<unsigned>(link);
   syscall(SYS_close_range, kept + 1, ~0U, 0);
   if (kept > 0) syscall(SYS_close_range, 0, kept - 1, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const int listener = NewListener();
-  send(listener);
+  Send(link, Kind::kProof, {}, listener);
   close(listener);
   const auto [first, second] = ArgumentsFor(sandbox_id);
   syscall(kProvingCall, first, second);
@@ -63,7 +63,7 @@ ProvingChild::ProvingChild(const std::string& sandbox_id, absl::FunctionRef<void
 ProvingChild::~ProvingChild() {
   if (pid_ < 0) return;
   kill(pid_, SIGKILL);
-  waitpid(pid_, nullptr, 0);
+  TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
 }
 
 bool ProvesOutside(const UniqueFd& listener, const std::string& sandbox_id) {
@@ -73,7 +73,7 @@ bool ProvesOutside(const UniqueFd& listener, const std::string& sandbox_id) {
       "anon_inode:seccomp notify") {
     return false;
   }
-  constexpr int kPatience = 5000;
+  constexpr int kPatience = 60'000;
   pollfd state = {listener.get(), POLLIN, 0};
   seccomp_notif call{};
   return poll(&state, 1, kPatience) == 1 && state.revents == POLLIN &&

@@ -8,7 +8,7 @@
 
 #include <string>
 
-#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "base/unique_fd.h"
 
 namespace rdmashim::control {
@@ -16,15 +16,17 @@ namespace rdmashim::control {
 // A child process, whose fds the listener's holder could replace, and so not the caller itself.
 class ProvingChild {
  public:
-  // The child calls `send` with the listener, or with -1 if it cannot have one. It must only make
-  // system calls.
-  ProvingChild(const std::string& sandbox_id, absl::FunctionRef<void(int)> send, int keep_fd);
+  // The child sends kProof on the link.
+  ProvingChild(const std::string& sandbox_id, int link);
   ProvingChild(const ProvingChild&) = delete;
   ProvingChild& operator=(const ProvingChild&) = delete;
   ~ProvingChild();
 
+  [[nodiscard]] const absl::Status& status() const { return status_; }
+
  private:
   pid_t pid_;
+  absl::Status status_;
 };
 
 bool ProvesOutside(const UniqueFd& listener, const std::string& sandbox_id);

@@ -1,28 +1,29 @@
-// Each imposed sandbox has a folder in /run/rdmashim, which its broker keeps locked and removes
-// when it ends. So one that is there and unlocked tells of a broker that died.
+// An engine's folder in /run/rdmashim, for one container or one Slurm job. Whoever makes it and the
+// broker that serves it each hold a shared lock on it, so one that is unlocked is left over.
 #pragma once
+
+#include <sys/types.h>
 
 #include <string>
 
-#include "absl/status/status.h"
-#include "base/json.h"
+#include "absl/status/statusor.h"
 #include "base/unique_fd.h"
 
 namespace rdmashim::control {
 
 inline constexpr const char* kStateRoot = "/run/rdmashim";
 
-UniqueFd OpenStateFolder(const std::string& folder);
+// In a container's: the socket at which the broker awaits the hook.
+inline constexpr const char* kHookSocketName = "/hook";
 
-// Waits a few seconds for the broker to let go of the folder. Returns whether it has.
+// The edited copy of the process file of the `exec` that this process started.
+std::string ExecFile(const std::string& folder, pid_t runtime);
+
+absl::StatusOr<UniqueFd> LockFolder(const std::string& folder);
+
+// Returns whether all have let go of the folder within that time.
 bool AwaitUnlocked(const std::string& folder, int seconds);
 
-// The broker says whose the folder is once it serves, and takes that back as it ends in good order.
-absl::Status MarkServing(const std::string& folder, const std::string& sandbox_id,
-                         const Json& owner);
-void MarkEnded(const std::string& folder);
-
-// The id and the owner of each sandbox whose broker has died. Only root can list them.
-Json DeadSandboxes();
+void RemoveFolder(const std::string& folder);
 
 }  // namespace rdmashim::control

@@ -15,6 +15,10 @@ namespace rdmashim::grant {
 inline constexpr std::array<policy::Key, host::kOtherDrivers.size()> kOtherKeys = {
     policy::Key::kCxi, policy::Key::kHfi1, policy::Key::kKfd, policy::Key::kDri};
 
+static_assert(std::ranges::all_of(policy::kKeys, [](const policy::KeyRow& row) {
+  return (row.settled == policy::Settled::kOtherNode) == (std::ranges::count(kOtherKeys, row.key) != 0);
+}));
+
 struct OtherNode {
   // Nearly every server has a card for its console. A GPU has a render node as well.
   [[nodiscard]] bool IsOnlyForDisplay() const { return node.path.starts_with("/dev/dri/card"); }

@@ -16,6 +16,7 @@
 
 #include "base/exit_status.h"
 #include "confine/enter.h"
+#include "control/launch.h"
 #include "libshim/next.h"
 #include "libshim/preload.h"
 #include "libshim/refusals.h"
@@ -127,17 +128,17 @@ void FindCommand(Path& path) {
   Text error;
   UniqueFd rules;
   if (confined) {
-    if (!confine::JoinSandbox(policy, confine::Named::kMaybeInherited, rules, error))
+    if (!control::JoinSandbox(policy, control::Named::kMaybeInherited, rules, error))
       Stop(error.view());
   } else {
     Path command{};
     FindCommand(command);
     const std::array<const char*, 2> arguments = {"--policy", policy};
-    if (!confine::EnterNewSandbox(command.data(), std::span(arguments).first(policy ? 2 : 0),
+    if (!control::EnterNewSandbox(command.data(), std::span(arguments).first(policy ? 2 : 0),
                                   log_level, error)) {
       Stop(error.view());
     }
-    rules = confine::FetchView();
+    rules = control::FetchView();
   }
   if (policy != nullptr) MakeAbsolute(environment, policy);
   LoadView(rules);
@@ -147,7 +148,7 @@ void FindCommand(Path& path) {
 
 [[gnu::destructor]] void Finish() {
   // The view is empty if there is no broker to tell.
-  if (view != &kEmptyView && Syscall(SYS_getpid) == 1) confine::FinishSandbox();
+  if (view != &kEmptyView && Syscall(SYS_getpid) == 1) control::FinishSandbox();
 }
 
 }  // namespace

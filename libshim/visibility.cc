@@ -15,7 +15,7 @@
 #include <tuple>
 
 #include "base/unique_fd.h"
-#include "confine/enter.h"
+#include "control/launch.h"
 #include "libshim/channel.h"
 #include "libshim/device_fds.h"
 #include "libshim/result.h"
@@ -47,7 +47,7 @@ bool Judge(int folder, const char* path) {
     return Call{.op = protocol::Op::kLookupNode, .operand = status.st_rdev}.Ask() == -ENOENT;
   }
   ShortPath canonical;
-  return view->Hides(PathOf(found.get(), canonical), confine::ShowsNewFolder);
+  return view->Hides(PathOf(found.get(), canonical), control::ShowsNewFolder);
 }
 
 using Gid = std::array<uint8_t, 16>;

@@ -41,21 +41,10 @@ absl::Status AddInertNodes(const std::string& folder, const std::vector<host::Ho
 
 }  // namespace
 
-BundlePlan BundlePlan::For(const broker::Config& config) {
-  BundlePlan plan = {config.guarded, *config.grant.nodes, config.hidden_functions};
-  std::erase_if(plan.shown,
-                [&](const host::HostNode& node) { return config.LookUpNode(node.number) != 0; });
-  for (const grant::GrantedDevice& device : config.grant.rdma.initial()) {
-    if (device.hidden) plan.hidden_folders.push_back(Canonical(device.folder));
-  }
-  std::erase(plan.hidden_folders, "");
-  return plan;
-}
-
-absl::Status WriteBundle(const std::string& folder, const BundlePlan& plan, bool with_shim,
+absl::Status WriteBundle(const std::string& folder, const control::Plan& plan, const std::string& shim, bool with_shim,
                          OciSpec& spec) {
   namespace fs = std::filesystem;
-  fs::copy_file(plan.shim, ShimIn(folder));
+  fs::copy_file(shim, ShimIn(folder));
   fs::permissions(ShimIn(folder), fs::perms(0555));
   absl::Status guarded = WriteJson(DeviceRulesIn(folder), spec.DeviceRules());
   spec.RemoveDevices({host::AllNodes(), plan.guarded});

@@ -2,36 +2,12 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
-#include "base/json.h"
-#include "broker/stages/config.h"
-#include "host/nodes.h"
+#include "control/messages.h"
 #include "oci/spec.h"
 
-namespace rdmashim::host {
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HostNode, path, number, mode, user, group, root)
-}
-namespace rdmashim::protocol {
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodePattern, value, mask)
-}
-
 namespace rdmashim::oci {
-
-// What the edits depend on. For a pod's container, the pod's broker works it out.
-struct BundlePlan {
-  static BundlePlan For(const broker::Config& config);
-
-  std::vector<protocol::NodePattern> guarded;
-  std::vector<host::HostNode> shown;
-  std::vector<std::string> hidden_folders;
-  std::string command{};  // rdmashim-runtime, of the broker's build
-  std::string shim{};     // of that build
-  std::string installed_shim{};
-};
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BundlePlan, guarded, shown, hidden_folders, command, shim,
-                                   installed_shim)
 
 // The copy of the shim in a state folder, which an upgrade does not touch.
 inline std::string ShimIn(const std::string& folder) { return folder + "/librdmashim.so"; }
@@ -40,7 +16,8 @@ inline std::string ShimIn(const std::string& folder) { return folder + "/librdma
 inline std::string DeviceRulesIn(const std::string& folder) { return folder + "/rules.json"; }
 
 // A container without devices gets no shim, so its image need not be able to load one.
-absl::Status WriteBundle(const std::string& folder, const BundlePlan& plan, bool with_shim,
-                         OciSpec& spec);
+// `shim` is of the broker's build.
+absl::Status WriteBundle(const std::string& folder, const control::Plan& plan, const std::string& shim,
+                         bool with_shim, OciSpec& spec);
 
 }  // namespace rdmashim::oci

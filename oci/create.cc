@@ -1,20 +1,20 @@
 #include "oci/create.h"
 
 #include <fcntl.h>
-#include <sys/wait.h>
 
 #include <filesystem>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "audit/log.h"
+#include "audit/destination.h"
 #include "base/capabilities.h"
-#include "base/json_message.h"
 #include "base/log.h"
+#include "base/status_macros.h"
+#include "broker/daemon.h"
+#include "control/join.h"
+#include "control/state_folders.h"
 #include "grant/other_nodes.h"
-#include "host/installation.h"
 #include "oci/bundle.h"
-#include "oci/daemon.h"
 #include "oci/owner.h"
 #include "oci/spec.h"
 #include "oci/state.h"
@@ -47,104 +47,65 @@ absl::Status CheckLog(const std::string& file, const OciSpec& spec) {
       " for a container with a terminal; start it without one, or log to a file or to syslog"));
 }
 
-// A container that is being made.
-struct Creation {
-  OciSpec& spec;
-  bool has_devices;
-  std::vector<std::string> tenants;
-  Description description;
-  UniqueFd lock{};
-};
+// The runtime itself runs under the filter, so the container and each of its hooks inherit it. The
+// container's own profile is a second filter on top, and the kernel applies the stricter of the two.
+// `pod` is the state folder of the pause container, if this is a later container of a pod.
+absl::Status JoinBroker(const UniqueFd& link, const control::Container& container,
+                        const std::string& pod, bool has_devices, OciSpec& spec) {
+  const char* const if_silent = pod.empty()
+                                    ? "the container's broker died as it started"
+                                    : "the pod's broker has died; delete the pod, and start it again";
+  control::Frame frame;
+  control::SendMessage(link.get(), container);
+  if (!control::Receive(link.get(), frame)) return absl::UnavailableError(if_silent);
+  ASSIGN_OR_RETURN(const control::Message answer, control::ReceiveMessage(link.get(), frame));
+  const auto& plan = std::get<control::Plan>(answer);
+  for (const std::string& warning : plan.warnings) Log(LogLevel::kInfo, warning);
+  RETURN_IF_ERROR(CheckLog(plan.audit_file, spec));
+  if (!pod.empty()) RETURN_IF_ERROR(MarkAsInPod(container.folder));
+  RETURN_IF_ERROR(WriteBundle(container.folder, plan, pod.empty() ? plan.installed_shim : ShimIn(pod),
+                              has_devices, spec));
 
-absl::Status StartOwnBroker(Creation& made, bool for_pod) {
-  const Description& described = made.description;
-  absl::StatusOr<policy::PolicyFiles> policy = policy::LoadPolicy({.tenants = made.tenants});
-  if (policy.ok()) policy = policy::WithNamedPolicies(*std::move(policy), described.policies);
-  if (!policy.ok()) return policy.status();
-  const broker::Options options = {.narrowing = {.nodes = described.nodes}, .shared = for_pod};
-  const absl::StatusOr<broker::Config> config = broker::Configure(*policy, options);
-  if (!config.ok()) return config.status();
-  for (const std::string& warning : config->warnings) Log(LogLevel::kInfo, warning);
-  const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementFor(*config);
-  if (!confinement.ok()) return confinement.status();
-  const policy::Policy& settings = policy->layers.settings();
-  if (absl::Status status = CheckLog(settings.audit_file(), made.spec); !status.ok()) return status;
-  absl::StatusOr<std::optional<audit::Destination>> log = audit::OpenAuditLog(settings);
-  if (!log.ok()) return log.status();
-
-  const absl::StatusOr<host::Installation> files = host::FindInstallation();
-  if (!files.ok()) return files.status();
-  BundlePlan plan = BundlePlan::For(*config);
-  plan.command = files->command;
-  plan.shim = plan.installed_shim = files->library;
-  if (absl::Status status = WriteBundle(described.folder, plan, made.has_devices, made.spec);
-      !status.ok())
-    return status;
-  UniqueFd server = ContainerSocket(described.folder, SocketEnd::kListening);
-  if (!server) return absl::ErrnoToStatus(errno, "cannot listen in " + described.folder);
-
-  // Twice, as this process becomes the runtime, which must not find the broker as its child.
-  const pid_t child = fork();
-  if (child == 0) {
-    if (fork() == 0) {
-      RunContainerDaemon(
-          {described, std::move(made.lock), std::move(server), *confinement},
-          {*policy, options, for_pod ? broker::kCommandCapabilities : made.spec.Capabilities(),
-           files->library, *std::move(log)});
-    }
-    _exit(0);
+  std::optional<audit::Destination> stream;
+  if (audit::Destination::IsInherited(plan.audit_file)) {
+    ASSIGN_OR_RETURN(stream, audit::Destination::Open(plan.audit_file));
   }
-  if (child < 0) return absl::ErrnoToStatus(errno, "cannot start the broker");
-  waitpid(child, nullptr, 0);
-  return JoinContainer(ContainerSocket(described.folder, SocketEnd::kConnected));
+  control::Send(link.get(), control::Kind::kJoin, {}, stream ? stream->fd() : -1);
+  Text error;
+  control::Joiner joiner(link.get(), if_silent, error);
+  control::Offer offer;
+  return joiner.ReceiveOffer(offer) && joiner.Accept(offer) ? absl::OkStatus()
+                                                            : absl::UnavailableError(error.c_str());
 }
 
-// See Kind::kAdd.
-absl::Status AddToPod(Creation& made, const UniqueFd& pod) {
-  const ContainerRequest request = {ContainerRequest::Kind::kAdd};
-  UniqueFd none;
-  const bool sent = SendWithFd(pod.get(), &request, sizeof request, -1) &&
-                    SendJson(pod, nlohmann::json(made.description), made.lock.get());
-  const nlohmann::json reply = sent ? ReceiveJson(pod, none) : Json();
-  if (!reply.is_object()) {
-    return absl::UnavailableError("the pod's broker has died; delete the pod, and start it again");
-  }
-  if (reply.contains("error"))
-    return absl::FailedPreconditionError(reply["error"].get<std::string>());
-  const std::string log = reply.at("audit_file");
-  absl::Status status = CheckLog(log, made.spec);
-  if (status.ok()) status = MarkAsInPod(made.description.folder);
-  if (status.ok())
-    status = WriteBundle(made.description.folder, reply.at("plan"), made.has_devices, made.spec);
-  if (!status.ok()) return status;
-  if (audit::Destination::IsInherited(log)) {
-    const absl::StatusOr<audit::Destination> stream = audit::Destination::Open(log);
-    if (!stream.ok()) return stream.status();
-    SendWithFd(pod.get(), "", 1, stream->fd());
-  }
-  return JoinContainer(pod);
-}
-
-absl::Status Confine(RuntimeLine& line, const Owner& owner, Creation& made) {
+// A pod's pause container starts the pod's broker, and each later container joins that. The hook
+// that WriteBundle adds then sends kBegin.
+absl::Status Confine(RuntimeLine& line, const Tenancy& tenancy, control::Container container,
+                     bool has_devices, OciSpec& spec) {
   const std::string root = line.Last("root");
-  // A pod that began under an earlier release has no broker, and each container gets its own.
-  const std::string pod = owner.pod_id == line.id() ? "" : FolderOfPod(owner.pod_id, root);
-  const UniqueFd link = pod.empty() ? UniqueFd() : ContainerSocket(pod, SocketEnd::kConnected);
-  if (link) BecomeBuildOf(PeerOf(link.get()).pid, line);
-
-  const absl::StatusOr<std::string> folder = MakeStateFolder(line.id(), root, made.lock);
-  if (!folder.ok()) return folder.status();
-  absl::Cleanup remove = [&] {
-    std::error_code ignored;
-    fs::remove_all(*folder, ignored);
-  };
-  made.description.folder = *folder;
-  absl::Status status =
-      pod.empty() ? StartOwnBroker(made, owner.pod_id == line.id()) : AddToPod(made, link);
-  if (!status.ok()) return status;
+  const bool is_first = tenancy.pod_id.empty() || tenancy.pod_id == line.id();
+  const std::string pod = is_first ? "" : FolderOfPod(tenancy.pod_id, root);
+  if (!is_first && pod.empty()) {
+    return absl::FailedPreconditionError(
+        "the pod has no broker, as it began before this node had rdmashim or a device; delete the "
+        "pod, and start it again");
+  }
+  UniqueFd link = is_first ? UniqueFd() : CallBrokerOf(pod, line);
+  UniqueFd lock;
+  ASSIGN_OR_RETURN(container.folder, MakeStateFolder(line.id(), root, lock));
+  absl::Cleanup remove = [&] { control::RemoveFolder(container.folder); };
+  if (is_first) {
+    const bool of_pod = !tenancy.pod_id.empty();
+    ASSIGN_OR_RETURN(link, broker::StartDaemon({.deployment = of_pod ? broker::kPod : broker::kContainer,
+                                                .sources = {.tenants = tenancy.tenants},
+                                                .ownership = tenancy.ownership,
+                                                .capabilities = of_pod ? broker::kCommandCapabilities
+                                                                       : spec.Capabilities()}));
+  }
+  RETURN_IF_ERROR(JoinBroker(link, container, pod, has_devices, spec));
   std::move(remove).Cancel();
   line.Remove("config");
-  line.Set("bundle", *folder);
+  line.Set("bundle", container.folder);
   return absl::OkStatus();
 }
 
@@ -174,7 +135,7 @@ absl::Status CheckPolicyNames(const std::vector<std::string>& names) {
 }
 
 // Such a container is confined even if it has no node that a broker would open.
-bool HasShutNode(const OciSpec& spec, const std::vector<std::string>& names, const Owner& owner) {
+bool HasShutNode(const OciSpec& spec, const std::vector<std::string>& names, const Tenancy& tenancy) {
   const std::string devices = ReadWholeFile("/proc/devices").value_or("");
   const auto has_any_of = [&](std::span<const host::OtherDriver> drivers) {
     Host others = {host::AllNodes(), {}};
@@ -183,7 +144,7 @@ bool HasShutNode(const OciSpec& spec, const std::vector<std::string>& names, con
     return spec.HasDevices(others);
   };
   if (!has_any_of(host::kOtherDrivers)) return false;
-  absl::StatusOr<policy::PolicyFiles> policy = policy::LoadPolicy({.tenants = owner.tenants});
+  absl::StatusOr<policy::PolicyFiles> policy = policy::LoadPolicy({.tenants = tenancy.tenants});
   if (policy.ok()) policy = policy::WithNamedPolicies(*std::move(policy), names);
   // A file that cannot be read may be meant to shut it.
   return !policy.ok() || has_any_of(grant::ShutDrivers(policy->layers));
@@ -207,33 +168,27 @@ absl::StatusOr<bool> Prepare(RuntimeLine& line, OciSpec& spec) {
 
   const Host host = ReadHost();
   const bool has_devices = spec.HasDevices(host);
-  const absl::StatusOr<Owner> owner = Owner::Of(spec, line);
+  const absl::StatusOr<Tenancy> tenancy = Tenancy::Of(spec, line);
   // A container without the filter could use a device fd that another sends it. An annotation asks
   // for this very container to be confined, where the option may be a default for all.
   const bool shares_devices =
-      !host.nodes.empty() && (!annotated->empty() || (owner.ok() && !owner->pod_id.empty()));
+      !host.nodes.empty() && (!annotated->empty() || (tenancy.ok() && !tenancy->pod_id.empty()));
   if (!has_devices && !shares_devices && !IsNvidiaRuntime(runtime) &&
-      !HasShutNode(spec, names, owner.value_or(Owner()))) {
-    if (absl::Status status = CheckPolicyNames(names); !status.ok()) return status;
+      !HasShutNode(spec, names, tenancy.value_or(Tenancy()))) {
+    RETURN_IF_ERROR(CheckPolicyNames(names));
     return false;
   }
 
   const absl::StatusOr<std::vector<host::HostNode>> nodes = spec.Devices(host);
   for (const absl::Status& status :
-       {owner.status(), nodes.status(), spec.CheckConfinable(), spec.CheckNoVacantNumber(host),
+       {tenancy.status(), nodes.status(), spec.CheckConfinable(), spec.CheckNoVacantNumber(host),
         CheckLine(line),
         has_devices ? CheckImage(spec.json().at("root").at("path")) : absl::OkStatus()}) {
     if (!status.ok()) return status;
   }
   // A runtime runs poststop hooks in the bundle, at `delete`.
-  Creation made = {spec,
-                   has_devices,
-                   owner->tenants,
-                   {.keeps_folder = spec.HasPoststopHooks() && line.subcommand() == "create",
-                    .owner = owner->fields,
-                    .nodes = *nodes,
-                    .policies = names}};
-  if (absl::Status status = Confine(line, *owner, made); !status.ok()) return status;
+  const bool keeps_folder = spec.HasPoststopHooks() && line.subcommand() == "create";
+  RETURN_IF_ERROR(Confine(line, *tenancy, {"", keeps_folder, tenancy->name, *nodes, names}, has_devices, spec));
   return true;
 }
 

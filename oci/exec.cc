@@ -2,12 +2,12 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "base/fd_passing.h"
 #include "base/files.h"
 #include "broker/state/configure.h"
 #include "confine/enter.h"
 #include "control/state_folders.h"
-#include "oci/container.h"
+#include "base/status_macros.h"
+#include "control/join.h"
 #include "oci/spec.h"
 #include "oci/state.h"
 #include "oci/strict_json.h"
@@ -15,13 +15,20 @@
 namespace rdmashim::oci {
 namespace {
 
-// With the listener closed, every call that the filter traps fails.
-absl::Status JoinWithoutBroker() {
-  const absl::StatusOr<protocol::Confinement> confinement = broker::ConfinementWithoutBroker();
-  if (!confinement.ok()) return confinement.status();
+absl::Status JoinContainer(const UniqueFd& link, const std::string& folder) {
   Text error;
-  return confine::InstallFilter(*confinement, error) ? absl::OkStatus()
-                                                     : absl::FailedPreconditionError(error.c_str());
+  // An operator must still be able to look into a container whose broker has died. With the
+  // listener closed, every call that the filter traps fails.
+  if (!link && control::AwaitUnlocked(folder, 0)) {
+    ASSIGN_OR_RETURN(const protocol::Confinement confinement, broker::ConfinementWithoutBroker());
+    if (confine::InstallFilter(confinement, error)) return absl::OkStatus();
+  } else {
+    control::Send(link.get(), control::Kind::kExec, folder);
+    control::Joiner joiner(link.get(), "the container's broker does not answer; restart the container", error);
+    control::Offer offer;
+    if (joiner.ReceiveOffer(offer) && joiner.Accept(offer) && joiner.Begin()) return absl::OkStatus();
+  }
+  return absl::UnavailableError(error.c_str());
 }
 
 // crun takes any path, and a cgroup beside the container's has no device rules.
@@ -39,10 +46,9 @@ absl::Status CheckOptions(const RuntimeLine& line) {
 
 absl::Status PrepareExec(RuntimeLine& line, const std::string& folder) {
   using nlohmann::json;
-  // Before this process becomes an older build, which would not look.
-  if (absl::Status status = CheckOptions(line); !status.ok()) return status;
-  const UniqueFd link = ContainerSocket(folder, SocketEnd::kConnected);
-  if (link) BecomeBuildOf(PeerOf(link.get()).pid, line);
+  // The options come first, as this process may become an older build, which would not look.
+  RETURN_IF_ERROR(CheckOptions(line));
+  const UniqueFd link = CallBrokerOf(folder, line);
   const absl::StatusOr<OciSpec> spec =
       OciSpec::Parse(ReadWholeFile(folder + "/config.json").value_or("{}"), folder);
   if (!spec.ok()) return spec.status();
@@ -57,12 +63,9 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder) {
         absl::StrCat("cannot read ", file, ": ", parsed.status().message()));
   }
   json process = *parsed;
-  absl::Status status = spec->CheckProcess(process);
-  status.Update(spec->CheckProcess({{"capabilities", {{"added", line.Values("cap")}}}}));
-  // An operator must still be able to look into a container whose broker has died.
-  if (status.ok())
-    status = !link && control::AwaitUnlocked(folder, 0) ? JoinWithoutBroker() : JoinContainer(link);
-  if (!status.ok()) return status;
+  RETURN_IF_ERROR(spec->CheckProcess(process));
+  RETURN_IF_ERROR(spec->CheckProcess({{"capabilities", {{"added", line.Values("cap")}}}}));
+  RETURN_IF_ERROR(JoinContainer(link, folder));
 
   if (file.empty()) {
     for (const std::string& variable : line.Values("env")) process["env"].push_back(variable);
@@ -75,8 +78,8 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder) {
     return absl::OkStatus();
   }
   // The runtime is given what was checked.
-  line.Set("process", ExecFile(folder, getpid()));
-  return WriteJson(ExecFile(folder, getpid()), process);
+  line.Set("process", control::ExecFile(folder, getpid()));
+  return WriteJson(control::ExecFile(folder, getpid()), process);
 }
 
 }  // namespace rdmashim::oci

@@ -8,11 +8,12 @@
 #include "base/daemonize.h"
 #include "base/exec.h"
 #include "base/failure.h"
-#include "base/fd_passing.h"
 #include "base/json_integer.h"
 #include "base/printable.h"
 #include "broker/session/gpu_helper.h"
-#include "oci/container.h"
+#include "base/files.h"
+#include "control/join.h"
+#include "control/state_folders.h"
 #include "oci/create.h"
 #include "oci/exec.h"
 #include "oci/state.h"
@@ -39,16 +40,10 @@ int FailFor(const RuntimeLine& line, const absl::Status& status) {
 // The runtime runs this once the container's namespaces and cgroup exist, and before any of it
 // runs.
 int Hook(const std::string& folder) {
-  const ContainerRequest request = {ContainerRequest::Kind::kBegin,
-                                    IntegerIn<pid_t>(json::parse(std::cin).at("pid"), "pid")};
-  const UniqueFd link = ContainerSocket(folder, SocketEnd::kConnected);
-  ContainerReply reply{};
-  UniqueFd none;
-  if (!SendWithFd(link.get(), &request, sizeof request, -1) ||
-      !ReceiveWithFd(link.get(), &reply, sizeof reply, none)) {
-    return Fail("the container's broker has died");
-  }
-  return reply[0] == '\0' ? 0 : Fail(std::string_view(reply.data()));
+  const auto process = IntegerIn<pid_t>(json::parse(std::cin).at("pid"), "pid");
+  const UniqueFd link = control::Connect(folder + control::kHookSocketName);
+  Text error;
+  return control::Joiner(link.get(), "the container's broker has died", error).Begin(process) ? 0 : Fail(error.view());
 }
 
 // The container's state folder; empty if it is none of ours. The runtime's own record decides, and

@@ -7,19 +7,19 @@
 
 namespace rdmashim::oci {
 
-absl::StatusOr<Owner> Owner::Of(const OciSpec& spec, const RuntimeLine& line) {
+absl::StatusOr<Tenancy> Tenancy::Of(const OciSpec& spec, const RuntimeLine& line) {
   // containerd ends the runtime's root with its own namespace, and for Kubernetes it writes these
   // annotations last. Another engine may pass on whatever the tenant has put under their names.
   const std::string pod_id = spec.Annotation("io.kubernetes.cri.sandbox-id");
   if (BaseName(line.Last("root")) == "k8s.io" && !pod_id.empty()) {
     const std::string space = spec.Annotation("io.kubernetes.cri.sandbox-namespace");
-    Owner owner = {
-        {{"namespace", space}, {"pod", spec.Annotation("io.kubernetes.cri.sandbox-name")}},
-        {"namespace/" + space},
-        pod_id};
-    if (pod_id != line.id())
-      owner.fields["container"] = spec.Annotation("io.kubernetes.cri.container-name");
-    return owner;
+    const std::string pod = spec.Annotation("io.kubernetes.cri.sandbox-name");
+    return Tenancy{{{{"namespace", space}, {"pod", pod}},
+                    {absl::StrCat("pod:", space, "/", pod), "namespace:" + space, "pause:" + pod_id},
+                    absl::StrCat("`kubectl delete pod -n ", space, " ", pod, "`")},
+                   {"namespace/" + space},
+                   pod_id,
+                   spec.Annotation("io.kubernetes.cri.container-name")};
   }
   const std::string folder = absl::StrCat(policy::kTenantFolder, "/namespace");
   if (!spec.Annotation("io.kubernetes.pod.namespace").empty() && !ListFolder(folder).empty()) {
@@ -31,8 +31,8 @@ absl::StatusOr<Owner> Owner::Of(const OciSpec& spec, const RuntimeLine& line) {
   // As Docker and podman show their ids.
   constexpr size_t kFullId = 64;
   constexpr size_t kShortId = 12;
-  return Owner{
-      {{"container", line.id().substr(0, line.id().size() == kFullId ? kShortId : kFullId)}}};
+  const std::string id = line.id().substr(0, line.id().size() == kFullId ? kShortId : kFullId);
+  return Tenancy{{{{"container", id}}, {}, absl::StrCat("its engine, as in `docker kill ", id, "`")}};
 }
 
 }  // namespace rdmashim::oci

@@ -5,19 +5,20 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "base/json.h"
+#include "control/registry.h"
 #include "oci/runtime_line.h"
 #include "oci/spec.h"
 
 namespace rdmashim::oci {
 
-struct Owner {
+struct Tenancy {  // NOLINT(bugprone-exception-escape): moving a Json does not throw
   // An error if it has a tenant with a file, and the engine does not vouch for which.
-  static absl::StatusOr<Owner> Of(const OciSpec& spec, const RuntimeLine& line);
+  static absl::StatusOr<Tenancy> Of(const OciSpec& spec, const RuntimeLine& line);
 
-  Json fields;  // some of control::kOwnerFields
+  control::Ownership ownership{};
   std::vector<std::string> tenants{};
   std::string pod_id{};  // the id of its pod's pause container; empty if it is in no pod
+  std::string name{};  // in its pod
 };
 
 }  // namespace rdmashim::oci

@@ -1,23 +1,19 @@
 #include "oci/state.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 
 #include <csignal>
-#include <filesystem>
 
-#include <set>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "base/cgroups.h"
 #include "base/exec.h"
 #include "base/fd_passing.h"
 #include "base/files.h"
 #include "base/fingerprint.h"
-#include "base/path.h"
+#include "base/status_macros.h"
+#include "control/registry.h"
+#include "control/wire.h"
 #include "control/state_folders.h"
-#include "oci/container.h"
 
 namespace rdmashim::oci {
 namespace {
@@ -38,13 +34,11 @@ bool HasRoot(const std::string& folder, const std::string& root) {
 absl::StatusOr<std::string> MakeStateFolder(const std::string& id, const std::string& root,
                                             UniqueFd& lock) {
   std::string folder = absl::StrCat(kStateRoot, "/", PrefixOf(id), "XXXXXX");
-  if ((mkdir(kStateRoot, 0711) == 0 || errno == EEXIST) && mkdtemp(folder.data()) != nullptr) {
-    lock = control::OpenStateFolder(folder);
-  }
-  if (!lock || fchmod(lock.get(), 0711) != 0 || flock(lock.get(), LOCK_EX) != 0) {
+  mkdir(kStateRoot, 0711);
+  if (mkdtemp(folder.data()) == nullptr || chmod(folder.c_str(), 0711) != 0)
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot make a folder in ", kStateRoot));
-  }
-  if (absl::Status status = WriteJson(folder + "/root", root); !status.ok()) return status;
+  ASSIGN_OR_RETURN(lock, control::LockFolder(folder));
+  RETURN_IF_ERROR(WriteJson(folder + "/root", root));
   return folder;
 }
 
@@ -74,24 +68,6 @@ absl::Status MarkAsInPod(const std::string& folder) {
   return WritePrivateFile(folder + "/in-pod", "");
 }
 
-absl::Status EnterPodCgroup(pid_t pause) {
-  // Under cgroup v2 these are one.
-  std::set<std::string> cgroups;
-  for (const char* controller : {"memory", "cpuacct", "pids"}) {
-    const std::string theirs = CgroupOf(pause, controller);
-    if (!theirs.empty()) cgroups.insert(absl::StrCat(ParentOf(theirs), "/rdmashim-", getpid()));
-  }
-  absl::Status status;
-  for (const std::string& cgroup : cgroups) {
-    status.Update(MoveToCgroup(getpid(), cgroup));
-    // If that parent could not be forked, this is the engine's process.
-    if (ReadAttribute(absl::StrCat("/proc/", getppid(), "/comm")) == "rdmashim-minder") {
-      status.Update(MoveToCgroup(getppid(), cgroup));
-    }
-  }
-  return status;
-}
-
 void RemoveStaleFolders(const std::string& id, const std::string& root) {
   for (const std::string& folder : StateFolders(id)) {
     if (HasRoot(folder, root) && control::AwaitUnlocked(folder, 0)) RemoveStateFolder(folder);
@@ -100,26 +76,28 @@ void RemoveStaleFolders(const std::string& id, const std::string& root) {
 
 void RemoveStateFolder(const std::string& folder) {
   control::AwaitUnlocked(folder, 5);
-  const pid_t broker = PeerOf(ContainerSocket(folder, SocketEnd::kConnected).get()).pid;
-  if (broker > 0 && !Exists(folder + "/in-pod")) kill(broker, SIGKILL);
-  std::error_code ignored;
-  std::filesystem::remove_all(folder, ignored);
+  const pid_t broker = PeerOf(control::Connect(folder + control::kSocketName).get()).pid;
+  if (broker > 0 && !Exists(folder + "/in-pod") && kill(broker, SIGKILL) == 0)
+    control::AwaitUnlocked(folder, 5);
+  control::RemoveFolder(folder);
+  control::ForgetEnded();
 }
 
 absl::Status WriteJson(const std::string& path, const nlohmann::json& json) {
   return WritePrivateFile(path, json.dump());
 }
 
-void BecomeBuildOf(pid_t broker, const RuntimeLine& line) {
-  const std::string theirs = absl::StrCat("/proc/", broker, "/exe");
+UniqueFd CallBrokerOf(const std::string& folder, const RuntimeLine& line) {
+  UniqueFd link = control::Connect(folder + control::kSocketName);
+  const std::string theirs = absl::StrCat("/proc/", PeerOf(link.get()).pid, "/exe");
   struct stat old {};
   struct stat own {};
   if (stat(theirs.c_str(), &old) != 0 || stat("/proc/self/exe", &own) != 0 ||
       (old.st_dev == own.st_dev && old.st_ino == own.st_ino)) {
-    return;
+    return link;
   }
   RuntimeLine::Words command = {theirs};
-  // An `exec` has no use for the option, and the first release does not know it.
+  // An `exec` has no use for the option.
   for (const std::string& name : line.policies()) {
     if (line.subcommand() != "exec") command.push_back("--rdmashim-policy=" + name);
   }

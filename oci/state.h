@@ -1,5 +1,5 @@
 // Each confined container has a folder in /run/rdmashim: its edited bundle, its copy of the shim
-// and its broker's socket. The broker locks it, and removes it when the container has gone.
+// and a link to its broker's socket. The broker removes it when the container has gone.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -30,10 +30,6 @@ std::string FolderOfPod(const std::string& pod_id, const std::string& root);
 // Says that the folder's broker is a pod's, which must outlive this container.
 absl::Status MarkAsInPod(const std::string& folder);
 
-// Moves the broker and its parent to a cgroup beside the pause container's, so that the pod pays
-// for them. It goes when the kubelet removes the pod's.
-absl::Status EnterPodCgroup(pid_t pause);
-
 // Removes those of a container that the runtime does not have, unless it is being made.
 void RemoveStaleFolders(const std::string& id, const std::string& root);
 
@@ -43,8 +39,8 @@ void RemoveStateFolder(const std::string& folder);
 // For root alone, as an environment may hold secrets.
 absl::Status WriteJson(const std::string& path, const nlohmann::json& json);
 
-// After an upgrade, the build that started a broker serves its containers to the end. Returns if
-// that is this build.
-void BecomeBuildOf(pid_t broker, const RuntimeLine& line);
+// Empty if the broker has died. After an upgrade, the build that started a broker serves its
+// containers to the end: this process then becomes that build, with the same line.
+UniqueFd CallBrokerOf(const std::string& folder, const RuntimeLine& line);
 
 }  // namespace rdmashim::oci

@@ -1,6 +1,7 @@
 #include "policy/cut.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -66,16 +67,50 @@ absl::StatusOr<Value> ParseCutPeers(const std::vector<std::string>& entries) {
   return policy[Key::kPeers];
 }
 
-PolicyFiles WithCut(PolicyFiles files, const Value& peers) {
+PolicyFiles WithCut(PolicyFiles files, const Value& peers, const std::string& reason) {
+  constexpr size_t kMostReasons = 10;
   std::vector<Layer> layers = files.layers.all();
-  if (layers[0].kind != Layer::Kind::kCut) layers.insert(layers.begin(), CutLayer());
+  if (!IsCut(files.layers)) layers.insert(layers.begin(), CutLayer());
   Value& left = layers[0].policy[Key::kPeers];
   left.addresses.Intersect(Complement(peers.addresses));
   left.numbers.Intersect(Complement(peers.numbers));
   if (peers.unbounded) left = {};
+  std::vector<Layer::Cut>& cuts = layers[0].cuts;
+  if (!reason.empty()) cuts.push_back({peers, reason});
+  if (cuts.size() > kMostReasons) cuts.erase(cuts.begin());
   files.layers = Layers(std::move(layers));
   ++files.generation;
   return files;
+}
+
+PolicyFiles WithoutCut(PolicyFiles files, const Value& peers) {
+  ++files.generation;
+  if (!IsCut(files.layers)) return files;
+  std::vector<Layer> layers = files.layers.all();
+  const auto lift = [&](Value& cut) {
+    cut.addresses.Intersect(Complement(peers.addresses));
+    cut.numbers.Intersect(Complement(peers.numbers));
+    return peers.unbounded || (!cut.unbounded && cut.addresses.empty() && cut.numbers.empty());
+  };
+  for (Layer::Cut& cut : std::exchange(layers[0].cuts, {})) {
+    if (!lift(cut.peers)) layers[0].cuts.push_back(std::move(cut));
+  }
+  Value& left = layers[0].policy[Key::kPeers];
+  Value cut = {.addresses = Complement(left.addresses), .numbers = Complement(left.numbers)};
+  const bool all_lifted = lift(cut);
+  left = {.addresses = Complement(cut.addresses), .numbers = Complement(cut.numbers)};
+  if (all_lifted) layers.erase(layers.begin());
+  files.layers = Layers(std::move(layers));
+  return files;
+}
+
+std::string ReasonOfCut(const Layer& cut, const Need& need) {
+  const auto meets = [&](const Layer::Cut& one) {
+    return need.key != Key::kPeers || one.peers.unbounded ||
+           TypeOf(Key::kPeers).allows(one.peers, need);
+  };
+  const auto found = std::find_if(cut.cuts.rbegin(), cut.cuts.rend(), meets);
+  return found == cut.cuts.rend() ? "" : found->reason;
 }
 
 }  // namespace rdmashim::policy

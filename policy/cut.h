@@ -15,6 +15,13 @@ absl::StatusOr<Value> ParseCutPeers(const std::vector<std::string>& entries);
 
 // The next generation, in which these peers are cut too. It reads no file, so that a broken one
 // cannot stand in the way. All that could reach a peer unseen is refused as well.
-PolicyFiles WithCut(PolicyFiles files, const Value& peers);
+PolicyFiles WithCut(PolicyFiles files, const Value& peers, const std::string& reason);
+// The next generation, in which these peers are not cut.
+PolicyFiles WithoutCut(PolicyFiles files, const Value& peers);
+
+inline bool IsCut(const Layers& layers) { return layers.all()[0].kind == Layer::Kind::kCut; }
+
+// That of the latest cut which the need meets; empty if none gave one.
+std::string ReasonOfCut(const Layer& cut, const Need& need);
 
 }  // namespace rdmashim::policy

@@ -6,6 +6,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
+#include "base/printable.h"
+#include "policy/cut.h"
 #include "policy/implied.h"
 #include "policy/types.h"
 #include "policy/values.h"
@@ -128,8 +130,9 @@ std::string Explain(const Layers& layers, const Need& need) {
                         value, "; use one of those");
   }
   if (layer->kind == Layer::Kind::kCut) {
-    return absl::StrCat("since `rdmashim cut`, ", key, " does not allow ", value,
-                        "; `rdmashim apply` lifts that");
+    const std::string reason = ReasonOfCut(*layer, need);
+    return absl::StrCat("since `rdmashim cut`", reason.empty() ? "" : " (" + Printable(reason) + ")",
+                        ", ", key, " does not allow ", value, "; `rdmashim uncut` lifts that");
   }
   if (layer->kind < Layer::Kind::kJob) {
     return absl::StrCat(key, " of ", NameOfSiteLayer(*layer), " does not allow ", value,

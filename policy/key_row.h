@@ -80,10 +80,19 @@ enum class Learn : uint8_t {
   kIfPresent,     // true if the host has such nodes, and otherwise nothing
 };
 
+// What a process's start settles for good, so that `apply` cannot tighten it in full, and a nested
+// launch cannot change it.
+enum class Settled : uint8_t {
+  kLive,
+  kGpuFilter,  // which calls the filter traps, and which nodes are guarded, where there is a GPU
+  kOtherNode,  // whether another driver's node is guarded
+  kLog,        // a nested launch shares its container's or its step's; `apply` can change it
+};
+
 struct KeyRow {
   // Every column but the last must be given, so that a new key cannot leave one out.
   constexpr KeyRow(Key key, std::string_view name, Syntax syntax,
-                   std::optional<uint64_t> default_value, Combine combine, Learn learn, int error,
+                   std::optional<uint64_t> default_value, Combine combine, Learn learn, Settled settled, int error,
                    std::string_view text = "")
       : key(key),
         name(name),
@@ -91,6 +100,7 @@ struct KeyRow {
         default_value(default_value),
         combine(combine),
         learn(learn),
+        settled(settled),
         error(error),
         text(text) {}
 
@@ -112,6 +122,7 @@ struct KeyRow {
   std::optional<uint64_t> default_value;  // the default: a number, or the bits of some words
   Combine combine;
   Learn learn;
+  Settled settled;
   // The errno of a refusal. A feature that is off answers as a device without it does. Never ENOTTY
   // or EPROTONOSUPPORT, which would make libibverbs try the legacy form of the command.
   int error;

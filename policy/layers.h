@@ -16,10 +16,16 @@ struct Layer {
   // all.
   enum class Kind : uint8_t { kCut, kCeiling, kTenant, kJob, kFurther, kOptions };
 
+  struct Cut {
+    Value peers;
+    std::string reason;
+  };
+
   Kind kind;
   std::string path;
   Policy policy;
-  uint64_t hash = 0;  // of its file's text
+  uint64_t hash = 0;        // of its file's text
+  std::vector<Cut> cuts{};  // for kCut: the latest that gave a reason
 };
 
 // Stands for a container's list of nodes, which bounds a sandbox as an enforcing layer does.

@@ -13,6 +13,8 @@
 #include "absl/strings/str_split.h"
 #include "base/fingerprint.h"
 #include "base/printable.h"
+#include "base/status_macros.h"
+#include "policy/cut.h"
 #include "policy/hosts.h"
 #include "policy/reader.h"
 #include "policy/site_file.h"
@@ -46,16 +48,15 @@ absl::StatusOr<std::vector<Layer>> FindLayers(const PolicySources& sources) {
   std::vector<Layer> layers;
   if (MayExist(kCeilingPath)) layers.push_back({Layer::Kind::kCeiling, kCeilingPath, {}});
   for (const std::string& tenant : sources.tenants) {
-    const absl::StatusOr<std::string> path = TenantPath(tenant);
-    if (!path.ok()) return path.status();
-    if (MayExist(*path)) layers.push_back({Layer::Kind::kTenant, *path, {}});
+    ASSIGN_OR_RETURN(const std::string path, TenantPath(tenant));
+    if (MayExist(path)) layers.push_back({Layer::Kind::kTenant, path, {}});
   }
   layers.push_back({Layer::Kind::kJob, sources.job, {}});
   if (layers.size() < Layers::kMost) return layers;
   return absl::InvalidArgumentError("there are too many tenants' files; name fewer tenants");
 }
 
-absl::Status ParseLayer(Layer& layer, const OwnPolicy& file,
+absl::Status ParseLayer(Layer& layer, const PolicyText& file,
                         const std::optional<std::string>& job_nodes) {
   absl::StatusOr<Policy> policy = ParsePolicy(file.text, layer.path);
   if (!policy.ok()) return policy.status();
@@ -77,9 +78,10 @@ absl::Status ParseLayer(Layer& layer, const OwnPolicy& file,
   return absl::OkStatus();
 }
 
-absl::Status ReadLayer(Layer& layer, const absl::StatusOr<OwnPolicy>& file,
-                       const std::optional<std::string>& job_nodes) {
-  return file.ok() ? ParseLayer(layer, *file, job_nodes) : file.status();
+absl::Status ReadSiteLayer(Layer& layer, const PolicySources& sources) {
+  ASSIGN_OR_RETURN(PolicyText file, PolicyText::Read(layer.path));
+  file.folder = sources.folder;
+  return ParseLayer(layer, file, sources.job_nodes);
 }
 
 absl::StatusOr<PolicyFiles> WithLayer(PolicyFiles files, Layer layer) {
@@ -89,53 +91,15 @@ absl::StatusOr<PolicyFiles> WithLayer(PolicyFiles files, Layer layer) {
     files.path = layer.path;
     files.hash = absl::StrFormat("%016x", layer.hash);
   }
-  files.fingerprints.insert(files.fingerprints.end(), {HashOf(layer.path), layer.hash});
+  files.known_paths.insert(HashOf(layer.path));
+  files.known_texts.insert(layer.hash);
   layers.push_back(std::move(layer));
-  if (layers.size() >= Layers::kMost) {
+  // The bound leaves room for a cut, and for --device and --gpu.
+  if (layers.size() + (IsCut(files.layers) ? 1 : 2) > Layers::kMost) {
     return absl::InvalidArgumentError("too many policies are nested; merge some");
   }
   files.layers = Layers(std::move(layers));
   return files;
-}
-
-absl::StatusOr<PolicyFiles> LoadWith(const PolicySources& sources,
-                                     const absl::StatusOr<OwnPolicy>& own) {
-  absl::StatusOr<std::vector<Layer>> found = FindLayers(sources);
-  if (!found.ok()) return found.status();
-  std::vector<Layer>& layers = *found;
-  for (Layer& layer : layers) {
-    absl::Status status =
-        ReadLayer(layer, layer.kind == Layer::Kind::kJob ? own : OwnPolicy::Read(layer.path),
-                  sources.job_nodes);
-    if (!status.ok()) return status;
-  }
-
-  Policy& job = layers.back().policy;
-  const bool has_only_ceiling =
-      sources.job.empty() && !sources.learning && layers[0].kind == Layer::Kind::kCeiling;
-  if (has_only_ceiling) {
-    // The default policy leaves these to a ceiling that is enforced.
-    const Policy& ceiling = layers[0].policy;
-    for (const Key key : {Key::kAccept, Key::kExtraControls, Key::kExtraClasses}) {
-      if (ceiling.enforce()) job[key] = ceiling[key];
-    }
-    if (ceiling.enforce() && ceiling[Key::kDmabuf].number != 0)
-      job[Key::kDmabuf] = ceiling[Key::kDmabuf];
-
-  } else if (sources.learning) {
-    const Value accept = job[Key::kAccept];
-    job = Policy::AllowingAll();
-    job[Key::kAccept] = accept;
-    for (const Key key : {Key::kDmabuf, Key::kExtraControls, Key::kExtraClasses})
-      job[key].set_in_file = true;
-  }
-  const size_t named = has_only_ceiling ? 0 : layers.size() - 1;
-  const std::string path = layers[named].path;
-  const uint64_t hash = layers[named].hash;
-  // As the sandbox exports it.
-  const std::string absolute = path.empty() ? "" : std::filesystem::path(own->folder) / path;
-  return PolicyFiles{Layers(std::move(layers)), path,    absl::StrFormat("%016x", hash),
-                     {HashOf(absolute), hash},  sources, *own};
 }
 
 }  // namespace
@@ -155,7 +119,7 @@ absl::Status CheckHasFile(const std::string& tenant) {
       " does not exist; write the name as its file has it, in the same case and without .toml"));
 }
 
-absl::StatusOr<OwnPolicy> OwnPolicy::Read(const std::string& path) {
+absl::StatusOr<PolicyText> PolicyText::Read(const std::string& path) {
   // A job's own file may well be one that its launcher has just written, and still has open.
   const absl::StatusOr<UniqueFd> whole =
       path.starts_with("/etc/rdmashim/") ? ExcludeWriters(path) : UniqueFd();
@@ -163,64 +127,91 @@ absl::StatusOr<OwnPolicy> OwnPolicy::Read(const std::string& path) {
   absl::StatusOr<std::string> text = path.empty() ? "" : ReadPolicyText(path);
   if (!text.ok()) return text.status();
   std::error_code error;
-  return OwnPolicy{path, *std::move(text), std::filesystem::current_path(error)};
+  return PolicyText{path, *std::move(text), std::filesystem::current_path(error)};
+}
+
+absl::StatusOr<PolicyFiles> LoadPolicy(PolicySources sources, const PolicyText& own) {
+  if (sources.folder.empty()) sources.folder = own.folder;
+  ASSIGN_OR_RETURN(std::vector<Layer> layers, FindLayers(sources));
+  for (Layer& layer : layers) {
+    RETURN_IF_ERROR(layer.kind == Layer::Kind::kJob ? ParseLayer(layer, own, sources.job_nodes)
+                                                    : ReadSiteLayer(layer, sources));
+  }
+
+  Policy& job = layers.back().policy;
+  const bool has_only_ceiling =
+      sources.job.empty() && !sources.learning && layers[0].kind == Layer::Kind::kCeiling;
+  if (has_only_ceiling) {
+    // The default policy leaves these to a ceiling that is enforced.
+    const Policy& ceiling = layers[0].policy;
+    for (const Key key : {Key::kAccept, Key::kExtraControls, Key::kExtraClasses}) {
+      if (ceiling.enforce()) job[key] = ceiling[key];
+    }
+    if (ceiling.enforce() && ceiling[Key::kDmabuf].number != 0)
+      job[Key::kDmabuf] = ceiling[Key::kDmabuf];
+  } else if (sources.learning) {
+    const Value accept = job[Key::kAccept];
+    job = Policy::AllowingAll();
+    job[Key::kAccept] = accept;
+    for (const Key key : {Key::kDmabuf, Key::kExtraControls, Key::kExtraClasses})
+      job[key].set_in_file = true;
+  }
+  const size_t named = has_only_ceiling ? 0 : layers.size() - 1;
+  const std::string path = layers[named].path;
+  const uint64_t hash = layers[named].hash;
+  // As the sandbox exports it.
+  const std::string absolute = path.empty() ? "" : std::filesystem::path(own.folder) / path;
+  return PolicyFiles{Layers(std::move(layers)), path,    absl::StrFormat("%016x", hash),
+                     {HashOf(absolute)}, {hash}, sources, own};
 }
 
 absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources) {
-  return LoadWith(sources, OwnPolicy::Read(sources.job));
+  ASSIGN_OR_RETURN(const PolicyText own, PolicyText::Read(sources.job));
+  return LoadPolicy(sources, own);
 }
 
 absl::StatusOr<PolicyFiles> Reload(const PolicyFiles& earlier,
-                                   const std::optional<OwnPolicy>& own) {
+                                   const std::optional<PolicyText>& own) {
   PolicySources sources = earlier.sources;
   if (own) sources.job = own->path;
-  absl::StatusOr<PolicyFiles> files = LoadWith(sources, own.value_or(earlier.own));
-  if (!files.ok()) return files;
-  files->generation = earlier.generation + 1;
-  files->replaced = own && earlier.own.path.empty() ? earlier.layers.job().path : earlier.replaced;
-  // The sandbox's processes still have the first policy's name in their environment.
-  files->fingerprints.insert(files->fingerprints.end(), earlier.fingerprints.begin(),
-                             earlier.fingerprints.end());
-  std::ranges::sort(files->fingerprints);
-  files->fingerprints.erase(std::ranges::unique(files->fingerprints).begin(),
-                            files->fingerprints.end());
-  return WithNamedPolicies(*std::move(files), earlier.names);
-}
-
-absl::StatusOr<PolicyFiles> WithNamedPolicy(PolicyFiles files, const std::string& name) {
-  if (name.empty()) return files;
-  if (!IsPlainName(name)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "\"", Printable(name.substr(0, 100)),
-        "\" is no policy's name; give that of a file in /etc/rdmashim/policies, without .toml"));
+  ASSIGN_OR_RETURN(PolicyFiles files, LoadPolicy(sources, own.value_or(earlier.own)));
+  files.generation = earlier.generation + 1;
+  files.replaced = own && earlier.own.path.empty() ? earlier.layers.job().path : earlier.replaced;
+  files.known_paths.insert(earlier.known_paths.begin(), earlier.known_paths.end());
+  if (IsCut(earlier.layers)) {
+    std::vector<Layer> layers = files.layers.all();
+    layers.insert(layers.begin(), earlier.layers.all()[0]);
+    files.layers = Layers(std::move(layers));
   }
-  const Layer& last = files.layers.all().back();
-  const bool is_first = last.kind == Layer::Kind::kJob && last.path.empty();
-  Layer layer = {is_first ? Layer::Kind::kJob : Layer::Kind::kFurther,
-                 absl::StrCat("/etc/rdmashim/policies/", name, ".toml"),
-                 {}};
-  if (layer.path == files.replaced || std::ranges::count(files.names, name) != 0) return files;
-  absl::Status status = ReadLayer(layer, OwnPolicy::Read(layer.path), files.sources.job_nodes);
-  if (!status.ok()) return status;
-  files.names.push_back(name);
-  return WithLayer(std::move(files), std::move(layer));
+  return WithNamedPolicies(std::move(files), earlier.names);
 }
 
 absl::StatusOr<PolicyFiles> WithNamedPolicies(PolicyFiles files,
                                               const std::vector<std::string>& names) {
-  absl::StatusOr<PolicyFiles> with = std::move(files);
   for (const std::string& name : names) {
-    if (with.ok()) with = WithNamedPolicy(*std::move(with), name);
+    if (name.empty()) continue;
+    if (!IsPlainName(name)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "\"", Printable(name.substr(0, 100)),
+          "\" is no policy's name; give that of a file in /etc/rdmashim/policies, without .toml"));
+    }
+    const Layer& last = files.layers.all().back();
+    const bool is_first = last.kind == Layer::Kind::kJob && last.path.empty();
+    Layer layer = {is_first ? Layer::Kind::kJob : Layer::Kind::kFurther,
+                   absl::StrCat("/etc/rdmashim/policies/", name, ".toml"),
+                   {}};
+    if (layer.path == files.replaced || std::ranges::count(files.names, name) != 0) continue;
+    RETURN_IF_ERROR(ReadSiteLayer(layer, files.sources));
+    files.names.push_back(name);
+    ASSIGN_OR_RETURN(files, WithLayer(std::move(files), std::move(layer)));
   }
-  return with;
+  return files;
 }
 
 absl::StatusOr<PolicyFiles> WithOwnPolicy(PolicyFiles files, const std::string& path,
                                           const std::string& text) {
   Layer layer = {Layer::Kind::kFurther, path, {}};
-  if (absl::Status status = ParseLayer(layer, {path, text, "/"}, files.sources.job_nodes);
-      !status.ok())
-    return status;
+  RETURN_IF_ERROR(ParseLayer(layer, {path, text, "/"}, files.sources.job_nodes));
   // What the sandbox does without, it did without from its start.
   layer.policy[Key::kAccept] = files.layers.settings()[Key::kAccept];
   return WithLayer(std::move(files), std::move(layer));

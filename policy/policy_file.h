@@ -3,6 +3,7 @@
 
 #include <array>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,10 +17,10 @@ inline constexpr const char* kTenantFolder = "/etc/rdmashim/tenants";
 inline constexpr auto kTenantKinds =
     std::to_array<const char*>({"namespace", "account", "partition", "qos", "user"});
 
-// A policy that is not the site's. It is read only once, as the job may be able to write its file.
-struct OwnPolicy {
+// A policy file's text. A job's own is read only once, as the job may be able to write its file.
+struct PolicyText {
   // `path` is empty for the default policy.
-  static absl::StatusOr<OwnPolicy> Read(const std::string& path);
+  static absl::StatusOr<PolicyText> Read(const std::string& path);
 
   std::string path{};
   std::string text{};
@@ -31,37 +32,44 @@ struct PolicySources {
   std::vector<std::string> tenants{};      // each as KIND/NAME; it need have no file
   bool learning = false;                   // the job's own layer allows everything
   std::optional<std::string> job_nodes{};  // as Slurm lists them
+  std::string folder{};  // where the sandbox started; a relative path in a site's file begins there
 };
 
 struct PolicyFiles {
+  [[nodiscard]] bool Obeys(uint64_t fingerprint) const {
+    return known_paths.contains(fingerprint) || known_texts.contains(fingerprint);
+  }
+
   Layers layers;
   // Records and reports name the job's file or, if it has none, the ceiling.
   std::string path{};
   std::string hash{};  // of the text
-  // By which a nested launch names a policy that holds already.
-  std::vector<uint64_t> fingerprints{};
+  // Fingerprints by which a nested launch names a policy that holds already. A path stays after
+  // `apply` has replaced its file, as the sandbox's processes inherit it in RDMASHIM_POLICY.
+  std::set<uint64_t> known_paths{};
+  std::set<uint64_t> known_texts{};
 
   // What Reload starts from.
   PolicySources sources{};
-  OwnPolicy own{};
-  std::vector<std::string> names{};  // as given to WithNamedPolicy
+  PolicyText own{};
+  std::vector<std::string> names{};  // as given to WithNamedPolicies
   std::string replaced{};            // the named policy whose place `own` has taken
   uint64_t generation = 0;           // how often the running sandbox's policy has been changed
 };
 
 absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources);
+// The same, with the job's own file already read.
+absl::StatusOr<PolicyFiles> LoadPolicy(PolicySources sources, const PolicyText& own);
 
 // For a tenant that a user names. One that an engine names need have no file.
 absl::Status CheckHasFile(const std::string& tenant);
 
-// The next generation: with the site's files as they are now, and without any cut. `own` takes the
+// The next generation: with the site's files as they are now, and with its cuts. `own` takes the
 // place of the job's policy.
-absl::StatusOr<PolicyFiles> Reload(const PolicyFiles& earlier, const std::optional<OwnPolicy>& own);
+absl::StatusOr<PolicyFiles> Reload(const PolicyFiles& earlier, const std::optional<PolicyText>& own);
 
-// With the operator's /etc/rdmashim/policies/NAME.toml: as the job's policy if that is still the
-// default, and otherwise as a further layer. An empty name adds nothing.
-absl::StatusOr<PolicyFiles> WithNamedPolicy(PolicyFiles files, const std::string& name);
-
+// With the operator's /etc/rdmashim/policies/NAME.toml for each name: as the job's policy if that is
+// still the default, and otherwise as a further layer. An empty name adds nothing.
 absl::StatusOr<PolicyFiles> WithNamedPolicies(PolicyFiles files,
                                               const std::vector<std::string>& names);
 

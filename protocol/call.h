@@ -13,7 +13,7 @@ namespace rdmashim::protocol {
 
 // Raise it when a layout or a number that the shim shares with the broker changes. A shim and a
 // broker of different versions refuse to work together.
-inline constexpr uint16_t kVersion = 6;
+inline constexpr uint16_t kVersion = 7;
 
 // The ioctl request of every op that is no real call. No driver uses this type byte with this size.
 inline constexpr uint32_t kCallRequest = 0x3ffffd01;

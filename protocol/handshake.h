@@ -1,8 +1,4 @@
-// How a sandbox begins, over a socket pair that is closed before the program runs.
-//
-//   broker  -> process   a Confinement, with the Landlock ruleset's fd if there is one
-//   process -> broker    one byte, with the seccomp listener's fd
-//   broker  -> process   one byte, once it serves
+// What a process is given to confine itself with. control/wire.h has the exchange.
 #pragma once
 
 #include <linux/filter.h>
@@ -29,8 +25,7 @@ struct Confinement {
 
   [[nodiscard]] std::span<const NodePattern> Guarded() const { return {guarded.data(), patterns}; }
 
-  uint16_t version;
-  uint16_t instructions;  // 0: the broker has given up, and has said why
+  uint16_t instructions;
   uint16_t patterns;
   bool landlock;
   std::array<NodePattern, kMostPatterns> guarded;  // inherited fds of these nodes are closed

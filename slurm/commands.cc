@@ -1,10 +1,7 @@
 #include "slurm/commands.h"
 
-#include <sys/file.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 
-#include <filesystem>
 #include <map>
 
 #include "absl/strings/numbers.h"
@@ -13,17 +10,17 @@
 #include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/failure.h"
-#include "base/fd_passing.h"
 #include "base/files.h"
 #include "base/path.h"
-#include "base/unix_socket.h"
+#include "base/status_macros.h"
+#include "broker/daemon.h"
 #include "broker/state/configure.h"
 #include "control/state_folders.h"
 #include "host/netlink.h"
 #include "host/rdma_devices.h"
-#include "slurm/daemon.h"
+#include "slurm/task.h"
 #include "slurm/guard.h"
-#include "slurm/messages.h"
+#include "slurm/job_folder.h"
 
 namespace rdmashim::slurm {
 namespace {
@@ -42,14 +39,13 @@ absl::Status Print(const T& value) {
 
 void Epilog(uint32_t job) {
   const std::string folder = FolderOfJob(job);
-  const Request stop = {.kind = Request::Kind::kStop};
-  SendWithFd(UnixSocket(SOCK_SEQPACKET, folder + kJobSocket, SocketEnd::kConnected).get(), &stop,
-             sizeof stop, -1);
+  const UniqueFd link = control::Connect(folder + control::kSocketName);
+  control::Send(link.get(), control::Kind::kStop);
   constexpr int kSecondsToFlush = 15;
   control::AwaitUnlocked(folder, kSecondsToFlush);
   RemoveCgroup(BrokerCgroup(job));
-  std::error_code ignored;
-  std::filesystem::remove_all(folder, ignored);
+  control::RemoveFolder(folder);
+  control::ForgetEnded();
 }
 
 absl::Status CheckSetUp(const Facts& facts) {
@@ -74,11 +70,20 @@ void LoadConnectionManager() {
                   {{{RDMA_NLDEV_ATTR_CHARDEV_TYPE, host::BytesOf(kType)}}});
 }
 
-absl::Status StartJob(uint32_t job, Facts facts, UniqueFd lock) {
+// The names by which scancel and squeue know the job.
+std::vector<std::string> SelectorsOf(uint32_t job, Facts& facts) {
+  std::vector<std::string> selectors = {absl::StrCat("job:", job), "user:" + facts["SLURM_JOB_USER"],
+                                        "account:" + facts["SLURM_JOB_ACCOUNT"]};
+  if (!facts.contains("part_of")) selectors.emplace_back(control::kUnknownSelectors);
+  if (const std::string& part = facts["part_of"]; !part.empty())
+    selectors.insert(selectors.end(), {"job:" + part, "job:" + part.substr(0, part.find_first_of("_+"))});
+  return selectors;
+}
+
+absl::Status StartJob(uint32_t job, Facts facts) {
   LoadConnectionManager();
-  absl::StatusOr<confine::JobCgroups> cgroups = SetGuard(ExemptUsers::Read());
-  if (!cgroups.ok()) return cgroups.status();
-  if (absl::Status status = CheckSetUp(facts); !status.ok()) return status;
+  ASSIGN_OR_RETURN(confine::JobCgroups cgroups, SetGuard(ExemptUsers::Read()));
+  RETURN_IF_ERROR(CheckSetUp(facts));
   const std::string& user = facts["SLURM_JOB_USER"];
   uid_t uid = 0;
   if (user.empty() || !absl::SimpleAtoi(facts["SLURM_JOB_UID"], &uid)) {
@@ -95,29 +100,33 @@ absl::Status StartJob(uint32_t job, Facts facts, UniqueFd lock) {
         {"user/", user}}) {
     if (!name.empty()) sources.tenants.push_back(kind + name);
   }
-  absl::StatusOr<policy::PolicyFiles> policy = policy::LoadPolicy(sources);
-  if (policy.ok()) policy = policy::WithNamedPolicy(*std::move(policy), facts["policy"]);
-  if (!policy.ok()) return policy.status();
-  return StartJobDaemon({FolderOfJob(job),
-                         BrokerCgroup(job),
-                         {{"job", absl::StrCat(job)}, {"user", user}},
-                         uid,
-                         *policy,
-                         *std::move(cgroups)},
-                        std::move(lock));
+  // To scancel, the id of an array's last task means the whole array.
+  const std::vector<std::string> selectors = SelectorsOf(job, facts);
+  const std::string& part = facts["part_of"];
+  const std::string remedy = absl::StrCat("`scancel ", part.empty() ? absl::StrCat(job) : part, "`");
+  ASSIGN_OR_RETURN(const UniqueFd link, broker::StartDaemon({.deployment = broker::kSlurmJob,
+      .sources = sources,
+      .ownership = {{{"job", absl::StrCat(job)}, {"user", user}}, selectors, remedy, uid},
+      .policy_name = facts["policy"],
+      .folder = FolderOfJob(job),
+      .cgroup = BrokerCgroup(job),
+      .job_cgroups = std::move(cgroups)}));
+  control::Frame frame;
+  Text error;
+  if (control::Expect(link.get(), control::Kind::kDone, frame, "the job's broker died as it started", error))
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(error.c_str());
 }
 
 absl::Status Prolog(uint32_t job, std::span<const std::string> entries) {
   Epilog(job);  // of a run before a requeue, if slurmd missed its end
   const std::string folder = FolderOfJob(job);
   mkdir(control::kStateRoot, 0711);
-  UniqueFd lock = mkdir(folder.c_str(), 0700) == 0 ? control::OpenStateFolder(folder) : UniqueFd();
-  if (!lock || flock(lock.get(), LOCK_EX) != 0)
-    return absl::ErrnoToStatus(errno, "cannot make " + folder);
+  if (mkdir(folder.c_str(), 0700) != 0) return absl::ErrnoToStatus(errno, "cannot make " + folder);
   Facts facts;
   for (const std::string& entry : entries)
     facts.insert(absl::StrSplit(entry, absl::MaxSplits('=', 1)));
-  absl::Status status = StartJob(job, std::move(facts), std::move(lock));
+  absl::Status status = StartJob(job, std::move(facts));
   if (!status.ok())
     WritePrivateFile(folder + kJobError, std::string(status.message())).IgnoreError();
   return status;

@@ -23,7 +23,7 @@
 #include "base/path.h"
 #include "base/threads.h"
 #include "control/state_folders.h"
-#include "slurm/messages.h"
+#include "slurm/job_folder.h"
 
 namespace rdmashim::slurm {
 namespace {
@@ -93,7 +93,7 @@ absl::Status StartWatcher(const ExemptUsers& exempt) {
     }
     RaiseLimits();
     BlockAllSignals();
-    Detach(Leave::kSession, {uevents.get(), files.get()});
+    Detach(OpenFdsBut({uevents.get(), files.get()}));
     PointAtNull(STDERR_FILENO);
     Watch(uevents, files, exempt);
   }

@@ -28,12 +28,12 @@ extern const unsigned plugin_version = SLURM_VERSION_NUMBER;
 namespace rdmashim::slurm {
 namespace {
 
-using PolicyName = decltype(Request::policy);
+using PolicyName = std::array<char, 128>;
 
 constinit PolicyName policy_name{};  // the last that was given, which is all that Slurm passes on
 constinit PolicyName first_name{};   // the first that did not come from an enclosing job
 constinit const char* mistake = nullptr;  // in plugstack.conf or in the option
-constinit Task task;
+Task task;
 
 const char* Variable(const char* name) {
   const char* const value = getenv(name);
@@ -58,7 +58,8 @@ int TakePolicy(int /*value*/, const char* name, int /*remote*/) {
         "--rdma-policy takes the name of a file in /etc/rdmashim/policies, of at most 127 bytes";
     return ReportMistake();
   }
-  CopyText(name, policy_name);
+  policy_name = {};
+  std::string_view(name).copy(policy_name.data(), policy_name.size());
   // Slurm gives a step its job's option first. That policy holds there, whatever the step names.
   if (strcmp(name, Variable("SLURM_SPANK__SLURM_SPANK_OPTION_rdmashim_rdma_policy")) == 0) return 0;
   if (first_name[0] == '\0') first_name = policy_name;
@@ -80,23 +81,31 @@ uint32_t JobOf(spank_t spank) {
   return job;
 }
 
-// Before 26.05 only the controller knows it, and that is asked only if a file could need it.
-Text QosOf(uint32_t job) {
-  Text qos;
-  glob_t files{};
-  const bool needed = glob("/etc/rdmashim/tenants/qos/*", 0, nullptr, &files) != GLOB_NOMATCH;
-  globfree(&files);
-  if (getenv("SLURM_JOB_QOS") != nullptr || !needed)
-    return qos.Add("qos=%s", Variable("SLURM_JOB_QOS"));
-  job_info_msg_t* info = nullptr;
-  if (slurm_load_job(&info, job, SHOW_ALL) != SLURM_SUCCESS) return qos;
-  // The answer for an array's last task has the others too.
-  for (const slurm_job_info_t& one : std::span(info->job_array, info->record_count)) {
-    if (one.job_id == job) qos.Add("qos=%s", one.qos == nullptr ? "" : one.qos);
+// What a prolog must ask the controller for. A step's environment has some of it too,
+// but the user writes that.
+struct ControllerFacts {
+  explicit ControllerFacts(uint32_t job) {
+    glob_t files{};
+    const bool needs_qos = glob("/etc/rdmashim/tenants/qos/*", 0, nullptr, &files) != GLOB_NOMATCH;
+    globfree(&files);
+    if (getenv("SLURM_JOB_QOS") != nullptr || !needs_qos) qos.Add("qos=%s", Variable("SLURM_JOB_QOS"));
+    job_info_msg_t* info = nullptr;
+    if (slurm_load_job(&info, job, SHOW_ALL) != SLURM_SUCCESS) return;
+    // The answer for an array's last task has the others too.
+    for (const slurm_job_info_t& one : std::span(info->job_array, info->record_count)) {
+      if (one.job_id != job) continue;
+      if (qos.view().empty()) qos.Add("qos=%s", one.qos == nullptr ? "" : one.qos);
+      part_of.Add("part_of=");
+      if (one.array_job_id != 0) part_of.Add("%u_%u", one.array_job_id, one.array_task_id);
+      if (one.het_job_id != 0) part_of.Add("%u+%u", one.het_job_id, one.het_job_offset);
+    }
+    slurm_free_job_info_msg(info);
   }
-  slurm_free_job_info_msg(info);
-  return qos;
-}
+
+  // Each is an entry for `rdmashim slurm prolog`, and is empty if it is not known.
+  Text qos;
+  Text part_of;  // an array's task as 15_1, or a heterogeneous job's component as 15+1
+};
 
 // The prolog's environment comes from the controller, unlike a step's. It can be too long for a
 // Text, so each entry is passed as it is.
@@ -110,9 +119,10 @@ void Prolog(spank_t spank) {
   spank_option_getopt(spank, &policy_option, &policy);
   const bool contained =
       &slurm_conf != nullptr && (slurm_conf.prolog_flags & PROLOG_FLAG_CONTAIN) != 0;
+  const ControllerFacts facts(JobOf(spank));
   if (!RunCommand(std::array{"prolog", Text().Add("%u", JobOf(spank)).c_str(),
                              Text().Add("policy=%s", policy == nullptr ? "" : policy).c_str(),
-                             contained ? "contained=" : "", QosOf(JobOf(spank)).c_str(),
+                             contained ? "contained=" : "", facts.qos.c_str(), facts.part_of.c_str(),
                              EntryOf("SLURM_JOB_USER"), EntryOf("SLURM_JOB_UID"),
                              EntryOf("SLURM_JOB_ACCOUNT"), EntryOf("SLURM_JOB_PARTITION"),
                              EntryOf("SLURM_NODELIST")})) {
@@ -190,6 +200,6 @@ int slurm_spank_task_post_fork(spank_t spank, int /*argc*/, char** /*argv*/) {
 int slurm_spank_task_init(spank_t spank, int /*argc*/, char** /*argv*/) { return BeginTask(spank); }
 
 int slurm_spank_job_epilog(spank_t spank, int /*argc*/, char** /*argv*/) {
-  RunCommand(std::array{"epilog", Text().Add("%u", JobOf(spank)).c_str()});
+  RunCommand(std::array{"epilog", rdmashim::Text().Add("%u", JobOf(spank)).c_str()});
   return 0;
 }

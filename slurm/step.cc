@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "base/exit_status.h"
+#include "slurm/job_folder.h"
 #include "slurm/task.h"
 
 namespace rdmashim::slurm {
@@ -27,13 +28,13 @@ Text StepCgroup() {
   return Text().Add("/sys/fs/cgroup%.*s", static_cast<int>(path.size()), path.data());
 }
 
-constinit protocol::Confinement for_children{};
+constinit control::Offer for_children{};
 constinit Children confined_children = Children::kThoseOfTheUser;
 
 void ConfineChild() {
   const bool wanted = confined_children == Children::kAll ||
                       (confined_children == Children::kThoseOfTheUser && geteuid() != 0);
-  if (wanted && !ConfineWithoutBroker(for_children)) _exit(kFailureStatus);
+  if (wanted && !ConfineWithoutBroker(for_children.confinement)) _exit(kFailureStatus);
 }
 
 }  // namespace
@@ -48,11 +49,8 @@ void LinkJobCgroup(uint32_t job) {
 }
 
 void StartConfiningChildren(uint32_t job, const char* policy) {
-  if (Answer answer; AskBroker(job, policy, answer)) {
-    for_children = answer.confinement;
-  } else {
-    FindConfinementWithoutBroker(for_children);  // if that fails too, each such child exits
-  }
+  Text ignored;  // the task reports it
+  AskBroker(job, policy, for_children, ignored);  // without any filter, each such child exits
   pthread_atfork(nullptr, nullptr, ConfineChild);
 }
 

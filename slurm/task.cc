@@ -1,6 +1,7 @@
 #include "slurm/task.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -8,14 +9,19 @@
 #include <sys/wait.h>
 
 #include <cstring>
+#include <tuple>
 
-#include "base/fd_passing.h"
 #include "confine/enter.h"
+#include "slurm/job_folder.h"
 
 namespace rdmashim::slurm {
 namespace {
 
-// It stands beside a module in a build tree, and at a fixed distance once installed.
+constexpr const char* kNoBroker =
+    "this job's broker is not running on this node; submit the job again, and if that fails too, "
+    "have `rdmashim doctor` run there";
+
+// The command stands beside a module in a build tree, and at a fixed distance once installed.
 Text FindCommand() {
   Dl_info module{};
   dladdr(reinterpret_cast<void*>(&FindCommand), &module);
@@ -31,7 +37,7 @@ Text FindCommand() {
 
 bool RunCommand(std::span<const char* const> words, std::span<std::byte> output) {
   const Text command = FindCommand();
-  std::array<const char*, 16> argv = {command.c_str(), "slurm", "--"};
+  std::array<const char*, 20> argv = {command.c_str(), "slurm", "--"};
   std::ranges::copy(words, argv.begin() + 3);
   const UniqueFd file(memfd_create("output", MFD_CLOEXEC));
   posix_spawn_file_actions_t actions;
@@ -48,8 +54,19 @@ bool RunCommand(std::span<const char* const> words, std::span<std::byte> output)
          status == 0 && pread(file.get(), output.data(), output.size(), 0) == std::ssize(output);
 }
 
-bool FindConfinementWithoutBroker(protocol::Confinement& confinement) {
-  return RunCommand(std::array{"filter"}, std::as_writable_bytes(std::span(&confinement, 1)));
+UniqueFd AskBroker(uint32_t job, const char* policy, control::Offer& offer, Text& error) {
+  UniqueFd link = control::Connect(Text().Add("%s%u%s", kJobFolder, job, control::kSocketName).view());
+  std::array<char, 900> why{};
+  if (!link) {
+    const UniqueFd file(open(Text().Add("%s%u%s", kJobFolder, job, kJobError).c_str(), O_RDONLY | O_CLOEXEC));
+    std::ignore = read(file.get(), why.data(), why.size() - 1);
+  }
+  control::Send(link.get(), control::Kind::kJoin, policy);
+  if (control::Joiner(link.get(), why[0] == '\0' ? kNoBroker : why.data(), error).ReceiveOffer(offer))
+    return link;
+  if (!RunCommand(std::array{"filter"}, std::as_writable_bytes(std::span(&offer.confinement, 1))))
+    offer.confinement.instructions = 0;
+  return {};
 }
 
 bool ConfineWithoutBroker(const protocol::Confinement& confinement) {
@@ -62,43 +79,25 @@ bool ConfineWithoutBroker(const protocol::Confinement& confinement) {
   return syscall(SYS_setresuid, -1, user, -1) == 0 && installed;
 }
 
-void Task::SetError(const char* text) { CopyText(text, answer_.error); }
-
 bool Task::Confine(uint32_t job, const char* policy) {
-  UniqueFd link = AskBroker(job, policy, answer_);
-  if (!link) {
-    // Another plug-in may run the user's code before Begin stops the task.
-    return FindConfinementWithoutBroker(answer_.confinement) &&
-           ConfineWithoutBroker(answer_.confinement);
-  }
-  Text error;
-  const UniqueFd listener = confine::InstallFilter(answer_.confinement, error);
-  if (!listener) {
-    SetError(error.c_str());
-    return false;
-  }
-  SendWithFd(link.get(), "", 1, listener.get());
+  UniqueFd link = AskBroker(job, policy, offer_, error_);
+  // Another plug-in may run the user's code before Begin stops the task.
+  if (!link) return ConfineWithoutBroker(offer_.confinement);
   broker_ = link.release();
-  return true;
+  return control::Joiner(broker_, kNoBroker, error_).Accept(offer_);
 }
 
 bool Task::Begin() {
   const UniqueFd link(std::exchange(broker_, -1));
-  if (answer_.error[0] != '\0') return false;
-  UniqueFd none;
-  if (!SendWithFd(link.get(), "", 1, -1) ||
-      !ReceiveWithFd(link.get(), &answer_.error, sizeof answer_.error, none)) {
-    SetError(kNoBroker);
-  }
-  return answer_.error[0] == '\0';
+  return error_.view().empty() && control::Joiner(link.get(), kNoBroker, error_).Begin();
 }
 
-// Last, as some libraries insist on being first. A step inherits the batch script's value.
+// The shim goes last, as some libraries insist on being first. A step inherits the batch script's value.
 bool Task::AddShim(std::span<char> preload) const {
-  if (strstr(preload.data(), answer_.shim.data()) != nullptr) return true;
+  if (strstr(preload.data(), offer_.shim.data()) != nullptr) return true;
   const std::span<char> rest = preload.subspan(strlen(preload.data()));
   return snprintf(rest.data(), rest.size(), "%s%s", preload[0] == '\0' ? "" : ":",
-                  answer_.shim.data()) < std::ssize(rest);
+                  offer_.shim.data()) < std::ssize(rest);
 }
 
 }  // namespace rdmashim::slurm

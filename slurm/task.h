@@ -7,15 +7,22 @@
 
 #include "base/text.h"
 #include "base/unique_fd.h"
-#include "slurm/messages.h"
+#include "control/join.h"
 
 namespace rdmashim::slurm {
+
+// What `rdmashim slurm login` prints.
+struct Login {
+  uint32_t job;                       // 0 if it is in none
+  protocol::Confinement confinement;  // for that case; empty if the user is exempt
+};
 
 // Runs `rdmashim slurm` with these words, and waits. It must fill `output`, unless that is empty.
 bool RunCommand(std::span<const char* const> words, std::span<std::byte> output = {});
 
-// For a process that has no broker to ask.
-bool FindConfinementWithoutBroker(protocol::Confinement& confinement);
+// Sends kJoin, and returns the link. If the broker refuses or is not there, the link is empty, and
+// `offer` has the filter of a process without a broker, unless that cannot be had either.
+UniqueFd AskBroker(uint32_t job, const char* policy, control::Offer& offer, Text& error);
 
 // Installs the filter with its listener closed, so that every call which it traps fails.
 bool ConfineWithoutBroker(const protocol::Confinement& confinement);
@@ -29,16 +36,15 @@ class Task {
   // Once it is in its cgroup. False: it must not run, and error() says why.
   [[nodiscard]] bool Begin();
 
-  [[nodiscard]] const char* error() const { return answer_.error.data(); }
+  [[nodiscard]] const char* error() const { return error_.c_str(); }
 
   // Adds the shim to a value of LD_PRELOAD. Returns false if there is no room.
   [[nodiscard]] bool AddShim(std::span<char> preload) const;
 
  private:
-  void SetError(const char* text);
-
   int broker_ = -1;  // no UniqueFd, as a static Task must have no destructor to run in a child
-  Answer answer_;
+  control::Offer offer_{};
+  Text error_{};
 };
 
 }  // namespace rdmashim::slurm

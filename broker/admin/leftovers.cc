@@ -21,36 +21,36 @@ bool Loses(const Step& step, Predicate refuses) {
          !(refuses(*step.member->start) && refuses(step.before->config));
 }
 
-bool AnyLoses(const Common& common, const ChangePlan& plan, const Need& need) {
+bool AnyLoses(const Resources& resources, const ChangePlan& plan, const Need& need) {
   const auto refuses = [&](const Config& config) { return config.layers().Refuses(need); };
-  return common.given.Has(need) && std::ranges::any_of(plan.steps(), [&](const auto& item) {
+  return resources.given.Has(need) && std::ranges::any_of(plan.steps(), [&](const auto& item) {
            return Loses(item.second, refuses);
          });
 }
 
-void AddRegions(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
+void AddRegions(Resources& resources, const ChangePlan& plan, Leftovers& leftovers) {
   const auto has_no_region = [](const LiveContext& context) {
     const verbs::Vendor* vendor = context.fd ? Uverbs::FindVendor(context.fd->get()) : nullptr;
     return vendor != nullptr && Uverbs{context.fd->get(), vendor->driver}.List(UVERBS_OBJECT_MR) ==
                                     std::vector<uint32_t>();
   };
   // In this order, or a region could be made between the two.
-  if (!common.ledger.MayBeRegistering() &&
-      std::ranges::all_of(common.ledger.AllContexts(), has_no_region) &&
-      !common.given.Has({.key = Key::kDevx, .value = policy::kDevxVetted}))
+  if (!resources.ledger.MayBeRegistering() &&
+      std::ranges::all_of(resources.ledger.AllContexts(), has_no_region) &&
+      !resources.given.Has({.key = Key::kDevx, .value = policy::kDevxVetted}))
     return;
   for (const policy::Word& right : policy::kRemoteRights) {
-    if (!AnyLoses(common, plan, {.key = Key::kRemoteAccess, .value = right.value})) continue;
+    if (!AnyLoses(resources, plan, {.key = Key::kRemoteAccess, .value = right.value})) continue;
     leftovers.insert(absl::StrCat("regions that were registered with the remote right \"",
                                   right.name.c_str(), "\" keep it", kRestart));
   }
-  if (AnyLoses(common, plan, {.key = Key::kDmabuf})) {
+  if (AnyLoses(resources, plan, {.key = Key::kDmabuf})) {
     leftovers.insert(absl::StrCat("GPU memory that was registered stays so", kRestart));
   }
 }
 
-void AddOpenDevices(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
-  for (const std::shared_ptr<Session>& session : common.sessions.All()) {
+void AddOpenDevices(Resources& resources, const ChangePlan& plan, Leftovers& leftovers) {
+  for (const std::shared_ptr<Session>& session : resources.sessions.All()) {
     const grant::RdmaGrant& grant = plan.StepOf(session->owner()->member).after->config.grant.rdma;
     for (const DeviceFile& file : session->Files()) {
       if (!file.verbs || !grant.Judge(file.verbs->device()).hidden) continue;
@@ -76,7 +76,9 @@ void AddGpus(const Given& given, const Step& step, Leftovers& leftovers) {
   }
   // The filter and the guarded nodes were chosen by these.
   const Config& after = step.after->config;
-  for (const Key key : {Key::kGpuCapabilities, Key::kPeermem, Key::kStorage, Key::kGdrcopy}) {
+  for (const policy::KeyRow& row : policy::kKeys) {
+    const Key key = row.key;
+    if (row.settled != policy::Settled::kGpuFilter) continue;
     const uint64_t had = start.layers().enforced()[key].number & nvidia::kAny;
     if ((had & ~after.layers().enforced()[key].number) == 0) continue;
     leftovers.insert(
@@ -104,39 +106,39 @@ void AddAccepted(const Step& step, Leftovers& leftovers) {
           absl::StrCat(policy::NameOf(other.key), " holds only from a start", kRestart));
     }
   }
-  if (dropped(policy::kHiddenNodes) && !start.landlock && !start.grant.nodes) {
+  if (dropped(policy::kHiddenNodes) && !start.landlock && !start.scope.deployment.imposed) {
     leftovers.insert(
         absl::StrCat("it began without Landlock, and can open the nodes itself", kRestart));
   }
 }
 
 // Whether an enforced rule under this key is, or has been, another than at the start.
-bool HasChanged(Common& common, const ChangePlan& plan, Key key) {
+bool HasChanged(Resources& resources, const ChangePlan& plan, Key key) {
   return std::ranges::any_of(plan.steps(), [&](const auto& item) {
     const auto bounds = [key](const policy::Layer& layer) {
       return ChangePlan::Bounds(layer, key);
     };
     return std::ranges::any_of(item.second.after->config.layers().all(), bounds) &&
-           (item.second.Changes(key) || common.given.changed_keys[static_cast<size_t>(key)]);
+           (item.second.Changes(key) || resources.given.changed_keys[static_cast<size_t>(key)]);
   });
 }
 
-void AddEarlierPaths(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
-  const uint64_t unconnected = common.given.Under(Key::kQpTypes) & policy::kUnconnectedTypes;
+void AddEarlierPaths(Resources& resources, const ChangePlan& plan, Leftovers& leftovers) {
+  const uint64_t unconnected = resources.given.Under(Key::kQpTypes) & policy::kUnconnectedTypes;
   const bool still_allowed =
       unconnected != 0 && std::ranges::any_of(plan.steps(), [&](const auto& item) {
         return !item.second.after->config.layers().Refuses(
             {.key = Key::kQpTypes, .value = unconnected});
       });
   if (still_allowed && std::ranges::any_of(policy::kKeys, [&](const policy::KeyRow& row) {
-        return row.syntax.path_rule && HasChanged(common, plan, row.key);
+        return row.syntax.path_rule && HasChanged(resources, plan, row.key);
       })) {
     leftovers.insert(
         "it has made UD or other unconnected QPs, whose address handles still work; leave their "
         "type out of rdma.qp_types");
   }
-  if (HasChanged(common, plan, Key::kTrafficClasses) &&
-      std::ranges::any_of(common.cm_ids.connected.All(),
+  if (HasChanged(resources, plan, Key::kTrafficClasses) &&
+      std::ranges::any_of(resources.cm_ids.connected.All(),
                           [](const auto& item) { return item.second.iwarp; })) {
     leftovers.insert("its iWARP connections keep their traffic classes; cut them by their peers");
   }
@@ -144,12 +146,12 @@ void AddEarlierPaths(Common& common, const ChangePlan& plan, Leftovers& leftover
 
 }  // namespace
 
-void AddUnseenTraffic(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
+void AddUnseenTraffic(Resources& resources, const ChangePlan& plan, Leftovers& leftovers) {
   for (const auto& [need, what] :
        {std::pair(Need{.key = Key::kDevx, .value = policy::kDevxUnvetted},
                   "objects that DEVX made unvetted"),
         {Need{.key = Key::kFlowSteering}, "flow steering rules"}}) {
-    if (AnyLoses(common, plan, need))
+    if (AnyLoses(resources, plan, need))
       leftovers.insert(absl::StrCat(what, " go on working", kRestart));
   }
   const auto refuses_dc = [](const auto& item) {
@@ -157,11 +159,11 @@ void AddUnseenTraffic(Common& common, const ChangePlan& plan, Leftovers& leftove
     return layers.enforced()[Key::kDevx].number == 0 ||
            layers.Refuses({.key = Key::kQpTypes, .value = policy::kDriverType});
   };
-  if (common.given.made_dct &&
-      (std::ranges::any_of(plan.steps(), refuses_dc) || HasChanged(common, plan, Key::kPkeys))) {
+  if (resources.given.made_dct &&
+      (std::ranges::any_of(plan.steps(), refuses_dc) || HasChanged(resources, plan, Key::kPkeys))) {
     leftovers.insert(absl::StrCat("DC targets that were made with DEVX go on receiving", kRestart));
   }
-  if (common.given.opened_qp) {
+  if (resources.given.opened_qp) {
     leftovers.insert(absl::StrCat(
         "XRC target QPs that were opened by their numbers may go on receiving", kRestart));
   }
@@ -182,16 +184,16 @@ void AddUnmatchedPeers(const ChangePlan& plan, const policy::Value& peers, Lefto
   }
 }
 
-void AddGrants(Common& common, const ChangePlan& plan, Leftovers& leftovers) {
-  AddEarlierPaths(common, plan, leftovers);
-  AddRegions(common, plan, leftovers);
-  AddOpenDevices(common, plan, leftovers);
+void AddGrants(Resources& resources, const ChangePlan& plan, Leftovers& leftovers) {
+  AddEarlierPaths(resources, plan, leftovers);
+  AddRegions(resources, plan, leftovers);
+  AddOpenDevices(resources, plan, leftovers);
   for (uint64_t channel = 0; channel < 64; ++channel) {
-    if (!AnyLoses(common, plan, {.key = Key::kImexChannels, .value = channel})) continue;
+    if (!AnyLoses(resources, plan, {.key = Key::kImexChannels, .value = channel})) continue;
     leftovers.insert(absl::StrCat("an IMEX channel that is now refused has been opened", kRestart));
   }
   for (const auto& [id, step] : plan.steps()) {
-    AddGpus(common.given, step, leftovers);
+    AddGpus(resources.given, step, leftovers);
     AddAccepted(step, leftovers);
   }
 }

@@ -13,10 +13,10 @@ namespace rdmashim::broker {
 using Leftovers = std::set<std::string>;
 
 // The ways to a peer that go round the QP tables.
-void AddUnseenTraffic(Common& common, const ChangePlan& plan, Leftovers& leftovers);
+void AddUnseenTraffic(Resources& resources, const ChangePlan& plan, Leftovers& leftovers);
 // For a cut of these peers.
 void AddUnmatchedPeers(const ChangePlan& plan, const policy::Value& peers, Leftovers& leftovers);
 // Rights, devices and GPUs that have been given, and what was settled at the start.
-void AddGrants(Common& common, const ChangePlan& plan, Leftovers& leftovers);
+void AddGrants(Resources& resources, const ChangePlan& plan, Leftovers& leftovers);
 
 }  // namespace rdmashim::broker

@@ -3,45 +3,51 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/files.h"
 #include "broker/rdma/objects/sample.h"
-#include "control/status_report.h"
 
 namespace rdmashim::broker {
 namespace {
 
-// Those of any member.
-void AddDevices(Sandbox& sandbox, Json& status) {
+// The devices of any member, and the containers that run.
+void AddMembers(Sandbox& sandbox, control::Status& status) {
   std::set<std::string> devices;
   std::set<unsigned> gpus;
   std::set<std::string> containers;
   for (const std::shared_ptr<Member>& member : sandbox.Members()) {
+    if (member->listeners == 0) continue;
     const std::shared_ptr<Generation> now = member->Current();
-    const grant::Grant& grant = now->config.grant;
-    for (const grant::GrantedDevice& device : grant.rdma.Present()) {
+    for (const grant::GrantedDevice& device : now->config.grant.rdma.Present()) {
       if (device.granted()) devices.insert(device.name);
     }
-    for (const grant::GrantedGpu& gpu : grant.gpus.gpus()) {
+    for (const grant::GrantedGpu& gpu : now->config.grant.gpus.gpus()) {
       if (gpu.granted()) gpus.insert(gpu.index);
     }
     containers.insert(member->auditor->owner().value("container", ""));
   }
-  status["devices"] = devices;
-  status["gpus"] = gpus;
   containers.erase("");
-  if (!containers.empty()) status["container"] = absl::StrJoin(containers, ",");
+  status.devices.assign(devices.begin(), devices.end());
+  status.gpus.assign(gpus.begin(), gpus.end());
+  status.containers.assign(containers.begin(), containers.end());
 }
 
-void AddUse(Sandbox& sandbox, const policy::Policy& settings, Json& status) {
-  Ledger& ledger = sandbox.common().ledger;
-  status["limits"] = Json::object();
-  for (const policy::KeyRow& row : policy::kKeys) {
-    if (!row.IsLimit()) continue;
-    const std::string name(row.short_name());
-    const uint64_t used = ledger.Used(row.syntax.resource);
-    status["used"][name] = used;
-    if (settings.Restricts(row.key))
-      status["limits"][name] = {{"used", used}, {"limit", settings[row.key].number}};
+void AddHistory(Sandbox& sandbox, control::Status& status) {
+  for (const Json& change : sandbox.Changes()) {
+    control::Texts words = change.value("peers", control::Texts());
+    words.insert(words.begin(), {change["time"], change["event"]});
+    if (change.contains("more_peers")) words.push_back("and " + change["more_peers"].dump() + " more");
+    words.push_back("by user " + change["uid"].dump());
+    status.changes.push_back({Dump(change), absl::StrJoin(words, " ")});
+  }
+  const Json summary = sandbox.Summary();
+  summary["refusals"].get_to(status.refusals);
+  summary["audit_records_lost"].get_to(status.audit_records_lost);
+  for (const Json& record : summary["recent_refusals"]) {
+    status.recent_refusals.push_back(
+        {Dump(record), absl::StrCat(record.value("time", ""), " pid ", record.value("pid", 0), " ",
+                                    record.value("command", ""), ": ", record.value("reason", ""))});
   }
 }
 
@@ -67,41 +73,53 @@ void AddIwarpPeers(ConnectedIds& ids, std::vector<control::Connection>& connecti
 }  // namespace
 
 std::vector<control::Connection> ConnectionsOf(Sandbox& sandbox, absl::Duration interval) {
-  Common& common = sandbox.common();
-  common.sessions.EndExited();
-  for (const std::shared_ptr<Session>& session : common.sessions.All())
-    session->TakeNewQps(common.qps);
+  Resources& resources = sandbox.resources();
+  resources.sessions.EndExited();
+  for (const std::shared_ptr<Session>& session : resources.sessions.All())
+    session->TakeNewQps(resources.qps);
   std::vector<control::Connection> connections =
-      SampleConnections(common.qps.All(), ContextFiles(common.ledger), interval);
-  AddIwarpPeers(common.cm_ids.connected, connections);
+      SampleConnections(resources.qps.All(), sandbox.FindContextFiles(), interval);
+  AddIwarpPeers(resources.cm_ids.connected, connections);
   return connections;
 }
 
-Json StatusOf(Sandbox& sandbox) {
-  const auto [first_process, cgroup] = sandbox.FirstProcess();
-  const std::shared_ptr<Generation> now = sandbox.first()->Current();
+control::Status StatusOf(Sandbox& sandbox, const control::StatusRequest& request) {
+  const auto cpu_time = [] {
+    timespec spent{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &spent);
+    return absl::DurationFromTimespec(spent);
+  };
+  const absl::Duration before = cpu_time();
+  const std::shared_ptr<Generation> now = sandbox.base()->Current();
   const Config& config = now->config;
-  Sessions& sessions = sandbox.common().sessions;
-  sessions.EndExited();
-  Json status = {{"version", 1},
-                 {"sandbox", sandbox.id()},
-                 {"pid", first_process},
-                 {"program", first_process == 0 ? "" : audit::Identity::Of(first_process).program},
-                 {"policy_file", config.files.path},
-                 {"policy", config.files.hash},
-                 {"mode", config.learning                          ? "learn"
-                          : config.layers().job().policy.enforce() ? "enforce"
-                                                                   : "audit"},
-                 {"layers", control::LayersToJson(config.layers())},
-                 {"generation", config.files.generation},
-                 {"changes", sandbox.Changes()},
-                 {"cgroup", cgroup},
-                 {"view_inodes", sandbox.first()->Views()},
-                 {"rdma_processes", sessions.All().size()}};
-  status.update(sandbox.first()->auditor->owner());
-  AddDevices(sandbox, status);
-  AddUse(sandbox, config.layers().settings(), status);
-  status.update(sandbox.Summary());
+  Resources& resources = sandbox.resources();
+  resources.sessions.EndExited();
+  const char* const mode = config.layers().job().policy.enforce() ? "enforce" : "audit";
+  control::Status status = {
+      .pid = sandbox.first_process(),
+      // Not audit::Identity, which reads the process's memory, and so can be made to wait.
+      .program = ReadAttribute(absl::StrCat("/proc/", sandbox.first_process(), "/comm")),
+      .policy = {"", config.files.path, config.files.hash, config.scope.learning ? "learn" : mode},
+      .layers = control::Summarize(config.layers()),
+      .generation = config.files.generation,
+      .rdma_processes = resources.sessions.All().size()};
+  for (const policy::Layer::Cut& cut : config.layers().all()[0].cuts)
+    status.cut_reasons.push_back(cut.reason);
+  const policy::Policy& settings = config.layers().settings();
+  for (const policy::KeyRow& row : policy::kKeys) {
+    if (!row.IsLimit()) continue;
+    status.uses.push_back({std::string(row.short_name()), resources.ledger.Used(row.syntax.resource),
+                           settings.Limit(row.syntax.resource)});
+  }
+  AddMembers(sandbox, status);
+  AddHistory(sandbox, status);
+  if (!request.with_traffic) return status;
+  for (const control::Connection& one : ConnectionsOf(sandbox, absl::ZeroDuration())) {
+    status.traffic_by_peer[one.peer].Add(
+        {1, one.sent_per_second, one.received_per_second, one.stalled.value_or(false) ? 1U : 0U});
+    ++status.qps_by_state[one.state];
+  }
+  status.cost_us = static_cast<uint64_t>(absl::ToInt64Microseconds(cpu_time() - before));
   return status;
 }
 

@@ -5,11 +5,11 @@
 
 #include "absl/time/time.h"
 #include "broker/state/sandbox.h"
-#include "control/connection.h"
+#include "control/messages.h"
 
 namespace rdmashim::broker {
 
-Json StatusOf(Sandbox& sandbox);
+control::Status StatusOf(Sandbox& sandbox, const control::StatusRequest& request);
 
 // It takes about as long as `interval`, if there is a connection whose traffic can be measured.
 std::vector<control::Connection> ConnectionsOf(Sandbox& sandbox, absl::Duration interval);

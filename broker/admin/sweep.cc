@@ -90,6 +90,7 @@ class TableSweep {
     control::Connection connection = describer_.Describe(qp);
     connection.rule = policy::NameOf(rule);
     if (options_.ends) {
+      options_.before_ending(rule);
       const Uverbs file = {fd ? fd->get() : -1, table_.vendor().driver};
       const Result result = qp.firmware_number
                                 ? file.MoveFirmwareQpToError(handle, *qp.firmware_number)
@@ -112,8 +113,10 @@ class TableSweep {
         return;
       }
       qp.state = verbs::QpState::kError;
-      table_.Put(handle, std::move(qp), "cut");
+      table_.Put(handle, qp, "cut");
     }
+    // An iWARP QP has no peer in its table. Its rdma_cm id stands for it.
+    if (qp.type == policy::kRc && connection.peer.empty()) return;
     result_.refused.push_back(std::move(connection));
   }
 
@@ -127,7 +130,7 @@ class TableSweep {
   bool waited_ = false;
 };
 
-// So that both ends hear of it. On iWARP this is also what ends the connection.
+// A disconnect tells both ends. On iWARP it is also what ends the connection.
 void DisconnectId(CmIds& ids, uint32_t number, const ConnectedId& id, Key rule, bool ends,
                   Sweep& result) {
   control::Connection connection = id.Describe();
@@ -165,23 +168,20 @@ void DisconnectId(CmIds& ids, uint32_t number, const ConnectedId& id, Key rule, 
 
 }  // namespace
 
-Sweep Sweep::Run(Common& common, const ChangePlan& plan, const ContextFiles& files,
+Sweep Sweep::Run(Resources& resources, const ChangePlan& plan, const ContextFiles& files,
                  Options options) {
   Sweep result;
-  const auto types_made = static_cast<uint32_t>(common.given.Under(Key::kQpTypes));
-  for (const std::shared_ptr<QpTable>& table : common.qps.All()) {
+  const auto types_made = static_cast<uint32_t>(resources.given.Under(Key::kQpTypes));
+  for (const std::shared_ptr<QpTable>& table : resources.qps.All()) {
     TableSweep(*table, plan, types_made, options, result).Run(files);
   }
-  // An iWARP QP has no peer in its table. Its id lists it.
-  std::erase_if(result.refused, [](const control::Connection& one) {
-    return one.peer.empty() && one.type == "rc";
-  });
-  for (const auto& [number, id] : common.cm_ids.connected.All()) {
+  for (const auto& [number, id] : resources.cm_ids.connected.All()) {
     Generation& services = *plan.StepOf(id.owner->member).after;
     const policy::Needs needs = services.cm.NeedsOf(id);
     const policy::Verdict verdict = policy::Judge(services.config.layers(), needs);
-    if (verdict.refused())
-      DisconnectId(common.cm_ids, number, id, verdict.cause.key, options.ends, result);
+    if (!verdict.refused()) continue;
+    if (options.ends && id.iwarp) options.before_ending(verdict.cause.key);
+    DisconnectId(resources.cm_ids, number, id, verdict.cause.key, options.ends, result);
   }
   return result;
 }

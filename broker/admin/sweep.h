@@ -15,9 +15,10 @@ struct Sweep {
   struct Options {
     bool ends;  // false for a dry run, and with --keep
     bool is_cut_of_some_peers;
+    absl::FunctionRef<void(policy::Key rule)> before_ending;  // each connection
   };
 
-  static Sweep Run(Common& common, const ChangePlan& plan, const ContextFiles& files,
+  static Sweep Run(Resources& resources, const ChangePlan& plan, const ContextFiles& files,
                    Options options);
 
   std::vector<control::Connection> refused{};  // with `ends`, those that have been ended

@@ -1,12 +1,11 @@
 #include "broker/dispatch/dispatch.h"
 
+#include <fcntl.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
-#include <any>
 
 #include "absl/strings/str_cat.h"
-#include "broker/dispatch/nested.h"
 #include "broker/notify/workers.h"
 #include "broker/nvidia/export.h"
 #include "broker/nvidia/gpu.h"
@@ -41,12 +40,33 @@ struct Handler {
 
 // PID 1 is about to exit, which kills the broker. The flows are kept, in case that is a lie.
 void FinishAll(Member& member, const Call& call) {
-  member.common.AwaitAnswers();
+  member.resources.AwaitAnswers();
   static std::atomic<bool> recorded = false;
   if (HasThread(1, call.notification.thread) && !recorded.exchange(true))
-    member.common.RecordEnds(false);
+    member.resources.RecordEnds(false);
   member.Finish();
   call.Reply(0);
+}
+
+// Op::kNarrow. The caller's memfd has the request, and takes the reason for a refusal.
+void Narrow(const Call& call, const std::shared_ptr<Member>& root) {
+  if (!root->start->scope.deployment.shared) return call.Reply(-EXDEV);
+  const MayBlock compiling;
+  // Only memory has seals. Reading any other file could block.
+  const UniqueFd file = call.CopyFd(call.fd);
+  constexpr size_t kMostBytes = (1 << 20) + (1 << 16);
+  std::string request(kMostBytes, '\0');
+  const ssize_t size =
+      fcntl(file.get(), F_GET_SEALS) < 0 ? -1 : pread(file.get(), request.data(), kMostBytes, 0);
+  if (size < 0 || size == kMostBytes) return call.Reply(-EBADF);
+  request.resize(static_cast<size_t>(size));
+  const absl::Status status = root->resources.launches.Enter(
+      call.notification.thread, root, request,
+      [&] { return call.listener->IsPending(call.notification.id); });
+  const std::string why(status.message());
+  if (!status.ok() && call.listener->IsPending(call.notification.id))
+    std::ignore = pwrite(file.get(), why.c_str(), why.size() + 1, 0);
+  call.Reply(status.ok() ? 0 : -EINVAL);
 }
 
 // Each row hands its op only the parts of the member that it uses. The commonest come first.
@@ -63,7 +83,7 @@ constexpr auto kHandlers = [] {
       {Op::kVerbs, kRequired, kRefuse, nullptr, [](G g, C c) { return g.verbs.Run(c); }},
       {Op::kCm, kRequired, kRefuse, nullptr, [](G g, C c) { return g.cm.Run(c); }},
 
-      {Op::kHello, kNone, kServe, [](M, G g, C c) { Hello(c, g.config, g.common.sessions); }},
+      {Op::kHello, kNone, kServe, [](M, G g, C c) { Hello(c, g.config, g.resources.sessions); }},
       {Op::kLookupNode, kNone, kServe, [](M, G g, C c) { c.Reply(g.config.LookUpNode(c.operand)); }},
       {Op::kLookupFolder, kNone, kServe,
        [](M, G g, C c) { c.Reply(g.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
@@ -71,9 +91,9 @@ constexpr auto kHandlers = [] {
       {Op::kLosses, kNone, kServe, [](M m, G, C c) { c.Reply(LossesOf(*m.start)); }},
       {Op::kFinish, kNone, kRefuse, [](M m, G, C c) { FinishAll(m, c); }},
       {Op::kOpenFile, kNone, kRefuse,
-       [](M m, G, C c) { OpenFile(c, *m.start, m.common.own_limits, m.fixed_recorder); }},
+       [](M m, G, C c) { OpenFile(c, *m.start, m.resources.labels, m.fixed_recorder); }},
       {Op::kAttach, kNone, kRefuse,
-       [](M m, G g, C c) { Attach(c, g.config, m.common.sessions, m.auditor, m.id); }},
+       [](M m, G g, C c) { Attach(c, g.config, m.resources.sessions, m.auditor, m.id); }},
       {Op::kWindow, kRequired, kRefuse, [](M, G, C c) { GiveWindow(c); }},
       {Op::kAwaitEvent, kRequired, kRefuse, [](M, G, C c) { AwaitCmEvent(c); }},
       {Op::kEndWait, kRequired, kServe, [](M, G, C c) { EndCmWait(c); }},
@@ -143,19 +163,19 @@ Result RefuseAsStuck(Generation& services, const Call& call) {
 // The trapped calls that are no ioctl.
 void DispatchOther(const std::shared_ptr<Generation>& services, Call call, const seccomp_data& data,
                    bool stuck) {
-  OwnLimits& own_limits = services->common.own_limits;
+  ProcessLabels& labels = services->resources.labels;
   switch (data.nr) {
     case SYS_socket:
-      call.services = std::make_shared<std::any>(std::pair(call.services, services));
+      call.generation = services;
       return services->netlink.Open(call, static_cast<int>(data.args[1]),
                                     data.args[3] == Selector{.op = Op::kNetlink}.Pack());
     case SYS_landlock_restrict_self:
       if (stuck) return call.Reply(RefuseAsStuck(*services, call));
-      return NoteOwnRuleset(call, services->config, own_limits);
+      return NoteOwnRuleset(call, services->config, labels);
     case SYS_setrlimit:
     case SYS_prlimit64:
       if (stuck) return call.Reply(-EPERM);
-      return KeepLabel(call, own_limits, services->recorder);
+      return KeepLabel(call, services->config, labels, services->recorder);
     default:
       if (stuck) return call.ContinueUnless(0);
       return services->bare_netlink.Answer(call, data);
@@ -200,16 +220,22 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
                .operand = operand,
                .session = nullptr,
                .slot = selector.slot,
-               .services = root};
+               .member = root};
   // First, as another ABI's call numbers mean other things.
   if (const confine::Refusal* refusal = confine::RefusalOf(received.data)) {
     if (stuck) return call.Reply(-refusal->error);
     return RefuseTrapped(call, received.data, *refusal, root->fixed_recorder);
   }
-  Member* const found = MemberOf(call.notification.thread, *root);
-  if (found == nullptr) return call.Reply(-EACCES);
+  Member* found = root.get();
+  if (root->has_had_launches) {
+    const std::shared_ptr<Member> launch =
+        root->resources.launches.MemberOf(call.notification.thread, root);
+    if (!launch) return call.Reply(-EACCES);
+    call.member = launch;
+    found = launch.get();
+  }
   Member& member = *found;
-  member.common.ledger.EndEarlierCalls(call.notification);
+  member.resources.ledger.EndEarlierCalls(call.notification);
   if (received.data.nr != SYS_ioctl)
     return DispatchOther(member.Current(), call, received.data, stuck);
 
@@ -217,8 +243,7 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
   if (from_shim && selector.version != protocol::kVersion) {
     // Its launcher would take any other answer to mean that its policy is in force.
     const bool other_policy =
-        selector.op == Op::kHello && operand != 0 &&
-        std::ranges::count(member.Current()->config.files.fingerprints, operand) == 0;
+        selector.op == Op::kHello && operand != 0 && !member.Current()->config.files.Obeys(operand);
     return call.Reply(other_policy ? -EXDEV : -protocol::kVersionMismatch);
   }
   // A real ioctl on an fd that is not open is no command. libcuda makes one as it exits.
@@ -229,12 +254,12 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
   const bool verbs_ioctl = request == RDMA_VERBS_IOCTL;
   if (!verbs_ioctl && request != protocol::kCallRequest) {
     if (well_formed && (selector.op == Op::kGpu || selector.op == Op::kGpuSealed))
-      call.session = member.common.sessions.Find(session_id);
+      call.session = member.resources.sessions.Find(session_id);
     const bool sealed = call.session != nullptr && selector.op == Op::kGpuSealed;
     return DispatchGpu(*member.Enter(), call, request, sealed, stuck);
   }
   if (well_formed && !verbs_ioctl && selector.op == Op::kNarrow) {
-    return stuck ? call.Reply(RefuseAsStuck(*member.Current(), call)) : Narrow(call, *root);
+    return stuck ? call.Reply(RefuseAsStuck(*member.Current(), call)) : Narrow(call, root);
   }
   const auto* handler = std::ranges::find(kHandlers, selector.op, &Handler::op);
   if (!well_formed || handler == kHandlers.end() || verbs_ioctl != (selector.op == Op::kSealed)) {
@@ -242,7 +267,7 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
         member.Current()->recorder.Refuse(call, DirectCall(), {"ioctl", {{"fd", call.fd}}}));
   }
   if (handler->session == SessionUse::kRequired)
-    call.session = member.common.sessions.Find(session_id);
+    call.session = member.resources.sessions.Find(session_id);
   // A change of policy does not wait for these, which give no device, and may block on a file or on
   // a helper that is frozen with its caller's cgroup.
   const bool may_block =
@@ -259,12 +284,17 @@ bool Serve(const std::shared_ptr<Member>& member, const std::shared_ptr<const Li
       listener, [member, listener](const seccomp_notif& call, bool stuck) {
         Dispatch(member, listener, call, stuck);
       });
-  return member->common.loop.Once(listener->fd(), 0,
-                                  [workers, hung_up = std::move(hung_up)] {
-                                    hung_up();
-                                    workers->Stop();
-                                  }) != 0 &&
-         workers->Start();
+  const auto end = [workers, member, hung_up = std::move(hung_up)] {
+    --member->listeners;
+    hung_up();
+    workers->Stop();
+  };
+  if (!workers->Start()) {
+    workers->Stop();
+    return false;
+  }
+  ++member->listeners;
+  return member->resources.loop.Once(listener->fd(), 0, end) != 0;
 }
 
 }  // namespace rdmashim::broker

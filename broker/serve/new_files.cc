@@ -24,7 +24,7 @@ bool IsOrdinaryFile(const UniqueFd& file) {
 
 }  // namespace
 
-void OpenFile(const Call& call, const Config& config, OwnLimits& own_limits,
+void OpenFile(const Call& call, const Config& config, ProcessLabels& labels,
               const Recorder& recorder) {
   constexpr int kPassed =
       O_ACCMODE | O_APPEND | O_TRUNC | O_NONBLOCK | O_SYNC | O_DIRECT | O_NOATIME;
@@ -34,7 +34,7 @@ void OpenFile(const Call& call, const Config& config, OwnLimits& own_limits,
   const std::string path = std::filesystem::read_symlink(
       absl::StrCat("/proc/", call.notification.thread, "/fd/", call.fd), error);
   if (!config.landlock || error) return call.Reply(-EACCES);
-  const bool has_own_ruleset = own_limits.Of(call.notification.thread).nodes.has_value();
+  const bool has_own_ruleset = labels.Of(call.notification.thread).nodes.has_value();
 
   UniqueFd file;
   std::string entry;  // if that is why it is refused

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "broker/session/call.h"
-#include "broker/session/own_limits.h"
+#include "broker/session/process_labels.h"
 #include "broker/stages/config.h"
 #include "broker/stages/record.h"
 
 namespace rdmashim::broker {
 
 // Op::kOpenFile.
-void OpenFile(const Call& call, const Config& config, OwnLimits& own_limits,
+void OpenFile(const Call& call, const Config& config, ProcessLabels& labels,
               const Recorder& recorder);
 
 }  // namespace rdmashim::broker

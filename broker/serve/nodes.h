@@ -7,7 +7,7 @@
 #include "broker/rdma/ledger/given.h"
 #include "broker/rdma/ledger/ledger.h"
 #include "broker/session/call.h"
-#include "broker/session/own_limits.h"
+#include "broker/session/process_labels.h"
 #include "broker/session/sessions.h"
 #include "broker/stages/config.h"
 #include "broker/stages/record.h"
@@ -16,11 +16,11 @@ namespace rdmashim::broker {
 
 class NodeService {
  public:
-  NodeService(const Config& config, Sessions& sessions, OwnLimits& own_limits, Ledger& ledger,
+  NodeService(const Config& config, Sessions& sessions, ProcessLabels& labels, Ledger& ledger,
               Given& given, EventLoop& loop, Recorder recorder)
       : config_(config),
         sessions_(sessions),
-        own_limits_(own_limits),
+        labels_(labels),
         ledger_(ledger),
         given_(given),
         loop_(loop),
@@ -43,7 +43,7 @@ class NodeService {
 
   const Config& config_;
   Sessions& sessions_;
-  OwnLimits& own_limits_;
+  ProcessLabels& labels_;
   Ledger& ledger_;
   Given& given_;
   EventLoop& loop_;

@@ -30,7 +30,7 @@ bool CanUseFolderOf(const host::HostNode& node, int root) {
 
 }  // namespace
 
-void NoteOwnRuleset(const Call& call, const Config& config, OwnLimits& own_limits) {
+void NoteOwnRuleset(const Call& call, const Config& config, ProcessLabels& labels) {
   const UniqueFd ruleset = call.CopyFd(call.fd);
   if (!ruleset && errno == EBADF) return call.ContinueUnless(0);
 
@@ -41,7 +41,7 @@ void NoteOwnRuleset(const Call& call, const Config& config, OwnLimits& own_limit
 
   // A ruleset cannot be read, so a thread takes it on and tries. If the broker may not have it, as
   // under Yama, nothing is known to be allowed.
-  OwnLimits::Nodes allowed;
+  ProcessLabels::Nodes allowed;
   bool is_ruleset = true;
   OnScratchThread([&] {
     if (!ruleset || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0) return;
@@ -50,22 +50,26 @@ void NoteOwnRuleset(const Call& call, const Config& config, OwnLimits& own_limit
       return;
     }
     for (const host::HostNode& node : nodes) {
-      if (config.grant.nodes ? CanUseFolderOf(node, root.get()) : CanUseNode(node))
+      if (config.scope.deployment.imposed ? CanUseFolderOf(node, root.get()) : CanUseNode(node))
         allowed.insert(node.number);
     }
   });
   if (!call.listener->IsPending(call.notification.id)) return;
-  if (is_ruleset) own_limits.AddRuleset(thread, std::move(allowed));
+  if (is_ruleset) labels.AddRuleset(thread, std::move(allowed));
   call.ContinueUnless(0);
 }
 
-void KeepLabel(const Call& call, OwnLimits& own_limits, const Recorder& recorder) {
+void KeepLabel(const Call& call, const Config& config, ProcessLabels& labels,
+               const Recorder& recorder) {
   static constexpr confine::Refusal kLabelled = {
       "setrlimit", EPERM,
       "RLIMIT_LOCKS marks a process that has a Landlock ruleset or a policy of its own, and Linux "
       "does not enforce it; leave that limit alone"};
-  if (own_limits.Of(call.notification.thread) == OwnLimits::Label()) return call.ContinueUnless(0);
-  RefuseCall(call, kLabelled, recorder);
+  if (labels.Of(call.notification.thread) != ProcessLabels::Label())
+    return RefuseCall(call, kLabelled, recorder);
+  // A voluntary sandbox labels every process. There the call succeeds and does nothing, since
+  // pam_limits and its like set every limit, and would fail.
+  config.scope.deployment.imposed ? call.ContinueUnless(0) : call.Reply(0);
 }
 
 }  // namespace rdmashim::broker

@@ -1,6 +1,5 @@
 #include "broker/serve/process.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
@@ -11,9 +10,7 @@ namespace rdmashim::broker {
 void Hello(const Call& call, const Config& config, Sessions& sessions) {
   // An exec has closed the process's device fds. Any that it kept are passed again when used.
   sessions.EndProcess(call.notification.thread);
-  const bool same =
-      call.operand == 0 || std::ranges::count(config.files.fingerprints, call.operand) != 0;
-  if (!same) return call.Reply(-EXDEV);
+  if (call.operand != 0 && !config.files.Obeys(call.operand)) return call.Reply(-EXDEV);
   GiveView(call, config);
 }
 
@@ -22,7 +19,7 @@ void Attach(const Call& call, const Config& config, Sessions& sessions,
   const absl::StatusOr<Credentials> caller = call.ReadCredentials();
   if (absl::IsAborted(caller.status())) return;
   const absl::StatusOr<std::shared_ptr<Session>> session =
-      caller.ok() ? sessions.Start({audit::Identity::Of(caller->process), auditor, member})
+      caller.ok() ? sessions.Start({audit::Identity::Of(caller->process), auditor, member, call.member})
                   : caller.status();
   if (!session.ok()) {
     Log(LogLevel::kError, absl::StrCat("cannot serve thread ", call.notification.thread, ": ",

@@ -64,7 +64,7 @@ void RefuseTrapped(const Call& call, const seccomp_data& data, const confine::Re
 
 Result LossesOf(const Config& start) {
   // A device cgroup guards an imposed sandbox, which keeps what its engine has given it.
-  if (start.grant.nodes) return 0;
+  if (start.scope.deployment.imposed) return 0;
   return static_cast<Result>((kStartersCapabilities & kForbiddenCapabilities) |
                              protocol::kNoNewPrivileges |
                              (start.landlock ? protocol::kUnderLandlock : 0));

@@ -21,7 +21,9 @@ struct Call {
   uint64_t operand;
   std::shared_ptr<Session> session;  // if the op has one
   size_t slot;
-  std::shared_ptr<void> services{};  // keeps those alive for a thread that outlasts the call
+  // These keep the caller's Member and its Generation alive, for what outlasts the call.
+  std::shared_ptr<const void> member{};
+  std::shared_ptr<const void> generation{};
 
   [[nodiscard]] int open_flags() const { return fd; }  // for Op::kOpenNode
   [[nodiscard]] protocol::Slot& mailbox() const { return session->mailbox().slots[slot]; }

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/result.h"
 #include "base/shared_memory.h"
+#include "broker/stages/deployment.h"
 #include "confine/automounts.h"
 #include "confine/filter.h"
 #include "confine/guarded_nodes.h"
@@ -19,11 +21,19 @@
 
 namespace rdmashim::broker {
 
+// What a member began with, which no change of policy alters.
+struct Scope {
+  Deployment deployment{};
+  grant::Narrowing narrowing{};
+  bool learning = false;
+  bool is_one_rank = false;  // a launcher started the sandbox as one of several ranks on this node
+};
+
 struct Config {
   [[nodiscard]] const policy::Layers& layers() const { return grant.layers; }
   // Whether needs are worked out even where no rule asks for them.
   [[nodiscard]] bool collects_all_needs() const {
-    return learning || layers().settings().audit_all();
+    return scope.learning || layers().settings().audit_all();
   }
   // Whether the shim may refuse repeats by itself, unrecorded.
   [[nodiscard]] bool early_check() const { return layers().settings().audit_file().empty(); }
@@ -41,14 +51,10 @@ struct Config {
   grant::Grant grant;
   policy::RequestRules rules;  // the enforcing layers', and the sealed window's addresses
   policy::PolicyFiles files{grant.layers};
-  grant::Narrowing narrowing{};
-  // As in Options.
-  bool learning = false;
-  bool shared = false;
-  bool is_one_rank = false;
+  Scope scope{};
   std::vector<protocol::NodePattern> guarded{};
-  int first_netlink_fd = confine::FirstNetlinkFd();
-  std::optional<SharedMemory> view{};           // a sysfs::View
+  int first_netlink_fd = 0;
+  std::shared_ptr<const SharedMemory> view{};           // a sysfs::View
   std::vector<std::string> hidden_functions{};  // the PCI functions that the view leaves out
   std::vector<std::string> warnings{};
 

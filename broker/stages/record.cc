@@ -46,7 +46,7 @@ void Recorder::Record(const Call& call, policy::Needs&& needs, policy::Verdict v
     needs.Add(*violation);
     verdict = policy::Judge(config_.layers(), needs);
   }
-  if (config_.learning && !verdict.refused()) auditor_.Learn(needs.list());
+  if (config_.scope.learning && !verdict.refused()) auditor_.Learn(needs.list());
   const bool allowed = verdict.outcome == policy::Outcome::kAllowed;
   if (needs.silent() || (allowed ? !config_.layers().settings().audit_all() : verdict.cause.probe))
     return call.LeaveMessage(auditor_.TakeNotice());

@@ -1,6 +1,8 @@
 #include "broker/state/change_plan.h"
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/status_macros.h"
 #include "broker/state/configure.h"
 
 namespace rdmashim::broker {
@@ -39,41 +41,39 @@ bool ChangePlan::Step::Changes(policy::Key key) const {
   });
 }
 
-absl::Status ChangePlan::AddStep(const std::shared_ptr<Member>& root, Member& member,
-                                 policy::PolicyFiles files) {
-  absl::StatusOr<Config> config = Reconfigure(*member.start, std::move(files));
-  if (!config.ok()) return config.status();
-  steps_.emplace(member.id,
-                 Step{root, &member, member.Current(),
-                      member.Prepare(std::make_shared<const Config>(*std::move(config)))});
+absl::Status ChangePlan::AddStep(const std::shared_ptr<Member>& root,
+                                 const std::shared_ptr<Member>& member, policy::PolicyFiles files) {
+  const std::shared_ptr<Generation> before = member->Current();
+  ASSIGN_OR_RETURN(Config config, Reconfigure(*member->start, std::move(files),
+                                              views_ == Views::kKept ? &before->config : nullptr));
+  steps_.emplace(member->id, Step{root, member, before,
+                                  member->Prepare(std::make_shared<const Config>(std::move(config)))});
   return absl::OkStatus();
 }
 
 absl::Status ChangePlan::Add(const std::shared_ptr<Member>& root, policy::PolicyFiles files) {
-  absl::Status status = AddStep(root, *root, std::move(files));
-  if (status.ok()) status = CheckPossible(steps_.at(root->id));
-  for (const Member::Nested& nested : root->nested) {
-    if (!status.ok()) break;
-    // Its own layers are not read again, or the job could make a change fail.
-    const Config& outer = steps_.at(nested.outer == 0 ? root->id : nested.outer).after->config;
+  RETURN_IF_ERROR(AddStep(root, root, std::move(files)));
+  RETURN_IF_ERROR(CheckPossible(steps_.at(root->id)));
+  for (const auto& launch : root->resources.launches.In(*root)) {
+    // A launch's own layers are not read again, or the job could make a change fail.
+    const Config& outer = steps_.at(launch->outer == 0 ? root->id : launch->outer).after->config;
     std::vector<policy::Layer> layers = outer.layers().all();
-    layers.insert(layers.end(), nested.own_layers.begin(), nested.own_layers.end());
     policy::PolicyFiles own = outer.files;
+    for (const policy::Layer& layer : launch->own_layers) {
+      layers.push_back(layer);
+      own.known_texts.insert(layer.hash);
+    }
     own.layers = policy::Layers(std::move(layers));
-    std::ranges::copy(nested.member->start->files.fingerprints,
-                      std::back_inserter(own.fingerprints));
-    status = AddStep(root, *nested.member, std::move(own));
+    own.known_paths.merge(std::set(launch->member->start->files.known_paths));
+    RETURN_IF_ERROR(AddStep(root, launch->member, std::move(own)));
   }
-  return status;
+  return absl::OkStatus();
 }
 
 absl::Status ChangePlan::OpenLogs() {
   for (auto& [id, step] : steps_) {
-    if (step.member != step.root.get() || LogOf(*step.after) == LogOf(*step.before)) continue;
-    absl::StatusOr<std::optional<audit::Destination>> log =
-        audit::OpenAuditLog(step.after->config.layers().settings());
-    if (!log.ok()) return log.status();
-    step.log = *std::move(log);
+    if (step.member != step.root || LogOf(*step.after) == LogOf(*step.before)) continue;
+    ASSIGN_OR_RETURN(step.log, audit::OpenAuditLog(step.after->config.layers().settings()));
   }
   return absl::OkStatus();
 }
@@ -81,12 +81,12 @@ absl::Status ChangePlan::OpenLogs() {
 void ChangePlan::Commit() {
   for (auto& [id, step] : steps_) {
     const Config& config = step.after->config;
-    step.member->common.ledger.CountAlso(config.layers(), config.collects_all_needs());
+    step.member->resources.ledger.CountAlso(config.layers(), config.collects_all_needs());
     for (const policy::KeyRow& row : policy::kKeys) {
       if (row.syntax.path_rule && step.Changes(row.key))
-        step.member->common.given.changed_keys[static_cast<size_t>(row.key)] = true;
+        step.member->resources.given.changed_keys[static_cast<size_t>(row.key)] = true;
     }
-    if (step.member == step.root.get()) {
+    if (step.member == step.root) {
       step.member->auditor->Change(config.files.hash, std::move(step.log),
                                    config.layers().settings());
     }
@@ -95,17 +95,9 @@ void ChangePlan::Commit() {
 }
 
 bool ChangePlan::AwaitEarlierCalls() {
-  const auto all_over = [this] {
-    return std::ranges::none_of(
-        steps_, [](const auto& item) { return item.second.member->HasEarlierCalls(); });
-  };
-  for (int milliseconds = 0; milliseconds < 5000 && !all_over(); ++milliseconds) usleep(1000);
-  return all_over();
-}
-
-const ChangePlan::Step& ChangePlan::StepOf(uint64_t member) const {
-  const auto found = steps_.find(member);
-  return (found == steps_.end() ? steps_.begin() : found)->second;
+  const absl::Time deadline = absl::Now() + absl::Seconds(5);
+  return std::ranges::all_of(
+      steps_, [&](const auto& item) { return item.second.member->AwaitEarlierCalls(deadline); });
 }
 
 }  // namespace rdmashim::broker

@@ -10,7 +10,7 @@
 
 namespace rdmashim::broker {
 
-// Common::changing must be held from the first Add to the Commit.
+// Resources::changing must be held from the first Add to the Commit.
 class ChangePlan {
  public:
   struct Step {
@@ -19,11 +19,15 @@ class ChangePlan {
     [[nodiscard]] bool Changes(policy::Key key) const;
 
     std::shared_ptr<Member> root;  // the member itself, or the one that it is nested in
-    Member* member;
+    std::shared_ptr<Member> member;
     std::shared_ptr<Generation> before;
     std::shared_ptr<Generation> after;
     std::optional<audit::Destination> log{};  // if audit.file changes
   };
+
+  // A cut changes nothing that a program sees in /sys.
+  enum class Views : bool { kKept, kRebuilt };
+  explicit ChangePlan(Views views) : views_(views) {}
 
   static bool Bounds(const policy::Layer& layer, policy::Key key) {
     return layer.kind != policy::Layer::Kind::kCut && layer.policy.enforce() &&
@@ -40,13 +44,13 @@ class ChangePlan {
   bool AwaitEarlierCalls();
 
   [[nodiscard]] const std::map<uint64_t, Step>& steps() const { return steps_; }  // by Member::id
-  // For a member that has ended, that of the first.
-  [[nodiscard]] const Step& StepOf(uint64_t member) const;
+  [[nodiscard]] const Step& StepOf(uint64_t member) const { return steps_.at(member); }
 
  private:
-  absl::Status AddStep(const std::shared_ptr<Member>& root, Member& member,
+  absl::Status AddStep(const std::shared_ptr<Member>& root, const std::shared_ptr<Member>& member,
                        policy::PolicyFiles files);
 
+  const Views views_;
   std::map<uint64_t, Step> steps_;
 };
 

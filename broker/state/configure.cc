@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/capabilities.h"
+#include "base/status_macros.h"
 #include "confine/automounts.h"
 #include "confine/filter.h"
 #include "confine/requirements.h"
@@ -30,15 +31,14 @@ std::vector<std::string> ReadOnlyFolders(const grant::GpuGrant& gpus) {
 
 absl::Status BuildView(Config& config, const Config& start) {
   sysfs::Selection selection = config.grant.Selection();
-  selection.is_one_rank = config.is_one_rank;
+  selection.is_one_rank = config.scope.is_one_rank;
   selection.spare_folders = start.spare_folders.path();
   config.hidden_functions = selection.hidden_functions;
   const sysfs::BuiltView view(selection);
-  absl::StatusOr<SharedMemory> memory = SharedMemory::Create("rdmashim-view", view.bytes().size(),
-                                                             SharedMemory::Writers::kBrokerAlone);
-  if (!memory.ok()) return memory.status();
-  std::ranges::copy(view.bytes(), memory->bytes().begin());
-  config.view = *std::move(memory);
+  ASSIGN_OR_RETURN(SharedMemory memory, SharedMemory::Create("rdmashim-view", view.bytes().size(),
+                                                             SharedMemory::Writers::kBrokerAlone));
+  std::ranges::copy(view.bytes(), memory.bytes().begin());
+  config.view = std::make_shared<const SharedMemory>(std::move(memory));
   for (const auto* list :
        {&config.grant.rdma.warnings(), &config.grant.gpus.warnings(), &view.warnings()}) {
     config.warnings.insert(config.warnings.end(), list->begin(), list->end());
@@ -47,22 +47,18 @@ absl::Status BuildView(Config& config, const Config& start) {
 }
 
 absl::Status ListGuarded(Config& config) {
-  const absl::StatusOr<std::string> devices = ReadWholeFile("/proc/devices");
-  if (!devices.ok()) return devices.status();
-  config.guarded = confine::NodePatterns(*devices, host::CmNodeNumber());
-  for (const unsigned number : config.grant.gpus.GuardedMajors(*devices)) {
+  ASSIGN_OR_RETURN(const std::string devices, ReadWholeFile("/proc/devices"));
+  config.guarded = confine::NodePatterns(devices, host::CmNodeNumber());
+  for (const unsigned number : config.grant.gpus.GuardedMajors(devices)) {
     config.guarded.push_back(confine::AllOfMajor(number));
   }
   for (const host::OtherDriver& driver : grant::ShutDrivers(config.layers())) {
-    std::ranges::copy(confine::NodePatterns(*devices, driver), std::back_inserter(config.guarded));
+    std::ranges::copy(confine::NodePatterns(devices, driver), std::back_inserter(config.guarded));
   }
   return absl::OkStatus();
 }
 
 absl::Status BuildRuleset(Config& config) {
-  // A container's device cgroup keeps it from the nodes.
-  if (config.grant.nodes) return absl::OkStatus();
-
   const int abi = confine::LandlockAbi();
   if (abi == 0) {
     if (config.layers().settings().Accepts(policy::kHiddenNodes)) return absl::OkStatus();
@@ -71,21 +67,18 @@ absl::Status BuildRuleset(Config& config) {
         "to the kernel's lsm= list, or do without it with accept = [\"hidden_nodes\"] in the "
         "policy");
   }
-  const absl::StatusOr<std::string> mounts = ReadWholeFile("/proc/self/mountinfo");
-  if (!mounts.ok()) return mounts.status();
+  ASSIGN_OR_RETURN(const std::string mounts, ReadWholeFile("/proc/self/mountinfo"));
   const std::vector<std::string> hidden =
-      host::NodePaths(*mounts, config.layers().Refuses({.key = policy::Key::kDri}));
-  config.automounts = confine::HoldAutomounts(host::ParseMounts(*mounts), hidden);
+      host::NodePaths(mounts, config.layers().Refuses({.key = policy::Key::kDri}));
+  config.automounts = confine::HoldAutomounts(host::ParseMounts(mounts), hidden);
   for (const std::string& point : config.automounts.unanswered) {
     config.warnings.push_back(
         "the automount " + point +
         " does not answer, so no program there can be run in this sandbox; check its server");
   }
-  absl::StatusOr<confine::LandlockRuleset> landlock = confine::LandlockRuleset::Build(
+  ASSIGN_OR_RETURN(config.landlock, confine::LandlockRuleset::Build(
       abi, hidden, config.guarded, ReadOnlyFolders(config.grant.gpus),
-      config.automounts.unanswered);
-  if (!landlock.ok()) return landlock.status();
-  config.landlock = *std::move(landlock);
+      config.automounts.unanswered));
   config.spare_folders = confine::SpareFolders::Make();
   absl::Status status;
   for (const std::string& path : config.spare_folders.Paths())
@@ -93,46 +86,44 @@ absl::Status BuildRuleset(Config& config) {
   return status;
 }
 
-policy::RequestRules RulesFor(const policy::Layers& layers) {
-  policy::RequestRules rules = layers.enforced().ToRequestRules();
+Config ConfigOf(grant::Grant grant, policy::PolicyFiles files, const Scope& scope) {
+  policy::RequestRules rules = grant.layers.enforced().ToRequestRules();
   rules.reserved_begin = protocol::kWindowBase;
   rules.reserved_end = protocol::kWindowEnd;
-  return rules;
+  return {std::move(grant), rules, std::move(files), scope};
 }
 
 }  // namespace
 
-absl::StatusOr<Config> Configure(policy::PolicyFiles files, const Options& options) {
-  if (absl::Status status = confine::CheckHost(); !status.ok()) return status;
-  grant::Grant grant(files.layers, options.narrowing, host::ListGpus());
-  if (absl::Status status = grant.gpus.CheckDriver(); !status.ok()) return status;
-  const policy::RequestRules rules = RulesFor(grant.layers);
-  Config config = {.grant = std::move(grant),
-                   .rules = rules,
-                   .files = std::move(files),
-                   .narrowing = options.narrowing,
-                   .learning = !options.learn.empty(),
-                   .shared = options.shared,
-                   .is_one_rank = options.is_one_rank};
-  if (absl::Status status = ListGuarded(config); !status.ok()) return status;
-  if (absl::Status status = BuildRuleset(config); !status.ok()) return status;
-  if (absl::Status status = BuildView(config, config); !status.ok()) return status;
+absl::StatusOr<Config> Survey(policy::PolicyFiles files, const Scope& scope) {
+  grant::Grant grant(files.layers, scope.narrowing, host::ListGpus());
+  Config config = ConfigOf(std::move(grant), std::move(files), scope);
+  config.first_netlink_fd = confine::FirstNetlinkFd();
+  RETURN_IF_ERROR(ListGuarded(config));
   return config;
 }
 
-absl::StatusOr<Config> Reconfigure(const Config& start, policy::PolicyFiles files) {
-  grant::Grant grant(files.layers, start.narrowing, start.grant);
-  const policy::RequestRules rules = RulesFor(grant.layers);
-  Config config = {.grant = std::move(grant),
-                   .rules = rules,
-                   .files = std::move(files),
-                   .narrowing = start.narrowing,
-                   .learning = start.learning,
-                   .shared = start.shared,
-                   .is_one_rank = start.is_one_rank,
-                   .guarded = start.guarded,
-                   .first_netlink_fd = start.first_netlink_fd};
-  if (absl::Status status = BuildView(config, start); !status.ok()) return status;
+absl::StatusOr<Config> Configure(policy::PolicyFiles files, const Scope& scope) {
+  RETURN_IF_ERROR(confine::CheckHost());
+  ASSIGN_OR_RETURN(Config config, Survey(std::move(files), scope));
+  RETURN_IF_ERROR(config.grant.gpus.CheckDriver());
+  if (!scope.deployment.imposed) RETURN_IF_ERROR(BuildRuleset(config));
+  RETURN_IF_ERROR(BuildView(config, config));
+  return config;
+}
+
+absl::StatusOr<Config> Reconfigure(const Config& start, policy::PolicyFiles files,
+                                   const Config* view) {
+  grant::Grant grant(files.layers, start.scope.narrowing, start.grant);
+  Config config = ConfigOf(std::move(grant), std::move(files), start.scope);
+  config.guarded = start.guarded;
+  config.first_netlink_fd = start.first_netlink_fd;
+  if (view == nullptr) {
+    RETURN_IF_ERROR(BuildView(config, start));
+  } else {
+    config.view = view->view;
+    config.hidden_functions = view->hidden_functions;
+  }
   return config;
 }
 
@@ -143,7 +134,7 @@ confine::FilterOptions FilterFor(const Config& config, int landlock_abi) {
       .first_netlink_fd = config.first_netlink_fd};
   // A member without GPUs could be sent another's fd.
   const grant::GpuGrant& gpus = config.grant.gpus;
-  if (gpus.reachable() || (config.shared && !gpus.gpus().empty())) {
+  if (gpus.reachable() || (config.scope.deployment.shared && !gpus.gpus().empty())) {
     options.gpu_requests = nvidia::TrappedRequests(
         config.collects_all_needs() || !gpus.reachable()
             ? 0
@@ -158,20 +149,15 @@ confine::FilterOptions FilterFor(const Config& config, int landlock_abi) {
 }
 
 absl::StatusOr<protocol::Confinement> ConfinementFor(const Config& config) {
-  return confine::MakeConfinement(config.guarded, FilterFor(config, 0), false);
-}
-
-absl::StatusOr<protocol::Confinement> ConfinementFor(const policy::Layers& layers) {
-  Config config = {
-      .grant = grant::Grant(layers, {}, host::ListGpus()), .rules = {}, .shared = true};
-  if (absl::Status status = ListGuarded(config); !status.ok()) return status;
-  return ConfinementFor(config);
+  const int abi = config.landlock ? confine::LandlockAbi() : 0;
+  return confine::MakeConfinement(config.guarded, FilterFor(config, abi), abi != 0);
 }
 
 absl::StatusOr<protocol::Confinement> ConfinementWithoutBroker() {
   policy::Policy nothing;
   nothing[policy::Key::kGpuDevices] = {};
-  return ConfinementFor(policy::Layers(nothing));
+  ASSIGN_OR_RETURN(const Config config, Survey({policy::Layers(nothing)}, {kSlurmJob}));
+  return ConfinementFor(config);
 }
 
 }  // namespace rdmashim::broker

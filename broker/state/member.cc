@@ -1,8 +1,8 @@
 #include "broker/state/member.h"
 
 #include <sys/epoll.h>
-#include <sys/stat.h>
 
+#include "absl/time/clock.h"
 #include "base/threads.h"
 
 namespace rdmashim::broker {
@@ -15,7 +15,7 @@ uint64_t NewMemberId() {
 
 }  // namespace
 
-void Common::TidyLedgerWhenDue() {
+void Resources::TidyLedgerWhenDue() {
   const auto tidy = [this] {
     ledger.Tidy();
     TidyLedgerWhenDue();
@@ -26,59 +26,53 @@ void Common::TidyLedgerWhenDue() {
   });
 }
 
-void Common::RecordEnds(bool forget) {
+void Resources::RecordEnds(bool forget) {
   for (const std::shared_ptr<QpTable>& table : qps.All()) table->RecordEnds(forget);
   cm_ids.connected.RecordEnds(forget);
 }
 
-void Common::AwaitAnswers() const {
+void Resources::AwaitAnswers() const {
   for (int milliseconds = 0; milliseconds < 10'000 && unanswered_changes != 0; ++milliseconds)
     usleep(1000);
 }
 
-Member::Member(Common& whole, Config settled, std::shared_ptr<audit::Auditor> records)
-    : common(whole),
+Member::Member(Resources& resources, Config config, std::shared_ptr<audit::Auditor> auditor, Origin origin)
+    : resources(resources),
       id(NewMemberId()),
-      start(std::make_shared<const Config>(std::move(settled))),
-      auditor(std::move(records)) {
+      origin(std::move(origin)),
+      start(std::make_shared<const Config>(std::move(config))),
+      auditor(std::move(auditor)) {
   Switch(Prepare(start));
 }
 
 std::shared_ptr<Generation> Member::Current() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return current_;
 }
 
 std::unique_ptr<Generation, Member::Leave> Member::Enter() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++current_->running;
   return {current_.get(), {}};
 }
 
 std::shared_ptr<Generation> Member::Prepare(std::shared_ptr<const Config> config) {
-  return std::make_shared<Generation>(common, std::move(config), *auditor, bare_netlink);
+  return std::make_shared<Generation>(resources, std::move(config), *auditor, bare_netlink);
 }
 
 void Member::Switch(std::shared_ptr<Generation> next) {
-  constexpr size_t kMostViews = 64;
-  struct stat view {};
-  fstat(next->config.view->fd(), &view);
-  const std::lock_guard lock(mutex_);
-  if (views_.size() == kMostViews) views_.erase(views_.begin() + 1);
-  views_.push_back(view.st_ino);
+  const MutexLock lock(mutex_);
   if (current_) earlier_.push_back(current_);
   current_ = std::move(next);
 }
 
-bool Member::HasEarlierCalls() {
-  const std::lock_guard lock(mutex_);
-  std::erase_if(earlier_, [](const auto& generation) { return generation->running == 0; });
-  return !earlier_.empty();
-}
-
-std::vector<uint64_t> Member::Views() {
-  const std::lock_guard lock(mutex_);
-  return views_;
+bool Member::AwaitEarlierCalls(absl::Time deadline) {
+  // It polls, so that a call's end costs no lock and no wake-up.
+  for (;; usleep(1000)) {
+    const MutexLock lock(mutex_);
+    std::erase_if(earlier_, [](const auto& generation) { return generation->running == 0; });
+    if (earlier_.empty() || absl::Now() > deadline) return earlier_.empty();
+  }
 }
 
 void Member::Finish() const {

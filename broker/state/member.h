@@ -1,31 +1,36 @@
-// Those of a sandbox's processes that have the same devices and layers: a pod's container, some of
-// a job's tasks, or a nested launch. Most sandboxes have only one member. This says which part of
-// the state each service is given; nothing below this folder sees the whole.
+// A member is those of a sandbox's processes that have the same devices and layers: a pod's
+// container, some of a job's tasks, or a nested launch. Most sandboxes have only one.
+//
+//   Sandbox ── Resources (the ledger, sessions, QP tables)
+//      └── Member ── Generation (a Config, and the services that judge by it)
+//
+// A Generation gives each service the parts that it needs; no folder below this one sees the whole.
 #pragma once
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "audit/auditor.h"
 #include "base/event_loop.h"
+#include "base/mutex.h"
+#include "broker/state/launches.h"
 #include "broker/rdma/cm.h"
 #include "broker/rdma/ledger/ledger.h"
 #include "broker/rdma/netlink.h"
 #include "broker/rdma/verbs.h"
 #include "broker/serve/nodes.h"
-#include "broker/session/own_limits.h"
+#include "broker/session/process_labels.h"
 #include "broker/session/sessions.h"
 #include "broker/stages/config.h"
 
 namespace rdmashim::broker {
 
-// What all the members of a sandbox have in common.
-struct Common {
+// What all the members of a sandbox share.
+struct Resources {
   // A later member of a shared sandbox may have limits that the first has not.
-  explicit Common(const Config& first)
-      : ledger(first.layers(), first.collects_all_needs() || first.shared) {
+  explicit Resources(const Config& first)
+      : ledger(first.layers(), first.collects_all_needs() || first.scope.deployment.shared) {
     TidyLedgerWhenDue();
   }
 
@@ -33,7 +38,7 @@ struct Common {
 
   // As in QpTable.
   void RecordEnds(bool forget);
-  // A program may exit as soon as it is cut, and the broker with it. Its caller must hear first.
+  // A program may exit as soon as it is cut, and the broker with it. The operator must hear first.
   void AwaitAnswers() const;
 
   EventLoop loop;
@@ -42,35 +47,37 @@ struct Common {
   CmIds cm_ids;
   QpTables qps{loop, [this] { cm_ids.connected.Prune(); }};
   Sessions sessions{loop};
-  OwnLimits own_limits;
+  ProcessLabels labels;
+  Launches launches{labels};
 
   // Held while the policy changes, and while a member is added, so that none misses a change.
-  std::mutex changing;
+  // Nothing that a tenant has written is parsed under it.
+  Mutex<LockRank::kChanging> changing;
   std::atomic<int> unanswered_changes = 0;
 };
 
 // A member's services under one generation of its policy.
 struct Generation {
-  Generation(Common& whole, std::shared_ptr<const Config> compiled, audit::Auditor& records,
-             BareNetlink& bare)
-      : common(whole), settled(std::move(compiled)), auditor(records), bare_netlink(bare) {}
+  Generation(Resources& resources, std::shared_ptr<const Config> config, audit::Auditor& auditor,
+             BareNetlink& bare_netlink)
+      : resources(resources), owned_config(std::move(config)), auditor(auditor), bare_netlink(bare_netlink) {}
 
-  Common& common;
-  const std::shared_ptr<const Config> settled;
+  Resources& resources;
+  const std::shared_ptr<const Config> owned_config;
   audit::Auditor& auditor;
   BareNetlink& bare_netlink;
 
-  const Config& config = *settled;
+  const Config& config = *owned_config;
   const NeedsContext needs_context{config.layers(), config.rules, config.grant.rdma,
                                    config.collects_all_needs(), config.files.generation != 0};
-  const Quota quota{config.layers(), common.ledger, common.sessions, config.collects_all_needs()};
+  const Quota quota{config.layers(), resources.ledger, resources.sessions, config.collects_all_needs()};
   const Recorder recorder{config, auditor};
 
-  const VerbsService verbs{needs_context, quota, common.ledger, common.given, common.qps, recorder};
-  CmService cm{needs_context, common.sessions, common.cm_ids, recorder};
-  const NodeService nodes{config,       common.sessions, common.own_limits, common.ledger,
-                          common.given, common.loop,     recorder};
-  NetlinkService netlink{config, common.sessions, bare_netlink, recorder};
+  const VerbsService verbs{needs_context, quota, resources.ledger, resources.given, resources.qps, recorder};
+  CmService cm{needs_context, resources.sessions, resources.cm_ids, recorder};
+  const NodeService nodes{config,       resources.sessions, resources.labels, resources.ledger,
+                          resources.given, resources.loop,     recorder};
+  NetlinkService netlink{config, resources.sessions, bare_netlink, recorder};
 
   // The calls that it is judging or running. A change of policy waits for them.
   std::atomic<size_t> running = 0;
@@ -79,7 +86,13 @@ struct Generation {
 // Thread-safe.
 class Member {
  public:
-  Member(Common& whole, Config settled, std::shared_ptr<audit::Auditor> records);
+  // How an engine knows it.
+  struct Origin {
+    std::string key{};     // a container's state folder, or what a job's tasks have in common
+    std::string cgroup{};  // has all its processes
+  };
+
+  Member(Resources& resources, Config config, std::shared_ptr<audit::Auditor> auditor, Origin origin);
 
   [[nodiscard]] std::shared_ptr<Generation> Current();
   // The same, for a call that is judged by it from start to end. It counts as running while the
@@ -91,17 +104,15 @@ class Member {
 
   [[nodiscard]] std::shared_ptr<Generation> Prepare(std::shared_ptr<const Config> config);
   void Switch(std::shared_ptr<Generation> next);
-  // Whether any earlier generation still has a call running.
-  bool HasEarlierCalls();
-
-  // The inodes of the views that its processes may have mapped, which tell them from others.
-  std::vector<uint64_t> Views();
+  // Waits until no earlier generation has a call running. Returns false if the deadline comes first.
+  bool AwaitEarlierCalls(absl::Time deadline);
 
   // Leaves nothing behind that the broker's death would lose or strand.
   void Finish() const;
 
-  Common& common;
+  Resources& resources;
   const uint64_t id;
+  const Origin origin;
   // What its processes' filter and Landlock ruleset were made for.
   const std::shared_ptr<const Config> start;
   const std::shared_ptr<audit::Auditor> auditor;
@@ -109,23 +120,13 @@ class Member {
   const Recorder fixed_recorder{*start, *auditor};
   BareNetlink bare_netlink{start->first_netlink_fd, fixed_recorder};
 
-  // The launches inside it, at any depth, each after the one that it is in. They share its
-  // listeners, and last as long as it does.
-  struct Nested {
-    uint64_t outer;       // the id of the launch that it is in, or 0
-    std::string request;  // equal launches share one
-    std::vector<policy::Layer> own_layers;
-    std::unique_ptr<Member> member;  // its id is in the label of its processes
-  };
-  std::mutex nested_mutex;  // to add one, Common::changing is needed too
-  std::vector<Nested> nested;
-  std::atomic<bool> has_nested = false;
+  std::atomic<int> listeners = 0;  // that it is served on; it has no process without one
+  std::atomic<bool> has_had_launches = false;
 
  private:
-  std::mutex mutex_;
-  std::shared_ptr<Generation> current_;
-  std::vector<std::shared_ptr<Generation>> earlier_;
-  std::vector<uint64_t> views_;
+  Mutex<LockRank::kGenerations> mutex_;
+  std::shared_ptr<Generation> current_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<Generation>> earlier_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmashim::broker

@@ -1,102 +1,102 @@
 #include "broker/state/sandbox.h"
 
+#include "base/cgroups.h"
+#include "base/path.h"
+#include "base/status_macros.h"
 #include "broker/state/change_plan.h"
 
 namespace rdmashim::broker {
 
-Sandbox::Sandbox(std::string id, Config first, std::optional<audit::Destination> log,
-                 const Json& owner)
-    : id_(std::move(id)), common_(first), first_(Make(std::move(first), std::move(log), owner)) {}
+Sandbox::Sandbox(std::string id, Config base, std::optional<audit::Destination> log,
+                 const Json& owner, Member::Origin origin)
+    : id_(std::move(id)),
+      resources_(base),
+      base_(Make(std::move(base), std::move(log), owner, std::move(origin))) {}
 
-Json Sandbox::Owner() const {
-  Json owner = first_->auditor->owner();
-  owner.erase("container");
-  return owner;
+std::shared_ptr<Member> Sandbox::Make(Config config, std::optional<audit::Destination> log,
+                                      const Json& owner, Member::Origin origin) {
+  auto auditor = std::make_shared<audit::Auditor>(id_, config.files.hash, std::move(log),
+                                                  config.layers().settings(), owner);
+  return std::make_shared<Member>(resources_, std::move(config), std::move(auditor), std::move(origin));
 }
 
-void Sandbox::NoteProcess(pid_t process, const std::string& cgroup) {
-  const std::lock_guard lock(mutex_);
-  if (first_process_.first == 0) first_process_ = {process, cgroup};
-}
-
-std::pair<pid_t, std::string> Sandbox::FirstProcess() {
-  const std::lock_guard lock(mutex_);
-  return first_process_;
+void Sandbox::NoteProcess(pid_t process) {
+  pid_t none = 0;
+  first_process_.compare_exchange_strong(none, process);
 }
 
 absl::StatusOr<std::shared_ptr<Member>> Sandbox::Add(Config config,
                                                      std::optional<audit::Destination> log,
-                                                     const Json& owner) {
-  const std::lock_guard lock(common_.changing);
-  std::shared_ptr<Member> member = Make(std::move(config), std::move(log), owner);
-  const policy::PolicyFiles now = policy();
-  if (member->start->files.generation == now.generation) return member;
-  absl::StatusOr<policy::PolicyFiles> files =
-      policy::WithNamedPolicies(now, member->start->files.names);
-  ChangePlan plan;
-  absl::Status status = files.ok() ? plan.Add(member, *std::move(files)) : files.status();
-  if (status.ok()) status = plan.OpenLogs();
-  if (!status.ok()) return status;
-  plan.Commit();
-  return member;
+                                                     const Json& owner, Member::Origin origin) {
+  std::ignore = Members();
+  std::shared_ptr<Member> member = Make(std::move(config), std::move(log), owner, std::move(origin));
+  const MutexLock changing(resources_.changing);
+  if (const policy::PolicyFiles now = policy(); member->start->files.generation != now.generation) {
+    ASSIGN_OR_RETURN(policy::PolicyFiles files, policy::WithNamedPolicies(now, member->start->files.names));
+    ChangePlan plan(ChangePlan::Views::kRebuilt);
+    RETURN_IF_ERROR(plan.Add(member, std::move(files)));
+    RETURN_IF_ERROR(plan.OpenLogs());
+    plan.Commit();
+  }
+  const MutexLock lock(mutex_);
+  return members_.emplace_back(std::move(member));
 }
 
-std::shared_ptr<Member> Sandbox::Make(Config config, std::optional<audit::Destination> log,
-                                      const Json& owner) {
-  const auto auditor = std::make_shared<audit::Auditor>(id_, config.files.hash, std::move(log),
-                                                        config.layers().settings(), owner);
-  // Counters must not fall when a member goes.
-  const auto end = [this](Member* member) {
-    const std::unique_ptr<Member> owned(member);
-    member->Finish();
-    const std::lock_guard lock(mutex_);
-    member->auditor->AddSummaryTo(ended_);
-    std::erase(auditors_, member->auditor);
-    std::erase_if(members_, [](const auto& one) { return one.expired(); });
-  };
-  std::shared_ptr<Member> member(new Member(common_, std::move(config), auditor), end);
-  const std::lock_guard lock(mutex_);
-  auditors_.push_back(auditor);
-  members_.push_back(member);
-  return member;
+std::shared_ptr<Member> Sandbox::Find(const std::string& key) {
+  const MutexLock lock(mutex_);
+  const auto found = std::ranges::find(members_, key, [](const auto& one) { return one->origin.key; });
+  return found == members_.end() ? nullptr : *found;
 }
 
 std::vector<std::shared_ptr<Member>> Sandbox::Members() {
-  std::vector<std::shared_ptr<Member>> members;
-  const std::lock_guard lock(mutex_);
-  for (const std::weak_ptr<Member>& weak : members_) {
-    if (std::shared_ptr<Member> member = weak.lock()) members.push_back(std::move(member));
+  resources_.launches.ForgetOrphans();
+  const MutexLock lock(mutex_);
+  for (std::shared_ptr<Member>& member : members_) {
+    if (member.use_count() > 1) continue;
+    member->auditor->AddSummaryTo(ended_);  // counters must not fall when a member goes
+    member = nullptr;
   }
-  return members;
+  std::erase(members_, nullptr);
+  return members_;
+}
+
+ContextFiles Sandbox::FindContextFiles() {
+  const std::vector<std::shared_ptr<Member>> members = Members();
+  const auto label = [](pid_t process) { return control::SandboxOf(control::LabelOf(process).value_or(0)); };
+  const auto has = [&](pid_t process) {
+    if (Credentials::Read(process).value_or(Credentials()).seccomp_filters == 0) return false;
+    if (!deployment().imposed) return process != getpid() && label(process) == label(getpid());
+    const std::string cgroup = CgroupOf(process, "pids");
+    return std::ranges::any_of(members, [&](const auto& member) {
+      return !member->origin.cgroup.empty() && IsWithin(cgroup, member->origin.cgroup);
+    });
+  };
+  return {resources_.ledger, has};
 }
 
 Json Sandbox::Summary() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Json summary = ended_;
-  for (const auto& auditor : auditors_) auditor->AddSummaryTo(summary);
+  for (const auto& member : members_) member->auditor->AddSummaryTo(summary);
   return summary;
 }
 
 void Sandbox::NoteChange(Json change) {
   constexpr size_t kMostKept = 10;
-  const std::lock_guard lock(mutex_);
-  if (changes_.size() == kMostKept) changes_.erase(0);
+  const MutexLock lock(mutex_);
+  if (changes_.size() == kMostKept) changes_.pop_front();
   changes_.push_back(std::move(change));
 }
 
-Json Sandbox::Changes() {
-  const std::lock_guard lock(mutex_);
+std::deque<Json> Sandbox::Changes() {
+  const MutexLock lock(mutex_);
   return changes_;
 }
 
 void Sandbox::Finish() {
-  common_.AwaitAnswers();
-  common_.RecordEnds(true);
-  first_->start->spare_folders.Remove();
-  std::unique_lock lock(mutex_);
-  const auto auditors = auditors_;
-  lock.unlock();
-  for (const auto& auditor : auditors) auditor->Flush();
+  resources_.AwaitAnswers();
+  resources_.RecordEnds(true);
+  for (const auto& member : Members()) member->Finish();
 }
 
 }  // namespace rdmashim::broker

@@ -1,12 +1,13 @@
-// All the state of one broker.
+// All the state of one broker. member.h has the picture, and base/mutex.h the order of the locks.
 #pragma once
 
+#include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "broker/rdma/objects/reach.h"
 #include "broker/state/member.h"
 
 namespace rdmashim::broker {
@@ -15,54 +16,55 @@ namespace rdmashim::broker {
 class Sandbox {
  public:
   // `owner` has the fields that say whose it is, such as job and user. The engine gave them.
-  Sandbox(std::string id, Config first, std::optional<audit::Destination> log,
-          const Json& owner = Json::object());
+  Sandbox(std::string id, Config base, std::optional<audit::Destination> log,
+          const Json& owner = Json::object(), Member::Origin origin = {});
 
   [[nodiscard]] const std::string& id() const { return id_; }
-  [[nodiscard]] Common& common() { return common_; }
-  // Its layers and its owner are the sandbox's.
-  [[nodiscard]] const std::shared_ptr<Member>& first() const { return first_; }
+  [[nodiscard]] const Deployment& deployment() const { return base_->start->scope.deployment; }
+  [[nodiscard]] Resources& resources() { return resources_; }
+  // The member that has the sandbox's own layers, from which each later one's begin. It never ends.
+  // In a pod it is the pause container, and under Slurm it has no process.
+  [[nodiscard]] const std::shared_ptr<Member>& base() const { return base_; }
+  [[nodiscard]] policy::PolicyFiles policy() const { return base_->Current()->config.files; }
 
-  // Without `container`, which may differ between its members.
-  [[nodiscard]] Json Owner() const;
-  // Its layers as they are now, from which a later member's begin.
-  [[nodiscard]] policy::PolicyFiles policy() const { return first_->Current()->config.files; }
+  // Only the first call counts.
+  void NoteProcess(pid_t process);
+  [[nodiscard]] pid_t first_process() const { return first_process_; }
 
-  // Of these only the first call counts. An imposed sandbox has all the processes in a cgroup.
-  void NoteProcess(pid_t process, const std::string& cgroup = "");
-  // 0 and empty until a process has begun.
-  std::pair<pid_t, std::string> FirstProcess();
-
-  // The member lasts as long as it is held. If the policy has changed since `config` was made, it
-  // is brought up to date.
+  // If the policy has changed since `config` was made, the member is brought up to date. It lasts
+  // while it is held, which its listeners and all that its processes have made do.
   absl::StatusOr<std::shared_ptr<Member>> Add(Config config, std::optional<audit::Destination> log,
-                                              const Json& owner);
+                                              const Json& owner, Member::Origin origin);
+  // Null if there is none.
+  std::shared_ptr<Member> Find(const std::string& key);
+  // The base first. It forgets those that have ended.
   std::vector<std::shared_ptr<Member>> Members();
+
+  // Those of its contexts, wherever in the sandbox they are held.
+  ContextFiles FindContextFiles();
 
   // Auditor::AddSummaryTo, over all the members that it has had.
   Json Summary();
   // The latest changes of policy.
   void NoteChange(Json change);
-  Json Changes();
+  std::deque<Json> Changes();
 
-  // Member::Finish, for each.
+  // Leaves nothing behind that the broker's exit would lose.
   void Finish();
 
  private:
   std::shared_ptr<Member> Make(Config config, std::optional<audit::Destination> log,
-                               const Json& owner);
+                               const Json& owner, Member::Origin origin);
 
   const std::string id_;
-  Common common_;
+  Resources resources_;
+  const std::shared_ptr<Member> base_;
+  std::atomic<pid_t> first_process_ = 0;
 
-  std::mutex mutex_;
-  std::pair<pid_t, std::string> first_process_;
-  Json changes_ = Json::array();
-  std::vector<std::weak_ptr<Member>> members_;
-  std::vector<std::shared_ptr<audit::Auditor>> auditors_;  // until their summaries are in `ended_`
-  Json ended_ = audit::Auditor::EmptySummary();
-
-  const std::shared_ptr<Member> first_;
+  Mutex<LockRank::kSandbox> mutex_;
+  std::vector<std::shared_ptr<Member>> members_ ABSL_GUARDED_BY(mutex_) = {base_};
+  std::deque<Json> changes_ ABSL_GUARDED_BY(mutex_);
+  Json ended_ ABSL_GUARDED_BY(mutex_) = audit::Auditor::EmptySummary();
 };
 
 }  // namespace rdmashim::broker

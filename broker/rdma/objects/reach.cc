@@ -10,13 +10,12 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "base/files.h"
 #include "base/proc_folder.h"
 #include "base/threads.h"
 
 namespace rdmashim::broker {
 
-ContextFiles::ContextFiles(Ledger& ledger) : ledger_(ledger) {
+ContextFiles::ContextFiles(Ledger& ledger, absl::FunctionRef<bool(pid_t)> is_in_sandbox) : ledger_(ledger) {
   std::vector<LiveContext> missing;
   for (LiveContext& context : ledger_.AllContexts()) {
     files_[context.channel.get()] = context.fd;
@@ -24,7 +23,7 @@ ContextFiles::ContextFiles(Ledger& ledger) : ledger_(ledger) {
   }
   if (missing.empty()) return;
   ForEachNumber("/proc", [&](pid_t process) {
-    if (!missing.empty()) Recover(process, missing);
+    if (!missing.empty() && is_in_sandbox(process)) Recover(process, missing);
   });
 }
 
@@ -34,7 +33,6 @@ ContextFiles::~ContextFiles() {
 
 void ContextFiles::Recover(pid_t process, std::vector<LiveContext>& missing) {
   const std::string folder = absl::StrCat("/proc/", process);
-  if (!absl::StrContains(ReadWholeFile(folder + "/status").value_or(""), "\nSeccomp:\t2")) return;
   const UniqueFd pidfd(syscall(SYS_pidfd_open, process, 0));
   ForEachNumber((folder + "/fd").c_str(), [&](int number) {
     // By name, as a stat could wait for ever on a file system of the program's own.
@@ -47,7 +45,7 @@ void ContextFiles::Recover(pid_t process, std::vector<LiveContext>& missing) {
     if (!taken) return;
     if (statx(taken.get(), "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &status) != 0 ||
         !S_ISCHR(status.stx_mode)) {
-      // So could its close.
+      // Closing such a file could wait for ever too.
       std::ignore = StartDetached([foreign = taken.release()] { close(foreign); });
       return;
     }

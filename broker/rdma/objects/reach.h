@@ -8,15 +8,16 @@
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "broker/rdma/ledger/ledger.h"
 
 namespace rdmashim::broker {
 
 class ContextFiles {
  public:
-  // Looks among the confined processes' fds for the contexts that the broker has let go of. While
+  // Looks among the fds of the sandbox's processes for the contexts that the broker has let go of. While
   // this lives, the ledger counts those too.
-  explicit ContextFiles(Ledger& ledger);
+  ContextFiles(Ledger& ledger, absl::FunctionRef<bool(pid_t)> is_in_sandbox);
   ContextFiles(const ContextFiles&) = delete;
   ContextFiles& operator=(const ContextFiles&) = delete;
   ~ContextFiles();

@@ -1,0 +1,188 @@
+#include "broker/admin/server.h"
+
+#include <sys/socket.h>
+
+#include "absl/cleanup/cleanup.h"
+#include "base/capabilities.h"
+#include "base/credentials.h"
+#include "base/fd_passing.h"
+#include "base/status_macros.h"
+#include "base/threads.h"
+#include "broker/admin/change.h"
+#include "broker/admin/status.h"
+#include "control/outside_proof.h"
+
+namespace rdmashim::broker {
+namespace {
+
+using control::Kind;
+
+struct Client {
+  // A job's processes may have its user's id, and must keep neither root nor that user waiting. So
+  // each class has its own bound on the clients that are being answered.
+  enum Class : uint8_t { kAdmin, kUnconfined, kConfined };
+
+  UniqueFd link;
+  ucred peer{};
+  Class kind = kConfined;
+  bool has_thread = true;
+};
+
+class Server {
+ public:
+  Server(Sandbox& sandbox, Admission& admission, uid_t user)
+      : sandbox_(sandbox), admission_(admission), user_(user) {}
+
+  void Accept(const UniqueFd& socket) {
+    const auto client = std::make_shared<Client>(
+        Client{UniqueFd(accept4(socket.get(), nullptr, nullptr, SOCK_CLOEXEC))});
+    if (!client->link) {
+      usleep(10'000);  // the broker is out of fds, and the client still waits
+      return;
+    }
+    control::LimitWaits(client->link.get());
+    client->peer = PeerOf(client->link.get());
+    if (client->peer.uid != 0 && client->peer.uid != user_)
+      return Refuse(*client, absl::PermissionDeniedError("it is another user's"));
+    client->kind = ClassOf(client->peer);
+
+    constexpr int kMostOfAClass = 16;
+    std::atomic<int>& others = clients_[client->kind];
+    const auto answer = [this, client, &others] {
+      const absl::Cleanup leave = [&] { --others; };
+      Answer(*client);
+    };
+    const bool has_room = ++others <= kMostOfAClass || client->kind == Client::kAdmin;
+    if (has_room && StartDetached(answer)) return;
+    // A job at its limit on processes must still be cut, so this thread answers by itself.
+    client->has_thread = false;
+    if (has_room && client->kind != Client::kConfined) return answer();
+    --others;
+    Refuse(*client, absl::UnavailableError("it has too many callers; ask again, or as root"));
+  }
+
+ private:
+  static void Refuse(Client& client, const absl::Status& status) {
+    // A client can queue a socket that lingers, and closing the link would wait for that.
+    const Interrupter interrupter;
+    control::SendError(client.link.get(), status);
+    // An unread frame would turn the close into a reset, which the client sees before the error.
+    shutdown(client.link.get(), SHUT_RD);
+    for (control::Frame unread; control::Receive(client.link.get(), unread);) {
+    }
+    client.link = {};
+  }
+
+  [[nodiscard]] Client::Class ClassOf(const ucred& peer) const {
+    const absl::StatusOr<Credentials> caller = Credentials::Read(peer.pid);
+    if (!caller.ok()) return Client::kConfined;
+    // No tenant has CAP_SYS_ADMIN. Only root's broker can tell whose it is.
+    if (peer.uid == 0 && (caller->capabilities & CapabilityBit(CAP_SYS_ADMIN)) != 0)
+      return Client::kAdmin;
+    return caller->seccomp_filters <= own_filters_ ? Client::kUnconfined : Client::kConfined;
+  }
+
+  void Answer(Client& client) try {
+    if (const absl::Status status = Converse(client); !status.ok()) Refuse(client, status);
+  } catch (const std::exception& error) {
+    Refuse(client, absl::InternalError(error.what()));
+  }
+
+  [[nodiscard]] absl::Status CheckMayJoin(const Client& client) const {
+    if (!sandbox_.deployment().imposed || client.peer.uid != 0)
+      return absl::PermissionDeniedError("only root's engines may join a sandbox or stop it");
+    if (client.has_thread) return absl::OkStatus();
+    return absl::ResourceExhaustedError("the broker has no thread; raise the limit on processes");
+  }
+
+  absl::Status Converse(Client& client) {
+    control::Frame frame;
+    if (!control::Receive(client.link.get(), frame))
+      return absl::InvalidArgumentError("no request of this release came; reinstall rdmashim");
+    if (frame.kind == Kind::kJoin || frame.kind == Kind::kExec || frame.kind == Kind::kStop) {
+      RETURN_IF_ERROR(CheckMayJoin(client));
+      const std::string body(frame.body());
+      if (frame.kind == Kind::kJoin) admission_.AddTask(std::move(client.link), body);
+      if (frame.kind == Kind::kExec) admission_.AddExec(std::move(client.link), body);
+      if (frame.kind == Kind::kStop) admission_.Stop(client.link);
+      return absl::OkStatus();
+    }
+    ASSIGN_OR_RETURN(const control::Message request, control::ReceiveMessage(client.link.get(), frame));
+    return std::visit([&](const auto& typed) { return Handle(client, typed); }, request);
+  }
+
+  static absl::Status Handle(Client& /*client*/, const auto& /*answer*/) {
+    return absl::InvalidArgumentError("that is no request; reinstall rdmashim");
+  }
+
+  absl::Status Handle(Client& client, const control::Container& container) {
+    RETURN_IF_ERROR(CheckMayJoin(client));
+    if (!sandbox_.deployment().shared || !sandbox_.deployment().of_containers)
+      return absl::FailedPreconditionError("the first container is in no pod; start both again");
+    admission_.AddContainer(std::move(client.link), container);
+    return absl::OkStatus();
+  }
+
+  absl::Status Handle(Client& client, const control::StatusRequest& request) {
+    RETURN_IF_ERROR(CheckMayLook(client));
+    control::SendMessage(client.link.get(), StatusOf(sandbox_, request));
+    return absl::OkStatus();
+  }
+
+  absl::Status Handle(Client& client, const control::ConnectionsRequest& request) {
+    RETURN_IF_ERROR(CheckMayLook(client));
+    // The control thread must soon be free for a cut.
+    const uint32_t longest = client.has_thread ? request.kLongestIntervalMs : 250;
+    const absl::Duration interval = absl::Milliseconds(std::min(request.interval_ms, longest));
+    control::SendMessage(client.link.get(), ConnectionsOf(sandbox_, interval));
+    return absl::OkStatus();
+  }
+
+  absl::Status Handle(Client& client, const control::ChangeRequest& request) {
+    if (!IsOutside(client)) {
+      return absl::PermissionDeniedError(
+          "only a process outside every sandbox may change it; run this from a shell that is not "
+          "confined");
+    }
+    if (sandbox_.deployment().imposed && client.kind != Client::kAdmin)
+      return absl::PermissionDeniedError("the site imposed it, so only root may change it");
+    std::atomic<int>& unanswered = sandbox_.resources().unanswered_changes;
+    ++unanswered;
+    const absl::Cleanup answered = [&] { --unanswered; };
+    const auto confirm = [&] { return control::Send(client.link.get(), Kind::kCommitting); };
+    ASSIGN_OR_RETURN(control::Changed changed, Change(sandbox_, request, client.peer, confirm));
+    control::SendMessage(client.link.get(), std::move(changed));
+    return absl::OkStatus();
+  }
+
+  // A caller with uid 0 may be root in another tenant's container.
+  [[nodiscard]] absl::Status CheckMayLook(const Client& client) const {
+    const bool is_own_user = client.peer.uid == user_ && (user_ != 0 || !sandbox_.deployment().imposed);
+    if (is_own_user || client.kind == Client::kAdmin || IsOutside(client)) return absl::OkStatus();
+    return absl::PermissionDeniedError("it is another user's; ask from outside every sandbox");
+  }
+
+  [[nodiscard]] bool IsOutside(const Client& client) const {
+    control::Frame frame;
+    UniqueFd proof;
+    return control::Send(client.link.get(), Kind::kChallenge) &&
+           control::Receive(client.link.get(), frame, &proof) && frame.kind == Kind::kProof &&
+           control::ProvesOutside(proof, sandbox_.id());
+  }
+
+  Sandbox& sandbox_;
+  Admission& admission_;
+  const uid_t user_;
+  const int own_filters_ = Credentials::Read(getpid()).value_or(Credentials()).seccomp_filters;
+  std::array<std::atomic<int>, 3> clients_{};
+};
+
+}  // namespace
+
+bool StartServer(Sandbox& sandbox, Admission& admission, const UniqueFd& socket, uid_t user) {
+  return StartDetached([&sandbox, &admission, &socket, user] {
+    for (Server server(sandbox, admission, user);;) server.Accept(socket);
+  });
+}
+
+}  // namespace rdmashim::broker

@@ -1,0 +1,142 @@
+#include "control/messages.h"
+
+#define MSGPACK_NO_BOOST
+#include <msgpack.hpp>
+
+#include "absl/strings/str_format.h"
+
+namespace rdmashim::control {
+namespace {
+
+template <typename T, typename Like>
+concept Is = std::same_as<std::remove_const_t<T>, Like>;
+
+auto FieldsOf(auto& value) -> decltype(value.Fields()) { return value.Fields(); }
+auto FieldsOf(Is<protocol::NodePattern> auto& one) { return std::tie(one.value, one.mask); }
+auto FieldsOf(Is<policy::PolicyText> auto& one) { return std::tie(one.path, one.text, one.folder); }
+auto FieldsOf(Is<host::HostNode> auto& one) {
+  return std::tie(one.path, one.number, one.mode, one.user, one.group, one.root);
+}
+
+template <typename T>
+using IfStruct = std::void_t<decltype(FieldsOf(std::declval<T&>()))>;
+
+}  // namespace
+}  // namespace rdmashim::control
+
+MSGPACK_ADD_ENUM(rdmashim::control::ChangeRequest::Action);
+
+// A struct travels as the array of its fields.
+namespace msgpack {
+MSGPACK_API_VERSION_NAMESPACE(MSGPACK_DEFAULT_API_NS) {
+  template <typename T>
+  struct adaptor::pack<T, rdmashim::control::IfStruct<T>> {
+    template <typename Stream>
+    packer<Stream>& operator()(packer<Stream>& out, const T& value) const {
+      return out.pack(rdmashim::control::FieldsOf(value));
+    }
+  };
+
+  template <typename T>
+  struct adaptor::convert<T, rdmashim::control::IfStruct<T>> {
+    const msgpack::object& operator()(const msgpack::object& in, T& value) const {
+      auto fields = rdmashim::control::FieldsOf(value);
+      if (in.type != type::ARRAY || in.via.array.size != std::tuple_size_v<decltype(fields)>)
+        throw type_error();
+      const msgpack::object* next = in.via.array.ptr;
+      std::apply([&](auto&... field) { ((next++)->convert(field), ...); }, fields);
+      return in;
+    }
+  };
+}
+}  // namespace msgpack
+
+namespace rdmashim::control {
+
+void Traffic::Add(const Traffic& more) {
+  const auto add = [](std::optional<uint64_t>& sum, const std::optional<uint64_t>& rate) {
+    if (rate) sum = sum.value_or(0) + *rate;
+  };
+  connections += more.connections;
+  add(sent_per_second, more.sent_per_second);
+  add(received_per_second, more.received_per_second);
+  stalled += more.stalled;
+}
+
+std::vector<LayerSummary> Summarize(const policy::Layers& layers) {
+  constexpr auto kKinds = std::to_array({"cut", "ceiling", "tenant", "job", "further", "options"});
+  std::vector<LayerSummary> list;
+  for (const policy::Layer& layer : layers.all()) {
+    list.push_back({kKinds[static_cast<size_t>(layer.kind)], layer.path,
+                    layer.path.empty() ? "" : absl::StrFormat("%016x", layer.hash),
+                    layer.policy.enforce() ? "enforce" : "audit"});
+  }
+  return list;
+}
+
+Json ToJson(const std::vector<LayerSummary>& layers) {
+  Json list = Json::array();
+  for (const auto& [kind, file, hash, mode] : layers)
+    list.push_back({{"kind", kind}, {"file", file}, {"policy", hash}, {"mode", mode}});
+  return list;
+}
+
+std::string Encode(const Message& message) {
+  msgpack::sbuffer bytes;
+  std::visit(
+      [&](const auto& one) { msgpack::pack(bytes, std::forward_as_tuple(message.index(), one)); },
+      message);
+  return {bytes.data(), bytes.size()};
+}
+
+std::optional<Message> Decode(std::string_view bytes) try {
+  // An array's length sizes an allocation before its elements are read.
+  const size_t most = std::min<size_t>(bytes.size(), 1 << 20);
+  const msgpack::unpack_limit limit(most, most, bytes.size(), 0, 0, 8);
+  const msgpack::object_handle tree =
+      msgpack::unpack(bytes.data(), bytes.size(), nullptr, nullptr, limit);
+  const auto [index, body] = tree->as<std::pair<size_t, msgpack::object>>();
+  std::optional<Message> message;
+  [&]<size_t... kIndex>(size_t wanted, std::index_sequence<kIndex...> /*all*/) {
+    ((kIndex == wanted ? void(message.emplace(std::in_place_index<kIndex>)) : void()), ...);
+  }(index, std::make_index_sequence<std::variant_size_v<Message>>());
+  if (message) std::visit([from = body](auto& one) { from.convert(one); }, *message);
+  const auto* change = message ? std::get_if<ChangeRequest>(&*message) : nullptr;
+  if (change != nullptr && change->action >= ChangeRequest::Action::kCount) message.reset();
+  return message;
+} catch (const msgpack::unpack_error&) {
+  return std::nullopt;
+} catch (const msgpack::type_error&) {
+  return std::nullopt;
+}
+
+bool SendPart(int link, std::string_view& rest) {
+  if (!Send(link, rest.size() > Frame::kMostBytes ? Kind::kPart : Kind::kMessage, rest))
+    return false;
+  rest.remove_prefix(std::min(rest.size(), Frame::kMostBytes));
+  return true;
+}
+
+bool SendMessage(int link, const Message& message) {
+  const std::string bytes = Encode(message);
+  std::string_view rest = bytes;
+  while (!rest.empty() && SendPart(link, rest)) {
+  }
+  return rest.empty();
+}
+
+absl::StatusOr<Message> ReceiveMessage(int link, Frame& frame) {
+  std::string bytes(frame.body());
+  while (frame.kind == Kind::kPart && bytes.size() < kMostMessageBytes && Receive(link, frame))
+    bytes += frame.body();
+  if (frame.kind == Kind::kError) return absl::FailedPreconditionError(bytes);
+  if (std::optional<Message> message = frame.kind == Kind::kMessage ? Decode(bytes) : std::nullopt)
+    return *std::move(message);
+  return absl::InvalidArgumentError("a control message is malformed; reinstall rdmashim");
+}
+
+bool SendError(int link, const absl::Status& status) {
+  return Send(link, Kind::kError, {status.message().data(), status.message().size()});
+}
+
+}  // namespace rdmashim::control

@@ -1,0 +1,281 @@
+#include "control/registry.h"
+
+#include <fcntl.h>
+#include <linux/posix_acl.h>
+#include <linux/posix_acl_xattr.h>
+#include <sched.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+
+#include <filesystem>
+#include <map>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "base/cgroups.h"
+#include "base/credentials.h"
+#include "base/fd_passing.h"
+#include "base/files.h"
+#include "base/proc_folder.h"
+#include "base/status_macros.h"
+#include "base/unix_socket.h"
+#include "control/label.h"
+#include "control/state_folders.h"
+#include "control/wire.h"
+
+namespace rdmashim::control {
+namespace {
+
+using Entries = std::map<std::string, Entry>;
+
+constexpr const char* kRegistry = "/run/rdmashim/sandboxes";
+constexpr const char* kEntryName = "/entry.json";
+constexpr const char* kCgroupName = "/cgroup";
+constexpr int kEntryVersion = 1;
+// In every release, a broker's abstract name begins with this and its sandbox's id.
+constexpr absl::string_view kNamePrefix = "rdmashim/";
+constexpr size_t kIdLength = 12;
+
+std::string FolderOf(const std::string& sandbox) { return absl::StrCat(kRegistry, "/", sandbox); }
+std::string NameOf(const std::string& sandbox) {
+  return '\0' + absl::StrCat(kNamePrefix, sandbox, "/", kProtocol);
+}
+
+// On a file system without ACLs, only root sees the sandbox.
+void LetRead(int file, uid_t user) {
+  constexpr auto kNobody = static_cast<uint32_t>(ACL_UNDEFINED_ID);
+  const struct {
+    posix_acl_xattr_header header;
+    std::array<posix_acl_xattr_entry, 5> entries;
+  } acl = {{POSIX_ACL_XATTR_VERSION},
+           {{{ACL_USER_OBJ, ACL_READ | ACL_WRITE, kNobody},
+             {ACL_USER, ACL_READ, user},
+             {ACL_GROUP_OBJ, 0, kNobody},
+             {ACL_MASK, ACL_READ, kNobody},
+             {ACL_OTHER, 0, kNobody}}}};
+  fsetxattr(file, "system.posix_acl_access", &acl, sizeof acl, 0);
+}
+
+// NotFound if it has ended or is another user's.
+absl::StatusOr<Entry> ReadEntry(const std::string& sandbox) {
+  const std::string folder = FolderOf(sandbox);
+  const UniqueFd file(open((folder + kEntryName).c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return absl::ErrnoToStatus(errno == EACCES ? ENOENT : errno, "cannot read " + folder);
+  ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(folder + kEntryName));
+  const Json json = Json::parse(text);
+  std::error_code none;
+  Entry entry = {{json.at("owner"), json.at("selectors"), json.at("remedy")},
+                 sandbox,
+                 true,
+                 json.at("protocol") != kProtocol,
+                 0,
+                 std::filesystem::read_symlink(folder + kCgroupName, none)};
+  struct flock lock = {F_RDLCK, SEEK_SET, 0, 0, 0};
+  if (fcntl(file.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK ||
+      !ProcessesIn(entry.cgroup).empty())
+    return entry;
+  RemoveFolder(folder);
+  return absl::NotFoundError("it has ended");
+}
+
+absl::Status AddImposed(Entries& entries) {
+  std::error_code error;
+  for (const auto& folder : std::filesystem::directory_iterator(kRegistry, error)) {
+    const std::string sandbox = folder.path().filename();
+    if (sandbox.size() != kIdLength) continue;
+    absl::StatusOr<Entry> entry = ReadEntry(sandbox);
+    if (absl::IsNotFound(entry.status())) continue;
+    ASSIGN_OR_RETURN(entries[sandbox], std::move(entry));
+  }
+  if (!error || error.value() == ENOENT || (error.value() == EACCES && geteuid() != 0))
+    return absl::OkStatus();
+  return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot list ", kRegistry));
+}
+
+// A tenant of an imposed sandbox can give itself any label, and bind any abstract name.
+bool IsImposedOn(pid_t process, const Credentials& credentials, const Entries& entries) {
+  if (credentials.seccomp_filters == 0) return false;
+  const std::string cgroup = CgroupOf(process, "pids");
+  return std::ranges::any_of(entries, [&](const auto& item) {
+    return !item.second.cgroup.empty() && IsWithin(cgroup, item.second.cgroup);
+  });
+}
+
+absl::Status AddLabelled(Entries& entries) {
+  absl::Status status;
+  const auto add = [&](pid_t process) {
+    const absl::StatusOr<rlim_t> label = LabelOf(process);
+    const std::string sandbox = SandboxOf(label.value_or(0));
+    if (label.ok() && sandbox.empty()) return;
+    const absl::StatusOr<Credentials> who = label.ok() ? Credentials::Read(process) : label.status();
+    if (absl::IsResourceExhausted(who.status())) status.Update(who.status());
+    if (!who.ok() || who->exited || (geteuid() != 0 && who->fsuid != geteuid()) ||
+        IsImposedOn(process, *who, entries))
+      return;
+    const auto [found, fresh] = entries.try_emplace(sandbox, Entry{{}, sandbox});
+    if (fresh || !IsOfJob(*label)) found->second.uid = who->fsuid;
+    found->second.processes.push_back(process);
+  };
+  return ForEachNumber("/proc", add) ? status : absl::ErrnoToStatus(errno, "cannot list /proc");
+}
+
+// A job can take the name of a broker that it has killed, but cannot shed its label.
+bool MayBeBroker(const ucred& peer) {
+  const absl::StatusOr<rlim_t> label = LabelOf(peer.pid);
+  return peer.pid != 0 && (label.ok() ? !IsOfJob(*label) : !IsGone(peer.pid));
+}
+
+// Adds the brokers that have no label: those of other releases, and those under a low hard limit.
+absl::Status AddUnlabelled(Entries& entries, Voluntary voluntary) {
+  ASSIGN_OR_RETURN(const std::string table, ReadWholeFile("/proc/net/unix"));
+  const std::string marker = absl::StrCat(" @", kNamePrefix);
+  for (const absl::string_view line : absl::StrSplit(table, '\n')) {
+    const size_t at = line.find(marker);
+    if (at == absl::string_view::npos) continue;
+    const std::string sandbox(line.substr(at + marker.size(), kIdLength));
+    const std::string name = '\0' + std::string(line.substr(at + 2));
+    const bool current = name == NameOf(sandbox);
+    if (entries.contains(sandbox) || (current && voluntary == Voluntary::kLeftOut)) continue;
+    const std::vector<absl::string_view> columns = absl::StrSplit(line, ' ', absl::SkipEmpty());
+    int type = 0;
+    if (columns.size() < 5 || !absl::SimpleHexAtoi(columns[4], &type)) continue;
+    const ucred peer = PeerOf(UnixSocket(type | SOCK_NONBLOCK, name, SocketEnd::kConnected).get());
+    if ((geteuid() != 0 && peer.uid != geteuid()) || !MayBeBroker(peer) ||
+        IsImposedOn(peer.pid, Credentials::Read(peer.pid).value_or(Credentials()), entries))
+      continue;
+    entries[sandbox] = {{}, sandbox, false, !current, peer.uid};
+  }
+  return absl::OkStatus();
+}
+
+// An abstract name exists only in the network namespace in which it was bound.
+absl::StatusOr<UniqueFd> ConnectInNetworkOf(pid_t broker, const std::string& name) {
+  const UniqueFd ours(open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC));
+  const UniqueFd theirs(open(absl::StrCat("/proc/", broker, "/ns/net").c_str(), O_RDONLY | O_CLOEXEC));
+  if (!ours || setns(ours.get(), CLONE_NEWNET) != 0 || setns(theirs.get(), CLONE_NEWNET) != 0) {
+    if (IsGone(broker)) return UniqueFd();
+    return absl::PermissionDeniedError(
+        "its broker is not in this network namespace; run this there, or as root");
+  }
+  UniqueFd link = UnixSocket(SOCK_SEQPACKET | SOCK_NONBLOCK, name, SocketEnd::kConnected);
+  const int error = errno;
+  if (setns(ours.get(), CLONE_NEWNET) != 0) std::abort();
+  errno = error;
+  return link;
+}
+
+// Its broker does not listen.
+absl::Status EndedOrDead(Entry& entry) {
+  if (entry.imposed) {
+    RETURN_IF_ERROR(ReadEntry(entry.sandbox).status());
+  } else {
+    // Afresh, as a job that has just ended takes its broker with it.
+    Entries now;
+    RETURN_IF_ERROR(entry.processes.empty() ? absl::OkStatus() : AddLabelled(now));
+    entry.processes = now[entry.sandbox].processes;
+    std::erase_if(entry.processes, [](pid_t one) { return !IsOfJob(LabelOf(one).value_or(0)); });
+    if (entry.processes.empty()) return absl::NotFoundError("it has ended");
+    entry.remedy = absl::StrCat("`kill -KILL ", absl::StrJoin(entry.processes, " "), "`");
+  }
+  return absl::AbortedError(absl::StrCat(
+      "its broker has died, and its connections may still carry data; end it with ", entry.remedy));
+}
+
+}  // namespace
+
+absl::StatusOr<Registration> Registration::Make(const std::string& sandbox,
+                                                const Ownership* ownership) {
+  Registration made;
+  if (ownership == nullptr) {
+    made.server_ = UnixSocket(SOCK_SEQPACKET, NameOf(sandbox), SocketEnd::kListening);
+    if (!made.server_) return absl::ErrnoToStatus(errno, "the broker cannot make its socket");
+    const rlimit label = {BrokerLabel(sandbox), BrokerLabel(sandbox)};
+    setrlimit(RLIMIT_LOCKS, &label);  // under a lower hard limit, AddUnlabelled finds it
+    return made;
+  }
+  // The folder gets its name only once it is whole.
+  const std::string draft = FolderOf("." + sandbox);
+  const auto make = [](const char* path, mode_t mode) { mkdir(path, 0700), chmod(path, mode); };
+  make(kRegistry, 0755);
+  make(draft.c_str(), 0711);
+  made.folder_ = FolderOf(sandbox);
+  made.entry_ = UniqueFd(open((draft + kEntryName).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+  made.server_ = UnixSocket(SOCK_SEQPACKET, draft + kSocketName, SocketEnd::kListening);
+  LetRead(made.entry_.get(), ownership->reader);
+  const Json json = {{"version", kEntryVersion},
+                     {"protocol", kProtocol},
+                     {"owner", ownership->owner},
+                     {"selectors", ownership->selectors},
+                     {"remedy", ownership->remedy}};
+  struct flock lock = {F_WRLCK, SEEK_SET, 0, 0, 0};
+  if (made.server_ && WriteAll(made.entry_.get(), Dump(json)) &&
+      fcntl(made.entry_.get(), F_OFD_SETLK, &lock) == 0 &&
+      chown((draft + kSocketName).c_str(), ownership->reader, 0) == 0 &&
+      rename(draft.c_str(), made.folder_.c_str()) == 0)
+    return made;
+  const absl::Status status = absl::ErrnoToStatus(errno, "cannot make " + made.folder_);
+  RemoveFolder(draft);
+  return status;
+}
+
+absl::Status Registration::LinkFrom(const std::string& folder) const {
+  if (symlink((folder_ + kSocketName).c_str(), (folder + kSocketName).c_str()) == 0)
+    return absl::OkStatus();
+  return absl::ErrnoToStatus(errno, "cannot link the broker's socket in " + folder);
+}
+
+void Registration::SetCgroup(const std::string& cgroup) const {
+  if (!folder_.empty()) std::ignore = symlink(cgroup.c_str(), (folder_ + kCgroupName).c_str());
+}
+
+void Registration::Remove() const {
+  if (folder_.empty()) return;
+  // The entry first, as an entry without a socket tells of a broker that has died.
+  unlink((folder_ + kEntryName).c_str());
+  RemoveFolder(folder_);
+}
+
+absl::StatusOr<std::vector<Entry>> ListSandboxes(Voluntary voluntary) {
+  Entries entries;
+  RETURN_IF_ERROR(AddImposed(entries));
+  if (voluntary == Voluntary::kIncluded) RETURN_IF_ERROR(AddLabelled(entries));
+  RETURN_IF_ERROR(AddUnlabelled(entries, voluntary));
+  std::vector<Entry> list;
+  list.reserve(entries.size());
+  for (auto& [sandbox, entry] : entries) list.push_back(std::move(entry));
+  // Any user can pose as many slow brokers, which must not keep the site's own waiting.
+  std::ranges::stable_partition(list, &Entry::imposed);
+  return list;
+}
+
+void ForgetEnded() {
+  Entries live;
+  AddImposed(live).IgnoreError();
+}
+
+absl::StatusOr<UniqueFd> Reach(Entry& entry) {
+  if (entry.other_protocol) {
+    return absl::UnimplementedError(
+        "another release of rdmashim started it; use that release's command, or start it again");
+  }
+  const std::string name =
+      entry.imposed ? FolderOf(entry.sandbox) + kSocketName : NameOf(entry.sandbox);
+  UniqueFd link = UnixSocket(SOCK_SEQPACKET | SOCK_NONBLOCK, name, SocketEnd::kConnected);
+  int error = link ? 0 : errno;
+  if (link && (entry.imposed || MayBeBroker(PeerOf(link.get())))) return link;
+  const auto broker = std::ranges::find(entry.processes, BrokerLabel(entry.sandbox),
+                                        [](pid_t one) { return LabelOf(one).value_or(0); });
+  if (!entry.imposed && broker != entry.processes.end() && error != EAGAIN) {
+    ASSIGN_OR_RETURN(link, ConnectInNetworkOf(*broker, name));
+    error = link ? 0 : errno;
+    if (link && MayBeBroker(PeerOf(link.get()))) return link;
+  }
+  if (error == EAGAIN) return absl::DeadlineExceededError("its broker takes no more calls");
+  if (error == EMFILE || error == ENFILE || error == ENOMEM || error == EACCES)
+    return absl::ErrnoToStatus(error, "cannot call its broker");
+  return EndedOrDead(entry);
+}
+
+}  // namespace rdmashim::control
