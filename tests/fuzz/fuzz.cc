@@ -16,9 +16,11 @@
 #include "broker/rdma/request_needs.h"
 #include "broker/state/configure.h"
 #include "broker/state/sandbox.h"
+#include "cli/status_report.h"
 #include "libshim/visibility.h"
 #include "nvidia/escapes.h"
 #include "oci/spec.h"
+#include "policy/cut.h"
 #include "policy/explain.h"
 #include "policy/hosts.h"
 #include "policy/layers.h"
@@ -85,17 +87,17 @@ broker::Generation& TheSandbox() {
             "gpu.capabilities = 'compute'\nrdma.remote_access = 'read'",
             "")
             .value();
-    const broker::Options options = {.narrowing = {.nodes = std::vector<host::HostNode>()}};
-    return new broker::Sandbox("fuzz", broker::Configure({policy::Layers(policy)}, options).value(),
+    const broker::Scope scope = {broker::kContainer, {.nodes = std::vector<host::HostNode>()}};
+    return new broker::Sandbox("fuzz", broker::Configure({policy::Layers(policy)}, scope).value(),
                                audit::OpenAuditLog(policy).value());
   }();
-  return *sandbox.first()->Current();
+  return *sandbox.base()->Current();
 }
 
 broker::Call MakeCall(uint64_t operand) {
   static const auto listener = std::make_shared<const broker::Listener>(UniqueFd());
   static const auto session =
-      TheSandbox().common.sessions.Start({audit::Identity::Of(getpid()), nullptr, 0}).value();
+      TheSandbox().resources.sessions.Start({audit::Identity::Of(getpid()), nullptr, 0}).value();
   return {listener, {gettid(), 0}, -1, operand, session, 0};
 }
 
@@ -207,6 +209,38 @@ void Hosts(std::string_view input) {
       .IgnoreError();
 }
 
+// What the command and a broker take from each other. All that decodes must encode the same again,
+// and be safe to show.
+void Control(std::string_view input) {
+  const std::optional<control::Message> message = control::Decode(input);
+  if (!message) return;
+  const std::string encoded = control::Encode(*message);
+  Check(control::Encode(control::Decode(encoded).value()) == encoded);
+  if (const auto* change = std::get_if<control::ChangeRequest>(&*message)) {
+    Check(change->action < control::ChangeRequest::Action::kCount);
+    const policy::Value peers = policy::ParseCutPeers(change->peers).value_or(policy::Value());
+    const policy::PolicyFiles cut = policy::WithCut(TheSandbox().config.files, peers, change->reason);
+    Check(!policy::IsCut(policy::WithoutCut(cut, peers).layers));
+  }
+  if (!std::holds_alternative<control::Status>(*message)) return;
+  const control::Reply reply = {{}, 1, *message};
+  const auto is_plain = [](char letter) { return letter == '\n' || absl::ascii_isprint(letter); };
+  Check(std::ranges::all_of(cli::StatusText(reply) + cli::StatusMetrics({reply}) + Dump(cli::StatusJson(reply)),
+                            [&](char letter) { return is_plain(letter) || letter == 0x7f; }));
+}
+
+// A nested launch's request, as a tenant sends it.
+void Launch(std::string_view input) {
+  static broker::Sandbox& pod = *new broker::Sandbox(
+      "fuzz", broker::Configure(TheSandbox().config.files, {broker::kPod, {.nodes = std::vector<host::HostNode>()}}).value(),
+      std::nullopt);
+  // The thread waits once, and so is given no label.
+  bool waiting = true;
+  pod.resources().launches.Enter(gettid(), pod.base(), std::string(input), [&] { return std::exchange(waiting, false); }).IgnoreError();
+  pod.resources().launches.ForgetOrphans();
+  Check(pod.resources().launches.In(*pod.base()).empty());
+}
+
 void Oci(std::string_view input) try {
   const oci::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
                           {confine::AllOfMajor(231)}};
@@ -235,7 +269,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       std::map<std::string, Target>{
           {"verbs", Verbs},   {"firmware", Firmware}, {"cm", Cm},       {"mailbox", Mailbox},
           {"nvidia", Nvidia}, {"netlink", Netlink},   {"paths", Paths}, {"policy", Policy},
-          {"oci", Oci},       {"hosts", Hosts}}
+          {"oci", Oci},       {"hosts", Hosts}, {"control", Control}, {"launch", Launch}}
           .at(getenv("RDMASHIM_FUZZ"));
   target({reinterpret_cast<const char*>(data), size});
   return 0;

@@ -72,6 +72,13 @@ SEEDS = {
               [b"accept = ['610']\n[gpu]\ndevices = [0, '1a:00.0']\nimex_channels = 1\n",
                "\ufefe".encode()],
     "hosts": [b"gpu01 10.0.0.1 fe80::/64 lid:1-4 # x\r\n", b"r[1-2]n[01-03,7],a "],
+    # MessagePack: a status with a layer, connections with a row, and a cut of one peer.
+    "control": [b"\x92\x03\xdc\x00\x12\x01\xa1p\x94\xa0\xa1f\xa1h\xa1m\x91\x94\xa3cut\xa1g\xa0\xa0"
+                b"\x01\x91\xa1r\x91\x92\xa2{}\xa1l\x90\x91\xa1d\x91\x00\x01\x91\x93\xa3qps\x01\x02"
+                b"\x81\xa1k\x01\x90\x00\x81\xa1p\x94\x01\xc0\x02\x00\x81\xa3rts\x01\x00",
+                b"\x92\x05\x91\xdc\x00\x10\x01\xa0\xc0\xa0\xa0\x01\xa0\xa0\xa0\xa0\xc0\x00\xc0\xc0"
+                b"\xc2\xa0", b"\x92\x06\x96\x01\xc0\x91\xaa10.0.0.0/8\xa1r\xc2\xc2"],
+    "launch": [b"--policy\0/a.toml\0\0rdma.peers = ['10.0.0.1']\n", b"--device\0a\0--gpu\x000\0\0"],
     "oci": [json.dumps(SPEC).replace("192", minor).encode() for minor in ("192", "1e100")],
 }
 

@@ -7,7 +7,6 @@
 #include <filesystem>
 #include <map>
 
-#include "control/control_socket.h"
 #include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
@@ -375,51 +374,10 @@ TEST_P(Audit, StatusShowsLiveSandboxesToTheirUserAndRoot) {
   // The broker itself refuses another user, whatever the client.
   InChild([&] {
     ASSERT_EQ(setuid(kNobody), 0);
-    const UniqueFd link = control::ConnectTo(control::kStatusSocketPrefix, sandboxes[0]["sandbox"]);
-    char byte = 0;
-    ssize_t size = 0;
-    Eventually([&] { return (size = read(link.get(), &byte, 1)) >= 0; });
-    EXPECT_EQ(size, IsRoot() ? 0 : 1);
+    const auto answer = Exchange(CallBroker(sandboxes[0]["sandbox"]), control::StatusRequest());
+    EXPECT_EQ(answer.ok(), !IsRoot());
+    EXPECT_THAT(answer.status().ToString(), HasSubstr(IsRoot() ? "another user's" : "OK"));
   });
-}
-
-// Any user can make such a socket.
-TEST_P(RootAudit, StatusLeavesOutAnAnswerThatNoBrokerWouldGive) {
-  const UniqueFd server = control::ListenAs("made-up").status;
-  const auto status_given = [&](const std::string& answer) {
-    Child status({.argv = {Built("rdmashim"), "status", "--prometheus"}, .mode = Mode::kNative});
-    UniqueFd link;
-    EXPECT_TRUE(Eventually([&] {
-      link = UniqueFd(accept(server.get(), nullptr, nullptr));
-      return static_cast<bool>(link);
-    }));
-    EXPECT_EQ(send(link.get(), answer.data(), answer.size(), MSG_NOSIGNAL), answer.size());
-    link = {};
-    return status.Wait();
-  };
-  const Json proper = Json::parse(R"({
-      "pid": 1, "program": "p", "policy_file": "", "policy": "h", "mode": "enforce", "devices": [],
-      "gpus": [0], "rdma_processes": 1, "limits": {"qps": {"used": 1, "limit": 8}},
-      "refusals": {"rdma.cm": 1}, "recent_refusals": [], "audit_records_lost": 0})");
-  EXPECT_THAT(status_given(proper.dump()).out, HasSubstr("\nrdmashim_sandboxes 1\n"));
-
-  std::vector<std::string> answers = {"{", "[]", std::string(10000, '[') + std::string(10000, ']')};
-  for (const auto& [field, number] : std::map<std::string, Json>{{"/pid", 1L << 32},
-                                                                 {"/gpus/0", -1},
-                                                                 {"/rdma_processes", 1e100},
-                                                                 {"/limits/qps/used", -1},
-                                                                 {"/refusals/rdma.cm", 1.5},
-                                                                 {"/audit_records_lost", -1}}) {
-    Json answer = proper;
-    answer.at(Json::json_pointer(field)) = number;
-    answers.push_back(answer.dump());
-  }
-  for (const std::string& answer : answers) {
-    const Outcome outcome = status_given(answer);
-    EXPECT_EQ(outcome.status, 0) << answer;
-    EXPECT_THAT(outcome.out, HasSubstr("\nrdmashim_sandboxes 0\n")) << answer;
-    EXPECT_THAT(outcome.Messages(), ElementsAre(HasSubstr("no proper answer"))) << answer;
-  }
 }
 
 }  // namespace

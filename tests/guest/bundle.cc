@@ -87,10 +87,12 @@ SiteFile::SiteFile(const std::string& name, const std::string& text)
 
 SiteFile::~SiteFile() { unlink(path_.c_str()); }
 
+std::string StateLeft() {
+  return Shell("find /run/rdmashim -mindepth 1 ! -path /run/rdmashim/sandboxes 2>/dev/null || :");
+}
+
 std::string Traces() {
-  return Shell(
-      "set +e; ps -eo stat=,comm= | grep '^[^Z].* rdmashim'; grep rdmashim /proc/mounts; "
-      "ls -A /run/rdmashim; :");
+  return Shell("set +e; ps -eo stat=,comm= | grep '^[^Z].* rdmashim'; grep rdmashim /proc/mounts; :") + StateLeft();
 }
 
 }  // namespace rdmashim::test

@@ -51,6 +51,9 @@ class SiteFile {
   std::string path_;
 };
 
+// What /run/rdmashim holds besides an empty registry.
+std::string StateLeft();
+
 // The processes, mounts and files that rdmashim-runtime has made.
 std::string Traces();
 

@@ -5,8 +5,6 @@
 
 #include <thread>
 
-#include "base/fd_passing.h"
-#include "control/control_socket.h"
 #include "control/outside_proof.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/outside.h"
@@ -51,7 +49,7 @@ TEST_P(ChangeRaces, NoPacketFollowsAChangeThoughTheProgramReconnectsInALoop) {
       const int before = attempts;
       ASSERT_TRUE(Eventually([&] { return attempts > before + 8; }));
       EXPECT_EQ(PortCounter("sent_pkts"), sent) << "in round " << round;
-      ASSERT_EQ(Outside::Rdmashim({"apply", id, allowing}).status, 0);
+      ASSERT_EQ(Outside::Rdmashim(round % 3 == 2 ? Words{"apply", id, allowing} : Words{"uncut", id}).status, 0);
       ASSERT_TRUE(Eventually([&] { return PortCounter("sent_pkts") > sent; }));
     }
   });
@@ -116,10 +114,9 @@ TEST_P(ChangeGuard, AJobCannotKeepItsOwnerFromCuttingIt) {
     const Loopback loop;
     const std::string id = OwnStatus()["sandbox"];
     std::vector<UniqueFd> silent(20);
-    for (UniqueFd& link : silent) link = control::ConnectTo(control::kControlSocketPrefix, id);
-    std::string said;
-    control::ReadToEnd(silent.back(), LongestTimeout(), SIZE_MAX, said);
-    EXPECT_THAT(said, HasSubstr("too many callers"));
+    for (UniqueFd& link : silent) link = CallBroker(id);
+    EXPECT_THAT(Exchange(silent.back(), control::StatusRequest()).status().ToString(),
+                HasSubstr("too many callers"));
     EXPECT_EQ(Outside::Report({"cut", id})["cut"].size(), 2);
   });
 }
@@ -218,14 +215,13 @@ TEST_P(ChangeGuard, AConfinedProgramCannotChangeItselfOrANeighbour) {
 TEST(ChangeProof, HoldsOnlyForTheSandboxThatItWasMadeFor) {
   for (const bool relayed : {false, true}) {
     std::array<int, 2> ends{};
-    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()), 0);
     const UniqueFd caller(ends[0]);
     const UniqueFd broker(ends[1]);
-    const control::ProvingChild child(
-        "0123456789ab", [&](int proof) { SendWithFd(caller.get(), "", 1, proof); }, caller.get());
+    const control::ProvingChild child("0123456789ab", caller.get());
     UniqueFd proof;
-    char byte = 0;
-    ASSERT_TRUE(ReceiveWithFd(broker.get(), &byte, 1, proof));
+    control::Frame frame;
+    ASSERT_TRUE(control::Receive(broker.get(), frame, &proof));
     EXPECT_EQ(control::ProvesOutside(proof, relayed ? "ba9876543210" : "0123456789ab"), !relayed);
     EXPECT_FALSE(control::ProvesOutside(caller, "0123456789ab"));
   }

@@ -34,9 +34,9 @@ TEST_P(Change, ACutFlushesWorkAndRefusesNewConnectionsUntilTheNextApply) {
     EXPECT_EQ(loop.Receive(), kFlushed);
     EXPECT_EQ(ConnectToItself(loop.sender), EACCES);
     EXPECT_EQ(ErrorOf(CreateQp(loop.pd, loop.cq, IBV_QPT_UD)), EOPNOTSUPP);
-    EXPECT_THAT(Outside::Rdmashim({"status"}).out, HasSubstr("a cut, until the next apply"));
+    EXPECT_THAT(Outside::Rdmashim({"status"}).out, HasSubstr("a cut, until `rdmashim uncut`"));
 
-    EXPECT_EQ(Outside::Rdmashim({"apply", Outside::Self()}).status, 0);
+    EXPECT_EQ(Outside::Rdmashim({"uncut", Outside::Self()}).status, 0);
     EXPECT_EQ(Loopback().RoundTrip("again"), "again");
   });
   EXPECT_THAT(outcome.err, HasSubstr("since `rdmashim cut`"));
@@ -80,7 +80,7 @@ TEST_P(Change, ACutOfOnePeerLeavesTheOthers) {
       EXPECT_EQ(both.second.Receive(), kFlushed);
       EXPECT_EQ(ConnectToItself(both.second.sender, kAddress1), EACCES);
       EXPECT_EQ(both.first.RoundTrip("still"), "still");
-      EXPECT_EQ(Outside::Rdmashim({"apply", Outside::Self()}).status, 0);
+      EXPECT_EQ(Outside::Rdmashim({"uncut", Outside::Self()}).status, 0);
     }
     for (const char* wrong : {"storage", "host:nobody", "198.51.100"}) {
       EXPECT_EQ(Outside::Rdmashim({"cut", Outside::Self(), "--peer", wrong}).status, 125) << wrong;

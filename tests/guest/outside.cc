@@ -5,7 +5,6 @@
 #include "absl/strings/escaping.h"
 #include "base/files.h"
 #include "base/unix_socket.h"
-#include "control/control_socket.h"
 #include "tests/guest/fixture.h"
 
 namespace rdmashim::test {
@@ -22,7 +21,9 @@ void SendWhole(const UniqueFd& link, const Json& message) {
 
 Json ReceiveWhole(const UniqueFd& link) {
   std::string text;
-  control::ReadToEnd(link, LongestTimeout(), SIZE_MAX, text);
+  std::array<char, 4096> chunk{};
+  for (ssize_t size = 0; (size = TEMP_FAILURE_RETRY(read(link.get(), chunk.data(), chunk.size()))) > 0;)
+    text.append(chunk.data(), static_cast<size_t>(size));
   return Json::parse(text);
 }
 

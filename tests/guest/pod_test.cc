@@ -1,10 +1,15 @@
 // Pods and NVIDIA's chains, with specs as containerd and NVIDIA's runtime write them. `./dev
 // interop` has the real engines.
+#include <fcntl.h>
 #include <gmock/gmock.h>
+#include <sys/stat.h>
 
 #include <csignal>
 #include <list>
 
+#include "absl/strings/str_cat.h"
+#include "base/files.h"
+#include "control/label.h"
 #include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
@@ -38,6 +43,7 @@ class Pod : public testing::Test {
   void TearDown() override {
     while (!containers_.empty()) containers_.pop_back();
     EXPECT_TRUE(Eventually([] { return Traces().empty(); })) << Traces();
+    Shell("cd /sys/fs/cgroup; [ ! -e pod-test ] || find pod-test -type d -delete");
   }
 
   static constexpr const char* kIdle = "exec sleep 600";
@@ -102,8 +108,26 @@ TEST_F(Pod, OnlyRootOutsideItMayChangeItAndALaterContainerIsUnderTheChange) {
 
   const std::string id = listed["connections"][0]["sandbox"];
   EXPECT_EQ(Rdmashim({"connections"}, User::kNobody).out, "No connections.\n");
-  EXPECT_EQ(Rdmashim({"cut", id}, User::kNobody).status, 125);
-  EXPECT_EQ(main.Exec("/tmp/rdmashim cut " + id).status, 125);
+  for (const Outcome& refused :
+       {Rdmashim({"cut", id}, User::kNobody), main.Exec("/tmp/rdmashim cut " + id)}) {
+    EXPECT_EQ(refused.status, 125);
+    EXPECT_THAT(refused.err, HasSubstr("you have no sandbox"));
+  }
+  // The broker refuses them too, where its socket is within their reach.
+  ASSERT_EQ(chmod(("/run/rdmashim/sandboxes/" + id + "/socket").c_str(), 0666), 0);
+  InChild([&] {
+    ASSERT_EQ(setuid(kNobody), 0);
+    EXPECT_THAT(Exchange(CallBroker(id, true), control::ChangeRequest()).status().ToString(),
+                HasSubstr("another user's"));
+  });
+  const auto as_root = [&](const Words& prefix) {
+    return Execute({.argv = Join(prefix, {Built("rdmashim"), "cut", id}), .mode = Mode::kNative})
+        .err;
+  };
+  EXPECT_THAT(as_root({Built("rdmashim"), "run", "--"}),
+              HasSubstr("only a process outside every sandbox"));
+  EXPECT_THAT(as_root({"setpriv", "--bounding-set=-sys_admin"}),
+              HasSubstr("only root may change it"));
   EXPECT_EQ(Sandboxes()[0]["generation"], 0);
 
   EXPECT_EQ(Rdmashim({"cut", "pod:physics/train"}).status, 0);
@@ -112,6 +136,129 @@ TEST_F(Pod, OnlyRootOutsideItMayChangeItAndALaterContainerIsUnderTheChange) {
   const SiteFile lowered("tenants/namespace/physics.toml", "rdma.limits.pds = 0");
   EXPECT_EQ(Rdmashim({"apply", "--all"}).status, 0);
   EXPECT_THAT(late.Run().err, HasSubstr("rdma.limits.pds"));
+}
+
+TEST_F(Pod, ALaunchKeepsItsOwnRulesThroughACutAndAnApply) {
+  Bundle& pause = Add("", {}, kIdle);
+  ASSERT_NE(pause.Start(), 0);
+  const std::string port = std::to_string(FreshPort());
+  std::ignore = pause.folder.Write("own.toml", "rdma.limits.qps = 1");
+  std::ignore = pause.folder.Write(
+      "steps",
+      absl::StrCat(
+          "ibv_rc_pingpong -g 1 -p ", port,
+          " >/dev/null &\n"
+          "until [ -e go ]; do sleep 0.2; done; ibv_rc_pingpong -g 1 -p 1 127.0.0.1; kill $!"));
+  Child main(Add("main", {kNode0}, "cd /tmp/shared; RDMASHIM_POLICY=own.toml sh steps").Running());
+  ASSERT_TRUE(Eventually([&] { return IsListening(std::stoi(port)); }));
+  for (const Words& change : {Words{"cut", "namespace:physics", "--reason", "drill"},
+                              {"apply", "--all"},
+                              {"uncut", "pod:physics/train"}})
+    EXPECT_EQ(Rdmashim(change).status, 0) << change[0];
+  std::ignore = pause.folder.Write("go", "");
+  EXPECT_THAT(main.Wait().Messages(), testing::ElementsAre(HasSubstr("RDMA connections: drill"),
+                                                           HasSubstr("rdma.limits.qps")));
+}
+
+TEST_F(Pod, LaunchesThatHaveEndedLeaveRoomAndThoseThatRunAreBounded) {
+  Bundle& pause = Add("", {}, kIdle);
+  ASSERT_NE(pause.Start(), 0);
+  // Each takes a seventh of what the launches of a pod may list together.
+  std::string peers;
+  for (int i = 0; i < 36'000; ++i) absl::StrAppend(&peers, "'lid:", 1 + i % 1000, "',");
+  std::ignore = pause.folder.Write("large.toml", "rdma.peers = [" + peers + "]\n");
+  const auto launches = [&](int count, const std::string& file, const std::string& command) {
+    return Add("main", {kNode0},
+               absl::StrCat("cd /tmp; for n in $(seq ", count, "); do { cat ", file,
+                            "; echo \"#$n\"; } >$n.toml; RDMASHIM_POLICY=/tmp/$n.toml ", command,
+                            " || { echo $n; exit; }; done; echo all"))
+        .Run();
+  };
+  EXPECT_EQ(launches(9, "shared/large.toml", "/bin/true").out, "all\n");
+  const Outcome at_once = launches(9, "shared/large.toml", "sh -c 'sleep 600 &'");
+  EXPECT_EQ(at_once.out, "8\n");
+  EXPECT_THAT(at_once.err, HasSubstr("let some end"));
+  EXPECT_EQ(launches(Rounds(20, 1000), "/dev/null", "/bin/true").out, "all\n");
+}
+
+TEST_F(Pod, ALaunchWhosePolicyNeverFinishesCompilingDoesNotHoldUpACut) {
+  Bundle& pause = Add("", {}, kIdle);
+  ASSERT_NE(pause.Start(), 0);
+  // The broker compiles this policy for as long as nobody writes to the FIFO.
+  const HostChange endless("mkdir -p /etc/rdmashim; mkfifo /etc/rdmashim/hosts",
+                           "rm /etc/rdmashim/hosts");
+  std::ignore = pause.folder.Write("own.toml", "rdma.peers = 'host:n1'");
+  UniqueFd writer(open("/etc/rdmashim/hosts", O_RDWR | O_CLOEXEC));
+  Child main(Add("main", {kNode0}, "RDMASHIM_POLICY=/tmp/shared/own.toml /bin/true").Running());
+  const std::string reading = "ls -l /proc/" + Sandboxes()[0]["broker_pid"].dump() + "/fd";
+  const auto is_compiling = [&] {
+    return Shell(reading).find("/etc/rdmashim/hosts") != std::string::npos;
+  };
+  ASSERT_TRUE(Eventually(is_compiling));
+  EXPECT_EQ(Rdmashim({"cut", "pod:physics/train"}).status, 0);
+  EXPECT_TRUE(is_compiling());
+  writer = {};
+  EXPECT_EQ(main.Wait().status, 125);
+}
+
+TEST_F(Pod, AtItsLimitOnProcessesItIsStillListedAndCut) {
+  const std::string cgroup = "/sys/fs/cgroup/pod-test";
+  Shell("echo +pids >/sys/fs/cgroup/cgroup.subtree_control; mkdir -p " + cgroup);
+  const std::string port = std::to_string(FreshPort());
+  for (Bundle* one :
+       {&Add("", {}, kIdle), &Add("main", {kNode0}, "exec ibv_rc_pingpong -g 1 -p " + port)}) {
+    one->spec["linux"]["cgroupsPath"] = "/pod-test/" + one->id;
+    ASSERT_NE(one->Start(), 0);
+  }
+  ASSERT_TRUE(Eventually([&] { return IsListening(std::stoi(port)); }));
+  Shell("echo 0 >" + cgroup + "/pids.max");
+  EXPECT_EQ(Sandboxes()[0]["cgroup"], cgroup);
+  EXPECT_EQ(Json::parse(Rdmashim({"connections", "--json"}).out)["connections"].size(), 1);
+  const Outcome cut = Rdmashim({"cut", "pod:physics/train"});
+  EXPECT_EQ(cut.status, 0) << cut;
+  EXPECT_EQ(Sandboxes()[0]["layers"][0]["kind"], "cut");
+  EXPECT_NE(Shell("cat " + cgroup + "/pids.events " + cgroup + "/rdmashim-*/pids.events | sort -u"),
+            "max 0\n");
+  Shell("echo max >" + cgroup + "/pids.max");
+}
+
+TEST_F(Pod, ItsRootCannotPoseAsABrokerOnTheHostsNetwork) {
+  const std::string id = "0123456789ab";
+  const std::string pose = absl::StrCat(
+      "exec python3 -Sc \"import resource, socket, time\n"
+      "resource.setrlimit(10, (",
+      control::BrokerLabel(id),
+      ",) * 2)\n"
+      "ends = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(2)]\n"
+      "for end, name in zip(ends, ('",
+      id, "/", control::kProtocol,
+      "', 'ba9876543210')):\n"
+      "  end.bind(chr(0) + 'rdmashim/' + name); end.listen(99)\n"
+      "time.sleep(600)\"");
+  const auto has_posed = [] {
+    return ReadFile("/proc/net/unix").find("ba9876543210") != std::string::npos;
+  };
+  {
+    const Child unconfined({.argv = {"sh", "-c", pose}, .mode = Mode::kNative});
+    ASSERT_TRUE(Eventually(has_posed));
+    EXPECT_EQ(Json::parse(Rdmashim({"status", "--json"}).out)["missed"].size(), 2);
+  }
+  ASSERT_TRUE(Eventually([&] { return !has_posed(); }));
+  for (Bundle* one : {&Add("", {}, kIdle), &Add("main", {}, pose)}) {
+    one->spec["linux"]["cgroupsPath"] = "/pod-test/" + one->id;
+    ASSERT_NE(one->Start(), 0);
+  }
+  ASSERT_TRUE(Eventually(has_posed));
+  const Outcome status = Rdmashim({"status", "--json"});
+  EXPECT_EQ(status.status, 0) << status;
+  EXPECT_EQ(Json::parse(status.out)["sandboxes"].size(), 1);
+}
+
+TEST_F(Pod, NoContainerGetsABrokerOfItsOwnIfThePodHasNone) {
+  Add("", {}, kIdle);
+  const Outcome outcome = Add("main", {kNode0}, "echo ran").Run();
+  EXPECT_EQ(outcome.out, "");
+  EXPECT_THAT(outcome.err, HasSubstr("the pod has no broker"));
 }
 
 TEST_F(Pod, EachContainersOwnStreamIsItsLog) {
@@ -138,6 +285,9 @@ TEST_F(Pod, NoContainerStartsOnceItsBrokerHasDied) {
   const Outcome outcome = Add("late", {}, "echo ran").Run();
   EXPECT_EQ(outcome.out, "");
   EXPECT_THAT(outcome.err, HasSubstr("delete the pod"));
+  const Outcome applied = Rdmashim({"apply", "--all"});
+  EXPECT_EQ(applied.status, 125);
+  EXPECT_THAT(applied.err, HasSubstr("end it with `kubectl delete pod -n physics train`"));
 }
 
 TEST_F(Pod, InAUserNamespaceANodeHasTheHostsMode) {

@@ -4,7 +4,9 @@
 #include <gtest/gtest.h>
 
 #include "absl/strings/str_split.h"
-#include "control/control_socket.h"
+#include "base/fd_passing.h"
+#include "cli/status_report.h"
+#include "control/label.h"
 #include "tests/guest/fixture.h"
 
 namespace rdmashim::test {
@@ -27,20 +29,27 @@ Outcome Rdmashim(std::vector<std::string> arguments, User user) {
   return Execute({.argv = arguments, .mode = Mode::kNative, .user = user});
 }
 
+UniqueFd CallBroker(const std::string& sandbox, bool imposed) {
+  control::Entry entry = {{}, sandbox, imposed};
+  UniqueFd link = control::Reach(entry).value();
+  fcntl(link.get(), F_SETFL, 0);
+  return link;
+}
+
+absl::StatusOr<control::Message> Exchange(const UniqueFd& link, const control::Message& request) {
+  control::SendMessage(link.get(), request);
+  control::Frame frame;
+  if (!control::Receive(link.get(), frame)) return absl::UnavailableError("no answer");
+  return control::ReceiveMessage(link.get(), frame);
+}
+
 Json OwnStatus() {
   // Straight from the socket: starting a program for each of many steps would be slow.
-  static const std::string name = [] {
-    for (const Json& sandbox : Json(Json::parse(Rdmashim({"status", "--json"}).out)["sandboxes"])) {
-      if (sandbox["broker_pid"] == OwnBroker()) {
-        return sandbox["sandbox"].get<std::string>();
-      }
-    }
-    std::abort();
-  }();
-  const UniqueFd link = control::ConnectTo(control::kStatusSocketPrefix, name);
-  std::string text;
-  control::ReadToEnd(link, LongestTimeout(), SIZE_MAX, text);
-  return Json::parse(text);
+  const std::string sandbox = control::SandboxOf(control::LabelOf(getpid()).value());
+  const UniqueFd link = CallBroker(sandbox);
+  const ucred broker = PeerOf(link.get());
+  return Json::parse(Dump(cli::StatusJson(
+      {{{}, sandbox, false, false, broker.uid}, broker.pid, Exchange(link, control::StatusRequest())})));
 }
 
 }  // namespace rdmashim::test

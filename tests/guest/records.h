@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "control/messages.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {
@@ -33,6 +34,10 @@ class Log {
 
 // Runs the rdmashim command, unconfined.
 Outcome Rdmashim(std::vector<std::string> arguments, User user = User::kRoot);
+
+// A link to a sandbox's broker, and one request on it, with no proof of being outside.
+UniqueFd CallBroker(const std::string& sandbox, bool imposed = false);
+absl::StatusOr<control::Message> Exchange(const UniqueFd& link, const control::Message& request);
 
 // Inside a sandbox: what its broker says to `rdmashim status`.
 Json OwnStatus();

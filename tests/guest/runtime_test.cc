@@ -5,7 +5,7 @@
 #include <csignal>
 #include <filesystem>
 
-#include "oci/container.h"
+#include "base/files.h"
 #include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
@@ -159,7 +159,7 @@ TEST_P(Container, FailedStartsCrashesAndCyclesLeaveNothing) {
   for (int cycle = 0; cycle < (GetParam()[0] == 'c' ? Rounds(5, 50) : Rounds(1, 3)); ++cycle) {
     ASSERT_EQ(Execute(bundle.Command({"create", "-b", bundle.folder.path(), bundle.id})).status, 0);
     ASSERT_EQ(Execute(bundle.Command({"delete", "--force", bundle.id})).status, 0);
-    ASSERT_TRUE(std::filesystem::is_empty("/run/rdmashim")) << cycle;
+    ASSERT_EQ(StateLeft(), "") << cycle;
   }
   EXPECT_EQ(Shell(image), before);
 
@@ -220,17 +220,16 @@ TEST_P(CrunContainer, AnImageWithMuslIsRefused) {
 TEST_P(CrunContainer, OnlyRootMayJoinItEvenIfItsSocketIsOpenToAll) {
   Bundle bundle(GetParam(), {kNode0}, "exec sleep 600");
   ASSERT_NE(bundle.Start(), 0);
-  const std::string folder = "/run/rdmashim/" + ListFolder("/run/rdmashim").at(0);
+  const std::string folder = Shell("printf %s /run/rdmashim/*-*");
   ASSERT_EQ(chmod((folder + "/socket").c_str(), 0666), 0);
   for (const uid_t user : {uid_t{0}, kNobody}) {
     InChild([&] {
       ASSERT_EQ(setuid(user), 0);
-      const UniqueFd link = oci::ContainerSocket(folder, SocketEnd::kConnected);
-      const oci::ContainerRequest request = {oci::ContainerRequest::Kind::kJoin};
-      ASSERT_TRUE(link);
-      send(link.get(), &request, sizeof request, MSG_NOSIGNAL);
-      char byte = 0;
-      EXPECT_EQ(read(link.get(), &byte, 1) == 1, user == 0);
+      const UniqueFd link = control::Connect(folder + "/socket");
+      control::Send(link.get(), control::Kind::kExec, folder);
+      control::Frame frame;
+      ASSERT_TRUE(control::Receive(link.get(), frame));
+      EXPECT_EQ(frame.kind, user == 0 ? control::Kind::kOffer : control::Kind::kError);
     });
   }
 }

@@ -12,6 +12,7 @@
 #include "slurm/exempt_users.h"
 #include "tests/guest/bundle.h"
 #include "tests/guest/fixture.h"
+#include "tests/guest/rdma.h"
 #include "tests/guest/records.h"
 #include "tests/guest/standin.h"
 #include "tests/guest/stock.h"
@@ -30,7 +31,7 @@ class Slurm : public testing::Test {
   static constexpr const char* kWatchers = "/sys/fs/cgroup/rdmashim-guard/cgroup.procs";
 
   void TearDown() override {
-    for (const char* job : {"--job=1", "--job=2"}) Hooks({"epilog", job});
+    for (const char* job : {"--job=1", "--job=2", "--job=3", "--job=4"}) Hooks({"epilog", job});
     EXPECT_EQ(Rdmashim({"guard", "--lift"}).status, 0);
     Shell("cd /sys/fs/cgroup; [ ! -e standin_slurm ] || find standin_slurm -type d -delete");
   }
@@ -234,6 +235,91 @@ TEST_F(Slurm, AJobHasItsDevicesOnlyThroughItsBrokerAndKeepsTheGuardInPlace) {
   const Outcome unguarded = Step("echo ran");
   EXPECT_EQ(unguarded.out, "");
   EXPECT_THAT(unguarded.err, HasSubstr("the node's guard does not keep the task from"));
+}
+
+TEST_F(Slurm, ASelectorCoversWhatItDoesForScancelAndAsksNoOtherBroker) {
+  // The array 1 has two tasks here, and the heterogeneous job 3 has its second component.
+  for (const Words& job : {Words{"--job=1", "--array=1", "--index=1"},
+                           {"--job=2", "--array=1", "--index=0"},
+                           {"--job=4", "--heterogeneous=3", "--index=1"}})
+    ASSERT_EQ(Hooks(Join({"prolog"}, job)).err, "");
+  const auto covered = [](const std::string& selector, User user = User::kRoot) {
+    const Outcome outcome = Rdmashim({"status", selector, "--json"}, user);
+    if (outcome.status != 0) return absl::StrCat("status ", outcome.status);
+    std::string jobs;
+    for (const Json& one : Json(Json::parse(outcome.out)["sandboxes"])) jobs += one["job"];
+    std::ranges::sort(jobs);
+    return jobs;
+  };
+  for (const auto& [selector, jobs] : std::map<std::string, std::string>{{"job:1", "12"},
+                                                                         {"job:2", "2"},
+                                                                         {"job:1_1", "1"},
+                                                                         {"job:1_[0-5]", "12"},
+                                                                         {"job:3", "4"},
+                                                                         {"job:3+1", "4"},
+                                                                         {"job:2,4", "24"},
+                                                                         {"job:3+0", "status 125"},
+                                                                         {"account:Physics", "124"},
+                                                                         {"user:nobody", "124"}})
+    EXPECT_EQ(covered(selector), jobs) << selector;
+  EXPECT_EQ(covered("job:1", User::kNobody), "12");
+  EXPECT_EQ(Shell("setpriv --reuid=1 " + Built("rdmashim") + " status"), "No live sandboxes.\n");
+  EXPECT_THAT(Rdmashim({"cut", "job:1"}, User::kNobody).err, HasSubstr("only root may change it"));
+
+  const pid_t broker =
+      Json::parse(Rdmashim({"status", "job:4", "--json"}).out)["sandboxes"][0]["broker_pid"];
+  StopBroker(broker);
+  EXPECT_EQ(covered("job:1"), "12");
+  kill(broker, SIGCONT);
+  ASSERT_EQ(Hooks({"prolog", "--job=3", "--controller=down"}).err, "");
+  EXPECT_EQ(covered("job:3"), "34");
+  EXPECT_EQ(covered("job:1"), "status 1");
+}
+
+TEST_F(Slurm, AStepsMemberEndsWithItSoItsPolicyMayGoAndTheBrokerDoesNotGrow) {
+  const Log log;
+  const SiteFile ceiling("policy.toml", log.Keys());
+  StartJob();
+  EXPECT_EQ(Rdmashim({"apply", "job:1"}).status, 0);
+  EXPECT_THAT(ReadFile(log.path()), HasSubstr(R"("event":"apply")"));
+  const auto fds = [] {
+    const Json status = Json::parse(Rdmashim({"status", "--json"}).out);
+    return ListFolder("/proc/" + status["sandboxes"][0]["broker_pid"].dump() + "/fd").size();
+  };
+  const size_t idle = fds();
+  for (int step = 0; step < Rounds(4, 1000); ++step) {
+    {
+      const SiteFile policy("policies/step.toml", absl::StrCat("rdma.limits.pds = 0 #", step));
+      ASSERT_THAT(Hooks({"step", "--job=1", "--rdma-policy=step", "ibv_rc_pingpong -g 1"}).err,
+                  HasSubstr("rdma.limits.pds"));
+    }
+    ASSERT_TRUE(Eventually([&] { return fds() <= idle; }));
+    ASSERT_EQ(Rdmashim({"apply", "job:1"}).status, 0);
+  }
+  EXPECT_EQ(Json::parse(
+                Rdmashim({"status", "--json"}).out)["sandboxes"][0]["refusals"]["rdma.limits.pds"],
+            Rounds(4, 1000));
+}
+
+TEST_F(Slurm, ARunningStepIsCutAndToldAndAJobWhoseBrokerHasDiedIsNamed) {
+  StartJob();
+  const Scratch folder;
+  const std::string port = std::to_string(FreshPort());
+  const std::string go = folder.path() + "/go";
+  Child step({.argv = {Built("standin_slurm"), Built("spank_rdmashim.so"), "step", "--job=1",
+                       absl::StrCat("ibv_rc_pingpong -g 1 -p ", port, " & until [ -e ", go,
+                                    " ]; do sleep 0.2; done; kill $!")},
+              .mode = Mode::kNative});
+  ASSERT_TRUE(Eventually([&] { return IsListening(std::stoi(port)); }));
+  const std::string server = "pid:" + Shell("printf %s $(pgrep -x ibv_rc_pingpong)");
+  EXPECT_EQ(Rdmashim({"cut", server, "--reason", "drill"}).status, 0);
+  kill(Json::parse(Rdmashim({"status", "--json"}).out)["sandboxes"][0]["broker_pid"], SIGKILL);
+  EXPECT_TRUE(
+      Eventually([] { return Rdmashim({"status"}).out.find("`scancel 1`") != std::string::npos; }));
+  std::ignore = folder.Write("go", "");
+  EXPECT_THAT(step.Wait().err,
+              HasSubstr("an operator has cut this job's RDMA connections: drill\n"));
+  EXPECT_TRUE(Eventually([] { return Rdmashim({"status"}).status == 0; }));
 }
 
 TEST_F(Slurm, WhatAnotherPluginRunsInUserInitHasNoDevice) {

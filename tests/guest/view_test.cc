@@ -9,7 +9,7 @@
 #include <filesystem>
 
 #include "base/files.h"
-#include "confine/enter.h"
+#include "control/launch.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/stock.h"
@@ -185,7 +185,7 @@ TEST_P(RootView, NotEvenRootWritesToADevicesFolder) {
 
 TEST_P(View, TheRulesCannotBeAlteredForOthers) {
   Confined(kOnlyRxe0, [] {
-    const UniqueFd rules = confine::FetchView();
+    const UniqueFd rules = control::FetchView();
     ASSERT_TRUE(rules);
     EXPECT_EQ(ErrorOf(pwrite(rules.get(), "", 1, 0)), EPERM);
     EXPECT_EQ(ErrorOf(ftruncate(rules.get(), 0)), EPERM);

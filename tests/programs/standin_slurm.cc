@@ -5,7 +5,9 @@
 //   standin_slurm PAM_FOLDER login USER COMMAND
 //
 // The options are --job=ID, --rdma-policy=NAME, --argument=WORD as in plugstack.conf, and
-// --user-init=COMMAND for what another plug-in runs there. Every job is nobody's.
+// --user-init=COMMAND for what another plug-in runs there. For a prolog, --array=ID or
+// --heterogeneous=ID, with --index=N, say what the job is part of, and --controller=down hides that.
+// Every job is nobody's, in the account physics.
 #include <dlfcn.h>
 #include <grp.h>
 #include <pwd.h>
@@ -126,8 +128,20 @@ int Login(const char* folder, const char* user, const char* command) {
 extern "C" {
 slurm_conf_t slurm_conf;
 
-int slurm_load_job(job_info_msg_t** /*info*/, uint32_t /*job*/, uint16_t /*flags*/) {
-  return SLURM_ERROR;
+int slurm_load_job(job_info_msg_t** info, uint32_t job, uint16_t /*flags*/) {
+  static slurm_job_info_t record{};
+  static job_info_msg_t answer{};
+  const auto number = [](const char* name) {
+    return options[name].empty() ? 0 : static_cast<uint32_t>(std::stoul(options[name][0]));
+  };
+  record.job_id = job;
+  record.array_job_id = number("--array");
+  record.het_job_id = number("--heterogeneous");
+  record.array_task_id = record.het_job_offset = number("--index");
+  answer.record_count = 1;
+  answer.job_array = &record;
+  *info = &answer;
+  return options["--controller"].empty() ? SLURM_SUCCESS : SLURM_ERROR;
 }
 void slurm_free_job_info_msg(job_info_msg_t* /*info*/) {}
 
@@ -189,6 +203,7 @@ int main(int argc, char** argv) {
   }
   context = S_CTX_JOB_SCRIPT;
   slurm_conf.prolog_flags = PROLOG_FLAG_CONTAIN;
+  setenv("SLURM_JOB_ACCOUNT", "physics", 1);
   setenv("SLURM_JOB_USER", "nobody", 1);
   setenv("SLURM_JOB_UID", std::to_string(kUser).c_str(), 1);
   Hook("job_" + role);

@@ -11,6 +11,7 @@ import os
 import select
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import unittest
@@ -45,7 +46,7 @@ class Upgrade(unittest.TestCase):
         self.assertTrue(select.select([fd], [], [], PATIENCE_SECONDS)[0], f"no sign of {what}")
 
     def sandbox(self):
-        report = json.loads(self.programs.output("rdmashim", "status", "--json"))
+        report = json.loads(self.released.output("rdmashim", "status", "--json"))
         ours = [one for one in report["sandboxes"] if one["policy_file"] == str(POLICY)]
         self.assertEqual(len(ours), 1, report)
         return ours[0]
@@ -57,6 +58,7 @@ class Upgrade(unittest.TestCase):
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             install(RELEASED / commit_of(release) / "programs", folder)
             self.programs = Programs(folder)
+            self.released = Programs(RELEASED / commit_of(release) / "programs")
             container = Container(folder, self.programs, runtime, SERVER, POLICY.stem)
             cleanup.callback(container.remove)
             others = set(STATE.glob("*"))
@@ -91,6 +93,12 @@ class Upgrade(unittest.TestCase):
                 sandbox = self.sandbox()
                 self.assertEqual(sandbox["limits"]["qps"]["used"], 1)
                 self.assertEqual(sandbox["refusals"], {"rdma.limits.qps": 1})
+
+                # This build cannot ask that broker, and says so.
+                done = subprocess.run([CURRENT / "rdmashim", "apply", "--all"], text=True,
+                                      capture_output=True, check=False)
+                self.assertEqual(done.returncode, 125)
+                self.assertIn(f"{sandbox['sandbox']} is unchanged: another release", done.stderr)
                 self.assert_deletes(container)
 
     def test_delete_clears_up_after_a_killed_broker(self):
