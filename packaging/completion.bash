@@ -11,10 +11,10 @@ _rdmashim() {
     --gpu) words=$(ls /proc/driver/nvidia/gpus 2>/dev/null) ;;
     --by) words='sandbox peer' ;;
     --sort) words='sent received connections stalled name' ;;
-    --peer | --interval | --policy | --tenant | --against | --output | -o | --sysfs-root) return ;;
+    --peer | --reason | --interval | --policy | --tenant | --against | --output | -o | --sysfs-root) return ;;
     *)
       case $COMP_CWORD:${COMP_WORDS[1]} in
-        1:*) words='run check learn status connections top apply cut topo doctor addresses guard --help --version' ;;
+        1:*) words='run check learn status connections top apply cut uncut topo doctor addresses guard --help --version' ;;
         *:run) words='--policy --device --gpu --help --' ;;
         *:check) [[ $word != -* ]] || words='--tenant --against --json --help' ;;
         *:learn) words='--output --accept --help --' ;;
@@ -22,7 +22,8 @@ _rdmashim() {
         *:connections) words='--interval --json --help' ;;
         *:top) words='--by --sort --interval --json --help' ;;
         *:apply) [[ $word != -* ]] || words='--all --dry-run --keep --json --help' ;;
-        *:cut) words='--peer --dry-run --json --help' ;;
+        *:cut) words='--peer --reason --dry-run --json --help' ;;
+        *:uncut) words='--peer --dry-run --json --help' ;;
         *:topo) words='--policy --device --gpu --sysfs-root --json --help' ;;
         *:addresses) words='--name --json --help' ;;
         *:guard) words='--lift --help' ;;

@@ -1,7 +1,7 @@
 #compdef rdmashim
 local -a grant=('--policy:policy:_files' '*--device:device:(/sys/class/infiniband/*(N:t))' '*--gpu:GPU:')
 if ((CURRENT == 2)); then
-  _values subcommand run check learn status connections top apply cut topo doctor addresses guard
+  _values subcommand run check learn status connections top apply cut uncut topo doctor addresses guard
   return
 fi
 shift words
@@ -10,11 +10,12 @@ case $words[1] in
   run) _arguments -S $grant '*::command:_normal' ;;
   check) _arguments '*--tenant:tenant:' '--against:log:_files' --json ':policy:_files' ;;
   learn) _arguments -S {-o,--output}':policy:_files' '*--accept:guarantee:' '*::command:_normal' ;;
-  status) _arguments --json --prometheus ;;
+  status) _arguments --json --prometheus '::sandbox:' ;;
   connections) _arguments '--interval:seconds:' --json '::sandbox:' ;;
   top) _arguments '--by:grouping:(sandbox peer)' '--sort:column:(sent received connections stalled name)' '--interval:seconds:' --json ;;
   apply) _arguments --all --dry-run --keep --json '::sandbox:' '::policy:_files' ;;
-  cut) _arguments '*--peer:address:' --dry-run --json ':sandbox:' ;;
+  cut) _arguments '*--peer:address:' '--reason:text:' --dry-run --json ':sandbox:' ;;
+  uncut) _arguments '*--peer:address:' --dry-run --json ':sandbox:' ;;
   topo) _arguments $grant '--sysfs-root:capture:_directories' --json ;;
   addresses) _arguments '--name:name:_hosts' --json ;;
   guard) _arguments --lift ;;

@@ -30,3 +30,8 @@ groups:
         expr: rdmashim_broker_dead == 1
         annotations:
           summary: "The broker of sandbox {{ $labels.sandbox }} has died; start the job again."
+      - alert: RdmashimBrokerUnreachable
+        expr: rdmashim_broker_unreachable == 1
+        for: 5m
+        annotations:
+          summary: "The broker of sandbox {{ $labels.sandbox }} does not answer; rdmashim status says why."
