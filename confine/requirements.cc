@@ -8,6 +8,7 @@
 
 #include "absl/strings/numbers.h"
 #include "base/files.h"
+#include "host/nodes.h"
 #include "protocol/window.h"
 
 namespace rdmashim::confine {
@@ -36,7 +37,8 @@ absl::Status CheckHost() {
         "vm.mmap_min_addr is unreadable, 0 or above 65536, so the sealed window cannot be kept; "
         "run `sysctl vm.mmap_min_addr=65536`");
   }
-  return absl::OkStatus();
+  // A sandbox must know every path of the GPU nodes to hide them.
+  return host::NvidiaDriverRoot().status();
 }
 
 }  // namespace rdmashim::confine

@@ -4,7 +4,7 @@
 
 namespace rdmashim::confine {
 
-// Whether this kernel can hold a sandbox at all. An error names the cause and the remedy.
+// Whether this host can hold a sandbox at all. An error names the cause and the remedy.
 absl::Status CheckHost();
 
 }  // namespace rdmashim::confine

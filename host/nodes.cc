@@ -9,12 +9,16 @@
 #include <set>
 
 #include "base/files.h"
+#include "base/site_file.h"
+#include "base/status_macros.h"
 #include "host/mounts.h"
 
 namespace rdmashim::host {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* kOperatorDriverRoot = "/run/nvidia/driver";
 
 // If `path` is `from` or lies below it, the same place below `to`.
 std::optional<fs::path> Rebase(const fs::path& path, const fs::path& from, const fs::path& to) {
@@ -61,7 +65,7 @@ std::vector<std::string> NodePaths(const std::string& mountinfo, bool with_dri) 
         folders.emplace(mount.device, *inside);
       }
     }
-    // A node that is mounted by itself is told by its number, once its folder is split.
+    // A bind mount of a single node may have any name, so "*" has its folder checked by number.
     const std::string root = mount.root;
     if (host_dev &&
         std::ranges::any_of(std::array{"/nvidia", "/gdrdrv", "/cxi", "/hfi1_", "/kfd"},
@@ -76,7 +80,7 @@ std::vector<std::string> NodePaths(const std::string& mountinfo, bool with_dri) 
       if (Rebase(mount.root, folder, "/")) paths.insert(mount.point);
     }
   }
-  if (const fs::path driver = NvidiaDriverRoot() + "/dev";
+  if (const fs::path driver = NvidiaDriverRoot().value_or(kOperatorDriverRoot) + "/dev";
       std::ranges::count(mounts, driver, &Mount::point) != 0) {
     paths.insert(driver / "*");
     for (const fs::path folder : node_folders) paths.insert(driver / folder.filename());
@@ -84,15 +88,15 @@ std::vector<std::string> NodePaths(const std::string& mountinfo, bool with_dri) 
   return {paths.begin(), paths.end()};
 }
 
-std::string NvidiaDriverRoot() {
-  const std::string named = ReadSetting("/etc/rdmashim/nvidia-driver-root");
-  return named.empty() ? "/run/nvidia/driver" : named;
+absl::StatusOr<std::string> NvidiaDriverRoot() {
+  ASSIGN_OR_RETURN(std::string named, ReadSiteSetting("/etc/rdmashim/nvidia-driver-root"));
+  return named.empty() ? kOperatorDriverRoot : named;
 }
 
 std::vector<HostNode> HostNodes() {
   std::vector<HostNode> nodes;
   AddNodesBelow("", nodes);
-  AddNodesBelow(NvidiaDriverRoot(), nodes);
+  AddNodesBelow(NvidiaDriverRoot().value_or(kOperatorDriverRoot), nodes);
   return nodes;
 }
 

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
+
 namespace rdmashim::host {
 
 inline constexpr const char* kNodeFolder = "/dev/infiniband";
@@ -16,8 +18,9 @@ inline constexpr std::array<const char*, 3> kNodeFolders = {kNodeFolder, "/dev/n
                                                             "/dev/nvidia-caps-imex-channels"};
 
 // Where NVIDIA's GPU Operator mounts its driver's container: the first line of
-// /etc/rdmashim/nvidia-driver-root, or the Operator's default.
-std::string NvidiaDriverRoot();
+// /etc/rdmashim/nvidia-driver-root, or the Operator's default. If the file cannot be read, the
+// functions below use the default, and confine::CheckHost lets no sandbox start.
+absl::StatusOr<std::string> NvidiaDriverRoot();
 
 // Every path at which a mount in `mountinfo` shows a node folder or a part of it. A chroot with
 // its own mount of /dev is such a place, and Landlock would let it through under its parent's rule.

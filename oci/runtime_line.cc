@@ -12,6 +12,8 @@
 #include "base/files.h"
 #include "base/path.h"
 #include "base/printable.h"
+#include "base/site_file.h"
+#include "base/status_macros.h"
 
 namespace rdmashim::oci {
 namespace {
@@ -26,7 +28,7 @@ struct KnownOption {
   bool takes_value;
 };
 
-// See OptionList.
+// Parses OptionList::options.
 std::vector<KnownOption> ParseList(std::string_view list) {
   std::vector<KnownOption> known;
   for (absl::string_view entry : absl::StrSplit(std::string(list), ' ', absl::SkipEmpty())) {
@@ -39,6 +41,12 @@ std::vector<KnownOption> ParseList(std::string_view list) {
 }
 
 bool IsOption(const std::string& word) { return word.size() > 1 && word[0] == '-' && word != "--"; }
+
+// Read once, so that the runtime which is run is the one that was checked.
+const absl::StatusOr<std::string>& RuntimeInFile() {
+  static const absl::StatusOr<std::string> runtime = ReadSiteSetting(kRuntimeFile);
+  return runtime;
+}
 
 }  // namespace
 
@@ -174,7 +182,7 @@ RuntimeLine::Words RuntimeLine::Command() const {
 std::string RealRuntime() {
   const char* variable = getenv("RDMASHIM_RUNTIME");
   if (variable != nullptr && *variable != '\0') return variable;
-  if (std::string named = ReadSetting(kRuntimeFile); !named.empty()) return named;
+  if (std::string named = RuntimeInFile().value_or(""); !named.empty()) return named;
   // An engine may have cleared the environment.
   const char* path = getenv("PATH");
   const std::string folders = absl::StrCat(path == nullptr ? "" : path,
@@ -192,7 +200,8 @@ std::string RealRuntime() {
 absl::Status CheckRuntimeSetting() {
   const char* const variable = getenv("RDMASHIM_RUNTIME");
   if (variable == nullptr && !Exists(kRuntimeFile)) return absl::OkStatus();
-  const std::string named = variable != nullptr ? variable : ReadSetting(kRuntimeFile);
+  if (variable == nullptr) RETURN_IF_ERROR(RuntimeInFile().status());
+  const std::string named = variable != nullptr ? variable : *RuntimeInFile();
   if (!named.empty() && BaseName(named) != "rdmashim-runtime") return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       variable != nullptr ? "RDMASHIM_RUNTIME" : absl::StrCat("the first line of ", kRuntimeFile),

@@ -69,9 +69,9 @@ class RuntimeLine {
 
 // $RDMASHIM_RUNTIME, or else the first line of /etc/rdmashim/runtime, or else runc or crun.
 std::string RealRuntime();
-// An error if either of the first two is there and names no runtime.
+// An error if the variable or the file is there and names no runtime, or the file is being written.
 absl::Status CheckRuntimeSetting();
-// Whether that is runc or crun, which add nothing to a spec, and whether it is NVIDIA's.
+// Whether `runtime` is runc or crun, which add nothing to a spec, and whether it is NVIDIA's.
 bool IsPlainRuntime(const std::string& runtime);
 bool IsNvidiaRuntime(const std::string& runtime);
 

@@ -15,7 +15,6 @@
 #include "base/printable.h"
 #include "policy/hosts.h"
 #include "policy/reader.h"
-#include "policy/site_file.h"
 
 namespace rdmashim::policy {
 namespace {
@@ -156,10 +155,6 @@ absl::Status CheckHasFile(const std::string& tenant) {
 }
 
 absl::StatusOr<OwnPolicy> OwnPolicy::Read(const std::string& path) {
-  // A job's own file may well be one that its launcher has just written, and still has open.
-  const absl::StatusOr<UniqueFd> whole =
-      path.starts_with("/etc/rdmashim/") ? ExcludeWriters(path) : UniqueFd();
-  if (!whole.ok()) return whole.status();
   absl::StatusOr<std::string> text = path.empty() ? "" : ReadPolicyText(path);
   if (!text.ok()) return text.status();
   std::error_code error;

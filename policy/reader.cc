@@ -1,15 +1,15 @@
 #include "policy/reader.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
-#include <cstring>
-#include <memory>
 #include <numeric>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "base/files.h"
+#include "base/site_file.h"
+#include "base/status_macros.h"
 #include "policy/implied.h"
 #include "policy/toml.h"
 #include "policy/types.h"
@@ -53,14 +53,13 @@ absl::Status ReadEntry(const KeyRow& row, const toml::node& node, Draft& draft) 
 
 absl::Status ReadValue(const KeyRow& row, const toml::node& node, Value& value) {
   Draft draft;
-  absl::Status status;
   if (node.is_array() && TypeOf(row.key).form == Form::kList) {
-    for (const toml::node& item : *node.as_array()) status.Update(ReadEntry(row, item, draft));
+    for (const toml::node& item : *node.as_array()) RETURN_IF_ERROR(ReadEntry(row, item, draft));
   } else {
-    status = ReadEntry(row, node, draft);
+    RETURN_IF_ERROR(ReadEntry(row, node, draft));
   }
   value = std::move(draft).Finish();
-  return status;
+  return absl::OkStatus();
 }
 
 size_t EditDistance(std::string_view from, std::string_view to) {
@@ -76,7 +75,7 @@ size_t EditDistance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
-// By the last part of the name, so that a key in the wrong table is found too.
+// Compares the last part of each name, so that a key in the wrong table is found too.
 std::string NearestKey(const std::string& prefix, std::string_view name) {
   std::vector<std::string> keys;
   keys.reserve(kTables.size() + kKeys.size());
@@ -130,7 +129,7 @@ size_t TokenSize(std::string_view text) {
   return std::min(multiline ? text.find_first_not_of(text[0], at) : at + 1, text.size());
 }
 
-// What the parser would explain badly, or not survive.
+// Refuses text for which toml++ would give a poor message, or overflow the stack.
 absl::Status CheckText(std::string_view text, const std::string& path) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff") ||
       text.substr(0, 2).find('\0') != std::string_view::npos) {
@@ -154,33 +153,26 @@ absl::Status CheckText(std::string_view text, const std::string& path) {
 }  // namespace
 
 absl::StatusOr<std::string> ReadPolicyText(const std::string& path) {
-  const std::unique_ptr<FILE, decltype(&fclose)> file(fopen(path.c_str(), "rbe"), fclose);
-  std::string text;
-  std::array<char, 16384> chunk{};
-  while (file != nullptr && text.size() <= kMaxFileBytes) {
-    const size_t size = fread(chunk.data(), 1, chunk.size(), file.get());
-    if (size == 0) break;
-    text.append(chunk.data(), size);
-  }
-  if (file == nullptr || ferror(file.get()) != 0) {
-    return absl::NotFoundError(absl::StrCat("cannot read the policy ", path, ": ", strerror(errno),
-                                            "; name a readable TOML file"));
-  }
-  if (text.size() > kMaxFileBytes) {
+  // A job's own file is not waited for, as its launcher may have written it and still have it open.
+  absl::StatusOr<std::string> text = path.starts_with("/etc/rdmashim/")
+                                         ? ReadSiteFile(path, kMaxFileBytes)
+                                         : ReadWholeFile(path, kMaxFileBytes + 1);
+  if (text.ok() ? text->size() > kMaxFileBytes : absl::IsOutOfRange(text.status())) {
     return absl::InvalidArgumentError(absl::StrCat(
         "the policy ", path, " is larger than 1 MiB; check that it is the right file"));
   }
-  return text;
+  if (text.ok() || absl::IsUnavailable(text.status())) return text;
+  return absl::NotFoundError(absl::StrCat(
+      "cannot read the policy ", absl::StripPrefix(text.status().message(), "cannot read "),
+      "; name a readable TOML file"));
 }
 
 absl::StatusOr<Policy> ParsePolicy(std::string_view text, const std::string& path) {
-  if (absl::Status status = CheckText(text, path); !status.ok()) return status;
+  RETURN_IF_ERROR(CheckText(text, path));
   const toml::parse_result parsed = toml::parse(text, std::string_view(path));
   if (!parsed) return ErrorAt(parsed.error().source(), std::string(parsed.error().description()));
   Policy policy;
-  if (absl::Status status = ReadTable(parsed.table(), "", policy); !status.ok()) {
-    return status;
-  }
+  RETURN_IF_ERROR(ReadTable(parsed.table(), "", policy));
   ApplyImpliedDefaults(policy);
   for (const Key key : {Key::kAuditRecord, Key::kAuditFlows}) {
     if (policy[key].number == 0 || !policy.audit_file().empty()) continue;

@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/path.h"
 #include "base/printable.h"
+#include "base/site_file.h"
 
 namespace rdmashim::slurm {
 namespace {
@@ -21,7 +22,7 @@ using Fields = std::vector<std::string>;
 
 constexpr size_t kShellField = 6;
 
-// Each well-formed line of a text like /etc/passwd, after its uid.
+// The uid and the fields of each well-formed line of a text like /etc/passwd.
 std::vector<std::pair<uid_t, Fields>> Accounts(const std::string& text) {
   std::vector<std::pair<uid_t, Fields>> accounts;
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {
@@ -32,7 +33,7 @@ std::vector<std::pair<uid_t, Fields>> Accounts(const std::string& text) {
   return accounts;
 }
 
-// A low uid alone is no sign, as an old directory gives such ones to people.
+// A system account has a low uid and no shell. Old directory services give people low uids too.
 UserRanges SystemAccounts(const std::string& path) {
   constexpr uid_t kFirstPerson = 1000;
   UserRanges system;
@@ -77,7 +78,7 @@ absl::StatusOr<UserRanges> UsersNamed(const std::string& word) {
 
 ExemptUsers ExemptUsers::Read(const std::string& passwd, const std::string& list) {
   ExemptUsers exempt = {SystemAccounts(passwd), absl::OkStatus()};
-  const absl::StatusOr<std::string> text = Exists(list) ? ReadWholeFile(list) : std::string();
+  const absl::StatusOr<std::string> text = Exists(list) ? ReadSiteFile(list) : std::string();
   if (!text.ok()) return {exempt.ranges, text.status()};
   int number = 0;
   for (const absl::string_view line : absl::StrSplit(absl::StripPrefix(*text, "\ufeff"), '\n')) {

@@ -20,7 +20,8 @@ struct ExemptUsers {
   [[nodiscard]] bool Has(uid_t user) const;
 
   std::vector<confine::UserRange> ranges;
-  // The list's first fault. A bad entry exempts nobody, and the others still count.
+  // The list's first error. A bad entry exempts nobody, and the others still count. Unavailable if
+  // the list is being written, in which case `ranges` has only the system accounts.
   absl::Status status;
 };
 

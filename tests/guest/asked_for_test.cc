@@ -51,6 +51,21 @@ TEST_P(AskedFor, NothingStartsUnderHalfOfASitesFile) {
   EXPECT_NE(empty["policy"], whole["policy"]);
 }
 
+TEST_P(AskedFor, NothingStartsUnderHalfOfASitesSetting) {
+  const auto expect_waits = [](const std::string& name, const std::string& text,
+                               const Words& argv) {
+    const SiteFile setting(name, text);
+    const auto run = [&] { return Execute({.argv = argv, .mode = Mode::kNative}); };
+    EXPECT_EQ(run().status, 0) << name;
+    const UniqueFd writer(open(("/etc/rdmashim/" + name).c_str(), O_WRONLY | O_CLOEXEC));
+    const Outcome outcome = run();
+    EXPECT_EQ(outcome.status, 125) << outcome;
+    EXPECT_THAT(outcome.err, HasSubstr(name + " is still being written"));
+  };
+  expect_waits("runtime", "/bin/true", {Built("rdmashim-runtime"), "list"});
+  expect_waits("nvidia-driver-root", "/run/nvidia", {Built("rdmashim"), "run", "--", "true"});
+}
+
 TEST_P(AskedFor, CheckFailsForATenantThatHasNoFile) {
   const SiteFile tenant("tenants/account/physics.toml", "");
   EXPECT_EQ(Rdmashim({"check", "--tenant", "account/physics"}).status, 0);

@@ -1,6 +1,8 @@
 // What a Slurm node's guard is built from.
+#include <fcntl.h>
 #include <gmock/gmock.h>
 
+#include "base/files.h"
 #include "confine/device_rules.h"
 #include "slurm/exempt_users.h"
 #include "tests/support/launch.h"
@@ -59,6 +61,19 @@ TEST(Guard, ExemptsSystemAccountsAndWhatIsListed) {
   std::string many;
   for (size_t i = 0; i < slurm::ExemptUsers::kMostRanges; ++i) many += "7 ";
   EXPECT_THAT(std::string(read(many).status.message()), testing::HasSubstr("more than 1000"));
+}
+
+TEST(Guard, AListThatIsBeingWrittenExemptsNobody) {
+  const Scratch folder;
+  const std::string list = folder.Write("list", "70");
+  UniqueFd writer(open(list.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
+  const slurm::ExemptUsers half = slurm::ExemptUsers::Read("/dev/null", list);
+  EXPECT_TRUE(absl::IsUnavailable(half.status)) << half.status;
+  EXPECT_FALSE(half.Has(70));
+
+  ASSERT_TRUE(WriteAll(writer.get(), "01"));
+  writer = UniqueFd();
+  EXPECT_TRUE(slurm::ExemptUsers::Read("/dev/null", list).Has(7001));
 }
 
 }  // namespace
