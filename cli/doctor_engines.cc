@@ -62,8 +62,8 @@ void CheckSiteFiles(Findings& findings) {
   }
   // A bad ceiling has a finding of its own.
   if (!policy::LoadPolicy({}).ok()) return;
-  std::vector<absl::Status> results = {Exists(policy::kHostsPath) ? policy::Hosts::Read().status()
-                                                                  : absl::OkStatus()};
+  std::vector<absl::Status> results = {
+      Exists(policy::kHostsPath) ? policy::HostNames::Read().status() : absl::OkStatus()};
   for (const std::string& file : files)
     results.push_back(policy::LoadPolicy({.job = file}).status());
   for (const absl::Status& status : results) {
@@ -138,6 +138,8 @@ void CheckContainerd(Findings& findings) {
 }
 
 void CheckRealRuntime(Findings& findings) {
+  if (const absl::Status status = oci::CheckRuntimeSetting(); !status.ok())
+    return findings.Add(status, "", "real_runtime", State::kFail);
   const std::string runtime = oci::RealRuntime();
   if (oci::IsPlainRuntime(runtime)) return;
   findings.all.push_back(
@@ -147,7 +149,8 @@ void CheckRealRuntime(Findings& findings) {
        "name runc in /etc/rdmashim/runtime, and have NVIDIA's runtime call rdmashim-runtime"});
 }
 
-// In order. Slurm follows includes to any depth, but sites have one level.
+// The lines of plugstack.conf and of the files that it includes, in order. Slurm follows includes
+// to any depth, but sites have one level.
 std::vector<Strings> PluginLines(const std::string& path) {
   std::vector<Strings> lines;
   for (const Strings& words : LinesOf(path)) {
@@ -162,12 +165,13 @@ std::vector<Strings> PluginLines(const std::string& path) {
   return lines;
 }
 
+bool IsOurPlugin(const Strings& words) { return BaseName(words[1]) == "spank_rdmashim.so"; }
+
 // Returns whether the plug-in is required.
 bool CheckPlugin(const std::string& path, Findings& findings) {
   const std::vector<Strings> lines = PluginLines(path);
-  const auto ours = std::ranges::find_if(lines, [](const Strings& words) {
-    return words[0] == "required" && BaseName(words[1]) == "spank_rdmashim.so";
-  });
+  const auto ours = std::ranges::find_if(
+      lines, [](const Strings& words) { return words[0] == "required" && IsOurPlugin(words); });
   if (ours == lines.end()) {
     findings.all.push_back({"slurm", State::kWarn, "every job runs unconfined",
                             "add examples/slurm/plugstack.conf to " + path});
@@ -203,7 +207,7 @@ void CheckPam(const char* name, const std::string& path, const char* what, Findi
        "remove them from " + path});
 }
 
-// A line of `scontrol show config` must hold a word, or else.
+// A word that a line of `scontrol show config` must have, and the consequence if it does not.
 struct SlurmSetting {
   const char* key;
   const char* word;
@@ -234,8 +238,8 @@ void CheckSlurm(Findings& findings) {
   if (text.empty()) {
     findings.all.push_back({"slurm", State::kWarn, "its set-up cannot be checked",
                             "see why `scontrol show config` fails"});
-    const bool has_plugin = absl::StrContains(
-        ReadWholeFile("/etc/slurm/plugstack.conf").value_or(""), "spank_rdmashim");
+    const bool has_plugin =
+        std::ranges::any_of(PluginLines("/etc/slurm/plugstack.conf"), IsOurPlugin);
     return CheckGuard(has_plugin || Exists(confine::kWatcherCgroup), findings);
   }
   const std::string& named = config["PlugStackConfig"];

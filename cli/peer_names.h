@@ -13,22 +13,23 @@ namespace rdmashim::cli {
 
 class PeerNames {
  public:
-  PeerNames() {
-    if (!Exists(policy::kHostsPath)) return;
-    absl::StatusOr<policy::Hosts> hosts = policy::Hosts::Read();
-    if (!hosts.ok()) Log(LogLevel::kWarn, std::string(hosts.status().message()));
-    if (hosts.ok()) hosts_ = *std::move(hosts);
-  }
-
-  // Empty if it has none.
+  // Empty if the peer has no name. The file is read when the first name is asked for.
   const std::string& Of(const std::string& peer) {
     const auto [found, fresh] = names_.try_emplace(peer);
-    if (fresh && hosts_ && !peer.empty()) found->second = hosts_->NameOf(peer);
-    return found->second;
+    if (!fresh || peer.empty()) return found->second;
+    if (!hosts_) hosts_ = Read();
+    return found->second = hosts_->NameOf(peer);
   }
 
  private:
-  std::optional<policy::Hosts> hosts_;
+  static policy::HostNames Read() {
+    if (!Exists(policy::kHostsPath)) return {};
+    absl::StatusOr<policy::HostNames> hosts = policy::HostNames::Read();
+    if (!hosts.ok()) Log(LogLevel::kWarn, std::string(hosts.status().message()));
+    return std::move(hosts).value_or(policy::HostNames());
+  }
+
+  std::optional<policy::HostNames> hosts_;
   std::map<std::string, std::string> names_;
 };
 

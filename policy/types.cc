@@ -45,8 +45,12 @@ absl::Status ReadAccepted(const KeyRow& row, Text text, Draft& draft) {
   const std::string plain(absl::StripAsciiWhitespace(text));
   if (plain.size() >= 3 && plain.find_first_not_of("0123456789.") == std::string::npos &&
       !absl::StrContains("." + plain + ".", "..")) {
+    // Intersecting two layers compares every pair of versions.
+    constexpr size_t kMostVersions = 100;
     draft.value.entries.push_back(plain);
-    return absl::OkStatus();
+    if (draft.value.entries.size() <= kMostVersions) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat(
+        "at most ", kMostVersions, " driver versions; name a whole branch, as in \"610\""));
   }
   const absl::Status word = ReadWord(row, text, draft);
   return word.ok() ? word
@@ -82,7 +86,7 @@ absl::Status ReadAddress(const KeyRow& row, Text text, Draft& draft) {
   const bool peer = row.syntax.type == Type::kPeers;
   if (peer && plain.starts_with("lid:")) return Append(ParseLids(plain.substr(4)), draft.numbers);
   if (peer && plain.starts_with(kHostPeers))
-    return ExpandHostList(plain.substr(kHostPeers.size())).status();
+    return CountHostList(plain.substr(kHostPeers.size()), draft.host_names);
   if (peer && plain == kJobPeers) return absl::OkStatus();
   if (peer && plain == "self") {
     draft.value.self = true;
@@ -116,7 +120,7 @@ absl::Status ReadPkey(const KeyRow& row, Text text, Draft& draft) {
       decimal.ok() ? absl::StrFormat(", or 0x%04x if it is decimal", *decimal) : ""));
 }
 
-// NVIDIA's headers and rdmashim's messages give these in hexadecimal.
+// NVIDIA's headers and rdmashim's messages give classes and controls in hexadecimal.
 absl::Status ReadHexNumber(const KeyRow& row, Text text, Draft& draft) {
   const std::string plain = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
   if (!draft.quoted || plain.starts_with("0x")) return ReadNumber(row, text, draft);
@@ -240,7 +244,7 @@ constexpr const char* kLacksText = "$0 does not have \"$1\"; to allow this, add 
 constexpr const char* kLacksNumber = "$0 does not have $1; to allow this, add it";
 constexpr const char* kLacksRow =
     "rdmashim's tables lack $1 for this driver; to allow it, add it to $0";
-// The remedy is never to add it: it may be another tenant's.
+// The remedy is never to add the device, which may be another tenant's.
 constexpr const char* kLacksDevice =
     "$0 leaves out $1; use a device that `rdmashim topo` lists in this sandbox";
 constexpr const char* kIsOff = "$0 is off; to allow this, set it to true";

@@ -15,7 +15,8 @@ struct Draft {
   [[nodiscard]] Value Finish() &&;
 
   Value value;
-  bool quoted = false;  // whether the entry that is being read is a TOML string
+  bool quoted = false;    // whether the entry that is being read is a TOML string
+  size_t host_names = 0;  // how many nodes the "host:" entries so far name
   std::vector<RangeSet<verbs::Gid>::Range> addresses;
   std::vector<RangeSet<uint64_t>::Range> numbers;
 };

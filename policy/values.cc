@@ -39,7 +39,8 @@ uint64_t UnitBytes(absl::string_view unit) {
   return bytes;
 }
 
-// As in "1.500g". Eighths are what people mean by three decimals of a binary unit.
+// Whether the point may separate thousands, as in "1.500g". Eighths are what people mean by three
+// decimals of a binary unit.
 bool MayGroupThousands(const std::string& whole, const std::string& fraction) {
   constexpr auto kEighths = std::to_array<std::string_view>({"125", "375", "625", "875"});
   return fraction.size() == 3 && !whole.empty() && whole.size() <= 3 && whole[0] != '0' &&
@@ -100,15 +101,18 @@ absl::StatusOr<uint64_t> ParseSize(absl::string_view text) {
 }
 
 absl::StatusOr<RangeSet<verbs::Gid>::Range> ParsePrefix(absl::string_view text) {
-  const std::vector<std::string> parts = absl::StrSplit(Plain(text), absl::MaxSplits('/', 1));
-  const bool ipv4 = !absl::StrContains(parts[0], ':');
+  // This runs for each word of the hosts file, so it allocates nothing for a valid address.
+  text = absl::StripAsciiWhitespace(text);
+  const absl::string_view host = text.substr(0, text.find('/'));
+  const bool ipv4 = !absl::StrContains(host, ':');
   const uint64_t bits = ipv4 ? 32 : 128;
-  const absl::StatusOr<uint64_t> length = parts.size() == 1 ? bits : ParseNumber(parts[1], bits);
-  verbs::Gid address{};
-  // Without a dot, a name such as "db1" would pass for the end of an IPv6 address.
-  if (!length.ok() || absl::StrContains(parts[0], '\0') ||
-      (ipv4 && !absl::StrContains(parts[0], '.')) ||
-      inet_pton(AF_INET6, ((ipv4 ? "::ffff:" : "") + parts[0]).c_str(), address.data()) != 1) {
+  const absl::StatusOr<uint64_t> length =
+      host == text ? bits : ParseNumber(text.substr(host.size() + 1), bits);
+  verbs::Gid address = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+  std::array<char, INET6_ADDRSTRLEN> terminated{};
+  host.copy(terminated.data(), terminated.size() - 1);
+  if (!length.ok() || host != terminated.data() ||
+      inet_pton(ipv4 ? AF_INET : AF_INET6, terminated.data(), &address[ipv4 ? 12 : 0]) != 1) {
     return InvalidArgumentError("addresses or prefixes, such as \"10.20.0.0/16\" or \"fd00::1\"");
   }
   verbs::Gid first = address;
@@ -121,15 +125,16 @@ absl::StatusOr<RangeSet<verbs::Gid>::Range> ParsePrefix(absl::string_view text) 
   // As `ip address` shows it, this may mean the host or its whole network.
   if (first != address) {
     return InvalidArgumentError(absl::StrCat("the network, \"", FormatAddress(first), "/", *length,
-                                             "\", or the one address, \"", parts[0], "\""));
+                                             "\", or the one address, \"", Plain(host), "\""));
   }
   return std::pair(first, last);
 }
 
 absl::StatusOr<RangeSet<uint64_t>::Range> ParseLids(absl::string_view text) {
-  const std::vector<absl::string_view> ends = absl::StrSplit(text, absl::MaxSplits('-', 1));
-  const absl::StatusOr<uint64_t> first = ParseNumber(ends.front(), UINT16_MAX);
-  const absl::StatusOr<uint64_t> last = ParseNumber(ends.back(), UINT16_MAX);
+  const size_t dash = text.find('-');
+  const absl::StatusOr<uint64_t> first = ParseNumber(text.substr(0, dash), UINT16_MAX);
+  const absl::StatusOr<uint64_t> last =
+      dash == text.npos ? first : ParseNumber(text.substr(dash + 1), UINT16_MAX);
   if (first.ok() && last.ok() && *first <= *last) return std::pair(*first, *last);
   return InvalidArgumentError("LIDs up to 65535, such as \"lid:7\" or \"lid:1-48\"");
 }

@@ -199,12 +199,11 @@ void Policy(std::string_view input) {
 }
 
 void Hosts(std::string_view input) {
-  const absl::StatusOr<policy::Hosts> hosts = policy::Hosts::Parse(input, "hosts");
-  if (!hosts.ok()) Check(absl::StartsWith(hosts.status().message(), "hosts:"));
-  policy::Value peers;
-  hosts.value_or(policy::Hosts())
-      .AddTo(peers, std::string(input.substr(0, input.find(' '))))
-      .IgnoreError();
+  policy::HostLine line;
+  line.Parse({input.data(), input.size()}).IgnoreError();
+  const std::string list(input.substr(0, input.find(' ')));
+  size_t count = 0;
+  if (policy::CountHostList(list, count).ok()) Check(policy::ExpandHostList(list)->size() == count);
 }
 
 void Oci(std::string_view input) try {
