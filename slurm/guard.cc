@@ -21,6 +21,7 @@
 #include "base/failure.h"
 #include "base/files.h"
 #include "base/path.h"
+#include "base/status_macros.h"
 #include "base/threads.h"
 #include "control/state_folders.h"
 #include "slurm/messages.h"
@@ -31,21 +32,34 @@ namespace {
 // While it exists, rdmashim-guard.service sets the guard at boot, before users' code can run.
 constexpr const char* kBootMark = "/var/lib/rdmashim/guarded";
 
-// On a file that no user can open, and so none can hold.
+// Only root can open it, so no user can hold the lock. It records the attached program's inputs.
+constexpr const char* kGuardLock = "/run/rdmashim-guard.lock";
+
 absl::StatusOr<UniqueFd> LockGuard() {
-  constexpr const char* kPath = "/run/rdmashim-guard.lock";
-  UniqueFd lock(open(kPath, O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  UniqueFd lock(open(kGuardLock, O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   if (lock && TEMP_FAILURE_RETRY(flock(lock.get(), LOCK_EX)) == 0) return lock;
-  return absl::ErrnoToStatus(errno, absl::StrCat("cannot lock ", kPath));
+  return absl::ErrnoToStatus(errno, absl::StrCat("cannot lock ", kGuardLock));
 }
 
-// Under the lock, so that an older reading of the numbers never replaces a newer.
+// Loads a program only if the attached one was built from other inputs. The caller must hold the
+// lock, so that an older reading of the device numbers never replaces a newer.
 absl::StatusOr<confine::JobCgroups> AttachForThisHost(const ExemptUsers& exempt) {
-  return confine::AttachDeviceProgram(confine::ClassifyNumbers(host::DeviceNumbers::Read()),
-                                      exempt.ranges);
+  const auto spans = confine::ClassifyNumbers(host::DeviceNumbers::Read());
+  std::string inputs;
+  for (const auto& [last, driver] : spans) absl::StrAppend(&inputs, last, ":", driver, "\n");
+  for (const auto& [first, last] : exempt.ranges) absl::StrAppend(&inputs, first, "-", last, "\n");
+  inputs += "end\n";  // so that a record which was cut short matches nothing
+  if (ReadWholeFile(kGuardLock).value_or("") == inputs) {
+    if (auto jobs = confine::FindJobCgroups(); jobs.ok()) return jobs;
+  }
+  RETURN_IF_ERROR(WritePrivateFile(kGuardLock, ""));
+  ASSIGN_OR_RETURN(confine::JobCgroups jobs, confine::AttachDeviceProgram(spans, exempt.ranges));
+  WritePrivateFile(kGuardLock, inputs).IgnoreError();
+  return jobs;
 }
 
-// If it dies the program stays, and new numbers stay shut until the next job starts another.
+// If the watcher dies the program stays, and new device numbers are denied until the next job
+// starts another watcher.
 [[noreturn]] void Watch(const UniqueFd& uevents, const UniqueFd& files, ExemptUsers exempt) {
   prctl(PR_SET_NAME, "rdmashim-guard");
   std::array<pollfd, 2> sources = {{{uevents.get(), POLLIN, 0}, {files.get(), POLLIN, 0}}};
@@ -58,12 +72,16 @@ absl::StatusOr<confine::JobCgroups> AttachForThisHost(const ExemptUsers& exempt)
     for (const char* folder : {"/etc", "/etc/rdmashim"}) {
       inotify_add_watch(files.get(), folder, IN_CLOSE_WRITE | IN_MOVE | IN_CREATE | IN_DELETE);
     }
-    // The numbers come first, as looking a user up can wait for a directory's server.
+    // The numbers come first, as looking a user up can wait for a directory service.
     bool done = update();
-    const ExemptUsers before = std::exchange(exempt, ExemptUsers::Read());
-    if (exempt.ranges != before.ranges) done = update();
-    // A user who is not found may be one whose directory's server is down.
-    const int retry_milliseconds = !done ? 1000 : !exempt.status.ok() ? 30'000 : -1;
+    ExemptUsers fresh = ExemptUsers::Read();
+    // The earlier list holds while the file is being written. Its writer's close ends the poll.
+    if (!absl::IsUnavailable(fresh.status) && fresh.ranges != exempt.ranges) {
+      exempt.ranges = std::move(fresh.ranges);
+      done = update();
+    }
+    // A user may be missing only because the directory service is down.
+    const int retry_milliseconds = !done ? 1000 : !fresh.status.ok() ? 30'000 : -1;
     poll(sources.data(), sources.size(), retry_milliseconds);
     for (const pollfd& source : sources) {
       while (read(source.fd, unread.data(), unread.size()) > 0) {
@@ -85,7 +103,7 @@ absl::Status StartWatcher(const ExemptUsers& exempt) {
   if (watcher < 0) return absl::ErrnoToStatus(errno, "cannot start the guard's watcher");
   if (watcher == 0) {
     setsid();
-    // A login may have started it, under that user's limits.
+    // A login may have started the watcher, under that user's resource limits.
     for (const auto& [resource, most] :
          {std::pair(RLIMIT_CPU, RLIM_INFINITY), {RLIMIT_NOFILE, 1024}}) {
       const rlimit limit = {most, most};
@@ -101,18 +119,10 @@ absl::Status StartWatcher(const ExemptUsers& exempt) {
   close(ends[1]);
   char none = 0;
   std::ignore = TEMP_FAILURE_RETRY(read(UniqueFd(ends[0]).get(), &none, 1));
-  // Out of slurmd's cgroup, which a restart may empty.
+  // A restart of slurmd may kill everything in slurmd's cgroup.
   absl::Status status = MoveToCgroup(watcher, confine::kWatcherCgroup);
   if (!status.ok()) kill(watcher, SIGKILL);
   return status;
-}
-
-// Its cgroup stays for as long as the program is attached, as the sign by which the package's
-// removal knows to lift the guard.
-bool EndWatcher() {
-  WritePrivateFile(absl::StrCat(confine::kWatcherCgroup, "/cgroup.kill"), "1").IgnoreError();
-  for (int waits = 0; waits < 500 && WatcherRuns(); ++waits) usleep(10'000);
-  return !WatcherRuns();
 }
 
 absl::Status LiftGuard() {
@@ -125,13 +135,13 @@ absl::Status LiftGuard() {
         absl::StrCat("job ", folder.substr(strlen(kJobFolder)),
                      " is on this node, and the guard is what confines it; drain the node first"));
   }
-  if (!EndWatcher()) return absl::UnavailableError("the guard's watcher does not end; try again");
   if (Exists(kBootMark) && unlink(kBootMark) != 0)
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot remove ", kBootMark));
   rmdir(ParentOf(kBootMark).c_str());
-  absl::Status status = confine::DetachDeviceProgram();
-  if (status.ok()) RemoveCgroup(confine::kWatcherCgroup);
-  return status;
+  RETURN_IF_ERROR(confine::DetachDeviceProgram());
+  // The cgroup goes last, as it tells the package's removal that there is a guard to lift.
+  if (RemoveCgroup(confine::kWatcherCgroup)) return absl::OkStatus();
+  return absl::UnavailableError("the guard's watcher does not end; try again");
 }
 
 }  // namespace
@@ -154,15 +164,14 @@ absl::StatusOr<confine::JobCgroups> SetGuard(const ExemptUsers& exempt) {
         "this node does not use cgroup v2, which rdmashim needs under Slurm; ask its "
         "administrator");
   }
-  const absl::StatusOr<UniqueFd> lock = LockGuard();
-  if (!lock.ok()) return lock.status();
+  ASSIGN_OR_RETURN(const UniqueFd lock, LockGuard());
   mkdir(confine::kWatcherCgroup, 0755);
   absl::StatusOr<confine::JobCgroups> jobs = AttachForThisHost(exempt);
   if (!jobs.ok() || WatcherRuns()) return jobs;
   // A node that cannot keep the mark keeps no user's crontab or units through a boot either.
   mkdir(ParentOf(kBootMark).c_str(), 0755);
   WritePrivateFile(kBootMark, "").IgnoreError();
-  if (absl::Status status = StartWatcher(exempt); !status.ok()) return status;
+  RETURN_IF_ERROR(StartWatcher(exempt));
   return jobs;
 }
 
@@ -174,9 +183,12 @@ int Guard(bool lift) {
     std::cout << "This node has no guard now. With the plug-in, slurmd sets it again.\n";
     return 0;
   }
-  // The running watcher may be an earlier release's.
-  if (const absl::StatusOr<UniqueFd> lock = LockGuard(); lock.ok()) EndWatcher();
   const ExemptUsers exempt = ExemptUsers::Read();
+  // The running watcher and the attached program may be an earlier release's, so replace both.
+  if (const absl::StatusOr<UniqueFd> lock = LockGuard(); lock.ok()) {
+    RemoveCgroup(confine::kWatcherCgroup);
+    WritePrivateFile(kGuardLock, "").IgnoreError();
+  }
   if (const absl::Status status = SetGuard(exempt).status(); !status.ok()) return Fail(status);
   std::cout
       << "This node is guarded: outside a job, only root and the exempt users open a device.\n"

@@ -10,13 +10,13 @@
 
 namespace rdmashim::slurm {
 
-// Sets it or brings it up to date, and starts the watcher if that is not running. It forks, so the
+// Sets the guard or updates it, and starts the watcher if that is not running. It forks, so the
 // caller must have one thread.
 absl::StatusOr<confine::JobCgroups> SetGuard(const ExemptUsers& exempt);
 
 bool WatcherRuns();
 
-// Kills what is in it first. Returns whether it is gone.
+// Kills the cgroup's processes and removes it. Returns whether it is gone.
 bool RemoveCgroup(const std::string& folder);
 
 // `rdmashim guard`. Returns the exit status.

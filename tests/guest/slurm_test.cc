@@ -1,9 +1,12 @@
 // The plug-in, the PAM module and the node's guard, under a stand-in for Slurm.
 #include <fcntl.h>
+#include <linux/bpf.h>
 #include <sched.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <cstring>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
@@ -150,6 +153,39 @@ TEST_F(Slurm, SystemAccountsAndNamedUsersKeepTheirDevicesButNotInAJob) {
     EXPECT_THAT(set.err, HasSubstr("exempt-users:2: no-such-user is no user"));
   }
   EXPECT_TRUE(Eventually([] { return OpenAs(kUverbs) == EPERM; }));
+}
+
+TEST_F(Slurm, TheWatcherKeepsItsListWhileTheFileIsBeingWritten) {
+  const SiteFile list("exempt-users", "7001\n");
+  StartSlurmd();
+  UniqueFd writer(open("/etc/rdmashim/exempt-users", O_WRONLY | O_TRUNC | O_CLOEXEC));
+  ASSERT_TRUE(WriteAll(writer.get(), "700"));
+  const SiteFile wakes_the_watcher("other", "");
+  sleep(5);  // longer than a reader waits for a writer
+  EXPECT_EQ(OpenAs(kUverbs, 7001), 0);
+  EXPECT_EQ(OpenAs(kUverbs, 700), EPERM);
+
+  ASSERT_TRUE(WriteAll(writer.get(), "2\n"));
+  writer = UniqueFd();
+  EXPECT_TRUE(Eventually([] { return OpenAs(kUverbs, 7002) == 0; }));
+  EXPECT_EQ(OpenAs(kUverbs, 7001), EPERM);
+}
+
+TEST_F(Slurm, TheProgramIsLoadedAgainOnlyIfItWouldDiffer) {
+  // The kernel numbers programs in the order of their loading.
+  const auto newest_program = [] {
+    bpf_attr next;
+    std::memset(&next, 0, sizeof next);
+    while (syscall(SYS_bpf, BPF_PROG_GET_NEXT_ID, &next, sizeof next) == 0)
+      next.start_id = next.next_id;
+    return next.start_id;
+  };
+  StartSlurmd();
+  const uint32_t first = newest_program();
+  StartJob();
+  EXPECT_EQ(newest_program(), first);
+  const SiteFile list("exempt-users", "7001\n");
+  EXPECT_TRUE(Eventually([&] { return newest_program() > first; }));
 }
 
 TEST_F(Slurm, TheKernelTakesTheLongestListOfExemptUsers) {
@@ -388,6 +424,8 @@ TEST_F(Slurm, DoctorFailsAnUnguardedNodeWithThePluginWhileTheControllerIsDown) {
       "mkdir /etc/slurm; echo required spank_rdmashim.so >/etc/slurm/plugstack.conf",
       "rm -r /etc/slurm");
   EXPECT_EQ(DoctorOn("slurm_guard")["state"], "fail");
+  Shell("sed -i 's/^/# /' /etc/slurm/plugstack.conf");
+  EXPECT_EQ(DoctorOn("slurm_guard")["state"], "warn");
 }
 
 TEST_F(Slurm, NoArgumentOrOptionIsDropped) {
