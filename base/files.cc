@@ -11,9 +11,9 @@
 #include <climits>
 #include <memory>
 
-#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "absl/strings/str_split.h"
 #include "base/unique_fd.h"
 
 namespace rdmashim {
@@ -40,10 +40,6 @@ std::string ReadAttribute(const std::string& path) {
   std::array<char, 4096> text;
   const ssize_t size = std::max<ssize_t>(read(file.get(), text.data(), text.size()), 0);
   return {text.data(), std::find(text.data(), text.data() + size, '\n')};
-}
-
-std::string ReadSetting(const std::string& path) {
-  return std::string(absl::StripAsciiWhitespace(absl::StripPrefix(ReadAttribute(path), "\ufeff")));
 }
 
 bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
@@ -108,6 +104,17 @@ std::optional<dev_t> NodeNumber(int fd) {
   struct stat status {};
   if (fstat(fd, &status) != 0 || !S_ISCHR(status.st_mode)) return std::nullopt;
   return status.st_rdev;
+}
+
+std::vector<std::pair<unsigned, std::string>> ParseDeviceList(const std::string& text) {
+  std::vector<std::pair<unsigned, std::string>> devices;
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    if (line == "Block devices:") break;
+    const std::pair<std::string, std::string> fields = absl::StrSplit(line, ' ', absl::SkipEmpty());
+    if (unsigned number = 0; absl::SimpleAtoi(fields.first, &number))
+      devices.emplace_back(number, fields.second);
+  }
+  return devices;
 }
 
 }  // namespace rdmashim

@@ -14,9 +14,6 @@
 
 namespace rdmashim {
 
-// The first line of a file that a person wrote, without a byte order mark or surrounding space.
-std::string ReadSetting(const std::string& path);
-
 // An attribute's first line.
 std::string ReadAttribute(const std::string& path);
 
@@ -45,5 +42,8 @@ absl::Status WritePrivateFile(const std::string& path, std::string_view text);
 
 // The device number of `fd`, if it is a character device.
 std::optional<dev_t> NodeNumber(int fd);
+
+// The numbers and names of the character devices in the text of /proc/devices or /proc/misc.
+std::vector<std::pair<unsigned, std::string>> ParseDeviceList(const std::string& text);
 
 }  // namespace rdmashim

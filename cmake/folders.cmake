@@ -12,7 +12,7 @@ add_folder(protocol
 add_folder(verbs USES base
   ALLOCATION_FREE abi address builder cm_table core_table describe firmware layout legacy request
                   rows schema table vendor_ids vendor_table)
-add_folder(nvidia
+add_folder(nvidia USES base
   ALLOCATION_FREE abi escapes ioctl_table rows strict_table)
 add_folder(dmabuf USES base nvidia
   ALLOCATION_FREE abi)

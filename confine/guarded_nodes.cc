@@ -2,21 +2,15 @@
 
 #include <set>
 
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
+#include "base/files.h"
 
 namespace rdmashim::confine {
 namespace {
 
 std::vector<protocol::NodePattern> WithMajorsNamed(std::set<unsigned> majors,
-                                                   const std::string& devices, const char* name) {
-  const absl::string_view characters = *absl::StrSplit(devices, "Block devices:").begin();
-  for (const absl::string_view line : absl::StrSplit(characters, '\n')) {
-    const std::pair<std::string, std::string> fields = absl::StrSplit(line, ' ', absl::SkipEmpty());
-    unsigned number = 0;
-    if (absl::StartsWith(fields.second, name) && absl::SimpleAtoi(fields.first, &number))
-      majors.insert(number);
+                                                   const std::string& devices, const char* prefix) {
+  for (const auto& [number, name] : ParseDeviceList(devices)) {
+    if (name.starts_with(prefix)) majors.insert(number);
   }
   std::vector<protocol::NodePattern> patterns;
   std::ranges::transform(majors, std::back_inserter(patterns), AllOfMajor);
@@ -37,11 +31,11 @@ std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
 
 std::vector<protocol::NodePattern> NodePatterns(const std::string& devices,
                                                 const host::OtherDriver& driver) {
-  constexpr unsigned kDrmMajor = 226;  // the only one of them that is fixed
+  constexpr unsigned kDrmMajor = 226;  // the other drivers' majors are dynamic
   std::set<unsigned> fixed;
   if (std::string_view(driver.name) == "drm") fixed.insert(kDrmMajor);
   std::vector<protocol::NodePattern> patterns = WithMajorsNamed(fixed, devices, driver.name);
-  // Its major may have another name, or be one that many drivers share.
+  // The driver's major may be registered under another name, or shared with other drivers.
   for (const host::HostNode& node : host::NodesOf(driver)) {
     if (!IsAmong(patterns, node.number)) patterns.push_back({node.number, UINT64_MAX});
   }

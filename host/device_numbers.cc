@@ -3,23 +3,11 @@
 #include <sys/sysmacros.h>
 
 #include <algorithm>
-#include <map>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "base/files.h"
 
 namespace rdmashim::host {
 namespace {
-
-std::map<unsigned, std::string> NamesByNumber(absl::string_view text) {
-  std::map<unsigned, std::string> names;
-  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
-    const std::pair<std::string, std::string> fields = absl::StrSplit(line, ' ', absl::SkipEmpty());
-    if (unsigned number = 0; absl::SimpleAtoi(fields.first, &number)) names[number] = fields.second;
-  }
-  return names;
-}
 
 bool IsInRanges(const std::array<NumberRange, 2>& ranges, unsigned number) {
   return std::ranges::any_of(ranges, [number](const NumberRange& range) {
@@ -36,11 +24,8 @@ DeviceNumbers DeviceNumbers::Read() {
 
 DeviceNumbers DeviceNumbers::Parse(std::string devices, const std::string& misc) {
   DeviceNumbers numbers = {std::move(devices)};
-  for (const auto& [number, name] :
-       NamesByNumber(numbers.devices.substr(0, numbers.devices.find("Block devices:")))) {
-    numbers.majors.insert(number);
-  }
-  for (const auto& [number, name] : NamesByNumber(misc)) {
+  for (const auto& [number, name] : ParseDeviceList(numbers.devices)) numbers.majors.insert(number);
+  for (const auto& [number, name] : ParseDeviceList(misc)) {
     numbers.misc_minors.insert(number);
     if (name == "rdma_cm") numbers.cm_node = makedev(kMiscMajor, number);
   }

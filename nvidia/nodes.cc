@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
+#include "base/files.h"
 #include "nvidia/abi.h"
 
 namespace rdmashim::nvidia {
@@ -19,7 +18,7 @@ struct NodeRow {
   NodeKind kind;
 };
 
-// That name differs between drivers, and the number does not.
+// Stands for kNvidiaMajor, whose name in /proc/devices differs between driver versions.
 constexpr const char* kFixedMajor = "nvidia";
 
 constexpr auto kNodes = std::to_array<NodeRow>({
@@ -45,14 +44,9 @@ std::string PathOf(const NodeRow& row, unsigned minor_number) {
 
 std::vector<Major> NvidiaMajors(const std::string& devices) {
   std::vector<Major> majors = {{kNvidiaMajor, kFixedMajor}};
-  for (const absl::string_view line : absl::StrSplit(devices, '\n')) {
-    if (line == "Block devices:") break;
-    const std::pair<std::string, std::string> fields = absl::StrSplit(line, ' ', absl::SkipEmpty());
-    unsigned number = 0;
-    if (std::ranges::count(kNodes, fields.second, &NodeRow::major) != 0 &&
-        absl::SimpleAtoi(fields.first, &number) && number != kNvidiaMajor) {
-      majors.push_back({number, fields.second});
-    }
+  for (const auto& [number, name] : ParseDeviceList(devices)) {
+    if (number != kNvidiaMajor && std::ranges::count(kNodes, name, &NodeRow::major) != 0)
+      majors.push_back({number, name});
   }
   return majors;
 }
