@@ -1,6 +1,6 @@
 find_package(benchmark REQUIRED)
 
-add_executable(benchmarks process_bench.cc request_bench.cc view_bench.cc)
+add_executable(benchmarks hosts_bench.cc process_bench.cc request_bench.cc view_bench.cc)
 target_link_libraries(benchmarks PRIVATE shim_client sysfs_tree benchmark::benchmark_main)
 
 add_executable(scale scale.cc)

@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Measures on this machine what needs no NIC: the wrappers, a trip to the broker, and start-up."""
+"""Measures on this machine what needs no NIC: the wrappers, a trip to the broker, start-up and
+the hosts file."""
 
 from __future__ import annotations
 
@@ -67,6 +68,20 @@ def compare_micro() -> None:
     row("an exec inside, against outside", series(0, "Spawn"), series(1, "Spawn"))
 
 
+def compare_hosts() -> None:
+    """A site of 100,000 nodes. Ten times the names should take at most ten times as long."""
+    rounds = [micro("^Hosts", []) for _ in range(ROUNDS)]
+    for title, ours, base in (
+            ("one node of 100,000, against reading the file", "Resolve/1", "ReadOnly"),
+            ("100,000 nodes in one entry, against 10,000", "Resolve/100000", "Resolve/10000"),
+            ("50,000 host: entries, against 5,000", "Entries/50000", "Entries/5000"),
+            ("refusing 1 MiB of the longest lists, against 50,000 entries", "Refuse",
+             "Entries/50000"),
+            ("naming a LID and an unknown peer among 100,000 nodes, against 1,000",
+             "NameOf/100000", "NameOf/1000")):
+        row(title, [one[f"Hosts{ours}"] for one in rounds], [one[f"Hosts{base}"] for one in rounds])
+
+
 def compare_program(name: str, command: list[str]) -> None:
     if subprocess.run(command, capture_output=True, check=False).returncode != 0:
         print(f"| {name} | cannot run here | | |")
@@ -78,6 +93,7 @@ def compare_program(name: str, command: list[str]) -> None:
 def main() -> None:
     print("| Work | rdmashim, µs | Base, µs | Ratio |\n|---|---|---|---|")
     compare_micro()
+    compare_hosts()
     compare_program("import torch", ["/usr/bin/python3", "-c", "import torch"])
     with tempfile.TemporaryDirectory() as top:
         for folder in range(100):
