@@ -1,4 +1,4 @@
-// From all that a command needs to the verdict on it.
+// Collects the needs of a command, and judges them by the layers.
 #pragma once
 
 #include <cstdint>
@@ -22,14 +22,14 @@ struct Violation {
 // A command's needs, in the order in which they were found.
 class Needs {
  public:
-  Needs() {}  // NOLINT(modernize-use-equals-default): `{}` would then clear the list's room
-  // No copies, as its needs may point into it.
+  Needs() {}  // NOLINT(modernize-use-equals-default): `{}` would zero the inline storage
+  // It cannot be copied, as its needs may point into strings_.
   Needs(Needs&&) noexcept;
 
   // The need's strings must outlive this, unless it is added by AddCopy.
   void Add(const Need& need) { list_.push_back(need); }
   void AddCopy(Need need);
-  // As a need under Key::kProtocol.
+  // Adds the violation as a need under Key::kProtocol.
   void Add(Violation violation);
   void Append(Needs&& more) {
     if (failure_ == 0) failure_ = more.failure_;
@@ -37,14 +37,14 @@ class Needs {
     if (!more.list_.empty()) TakeList(more);
   }
 
-  // A library is only looking.
+  // Marks needs as probes: requests by which a library only tests for a feature.
   void MarkProbes() {
     for (Need& need : list_) need.probe = true;
   }
   void MarkProbes(Key key) {
     for (Need& need : list_) need.probe |= need.key == key;
   }
-  // The other layers have no say in these.
+  // Judges the needs added so far by the layers in `judging` alone. No other layer can refuse them.
   void PutOnlyTo(const Layers& layers, LayerSet judging) {
     for (Need& need : list_) need.refused_by = layers.Refusing(need) & judging;
   }
@@ -54,7 +54,7 @@ class Needs {
   void Silence() { silent_ = true; }
 
   [[nodiscard]] std::span<const Need> list() const { return list_; }
-  [[nodiscard]] std::string_view violation() const { return violation_; }  // the first's reason
+  [[nodiscard]] std::string_view violation() const { return violation_; }  // of the first Violation
   [[nodiscard]] Result failure() const { return failure_; }
   [[nodiscard]] bool silent() const { return silent_; }
 
@@ -63,7 +63,7 @@ class Needs {
 
   absl::InlinedVector<Need, 8> list_;
   std::forward_list<std::string> strings_;
-  std::string_view violation_;  // one of those
+  std::string_view violation_;  // points into strings_
   Result failure_ = 0;
   bool silent_ = false;
 };
