@@ -55,7 +55,8 @@ mkdir -p apt/lists/partial
 apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o "Dir::State=$work/apt"
   -o Dir::State::status=/dev/null -o "Dir::Cache=$work/apt" -o APT::Sandbox::User=root)
 "${apt[@]}" update
-"${apt[@]}" download libabsl-dev libseccomp-dev libncurses-dev libpam0g-dev libpam0g
+"${apt[@]}" download libabsl-dev libseccomp-dev libncurses-dev libpam0g-dev libpam0g \
+  libmsgpack-cxx-dev
 for package in *.deb; do dpkg-deb -x "$package" arm; done
 # The package's link is absolute, and so leads out of this tree.
 ln -sfr arm/lib/aarch64-linux-gnu/libpam.so.0 arm/usr/lib/aarch64-linux-gnu/libpam.so
