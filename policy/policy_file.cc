@@ -17,7 +17,6 @@
 #include "policy/cut.h"
 #include "policy/hosts.h"
 #include "policy/reader.h"
-#include "policy/site_file.h"
 
 namespace rdmashim::policy {
 namespace {
@@ -120,14 +119,9 @@ absl::Status CheckHasFile(const std::string& tenant) {
 }
 
 absl::StatusOr<PolicyText> PolicyText::Read(const std::string& path) {
-  // A job's own file may well be one that its launcher has just written, and still has open.
-  const absl::StatusOr<UniqueFd> whole =
-      path.starts_with("/etc/rdmashim/") ? ExcludeWriters(path) : UniqueFd();
-  if (!whole.ok()) return whole.status();
-  absl::StatusOr<std::string> text = path.empty() ? "" : ReadPolicyText(path);
-  if (!text.ok()) return text.status();
+  ASSIGN_OR_RETURN(std::string text, path.empty() ? "" : ReadPolicyText(path));
   std::error_code error;
-  return PolicyText{path, *std::move(text), std::filesystem::current_path(error)};
+  return PolicyText{path, std::move(text), std::filesystem::current_path(error)};
 }
 
 absl::StatusOr<PolicyFiles> LoadPolicy(PolicySources sources, const PolicyText& own) {
