@@ -13,7 +13,7 @@ target_link_libraries(sysfs_tree PUBLIC rdmashim_broker)
 add_library(test_support STATIC support/launch.cc)
 target_compile_definitions(test_support PRIVATE RDMASHIM_BINARY_DIR="${PROJECT_BINARY_DIR}"
                            RDMASHIM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_link_libraries(test_support PUBLIC rdmashim_slurm sysfs_tree GTest::gmock_main)
+target_link_libraries(test_support PUBLIC rdmashim_oci rdmashim_slurm sysfs_tree GTest::gmock_main)
 add_dependencies(test_support rdmashim rdmashim-runtime)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cc)

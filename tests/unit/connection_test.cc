@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-namespace rdmashim::audit {
+namespace rdmashim::control {
 namespace {
 
 TEST(PackedConnections, KeepWhatIsUnknownApartFromZero) {
@@ -31,4 +31,4 @@ TEST(PackedConnections, ALaterReleasesFieldIsSkippedAndAMissingTextIsAnError) {
 }
 
 }  // namespace
-}  // namespace rdmashim::audit
+}  // namespace rdmashim::control
