@@ -23,7 +23,7 @@ add_folder(sysfs_overlay USES base host
   ALLOCATION_FREE name_filter view)
 add_folder(confine USES base protocol verbs nvidia host
   ALLOCATION_FREE enter)
-add_folder(grant USES host policy sysfs_overlay)
+add_folder(grant USES base host policy sysfs_overlay)
 add_folder(audit USES base policy)
 add_folder(control USES base policy)
 
