@@ -12,8 +12,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "audit/auditor.h"
 #include "audit/log.h"
 #include "base/files.h"
+#include "policy/reader.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::test {
@@ -54,6 +56,25 @@ TEST_F(AuditLogTest, ARecordThatIsCutShortIsCountedAndTakenBack) {
   EXPECT_EQ(log->Drain({}), 0);
   log->Write("second", 1);
   EXPECT_EQ(ReadFile(path_), "lost 2\nsecond\n");
+}
+
+TEST_F(AuditLogTest, ACommandWithoutARecordIsToldOnceOfALoss) {
+  const policy::Policy settings = policy::ParsePolicy("audit.file = '" + path_ + "'", "p").value();
+  audit::Auditor auditor("id", "hash", audit::OpenAuditLog(settings).value(), settings);
+  const audit::Identity who = audit::Identity::Of(getpid());
+  for (int i = 0; i < 2; ++i)
+    auditor.Record({.who = who, .command = "open", .verdict = policy::Outcome::kRefused});
+  EXPECT_EQ(auditor.TakeNotice(), "");
+  rlimit before{};
+  getrlimit(RLIMIT_FSIZE, &before);
+  const rlimit no_room = {0, before.rlim_max};
+  const auto handler = signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &no_room);
+  auditor.Change("other", std::nullopt, settings);  // writes the repeat
+  setrlimit(RLIMIT_FSIZE, &before);
+  std::ignore = signal(SIGXFSZ, handler);
+  EXPECT_THAT(auditor.TakeNotice(), testing::HasSubstr("ulimit -f"));
+  EXPECT_EQ(auditor.TakeNotice(), "");
 }
 
 TEST_F(AuditLogTest, BeginsALineAfterWhatAnotherWriterLeftTorn) {
