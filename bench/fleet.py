@@ -14,7 +14,7 @@ from watch import timed
 
 SANDBOXES = 250
 CEILING = Path("/etc/rdmashim/policy.toml")
-# Root must prove itself to another user's broker, which makes such a sandbox the dearest to ask.
+# The jobs are a user's, as they are on a real node.
 AS_USER = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
 

@@ -42,8 +42,8 @@ absl::Status EnterNetwork(pid_t process) {
   return absl::OkStatus();
 }
 
-// Moves the broker and its minder to a cgroup beside the pause container's, so that the pod pays for
-// them. That cgroup goes when the kubelet removes the pod's.
+// Moves the broker and its minder to a cgroup beside the pause container's, so that the pod pays
+// for them. That cgroup goes when the kubelet removes the pod's.
 absl::Status EnterPodCgroup(pid_t pause, pid_t minder) {
   for (const char* controller : {"memory", "cpuacct", "pids"}) {
     const std::string theirs = CgroupOf(pause, controller);
@@ -76,10 +76,12 @@ class Daemon {
     if (!status.ok()) {
       if (sandbox_) sandbox_->Finish();
       if (registration_) registration_->Remove();
-      // A launch's broker has a stderr, which takes a message of any length.
-      if (!deployment_.imposed && !status.message().empty())
-        Log(LogLevel::kError, std::string(std::exchange(status, absl::CancelledError("")).message()));
+      // A launch's stderr takes a message of any length, and crun does not show what a hook prints.
+      if (!status.message().empty() && (!deployment_.imposed || first_.process != 0))
+        Log(LogLevel::kError, std::string(status.message()));
+      if (!deployment_.imposed) status = absl::CancelledError("");
     }
+    if (deployment_.imposed) PointAtNull(STDERR_FILENO);  // an engine reads it to its end
     first_.Answer(status);
     if (!status.ok()) _exit(kFailureStatus);
     while (true) sandbox_->resources().loop.Step();
@@ -92,6 +94,7 @@ class Daemon {
     Scope scope = {deployment_, startup_.narrowing, startup_.sources.learning};
     if (deployment_.of_containers) {
       RETURN_IF_ERROR(EnterFirstContainer(policy));
+      // Its Config is made again below, as /sys has changed with the network.
       scope.narrowing.nodes = first_.container->nodes;
     } else if (deployment_.imposed) {
       scope.narrowing.nodes.emplace();  // a job's tasks each bring their own
@@ -103,14 +106,16 @@ class Daemon {
     if (!deployment_.imposed) RETURN_IF_ERROR(AwaitLaunch(config));
 
     const control::Ownership& ownership = startup_.ownership;
-    sandbox_.emplace(id_, std::move(config), std::move(first_.log), ownership.owner, first_.Origin());
-    admission_.emplace(*sandbox_, Admission::Site{*registration_, shim_, ownership.owner,
-                                                  startup_.job_cgroups ? &*startup_.job_cgroups : nullptr,
-                                                  [this] { End(); }});
+    sandbox_.emplace(id_, std::move(config), std::move(first_.log), ownership.owner,
+                     first_.Origin());
+    admission_.emplace(*sandbox_,
+                       Admission::Site{*registration_, shim_, ownership.owner,
+                                       startup_.job_cgroups ? &*startup_.job_cgroups : nullptr,
+                                       [this] { End(); }});
     if (!deployment_.imposed) ReleaseStderrWith(first_.process);
     if (first_.listener) RETURN_IF_ERROR(admission_->Serve(first_, sandbox_->base()));
     const uid_t user = deployment_.imposed ? ownership.reader : geteuid();
-    if (StartServer(*sandbox_, *admission_, registration_->server(), user)) return absl::OkStatus();
+    if (StartServer(*sandbox_, *admission_, *registration_, user)) return absl::OkStatus();
     return absl::ResourceExhaustedError("the broker has no thread; raise the limit on processes");
   }
 
@@ -125,8 +130,9 @@ class Daemon {
     deployment_.imposed ? setsid() : setpgid(0, 0);
     // A restart may empty slurmd's cgroup, and in the job's no node opens.
     if (!startup_.cgroup.empty()) RETURN_IF_ERROR(MoveToCgroup(getpid(), startup_.cgroup));
-    ASSIGN_OR_RETURN(minder_, ForkUnderResumingParent(
-                                  deployment_.imposed ? nullptr : confine::SpareFolders::RemoveStale));
+    ASSIGN_OR_RETURN(
+        minder_, ForkUnderResumingParent(deployment_.imposed ? nullptr
+                                                             : confine::SpareFolders::RemoveStale));
     ASSIGN_OR_RETURN(registration_, control::Registration::Make(
                                         id_, deployment_.imposed ? &startup_.ownership : nullptr));
     ASSIGN_OR_RETURN(policy::PolicyFiles policy, policy::LoadPolicy(startup_.sources, own));
@@ -140,7 +146,6 @@ class Daemon {
     Detach(inherited);
     if (!deployment_.imposed) return policy;
 
-    PointAtNull(STDERR_FILENO);  // an engine reads it to its end
     ASSIGN_OR_RETURN(const host::Installation files, host::FindInstallation());
     shim_ = files.library;
     if (startup_.folder.empty()) return policy;
@@ -154,7 +159,9 @@ class Daemon {
     if (!control::Receive(first_.link.get(), frame)) return absl::CancelledError("");
     ASSIGN_OR_RETURN(control::Message request, control::ReceiveMessage(first_.link.get(), frame));
     first_.container = std::get<control::Container>(std::move(request));
-    RETURN_IF_ERROR(first_.AwaitContainer(*registration_, shim_, deployment_, policy));
+    ASSIGN_OR_RETURN(const Config config,
+                     first_.AwaitContainer(*registration_, shim_, deployment_, policy));
+    policy = config.files;
     RETURN_IF_ERROR(first_.CheckDeviceCgroup());
     // A pod's cgroup is the pause container's parent, unless that is the root of the hierarchy.
     const std::string own = first_.Origin().cgroup;
@@ -174,7 +181,8 @@ class Daemon {
       offer.label = control::JobLabel(id_);
     } else {
       Log(LogLevel::kWarn,
-          "`ulimit -Hx` is too low to label this job, so commands find it only by its id, in this "
+          "`ulimit -Hx` is too low to label this job, so pid:N cannot name it, and it is listed "
+          "only in this "
           "network namespace and while its broker lives; make that limit unlimited");
     }
     return first_.AwaitBegin(offer, config.landlock ? config.landlock->fd() : -1);

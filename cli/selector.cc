@@ -25,8 +25,10 @@ using control::Entry;
 // What a SANDBOX argument stands for.
 struct Selection {
   [[nodiscard]] bool Covers(const Entry& entry) const {
-    return std::ranges::any_of(entry.selectors, [&](const auto& one) { return selectors.contains(one); }) ||
-           (!id.empty() && entry.sandbox.starts_with(id)) || (!entry.imposed && entry.uid == user) ||
+    return std::ranges::any_of(entry.selectors,
+                               [&](const auto& one) { return selectors.contains(one); }) ||
+           (!id.empty() && entry.sandbox.starts_with(id)) ||
+           (!entry.imposed && entry.uid == user) ||
            (!entry.cgroup.empty() && IsWithin(cgroup, entry.cgroup));
   }
 
@@ -45,16 +47,16 @@ absl::Status Malformed(const std::string& selector) {
 
 // A runtime is not told a pod's labels, so containerd is asked which pause containers have them.
 absl::StatusOr<Selection> PodsOfJob(const std::string& space, const std::string& name) {
-  constexpr auto kJobLabels = std::to_array(
-      {"batch.kubernetes.io/job-name", "job-name", "jobset.sigs.k8s.io/jobset-name",
-       "training.kubeflow.org/job-name", "leaderworkerset.sigs.k8s.io/name", "volcano.sh/job-name",
-       "ray.io/cluster"});
+  constexpr auto kJobLabels =
+      std::to_array({"batch.kubernetes.io/job-name", "job-name", "jobset.sigs.k8s.io/jobset-name",
+                     "training.kubeflow.org/job-name", "leaderworkerset.sigs.k8s.io/name",
+                     "volcano.sh/job-name", "ray.io/cluster"});
   if (!policy::IsPlainName(space) || !policy::IsPlainName(name))
     return Malformed(absl::StrCat("job:", space, "/", name));
   std::vector<std::string> command = {"ctr", "-n", "k8s.io", "containers", "ls"};
   for (const char* label : kJobLabels) {
-    command.push_back(absl::StrFormat(R"(labels."io.kubernetes.pod.namespace"=="%s",labels."%s"=="%s")",
-                                      space, label, name));
+    command.push_back(absl::StrFormat(
+        R"(labels."io.kubernetes.pod.namespace"=="%s",labels."%s"=="%s")", space, label, name));
   }
   // Even an empty table has its heading.
   const std::string table = OutputOf(command);
@@ -83,7 +85,8 @@ absl::StatusOr<Selection> SlurmJobs(const std::string& list) {
 
 absl::StatusOr<Selection> Parse(const std::string& selector) {
   if (!absl::StrContains(selector, ':')) return Selection{.id = selector, .is_one = true};
-  const auto [kind, name] = std::pair<std::string, std::string>(absl::StrSplit(selector, absl::MaxSplits(':', 1)));
+  const auto [kind, name] =
+      std::pair<std::string, std::string>(absl::StrSplit(selector, absl::MaxSplits(':', 1)));
   const size_t slash = name.find('/');
   if (pid_t process = 0; kind == "pid" && absl::SimpleAtoi(name, &process) && process > 0) {
     return Selection{.id = control::SandboxOf(control::LabelOf(process).value_or(0)),
@@ -91,7 +94,8 @@ absl::StatusOr<Selection> Parse(const std::string& selector) {
                      .is_one = true};
   }
   if (kind == "job")
-    return slash == std::string::npos ? SlurmJobs(name) : PodsOfJob(name.substr(0, slash), name.substr(slash + 1));
+    return slash == std::string::npos ? SlurmJobs(name)
+                                      : PodsOfJob(name.substr(0, slash), name.substr(slash + 1));
   if (kind == "pod" && slash != std::string::npos) return Selection{{selector}};
   if (name.empty() || (kind != "account" && kind != "namespace" && kind != "user"))
     return Malformed(selector);
@@ -107,35 +111,48 @@ absl::StatusOr<Selection> Parse(const std::string& selector) {
   return selection;
 }
 
+// It comes after the brokers have been asked, as a tenant can make this listing slow.
+void AddThoseOfUnknownOwners(const Selection& selection, std::vector<control::Reply>& replies) {
+  absl::StatusOr<std::vector<Entry>> entries =
+      control::ListSandboxes(control::Listing::kOtherReleasesToo);
+  if (!entries.ok()) return replies.push_back({{{}, "unknown"}, 0, entries.status()});
+  for (Entry& entry : *entries) {
+    if (selection.Covers(entry)) continue;
+    if (entry.other_protocol && !entry.imposed && entry.uid == 0)
+      replies.push_back({entry, 0, control::Reach(entry).status()});
+    if (selection.is_of_slurm_job &&
+        std::ranges::count(entry.selectors, control::kUnknownSelectors) != 0) {
+      replies.push_back({entry, 0,
+                         absl::UnknownError("slurmctld did not say which array or heterogeneous "
+                                            "job it is part of; name it by its id")});
+    }
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<control::Reply>> AskSelected(const std::optional<std::string>& selector,
                                                         const control::Message& request) {
   ASSIGN_OR_RETURN(const Selection selection, selector ? Parse(*selector) : Selection());
-  const bool voluntary = !selector || selection.is_one || selection.user;
-  ASSIGN_OR_RETURN(std::vector<Entry> entries, control::ListSandboxes(control::Voluntary{voluntary}));
+  using enum control::Listing;
+  const bool lists_all = !selector || selection.is_one || selection.user;
+  ASSIGN_OR_RETURN(std::vector<Entry> entries, control::ListSandboxes(lists_all ? kAll : kImposed));
   if (!selector) return control::Ask(std::move(entries), request);
 
-  std::vector<Entry> covered;
-  std::vector<control::Reply> unknown;
-  for (Entry& entry : entries) {
-    if (selection.Covers(entry)) {
-      covered.push_back(std::move(entry));
-    } else if (entry.other_protocol && !entry.imposed && entry.uid == 0 && selection.id.empty()) {
-      unknown.push_back({entry, 0, control::Reach(entry).status()});
-    } else if (selection.is_of_slurm_job && std::ranges::count(entry.selectors, control::kUnknownSelectors) != 0) {
-      unknown.push_back({entry, 0, absl::UnknownError(
-          "slurmctld did not say which array or heterogeneous job it is part of; name it by its id")});
-    }
-  }
+  const auto others = std::ranges::stable_partition(
+      entries, [&](const Entry& one) { return selection.Covers(one); });
+  std::vector<Entry> covered(entries.begin(), others.begin());
+  // A process of an imposed sandbox can give itself another's label.
+  if (!selection.cgroup.empty() && covered.size() > 1 && covered[0].imposed) covered.resize(1);
   if (selection.is_one && covered.size() > 1) {
     const auto id = [](std::string* out, const Entry& one) { *out += one.sandbox; };
     return absl::InvalidArgumentError(Printable(absl::StrCat(
         *selector, " could be any of ", absl::StrJoin(covered, ", ", id), "; give the whole id")));
   }
   std::vector<control::Reply> replies = control::Ask(std::move(covered), request);
-  if (replies.empty() || !(selection.is_one || selector->starts_with("pod:")))
-    replies.insert(replies.end(), unknown.begin(), unknown.end());
+  if (selection.id.empty() &&
+      (replies.empty() || !(selection.is_one || selector->starts_with("pod:"))))
+    AddThoseOfUnknownOwners(selection, replies);
   if (!replies.empty()) return replies;
   return absl::NotFoundError(
       absl::StrCat("you have no sandbox \"", Printable(*selector),
@@ -146,7 +163,8 @@ int ReportMissed(const std::vector<control::Reply>& replies) {
   int status = 0;
   for (const control::Reply& reply : replies) {
     if (reply.answer.ok()) continue;
-    Log(LogLevel::kError, Printable(absl::StrCat("sandbox ", reply.entry.sandbox, ": ", reply.answer.status().message())));
+    Log(LogLevel::kError, Printable(absl::StrCat("sandbox ", reply.entry.sandbox, ": ",
+                                                 reply.answer.status().message())));
     status = 1;
   }
   return status;

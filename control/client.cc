@@ -45,7 +45,7 @@ class Exchange {
     if ((events & ~POLLOUT) != 0) return Take();
     if (events != 0) return SendRest();
     // From here on the broker cannot send kCommitting, and so cannot begin. It may just have.
-    if (!committing_ && shutdown(link_.get(), SHUT_RD) == 0) return Take();
+    if (!reply_.committing && shutdown(link_.get(), SHUT_RD) == 0) return Take();
     return Silence();
   }
 
@@ -71,15 +71,12 @@ class Exchange {
   Outcome Take() {
     Frame frame;
     if (!Receive(link_.get(), frame)) return Silence();
-    if (frame.kind == Kind::kError) {
-      const std::string why(frame.body());
-      return committing_ ? absl::DataLossError(why) : absl::FailedPreconditionError(why);
-    }
+    if (frame.kind == Kind::kError) return absl::FailedPreconditionError(std::string(frame.body()));
     if (frame.kind == Kind::kChallenge && !prover_) {
       prover_.emplace(reply_.entry.sandbox, link_.get());
       return prover_->status().ok() ? SendRest() : prover_->status();
     }
-    if (frame.kind == Kind::kCommitting && !std::exchange(committing_, true)) {
+    if (frame.kind == Kind::kCommitting && !std::exchange(reply_.committing, true)) {
       // On hardware each QP takes a firmware command. Another user's broker may only be stalling.
       const bool trusted = reply_.entry.uid == 0 || reply_.entry.uid == geteuid();
       deadline_ = absl::Now() + (trusted ? absl::Minutes(2) : absl::Seconds(15)) + patience_;
@@ -98,13 +95,13 @@ class Exchange {
     link_ = {};
     absl::Status status = Reach(reply_.entry).status();
     if (absl::IsNotFound(status) || absl::IsAborted(status)) return status;
-    if (committing_) {
-      return absl::DataLossError(
+    if (reply_.committing) {
+      return absl::UnavailableError(
           "it has begun the change, and has not said how that ended; run this again");
     }
-    return absl::UnavailableError(absl::StrCat("no proper answer from its broker, pid ",
-                                               reply_.broker,
-                                               "; it may be stopped or starved, so try again"));
+    return absl::UnavailableError(
+        absl::StrCat("no proper answer from its broker, pid ", reply_.broker,
+                     "; it may be stopped, starved or still starting, so try again"));
   }
 
   Reply& reply_;
@@ -114,7 +111,6 @@ class Exchange {
   absl::Time deadline_ = absl::Now() + patience_;
   UniqueFd link_;
   std::optional<ProvingChild> prover_;
-  bool committing_ = false;
   std::string received_;
 };
 

@@ -10,13 +10,12 @@ namespace rdmashim::control {
 
 struct Reply {  // NOLINT(bugprone-exception-escape): moving a Json does not throw
   [[nodiscard]] bool dead() const { return absl::IsAborted(answer.status()); }
-  [[nodiscard]] bool may_have_changed() const {
-    return answer.ok() || absl::IsDataLoss(answer.status());
-  }
+  [[nodiscard]] bool may_have_changed() const { return answer.ok() || committing; }
 
   Entry entry;
   pid_t broker = 0;
   absl::StatusOr<Message> answer{};  // of the type that follows the request's in Message
+  bool committing = false;           // the broker has said that it begins the change
 };
 
 // Asks them side by side, so that one that hangs holds up no other. There is a reply for each,

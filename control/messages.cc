@@ -1,5 +1,7 @@
 #include "control/messages.h"
 
+#include <sys/socket.h>
+
 #define MSGPACK_NO_BOOST
 #include <msgpack.hpp>
 
@@ -135,8 +137,12 @@ absl::StatusOr<Message> ReceiveMessage(int link, Frame& frame) {
   return absl::InvalidArgumentError("a control message is malformed; reinstall rdmashim");
 }
 
-bool SendError(int link, const absl::Status& status) {
-  return Send(link, Kind::kError, {status.message().data(), status.message().size()});
+void SendError(int link, const absl::Status& status) {
+  Send(link, Kind::kError, {status.message().data(), status.message().size()});
+  // An unread frame would turn the close into a reset, which the client sees before the error.
+  shutdown(link, SHUT_RD);
+  for (Frame unread; Receive(link, unread);) {
+  }
 }
 
 }  // namespace rdmashim::control

@@ -128,7 +128,7 @@ struct ChangeRequest {
 
   Action action = Action::kApply;
   std::optional<policy::PolicyText> own{};  // for kApply
-  Texts peers{};                           // for the others; empty for all
+  Texts peers{};                            // for the others; empty for all
   std::string reason{};
   bool dry_run = false;
   bool keep = false;
@@ -165,6 +165,7 @@ bool SendPart(int link, std::string_view& rest);
 bool SendMessage(int link, const Message& message);
 absl::StatusOr<Message> ReceiveMessage(int link, Frame& frame);
 
-bool SendError(int link, const absl::Status& status);
+// The last frame on a link.
+void SendError(int link, const absl::Status& status);
 
 }  // namespace rdmashim::control

@@ -28,11 +28,13 @@
 namespace rdmashim::control {
 namespace {
 
+using Cgroups = std::vector<std::string>;  // of the imposed sandboxes
 using Entries = std::map<std::string, Entry>;
 
 constexpr const char* kRegistry = "/run/rdmashim/sandboxes";
 constexpr const char* kEntryName = "/entry.json";
 constexpr const char* kCgroupName = "/cgroup";
+constexpr const char* kReaderSocketName = "/reader-socket";
 constexpr int kEntryVersion = 1;
 // In every release, a broker's abstract name begins with this and its sandbox's id.
 constexpr absl::string_view kNamePrefix = "rdmashim/";
@@ -58,7 +60,7 @@ void LetRead(int file, uid_t user) {
   fsetxattr(file, "system.posix_acl_access", &acl, sizeof acl, 0);
 }
 
-// NotFound if it has ended or is another user's.
+// NotFound if there is none, or it is another user's. OutOfRange if it is left over.
 absl::StatusOr<Entry> ReadEntry(const std::string& sandbox) {
   const std::string folder = FolderOf(sandbox);
   const UniqueFd file(open((folder + kEntryName).c_str(), O_RDONLY | O_CLOEXEC));
@@ -66,27 +68,28 @@ absl::StatusOr<Entry> ReadEntry(const std::string& sandbox) {
   ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(folder + kEntryName));
   const Json json = Json::parse(text);
   std::error_code none;
-  Entry entry = {{json.at("owner"), json.at("selectors"), json.at("remedy")},
+  Entry entry = {{json.value("owner", Json::object()),
+                  json.value("selectors", std::vector<std::string>()), json.value("remedy", "")},
                  sandbox,
                  true,
-                 json.at("protocol") != kProtocol,
+                 json.at("version") != kEntryVersion || json.at("protocol") != kProtocol,
                  0,
                  std::filesystem::read_symlink(folder + kCgroupName, none)};
   struct flock lock = {F_RDLCK, SEEK_SET, 0, 0, 0};
   if (fcntl(file.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK ||
       !ProcessesIn(entry.cgroup).empty())
     return entry;
-  RemoveFolder(folder);
-  return absl::NotFoundError("it has ended");
+  return absl::OutOfRangeError("it has neither a broker nor a process");
 }
 
-absl::Status AddImposed(Entries& entries) {
+absl::Status AddImposed(Entries& entries, bool removes_ended = false) {
   std::error_code error;
   for (const auto& folder : std::filesystem::directory_iterator(kRegistry, error)) {
     const std::string sandbox = folder.path().filename();
     if (sandbox.size() != kIdLength) continue;
     absl::StatusOr<Entry> entry = ReadEntry(sandbox);
-    if (absl::IsNotFound(entry.status())) continue;
+    if (absl::IsOutOfRange(entry.status()) && removes_ended) RemoveFolder(folder.path());
+    if (absl::IsNotFound(entry.status()) || absl::IsOutOfRange(entry.status())) continue;
     ASSIGN_OR_RETURN(entries[sandbox], std::move(entry));
   }
   if (!error || error.value() == ENOENT || (error.value() == EACCES && geteuid() != 0))
@@ -95,24 +98,23 @@ absl::Status AddImposed(Entries& entries) {
 }
 
 // A tenant of an imposed sandbox can give itself any label, and bind any abstract name.
-bool IsImposedOn(pid_t process, const Credentials& credentials, const Entries& entries) {
-  if (credentials.seccomp_filters == 0) return false;
-  const std::string cgroup = CgroupOf(process, "pids");
-  return std::ranges::any_of(entries, [&](const auto& item) {
-    return !item.second.cgroup.empty() && IsWithin(cgroup, item.second.cgroup);
-  });
+bool IsImposedOn(pid_t process, const Credentials& credentials, const Cgroups& cgroups) {
+  if (credentials.seccomp_filters == 0 || cgroups.empty()) return false;
+  const std::string own = CgroupOf(process, "pids");
+  return std::ranges::any_of(cgroups, [&](const std::string& one) { return IsWithin(own, one); });
 }
 
-absl::Status AddLabelled(Entries& entries) {
+absl::Status AddLabelled(Entries& entries, const Cgroups& cgroups) {
   absl::Status status;
   const auto add = [&](pid_t process) {
     const absl::StatusOr<rlim_t> label = LabelOf(process);
     const std::string sandbox = SandboxOf(label.value_or(0));
     if (label.ok() && sandbox.empty()) return;
-    const absl::StatusOr<Credentials> who = label.ok() ? Credentials::Read(process) : label.status();
+    const absl::StatusOr<Credentials> who =
+        label.ok() ? Credentials::Read(process) : label.status();
     if (absl::IsResourceExhausted(who.status())) status.Update(who.status());
     if (!who.ok() || who->exited || (geteuid() != 0 && who->fsuid != geteuid()) ||
-        IsImposedOn(process, *who, entries))
+        IsImposedOn(process, *who, cgroups))
       return;
     const auto [found, fresh] = entries.try_emplace(sandbox, Entry{{}, sandbox});
     if (fresh || !IsOfJob(*label)) found->second.uid = who->fsuid;
@@ -121,14 +123,26 @@ absl::Status AddLabelled(Entries& entries) {
   return ForEachNumber("/proc", add) ? status : absl::ErrnoToStatus(errno, "cannot list /proc");
 }
 
-// A job can take the name of a broker that it has killed, but cannot shed its label.
-bool MayBeBroker(const ucred& peer) {
-  const absl::StatusOr<rlim_t> label = LabelOf(peer.pid);
-  return peer.pid != 0 && (label.ok() ? !IsOfJob(*label) : !IsGone(peer.pid));
+// A job can take the name of a broker that it has killed, but cannot have that broker's label.
+bool IsBrokerOf(const Entry& entry, const UniqueFd& link) {
+  return entry.imposed || entry.processes.empty() ||
+         LabelOf(PeerOf(link.get()).pid).value_or(0) == BrokerLabel(entry.sandbox);
+}
+
+// A socket keeps the pid of whoever listened on it, and that pid may have gone to another process.
+bool Holds(pid_t process, absl::string_view inode) {
+  const std::string folder = absl::StrCat("/proc/", process, "/fd");
+  bool found = false;
+  const bool listed = ForEachNumber(folder.c_str(), [&](int fd) {
+    std::error_code error;
+    const std::string file = std::filesystem::read_symlink(absl::StrCat(folder, "/", fd), error);
+    found |= file == absl::StrCat("socket:[", inode, "]") || error.value() == EACCES;
+  });
+  return found || (!listed && process != 0 && !IsGone(process));  // only root may look
 }
 
 // Adds the brokers that have no label: those of other releases, and those under a low hard limit.
-absl::Status AddUnlabelled(Entries& entries, Voluntary voluntary) {
+absl::Status AddUnlabelled(Entries& entries, const Cgroups& cgroups, Listing listing) {
   ASSIGN_OR_RETURN(const std::string table, ReadWholeFile("/proc/net/unix"));
   const std::string marker = absl::StrCat(" @", kNamePrefix);
   for (const absl::string_view line : absl::StrSplit(table, '\n')) {
@@ -137,13 +151,14 @@ absl::Status AddUnlabelled(Entries& entries, Voluntary voluntary) {
     const std::string sandbox(line.substr(at + marker.size(), kIdLength));
     const std::string name = '\0' + std::string(line.substr(at + 2));
     const bool current = name == NameOf(sandbox);
-    if (entries.contains(sandbox) || (current && voluntary == Voluntary::kLeftOut)) continue;
+    if (entries.contains(sandbox) || (current && listing != Listing::kAll)) continue;
     const std::vector<absl::string_view> columns = absl::StrSplit(line, ' ', absl::SkipEmpty());
     int type = 0;
-    if (columns.size() < 5 || !absl::SimpleHexAtoi(columns[4], &type)) continue;
+    if (columns.size() < 7 || !absl::SimpleHexAtoi(columns[4], &type)) continue;
     const ucred peer = PeerOf(UnixSocket(type | SOCK_NONBLOCK, name, SocketEnd::kConnected).get());
-    if ((geteuid() != 0 && peer.uid != geteuid()) || !MayBeBroker(peer) ||
-        IsImposedOn(peer.pid, Credentials::Read(peer.pid).value_or(Credentials()), entries))
+    if ((geteuid() != 0 && peer.uid != geteuid()) || IsOfJob(LabelOf(peer.pid).value_or(0)) ||
+        IsImposedOn(peer.pid, Credentials::Read(peer.pid).value_or(Credentials()), cgroups) ||
+        !Holds(peer.pid, columns[6]))
       continue;
     entries[sandbox] = {{}, sandbox, false, !current, peer.uid};
   }
@@ -153,9 +168,11 @@ absl::Status AddUnlabelled(Entries& entries, Voluntary voluntary) {
 // An abstract name exists only in the network namespace in which it was bound.
 absl::StatusOr<UniqueFd> ConnectInNetworkOf(pid_t broker, const std::string& name) {
   const UniqueFd ours(open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC));
-  const UniqueFd theirs(open(absl::StrCat("/proc/", broker, "/ns/net").c_str(), O_RDONLY | O_CLOEXEC));
+  const UniqueFd theirs(
+      open(absl::StrCat("/proc/", broker, "/ns/net").c_str(), O_RDONLY | O_CLOEXEC));
   if (!ours || setns(ours.get(), CLONE_NEWNET) != 0 || setns(theirs.get(), CLONE_NEWNET) != 0) {
-    if (IsGone(broker)) return UniqueFd();
+    if (IsGone(broker) || Credentials::Read(broker).value_or(Credentials()).exited)
+      return UniqueFd();
     return absl::PermissionDeniedError(
         "its broker is not in this network namespace; run this there, or as root");
   }
@@ -169,11 +186,12 @@ absl::StatusOr<UniqueFd> ConnectInNetworkOf(pid_t broker, const std::string& nam
 // Its broker does not listen.
 absl::Status EndedOrDead(Entry& entry) {
   if (entry.imposed) {
-    RETURN_IF_ERROR(ReadEntry(entry.sandbox).status());
+    const absl::Status status = ReadEntry(entry.sandbox).status();
+    RETURN_IF_ERROR(absl::IsOutOfRange(status) ? absl::NotFoundError("it has ended") : status);
   } else {
     // Afresh, as a job that has just ended takes its broker with it.
     Entries now;
-    RETURN_IF_ERROR(entry.processes.empty() ? absl::OkStatus() : AddLabelled(now));
+    RETURN_IF_ERROR(entry.processes.empty() ? absl::OkStatus() : AddLabelled(now, {}));
     entry.processes = now[entry.sandbox].processes;
     std::erase_if(entry.processes, [](pid_t one) { return !IsOfJob(LabelOf(one).value_or(0)); });
     if (entry.processes.empty()) return absl::NotFoundError("it has ended");
@@ -188,9 +206,13 @@ absl::Status EndedOrDead(Entry& entry) {
 absl::StatusOr<Registration> Registration::Make(const std::string& sandbox,
                                                 const Ownership* ownership) {
   Registration made;
+  const auto listen = [&](const std::string& name) {
+    return static_cast<bool>(
+        made.servers_.emplace_back(UnixSocket(SOCK_SEQPACKET, name, SocketEnd::kListening)));
+  };
   if (ownership == nullptr) {
-    made.server_ = UnixSocket(SOCK_SEQPACKET, NameOf(sandbox), SocketEnd::kListening);
-    if (!made.server_) return absl::ErrnoToStatus(errno, "the broker cannot make its socket");
+    if (!listen(NameOf(sandbox)))
+      return absl::ErrnoToStatus(errno, "the broker cannot make its socket");
     const rlimit label = {BrokerLabel(sandbox), BrokerLabel(sandbox)};
     setrlimit(RLIMIT_LOCKS, &label);  // under a lower hard limit, AddUnlabelled finds it
     return made;
@@ -202,7 +224,7 @@ absl::StatusOr<Registration> Registration::Make(const std::string& sandbox,
   make(draft.c_str(), 0711);
   made.folder_ = FolderOf(sandbox);
   made.entry_ = UniqueFd(open((draft + kEntryName).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
-  made.server_ = UnixSocket(SOCK_SEQPACKET, draft + kSocketName, SocketEnd::kListening);
+  const std::string for_reader = draft + kReaderSocketName;
   LetRead(made.entry_.get(), ownership->reader);
   const Json json = {{"version", kEntryVersion},
                      {"protocol", kProtocol},
@@ -210,9 +232,10 @@ absl::StatusOr<Registration> Registration::Make(const std::string& sandbox,
                      {"selectors", ownership->selectors},
                      {"remedy", ownership->remedy}};
   struct flock lock = {F_WRLCK, SEEK_SET, 0, 0, 0};
-  if (made.server_ && WriteAll(made.entry_.get(), Dump(json)) &&
+  if (listen(draft + kSocketName) && WriteAll(made.entry_.get(), Dump(json)) &&
       fcntl(made.entry_.get(), F_OFD_SETLK, &lock) == 0 &&
-      chown((draft + kSocketName).c_str(), ownership->reader, 0) == 0 &&
+      (ownership->reader == 0 ||
+       (listen(for_reader) && chown(for_reader.c_str(), ownership->reader, 0) == 0)) &&
       rename(draft.c_str(), made.folder_.c_str()) == 0)
     return made;
   const absl::Status status = absl::ErrnoToStatus(errno, "cannot make " + made.folder_);
@@ -231,17 +254,21 @@ void Registration::SetCgroup(const std::string& cgroup) const {
 }
 
 void Registration::Remove() const {
-  if (folder_.empty()) return;
-  // The entry first, as an entry without a socket tells of a broker that has died.
-  unlink((folder_ + kEntryName).c_str());
-  RemoveFolder(folder_);
+  // The entry goes first, as an entry without a socket tells of a broker that has died.
+  if (!folder_.empty()) unlink((folder_ + kEntryName).c_str());
+  for (const UniqueFd& server : servers_) shutdown(server.get(), SHUT_RD);
+  if (!folder_.empty()) RemoveFolder(folder_);
 }
 
-absl::StatusOr<std::vector<Entry>> ListSandboxes(Voluntary voluntary) {
+absl::StatusOr<std::vector<Entry>> ListSandboxes(Listing listing) {
   Entries entries;
   RETURN_IF_ERROR(AddImposed(entries));
-  if (voluntary == Voluntary::kIncluded) RETURN_IF_ERROR(AddLabelled(entries));
-  RETURN_IF_ERROR(AddUnlabelled(entries, voluntary));
+  Cgroups cgroups;
+  for (const auto& [sandbox, entry] : entries) {
+    if (!entry.cgroup.empty()) cgroups.push_back(entry.cgroup);
+  }
+  if (listing == Listing::kAll) RETURN_IF_ERROR(AddLabelled(entries, cgroups));
+  if (listing != Listing::kImposed) RETURN_IF_ERROR(AddUnlabelled(entries, cgroups, listing));
   std::vector<Entry> list;
   list.reserve(entries.size());
   for (auto& [sandbox, entry] : entries) list.push_back(std::move(entry));
@@ -252,7 +279,7 @@ absl::StatusOr<std::vector<Entry>> ListSandboxes(Voluntary voluntary) {
 
 void ForgetEnded() {
   Entries live;
-  AddImposed(live).IgnoreError();
+  AddImposed(live, true).IgnoreError();
 }
 
 absl::StatusOr<UniqueFd> Reach(Entry& entry) {
@@ -261,16 +288,23 @@ absl::StatusOr<UniqueFd> Reach(Entry& entry) {
         "another release of rdmashim started it; use that release's command, or start it again");
   }
   const std::string name =
-      entry.imposed ? FolderOf(entry.sandbox) + kSocketName : NameOf(entry.sandbox);
+      entry.imposed ? FolderOf(entry.sandbox) + (geteuid() == 0 ? kSocketName : kReaderSocketName)
+                    : NameOf(entry.sandbox);
   UniqueFd link = UnixSocket(SOCK_SEQPACKET | SOCK_NONBLOCK, name, SocketEnd::kConnected);
   int error = link ? 0 : errno;
-  if (link && (entry.imposed || MayBeBroker(PeerOf(link.get())))) return link;
+  if (link && IsBrokerOf(entry, link)) return link;
   const auto broker = std::ranges::find(entry.processes, BrokerLabel(entry.sandbox),
                                         [](pid_t one) { return LabelOf(one).value_or(0); });
   if (!entry.imposed && broker != entry.processes.end() && error != EAGAIN) {
-    ASSIGN_OR_RETURN(link, ConnectInNetworkOf(*broker, name));
+    absl::StatusOr<UniqueFd> there = ConnectInNetworkOf(*broker, name);
+    // A broker that is exiting has left its namespaces already.
+    if (!there.ok()) {
+      const absl::Status ended = EndedOrDead(entry);
+      return absl::IsNotFound(ended) ? ended : there.status();
+    }
+    link = *std::move(there);
     error = link ? 0 : errno;
-    if (link && MayBeBroker(PeerOf(link.get()))) return link;
+    if (link && IsBrokerOf(entry, link)) return link;
   }
   if (error == EAGAIN) return absl::DeadlineExceededError("its broker takes no more calls");
   if (error == EMFILE || error == ENFILE || error == ENOMEM || error == EACCES)

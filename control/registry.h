@@ -1,9 +1,9 @@
-// Which sandboxes this node has, whose they are, and how to reach their brokers. No broker is asked,
-// and no confined process can change the answer.
+// Which sandboxes this node has, whose they are, and how to reach their brokers. No broker is
+// asked, and no confined process can change the answer.
 //
-// An imposed sandbox has a folder in /run/rdmashim/sandboxes, which only root can write. A voluntary
-// one cannot be trusted with a file, as its job has its user's id. So its entry is the label of its
-// processes (label.h), and its socket has an abstract name.
+// An imposed sandbox has a folder in /run/rdmashim/sandboxes, which only root can write. A
+// voluntary one cannot be trusted with a file, as its job has its user's id. So its entry is the
+// label of its processes (label.h), and its socket has an abstract name.
 #pragma once
 
 #include <sys/types.h>
@@ -21,7 +21,7 @@ namespace rdmashim::control {
 inline constexpr const char* kUnknownSelectors = "?";
 
 // What the engine says of an imposed sandbox.
-struct Ownership {  // NOLINT(bugprone-exception-escape): moving a Json does not throw
+struct Ownership {              // NOLINT(bugprone-exception-escape): moving a Json does not throw
   Json owner = Json::object();  // job and user; namespace and pod; or container
   std::vector<std::string> selectors{};  // such as job:15 and account:physics
   std::string remedy{};                  // what ends it, as in "`scancel 15`"
@@ -44,7 +44,8 @@ class Registration {
   // Without `ownership` the sandbox is voluntary.
   static absl::StatusOr<Registration> Make(const std::string& sandbox, const Ownership* ownership);
 
-  [[nodiscard]] const UniqueFd& server() const { return server_; }
+  // A Slurm job's user has a socket of its own, so that the job cannot fill root's queue.
+  [[nodiscard]] const std::vector<UniqueFd>& servers() const { return servers_; }
   // Lets the engine's clients find the broker through their own folder.
   [[nodiscard]] absl::Status LinkFrom(const std::string& folder) const;
   // Only the first call counts.
@@ -54,12 +55,13 @@ class Registration {
  private:
   std::string folder_;
   UniqueFd entry_;  // write-locked, which tells that the broker lives
-  UniqueFd server_;
+  std::vector<UniqueFd> servers_;
 };
 
-// The caller's own, and for root all. Leaving voluntary ones out saves a look at every process.
-enum class Voluntary : bool { kLeftOut, kIncluded };
-absl::StatusOr<std::vector<Entry>> ListSandboxes(Voluntary voluntary);
+// The caller's own, and for root all. The first scope takes a time that no tenant can change, the
+// second adds the brokers of other releases, and the third looks at every process.
+enum class Listing : uint8_t { kImposed, kOtherReleasesToo, kAll };
+absl::StatusOr<std::vector<Entry>> ListSandboxes(Listing listing);
 
 // Removes the entry of each imposed sandbox that has neither a broker nor a process.
 void ForgetEnded();

@@ -4,7 +4,8 @@
 //   a task     kJoin ->  <- kOffer   kListener ->   kBegin ->  <- kDone
 //   an exec    kExec ->  and then the same
 //   a launch   the same without kJoin, as it has started the broker itself
-//   a container  Container ->  <- Plan  and then as for a task; its hook sends the kBegin
+//   a container  Container ->  <- Plan   kJoin ->  <- kOffer   kListener ->
+//   its hook   kBegin ->  <- kDone
 //   an epilog  kStop ->  <- kDone
 //   a command  a request ->  [<- kChallenge  kProof ->]  [<- kCommitting]  <- its answer
 //
@@ -28,13 +29,13 @@ inline constexpr uint16_t kProtocol = 2;
 inline constexpr const char* kSocketName = "/socket";
 
 enum class Kind : uint16_t {  // NOLINT(*-enum-size): the header has no padding
-  kError,       // the cause and the remedy
+  kError,                     // the cause and the remedy
   kDone,
-  kJoin,        // a policy's name or nothing, with the container's stream if that is the audit log
-  kExec,        // the container's state folder
-  kOffer,       // an Offer, with the Landlock ruleset if there is one
-  kListener,    // with the seccomp listener
-  kBegin,       // from a hook, the pid of the container's first process
+  kJoin,      // a policy's name or nothing, with the container's stream if that is the audit log
+  kExec,      // the container's state folder
+  kOffer,     // an Offer, with the Landlock ruleset if there is one
+  kListener,  // with the seccomp listener
+  kBegin,     // from a hook, the pid of the container's first process
   kStop,
   kChallenge,   // asks for a proof; see outside_proof.h
   kProof,       // with the proof's listener, if the caller could make one

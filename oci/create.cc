@@ -48,13 +48,13 @@ absl::Status CheckLog(const std::string& file, const OciSpec& spec) {
 }
 
 // The runtime itself runs under the filter, so the container and each of its hooks inherit it. The
-// container's own profile is a second filter on top, and the kernel applies the stricter of the two.
-// `pod` is the state folder of the pause container, if this is a later container of a pod.
+// container's own profile is a second filter on top, and the kernel applies the stricter of the
+// two. `pod` is the state folder of the pause container, if this is a later container of a pod.
 absl::Status JoinBroker(const UniqueFd& link, const control::Container& container,
                         const std::string& pod, bool has_devices, OciSpec& spec) {
-  const char* const if_silent = pod.empty()
-                                    ? "the container's broker died as it started"
-                                    : "the pod's broker has died; delete the pod, and start it again";
+  const char* const if_silent =
+      pod.empty() ? "the container's broker died as it started"
+                  : "the pod's broker has died; delete the pod, and start it again";
   control::Frame frame;
   control::SendMessage(link.get(), container);
   if (!control::Receive(link.get(), frame)) return absl::UnavailableError(if_silent);
@@ -62,9 +62,8 @@ absl::Status JoinBroker(const UniqueFd& link, const control::Container& containe
   const auto& plan = std::get<control::Plan>(answer);
   for (const std::string& warning : plan.warnings) Log(LogLevel::kInfo, warning);
   RETURN_IF_ERROR(CheckLog(plan.audit_file, spec));
-  if (!pod.empty()) RETURN_IF_ERROR(MarkAsInPod(container.folder));
-  RETURN_IF_ERROR(WriteBundle(container.folder, plan, pod.empty() ? plan.installed_shim : ShimIn(pod),
-                              has_devices, spec));
+  RETURN_IF_ERROR(WriteBundle(container.folder, plan,
+                              pod.empty() ? plan.installed_shim : ShimIn(pod), has_devices, spec));
 
   std::optional<audit::Destination> stream;
   if (audit::Destination::IsInherited(plan.audit_file)) {
@@ -96,12 +95,14 @@ absl::Status Confine(RuntimeLine& line, const Tenancy& tenancy, control::Contain
   absl::Cleanup remove = [&] { control::RemoveFolder(container.folder); };
   if (is_first) {
     const bool of_pod = !tenancy.pod_id.empty();
-    ASSIGN_OR_RETURN(link, broker::StartDaemon({.deployment = of_pod ? broker::kPod : broker::kContainer,
-                                                .sources = {.tenants = tenancy.tenants},
-                                                .ownership = tenancy.ownership,
-                                                .capabilities = of_pod ? broker::kCommandCapabilities
-                                                                       : spec.Capabilities()}));
+    ASSIGN_OR_RETURN(
+        link, broker::StartDaemon(
+                  {.deployment = of_pod ? broker::kPod : broker::kContainer,
+                   .sources = {.tenants = tenancy.tenants},
+                   .ownership = tenancy.ownership,
+                   .capabilities = of_pod ? broker::kCommandCapabilities : spec.Capabilities()}));
   }
+  if (!tenancy.pod_id.empty()) RETURN_IF_ERROR(MarkAsInPod(container.folder));
   RETURN_IF_ERROR(JoinBroker(link, container, pod, has_devices, spec));
   std::move(remove).Cancel();
   line.Remove("config");
@@ -135,7 +136,8 @@ absl::Status CheckPolicyNames(const std::vector<std::string>& names) {
 }
 
 // Such a container is confined even if it has no node that a broker would open.
-bool HasShutNode(const OciSpec& spec, const std::vector<std::string>& names, const Tenancy& tenancy) {
+bool HasShutNode(const OciSpec& spec, const std::vector<std::string>& names,
+                 const Tenancy& tenancy) {
   const std::string devices = ReadWholeFile("/proc/devices").value_or("");
   const auto has_any_of = [&](std::span<const host::OtherDriver> drivers) {
     Host others = {host::AllNodes(), {}};
@@ -188,7 +190,8 @@ absl::StatusOr<bool> Prepare(RuntimeLine& line, OciSpec& spec) {
   }
   // A runtime runs poststop hooks in the bundle, at `delete`.
   const bool keeps_folder = spec.HasPoststopHooks() && line.subcommand() == "create";
-  RETURN_IF_ERROR(Confine(line, *tenancy, {"", keeps_folder, tenancy->name, *nodes, names}, has_devices, spec));
+  RETURN_IF_ERROR(
+      Confine(line, *tenancy, {"", keeps_folder, tenancy->name, *nodes, names}, has_devices, spec));
   return true;
 }
 

@@ -155,8 +155,13 @@ absl::StatusOr<PolicyFiles> LoadPolicy(PolicySources sources, const PolicyText& 
   const uint64_t hash = layers[named].hash;
   // As the sandbox exports it.
   const std::string absolute = path.empty() ? "" : std::filesystem::path(own.folder) / path;
-  return PolicyFiles{Layers(std::move(layers)), path,    absl::StrFormat("%016x", hash),
-                     {HashOf(absolute)}, {hash}, sources, own};
+  return PolicyFiles{Layers(std::move(layers)),
+                     path,
+                     absl::StrFormat("%016x", hash),
+                     {HashOf(absolute)},
+                     {hash},
+                     sources,
+                     own};
 }
 
 absl::StatusOr<PolicyFiles> LoadPolicy(const PolicySources& sources) {
@@ -181,7 +186,8 @@ absl::StatusOr<PolicyFiles> Reload(const PolicyFiles& earlier,
 }
 
 absl::StatusOr<PolicyFiles> WithNamedPolicies(PolicyFiles files,
-                                              const std::vector<std::string>& names) {
+                                              const std::vector<std::string>& names,
+                                              std::span<const Layer> fallback) {
   for (const std::string& name : names) {
     if (name.empty()) continue;
     if (!IsPlainName(name)) {
@@ -195,7 +201,11 @@ absl::StatusOr<PolicyFiles> WithNamedPolicies(PolicyFiles files,
                    absl::StrCat("/etc/rdmashim/policies/", name, ".toml"),
                    {}};
     if (layer.path == files.replaced || std::ranges::count(files.names, name) != 0) continue;
-    RETURN_IF_ERROR(ReadSiteLayer(layer, files.sources));
+    if (absl::Status status = ReadSiteLayer(layer, files.sources); !status.ok()) {
+      const auto earlier = std::ranges::find(fallback, layer.path, &Layer::path);
+      if (earlier == fallback.end()) return status;
+      layer = {layer.kind, layer.path, earlier->policy, earlier->hash};
+    }
     files.names.push_back(name);
     ASSIGN_OR_RETURN(files, WithLayer(std::move(files), std::move(layer)));
   }

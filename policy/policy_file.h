@@ -4,6 +4,7 @@
 #include <array>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -66,12 +67,15 @@ absl::Status CheckHasFile(const std::string& tenant);
 
 // The next generation: with the site's files as they are now, and with its cuts. `own` takes the
 // place of the job's policy.
-absl::StatusOr<PolicyFiles> Reload(const PolicyFiles& earlier, const std::optional<PolicyText>& own);
+absl::StatusOr<PolicyFiles> Reload(const PolicyFiles& earlier,
+                                   const std::optional<PolicyText>& own);
 
-// With the operator's /etc/rdmashim/policies/NAME.toml for each name: as the job's policy if that is
-// still the default, and otherwise as a further layer. An empty name adds nothing.
+// With the operator's /etc/rdmashim/policies/NAME.toml for each name: as the job's policy if that
+// is still the default, and otherwise as a further layer. An empty name adds nothing. A file that
+// cannot be read is an error, unless it is one of the `fallback` layers.
 absl::StatusOr<PolicyFiles> WithNamedPolicies(PolicyFiles files,
-                                              const std::vector<std::string>& names);
+                                              const std::vector<std::string>& names,
+                                              std::span<const Layer> fallback = {});
 
 // With a further layer that a program in the sandbox has handed in. `path` only names it.
 absl::StatusOr<PolicyFiles> WithOwnPolicy(PolicyFiles files, const std::string& path,

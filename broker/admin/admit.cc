@@ -98,16 +98,18 @@ absl::StatusOr<std::optional<audit::Destination>> OpenLogOf(const policy::Layers
       " under Slurm, where a job's broker outlives each stream; log to a file or to syslog"));
 }
 
-absl::Status Applicant::AwaitContainer(const control::Registration& registration,
-                                       const std::string& shim, const Deployment& deployment,
-                                       policy::PolicyFiles& policy) {
+absl::StatusOr<Config> Applicant::AwaitContainer(const control::Registration& registration,
+                                                 const std::string& shim,
+                                                 const Deployment& deployment,
+                                                 const policy::PolicyFiles& policy) {
   ASSIGN_OR_RETURN(folder_lock, control::LockFolder(container->folder));
-  ASSIGN_OR_RETURN(policy, policy::WithNamedPolicies(std::move(policy), container->policies));
-  ASSIGN_OR_RETURN(const Config config, Configure(policy, {deployment, {.nodes = container->nodes}}));
+  ASSIGN_OR_RETURN(policy::PolicyFiles own, policy::WithNamedPolicies(policy, container->policies));
+  ASSIGN_OR_RETURN(Config config,
+                   Configure(std::move(own), {deployment, {.nodes = container->nodes}}));
   ASSIGN_OR_RETURN(const control::Offer offer, OfferFor(config, shim));
-  const control::Plan plan = PlanFor(config, shim);
-  control::SendMessage(link.get(), plan);
+  control::SendMessage(link.get(), PlanFor(config, shim));
 
+  // The runtime writes the bundle by the plan, and then asks for the filter.
   control::Frame frame;
   UniqueFd stream;
   RETURN_IF_ERROR(Await(link, Kind::kJoin, frame, &stream));
@@ -117,7 +119,8 @@ absl::Status Applicant::AwaitContainer(const control::Registration& registration
     ASSIGN_OR_RETURN(log, OpenLogOf(config.layers(), deployment));
   }
   RETURN_IF_ERROR(registration.LinkFrom(container->folder));
-  return AwaitBegin(offer);
+  RETURN_IF_ERROR(AwaitBegin(offer));
+  return config;
 }
 
 absl::Status Applicant::AwaitBegin(const control::Offer& offer, int ruleset) {
@@ -138,6 +141,7 @@ absl::Status Applicant::AwaitBegin(const control::Offer& offer, int ruleset) {
   // they would. A task has dropped root by then and can be traced, so it is refused everything.
   if (!listener->AnswerAllUntil(hook ? hook.get() : link.get(), hook ? 0 : -EACCES))
     return absl::CancelledError("");
+  // The runtime has become runc by now, so the hook (oci/main.cc) sends kBegin and gets the answer.
   if (hook) link = UniqueFd(accept4(hook.get(), nullptr, nullptr, SOCK_CLOEXEC));
   RETURN_IF_ERROR(Await(link, Kind::kBegin, frame));
   process = PeerOf(link.get()).pid;
@@ -146,7 +150,8 @@ absl::Status Applicant::AwaitBegin(const control::Offer& offer, int ruleset) {
 }
 
 absl::Status Applicant::CheckDeviceCgroup() const {
-  const absl::StatusOr<confine::AllowedNodes> allowed = confine::ProbeDeviceCgroup(process, guarded);
+  const absl::StatusOr<confine::AllowedNodes> allowed =
+      confine::ProbeDeviceCgroup(process, guarded);
   if (allowed.ok() && allowed->to_root.empty()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrCat("the container's device cgroup does not keep it from the nodes (",
@@ -155,11 +160,13 @@ absl::Status Applicant::CheckDeviceCgroup() const {
 }
 
 Member::Origin Applicant::Origin() const {
-  return container ? Member::Origin{container->folder, CgroupOf(process, "pids")} : Member::Origin();
+  return container ? Member::Origin{container->folder, CgroupOf(process, "pids")}
+                   : Member::Origin();
 }
 
 void Applicant::Answer(const absl::Status& status) {
-  status.ok() ? control::Send(link.get(), Kind::kDone) : control::SendError(link.get(), status);
+  if (status.ok()) control::Send(link.get(), Kind::kDone);
+  if (!status.ok()) control::SendError(link.get(), status);
   link = {};
   if (status.ok() || !container) return;
   // The runtime still needs its bundle to take the container down.
@@ -171,7 +178,8 @@ void Applicant::Answer(const absl::Status& status) {
 absl::Status Admission::Serve(Applicant& applicant, const std::shared_ptr<Member>& member) {
   // The first container's folder lasts as long as the broker, as later ones find the broker by it.
   const bool own_folder = member != sandbox_.base();
-  const auto lock = std::make_shared<UniqueFd>(own_folder ? std::move(applicant.folder_lock) : UniqueFd());
+  const auto lock =
+      std::make_shared<UniqueFd>(own_folder ? std::move(applicant.folder_lock) : UniqueFd());
   ++holders_;
   const auto end = [this, lock, container = own_folder ? applicant.container : std::nullopt] {
     if (container && !container->keeps_folder) control::RemoveFolder(container->folder);
@@ -197,14 +205,14 @@ void Admission::AddContainer(UniqueFd link, control::Container container) {
 
 // A pod's layers change only by `rdmashim apply`, so only the container's own files are read now.
 absl::Status Admission::AdmitContainer(Applicant& applicant) {
-  policy::PolicyFiles policy = sandbox_.policy();
-  RETURN_IF_ERROR(applicant.AwaitContainer(site_.registration, site_.shim, kPod, policy));
+  ASSIGN_OR_RETURN(Config config, applicant.AwaitContainer(site_.registration, site_.shim, kPod,
+                                                           sandbox_.policy()));
   RETURN_IF_ERROR(applicant.CheckDeviceCgroup());
-  ASSIGN_OR_RETURN(Config config, Configure(std::move(policy), {kPod, {.nodes = applicant.container->nodes}}));
   Json owner = site_.owner;
   owner["container"] = applicant.container->name;
-  ASSIGN_OR_RETURN(const std::shared_ptr<Member> member,
-                   sandbox_.Add(std::move(config), std::move(applicant.log), owner, applicant.Origin()));
+  ASSIGN_OR_RETURN(
+      const std::shared_ptr<Member> member,
+      sandbox_.Add(std::move(config), std::move(applicant.log), owner, applicant.Origin()));
   return Serve(applicant, member);
 }
 
@@ -240,7 +248,8 @@ absl::Status Admission::AdmitTask(Applicant& applicant, const std::string& polic
 
 absl::StatusOr<std::shared_ptr<const Admission::TaskFilter>> Admission::FilterFor(
     const std::string& policy_name) {
-  ASSIGN_OR_RETURN(policy::PolicyFiles policy, policy::WithNamedPolicies(sandbox_.policy(), {policy_name}));
+  ASSIGN_OR_RETURN(policy::PolicyFiles policy,
+                   policy::WithNamedPolicies(sandbox_.policy(), {policy_name}));
   const std::optional<std::string> gpu_driver = GpuDriverVersion();
   const FilterKey key(policy.generation, policy_name, policy.layers.all().back().hash,
                       host::DeviceNumbers::Read(), gpu_driver);
@@ -250,8 +259,8 @@ absl::StatusOr<std::shared_ptr<const Admission::TaskFilter>> Admission::FilterFo
   ASSIGN_OR_RETURN(const control::Offer offer, OfferFor(config, site_.shim));
   constexpr size_t kMostKept = 8;
   if (filters_.size() == kMostKept) filters_.clear();
-  return filters_[key] = std::make_shared<const TaskFilter>(
-             TaskFilter{++last_serial_, std::move(policy), offer, DirectDriversOf(config.grant), gpu_driver});
+  return filters_[key] = std::make_shared<const TaskFilter>(TaskFilter{
+             ++last_serial_, std::move(policy), offer, DirectDriversOf(config.grant), gpu_driver});
 }
 
 // Slurm's own device programs say what it allocated, and they judge root like any user.
@@ -274,16 +283,19 @@ absl::StatusOr<std::shared_ptr<Member>> Admission::MemberFor(const TaskFilter& f
 
   const MutexLock lock(mutex_);
   if (std::shared_ptr<Member> known = sandbox_.Find(origin.key)) return known;
-  ASSIGN_OR_RETURN(Config config, Configure(filter.policy, {kSlurmJob, {.nodes = allowed.to_root}}));
+  ASSIGN_OR_RETURN(Config config,
+                   Configure(filter.policy, {kSlurmJob, {.nodes = allowed.to_root}}));
   if (GpuDriverVersion() != filter.gpu_driver)
     return absl::AbortedError("NVIDIA's driver changed while the task began; start it again");
   ASSIGN_OR_RETURN(std::optional<audit::Destination> log, OpenLogOf(config.layers(), kSlurmJob));
   return sandbox_.Add(std::move(config), std::move(log), site_.owner, std::move(origin));
 }
 
-void Admission::Stop(const UniqueFd& link) const {
+absl::Status Admission::Stop(const UniqueFd& link) const {
+  if (site_.job_cgroups == nullptr) return absl::InvalidArgumentError("it is no Slurm job");
   control::Send(link.get(), Kind::kDone);
   site_.end();
+  return absl::OkStatus();
 }
 
 }  // namespace rdmashim::broker

@@ -20,9 +20,10 @@ namespace rdmashim::broker {
 
 // A process on its way in.
 struct Applicant {
-  // Takes it as far as kBegin. `policy` is the sandbox's, and gains the container's own.
-  absl::Status AwaitContainer(const control::Registration& registration, const std::string& shim,
-                              const Deployment& deployment, policy::PolicyFiles& policy);
+  // These take it as far as kBegin. `policy` is the sandbox's.
+  absl::StatusOr<Config> AwaitContainer(const control::Registration& registration,
+                                        const std::string& shim, const Deployment& deployment,
+                                        const policy::PolicyFiles& policy);
   absl::Status AwaitBegin(const control::Offer& offer, int ruleset = -1);
   // A runtime may ignore the spec's rules, and a hook may add to them.
   [[nodiscard]] absl::Status CheckDeviceCgroup() const;
@@ -58,11 +59,11 @@ class Admission {
 
   Admission(Sandbox& sandbox, Site site) : sandbox_(sandbox), site_(std::move(site)) {}
 
-  // Each takes a client from its first frame to its answer.
+  // server.cc calls one of these for a client, by its first frame. Each answers the client.
   void AddContainer(UniqueFd link, control::Container container);
   void AddExec(UniqueFd link, const std::string& folder);
   void AddTask(UniqueFd link, const std::string& policy_name);
-  void Stop(const UniqueFd& link) const;
+  absl::Status Stop(const UniqueFd& link) const;
 
   // A container or a launch keeps the broker alive until its last process has gone.
   absl::Status Serve(Applicant& applicant, const std::shared_ptr<Member>& member);
@@ -76,8 +77,8 @@ class Admission {
     confine::DirectDrivers direct_drivers;
     std::optional<std::string> gpu_driver;
   };
-  using FilterKey = std::tuple<uint64_t, std::string, uint64_t, host::DeviceNumbers,
-                               std::optional<std::string>>;
+  using FilterKey =
+      std::tuple<uint64_t, std::string, uint64_t, host::DeviceNumbers, std::optional<std::string>>;
 
   absl::Status AdmitContainer(Applicant& applicant);
   absl::Status AdmitTask(Applicant& applicant, const std::string& policy_name);

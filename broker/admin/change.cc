@@ -48,8 +48,9 @@ class NextFiles {
     if (request_.action == Action::kUncut) return policy::WithoutCut(now, peers_);
     const auto [named, fresh] = by_names_.try_emplace(now.names);
     if (fresh) named->second = policy::WithNamedPolicies(base_, now.names);
-    // The file of a step that has ended may have gone too.
-    return named->second.ok() || member.listeners != 0 ? named->second : base_;
+    if (named->second.ok() || member.listeners != 0) return named->second;
+    // The file of a step that has ended may have gone too, which must not fail the whole change.
+    return policy::WithNamedPolicies(base_, now.names, now.layers.all());
   }
 
  private:
@@ -135,8 +136,9 @@ Sweep SweepAfter(Sandbox& sandbox, const control::ChangeRequest& request, const 
                       request.reason.empty() ? "" : ": " + Printable(request.reason)));
   }
   const ContextFiles files = sandbox.FindContextFiles();
-  Sweep sweep = Sweep::Run(resources, plan, files,
-                           {!request.dry_run && !request.keep, is_cut && !peers.unbounded, tell_rule});
+  Sweep sweep =
+      Sweep::Run(resources, plan, files,
+                 {!request.dry_run && !request.keep, is_cut && !peers.unbounded, tell_rule});
   Leftovers& leftovers = sweep.not_taken_back;
   AddUnseenTraffic(resources, plan, leftovers);
   if (is_cut) {

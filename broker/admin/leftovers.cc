@@ -99,7 +99,10 @@ void AddAccepted(const Step& step, Leftovers& leftovers) {
     leftovers.insert(
         absl::StrCat("it began with \"netlink_view\" accepted, and keeps io_uring", kRestart));
   }
-  for (const grant::OtherNode& other : grant::OtherNodes()) {
+  // Listing the nodes would be a third of what an `apply` costs.
+  const bool shuts_any = !grant::ShutDrivers(step.after->config.layers()).empty();
+  for (const grant::OtherNode& other :
+       shuts_any ? grant::OtherNodes() : std::vector<grant::OtherNode>()) {
     if (!other.IsOnlyForDisplay() && start.LookUpNode(other.node.number) == -ENODEV &&
         step.after->config.layers().Refuses({.key = other.key})) {
       leftovers.insert(

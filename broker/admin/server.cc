@@ -25,6 +25,7 @@ struct Client {
   UniqueFd link;
   ucred peer{};
   Class kind = kConfined;
+  bool has_filter = true;
   bool has_thread = true;
 };
 
@@ -44,7 +45,7 @@ class Server {
     client->peer = PeerOf(client->link.get());
     if (client->peer.uid != 0 && client->peer.uid != user_)
       return Refuse(*client, absl::PermissionDeniedError("it is another user's"));
-    client->kind = ClassOf(client->peer);
+    Classify(*client);
 
     constexpr int kMostOfAClass = 16;
     std::atomic<int>& others = clients_[client->kind];
@@ -66,20 +67,17 @@ class Server {
     // A client can queue a socket that lingers, and closing the link would wait for that.
     const Interrupter interrupter;
     control::SendError(client.link.get(), status);
-    // An unread frame would turn the close into a reset, which the client sees before the error.
-    shutdown(client.link.get(), SHUT_RD);
-    for (control::Frame unread; control::Receive(client.link.get(), unread);) {
-    }
     client.link = {};
   }
 
-  [[nodiscard]] Client::Class ClassOf(const ucred& peer) const {
-    const absl::StatusOr<Credentials> caller = Credentials::Read(peer.pid);
-    if (!caller.ok()) return Client::kConfined;
+  void Classify(Client& client) const {
+    const absl::StatusOr<Credentials> caller = Credentials::Read(client.peer.pid);
+    if (!caller.ok()) return;
+    client.has_filter = caller->seccomp_filters != 0;
+    if (caller->seccomp_filters <= own_filters_) client.kind = Client::kUnconfined;
     // No tenant has CAP_SYS_ADMIN. Only root's broker can tell whose it is.
-    if (peer.uid == 0 && (caller->capabilities & CapabilityBit(CAP_SYS_ADMIN)) != 0)
-      return Client::kAdmin;
-    return caller->seccomp_filters <= own_filters_ ? Client::kUnconfined : Client::kConfined;
+    if (client.peer.uid == 0 && (caller->capabilities & CapabilityBit(CAP_SYS_ADMIN)) != 0)
+      client.kind = Client::kAdmin;
   }
 
   void Answer(Client& client) try {
@@ -89,7 +87,7 @@ class Server {
   }
 
   [[nodiscard]] absl::Status CheckMayJoin(const Client& client) const {
-    if (!sandbox_.deployment().imposed || client.peer.uid != 0)
+    if (!sandbox_.deployment().imposed || client.kind != Client::kAdmin)
       return absl::PermissionDeniedError("only root's engines may join a sandbox or stop it");
     if (client.has_thread) return absl::OkStatus();
     return absl::ResourceExhaustedError("the broker has no thread; raise the limit on processes");
@@ -104,10 +102,10 @@ class Server {
       const std::string body(frame.body());
       if (frame.kind == Kind::kJoin) admission_.AddTask(std::move(client.link), body);
       if (frame.kind == Kind::kExec) admission_.AddExec(std::move(client.link), body);
-      if (frame.kind == Kind::kStop) admission_.Stop(client.link);
-      return absl::OkStatus();
+      return frame.kind == Kind::kStop ? admission_.Stop(client.link) : absl::OkStatus();
     }
-    ASSIGN_OR_RETURN(const control::Message request, control::ReceiveMessage(client.link.get(), frame));
+    ASSIGN_OR_RETURN(const control::Message request,
+                     control::ReceiveMessage(client.link.get(), frame));
     return std::visit([&](const auto& typed) { return Handle(client, typed); }, request);
   }
 
@@ -155,10 +153,13 @@ class Server {
     return absl::OkStatus();
   }
 
-  // A caller with uid 0 may be root in another tenant's container.
+  // A caller with uid 0 may be root in another tenant's container. One without any seccomp
+  // filter is not, and is spared the proof, which costs as much as the answer.
   [[nodiscard]] absl::Status CheckMayLook(const Client& client) const {
-    const bool is_own_user = client.peer.uid == user_ && (user_ != 0 || !sandbox_.deployment().imposed);
-    if (is_own_user || client.kind == Client::kAdmin || IsOutside(client)) return absl::OkStatus();
+    const bool is_own_user =
+        client.peer.uid == user_ && (user_ != 0 || !sandbox_.deployment().imposed);
+    if (is_own_user || client.kind == Client::kAdmin || !client.has_filter || IsOutside(client))
+      return absl::OkStatus();
     return absl::PermissionDeniedError("it is another user's; ask from outside every sandbox");
   }
 
@@ -179,9 +180,12 @@ class Server {
 
 }  // namespace
 
-bool StartServer(Sandbox& sandbox, Admission& admission, const UniqueFd& socket, uid_t user) {
-  return StartDetached([&sandbox, &admission, &socket, user] {
-    for (Server server(sandbox, admission, user);;) server.Accept(socket);
+bool StartServer(Sandbox& sandbox, Admission& admission, const control::Registration& registration,
+                 uid_t user) {
+  return std::ranges::all_of(registration.servers(), [&](const UniqueFd& socket) {
+    return StartDetached([&sandbox, &admission, &socket, user] {
+      for (Server server(sandbox, admission, user);;) server.Accept(socket);
+    });
   });
 }
 

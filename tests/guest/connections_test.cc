@@ -141,7 +141,7 @@ TEST_P(Connections, ASandboxThatHangsIsNamedAndTheOthersAreListed) {
   }
   Confined("", [] {
     const Loopback loop;
-    const Json report = Outside::Report({"connections"});
+    const Json report = Outside::Report({"connections"}, 1);
     EXPECT_EQ(report["connections"].size(), 2);
     ASSERT_EQ(report["unanswered"].size(), 1);
     const Outcome cut = Outside::Rdmashim({"cut", report["unanswered"][0]});

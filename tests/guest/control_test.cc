@@ -25,6 +25,7 @@ using testing::Not;
 
 RDMASHIM_GUEST_SUITE(Control);
 RDMASHIM_ROOT_SUITE(RootControl);
+RDMASHIM_USER_SUITE(UserControl);
 
 // A sandbox that waits, after the script.
 class IdleJob {
@@ -84,6 +85,8 @@ TEST_P(Control, AJobThatKillsItsBrokerStaysListedWhileItHasProcesses) {
   EXPECT_TRUE(Eventually([&] { return Rdmashim({"status"}, GetParam()).status == 0; }));
 }
 
+constexpr const char* kCommitAndDie = "in place of the bytes of an answer";
+
 // Answers each request as a broker that has done what it was asked.
 [[noreturn]] void PoseAsBroker(const UniqueFd& server,
                                const std::optional<std::string>& bytes = {}) {
@@ -93,6 +96,8 @@ TEST_P(Control, AJobThatKillsItsBrokerStaysListedWhileItHasProcesses) {
     if (!control::Receive(link.get(), frame)) continue;
     const bool is_change = std::holds_alternative<control::ChangeRequest>(
         control::ReceiveMessage(link.get(), frame).value());
+    if (bytes == kCommitAndDie)
+      _exit(control::Send(link.get(), control::Kind::kCommitting) ? 0 : 1);
     const control::Status status = {.containers = {"forged"}};
     control::Send(
         link.get(), control::Kind::kMessage,
@@ -133,10 +138,22 @@ TEST_P(RootControl, AJobCannotAnswerInPlaceOfTheBrokerThatItKilled) {
   kill(broker, SIGKILL);
   ASSERT_TRUE(Eventually([&] { return !Exists(absl::StrCat("/proc/", broker)); }));
   for (const bool has_jobs_label : {false, true}) {
-    const Impostor impostor(SocketNameOf(job.id()),
-                            has_jobs_label ? control::JobLabel(job.id()) : RLIM_INFINITY);
+    const Impostor impostor(SocketNameOf(job.id()), has_jobs_label
+                                                        ? control::JobLabel(job.id())
+                                                        : control::BrokerLabel(job.id()));
     EXPECT_EQ(Rdmashim({"cut", job.id()}).status, has_jobs_label ? 125 : 0);
   }
+}
+
+TEST_P(RootControl, ABrokerThatDiesInTheMiddleOfAChangeIsNotCalledUnchanged) {
+  const IdleJob job(User::kRoot);
+  const pid_t broker = job.broker();
+  kill(broker, SIGKILL);
+  ASSERT_TRUE(Eventually([&] { return !Exists(absl::StrCat("/proc/", broker)); }));
+  const Impostor dying(SocketNameOf(job.id()), control::BrokerLabel(job.id()), kCommitAndDie);
+  const Outcome cut = Rdmashim({"cut", job.id()});
+  EXPECT_EQ(cut.status, 1);
+  EXPECT_THAT(cut.err, Not(HasSubstr("is unchanged")));
 }
 
 TEST_P(Control, NoProcessCanShedItsLabel) {
@@ -215,7 +232,8 @@ TEST_P(Control, RootReachesASandboxInAnotherNetworkAndItsUserIsToldOfIt) {
   EXPECT_EQ(ReportOf({"cut", job.selector()}, 0)["sandboxes"][0]["is_cut"], true);
 }
 
-TEST_P(Control, UnderALowHardLimitAJobIsToldAndIsFoundByItsId) {
+// Root can raise the limit again.
+TEST_P(UserControl, UnderALowHardLimitAJobIsToldAndIsFoundByItsId) {
   const auto lower = [] {
     const rlimit low = {100, 100};
     setrlimit(RLIMIT_LOCKS, &low);

@@ -8,6 +8,7 @@
 #include <list>
 
 #include "absl/strings/str_cat.h"
+#include "base/capabilities.h"
 #include "base/files.h"
 #include "control/label.h"
 #include "tests/guest/bundle.h"
@@ -117,7 +118,10 @@ TEST_F(Pod, OnlyRootOutsideItMayChangeItAndALaterContainerIsUnderTheChange) {
   ASSERT_EQ(chmod(("/run/rdmashim/sandboxes/" + id + "/socket").c_str(), 0666), 0);
   InChild([&] {
     ASSERT_EQ(setuid(kNobody), 0);
-    EXPECT_THAT(Exchange(CallBroker(id, true), control::ChangeRequest()).status().ToString(),
+    EXPECT_THAT(Exchange(control::Connect("/run/rdmashim/sandboxes/" + id + "/socket"),
+                         control::ChangeRequest())
+                    .status()
+                    .ToString(),
                 HasSubstr("another user's"));
   });
   const auto as_root = [&](const Words& prefix) {
@@ -252,6 +256,32 @@ TEST_F(Pod, ItsRootCannotPoseAsABrokerOnTheHostsNetwork) {
   const Outcome status = Rdmashim({"status", "--json"});
   EXPECT_EQ(status.status, 0) << status;
   EXPECT_EQ(Json::parse(status.out)["sandboxes"].size(), 1);
+}
+
+TEST_F(Pod, ItsBrokerOutlivesThePauseContainer) {
+  Bundle& pause = Add("", {}, kIdle);
+  ASSERT_NE(pause.Start(), 0);
+  ASSERT_NE(Add("main", {kNode0}, kIdle).Start(), 0);
+  EXPECT_EQ(Execute(pause.Command({"delete", "--force", pause.id})).status, 0);
+  EXPECT_EQ(Rdmashim({"cut", "pod:physics/train"}).status, 0);
+}
+
+TEST_F(Pod, OnlyAJobsBrokerCanBeStoppedAndOnlyRootWithItsCapabilitiesMayAsk) {
+  ASSERT_NE(Add("", {}, kIdle).Start(), 0);
+  const std::string socket =
+      "/run/rdmashim/sandboxes/" + Sandboxes()[0]["sandbox"].get<std::string>() + "/socket";
+  for (const bool is_admin : {true, false}) {
+    InChild([&] {
+      ASSERT_TRUE(is_admin || DropCapabilities(CapabilityBit(CAP_SYS_ADMIN)));
+      const UniqueFd link = control::Connect(socket);
+      control::Send(link.get(), control::Kind::kStop);
+      control::Frame frame;
+      ASSERT_TRUE(control::Receive(link.get(), frame));
+      EXPECT_THAT(std::string(frame.body()),
+                  HasSubstr(is_admin ? "no Slurm job" : "only root's engines"));
+    });
+  }
+  EXPECT_EQ(Sandboxes().size(), 1);
 }
 
 TEST_F(Pod, NoContainerGetsABrokerOfItsOwnIfThePodHasNone) {

@@ -29,8 +29,8 @@ Outcome Rdmashim(std::vector<std::string> arguments, User user) {
   return Execute({.argv = arguments, .mode = Mode::kNative, .user = user});
 }
 
-UniqueFd CallBroker(const std::string& sandbox, bool imposed) {
-  control::Entry entry = {{}, sandbox, imposed};
+UniqueFd CallBroker(const std::string& sandbox) {
+  control::Entry entry = {{}, sandbox};
   UniqueFd link = control::Reach(entry).value();
   fcntl(link.get(), F_SETFL, 0);
   return link;
@@ -48,8 +48,9 @@ Json OwnStatus() {
   const std::string sandbox = control::SandboxOf(control::LabelOf(getpid()).value());
   const UniqueFd link = CallBroker(sandbox);
   const ucred broker = PeerOf(link.get());
-  return Json::parse(Dump(cli::StatusJson(
-      {{{}, sandbox, false, false, broker.uid}, broker.pid, Exchange(link, control::StatusRequest())})));
+  return Json::parse(Dump(cli::StatusJson({{{}, sandbox, false, false, broker.uid},
+                                           broker.pid,
+                                           Exchange(link, control::StatusRequest())})));
 }
 
 }  // namespace rdmashim::test

@@ -35,8 +35,8 @@ class Log {
 // Runs the rdmashim command, unconfined.
 Outcome Rdmashim(std::vector<std::string> arguments, User user = User::kRoot);
 
-// A link to a sandbox's broker, and one request on it, with no proof of being outside.
-UniqueFd CallBroker(const std::string& sandbox, bool imposed = false);
+// A link to a voluntary sandbox's broker, and one request on it, with no proof of being outside.
+UniqueFd CallBroker(const std::string& sandbox);
 absl::StatusOr<control::Message> Exchange(const UniqueFd& link, const control::Message& request);
 
 // Inside a sandbox: what its broker says to `rdmashim status`.

@@ -299,6 +299,12 @@ TEST_F(Slurm, ASelectorCoversWhatItDoesForScancelAndAsksNoOtherBroker) {
                                                                          {"user:nobody", "124"}})
     EXPECT_EQ(covered(selector), jobs) << selector;
   EXPECT_EQ(covered("job:1", User::kNobody), "12");
+  // The job's user has no way into the queue in which root waits.
+  EXPECT_EQ(
+      Shell(
+          "for one in /run/rdmashim/sandboxes/*/*socket; do if setpriv --reuid=65534 test -w $one; "
+          "then basename $one; fi; done | uniq"),
+      "reader-socket\n");
   EXPECT_EQ(Shell("setpriv --reuid=1 " + Built("rdmashim") + " status"), "No live sandboxes.\n");
   EXPECT_THAT(Rdmashim({"cut", "job:1"}, User::kNobody).err, HasSubstr("only root may change it"));
 

@@ -43,6 +43,7 @@ TEST(Broker, DoesNotGrowOverManyCommands) {
   const Scratch steps;
   Child child(Crowd("for n in " + few + " " + many + "; do $0 $n; echo; until [ -e " +
                     steps.path() + "/$n ]; do sleep 0.1; done; done"));
+  constexpr size_t kIdleThreads = 4;  // the event loop, control, a worker and its watcher
   std::vector<std::pair<long, size_t>> sizes;
   for (const std::string& step : {few, many}) {
     ASSERT_TRUE(
@@ -51,7 +52,7 @@ TEST(Broker, DoesNotGrowOverManyCommands) {
     // Each session has a mailbox, until the broker has seen its process end.
     ASSERT_TRUE(Eventually([&] {
       return ReadFile(broker + "/maps").find("rdmashim-mailbox") == std::string::npos &&
-             ListFolder(broker + "/task").size() <= 3;
+             ListFolder(broker + "/task").size() <= kIdleThreads;
     }));
     const std::string status = ReadFile(broker + "/status");
     sizes.emplace_back(std::stol(status.substr(status.find("RssAnon:") + 8)),
