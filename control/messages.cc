@@ -4,6 +4,7 @@
 
 #define MSGPACK_NO_BOOST
 #include <msgpack.hpp>
+#include <span>
 
 #include "absl/strings/str_format.h"
 
@@ -24,6 +25,14 @@ template <typename T>
 using IfStruct = std::void_t<decltype(FieldsOf(std::declval<T&>()))>;
 
 }  // namespace
+
+// Visits each field of two connections, with its index.
+void ForEachField(Is<Connection> auto& one, Is<Connection> auto& other, auto visit) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...> /*all*/) {
+    (visit(kIndex, std::get<kIndex>(one.Fields()), std::get<kIndex>(other.Fields())), ...);
+  }(std::make_index_sequence<std::tuple_size_v<decltype(one.Fields())>>());
+}
+
 }  // namespace rdmashim::control
 
 MSGPACK_ADD_ENUM(rdmashim::control::ChangeRequest::Action);
@@ -47,6 +56,53 @@ MSGPACK_API_VERSION_NAMESPACE(MSGPACK_DEFAULT_API_NS) {
         throw type_error();
       const msgpack::object* next = in.via.array.ptr;
       std::apply([&](auto&... field) { ((next++)->convert(field), ...); }, fields);
+      return in;
+    }
+  };
+
+  // A broker may have tens of thousands of connections, which differ little. So each travels as a
+  // map, by index, of the fields in which it differs from the one before.
+  template <>
+  struct adaptor::pack<rdmashim::control::Connections> {
+    packer<sbuffer>& operator()(packer<sbuffer>& out,
+                                const rdmashim::control::Connections& all) const {
+      const rdmashim::control::Connection none;
+      const auto* before = &none;
+      out.pack_array(static_cast<uint32_t>(all.size()));
+      for (const auto& one : all) {
+        uint32_t differing = 0;
+        ForEachField(one, *before,
+                     [&](size_t, auto& ours, auto& theirs) { differing += ours != theirs; });
+        out.pack_map(differing);
+        ForEachField(one, *std::exchange(before, &one),
+                     [&](size_t index, auto& ours, auto& theirs) {
+                       if (ours != theirs) out.pack(index).pack(ours);
+                     });
+      }
+      return out;
+    }
+  };
+
+  template <>
+  struct adaptor::convert<rdmashim::control::Connections> {
+    const msgpack::object& operator()(const msgpack::object& in,
+                                      rdmashim::control::Connections& all) const {
+      // A row of one byte repeats the texts of the row before.
+      constexpr size_t kLongestText = 256;
+      const auto rows = in.as<std::vector<msgpack::object>>();
+      all.reserve(rows.size());
+      for (rdmashim::control::Connection next; const msgpack::object& row : rows) {
+        if (row.type != type::MAP) throw type_error();
+        for (const object_kv& field : std::span(row.via.map.ptr, row.via.map.size)) {
+          if (field.val.type == type::STR && field.val.via.str.size > kLongestText)
+            throw type_error();
+          ForEachField(next, next,
+                       [&, wanted = field.key.as<size_t>()](size_t index, auto& value, auto&) {
+                         if (index == wanted) field.val.convert(value);
+                       });
+        }
+        all.push_back(next);
+      }
       return in;
     }
   };

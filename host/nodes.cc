@@ -103,10 +103,9 @@ std::vector<HostNode> HostNodes() {
 std::vector<HostNode> NodesOf(const OtherDriver& driver) {
   std::vector<HostNode> nodes;
   for (const std::string& name : ListFolder(driver.folder)) {
+    if (!name.starts_with(driver.prefix)) continue;
     const std::string path = fs::path(driver.folder) / name;
-    struct stat status {};
-    if (name.starts_with(driver.prefix) && lstat(path.c_str(), &status) == 0 &&
-        S_ISCHR(status.st_mode)) {
+    if (struct stat status{}; lstat(path.c_str(), &status) == 0 && S_ISCHR(status.st_mode)) {
       nodes.push_back({path, status.st_rdev, status.st_mode & 0666, status.st_uid, status.st_gid});
     }
   }

@@ -99,10 +99,7 @@ void AddAccepted(const Step& step, Leftovers& leftovers) {
     leftovers.insert(
         absl::StrCat("it began with \"netlink_view\" accepted, and keeps io_uring", kRestart));
   }
-  // Listing the nodes would be a third of what an `apply` costs.
-  const bool shuts_any = !grant::ShutDrivers(step.after->config.layers()).empty();
-  for (const grant::OtherNode& other :
-       shuts_any ? grant::OtherNodes() : std::vector<grant::OtherNode>()) {
+  for (const grant::OtherNode& other : grant::OtherNodes()) {
     if (!other.IsOnlyForDisplay() && start.LookUpNode(other.node.number) == -ENODEV &&
         step.after->config.layers().Refuses({.key = other.key})) {
       leftovers.insert(

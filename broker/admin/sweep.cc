@@ -89,6 +89,8 @@ class TableSweep {
   void End(const SharedFd& fd, uint32_t handle, Qp qp, Key rule) {
     control::Connection connection = describer_.Describe(qp);
     connection.rule = policy::NameOf(rule);
+    // An iWARP QP has no peer in its table. Its rdma_cm id stands for it.
+    const bool is_listed = qp.type != policy::kRc || !connection.peer.empty();
     if (options_.ends) {
       options_.before_ending(rule);
       const Uverbs file = {fd ? fd->get() : -1, table_.vendor().driver};
@@ -113,11 +115,9 @@ class TableSweep {
         return;
       }
       qp.state = verbs::QpState::kError;
-      table_.Put(handle, qp, "cut");
+      table_.Put(handle, std::move(qp), "cut");
     }
-    // An iWARP QP has no peer in its table. Its rdma_cm id stands for it.
-    if (qp.type == policy::kRc && connection.peer.empty()) return;
-    result_.refused.push_back(std::move(connection));
+    if (is_listed) result_.refused.push_back(std::move(connection));
   }
 
   QpTable& table_;
