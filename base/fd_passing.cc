@@ -43,8 +43,8 @@ size_t ReceiveUpTo(int socket, void* data, size_t room, UniqueFd* fd, int flags)
       TEMP_FAILURE_RETRY(syscall(SYS_recvmsg, socket, &message.header, flags | MSG_CMSG_CLOEXEC));
   if (received < 0) return 0;
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-  if (fd != nullptr && rights != nullptr && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS &&
-      rights->cmsg_len == CMSG_LEN(sizeof(int))) {
+  if (fd != nullptr && rights != nullptr && rights->cmsg_level == SOL_SOCKET &&
+      rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int))) {
     int number = -1;
     std::memcpy(&number, CMSG_DATA(rights), sizeof number);
     *fd = UniqueFd(number);

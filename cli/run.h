@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "grant/grant.h"
 #include "control/launch.h"
+#include "grant/grant.h"
 
 namespace rdmashim::cli {
 

@@ -19,11 +19,13 @@ TopEntry EntryOfSandbox(const control::Reply& reply) {
   constexpr size_t kRefusalsShown = 3;
   const control::Status& status = StatusIn(reply);
   TopEntry entry = {Printable(reply.entry.sandbox), TrafficOf(status), OwnerText(reply)};
-  if (entry.remark.empty()) entry.remark = absl::StrCat("pid ", status.pid, " ", Printable(status.program));
+  if (entry.remark.empty())
+    entry.remark = absl::StrCat("pid ", status.pid, " ", Printable(status.program));
   if (const auto uses = UseTexts(status); !uses.empty())
     entry.details.push_back("uses " + absl::StrJoin(uses, ", ", absl::PairFormatter(" ")));
   const std::span refusals = status.recent_refusals;
-  for (const control::Status::Record& refusal : refusals.last(std::min(refusals.size(), kRefusalsShown)))
+  for (const control::Status::Record& refusal :
+       refusals.last(std::min(refusals.size(), kRefusalsShown)))
     entry.details.push_back("refused " + Printable(refusal.line));
   return entry;
 }
@@ -53,20 +55,24 @@ TopView::TopView(const std::vector<control::Reply>& replies, PeerNames& names)
   for (const control::Reply& reply : replies) {
     const std::string& id = reply.entry.sandbox;
     if (!reply.answer.ok()) {
-      faults_.push_back(Printable(absl::StrCat("sandbox ", id, ": ", reply.answer.status().message())));
+      faults_.push_back(
+          Printable(absl::StrCat("sandbox ", id, ": ", reply.answer.status().message())));
       continue;
     }
     control::Status status = StatusIn(reply);
     total_.Add(by_sandbox.emplace_back(EntryOfSandbox(reply)).traffic);
     Json sums = ToJson(by_sandbox.back().traffic);
-    for (const char* state : control::kQpStateNames) sums["states"][state] = status.qps_by_state[state];
+    for (const char* state : control::kQpStateNames)
+      sums["states"][state] = status.qps_by_state[state];
     sums["peers"] = Json::array();
     for (const auto& [address, traffic] : status.traffic_by_peer) {
       sums["peers"].emplace_back(ToJson(traffic))["peer"] = address;
       peers[address].traffic.Add(traffic);
       peers[address].sandboxes.push_back(id);
     }
-    json_["sandboxes"].emplace_back(StatusJson(reply)).update({{"traffic", std::move(sums)}, {"cost_us", status.cost_us}});
+    json_["sandboxes"]
+        .emplace_back(StatusJson(reply))
+        .update({{"traffic", std::move(sums)}, {"cost_us", status.cost_us}});
   }
   peers.erase("");  // the QPs that have none
   for (const auto& [address, peer] : peers) {

@@ -16,7 +16,8 @@ inline constexpr std::array<policy::Key, host::kOtherDrivers.size()> kOtherKeys 
     policy::Key::kCxi, policy::Key::kHfi1, policy::Key::kKfd, policy::Key::kDri};
 
 static_assert(std::ranges::all_of(policy::kKeys, [](const policy::KeyRow& row) {
-  return (row.settled == policy::Settled::kOtherNode) == (std::ranges::count(kOtherKeys, row.key) != 0);
+  return (row.settled == policy::Settled::kOtherNode) ==
+         (std::ranges::count(kOtherKeys, row.key) != 0);
 }));
 
 struct OtherNode {

@@ -41,8 +41,8 @@ absl::Status AddInertNodes(const std::string& folder, const std::vector<host::Ho
 
 }  // namespace
 
-absl::Status WriteBundle(const std::string& folder, const control::Plan& plan, const std::string& shim, bool with_shim,
-                         OciSpec& spec) {
+absl::Status WriteBundle(const std::string& folder, const control::Plan& plan,
+                         const std::string& shim, bool with_shim, OciSpec& spec) {
   namespace fs = std::filesystem;
   fs::copy_file(shim, ShimIn(folder));
   fs::permissions(ShimIn(folder), fs::perms(0555));

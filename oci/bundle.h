@@ -17,7 +17,7 @@ inline std::string DeviceRulesIn(const std::string& folder) { return folder + "/
 
 // A container without devices gets no shim, so its image need not be able to load one.
 // `shim` is of the broker's build.
-absl::Status WriteBundle(const std::string& folder, const control::Plan& plan, const std::string& shim,
-                         bool with_shim, OciSpec& spec);
+absl::Status WriteBundle(const std::string& folder, const control::Plan& plan,
+                         const std::string& shim, bool with_shim, OciSpec& spec);
 
 }  // namespace rdmashim::oci

@@ -3,11 +3,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
+#include "base/status_macros.h"
 #include "broker/state/configure.h"
 #include "confine/enter.h"
-#include "control/state_folders.h"
-#include "base/status_macros.h"
 #include "control/join.h"
+#include "control/state_folders.h"
 #include "oci/spec.h"
 #include "oci/state.h"
 #include "oci/strict_json.h"
@@ -24,9 +24,11 @@ absl::Status JoinContainer(const UniqueFd& link, const std::string& folder) {
     if (confine::InstallFilter(confinement, error)) return absl::OkStatus();
   } else {
     control::Send(link.get(), control::Kind::kExec, folder);
-    control::Joiner joiner(link.get(), "the container's broker does not answer; restart the container", error);
+    control::Joiner joiner(link.get(),
+                           "the container's broker does not answer; restart the container", error);
     control::Offer offer;
-    if (joiner.ReceiveOffer(offer) && joiner.Accept(offer) && joiner.Begin()) return absl::OkStatus();
+    if (joiner.ReceiveOffer(offer) && joiner.Accept(offer) && joiner.Begin())
+      return absl::OkStatus();
   }
   return absl::UnavailableError(error.c_str());
 }

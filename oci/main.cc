@@ -8,10 +8,10 @@
 #include "base/daemonize.h"
 #include "base/exec.h"
 #include "base/failure.h"
+#include "base/files.h"
 #include "base/json_integer.h"
 #include "base/printable.h"
 #include "broker/session/gpu_helper.h"
-#include "base/files.h"
 #include "control/join.h"
 #include "control/state_folders.h"
 #include "oci/create.h"
@@ -43,7 +43,9 @@ int Hook(const std::string& folder) {
   const auto process = IntegerIn<pid_t>(json::parse(std::cin).at("pid"), "pid");
   const UniqueFd link = control::Connect(folder + control::kHookSocketName);
   Text error;
-  return control::Joiner(link.get(), "the container's broker has died", error).Begin(process) ? 0 : Fail(error.view());
+  return control::Joiner(link.get(), "the container's broker has died", error).Begin(process)
+             ? 0
+             : Fail(error.view());
 }
 
 // The container's state folder; empty if it is none of ours. The runtime's own record decides, and

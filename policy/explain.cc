@@ -131,8 +131,9 @@ std::string Explain(const Layers& layers, const Need& need) {
   }
   if (layer->kind == Layer::Kind::kCut) {
     const std::string reason = ReasonOfCut(*layer, need);
-    return absl::StrCat("since `rdmashim cut`", reason.empty() ? "" : " (" + Printable(reason) + ")",
-                        ", ", key, " does not allow ", value, "; `rdmashim uncut` lifts that");
+    return absl::StrCat("since `rdmashim cut`",
+                        reason.empty() ? "" : " (" + Printable(reason) + ")", ", ", key,
+                        " does not allow ", value, "; `rdmashim uncut` lifts that");
   }
   if (layer->kind < Layer::Kind::kJob) {
     return absl::StrCat(key, " of ", NameOfSiteLayer(*layer), " does not allow ", value,

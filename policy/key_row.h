@@ -92,8 +92,8 @@ enum class Settled : uint8_t {
 struct KeyRow {
   // Every column but the last must be given, so that a new key cannot leave one out.
   constexpr KeyRow(Key key, std::string_view name, Syntax syntax,
-                   std::optional<uint64_t> default_value, Combine combine, Learn learn, Settled settled, int error,
-                   std::string_view text = "")
+                   std::optional<uint64_t> default_value, Combine combine, Learn learn,
+                   Settled settled, int error, std::string_view text = "")
       : key(key),
         name(name),
         syntax(syntax),

@@ -49,7 +49,7 @@ void LinkJobCgroup(uint32_t job) {
 }
 
 void StartConfiningChildren(uint32_t job, const char* policy) {
-  Text ignored;  // the task reports it
+  Text ignored;                                   // the task reports it
   AskBroker(job, policy, for_children, ignored);  // without any filter, each such child exits
   pthread_atfork(nullptr, nullptr, ConfineChild);
 }

@@ -55,14 +55,17 @@ bool RunCommand(std::span<const char* const> words, std::span<std::byte> output)
 }
 
 UniqueFd AskBroker(uint32_t job, const char* policy, control::Offer& offer, Text& error) {
-  UniqueFd link = control::Connect(Text().Add("%s%u%s", kJobFolder, job, control::kSocketName).view());
+  UniqueFd link =
+      control::Connect(Text().Add("%s%u%s", kJobFolder, job, control::kSocketName).view());
   std::array<char, 900> why{};
   if (!link) {
-    const UniqueFd file(open(Text().Add("%s%u%s", kJobFolder, job, kJobError).c_str(), O_RDONLY | O_CLOEXEC));
+    const UniqueFd file(
+        open(Text().Add("%s%u%s", kJobFolder, job, kJobError).c_str(), O_RDONLY | O_CLOEXEC));
     std::ignore = read(file.get(), why.data(), why.size() - 1);
   }
   control::Send(link.get(), control::Kind::kJoin, policy);
-  if (control::Joiner(link.get(), why[0] == '\0' ? kNoBroker : why.data(), error).ReceiveOffer(offer))
+  if (control::Joiner(link.get(), why[0] == '\0' ? kNoBroker : why.data(), error)
+          .ReceiveOffer(offer))
     return link;
   if (!RunCommand(std::array{"filter"}, std::as_writable_bytes(std::span(&offer.confinement, 1))))
     offer.confinement.instructions = 0;
@@ -92,7 +95,8 @@ bool Task::Begin() {
   return error_.view().empty() && control::Joiner(link.get(), kNoBroker, error_).Begin();
 }
 
-// The shim goes last, as some libraries insist on being first. A step inherits the batch script's value.
+// The shim goes last, as some libraries insist on being first. A step inherits the batch script's
+// value.
 bool Task::AddShim(std::span<char> preload) const {
   if (strstr(preload.data(), offer_.shim.data()) != nullptr) return true;
   const std::span<char> rest = preload.subspan(strlen(preload.data()));

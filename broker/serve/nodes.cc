@@ -138,8 +138,7 @@ Executed NodeService::OpenGpu(const Call& call, const grant::GpuNode& node) cons
 Executed NodeService::OpenPath(const Call& call, const std::string& path, int access,
                                UniqueFd& fd) const {
   const pid_t thread = call.notification.thread;
-  if (const auto allowed = labels_.Of(thread).nodes;
-      allowed && !allowed->contains(call.operand)) {
+  if (const auto allowed = labels_.Of(thread).nodes; allowed && !allowed->contains(call.operand)) {
     return Executed::Refusal(
         EACCES,
         "the process's own Landlock ruleset forbids it, or the broker may not see that ruleset; "
@@ -149,8 +148,9 @@ Executed NodeService::OpenPath(const Call& call, const std::string& path, int ac
   const auto check_host_mode = [&]() -> Result {
     return syscall(SYS_faccessat2, AT_FDCWD, path.c_str(), rights, AT_EACCESS) == 0 ? 0 : -errno;
   };
-  const Result permitted = config_.scope.deployment.imposed ? CheckSpecMode(call, *config_.grant.nodes, rights)
-                                               : call.AsCaller(check_host_mode);
+  const Result permitted = config_.scope.deployment.imposed
+                               ? CheckSpecMode(call, *config_.grant.nodes, rights)
+                               : call.AsCaller(check_host_mode);
   if (permitted == -EPERM && Exists(confine::kWatcherCgroup)) {
     return Executed::Refusal(EPERM,
                              "this Slurm node gives its devices only to jobs; run this in a job, "

@@ -1,4 +1,5 @@
-// The trapped calls by which a program restricts itself with Landlock; see session/process_labels.h.
+// The trapped calls by which a program restricts itself with Landlock; see
+// session/process_labels.h.
 #pragma once
 
 #include "broker/session/call.h"

@@ -19,8 +19,9 @@ void Attach(const Call& call, const Config& config, Sessions& sessions,
   const absl::StatusOr<Credentials> caller = call.ReadCredentials();
   if (absl::IsAborted(caller.status())) return;
   const absl::StatusOr<std::shared_ptr<Session>> session =
-      caller.ok() ? sessions.Start({audit::Identity::Of(caller->process), auditor, member, call.member})
-                  : caller.status();
+      caller.ok()
+          ? sessions.Start({audit::Identity::Of(caller->process), auditor, member, call.member})
+          : caller.status();
   if (!session.ok()) {
     Log(LogLevel::kError, absl::StrCat("cannot serve thread ", call.notification.thread, ": ",
                                        session.status().message()));

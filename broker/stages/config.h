@@ -54,7 +54,7 @@ struct Config {
   Scope scope{};
   std::vector<protocol::NodePattern> guarded{};
   int first_netlink_fd = 0;
-  std::shared_ptr<const SharedMemory> view{};           // a sysfs::View
+  std::shared_ptr<const SharedMemory> view{};   // a sysfs::View
   std::vector<std::string> hidden_functions{};  // the PCI functions that the view leaves out
   std::vector<std::string> warnings{};
 

@@ -1,15 +1,17 @@
-// How a sandbox came to be. All that differs between the ways of running a broker follows from this.
+// How a sandbox came to be. All that differs between the ways of running a broker follows from
+// this.
 #pragma once
 
 namespace rdmashim::broker {
 
 struct Deployment {
-  // An engine made it. A device cgroup guards the nodes in place of Landlock, it has a folder in the
-  // registry, and only root may change it.
+  // An engine made it. A device cgroup guards the nodes in place of Landlock, it has a folder in
+  // the registry, and only root may change it.
   bool imposed = false;
   // Members with other devices and policies may join it, and launches may nest in those.
   bool shared = false;
-  // Its members are containers. The broker lives in the first one's network, and ends with the last.
+  // Its members are containers. The broker lives in the first one's network, and ends with the
+  // last.
   bool of_containers = false;
 };
 

@@ -19,7 +19,7 @@ namespace rdmashim::broker {
 struct Owner {
   audit::Identity identity;
   std::shared_ptr<audit::Auditor> auditor;
-  uint64_t member;  // Member::id, whose layers it is judged by
+  uint64_t member;                             // Member::id, whose layers it is judged by
   std::shared_ptr<const void> keeps_member{};  // so that a change of policy still finds it
 };
 

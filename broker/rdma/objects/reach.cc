@@ -15,7 +15,8 @@
 
 namespace rdmashim::broker {
 
-ContextFiles::ContextFiles(Ledger& ledger, absl::FunctionRef<bool(pid_t)> is_in_sandbox) : ledger_(ledger) {
+ContextFiles::ContextFiles(Ledger& ledger, absl::FunctionRef<bool(pid_t)> is_in_sandbox)
+    : ledger_(ledger) {
   std::vector<LiveContext> missing;
   for (LiveContext& context : ledger_.AllContexts()) {
     files_[context.channel.get()] = context.fd;

@@ -15,8 +15,8 @@ namespace rdmashim::broker {
 
 class ContextFiles {
  public:
-  // Looks among the fds of the sandbox's processes for the contexts that the broker has let go of. While
-  // this lives, the ledger counts those too.
+  // Looks among the fds of the sandbox's processes for the contexts that the broker has let go of.
+  // While this lives, the ledger counts those too.
   ContextFiles(Ledger& ledger, absl::FunctionRef<bool(pid_t)> is_in_sandbox);
   ContextFiles(const ContextFiles&) = delete;
   ContextFiles& operator=(const ContextFiles&) = delete;
