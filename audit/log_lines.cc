@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 
 namespace rdmashim::audit {
 namespace {
@@ -72,7 +73,7 @@ absl::Status ForEachLogLine(const std::string& path,
     }
     const std::string line = buffer.substr(0, file.good() ? size - 1 : size);
     if (line.find_first_not_of(" \r\t") == std::string::npos) continue;
-    if (absl::Status status = visit(number, Classify(line)); !status.ok()) return status;
+    RETURN_IF_ERROR(visit(number, Classify(line)));
   }
   if (file.eof()) return absl::OkStatus();
   return absl::NotFoundError(

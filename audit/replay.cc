@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "audit/log_lines.h"
 #include "base/json_integer.h"
+#include "base/status_macros.h"
 #include "policy/explain.h"
 #include "policy/types.h"
 
@@ -139,7 +140,7 @@ class Replay {
 
 absl::StatusOr<Json> ReplayLog(const Layers& layers, const std::string& path) {
   Replay replay(layers);
-  if (absl::Status status = replay.Read(path); !status.ok()) return status;
+  RETURN_IF_ERROR(replay.Read(path));
   return replay.Report();
 }
 

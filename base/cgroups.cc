@@ -18,6 +18,7 @@
 #include "absl/strings/strip.h"
 #include "base/files.h"
 #include "base/signals.h"
+#include "base/status_macros.h"
 
 namespace rdmashim {
 namespace {
@@ -82,10 +83,9 @@ absl::Status MoveChildToCgroups(pid_t child, const std::string& cgroups) {
   for (const absl::string_view line : absl::StrSplit(cgroups, '\n')) {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (fields.size() != 3 || std::ranges::count(joined, line) != 0) continue;
-    // A cgroup outside this process's namespace begins so, and has no folder.
+    // A cgroup outside this process's namespace begins with "/..", and has no folder.
     if (absl::StartsWith(fields[2] + "/", "/../")) break;
-    if (absl::Status status = EnterCgroup(child, MountOf(fields[1]) + fields[2]); !status.ok())
-      return status;
+    RETURN_IF_ERROR(EnterCgroup(child, MountOf(fields[1]) + fields[2]));
   }
   if (!cgroups.empty() && CgroupsOf(child) == cgroups) return absl::OkStatus();
   return absl::NotFoundError("cannot find the cgroup in /proc and /sys/fs/cgroup");

@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "base/capabilities.h"
 #include "base/files.h"
+#include "base/status_macros.h"
 #include "base/threads.h"
 
 namespace rdmashim {
@@ -36,14 +37,13 @@ std::vector<gid_t> OwnGroups() {
 
 absl::StatusOr<Credentials> Credentials::Read(pid_t thread) {
   const std::string path = absl::StrCat("/proc/", thread, "/status");
-  const absl::StatusOr<std::string> text = ReadWholeFile(path);
-  if (!text.ok()) return text.status();
+  ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path));
 
   // The program chooses its name, but the kernel escapes any newline in it.
   const auto words = [&](absl::string_view key) -> std::vector<absl::string_view> {
-    const size_t line = text->find(absl::StrCat("\n", key, ":"));
+    const size_t line = text.find(absl::StrCat("\n", key, ":"));
     if (line == std::string::npos) return {};
-    const absl::string_view rest = absl::string_view(*text).substr(line + key.size() + 2);
+    const absl::string_view rest = absl::string_view(text).substr(line + key.size() + 2);
     return absl::StrSplit(rest.substr(0, rest.find('\n')), absl::ByAnyChar(" \t"),
                           absl::SkipEmpty());
   };

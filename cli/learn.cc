@@ -17,6 +17,7 @@
 #include "base/json.h"
 #include "base/limits.h"
 #include "base/printable.h"
+#include "base/status_macros.h"
 #include "broker/state/configure.h"
 #include "cli/run.h"
 #include "confine/enter.h"
@@ -72,9 +73,7 @@ int RunToTheEnd(const LaunchOptions& options, const std::vector<std::string>& co
 absl::StatusOr<std::string> Heading(const std::vector<std::string>& accept,
                                     const std::vector<std::string>& command) {
   const std::string line = accept.empty() ? "" : "accept = " + Dump(accept) + "\n";
-  if (absl::Status status = policy::ParsePolicy(line, "--accept").status(); !status.ok()) {
-    return status;
-  }
+  RETURN_IF_ERROR(policy::ParsePolicy(line, "--accept").status());
   return absl::StrCat("# The tightest policy that allows one run of:\n#   ",
                       Printable(absl::StrJoin(command, " ")), "\n", line);
 }
@@ -87,7 +86,7 @@ absl::Status CannotWrite(const std::string& output) {
                                                     LimitRemedy(errno)));
 }
 
-// Before the command runs, which may take hours. It leaves no file behind, and opens no pipe.
+// Tries the output before a run that may take hours. It leaves no file behind, and opens no pipe.
 absl::Status CheckOutput(const std::string& output) {
   if (output == kStandardOutput) return absl::OkStatus();
   std::error_code error;
@@ -97,8 +96,8 @@ absl::Status CheckOutput(const std::string& output) {
   return !is_folder && access(written.c_str(), W_OK) == 0 ? absl::OkStatus() : CannotWrite(output);
 }
 
-// Into what is there, as a shell's > does, so that links, modes and owners stay. The room is taken
-// first, so that a full disk leaves an older policy whole.
+// Writes into the file that is there, as a shell's > does, so that links, modes and owners stay.
+// The room is taken first, so that a full disk leaves an older policy whole.
 absl::Status WriteOutput(const std::string& output, const std::string& text) {
   if (output == kStandardOutput) {
     return WriteAll(STDOUT_FILENO, text) ? absl::OkStatus() : CannotWrite("the standard output");

@@ -10,7 +10,6 @@
 #include "base/exec.h"
 #include "base/failure.h"
 #include "base/files.h"
-#include "base/init.h"
 #include "base/program.h"
 #include "confine/enter.h"
 #include "control/launch.h"
@@ -53,19 +52,8 @@ std::vector<std::string> WithLoaderIfNeeded(const std::vector<std::string>& comm
 void Preload(std::string library, bool joins) {
   const char* const preloaded = getenv("LD_PRELOAD");
   if (joins && Exists(protocol::kShimInContainer)) library = protocol::kShimInContainer;
-  std::vector<std::string> libraries;
-  bool has_copy = false;
-  for (const absl::string_view entry : absl::StrSplit(absl::NullSafeStringView(preloaded),
-                                                      absl::ByAnyChar(": "), absl::SkipEmpty())) {
-    const bool is_copy = BaseName(std::string(entry)) == BaseName(library);
-    // A relative name may not lead to it from the command's folder.
-    if (is_copy && (!joins || entry[0] != '/' || !Exists(std::string(entry)))) continue;
-    has_copy |= is_copy;
-    libraries.emplace_back(entry);
-  }
-  // Last, as some libraries, such as AddressSanitizer's, insist on being first.
-  if (!has_copy) libraries.push_back(library);
-  setenv("LD_PRELOAD", absl::StrJoin(libraries, ":").c_str(), 1);
+  setenv("LD_PRELOAD",
+         host::WithShimLast(preloaded == nullptr ? "" : preloaded, library, joins).c_str(), 1);
 }
 
 }  // namespace
@@ -91,13 +79,13 @@ int Run(LaunchOptions options, control::Named policy_named,
   if (relative) policy_named = control::Named::kAnew;
   Text error;
   if (!Enter(files->command, options, policy_named, error)) return Fail(error.view());
-  // So that it means the same to a descendant in another folder.
+  // The path must mean the same to a descendant in another folder.
   if (relative) options.policy = std::filesystem::absolute(options.policy);
 
   Preload(library, joins);
   if (joins && policy_named == control::Named::kAnew &&
       !control::ObeysPolicyAt(options.policy.c_str())) {
-    // Its descendants would otherwise read this file again, which may be a pipe or be gone.
+    // The command's descendants must not read the policy again, as it may be a pipe or be gone.
     unsetenv("RDMASHIM_POLICY");
   } else if (!options.policy.empty()) {
     setenv("RDMASHIM_POLICY", options.policy.c_str(), 1);

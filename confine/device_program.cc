@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/cgroups.h"
 #include "base/files.h"
+#include "base/status_macros.h"
 
 namespace rdmashim::confine {
 namespace {
@@ -203,18 +204,17 @@ void JobCgroups::ForgetRemoved() const {
 
 absl::StatusOr<JobCgroups> AttachDeviceProgram(std::span<const NumberSpan> numbers,
                                                std::span<const UserRange> exempt) {
-  absl::StatusOr<Attached> old = FindAttached();
-  if (!old.ok()) return old.status();
-  if (!old->map) {
-    old->map = UniqueFd(Bpf(BPF_MAP_CREATE, [](bpf_attr& make) {
+  ASSIGN_OR_RETURN(Attached old, FindAttached());
+  if (!old.map) {
+    old.map = UniqueFd(Bpf(BPF_MAP_CREATE, [](bpf_attr& make) {
       make.map_type = BPF_MAP_TYPE_HASH;
       make.key_size = sizeof(uint64_t);
       make.value_size = sizeof(DirectDrivers);
       make.max_entries = JobCgroups::kMost;
     }));
-    if (!old->map) return absl::ErrnoToStatus(errno, "cannot make a BPF map");
+    if (!old.map) return absl::ErrnoToStatus(errno, "cannot make a BPF map");
   }
-  JobCgroups jobs(std::move(old->map));
+  JobCgroups jobs(std::move(old.map));
   const std::vector<bpf_insn> code = Assemble(numbers, exempt, jobs);
   const UniqueFd program(Bpf(BPF_PROG_LOAD, [&](bpf_attr& load) {
     load.prog_type = BPF_PROG_TYPE_CGROUP_DEVICE;
@@ -225,11 +225,11 @@ absl::StatusOr<JobCgroups> AttachDeviceProgram(std::span<const NumberSpan> numbe
   }));
   if (!program) return absl::ErrnoToStatus(errno, "cannot load a device program");
   if (Bpf(BPF_PROG_ATTACH, [&](bpf_attr& attach) {
-        attach.target_fd = NumberOf(old->root);
+        attach.target_fd = NumberOf(old.root);
         attach.attach_bpf_fd = NumberOf(program);
         attach.attach_type = BPF_CGROUP_DEVICE;
-        attach.attach_flags = BPF_F_ALLOW_MULTI | (old->program ? BPF_F_REPLACE : 0);
-        attach.replace_bpf_fd = old->program ? NumberOf(old->program) : 0;
+        attach.attach_flags = BPF_F_ALLOW_MULTI | (old.program ? BPF_F_REPLACE : 0);
+        attach.replace_bpf_fd = old.program ? NumberOf(old.program) : 0;
       }) != 0) {
     return absl::ErrnoToStatus(errno,
                                absl::StrCat("cannot attach a device program to ", kCgroupMount));
@@ -238,23 +238,20 @@ absl::StatusOr<JobCgroups> AttachDeviceProgram(std::span<const NumberSpan> numbe
 }
 
 absl::StatusOr<JobCgroups> FindJobCgroups() {
-  absl::StatusOr<Attached> found = FindAttached();
-  if (!found.ok()) return found.status();
-  if (!found->program) return absl::NotFoundError("the node has no guard");
-  return JobCgroups(std::move(found->map));
+  ASSIGN_OR_RETURN(Attached found, FindAttached());
+  if (!found.program) return absl::NotFoundError("the node has no guard");
+  return JobCgroups(std::move(found.map));
 }
 
 absl::Status DetachDeviceProgram() {
-  const absl::StatusOr<Attached> found = FindAttached();
-  if (!found.ok() || !found->program) return found.status();
-  return Bpf(BPF_PROG_DETACH,
-             [&](bpf_attr& detach) {
-               detach.target_fd = NumberOf(found->root);
-               detach.attach_bpf_fd = NumberOf(found->program);
-               detach.attach_type = BPF_CGROUP_DEVICE;
-             }) == 0
-             ? absl::OkStatus()
-             : absl::ErrnoToStatus(errno, "cannot detach the device program");
+  ASSIGN_OR_RETURN(const Attached found, FindAttached());
+  const auto detach = [&](bpf_attr& ask) {
+    ask.target_fd = NumberOf(found.root);
+    ask.attach_bpf_fd = NumberOf(found.program);
+    ask.attach_type = BPF_CGROUP_DEVICE;
+  };
+  if (!found.program || Bpf(BPF_PROG_DETACH, detach) == 0) return absl::OkStatus();
+  return absl::ErrnoToStatus(errno, "cannot detach the device program");
 }
 
 }  // namespace rdmashim::confine

@@ -107,20 +107,6 @@ std::vector<Rule> Rules(const FilterOptions& options) {
   return rules;
 }
 
-absl::StatusOr<std::vector<sock_filter>> Export(scmp_filter_ctx context) {
-  const UniqueFd file(memfd_create("filter", MFD_CLOEXEC));
-  if (!file) return absl::ErrnoToStatus(errno, "memfd_create");
-  if (const int error = seccomp_export_bpf(context, file.get()); error != 0) {
-    return absl::ErrnoToStatus(-error, "seccomp_export_bpf");
-  }
-  const off_t size = lseek(file.get(), 0, SEEK_CUR);
-  std::vector<sock_filter> program(static_cast<size_t>(size) / sizeof(sock_filter));
-  if (pread(file.get(), program.data(), static_cast<size_t>(size), 0) != size) {
-    return absl::ErrnoToStatus(errno, "reading the filter back");
-  }
-  return program;
-}
-
 }  // namespace
 
 int FirstNetlinkFd() {
@@ -132,7 +118,8 @@ int FirstNetlinkFd() {
   return (static_cast<int>(std::min(files.rlim_max, kHighest)) - kNetlinkFds) & -kNetlinkFds;
 }
 
-absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options) {
+absl::StatusOr<protocol::Confinement> MakeConfinement(
+    std::span<const protocol::NodePattern> guarded, const FilterOptions& options, bool landlock) {
   // libseccomp would probe the kernel for notifications. Installing the filter is the real test.
   constexpr unsigned kApiWithNotify = 5;
   seccomp_api_set(kApiWithNotify);
@@ -148,22 +135,23 @@ absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& opti
                                    rule.conditions.data());
   }
   if (error != 0) return absl::ErrnoToStatus(-error, "compiling the seccomp filter");
-  return Export(context.get());
-}
 
-absl::StatusOr<protocol::Confinement> MakeConfinement(
-    std::span<const protocol::NodePattern> guarded, const FilterOptions& options, bool landlock) {
-  const absl::StatusOr<std::vector<sock_filter>> filter = CompileFilter(options);
-  if (!filter.ok()) return filter.status();
+  const UniqueFd file(memfd_create("filter", MFD_CLOEXEC));
+  if (!file) return absl::ErrnoToStatus(errno, "memfd_create");
+  error = seccomp_export_bpf(context.get(), file.get());
+  if (error != 0) return absl::ErrnoToStatus(-error, "seccomp_export_bpf");
 
   protocol::Confinement confinement{};
-  if (filter->size() > confinement.filter.size() || guarded.size() > confinement.guarded.size()) {
+  const auto size = static_cast<size_t>(lseek(file.get(), 0, SEEK_CUR));
+  if (size > sizeof confinement.filter || guarded.size() > confinement.guarded.size()) {
     return absl::InternalError("the filter or the list of nodes does not fit the handshake");
   }
-  confinement.instructions = static_cast<uint16_t>(filter->size());
+  if (pread(file.get(), confinement.filter.data(), size, 0) != static_cast<ssize_t>(size)) {
+    return absl::ErrnoToStatus(errno, "reading the filter back");
+  }
+  confinement.instructions = static_cast<uint16_t>(size / sizeof(sock_filter));
   confinement.patterns = static_cast<uint16_t>(guarded.size());
   confinement.landlock = landlock;
-  std::ranges::copy(*filter, confinement.filter.begin());
   std::ranges::copy(guarded, confinement.guarded.begin());
   return confinement;
 }

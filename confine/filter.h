@@ -33,8 +33,6 @@ struct FilterOptions {
   int first_netlink_fd = 0;  // 0: there are none
 };
 
-absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options);
-
 // What the broker sends to a process that is to be confined: the filter, and the nodes to close.
 absl::StatusOr<protocol::Confinement> MakeConfinement(
     std::span<const protocol::NodePattern> guarded, const FilterOptions& options, bool landlock);

@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "absl/status/status.h"
+#include "base/status_macros.h"
 #include "base/threads.h"
 #include "confine/guarded_nodes.h"
 
@@ -82,11 +83,8 @@ absl::StatusOr<LandlockRuleset> LandlockRuleset::Build(
 
   // Without REFER no file could move between folders. Landlock still refuses a move that would gain
   // a file a right, such as one out of a hidden folder.
-  if (refer != 0) {
-    absl::Status allowed = ruleset.Allow(OpenPath("/", status).get(), refer, "/");
-    if (!allowed.ok()) return allowed;
-  }
-  if (absl::Status split = ruleset.Split("/", guarded); !split.ok()) return split;
+  if (refer != 0) RETURN_IF_ERROR(ruleset.Allow(OpenPath("/", status).get(), refer, "/"));
+  RETURN_IF_ERROR(ruleset.Split("/", guarded));
   return ruleset;
 }
 
@@ -103,37 +101,33 @@ absl::Status LandlockRuleset::Split(const std::string& folder,
     const bool node = S_ISCHR(status.st_mode) &&
                       (IsAmong(guarded, status.st_rdev) || numbers_.IsVacant(status.st_rdev));
     if (!entry || S_ISLNK(status.st_mode) || node || hidden_.contains(inode)) continue;
-    absl::Status result;
     if (above_hidden_.contains(inode)) {
-      result = Split(it->path(), guarded);
-    } else if (above_read_only_.contains(it->path().native())) {
-      result = Allow(entry.get(), file_rights_ & ~LANDLOCK_ACCESS_FS_WRITE_FILE, it->path());
-      result.Update(SplitWrites(it->path()));
-      allowed_.insert(inode);
-    } else {
-      result = Allow(entry.get(), file_rights_, it->path());
-      allowed_.insert(inode);
+      RETURN_IF_ERROR(Split(it->path(), guarded));
+      continue;
     }
-    if (!result.ok()) return result;
+    const bool splits_writes = above_read_only_.contains(it->path().native());
+    const uint64_t withheld = splits_writes ? LANDLOCK_ACCESS_FS_WRITE_FILE : 0;
+    RETURN_IF_ERROR(Allow(entry.get(), file_rights_ & ~withheld, it->path()));
+    if (splits_writes) RETURN_IF_ERROR(SplitWrites(it->path()));
+    allowed_.insert(inode);
   }
   return absl::OkStatus();
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than the longest read-only path
 absl::Status LandlockRuleset::SplitWrites(const std::string& folder) {
-  absl::Status result;
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
     const std::string& path = it->path().native();
     if (it->is_symlink(error) || !it->is_directory(error) || read_only_.contains(path)) continue;
     struct stat status {};
     if (above_read_only_.contains(path)) {
-      result.Update(SplitWrites(path));
+      RETURN_IF_ERROR(SplitWrites(path));
     } else if (const UniqueFd entry = OpenPath(path, status)) {
-      result.Update(Allow(entry.get(), LANDLOCK_ACCESS_FS_WRITE_FILE, path));
+      RETURN_IF_ERROR(Allow(entry.get(), LANDLOCK_ACCESS_FS_WRITE_FILE, path));
     }
   }
-  return result;
+  return absl::OkStatus();
 }
 
 absl::Status LandlockRuleset::Allow(int fd, uint64_t rights, const std::string& path) {

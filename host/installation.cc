@@ -1,6 +1,8 @@
 #include "host/installation.h"
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/files.h"
 
 namespace rdmashim::host {
@@ -14,6 +16,17 @@ absl::StatusOr<Installation> FindInstallation() {
   }
   return absl::NotFoundError(absl::StrCat("cannot find librdmashim.so from ", self,
                                           "; keep the two as they were built or installed"));
+}
+
+std::string WithShimLast(const std::string& preload, const std::string& shim, bool keep_copies) {
+  std::vector<std::string> libraries =
+      absl::StrSplit(preload, absl::ByAnyChar(": "), absl::SkipEmpty());
+  const auto is_copy = [&](const std::string& one) { return BaseName(one) == BaseName(shim); };
+  std::erase_if(libraries, [&](const std::string& one) {
+    return is_copy(one) && !(keep_copies && one[0] == '/' && Exists(one));
+  });
+  if (std::ranges::none_of(libraries, is_copy)) libraries.push_back(shim);
+  return absl::StrJoin(libraries, ":");
 }
 
 }  // namespace rdmashim::host

@@ -14,4 +14,10 @@ struct Installation {
 // The library stands beside the commands in a build tree, and at a fixed distance once installed.
 absl::StatusOr<Installation> FindInstallation();
 
+// A value of LD_PRELOAD with `shim` in place of any copy of it. The shim goes last, as some
+// libraries, such as AddressSanitizer's, insist on being first. With `keep_copies`, the copies that
+// load from any folder stay, and serve instead.
+std::string WithShimLast(const std::string& preload, const std::string& shim,
+                         bool keep_copies = false);
+
 }  // namespace rdmashim::host

@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "base/files.h"
 
 namespace rdmashim::host {
 
@@ -28,6 +29,10 @@ std::vector<Mount> ParseMounts(const std::string& mountinfo) {
     mounts.push_back({fields[2], root, point, dash[1], fields.back()});
   }
   return mounts;
+}
+
+std::vector<Mount> ReadMounts() {
+  return ParseMounts(ReadWholeFile("/proc/self/mountinfo").value_or(""));
 }
 
 std::vector<std::string> UnmountedInRoot(const std::string& fstab,

@@ -19,6 +19,8 @@ struct Mount {
 };
 
 std::vector<Mount> ParseMounts(const std::string& mountinfo);
+// This process's mounts; none if /proc cannot be read.
+std::vector<Mount> ReadMounts();
 
 // The folders directly in / that the table at `fstab` names, and that are not among `mounts`.
 std::vector<std::string> UnmountedInRoot(const std::string& fstab,

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
+#include "base/status_macros.h"
 #include "oci/preload_file.h"
 #include "oci/state.h"
 
@@ -46,20 +47,19 @@ absl::Status WriteBundle(const std::string& folder, const control::Plan& plan,
   namespace fs = std::filesystem;
   fs::copy_file(shim, ShimIn(folder));
   fs::permissions(ShimIn(folder), fs::perms(0555));
-  absl::Status guarded = WriteJson(DeviceRulesIn(folder), spec.DeviceRules());
+  RETURN_IF_ERROR(WriteJson(DeviceRulesIn(folder), spec.DeviceRules()));
   spec.RemoveDevices({host::AllNodes(), plan.guarded});
-  guarded.Update(spec.GuardMounts(plan.hidden_folders));
-  if (!guarded.ok()) return guarded;
+  RETURN_IF_ERROR(spec.GuardMounts(plan.hidden_folders));
   if (with_shim) {
     // /run is often noexec, which a user namespace cannot undo. A mount keeps its file too, if an
     // upgrade replaces it and does not write into it.
     spec.AddMount(spec.HasUserNamespace() ? plan.installed_shim : ShimIn(folder),
                   protocol::kShimInContainer);
     spec.Preload();
-    if (absl::Status status = AddPreloadFile(folder, spec); !status.ok()) return status;
+    RETURN_IF_ERROR(AddPreloadFile(folder, spec));
   }
   spec.AddHook({plan.command, kHookSubcommand, folder});
-  if (absl::Status status = AddInertNodes(folder, plan.shown, spec); !status.ok()) return status;
+  RETURN_IF_ERROR(AddInertNodes(folder, plan.shown, spec));
   if (const std::string label = spec.MountLabel(); !label.empty()) {
     for (const fs::path& file : fs::recursive_directory_iterator(folder)) {
       lsetxattr(file.c_str(), "security.selinux", label.c_str(), label.size() + 1, 0);

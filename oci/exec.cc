@@ -51,28 +51,26 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder) {
   // The options come first, as this process may become an older build, which would not look.
   RETURN_IF_ERROR(CheckOptions(line));
   const UniqueFd link = CallBrokerOf(folder, line);
-  const absl::StatusOr<OciSpec> spec =
-      OciSpec::Parse(ReadWholeFile(folder + "/config.json").value_or("{}"), folder);
-  if (!spec.ok()) return spec.status();
+  ASSIGN_OR_RETURN(const OciSpec spec,
+                   OciSpec::Parse(ReadWholeFile(folder + "/config.json").value_or("{}"), folder));
   const std::string file = line.Last("process");
-  const absl::StatusOr<std::string> text = file.empty() ? "" : ReadWholeFile(file);
-  if (!text.ok()) return text.status();
+  ASSIGN_OR_RETURN(const std::string text, file.empty() ? "" : ReadWholeFile(file));
   const absl::StatusOr<json> parsed =
-      file.empty() ? json{{"env", spec->json().at("process").value("env", json::array())}}
-                   : ParseStrictly(*text);
+      file.empty() ? json{{"env", spec.json().at("process").value("env", json::array())}}
+                   : ParseStrictly(text);
   if (!parsed.ok()) {
     return absl::InvalidArgumentError(
         absl::StrCat("cannot read ", file, ": ", parsed.status().message()));
   }
   json process = *parsed;
-  RETURN_IF_ERROR(spec->CheckProcess(process));
-  RETURN_IF_ERROR(spec->CheckProcess({{"capabilities", {{"added", line.Values("cap")}}}}));
+  RETURN_IF_ERROR(spec.CheckProcess(process));
+  RETURN_IF_ERROR(spec.CheckProcess({{"capabilities", {{"added", line.Values("cap")}}}}));
   RETURN_IF_ERROR(JoinContainer(link, folder));
 
   if (file.empty()) {
     for (const std::string& variable : line.Values("env")) process["env"].push_back(variable);
   }
-  if (spec->HasShim()) OciSpec::PreloadIn(process);
+  if (spec.HasShim()) OciSpec::PreloadIn(process);
   if (file.empty()) {
     for (const std::string variable : process["env"]) {
       if (variable.starts_with("LD_PRELOAD=")) line.Add("env", variable);

@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/json_integer.h"
 #include "base/printable.h"
+#include "base/status_macros.h"
 #include "broker/session/gpu_helper.h"
 #include "control/join.h"
 #include "control/state_folders.h"
@@ -53,9 +54,8 @@ int Hook(const std::string& folder) {
 absl::StatusOr<std::string> FolderOf(const RuntimeLine& line, const std::string& id) {
   const Words candidates = StateFolders(id);
   if (candidates.empty()) return "";
-  const absl::StatusOr<std::string> bundle = BundleOf(line, id);
-  if (!bundle.ok()) return bundle.status();
-  const auto found = std::ranges::find(candidates, *bundle, Canonical);
+  ASSIGN_OR_RETURN(const std::string bundle, BundleOf(line, id));
+  const auto found = std::ranges::find(candidates, bundle, Canonical);
   return found == candidates.end() ? "" : *found;
 }
 

@@ -12,6 +12,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/printable.h"
+#include "base/status_macros.h"
 #include "control/state_folders.h"
 #include "host/mounts.h"
 #include "oci/spec_fields.h"
@@ -41,10 +42,6 @@ std::optional<std::string> Moved(const std::string& path, const std::string& fro
                                  const std::string& to) {
   if (from != "/" && !IsWithin(path, from)) return std::nullopt;
   return Normal(absl::StrCat(to, "/", path.substr(from.size())));
-}
-
-Mounts HostMounts() {
-  return host::ParseMounts(ReadWholeFile("/proc/self/mountinfo").value_or(""));
 }
 
 // The file system that a path of the host leads to, with the path within that as its root. One
@@ -116,8 +113,8 @@ void MakeReadOnly(json& mount, bool recursively) {
   mount["options"] = options;
 }
 
-// Without this, what the runtime lays over a mount could spread to the host, and what the host
-// mounts later would arrive unjudged. The container can bring that about through an automount.
+// Unless a mount is private, what the runtime lays over it could spread to the host, and what the
+// host mounts later would arrive unjudged. The container can bring that about through an automount.
 void MakePrivate(json& mount) {
   auto options = Field<std::vector<std::string>>(mount, "options", {});
   const auto propagates = [](const std::string& one) {
@@ -143,7 +140,8 @@ absl::Status GuardWrites(json& mount, const Mounts& parts, bool is_site_file) {
   const bool controls = Controls(top) || is_site_file;
   if (!controls && below == parts.end()) return absl::OkStatus();
   if (!IsReadOnly(mount)) {
-    // These are mounted in order to be written, so a container would not work with them read-only.
+    // A cgroup is mounted in order to be written, so the container would not work with it
+    // read-only.
     if (top.type.starts_with("cgroup")) {
       return RefuseMount(mount, "would let it leave its device cgroup; make that read-only");
     }
@@ -181,9 +179,9 @@ absl::Status CheckImageMounts(const Mounts& host, const json& spec) {
 
 absl::Status GuardMounts(json& spec, const std::vector<std::string>& hidden_folders,
                          bool own_cgroup_namespace) {
-  const Mounts host = HostMounts();
+  const Mounts host = host::ReadMounts();
   if (host.empty()) return Refuse("/proc/self/mountinfo cannot be read; mount /proc");
-  if (absl::Status status = CheckImageMounts(host, spec); !status.ok()) return status;
+  RETURN_IF_ERROR(CheckImageMounts(host, spec));
   // A read-only mount does not stop a connection to a broker's socket.
   Mounts masked;
   if (const auto state = Locate(host, control::kStateRoot)) masked.push_back(*state);
@@ -200,8 +198,7 @@ absl::Status GuardMounts(json& spec, const std::vector<std::string>& hidden_fold
     const bool is_own = (top.type == "proc" && top.point == "/proc") ||
                         (top.type.starts_with("cgroup") && own_cgroup_namespace);
     if (is_own && !IsBind(mount)) continue;
-    absl::Status status = GuardWrites(mount, parts, site && LiesIn(top, *site));
-    if (!status.ok()) return status;
+    RETURN_IF_ERROR(GuardWrites(mount, parts, site && LiesIn(top, *site)));
     bool is_guarded = Controls(top);
     const auto guard = [&](const char* list, const std::string& place) {
       linux_part[list].push_back(place);
@@ -227,7 +224,8 @@ absl::Status GuardMounts(json& spec, const std::vector<std::string>& hidden_fold
 }
 
 bool BringsHostProcesses(const json& mount) {
-  return IsBind(mount) && std::ranges::any_of(PartsOf(HostMounts(), mount), [](const Mount& part) {
+  return IsBind(mount) &&
+         std::ranges::any_of(PartsOf(host::ReadMounts(), mount), [](const Mount& part) {
            return part.type == "proc" &&
                   (part.root == "/" || absl::ascii_isdigit(part.root.native()[1]));
          });

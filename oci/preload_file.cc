@@ -34,8 +34,7 @@ bool CanOverlay(const std::string& upper, const std::string& lower) {
     return mount.point != lower && IsWithin(mount.point.native(), lower);
   };
   if (lower.find_first_of(":,\\") != std::string::npos ||
-      std::ranges::any_of(host::ParseMounts(ReadWholeFile("/proc/self/mountinfo").value_or("")),
-                          is_below)) {
+      std::ranges::any_of(host::ReadMounts(), is_below)) {
     return false;
   }
   const UniqueFd trial(syscall(SYS_fsopen, "overlay", FSOPEN_CLOEXEC));

@@ -15,6 +15,8 @@
 #include "base/capabilities.h"
 #include "base/files.h"
 #include "base/path.h"
+#include "base/status_macros.h"
+#include "host/installation.h"
 #include "oci/mounts.h"
 #include "oci/spec_fields.h"
 #include "oci/strict_json.h"
@@ -126,9 +128,7 @@ Host ReadHost() {
 }
 
 absl::StatusOr<OciSpec> OciSpec::Parse(const std::string& text, const std::string& bundle) {
-  absl::StatusOr<Json> parsed = ParseStrictly(text);
-  if (!parsed.ok()) return parsed.status();
-  Json json = *std::move(parsed);
+  ASSIGN_OR_RETURN(Json json, ParseStrictly(text));
 
   const auto place = [&](Json& path) {
     path = (fs::path(bundle) / path.get<std::string>()).native();
@@ -154,7 +154,7 @@ bool OciSpec::HasOwnNamespace(const char* type) const {
   });
 }
 
-// The last rule that covers it decides.
+// The last rule that covers the number decides.
 bool OciSpec::CgroupAllows(dev_t number) const {
   bool allowed = false;
   for (const Json& entry : List(kRules)) {
@@ -294,7 +294,7 @@ absl::Status OciSpec::CheckNoVacantNumber(const Host& host) const {
 }
 
 absl::Status OciSpec::CheckConfinable() const {
-  if (absl::Status status = CheckProcess(json_.at("process")); !status.ok()) return status;
+  RETURN_IF_ERROR(CheckProcess(json_.at("process")));
   const Json rules = List(kRules);
   const auto for_all = [](bool allow) {
     return [allow](const Json& entry) {
@@ -327,19 +327,13 @@ absl::Status OciSpec::CheckConfinable() const {
   return absl::OkStatus();
 }
 
-// Only those that the broker needs in order to bind a low port or set a Q_Key for the container.
+// The broker needs these two alone, to bind a low port or set a Q_Key for the container.
 uint64_t OciSpec::Capabilities() const {
-  constexpr auto kKnown = std::to_array<std::pair<const char*, int>>({
-
-      {"CAP_NET_BIND_SERVICE", CAP_NET_BIND_SERVICE},
-      {"CAP_NET_RAW", CAP_NET_RAW},
-  });
   const std::vector<std::string> names = CapabilityNames(json_.at("process"));
-  uint64_t bits = 0;
-  for (const auto& [name, number] : kKnown) {
-    if (std::ranges::count(names, name) != 0) bits |= CapabilityBit(number);
-  }
-  return bits;
+  const auto bit = [&](const char* name, int number) {
+    return std::ranges::count(names, name) != 0 ? CapabilityBit(number) : 0;
+  };
+  return bit("CAP_NET_BIND_SERVICE", CAP_NET_BIND_SERVICE) | bit("CAP_NET_RAW", CAP_NET_RAW);
 }
 
 bool OciSpec::HasUserNamespace() const {
@@ -397,13 +391,13 @@ absl::Status OciSpec::GuardMounts(const std::vector<std::string>& hidden_folders
   return oci::GuardMounts(json_, hidden_folders, HasOwnNamespace("cgroup"));
 }
 
-// Last, so that it sees what the others have done.
+// The hook goes last, so that it sees what the others have done.
 void OciSpec::AddHook(const std::vector<std::string>& command) {
   json_["hooks"]["createRuntime"].push_back({{"path", command[0]}, {"args", command}});
 }
 
-// After any other library, as some insist on being first. The image's own copy of the shim goes, as
-// it would be the one to serve, and may be of another release than the broker.
+// The image's own copy of the shim goes, as it would be the one to serve, and may be of another
+// release than the broker.
 void OciSpec::PreloadIn(Json& process) {
   constexpr std::string_view kName = "LD_PRELOAD=";
   bool found = false;
@@ -411,13 +405,8 @@ void OciSpec::PreloadIn(Json& process) {
     auto& text = entry.get_ref<std::string&>();
     if (!text.starts_with(kName)) continue;
     found = true;
-    std::vector<std::string> libraries =
-        absl::StrSplit(text.substr(kName.size()), absl::ByAnyChar(": "), absl::SkipEmpty());
-    std::erase_if(libraries, [](const std::string& one) {
-      return BaseName(one) == BaseName(protocol::kShimInContainer);
-    });
-    libraries.emplace_back(protocol::kShimInContainer);
-    text = std::string(kName) + absl::StrJoin(libraries, ":");
+    text = std::string(kName) +
+           host::WithShimLast(text.substr(kName.size()), protocol::kShimInContainer);
   }
   if (!found) process["env"].push_back(std::string(kName) + protocol::kShimInContainer);
 }

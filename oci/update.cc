@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/status_macros.h"
 #include "oci/bundle.h"
 #include "oci/spec.h"
 #include "oci/spec_fields.h"
@@ -41,7 +42,7 @@ absl::Status CheckSameRules(const json& rules, const std::string& folder) {
     return absl::FailedPreconditionError(
         "cannot change the device rules of a confined container; start it again with the new ones");
   }
-  // It is no error, as an engine does not know of the rules that NVIDIA's runtime has added.
+  // A missing rule is no error, as an engine does not know of those that NVIDIA's runtime added.
   if (first != now) {
     Log(LogLevel::kWarn,
         "the container keeps the device rules that this update leaves out; to take a device away, "
@@ -58,7 +59,7 @@ absl::Status CheckGivesNoNode(const json& rules, const RuntimeLine& line) {
     return spec.ok() && spec->HasDevices(host);
   };
   if (!has_devices(wanted.dump(), "/")) return absl::OkStatus();
-  // One that has nodes already was not started through this wrapper.
+  // A container that has nodes already was not started through this wrapper.
   const std::string bundle = BundleOf(line, line.id()).value_or("");
   if (!bundle.empty() && has_devices(ReadWholeFile(bundle + "/config.json").value_or("{}"), bundle))
     return absl::OkStatus();
@@ -75,9 +76,7 @@ absl::StatusOr<json> EditedResources(const std::string& text, const RuntimeLine&
         absl::StrCat("cannot read the resources: ", resources.status().message()));
   }
   if (const json rules = Field(*resources, "devices", json::array_t()); !rules.empty()) {
-    absl::Status status =
-        folder.empty() ? CheckGivesNoNode(rules, line) : CheckSameRules(rules, folder);
-    if (!status.ok()) return status;
+    RETURN_IF_ERROR(folder.empty() ? CheckGivesNoNode(rules, line) : CheckSameRules(rules, folder));
   }
   if (!folder.empty()) resources->erase("devices");
   return resources;
@@ -90,14 +89,13 @@ absl::Status PrepareUpdate(RuntimeLine& line, const std::string& folder, UniqueF
   const std::string file = line.Last("resources");
   if (file.empty()) return absl::OkStatus();
   // An engine's stdin may be a socket, which /dev/stdin does not open.
-  const absl::StatusOr<std::string> text =
-      file == "-" ? std::string(std::istreambuf_iterator(std::cin), {}) : ReadWholeFile(file);
-  if (!text.ok()) return text.status();
+  ASSIGN_OR_RETURN(const std::string text, file == "-"
+                                               ? std::string(std::istreambuf_iterator(std::cin), {})
+                                               : ReadWholeFile(file));
   try {
-    const absl::StatusOr<json> resources = EditedResources(*text, line, folder);
-    if (!resources.ok()) return resources.status();
+    ASSIGN_OR_RETURN(const json resources, EditedResources(text, line, folder));
     copy = UniqueFd(memfd_create("resources", 0));
-    if (!copy || !WriteAll(copy.get(), resources->dump()))
+    if (!copy || !WriteAll(copy.get(), resources.dump()))
       return absl::ErrnoToStatus(errno, "cannot copy the resources");
   } catch (const json::exception& error) {
     return absl::InvalidArgumentError(absl::StrCat("cannot read the resources: ", error.what()));
