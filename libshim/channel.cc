@@ -1,5 +1,6 @@
 #include "libshim/channel.h"
 
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include <atomic>
@@ -42,6 +43,14 @@ Result Call::Interpret(Result result) {
         "LD_PRELOAD, or after an upgrade restart the job");
   }
   return result;
+}
+
+Result LookUpNode(int folder, const char* path, int flags) {
+  const KeepErrno keep;
+  struct stat status {};
+  const bool node =
+      Syscall(SYS_newfstatat, folder, path, &status, flags) == 0 && S_ISCHR(status.st_mode);
+  return node ? Call{.op = Op::kLookupNode, .operand = status.st_rdev}.Ask() : -ENODEV;
 }
 
 }  // namespace rdmashim::shim

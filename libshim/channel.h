@@ -48,4 +48,7 @@ struct Call {
   static Result Interpret(Result result);
 };
 
+// Op::kLookupNode for a file, as fstatat names it. -ENODEV if that is no node. It keeps errno.
+Result LookUpNode(int folder, const char* path, int flags = 0);
+
 }  // namespace rdmashim::shim

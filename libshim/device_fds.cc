@@ -71,16 +71,14 @@ void Replace(int fd, const UniqueFd& file) {
 void ForgetRange(unsigned first, unsigned last) {
   Process* process = Process::Peek();
   if (process == nullptr) return;
-  const int saved = errno;
+  const KeepErrno keep;
   // A vfork child shares this table, but closes only its own copies of the fds.
-  if (process->pid == Syscall(SYS_getpid)) {
-    last = std::min(last, static_cast<unsigned>(process->highest_fd));
-    for (unsigned fd = first; fd <= last; ++fd) {
-      if (process->files[fd].exchange({}).tag == 0) continue;
+  if (process->pid != Syscall(SYS_getpid)) return;
+  last = std::min(last, static_cast<unsigned>(process->highest_fd));
+  for (unsigned fd = first; fd <= last; ++fd) {
+    if (process->files[fd].exchange({}).tag != 0)
       Slot(*process).Send(Op::kClose, static_cast<int>(fd));
-    }
   }
-  errno = saved;
 }
 
 }  // namespace rdmashim::shim

@@ -55,7 +55,7 @@ Result SendVetted(Process& process, Slot& slot, int fd, uint32_t request, void* 
   return StrictGpuIoctl(process, slot, fd, escape, argument);
 }
 
-// So that CUDA reports no dma-buf support, and libraries choose another route from the start.
+// Has CUDA report no dma-buf support, so that libraries choose another route from the start.
 void HideDmabufSupport(const nvidia::Control& control) {
   if (control.cmd != nvidia::kGpuGetInfo || control.status != 0 || control.paramsSize == 0) return;
   auto* const count = static_cast<uint32_t*>(ToPointer(control.params));
@@ -129,9 +129,8 @@ void Trace(int fd, const Escape& escape, const std::byte* argument, Result resul
 const Escape* FindInspectedEscape(int fd, uint32_t request) {
   const Escape* escape = nvidia::FindEscape(request);
   if (escape == nullptr) return nullptr;
-  const int saved = errno;
+  const KeepErrno keep;
   const int minor = NvidiaMinor(fd);
-  errno = saved;
   return minor >= 0 && minor != nvidia::kModesetMinor ? escape : nullptr;
 }
 
@@ -158,7 +157,7 @@ Result GpuIoctl(int fd, uint32_t request, const Escape& escape, void* argument) 
 }
 
 [[gnu::noinline]] void EditDriverParameters(int fd) {
-  const int saved = errno;
+  const KeepErrno keep;
   std::array<char, 8192> text{};
   size_t size = 0;
   for (Result more = 0;
@@ -171,7 +170,6 @@ Result GpuIoctl(int fd, uint32_t request, const Escape& escape, void* argument) 
     const UniqueFd copy(Syscall(SYS_memfd_create, "params", MFD_CLOEXEC));
     if (Syscall(SYS_pwrite64, copy.get(), text.data(), size, 0L) > 0) Replace(fd, copy);
   }
-  errno = saved;
 }
 
 }  // namespace rdmashim::shim

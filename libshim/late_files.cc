@@ -46,26 +46,6 @@ Result AskToOpenAsCreator(const UniqueFd& found, int flags) {
   return result;
 }
 
-[[gnu::noinline]] void Explain(const char* path) {
-  static constinit std::atomic<bool> said = false;
-  if (said ||
-      UniqueFd(Syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC)) ||
-      errno != EACCES) {
-    return;
-  }
-  const UniqueFd found(Syscall(SYS_openat, AT_FDCWD, path, O_PATH | O_CLOEXEC));
-  if (!found || !UniqueFd(AskToOpen(found, O_RDONLY | O_CLOEXEC)) || said.exchange(true)) return;
-  std::array<char, 256> top{};
-  Syscall(SYS_readlinkat, AT_FDCWD, LinkTo(found).data(), top.data(), top.size() - 1);
-  *strchrnul(&top[1], '/') = '\0';
-  Text text;
-  text.Add(
-      "cannot run or load %.400s: %s appeared or was mounted after the sandbox began; have it "
-      "there before the start, or as an automount, or one folder further down",
-      path, top.data());
-  Report(LogLevel::kWarn, text.view());
-}
-
 bool IsInRoot(int folder, const char* path) {
   std::string_view parent = path;
   parent.remove_suffix(parent.size() - (parent.find_last_not_of('/') + 1));
@@ -118,26 +98,38 @@ Result OpenLateFile(UniqueFd found, int flags) {
 }
 
 void ExplainIfLate(const char* path) {
-  const int saved = errno;
-  Explain(path);
-  errno = saved;
+  static constinit std::atomic<bool> said = false;
+  const KeepErrno keep;
+  if (said ||
+      UniqueFd(Syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC)) ||
+      errno != EACCES) {
+    return;
+  }
+  const UniqueFd found(Syscall(SYS_openat, AT_FDCWD, path, O_PATH | O_CLOEXEC));
+  if (!found || !UniqueFd(AskToOpen(found, O_RDONLY | O_CLOEXEC)) || said.exchange(true)) return;
+  std::array<char, 256> top{};
+  Syscall(SYS_readlinkat, AT_FDCWD, LinkTo(found).data(), top.data(), top.size() - 1);
+  *strchrnul(&top[1], '/') = '\0';
+  Text text;
+  text.Add(
+      "cannot run or load %.400s: %s appeared or was mounted after the sandbox began; have it "
+      "there before the start, or as an automount, or one folder further down",
+      path, top.data());
+  Report(LogLevel::kWarn, text.view());
 }
 
 bool MakeFromSpareFolder(int folder, const char* path, mode_t mode) {
   if (view->spare_folders[0] == '\0') return false;
-  const int saved = errno;
+  const KeepErrno keep;
   // ENOENT also shows that the pointer is good.
-  const bool made = Syscall(SYS_faccessat, folder, path, F_OK) == -ENOENT &&
-                    UseSpare(folder, path, mode, RENAME_NOREPLACE);
-  errno = saved;
-  return made;
+  return Syscall(SYS_faccessat, folder, path, F_OK) == -ENOENT &&
+         UseSpare(folder, path, mode, RENAME_NOREPLACE);
 }
 
 void ReplaceWithSpareFolder(const char* path) {
   if (view->spare_folders[0] == '\0') return;
-  const int saved = errno;
+  const KeepErrno keep;
   UseSpare(AT_FDCWD, path, S_IRWXU, 0);
-  errno = saved;
 }
 
 }  // namespace rdmashim::shim

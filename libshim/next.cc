@@ -176,9 +176,8 @@ void PointLibcAtWrappers() {
     }
     return 1;
   };
-  const int saved = errno;
+  const KeepErrno keep;
   dl_iterate_phdr(point, nullptr);
-  errno = saved;
 }
 
 std::span<const Constructor> EarlierCopysConstructors() {

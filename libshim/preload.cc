@@ -40,7 +40,7 @@ size_t IndexOfPreload(char* const* environment) {
   return count;
 }
 
-// With its name; empty if there is none.
+// The entry of LD_PRELOAD, with its name; empty if there is none.
 std::string_view PreloadOf(char* const* environment) {
   const char* const entry =
       environment == nullptr ? nullptr : environment[IndexOfPreload(environment)];
@@ -66,7 +66,7 @@ void RememberOwnPath(std::string_view library) {
     own_path[0] = '\0';
 }
 
-// By the note that holds its build id.
+// A Go program is told by the note that holds its build id.
 bool IsGoProgram() {
   const auto* const first = static_cast<const Elf64_Phdr*>(ToPointer(getauxval(AT_PHDR)));
   return std::ranges::any_of(std::span(first, getauxval(AT_PHNUM)), [](const Elf64_Phdr& segment) {
@@ -79,6 +79,16 @@ bool IsGoProgram() {
 }
 
 }  // namespace
+
+const char* Variable(char* const* environment, std::string_view name) {
+  for (; environment != nullptr && *environment != nullptr; ++environment) {
+    const std::string_view entry = *environment;
+    if (entry.size() > name.size() && entry.starts_with(name) && entry[name.size()] == '=') {
+      return *environment + name.size() + 1;
+    }
+  }
+  return nullptr;
+}
 
 void SetUpPreload(const char* library, char** environment) {
   if (library == nullptr) return;

@@ -7,8 +7,12 @@
 
 #include <cstddef>
 #include <span>
+#include <string_view>
 
 namespace rdmashim::shim {
+
+// As getenv, which does not work before libc's constructor has run.
+const char* Variable(char* const* environment, std::string_view name);
 
 // For the constructor. `library` is the path by which the loader found the shim.
 void SetUpPreload(const char* library, char** environment);

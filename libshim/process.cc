@@ -19,7 +19,7 @@ namespace {
 
 using protocol::Op;
 
-// Taken twice in a process's life. Signals are held back, as a handler might open a device.
+// A process takes this lock twice. Signals are held back, as a handler might open a device.
 class SetUpLock {
  public:
   explicit SetUpLock(std::atomic<uint32_t>& word) : word_(word) {
@@ -37,15 +37,14 @@ class SetUpLock {
   std::atomic<uint32_t>& word_;
 };
 
-// By system call, as libraries that hook mmap may be the ones calling. These mappings last as long
-// as the address space.
+// Maps by system call, as libraries that hook mmap may be the ones calling. These mappings last as
+// long as the address space.
 Result Map(uintptr_t address, size_t size, int protection, int flags, int fd, size_t offset,
            int on_fork) {
   const Result mapped = Syscall(SYS_mmap, address, size, protection, flags, long{fd}, offset);
   if (mapped == -ENOMEM) {
-    Text text;
     Report(LogLevel::kError,
-           text.Add("cannot map %zu KiB%s", size / 1024, LimitRemedy(ENOMEM)).view());
+           Text().Add("cannot map %zu KiB%s", size / 1024, LimitRemedy(ENOMEM)).view());
   }
   if (mapped < 0) return mapped;
   Syscall(SYS_munlock, mapped, size);  // after mlockall, it would count against the program

@@ -48,17 +48,6 @@ constexpr std::array<Kind, static_cast<size_t>(Refused::kCount)> kKinds = {{
      "sandbox starts"},
 }};
 
-class KeepErrno {
- public:
-  KeepErrno() = default;
-  KeepErrno(const KeepErrno&) = delete;
-  KeepErrno& operator=(const KeepErrno&) = delete;
-  ~KeepErrno() { errno = saved_; }
-
- private:
-  int saved_ = errno;
-};
-
 // See Op::kLosses.
 uint64_t Losses() {
   const Result losses = settings.stands_by ? 0 : Call{.op = protocol::Op::kLosses}.Ask();

@@ -20,8 +20,7 @@ void Report(LogLevel level, std::string_view message) {
     return iovec{const_cast<char*>(text.data()), text.size()};
   };
   const std::array<iovec, 3> line = {piece("rdmashim: "), piece(message), piece("\n")};
-  while (Syscall(SYS_writev, STDERR_FILENO, line.data(), line.size()) == -EINTR) {
-  }
+  TEMP_FAILURE_RETRY(syscall(SYS_writev, STDERR_FILENO, line.data(), line.size()));
 }
 
 Result ReportBadWrite(const verbs::DecodeError& error) {

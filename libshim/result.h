@@ -17,6 +17,18 @@ Result Syscall(long number, Args... args) {
   return result < 0 ? -errno : result;
 }
 
+// Puts errno back at the end of the scope.
+class KeepErrno {
+ public:
+  KeepErrno() = default;
+  KeepErrno(const KeepErrno&) = delete;
+  KeepErrno& operator=(const KeepErrno&) = delete;
+  ~KeepErrno() { errno = saved_; }
+
+ private:
+  int saved_ = errno;
+};
+
 // Runs a slow path for a wrapper, which changes errno only when it fails.
 template <typename Work>
 long ToLibc(Work work) {

@@ -28,17 +28,6 @@
 namespace rdmashim::shim {
 namespace {
 
-// Null if unset.
-const char* Variable(char** environment, std::string_view name) {
-  for (; environment != nullptr && *environment != nullptr; ++environment) {
-    const std::string_view entry = *environment;
-    if (entry.size() > name.size() && entry.starts_with(name) && entry[name.size()] == '=') {
-      return *environment + name.size() + 1;
-    }
-  }
-  return nullptr;
-}
-
 [[noreturn]] void Stop(std::string_view message) {
   if (!message.empty()) Report(LogLevel::kError, message);
   _exit(kFailureStatus);
@@ -88,13 +77,12 @@ void FindCommand(Path& path) {
 [[gnu::constructor]] void Start(int argc, char** argv, char** environment) {
   static constinit bool started = false;
   if (std::exchange(started, true)) return;
-  const int saved = errno;
+  const KeepErrno keep;
   // A process has room for one window, so only the first copy serves it. The loader starts just the
   // last copy ahead of other libraries, so that hands its turn on.
   if (const std::span<const Constructor> earlier = EarlierCopysConstructors(); !earlier.empty()) {
     settings.stands_by = true;
     SetUpPreload(OwnPath(), environment);
-    errno = saved;
     for (const Constructor constructor : earlier) constructor(argc, argv, environment);
     return;
   }
@@ -104,7 +92,6 @@ void FindCommand(Path& path) {
   if (!confined && OwnPath() != nullptr &&
       std::string_view(OwnPath()) == protocol::kShimInContainer &&
       Variable(environment, "LD_PRELOAD") == nullptr) {
-    errno = saved;
     return;
   }
   SetUpPreload(OwnPath(), environment);
@@ -143,7 +130,6 @@ void FindCommand(Path& path) {
   if (policy != nullptr) MakeAbsolute(environment, policy);
   LoadView(rules);
   WatchLostPrivilege();
-  errno = saved;
 }
 
 [[gnu::destructor]] void Finish() {

@@ -25,7 +25,7 @@ Result Gather(int fd, const void* argument, Slot& slot, Request& request) {
   IoctlHeader header{};
   std::memcpy(&header, argument, sizeof header);
   std::memcpy(mailbox.request.data(), &header, sizeof header);
-  // Otherwise the decoder refuses it by its header.
+  // The decoder refuses a request of any other length by its header alone.
   if (header.length == sizeof header + header.num_attrs * sizeof(ib_uverbs_attr)) {
     if (!IsUsable(argument, header.length, Use::kRead)) return -EFAULT;
     std::memcpy(mailbox.request.data(), argument, header.length);
@@ -45,13 +45,6 @@ Result Gather(int fd, const void* argument, Slot& slot, Request& request) {
   return !has_outputs || IsUsable(argument, header.length, Use::kWrite) ? 0 : -EFAULT;
 }
 
-template <typename Visitor>
-void ForEachOutput(const Request& request, Visitor visit) {
-  for (const Attribute& attribute : request.attributes) {
-    if (verbs::IsOutput(attribute.kind)) visit(attribute);
-  }
-}
-
 // As the kernel would, it cuts the value to the output's length.
 void FillOutput(const Request& request, uint16_t id, verbs::Bytes value, ib_uverbs_attr* attrs) {
   const Attribute* output = request.FindAttribute(id);
@@ -62,7 +55,7 @@ void FillOutput(const Request& request, uint16_t id, verbs::Bytes value, ib_uver
   attrs[output->index].flags |= UVERBS_ATTR_F_VALID_OUTPUT;
 }
 
-// From the outputs of a command that has made one.
+// Reads the new QP's handle and number from the outputs of a create_qp.
 protocol::NewQp NewQpOf(const Request& request, const ib_uverbs_attr* attrs) {
   const auto output = [&](uint16_t id) -> verbs::Bytes {
     const Attribute* found = request.FindAttribute(id);
@@ -100,18 +93,17 @@ Result RunInCaller(const DeviceFd& device, Slot& slot, const Request& request,
 
 Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
                    ib_uverbs_attr* attrs) {
-  bool usable = true;
-  ForEachOutput(request, [&](const Attribute& output) {
-    if (output.kind != verbs::Kind::kOut) return;
-    usable &= IsUsable(ToPointer(output.wire.data), output.wire.len, Use::kWrite);
-  });
-  if (!usable) return -EFAULT;
+  for (const Attribute& output : request.attributes) {
+    if (output.kind != verbs::Kind::kOut) continue;
+    if (!IsUsable(ToPointer(output.wire.data), output.wire.len, Use::kWrite)) return -EFAULT;
+  }
 
   protocol::Slot& mailbox = slot.mailbox();
   mailbox.written_outputs = 0;
   const Result result = slot.Send(protocol::Op::kVerbs, device.fd);
   size_t offset = 0;
-  ForEachOutput(request, [&](const Attribute& output) {
+  for (const Attribute& output : request.attributes) {
+    if (!verbs::IsOutput(output.kind)) continue;
     if (output.kind == verbs::Kind::kNewHandle && result == 0) {
       attrs[output.index].data = verbs::Load<uint64_t>(mailbox.response, offset);
     } else if ((mailbox.written_outputs & 1U << output.place) != 0 && output.wire.len != 0) {
@@ -119,7 +111,7 @@ Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
       attrs[output.index].flags |= UVERBS_ATTR_F_VALID_OUTPUT;
     }
     offset += verbs::PackedBytes(output);
-  });
+  }
 
   if (const std::optional<uint64_t> handle = request.Number(verbs::Role::kHandle)) {
     MarkQp(*device.process, device.fd, static_cast<uint32_t>(*handle),

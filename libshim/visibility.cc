@@ -106,10 +106,8 @@ void LoadView(const UniqueFd& file) {
   // No larger than it need be, as this may be a signal handler's stack.
   auto* const prefix = static_cast<char*>(__builtin_alloca(size + 1));
   *std::copy_n(path, size, prefix) = '\0';
-  const int saved = errno;
-  const bool hidden = Judge(folder, prefix);
-  errno = saved;
-  return hidden;
+  const KeepErrno keep;
+  return Judge(folder, prefix);
 }
 
 bool IsHiddenFrom(int folder, const char* path, const char* name) {
@@ -150,9 +148,8 @@ void BlankUnlistedGid(int fd, const char* path) {
       (path[0] == '/' && strstr(path, "/gid") == nullptr)) {
     return;
   }
-  const int saved = errno;
+  const KeepErrno keep;
   BlankGid(fd);
-  errno = saved;
 }
 
 }  // namespace rdmashim::shim

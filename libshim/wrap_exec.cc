@@ -23,11 +23,9 @@ using List = char* const*;
 
 enum class Search : bool { kNo, kOnPath };
 
-const char* SearchPath() {
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (strncmp(*entry, "PATH=", 5) == 0) return *entry + 5;
-  }
-  return nullptr;
+// The file that `name` stands for, or null. `buffer` may hold it.
+const char* FileOf(const char* name, Search search, std::span<char> buffer) {
+  return search == Search::kNo ? name : FindOnPath(name, Variable(environ, "PATH"), buffer);
 }
 
 // musl's loader would stop at the shim.
@@ -52,7 +50,7 @@ template <typename Start>
                                     Start start) {
   const int saved = errno;
   std::array<char, 1024> buffer;
-  const char* const path = search == Search::kNo ? name : FindOnPath(name, SearchPath(), buffer);
+  const char* const path = FileOf(name, search, buffer);
 
   if (path != nullptr && LacksShim(envp) && !UsesMusl(path)) {
     envp = WithShim(envp, __builtin_alloca(RoomWithShim(envp)));
@@ -71,7 +69,7 @@ template <typename Start>
 
 [[gnu::noinline]] void ExplainRefusal(const char* name, Search search) {
   std::array<char, 1024> buffer;
-  const char* const path = search == Search::kNo ? name : FindOnPath(name, SearchPath(), buffer);
+  const char* const path = FileOf(name, search, buffer);
   if (path != nullptr && access(path, X_OK) == 0) ExplainIfLate(path);
 }
 

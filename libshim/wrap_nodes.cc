@@ -25,13 +25,7 @@ int UnlessNode(const char* path, Result result, Real real) {
   if (path == nullptr || !MayBeNode(path)) [[likely]] {
     return real();
   }
-  const int saved = errno;
-  struct stat status {};
-  const bool node =
-      Syscall(SYS_newfstatat, AT_FDCWD, path, &status, 0) == 0 && S_ISCHR(status.st_mode);
-  const Result known =
-      node ? Call{.op = protocol::Op::kLookupNode, .operand = status.st_rdev}.Ask() : -ENODEV;
-  errno = saved;
+  const Result known = LookUpNode(AT_FDCWD, path);
   if (known != 0 && known != -ENOENT) return real();
   return static_cast<int>(ToLibc([&] { return known == 0 ? result : known; }));
 }
@@ -41,33 +35,21 @@ constexpr Result kIgnored = 0;
 
 }  // namespace
 
-RDMASHIM_WRAP(int, remove, (const char* path)) {
-  return UnlessNode(path, -EPERM, [&] { return real_remove(path); });
-}
+// `arguments` passes `parameters` on, among them `path`.
+#define RDMASHIM_WRAP_CHANGE(name, result, parameters, arguments)           \
+  RDMASHIM_WRAP(int, name, parameters) {                                    \
+    return UnlessNode(path, result, [&] { return real_##name arguments; }); \
+  }
 
-RDMASHIM_WRAP(int, unlink, (const char* path)) {
-  return UnlessNode(path, -EPERM, [&] { return real_unlink(path); });
-}
-
-RDMASHIM_WRAP(int, unlinkat, (int folder, const char* path, int flags)) {
-  return UnlessNode(path, -EPERM, [&] { return real_unlinkat(folder, path, flags); });
-}
-
-RDMASHIM_WRAP(int, chmod, (const char* path, mode_t mode)) {
-  return UnlessNode(path, kIgnored, [&] { return real_chmod(path, mode); });
-}
-
-RDMASHIM_WRAP(int, chown, (const char* path, uid_t user, gid_t group)) {
-  return UnlessNode(path, kIgnored, [&] { return real_chown(path, user, group); });
-}
-
-RDMASHIM_WRAP(int, fchmodat, (int folder, const char* path, mode_t mode, int flags)) {
-  return UnlessNode(path, kIgnored, [&] { return real_fchmodat(folder, path, mode, flags); });
-}
-
-RDMASHIM_WRAP(int, fchownat, (int folder, const char* path, uid_t user, gid_t group, int flags)) {
-  return UnlessNode(path, kIgnored,
-                    [&] { return real_fchownat(folder, path, user, group, flags); });
-}
+RDMASHIM_WRAP_CHANGE(remove, -EPERM, (const char* path), (path))
+RDMASHIM_WRAP_CHANGE(unlink, -EPERM, (const char* path), (path))
+RDMASHIM_WRAP_CHANGE(unlinkat, -EPERM, (int at, const char* path, int flags), (at, path, flags))
+RDMASHIM_WRAP_CHANGE(chmod, kIgnored, (const char* path, mode_t mode), (path, mode))
+RDMASHIM_WRAP_CHANGE(chown, kIgnored, (const char* path, uid_t uid, gid_t gid), (path, uid, gid))
+RDMASHIM_WRAP_CHANGE(fchmodat, kIgnored, (int at, const char* path, mode_t mode, int flags),
+                     (at, path, mode, flags))
+RDMASHIM_WRAP_CHANGE(fchownat, kIgnored,
+                     (int at, const char* path, uid_t uid, gid_t gid, int flags),
+                     (at, path, uid, gid, flags))
 
 }  // namespace rdmashim::shim

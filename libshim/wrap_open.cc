@@ -43,7 +43,7 @@ Result OpenThroughBroker(int folder, const char* path, int flags) {
 // Why this thread's last open of a node failed, until libibverbs has been told.
 [[gnu::tls_model("initial-exec")]] constinit thread_local int node_refusal = 0;
 
-// Landlock and a nodev mount say the first, and a device cgroup the second.
+// Landlock and a nodev mount say EACCES, and a device cgroup says EPERM.
 bool IsRefusal(const char* path) {
   return errno == EACCES || (errno == EPERM && path != nullptr && strstr(path, "/dev/") != nullptr);
 }
@@ -58,17 +58,11 @@ int Reopen(int folder, const char* path, int flags) {
   return static_cast<int>(fd);
 }
 
-// One of ours opens directly only where the policy accepts running without Landlock.
+// A guarded node opens directly only where the policy accepts running without Landlock.
 bool IsBareNode(int fd, const char* path, int flags) {
-  struct stat status {};
-  const int saved = errno;
-  const bool bare =
-      !settings.stands_by && (flags & O_PATH) == 0 &&
-      (strncmp(path, "/dev/infiniband/", 16) == 0 || strncmp(path, "/dev/nvidia", 11) == 0) &&
-      Syscall(SYS_fstat, fd, &status) == 0 && S_ISCHR(status.st_mode) &&
-      Call{.op = Op::kLookupNode, .operand = status.st_rdev}.Ask() != -ENODEV;
-  errno = saved;
-  return bare;
+  return !settings.stands_by && (flags & O_PATH) == 0 &&
+         (strncmp(path, "/dev/infiniband/", 16) == 0 || strncmp(path, "/dev/nvidia", 11) == 0) &&
+         LookUpNode(fd, "", AT_EMPTY_PATH) != -ENODEV;
 }
 
 // A few files read otherwise inside a sandbox.

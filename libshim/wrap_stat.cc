@@ -28,11 +28,7 @@ int AsTheBrokerOpens(int result, int folder, const char* path) {
   if (result == 0 || errno != EPERM) [[likely]] {
     return UnlessHidden(result, folder, path);
   }
-  struct stat status {};
-  const bool node =
-      Syscall(SYS_newfstatat, folder, path, &status, 0) == 0 && S_ISCHR(status.st_mode);
-  const Result known =
-      node ? Call{.op = protocol::Op::kLookupNode, .operand = status.st_rdev}.Ask() : -ENODEV;
+  const Result known = LookUpNode(folder, path);
   errno = known == -ENOENT ? ENOENT : EPERM;
   return known == 0 ? 0 : -1;
 }
@@ -92,17 +88,14 @@ RDMASHIM_WRAP_QUERY(ssize_t, llistxattr, AT_FDCWD, (const char* path, char* to, 
                     (path, to, size))
 // clang-format on
 
-RDMASHIM_WRAP(int, access, (const char* path, int mode)) {
-  return AsTheBrokerOpens(real_access(path, mode), AT_FDCWD, path);
-}
+#define RDMASHIM_WRAP_ACCESS(name)                                    \
+  RDMASHIM_WRAP(int, name, (const char* path, int mode)) {            \
+    return AsTheBrokerOpens(real_##name(path, mode), AT_FDCWD, path); \
+  }
 
-RDMASHIM_WRAP(int, eaccess, (const char* path, int mode)) {
-  return AsTheBrokerOpens(real_eaccess(path, mode), AT_FDCWD, path);
-}
-
-RDMASHIM_WRAP(int, euidaccess, (const char* path, int mode)) {
-  return AsTheBrokerOpens(real_euidaccess(path, mode), AT_FDCWD, path);
-}
+RDMASHIM_WRAP_ACCESS(access)
+RDMASHIM_WRAP_ACCESS(eaccess)
+RDMASHIM_WRAP_ACCESS(euidaccess)
 
 RDMASHIM_WRAP(int, faccessat, (int at, const char* path, int mode, int flags)) {
   return AsTheBrokerOpens(real_faccessat(at, path, mode, flags), at, path);
