@@ -89,21 +89,8 @@ enum class Settled : uint8_t {
   kLog,        // a nested launch shares its container's or its step's; `apply` can change it
 };
 
+// No column but the last has a default, so the compiler reports one that a new key leaves out.
 struct KeyRow {
-  // Every column but the last must be given, so that a new key cannot leave one out.
-  constexpr KeyRow(Key key, std::string_view name, Syntax syntax,
-                   std::optional<uint64_t> default_value, Combine combine, Learn learn,
-                   Settled settled, int error, std::string_view text = "")
-      : key(key),
-        name(name),
-        syntax(syntax),
-        default_value(default_value),
-        combine(combine),
-        learn(learn),
-        settled(settled),
-        error(error),
-        text(text) {}
-
   // "rdma.limits" of "rdma.limits.qps", and "qps".
   [[nodiscard]] constexpr std::string_view table() const {
     return name.substr(0, name.size() - short_name().size() - (short_name() == name ? 0 : 1));
@@ -127,7 +114,7 @@ struct KeyRow {
   // or EPROTONOSUPPORT, which would make libibverbs try the legacy form of the command.
   int error;
   // The comment that `learn` writes above it. For a fixed rule, why it refuses; $1 is the value.
-  std::string_view text;
+  std::string_view text{};
 };
 
 }  // namespace rdmashim::policy

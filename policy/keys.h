@@ -213,18 +213,14 @@ constexpr Key LimitOf(verbs::Resource resource) {
 
 static_assert(std::ranges::all_of(kKeys, [](const KeyRow& row) { return &RowOf(row.key) == &row; }),
               "the rows are in the order of the enum");
-static_assert(std::ranges::all_of(kKeys,
-                                  [](const KeyRow& row) {
-                                    return row.table().empty() ||
-                                           std::ranges::count(kTables, row.table(), &Table::name) ==
-                                               1;
-                                  }),
-              "each key's table is in kTables");
-static_assert(std::ranges::all_of(kKeys,
-                                  [](const KeyRow& row) {
-                                    return row.IsRule() == (row.error != 0) &&
-                                           row.error != ENOTTY && row.error != EPROTONOSUPPORT;
-                                  }),
+constexpr bool HasKnownTable(const KeyRow& row) {
+  return row.table().empty() || std::ranges::count(kTables, row.table(), &Table::name) == 1;
+}
+static_assert(std::ranges::all_of(kKeys, HasKnownTable), "each key's table is in kTables");
+constexpr bool HasFitError(const KeyRow& row) {
+  return row.IsRule() == (row.error != 0) && row.error != ENOTTY && row.error != EPROTONOSUPPORT;
+}
+static_assert(std::ranges::all_of(kKeys, HasFitError),
               "each rule has an errno, and one that libibverbs does not retry");
 
 }  // namespace rdmashim::policy

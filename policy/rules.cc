@@ -60,11 +60,10 @@ bool QueueOverlaps(const RequestRules& rules, uint64_t start) {
 
 // The kind of queue whose memory the request's payload names, if any.
 verbs::Resource QueueMadeBy(const Request& request) {
-  using verbs::LegacyKey;
   if (request.Is(verbs::MethodKey(UVERBS_OBJECT_WQ, UVERBS_METHOD_WQ_CREATE)) ||
-      request.Is(LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_WQ)))
+      request.Is(verbs::ExtendedKey(IB_USER_VERBS_EX_CMD_CREATE_WQ)))
     return verbs::Resource::kQp;
-  bool has_none = request.Is(LegacyKey(IB_USER_VERBS_CMD_OPEN_QP));
+  bool has_none = request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_OPEN_QP));
   request.ForEach(Role::kRss, [&](const verbs::Param& param, verbs::Bytes value) {
     has_none |= param.bits == 0 || (verbs::Load<uint32_t>(value) & param.bits) != 0;
   });

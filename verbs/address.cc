@@ -97,12 +97,9 @@ size_t CopyWithoutPort(Bytes sockaddr, std::span<std::byte> copy) {
 
 void AddGid(Text& text, const Gid& gid) {
   std::array<char, INET6_ADDRSTRLEN> name{};
-  if (IsIpv4(gid)) {
-    inet_ntop(AF_INET, &gid[kIpv4Offset], name.data(), name.size());
-  } else {
-    inet_ntop(AF_INET6, gid.data(), name.data(), name.size());
-  }
-  text.Add("%s", name.data());
+  const auto [family, offset] =
+      IsIpv4(gid) ? std::pair(AF_INET, kIpv4Offset) : std::pair(AF_INET6, size_t{0});
+  text.Add("%s", inet_ntop(family, &gid[offset], name.data(), name.size()));
 }
 
 }  // namespace rdmashim::verbs

@@ -9,8 +9,7 @@
 
 #include "verbs/rows.h"
 
-namespace rdmashim::verbs {
-namespace cm {
+namespace rdmashim::verbs::cm {
 
 #define M RDMASHIM_MEMBER
 
@@ -109,5 +108,4 @@ inline constexpr auto kCommands = std::to_array<Command>({
 
 #undef M
 
-}  // namespace cm
-}  // namespace rdmashim::verbs
+}  // namespace rdmashim::verbs::cm

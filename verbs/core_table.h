@@ -4,10 +4,12 @@
 
 #include "verbs/rows.h"
 
-namespace rdmashim::verbs {
-namespace core {
+namespace rdmashim::verbs::core {
 
 #define M RDMASHIM_MEMBER
+// The kernel names a legacy command's number and structs after the command.
+#define COMMAND(name, NAME) #name, IB_USER_VERBS_CMD_##NAME, sizeof(ib_uverbs_##name)
+#define WITH_RESPONSE(name, NAME) COMMAND(name, NAME), sizeof(ib_uverbs_##name##_resp)
 
 constexpr Param Access(const Param& param) { return param.As(Role::kAccess, Format::kAccess); }
 constexpr Param Iova(const Param& param) { return param.As(Role::kIova, Format::kHex); }
@@ -80,10 +82,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
         {Out(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS).Is(Presence::kLeftOut),
          Out(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT).Is(Presence::kLeftOut), kPayloadIn, kPayloadOut})
         .Creates(Resource::kContext),
-    Legacy("get_context", IB_USER_VERBS_CMD_GET_CONTEXT, sizeof(ib_uverbs_get_context),
-           sizeof(ib_uverbs_get_context_resp))
-        .WithPayload()
-        .Creates(Resource::kContext),
+    Legacy(WITH_RESPONSE(get_context, GET_CONTEXT)).WithPayload().Creates(Resource::kContext),
     // These three have several optional outputs, for which the sealed window has no room.
     Method("QUERY_CONTEXT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_CONTEXT,
            {Out(UVERBS_ATTR_QUERY_CONTEXT_NUM_COMP_VECTORS),
@@ -97,14 +96,11 @@ inline constexpr auto kCommands = std::to_array<Command>({
            {Out(0), Out(1), Out(2)})
         .InBroker(),
     // The broker edits the answers of these, and of the GID queries.
-    Legacy("query_device", IB_USER_VERBS_CMD_QUERY_DEVICE, sizeof(ib_uverbs_query_device),
-           sizeof(ib_uverbs_query_device_resp))
-        .InBroker(),
+    Legacy(WITH_RESPONSE(query_device, QUERY_DEVICE)).InBroker(),
     Extended("ex_query_device", IB_USER_VERBS_EX_CMD_QUERY_DEVICE).InBroker(),
     Method("QUERY_PORT", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT,
            {In(UVERBS_ATTR_QUERY_PORT_PORT_NUM, "port_num"), Out(UVERBS_ATTR_QUERY_PORT_RESP)}),
-    Legacy("query_port", IB_USER_VERBS_CMD_QUERY_PORT, sizeof(ib_uverbs_query_port),
-           sizeof(ib_uverbs_query_port_resp), {M(ib_uverbs_query_port, port_num)}),
+    Legacy(WITH_RESPONSE(query_port, QUERY_PORT), {M(ib_uverbs_query_port, port_num)}),
     Method("QUERY_PORT_SPEED", UVERBS_OBJECT_DEVICE, kMethodQueryPortSpeed,
            {In(0, "port_num"), Out(1)}),
     Method("QUERY_GID_TABLE", UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE,
@@ -121,39 +117,30 @@ inline constexpr auto kCommands = std::to_array<Command>({
     // Event fds.
     Method("ASYNC_EVENT_ALLOC", UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC,
            {New(UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE)}),
-    Legacy("create_comp_channel", IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL,
-           sizeof(ib_uverbs_create_comp_channel), sizeof(ib_uverbs_create_comp_channel_resp)),
+    Legacy(WITH_RESPONSE(create_comp_channel, CREATE_COMP_CHANNEL)),
 
     // Protection domains and XRC domains.
-    Legacy("alloc_pd", IB_USER_VERBS_CMD_ALLOC_PD, sizeof(ib_uverbs_alloc_pd),
-           sizeof(ib_uverbs_alloc_pd_resp))
-        .WithPayload()
-        .Creates(Resource::kPd),
+    Legacy(WITH_RESPONSE(alloc_pd, ALLOC_PD)).WithPayload().Creates(Resource::kPd),
     Destroy("PD_DESTROY", UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY, Resource::kPd),
-    Legacy("dealloc_pd", IB_USER_VERBS_CMD_DEALLOC_PD, sizeof(ib_uverbs_dealloc_pd), 0,
-           {Target(M(ib_uverbs_dealloc_pd, pd_handle))})
+    Legacy(COMMAND(dealloc_pd, DEALLOC_PD), 0, {Target(M(ib_uverbs_dealloc_pd, pd_handle))})
         .Destroys(Resource::kPd),
-    Legacy("open_xrcd", IB_USER_VERBS_CMD_OPEN_XRCD, sizeof(ib_uverbs_open_xrcd),
-           sizeof(ib_uverbs_open_xrcd_resp),
+    Legacy(WITH_RESPONSE(open_xrcd, OPEN_XRCD),
            {M(ib_uverbs_open_xrcd, fd), M(ib_uverbs_open_xrcd, oflags).Shown(Format::kHex)})
         .WithPayload()
         .Uses(Feature::kXrc),
     Destroy("XRCD_DESTROY", UVERBS_OBJECT_XRCD, UVERBS_METHOD_XRCD_DESTROY),
-    Legacy("close_xrcd", IB_USER_VERBS_CMD_CLOSE_XRCD, sizeof(ib_uverbs_close_xrcd), 0,
-           {Target(M(ib_uverbs_close_xrcd, xrcd_handle))})
+    Legacy(COMMAND(close_xrcd, CLOSE_XRCD), 0, {Target(M(ib_uverbs_close_xrcd, xrcd_handle))})
         .Destroys(),
 
     // Memory regions and windows.
-    Legacy("reg_mr", IB_USER_VERBS_CMD_REG_MR, sizeof(ib_uverbs_reg_mr),
-           sizeof(ib_uverbs_reg_mr_resp),
+    Legacy(WITH_RESPONSE(reg_mr, REG_MR),
            {M(ib_uverbs_reg_mr, pd_handle), Start(M(ib_uverbs_reg_mr, start)),
             Length(M(ib_uverbs_reg_mr, length)),
             Iova(Member("", offsetof(ib_uverbs_reg_mr, hca_va), 8)),
             Access(M(ib_uverbs_reg_mr, access_flags))})
         .WithPayload()
         .Creates(Resource::kMr),
-    Legacy("rereg_mr", IB_USER_VERBS_CMD_REREG_MR, sizeof(ib_uverbs_rereg_mr),
-           sizeof(ib_uverbs_rereg_mr_resp),
+    Legacy(WITH_RESPONSE(rereg_mr, REREG_MR),
            {Target(M(ib_uverbs_rereg_mr, mr_handle)),
             M(ib_uverbs_rereg_mr, flags).As(Role::kMask, Format::kHex),
             Start(M(ib_uverbs_rereg_mr, start)).When(kReregTranslation),
@@ -193,17 +180,14 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Out(UVERBS_ATTR_QUERY_MR_RESP_RKEY), Out(UVERBS_ATTR_QUERY_MR_RESP_LENGTH),
             OptionalOut(UVERBS_ATTR_QUERY_MR_RESP_IOVA)}),
     Destroy("MR_DESTROY", UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY, Resource::kMr),
-    Legacy("dereg_mr", IB_USER_VERBS_CMD_DEREG_MR, sizeof(ib_uverbs_dereg_mr), 0,
-           {Target(M(ib_uverbs_dereg_mr, mr_handle))})
+    Legacy(COMMAND(dereg_mr, DEREG_MR), 0, {Target(M(ib_uverbs_dereg_mr, mr_handle))})
         .Destroys(Resource::kMr),
-    Legacy("alloc_mw", IB_USER_VERBS_CMD_ALLOC_MW, sizeof(ib_uverbs_alloc_mw),
-           sizeof(ib_uverbs_alloc_mw_resp),
+    Legacy(WITH_RESPONSE(alloc_mw, ALLOC_MW),
            {M(ib_uverbs_alloc_mw, pd_handle), M(ib_uverbs_alloc_mw, mw_type)})
         .WithPayload()
         .Uses(Feature::kMemoryWindow),
     Destroy("MW_DESTROY", UVERBS_OBJECT_MW, UVERBS_METHOD_MW_DESTROY),
-    Legacy("dealloc_mw", IB_USER_VERBS_CMD_DEALLOC_MW, sizeof(ib_uverbs_dealloc_mw), 0,
-           {Target(M(ib_uverbs_dealloc_mw, mw_handle))})
+    Legacy(COMMAND(dealloc_mw, DEALLOC_MW), 0, {Target(M(ib_uverbs_dealloc_mw, mw_handle))})
         .Destroys(),
 
     // Device memory, DMA handles and counters.
@@ -237,8 +221,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Fd(UVERBS_ATTR_CREATE_CQ_EVENT_FD), In(8).As(Role::kQueue), In(9),
             Fd(10, "buffer_fd").As(Role::kDmabufFd), In(11), Buffer(12), kPayloadIn, kPayloadOut})
         .Creates(Resource::kCq),
-    Legacy("create_cq", IB_USER_VERBS_CMD_CREATE_CQ, sizeof(ib_uverbs_create_cq),
-           sizeof(ib_uverbs_create_cq_resp),
+    Legacy(WITH_RESPONSE(create_cq, CREATE_CQ),
            {Depth(M(ib_uverbs_create_cq, cqe)), M(ib_uverbs_create_cq, comp_vector),
             Channel<ib_uverbs_create_cq>()})
         .WithPayload()
@@ -247,20 +230,17 @@ inline constexpr auto kCommands = std::to_array<Command>({
              {Depth(M(ib_uverbs_ex_create_cq, cqe)), M(ib_uverbs_ex_create_cq, comp_vector),
               M(ib_uverbs_ex_create_cq, flags), Channel<ib_uverbs_ex_create_cq>()})
         .Creates(Resource::kCq),
-    Legacy("resize_cq", IB_USER_VERBS_CMD_RESIZE_CQ, sizeof(ib_uverbs_resize_cq),
-           sizeof(ib_uverbs_resize_cq_resp),
+    Legacy(WITH_RESPONSE(resize_cq, RESIZE_CQ),
            {M(ib_uverbs_resize_cq, cq_handle), M(ib_uverbs_resize_cq, cqe)})
         .WithPayload(),
     Extended("ex_modify_cq", IB_USER_VERBS_EX_CMD_MODIFY_CQ, {M(ib_uverbs_ex_modify_cq, cq_handle)},
              Presence::kLeftOut),
-    Legacy("poll_cq", IB_USER_VERBS_CMD_POLL_CQ, sizeof(ib_uverbs_poll_cq),
-           sizeof(ib_uverbs_poll_cq_resp),
+    Legacy(WITH_RESPONSE(poll_cq, POLL_CQ),
            {M(ib_uverbs_poll_cq, cq_handle), M(ib_uverbs_poll_cq, ne)}),
-    Legacy("req_notify_cq", IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, sizeof(ib_uverbs_req_notify_cq), 0,
+    Legacy(COMMAND(req_notify_cq, REQ_NOTIFY_CQ), 0,
            {M(ib_uverbs_req_notify_cq, cq_handle), M(ib_uverbs_req_notify_cq, solicited_only)}),
     DestroyAndReport("CQ_DESTROY", UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_DESTROY, Resource::kCq),
-    Legacy("destroy_cq", IB_USER_VERBS_CMD_DESTROY_CQ, sizeof(ib_uverbs_destroy_cq),
-           sizeof(ib_uverbs_destroy_cq_resp), {Target(M(ib_uverbs_destroy_cq, cq_handle))})
+    Legacy(WITH_RESPONSE(destroy_cq, DESTROY_CQ), {Target(M(ib_uverbs_destroy_cq, cq_handle))})
         .Destroys(Resource::kCq),
 
     // Queue pairs. Attributes 15 to 17 name the queues' buffers, in kernels after 6.12.
@@ -289,8 +269,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
          kPayloadIn,
          kPayloadOut})
         .Creates(Resource::kQp),
-    Legacy("create_qp", IB_USER_VERBS_CMD_CREATE_QP, sizeof(ib_uverbs_create_qp),
-           sizeof(ib_uverbs_create_qp_resp), CreateQp<ib_uverbs_create_qp>())
+    Legacy(WITH_RESPONSE(create_qp, CREATE_QP), CreateQp<ib_uverbs_create_qp>())
         .WithPayload()
         .Creates(Resource::kQp),
     Extended("ex_create_qp", IB_USER_VERBS_EX_CMD_CREATE_QP,
@@ -301,44 +280,36 @@ inline constexpr auto kCommands = std::to_array<Command>({
                       .As(Role::kRss)
                       .Bits(IB_UVERBS_CREATE_QP_MASK_IND_TABLE)))
         .Creates(Resource::kQp),
-    Legacy("open_qp", IB_USER_VERBS_CMD_OPEN_QP, sizeof(ib_uverbs_open_qp),
-           sizeof(ib_uverbs_create_qp_resp),
+    Legacy(COMMAND(open_qp, OPEN_QP), sizeof(ib_uverbs_create_qp_resp),
            {QpType(M(ib_uverbs_open_qp, qp_type)), M(ib_uverbs_open_qp, qpn)})
         .WithPayload()
         .Creates(Resource::kQp),
-    Legacy("modify_qp", IB_USER_VERBS_CMD_MODIFY_QP, sizeof(ib_uverbs_modify_qp), 0, kModifyQp)
-        .InBroker(),
+    Legacy(COMMAND(modify_qp, MODIFY_QP), 0, kModifyQp).InBroker(),
     Extended("ex_modify_qp", IB_USER_VERBS_EX_CMD_MODIFY_QP, kModifyQp).InBroker(),
-    Legacy("query_qp", IB_USER_VERBS_CMD_QUERY_QP, sizeof(ib_uverbs_query_qp),
-           sizeof(ib_uverbs_query_qp_resp), {M(ib_uverbs_query_qp, qp_handle)}),
-    Legacy("post_send", IB_USER_VERBS_CMD_POST_SEND, sizeof(ib_uverbs_post_send),
-           sizeof(ib_uverbs_post_send_resp),
+    Legacy(WITH_RESPONSE(query_qp, QUERY_QP), {M(ib_uverbs_query_qp, qp_handle)}),
+    Legacy(WITH_RESPONSE(post_send, POST_SEND),
            Post<ib_uverbs_post_send>(M(ib_uverbs_post_send, qp_handle))),
-    Legacy("post_recv", IB_USER_VERBS_CMD_POST_RECV, sizeof(ib_uverbs_post_recv),
-           sizeof(ib_uverbs_post_recv_resp),
+    Legacy(WITH_RESPONSE(post_recv, POST_RECV),
            Post<ib_uverbs_post_recv>(M(ib_uverbs_post_recv, qp_handle))),
-    Legacy("attach_mcast", IB_USER_VERBS_CMD_ATTACH_MCAST, sizeof(ib_uverbs_attach_mcast), 0,
+    Legacy(COMMAND(attach_mcast, ATTACH_MCAST), 0,
            Multicast<ib_uverbs_attach_mcast>(Role::kGroupGid, Role::kGroupLid))
         .InBroker(),
-    Legacy("detach_mcast", IB_USER_VERBS_CMD_DETACH_MCAST, sizeof(ib_uverbs_detach_mcast), 0,
+    Legacy(COMMAND(detach_mcast, DETACH_MCAST), 0,
            Multicast<ib_uverbs_detach_mcast>(Role::kNone, Role::kNone))
         .InBroker(),
     DestroyAndReport("QP_DESTROY", UVERBS_OBJECT_QP, UVERBS_METHOD_QP_DESTROY, Resource::kQp),
-    Legacy("destroy_qp", IB_USER_VERBS_CMD_DESTROY_QP, sizeof(ib_uverbs_destroy_qp),
-           sizeof(ib_uverbs_destroy_qp_resp), {Target(M(ib_uverbs_destroy_qp, qp_handle))})
+    Legacy(WITH_RESPONSE(destroy_qp, DESTROY_QP), {Target(M(ib_uverbs_destroy_qp, qp_handle))})
         .Destroys(Resource::kQp),
 
     // Address handles.
-    Legacy("create_ah", IB_USER_VERBS_CMD_CREATE_AH, sizeof(ib_uverbs_create_ah),
-           sizeof(ib_uverbs_create_ah_resp),
+    Legacy(WITH_RESPONSE(create_ah, CREATE_AH),
            {M(ib_uverbs_create_ah, pd_handle),
             M(ib_uverbs_create_ah, attr).As(Role::kPath, Format::kAhAttr)})
         .WithPayload()
         .InBroker()
         .Creates(Resource::kAh),
     Destroy("AH_DESTROY", UVERBS_OBJECT_AH, UVERBS_METHOD_AH_DESTROY, Resource::kAh),
-    Legacy("destroy_ah", IB_USER_VERBS_CMD_DESTROY_AH, sizeof(ib_uverbs_destroy_ah), 0,
-           {Target(M(ib_uverbs_destroy_ah, ah_handle))})
+    Legacy(COMMAND(destroy_ah, DESTROY_AH), 0, {Target(M(ib_uverbs_destroy_ah, ah_handle))})
         .Destroys(Resource::kAh),
 
     // Shared receive queues. Attribute 14 names the queue's buffer, in kernels after 6.12.
@@ -354,30 +325,25 @@ inline constexpr auto kCommands = std::to_array<Command>({
             Out(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR), Out(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE),
             OptionalOut(UVERBS_ATTR_CREATE_SRQ_RESP_SRQ_NUM), Buffer(14), kPayloadIn, kPayloadOut})
         .Creates(Resource::kSrq),
-    Legacy("create_srq", IB_USER_VERBS_CMD_CREATE_SRQ, sizeof(ib_uverbs_create_srq),
-           sizeof(ib_uverbs_create_srq_resp),
+    Legacy(WITH_RESPONSE(create_srq, CREATE_SRQ),
            {M(ib_uverbs_create_srq, pd_handle), M(ib_uverbs_create_srq, max_wr)})
         .WithPayload()
         .Creates(Resource::kSrq),
-    Legacy("create_xsrq", IB_USER_VERBS_CMD_CREATE_XSRQ, sizeof(ib_uverbs_create_xsrq),
-           sizeof(ib_uverbs_create_srq_resp),
+    Legacy(COMMAND(create_xsrq, CREATE_XSRQ), sizeof(ib_uverbs_create_srq_resp),
            {M(ib_uverbs_create_xsrq, srq_type).As(Role::kSrqType),
             M(ib_uverbs_create_xsrq, pd_handle), M(ib_uverbs_create_xsrq, max_wr)})
         .WithPayload()
         .Creates(Resource::kSrq),
     // In the caller: rxe writes to an address in the payload.
-    Legacy("modify_srq", IB_USER_VERBS_CMD_MODIFY_SRQ, sizeof(ib_uverbs_modify_srq), 0,
+    Legacy(COMMAND(modify_srq, MODIFY_SRQ), 0,
            {M(ib_uverbs_modify_srq, srq_handle), M(ib_uverbs_modify_srq, max_wr),
             M(ib_uverbs_modify_srq, srq_limit)})
         .WithPayload(),
-    Legacy("query_srq", IB_USER_VERBS_CMD_QUERY_SRQ, sizeof(ib_uverbs_query_srq),
-           sizeof(ib_uverbs_query_srq_resp), {M(ib_uverbs_query_srq, srq_handle)}),
-    Legacy("post_srq_recv", IB_USER_VERBS_CMD_POST_SRQ_RECV, sizeof(ib_uverbs_post_srq_recv),
-           sizeof(ib_uverbs_post_srq_recv_resp),
+    Legacy(WITH_RESPONSE(query_srq, QUERY_SRQ), {M(ib_uverbs_query_srq, srq_handle)}),
+    Legacy(WITH_RESPONSE(post_srq_recv, POST_SRQ_RECV),
            Post<ib_uverbs_post_srq_recv>(M(ib_uverbs_post_srq_recv, srq_handle))),
     DestroyAndReport("SRQ_DESTROY", UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_DESTROY, Resource::kSrq),
-    Legacy("destroy_srq", IB_USER_VERBS_CMD_DESTROY_SRQ, sizeof(ib_uverbs_destroy_srq),
-           sizeof(ib_uverbs_destroy_srq_resp), {Target(M(ib_uverbs_destroy_srq, srq_handle))})
+    Legacy(WITH_RESPONSE(destroy_srq, DESTROY_SRQ), {Target(M(ib_uverbs_destroy_srq, srq_handle))})
         .Destroys(Resource::kSrq),
 
     // Work queues and indirection tables, which serve raw packets only.
@@ -420,6 +386,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
 });
 
 #undef M
+#undef COMMAND
+#undef WITH_RESPONSE
 
-}  // namespace core
-}  // namespace rdmashim::verbs
+}  // namespace rdmashim::verbs::core

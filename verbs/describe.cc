@@ -1,5 +1,6 @@
 #include "verbs/describe.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cinttypes>
 
@@ -42,12 +43,8 @@ constexpr auto kQpStates = std::to_array<Label>(
     {{0, "reset"}, {1, "init"}, {2, "rtr"}, {3, "rts"}, {4, "sqd"}, {5, "sqe"}, {6, "err"}});
 
 void AddEnum(Text& text, std::span<const Label> labels, uint64_t value) {
-  for (const Label& label : labels) {
-    if (label.value != value) continue;
-    text.Add("%s", label.name.c_str());
-    return;
-  }
-  text.Add("%" PRIu64, value);
+  const auto label = std::ranges::find(labels, value, &Label::value);
+  label == labels.end() ? text.Add("%" PRIu64, value) : text.Add("%s", label->name.c_str());
 }
 
 void AddFlags(Text& text, std::span<const Label> labels, uint64_t value) {
@@ -68,16 +65,14 @@ void AddSockaddr(Text& text, Bytes sockaddr) {
     return;
   }
   const bool brackets = !IsIpv4(endpoint->gid);
-  text.Add("%s", brackets ? "[" : "");
-  AddGid(text, endpoint->gid);
+  AddGid(text.Add("%s", brackets ? "[" : ""), endpoint->gid);
   text.Add("%s:%u", brackets ? "]" : "", endpoint->port);
 }
 
 void AddPath(Text& text, const Path& path) {
   text.Add("{port=%u dlid=%u sl=%u", path.port, path.dlid, path.service_level);
   if (path.is_global) {
-    text.Add(" dgid=");
-    AddGid(text, path.dgid);
+    AddGid(text.Add(" dgid="), path.dgid);
     text.Add(" sgid_index=%u traffic_class=%u", path.sgid_index, path.traffic_class);
   }
   text.Add("}");
@@ -85,10 +80,7 @@ void AddPath(Text& text, const Path& path) {
 
 void AddFirmwarePath(Text& text, const FirmwarePath& path) {
   if (path.has_destination) text.Add(" dlid=%u", path.dlid);
-  if (path.dgid != Gid{}) {
-    text.Add(" dgid=");
-    AddGid(text, path.dgid);
-  }
+  if (path.dgid != Gid{}) AddGid(text.Add(" dgid="), path.dgid);
   if (path.pkey_index) text.Add(" pkey_index=%u", *path.pkey_index);
   for (const auto& [name, value] : {std::pair("sgid_index", path.sgid_index),
                                     {"traffic_class", path.traffic_class},
@@ -102,14 +94,8 @@ void AddFirmwarePath(Text& text, const FirmwarePath& path) {
 void AddInbox(Text& text, const Inbox& inbox) {
   if (inbox.name != nullptr) text.Add("{%s", inbox.name);
   if (inbox.name == nullptr) text.Add("{%#x", inbox.opcode);
-  if (inbox.qp_type) {
-    text.Add(" qp_type=");
-    AddEnum(text, kQpTypes, *inbox.qp_type);
-  }
-  if (inbox.access != 0) {
-    text.Add(" access_flags=");
-    AddFlags(text, kAccessBits, inbox.access);
-  }
+  if (inbox.qp_type) AddEnum(text.Add(" qp_type="), kQpTypes, *inbox.qp_type);
+  if (inbox.access != 0) AddFlags(text.Add(" access_flags="), kAccessBits, inbox.access);
   for (const FirmwarePath& path : inbox.paths) AddFirmwarePath(text, path);
   if (inbox.fault != nullptr) text.Add(": %s", inbox.fault);
   text.Add("}");
@@ -127,27 +113,20 @@ void DescribeValue(Text& text, const Param& param, Bytes value) {
       text.Add("%#" PRIx64, number);
       break;
     case Format::kAccess:
-      AddFlags(text, kAccessBits, number);
-      break;
+      return AddFlags(text, kAccessBits, number);
     case Format::kQpType:
-      AddEnum(text, kQpTypes, number);
-      break;
+      return AddEnum(text, kQpTypes, number);
     case Format::kQpState:
-      AddEnum(text, kQpStates, number);
-      break;
+      return AddEnum(text, kQpStates, number);
     case Format::kGid:
-      AddGid(text, Load<Gid>(value));
-      break;
+      return AddGid(text, Load<Gid>(value));
     case Format::kSockaddr:
-      AddSockaddr(text, value);
-      break;
+      return AddSockaddr(text, value);
     case Format::kQpDest:
     case Format::kAhAttr:
-      AddPath(text, ParsePath(param, value));
-      break;
+      return AddPath(text, ParsePath(param, value));
     case Format::kInbox:
-      AddInbox(text, Inbox::Parse(value));
-      break;
+      return AddInbox(text, Inbox::Parse(value));
   }
 }
 
@@ -155,8 +134,7 @@ void Describe(Text& text, const Request& request) {
   text.Add("%s(", request.command->name.c_str());
   const char* separator = "";
   ForEachShown(request, [&](const Param& param, Bytes value) {
-    text.Add("%s%s=", separator, param.name.c_str());
-    DescribeValue(text, param, value);
+    DescribeValue(text.Add("%s%s=", separator, param.name.c_str()), param, value);
     separator = ", ";
   });
   text.Add(")");

@@ -9,7 +9,8 @@ namespace rdmashim::verbs {
 // Visits the parameters that have a name and a value.
 template <typename Visitor>
 void ForEachShown(const Request& request, Visitor visit) {
-  request.ForEachParam([&](const Param& param) {
+  const auto all = static_cast<ParamSet>((uint64_t{1} << request.command->params.size()) - 1);
+  request.ForEachParam(all, [&](const Param& param) {
     const std::optional<Bytes> value = request.Read(param);
     if (value && !param.name.view().empty()) visit(param, *value);
   });

@@ -169,7 +169,7 @@ void ParseMkey(Bytes bytes, Inbox& inbox) {
   }
 }
 
-// As UCX has it, for the kernel does not.
+// This layout is UCX's, as the kernel has no struct for the command.
 void ParseDcParameters(Bytes bytes, Inbox& inbox) {
   inbox.qp_type = IB_UVERBS_QPT_DRIVER;
   for (const size_t at : {21U, 22U, 23U}) {
@@ -193,14 +193,11 @@ void ParseBody(Bytes bytes, Body body, Inbox& inbox) {
                      inbox);
       break;
     case Body::kDct:
-      ParseDct(bytes, inbox);
-      break;
+      return ParseDct(bytes, inbox);
     case Body::kMkey:
-      ParseMkey(bytes, inbox);
-      break;
+      return ParseMkey(bytes, inbox);
     case Body::kDcParameters:
-      ParseDcParameters(bytes, inbox);
-      break;
+      return ParseDcParameters(bytes, inbox);
     case Body::kGeneral:
       // UCX's connection manager tries a block of these as it starts.
       inbox.probe = Big16(bytes, 6) == kReservedQpNumbers;

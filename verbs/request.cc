@@ -136,7 +136,7 @@ Attribute CmAttribute(uint16_t id, Kind kind, size_t length, Bytes payload) {
   return attribute;
 }
 
-// Whatever the command's mask says.
+// A parameter's bytes, whatever the command's mask says.
 inline std::optional<Bytes> Locate(const Request& request, const Param& param) {
   const Attribute* attribute = request.FindAttribute(param.attr);
   if (attribute == nullptr || IsOutput(attribute->kind)) return std::nullopt;

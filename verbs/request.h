@@ -65,15 +65,7 @@ struct Request {
   std::optional<uint16_t> optional_output;  // its id
   size_t size = 0;                          // bytes of the buffer that it takes up
 
-  // Visits the row's parameters and then the vendor's.
-  template <typename Visitor>
-  void ForEachParam(Visitor visit) const {
-    for (const Param& param : command->params) visit(param);
-    if (extension == nullptr) return;
-    for (const Param& param : extension->params) visit(param);
-  }
-
-  // The same for some of the row's. All of the vendor's are visited.
+  // Visits some of the row's parameters, and then all of the vendor's.
   template <typename Visitor>
   void ForEachParam(ParamSet some, Visitor visit) const {
     for (; some != 0; some &= some - 1) visit(command->params.begin()[std::countr_zero(some)]);

@@ -28,7 +28,6 @@ class List {
   [[nodiscard]] constexpr const T* begin() const { return items_.data(); }
   [[nodiscard]] constexpr const T* end() const { return items_.data() + size_; }
   [[nodiscard]] constexpr size_t size() const { return size_; }
-  [[nodiscard]] constexpr bool full() const { return size_ == kCapacity; }
 
  private:
   size_t size_ = 0;
@@ -220,6 +219,9 @@ constexpr Key MethodKey(uint16_t object, uint16_t method, uint8_t driver = kAnyD
   return {Family::kMethod, driver, uint32_t{object} << 16 | method};
 }
 constexpr Key LegacyKey(uint32_t command) { return {Family::kLegacy, kAnyDriver, command}; }
+constexpr Key ExtendedKey(uint32_t command) {
+  return LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | command);
+}
 constexpr Key CmKey(uint32_t command) { return {Family::kCm, kAnyDriver, command}; }
 
 inline constexpr size_t kMaxParams = 28;

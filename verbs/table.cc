@@ -57,29 +57,22 @@ static_assert(std::ranges::all_of(kCommands, kHasDistinctHashes) &&
                   std::ranges::all_of(vendor::kExtensions, kHasDistinctHashes),
               "HashAttribute needs more room");
 
-constexpr bool TakesOrMakesNoFd(const Command& command) {
-  return std::ranges::none_of(command.params, [](const Param& param) {
-    return param.kind == Kind::kFd || param.kind == Kind::kNew;
-  });
+constexpr bool GivesBrokerAnFd(const Command& command) {
+  const auto may_be_fd = [](const Param& one) {
+    return one.kind == Kind::kFd || one.kind == Kind::kNew;
+  };
+  return command.executor == Executor::kBroker && std::ranges::any_of(command.params, may_be_fd);
 }
-
-static_assert(std::ranges::all_of(kCommands,
-                                  [](const Command& command) {
-                                    return command.executor == Executor::kCaller ||
-                                           TakesOrMakesNoFd(command);
-                                  }),
+static_assert(std::ranges::none_of(kCommands, GivesBrokerAnFd),
               "the broker must not hand the kernel an fd number that the program chose");
 
-static_assert(std::ranges::all_of(vendor::kExtensions,
-                                  [](const Extension& extension) {
-                                    const auto* row = std::ranges::find(
-                                        kCommands, extension.command, &Command::key);
-                                    return row != kCommands.end() &&
-                                           (row->executor == Executor::kCaller ||
-                                            std::ranges::count(extension.params, Kind::kOut,
-                                                               &Param::kind) ==
-                                                std::ssize(extension.params));
-                                  }),
+constexpr bool IsSound(const Extension& extension) {
+  const auto* row = std::ranges::find(kCommands, extension.command, &Command::key);
+  const auto is_output = [](const Param& param) { return param.kind == Kind::kOut; };
+  return row != kCommands.end() &&
+         (row->executor == Executor::kCaller || std::ranges::all_of(extension.params, is_output));
+}
+static_assert(std::ranges::all_of(vendor::kExtensions, IsSound),
               "a vendor extends only commands that exist, and adds no input to the broker's");
 
 template <typename Table, typename Predicate>

@@ -11,8 +11,7 @@
 #include "verbs/rows.h"
 #include "verbs/vendor_ids.h"
 
-namespace rdmashim::verbs {
-namespace vendor {
+namespace rdmashim::verbs::vendor {
 
 inline constexpr auto kVendors = std::to_array<Vendor>({
     {.name = "mlx5",
@@ -176,9 +175,7 @@ inline constexpr auto kExtensions = std::to_array<Extension>({
      {Buffer(V(2)), kMlx5DcFlags}},
     {RDMA_DRIVER_MLX5, MethodKey(UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE), {Buffer(V(2))}},
     {RDMA_DRIVER_MLX5, LegacyKey(IB_USER_VERBS_CMD_CREATE_QP), {kMlx5DcFlags}},
-    {RDMA_DRIVER_MLX5,
-     LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP),
-     {kMlx5DcFlags}},
+    {RDMA_DRIVER_MLX5, ExtendedKey(IB_USER_VERBS_EX_CMD_CREATE_QP), {kMlx5DcFlags}},
     {RDMA_DRIVER_MLX5,
      MethodKey(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR),
      {In(V(0), "mlx5_flags")}},
@@ -187,11 +184,8 @@ inline constexpr auto kExtensions = std::to_array<Extension>({
      {Out(V(0)), OptionalOut(V(1)), In(V(2), "type")}},
     {RDMA_DRIVER_EFA, MethodKey(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE), {kEfaServiceLevel}},
     {RDMA_DRIVER_EFA, LegacyKey(IB_USER_VERBS_CMD_CREATE_QP), {kEfaServiceLevel}},
-    {RDMA_DRIVER_EFA,
-     LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP),
-     {kEfaServiceLevel}},
+    {RDMA_DRIVER_EFA, ExtendedKey(IB_USER_VERBS_EX_CMD_CREATE_QP), {kEfaServiceLevel}},
     {RDMA_DRIVER_EFA, MethodKey(kObjectCompCntr, 0), {Buffer(V(0)), Buffer(V(1))}},
 });
 
-}  // namespace vendor
-}  // namespace rdmashim::verbs
+}  // namespace rdmashim::verbs::vendor
