@@ -47,8 +47,8 @@ target_compile_definitions(rdmashim_host PRIVATE RDMASHIM_BIN_TO_LIB="${bin_to_l
 target_include_directories(rdmashim_control SYSTEM PRIVATE ${MSGPACK_INCLUDE_DIR})
 target_link_libraries(rdmashim_policy PRIVATE header_toml)
 target_link_libraries(rdmashim_cli PRIVATE header_toml static_ncurses)
-# Its macros must not reach other files.
-set_source_files_properties(cli/screen.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The macros of ncurses must not reach other files.
+set_source_files_properties(cli/top.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(rdmashim_confine PUBLIC static_seccomp)
 
 # The benchmarks and fuzzers call the client's code without being wrapped by it.

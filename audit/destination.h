@@ -23,6 +23,7 @@ class Destination {
   int Send(const std::string& record);
 
   [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] int fd() const { return fd_.get(); }
 
  private:
   enum class Kind : uint8_t { kFile, kStream, kSyslog };

@@ -87,7 +87,7 @@ void RaiseLimits() {
     limit.rlim_cur = limit.rlim_max;
     setrlimit(resource, &limit);
   }
-  // Otherwise each thread gets what `ulimit -s` was.
+  // Without a size of its own, each thread's stack would be as large as `ulimit -s` was.
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, size_t{1} << 20);

@@ -16,4 +16,8 @@ std::string OutputOf(const std::vector<std::string>& command);
 // A wait status, as a shell gives it.
 int ShellStatus(int status);
 
+// For a container's first process. Runs the command as a child in the terminal's foreground, passes
+// signals on to it, reaps whatever is orphaned, and returns its status.
+int Supervise(const std::vector<std::string>& command);
+
 }  // namespace rdmashim

@@ -25,6 +25,13 @@ void Mask(int how, int signal) {
   pthread_sigmask(how, &signals, nullptr);
 }
 
+void ReportNoThread() {
+  static std::atomic<bool> said = false;
+  if (said.exchange(true)) return;
+  Log(LogLevel::kError, std::string("the broker cannot start a thread") + LimitRemedy(EAGAIN) +
+                            ", or that on memory (`ulimit -v`)");
+}
+
 class LastingThread {
  public:
   Result Run(const std::function<Result()>& work) {
@@ -55,13 +62,6 @@ class LastingThread {
 };
 
 }  // namespace
-
-void ReportNoThread() {
-  static std::atomic<bool> said = false;
-  if (said.exchange(true)) return;
-  Log(LogLevel::kError, std::string("the broker cannot start a thread") + LimitRemedy(EAGAIN) +
-                            ", or that on memory (`ulimit -v`)");
-}
 
 bool StartDetached(std::function<void()> work) {
   try {

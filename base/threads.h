@@ -8,9 +8,6 @@
 
 namespace rdmashim {
 
-// Says, once, which limits can be the cause.
-void ReportNoThread();
-
 // Returns false, and does not throw, if the system has no thread to give.
 bool StartDetached(std::function<void()> work);
 

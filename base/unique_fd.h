@@ -19,8 +19,6 @@ class UniqueFd {
     const UniqueFd old(std::exchange(fd_, other.release()));
     return *this;
   }
-  UniqueFd(const UniqueFd&) = delete;
-  UniqueFd& operator=(const UniqueFd&) = delete;
   ~UniqueFd() {
     if (fd_ < 0) return;
     const int saved = errno;

@@ -31,7 +31,6 @@
 #include "host/netlink.h"
 #include "host/nodes.h"
 #include "host/rdma_devices.h"
-#include "host/software.h"
 #include "nvidia/rows.h"
 #include "policy/policy_file.h"
 
@@ -50,7 +49,7 @@ void CheckKernel(Findings& findings) {
                "commands can be sent to a broker",
                {"seccomp", State::kFail, "there are no seccomp notifications here",
                 "run on Linux itself, with seccomp allowed"});
-  findings.Add(host::KernelIsAtLeast(6, 6), "the broker is woken on the caller's core",
+  findings.Add(host::KernelIsAtLeast("6.6"), "the broker is woken on the caller's core",
                {"fast_wake_up", State::kWarn, "each control command takes some microseconds more",
                 "boot Linux 6.6 or later"});
 
@@ -76,13 +75,12 @@ void CheckSetUp(Findings& findings) {
   findings.Add(files.ok(), files.ok() ? files->library : "",
                {"library", State::kFail, "librdmashim.so is not where this command expects it",
                 "reinstall rdmashim"});
+  const absl::StatusOr<policy::PolicyFiles> site = policy::LoadPolicy({});
   if (Exists(policy::kCeilingPath)) {
-    const absl::Status ceiling = policy::LoadPolicy({}).status();
-    findings.Add(ceiling.ok(), StrCat(policy::kCeilingPath, " bounds every policy"),
-                 {"ceiling", State::kFail, std::string(ceiling.message()),
+    findings.Add(site.ok(), StrCat(policy::kCeilingPath, " bounds every policy"),
+                 {"ceiling", State::kFail, std::string(site.status().message()),
                   StrCat("edit ", policy::kCeilingPath)});
   }
-  const absl::StatusOr<policy::PolicyFiles> site = policy::LoadPolicy({});
   const std::string log = site.ok() ? site->layers.settings().audit_file() : "";
   const std::string tried = log.empty() ? std::string(policy::kSyslog) : log;
   findings.Add(audit::Destination::Check(tried), "records can go to " + tried, "audit_log",
@@ -96,8 +94,7 @@ void CheckSetUp(Findings& findings) {
 }
 
 void CheckMounts(Findings& findings) {
-  const std::vector<std::string> late = host::UnmountedInRoot(
-      "/etc/fstab", host::ParseMounts(ReadWholeFile("/proc/self/mountinfo").value_or("")));
+  const std::vector<std::string> late = host::UnmountedInRoot("/etc/fstab", host::ReadMounts());
   findings.Add(late.empty(),
                "all that /etc/fstab puts directly in / is mounted, or is an automount",
                {"mounts", State::kWarn,
@@ -111,24 +108,21 @@ void CheckDevice(const host::RdmaDevice& device, Findings& findings) {
   const std::string path = StrCat(host::kNodeFolder, "/", device.node);
   const UniqueFd node(open(path.c_str(), O_RDWR | O_CLOEXEC));
   if (!node) {
-    findings.all.push_back({name, State::kWarn, StrCat("cannot open ", path, ": ", strerror(errno)),
-                            confine::IsConfined() ? "run this outside the sandbox"
-                            : errno == EACCES     ? "chmod 666 " + path
-                            : errno == EPERM && Exists(confine::kWatcherCgroup)
-                                ? "run this as root, as only jobs get devices here"
-                                : "docker run --device=" + path});
-    return;
+    const int error = errno;
+    std::string remedy = error == EACCES ? "chmod 666 " + path : "docker run --device=" + path;
+    if (error == EPERM && Exists(confine::kWatcherCgroup))
+      remedy = "run this as root, as only jobs get devices here";
+    if (confine::IsConfined()) remedy = "run this outside the sandbox";
+    return findings.Warn(name, StrCat("cannot open ", path, ": ", strerror(error)), remedy);
   }
   const verbs::Vendor* vendor = broker::Uverbs::FindVendor(node.get());
   const std::string driver = vendor == nullptr ? "" : vendor->name.c_str();
   if (vendor == nullptr) {
-    findings.all.push_back({name, State::kWarn,
-                            "rdmashim does not know its driver, and will not open it",
-                            "add the vendor, as CONTRIBUTING.md shows"});
+    findings.Warn(name, "rdmashim does not know its driver, and will not open it",
+                  "add the vendor, as CONTRIBUTING.md shows");
   } else if (!host::HasProvider(driver)) {
-    findings.all.push_back({name, State::kWarn,
-                            StrCat("libibverbs has no ", driver, " provider here"),
-                            "apt install ibverbs-providers"});
+    findings.Warn(name, StrCat("libibverbs has no ", driver, " provider here"),
+                  "apt install ibverbs-providers");
   } else {
     findings.Add(absl::StrContains(ReadAttribute(device.folder + "/ports/1/state"), "ACTIVE"),
                  driver + ", with its provider; the port is active",
@@ -137,7 +131,7 @@ void CheckDevice(const host::RdmaDevice& device, Findings& findings) {
   }
 }
 
-// Under the policy that a program would get here.
+// Names the rules that do not hold, under the policy that a program would get here.
 void CheckRules(Findings& findings) {
   const char* const own = secure_getenv("RDMASHIM_POLICY");
   const absl::StatusOr<policy::PolicyFiles> files =
@@ -152,7 +146,7 @@ void CheckRules(Findings& findings) {
     const verbs::Vendor* vendor = node ? broker::Uverbs::FindVendor(node.get()) : nullptr;
     if (vendor == nullptr) continue;
     for (const std::string& note : NotesOnDevice(files->layers, device, *vendor)) {
-      findings.all.push_back({"rules " + device.name, State::kWarn, note, "see docs/devices.md"});
+      findings.Warn("rules " + device.name, note, "see docs/devices.md");
     }
   }
 }
@@ -160,10 +154,9 @@ void CheckRules(Findings& findings) {
 void CheckRdma(Findings& findings) {
   const std::vector<host::RdmaDevice> devices = host::ListRdmaDevices();
   if (devices.empty()) {
-    findings.all.push_back(
-        {"devices", State::kWarn, "there is no RDMA device",
-         "modprobe ib_uverbs; or for a software one: rdma link add rxe0 type rxe netdev eth0"});
-    return;
+    return findings.Warn(
+        "devices", "there is no RDMA device",
+        "modprobe ib_uverbs; or for a software one: rdma link add rxe0 type rxe netdev eth0");
   }
   for (const host::RdmaDevice& device : devices) CheckDevice(device, findings);
   findings.Add(
@@ -228,31 +221,28 @@ void CheckProgram(const std::string& name, Findings& findings) {
     path = found == nullptr ? program.interpreter.data() : found;
     program = Program::Read(path.c_str());
   }
-  const auto add = [&](State state, const char* text, const char* remedy) {
-    findings.all.push_back({"program", state, StrCat(path, " ", text), remedy});
+  const auto fail = [&](const char* text, const char* remedy) {
+    findings.all.push_back({"program", State::kFail, StrCat(path, " ", text), remedy});
   };
   struct stat status {};
   const bool changes_user =
       stat(path.c_str(), &status) == 0 && (status.st_mode & (S_ISUID | S_ISGID)) != 0;
   if (program.kind == Program::Kind::kStatic) {
-    add(State::kFail,
-        "is static: LD_PRELOAD leaves it unconfined, and in a sandbox it can use no device",
-        "link it dynamically, against glibc");
+    fail("is static: LD_PRELOAD leaves it unconfined, and in a sandbox it can use no device",
+         "link it dynamically, against glibc");
   } else if (program.kind == Program::Kind::kMusl) {
-    add(State::kFail, "uses musl, which cannot load the shim",
-        "build it against glibc 2.28 or later");
+    fail("uses musl, which cannot load the shim", "build it against glibc 2.28 or later");
   } else if (program.kind == Program::Kind::k32Bit) {
-    add(State::kFail, "is a 32-bit program, which cannot run in a sandbox", "build it for 64 bits");
+    fail("is a 32-bit program, which cannot run in a sandbox", "build it for 64 bits");
   } else if (program.kind != Program::Kind::kGlibc) {
-    add(State::kFail, "is no program that can be read", "name its file, or a command on PATH");
+    fail("is no program that can be read", "name its file, or a command on PATH");
   } else if (HasFileCapabilities(path.c_str()) || changes_user) {
-    add(State::kFail,
-        changes_user
-            ? "is setuid or setgid, so the loader ignores LD_PRELOAD and it runs unconfined"
-            : "has a file capability, so the loader ignores LD_PRELOAD and it runs unconfined",
-        "start it with `rdmashim run`, where it gains no privilege, or under rdmashim-runtime");
+    fail(changes_user
+             ? "is setuid or setgid, so the loader ignores LD_PRELOAD and it runs unconfined"
+             : "has a file capability, so the loader ignores LD_PRELOAD and it runs unconfined",
+         "start it with `rdmashim run`, where it gains no privilege, or under rdmashim-runtime");
   } else {
-    add(State::kOk, "loads the shim", "");
+    findings.Holds("program", path + " loads the shim");
   }
 }
 

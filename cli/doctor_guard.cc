@@ -25,7 +25,7 @@ int OpenError(const host::HostNode& node) {
   return UniqueFd(open(node.source().c_str(), flags)) ? 0 : errno;
 }
 
-// Leaves out those that refuse root, as they would refuse a user with no guard too.
+// Leaves out the nodes that refuse root, as they would refuse a user with no guard too.
 std::vector<host::HostNode> NodesToTry() {
   std::vector<host::HostNode> nodes = host::AllNodes();
   std::erase_if(nodes, [](const host::HostNode& node) {
@@ -117,10 +117,9 @@ void CheckGuard(bool expected, Findings& findings) {
                 "run `rdmashim guard`"});
   const absl::StatusOr<confine::JobCgroups> jobs = confine::FindJobCgroups();
   if (jobs.ok()) return CheckHolders(*jobs, exempt, findings);
-  findings.all.push_back(
-      {"slurm_holders", State::kWarn,
-       "who has a node open was not looked at: " + std::string(jobs.status().message()),
-       "run this as root, after `rdmashim guard`"});
+  findings.Warn("slurm_holders",
+                "who has a node open was not looked at: " + std::string(jobs.status().message()),
+                "run this as root, after `rdmashim guard`");
 }
 
 }  // namespace rdmashim::cli

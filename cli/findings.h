@@ -24,7 +24,10 @@ class Findings {
     all.push_back({name, State::kOk, text});
   }
 
-  // One or the other.
+  void Warn(const std::string& name, const std::string& text, const std::string& remedy) {
+    all.push_back({name, State::kWarn, text, remedy});
+  }
+  // Adds `good` under the name of `bad` if the check holds, and otherwise `bad`.
   void Add(bool holds, const std::string& good, const Finding& bad) {
     all.push_back(holds ? Finding{bad.name, State::kOk, good} : bad);
   }

@@ -14,7 +14,6 @@
 #include "confine/enter.h"
 #include "control/launch.h"
 #include "host/installation.h"
-#include "host/software.h"
 
 namespace rdmashim::cli {
 namespace {

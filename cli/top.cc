@@ -5,15 +5,18 @@
 #include <iostream>
 #include <mutex>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "base/failure.h"
 #include "base/threads.h"
 #include "cli/reports.h"
-#include "cli/screen.h"
 #include "cli/selector.h"
 #include "cli/status_report.h"
 #include "cli/top_view.h"
+
+#define NCURSES_NOMACROS
+#include <curses.h>
 
 namespace rdmashim::cli {
 namespace {
@@ -65,47 +68,57 @@ struct Poller {
   absl::Duration period;
 };
 
+// What does not fit is cut off.
+void PutLine(ssize_t row, const std::string& text) {
+  mvaddnstr(static_cast<int>(row), 0, text.c_str(), COLS);
+}
+
 // `first` is the first of the lines that scroll, and is kept within them.
-void DrawTop(const Screen& screen, Poller& poller, const TopLayout& layout, ssize_t& first) {
+void DrawTop(Poller& poller, const TopLayout& layout, ssize_t& first) {
   std::unique_lock lock(poller.mutex);
   const std::shared_ptr<const TopView> view = poller.view;
   const double seconds = absl::ToDoubleSeconds(poller.period);
   lock.unlock();
-  screen.Clear();
-  screen.Put(0, view ? view->Headline() : "Asking the sandboxes...");
+  erase();
+  PutLine(0, view ? view->Headline() : "Asking the sandboxes...");
   if (view) {
-    screen.Put(1, absl::StrFormat("q quits; g: by %s; s: sorted by %s; r: %s; every %.3g s",
-                                  std::string(kTopGroupings[layout.grouping]),
-                                  std::string(kTopOrders[layout.order]),
-                                  layout.reversed ? "reversed" : "reverses", seconds));
+    PutLine(1, absl::StrFormat("q quits; g: by %s; s: sorted by %s; r: %s; every %.3g s",
+                               std::string(kTopGroupings[layout.grouping]),
+                               std::string(kTopOrders[layout.order]),
+                               layout.reversed ? "reversed" : "reverses", seconds));
     const std::vector<std::string> lines = view->Lines(layout);
-    screen.Put(2, lines[0], true);
-    const ssize_t room = std::max<ssize_t>(static_cast<ssize_t>(screen.Height()) - 3, 0);
+    PutLine(2, lines[0]);
+    mvchgat(2, 0, -1, A_REVERSE, 0, nullptr);
+    const ssize_t room = std::max(LINES - 3, 0);
     first = std::max<ssize_t>(std::min(first, std::ssize(lines) - 1 - room), 0);
     for (ssize_t row = 0; row < room && 1 + first + row < std::ssize(lines); ++row) {
-      screen.Put(static_cast<size_t>(3 + row), lines[static_cast<size_t>(1 + first + row)]);
+      PutLine(3 + row, lines[static_cast<size_t>(1 + first + row)]);
     }
   }
-  screen.Show();
+  refresh();
 }
 
-void RunTop(const Screen& screen, Poller& poller, TopLayout layout) {
+void RunTop(Poller& poller, TopLayout layout) {
+  cbreak();
+  noecho();
+  curs_set(0);
+  keypad(stdscr, true);
+  nodelay(stdscr, true);
   for (ssize_t first = 0;;) {
-    DrawTop(screen, poller, layout, first);
+    DrawTop(poller, layout, first);
     std::array<pollfd, 2> waits = {{{STDIN_FILENO, POLLIN, 0}, {poller.changed.get(), POLLIN, 0}}};
     poll(waits.data(), waits.size(), -1);
     if ((waits[0].revents & (POLLHUP | POLLERR)) != 0) return;
     eventfd_t ignored = 0;
     eventfd_read(poller.changed.get(), &ignored);
-    const ssize_t page = std::max<ssize_t>(static_cast<ssize_t>(screen.Height()) - 4, 1);
-    for (int key = 0; (key = screen.NextKey()) != Screen::kNone;) {
+    const ssize_t page = std::max(LINES - 4, 1);
+    for (int key = 0; (key = getch()) != ERR;) {
       if (key == 'q') return;
       if (key == 'g') layout.grouping = (layout.grouping + 1) % kTopGroupings.size();
       if (key == 's') layout.order = (layout.order + 1) % kTopOrders.size();
       if (key == 'r') layout.reversed = !layout.reversed;
-      if (key == Screen::kDown || key == Screen::kUp) first += key == Screen::kDown ? 1 : -1;
-      if (key == Screen::kPageDown || key == Screen::kPageUp)
-        first += key == Screen::kPageDown ? page : -page;
+      if (key == KEY_DOWN || key == KEY_UP) first += key == KEY_DOWN ? 1 : -1;
+      if (key == KEY_NPAGE || key == KEY_PPAGE) first += key == KEY_NPAGE ? page : -page;
     }
   }
 }
@@ -116,11 +129,17 @@ int Top(const TopLayout& layout, double seconds, Output output) {
   const auto poller = std::make_shared<Poller>();
   const bool live =
       output == Output::kText && isatty(STDIN_FILENO) != 0 && isatty(STDOUT_FILENO) != 0;
-  if (const std::unique_ptr<Screen> screen = live ? Screen::Open() : nullptr) {
-    if (!StartDetached([poller, seconds] { poller->Run(absl::Seconds(seconds)); }))
-      return kFailureStatus;
-    RunTop(*screen, *poller, layout);
-    return 0;
+  if (SCREEN* const terminal = live ? newterm(nullptr, stdout, stdin) : nullptr) {
+    const absl::Cleanup restore = [terminal] {
+      endwin();
+      delscreen(terminal);
+    };
+    if (tigetstr("cup") != nullptr) {  // it can move its cursor
+      if (!StartDetached([poller, seconds] { poller->Run(absl::Seconds(seconds)); }))
+        return kFailureStatus;
+      RunTop(*poller, layout);
+      return 0;
+    }
   }
   if (live)
     Log(LogLevel::kWarn, "TERM names no terminal that can be drawn on, so this is printed once");

@@ -14,7 +14,7 @@ inline constexpr auto kTopGroupings = std::to_array<std::string_view>({"sandbox"
 inline constexpr auto kTopOrders =
     std::to_array<std::string_view>({"sent", "received", "connections", "stalled", "name"});
 
-// Indices into those.
+// `grouping` and `order` are indices into kTopGroupings and kTopOrders.
 struct TopLayout {
   size_t grouping = 0;
   size_t order = 0;

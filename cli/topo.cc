@@ -147,10 +147,7 @@ void PrintDistances(const Topology& topology) {
     });
   }
   std::cout << "\n";
-  for (const Distance distance :
-       {Distance::kPix, Distance::kPxb, Distance::kPhb, Distance::kNode, Distance::kSys}) {
-    absl::PrintF("%-5s %s\n", InfoOf(distance).name, InfoOf(distance).meaning);
-  }
+  for (const auto& [name, meaning] : host::kDistances) absl::PrintF("%-5s %s\n", name, meaning);
 }
 
 void Print(const Topology& topology) {

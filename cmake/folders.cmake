@@ -39,7 +39,8 @@ add_folder(broker/stages USES base protocol verbs nvidia policy confine grant au
        broker/rdma/ledger broker/session)
 add_folder(broker/rdma USES base protocol verbs host policy sysfs_overlay confine broker/notify
        broker/rdma/ledger broker/rdma/objects broker/session broker/stages)
-add_folder(broker/nvidia USES base protocol nvidia dmabuf policy grant broker/session broker/stages)
+add_folder(broker/nvidia USES base protocol nvidia dmabuf policy confine grant broker/session
+       broker/stages)
 add_folder(broker/serve USES base protocol host confine grant broker/notify broker/rdma/ledger
        broker/session broker/stages broker/nvidia)
 add_folder(broker/state USES base protocol host policy confine grant audit broker/rdma/ledger

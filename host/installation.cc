@@ -1,5 +1,12 @@
 #include "host/installation.h"
 
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -27,6 +34,24 @@ std::string WithShimLast(const std::string& preload, const std::string& shim, bo
   });
   if (std::ranges::none_of(libraries, is_copy)) libraries.push_back(shim);
   return absl::StrJoin(libraries, ":");
+}
+
+bool KernelIsAtLeast(const char* version) {
+  utsname names{};
+  uname(&names);
+  return strverscmp(names.release, version) >= 0;
+}
+
+bool HasProvider(const std::string& driver) {
+  return std::ranges::any_of(
+      std::array{"/etc", "/usr/etc", "/usr/local/etc"}, [&](const char* top) {
+        return Exists(absl::StrCat(top, "/libibverbs.d/", driver, ".driver"));
+      });
+}
+
+bool IsInContainer() {
+  return Exists("/.dockerenv") || Exists("/run/.containerenv") ||
+         getenv("KUBERNETES_SERVICE_HOST") != nullptr;
 }
 
 }  // namespace rdmashim::host

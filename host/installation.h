@@ -1,3 +1,4 @@
+// What is installed on this machine, rdmashim included.
 #pragma once
 
 #include <string>
@@ -19,5 +20,14 @@ absl::StatusOr<Installation> FindInstallation();
 // load from any folder stay, and serve instead.
 std::string WithShimLast(const std::string& preload, const std::string& shim,
                          bool keep_copies = false);
+
+// `version` is such as "6.6".
+bool KernelIsAtLeast(const char* version);
+
+// Whether libibverbs has a provider for this kernel driver, such as "mlx5".
+bool HasProvider(const std::string& driver);
+
+// Whether this process runs in a container of Docker, Podman or Kubernetes.
+bool IsInContainer();
 
 }  // namespace rdmashim::host

@@ -37,17 +37,6 @@ int NumaNodeOf(const std::string& function) {
   return absl::SimpleAtoi(ReadAttribute(function + "/numa_node"), &node) ? node : -1;
 }
 
-const DistanceInfo& InfoOf(Distance distance) {
-  static constexpr auto kInfo = std::to_array<DistanceInfo>({
-      {"PIX", "through one PCIe switch at most"},
-      {"PXB", "through several PCIe switches"},
-      {"PHB", "through a host bridge"},
-      {"NODE", "between host bridges of one NUMA node"},
-      {"SYS", "between NUMA nodes"},
-  });
-  return kInfo[static_cast<size_t>(distance)];
-}
-
 Distance DistanceBetween(const std::string& function, const std::string& other) {
   if (HostBridgeOf(function) != HostBridgeOf(other)) {
     return NumaNodeOf(function) == NumaNodeOf(other) ? Distance::kNode : Distance::kSys;

@@ -1,6 +1,7 @@
 // Where things stand in the PCI tree. Every path is a canonical one below /sys/devices.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -30,7 +31,14 @@ struct DistanceInfo {
   const char* name;
   const char* meaning;
 };
-const DistanceInfo& InfoOf(Distance distance);
+inline constexpr auto kDistances = std::to_array<DistanceInfo>({
+    {"PIX", "through one PCIe switch at most"},
+    {"PXB", "through several PCIe switches"},
+    {"PHB", "through a host bridge"},
+    {"NODE", "between host bridges of one NUMA node"},
+    {"SYS", "between NUMA nodes"},
+});
+inline DistanceInfo InfoOf(Distance distance) { return kDistances[static_cast<size_t>(distance)]; }
 
 Distance DistanceBetween(const std::string& function, const std::string& other);
 

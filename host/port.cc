@@ -17,13 +17,8 @@ Port::Port(const RdmaDevice& device, unsigned number)
 
 std::vector<Port> Port::AllOf(const RdmaDevice& device) {
   std::vector<Port> ports;
-  std::error_code error;
-  for (std::filesystem::directory_iterator it(device.folder + "/ports", error), end; it != end;
-       it.increment(error)) {
-    unsigned number = 0;
-    if (absl::SimpleAtoi(it->path().filename().native(), &number)) {
-      ports.emplace_back(device, number);
-    }
+  for (const std::string& name : ListFolder(device.folder + "/ports")) {
+    if (unsigned number = 0; absl::SimpleAtoi(name, &number)) ports.emplace_back(device, number);
   }
   return ports;
 }

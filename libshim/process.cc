@@ -25,8 +25,6 @@ class SetUpLock {
   explicit SetUpLock(std::atomic<uint32_t>& word) : word_(word) {
     while (word_.exchange(1) != 0) Syscall(SYS_futex, &word_, FUTEX_WAIT_PRIVATE, 1, nullptr);
   }
-  SetUpLock(const SetUpLock&) = delete;
-  SetUpLock& operator=(const SetUpLock&) = delete;
   ~SetUpLock() {
     word_ = 0;
     Syscall(SYS_futex, &word_, FUTEX_WAKE_PRIVATE, INT32_MAX);

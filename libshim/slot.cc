@@ -1,13 +1,16 @@
 #include "libshim/slot.h"
 
+#include <fcntl.h>
 #include <linux/futex.h>
-#include <sys/syscall.h>
+#include <sched.h>
 
+#include <cstdio>
 #include <cstring>
+#include <tuple>
 
 #include "base/fd_passing.h"
+#include "base/signals.h"
 #include "libshim/channel.h"
-#include "libshim/idle_thread.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/user_memory.h"
@@ -26,6 +29,42 @@ static_assert(protocol::kSlots <= 32, "busy_slots has a bit for each");
 // handed back with a second call, Op::kDone.
 constexpr size_t kKeptSlots = protocol::kSlots / 2;
 
+// A thread that does nothing, for as long as this lives. broker/notify/window.h says what it
+// proves. libc is not told of it, and its maker must have blocked every signal.
+class IdleThread {
+ public:
+  IdleThread() {
+    // The thread shares its maker's errno, which it changes only once it has been told to end.
+    const auto wait = [](void* may_end) {
+      while (*static_cast<std::atomic<uint32_t>*>(may_end) == 0) {
+        syscall(SYS_futex, may_end, FUTEX_WAIT_PRIVATE, 0, nullptr);
+      }
+      return 0;
+    };
+    constexpr int kFlags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD |
+                           CLONE_SYSVSEM | CLONE_PARENT_SETTID | CLONE_CHILD_CLEARTID;
+    clone(wait, stack_.end(), kFlags, &may_end_, &id_, nullptr, &id_);
+  }
+  ~IdleThread() {
+    may_end_ = 1;
+    Syscall(SYS_futex, &may_end_, FUTEX_WAKE_PRIVATE, 1);
+    for (pid_t id = 0; (id = id_) != 0;) Syscall(SYS_futex, &id_, FUTEX_WAIT, id, nullptr);
+  }
+
+  // Empty if there is no thread.
+  [[nodiscard]] UniqueFd OpenMaps() const {
+    std::array<char, 48> path;
+    std::ignore = snprintf(path.data(), path.size(), "/proc/self/task/%d/maps", id_.load());
+    return UniqueFd(Syscall(SYS_openat, AT_FDCWD, path.data(), O_RDONLY | O_CLOEXEC));
+  }
+
+ private:
+  // Both are futexes.
+  std::atomic<pid_t> id_ = 0;  // the kernel clears it at the thread's end
+  std::atomic<uint32_t> may_end_ = 0;
+  alignas(16) std::array<char, 2048> stack_;
+};
+
 }  // namespace
 
 Slot::Slot(Process& process) : process_(process), thread_(static_cast<pid_t>(Syscall(SYS_gettid))) {
@@ -34,7 +73,7 @@ Slot::Slot(Process& process) : process_(process), thread_(static_cast<pid_t>(Sys
   while (true) {
     const uint32_t busy = process_.busy_slots;
     if (TryTake(thread_) || TryTake(0)) break;
-    // Bounded, as the same slots may be busy again by the time that this thread sleeps.
+    // The wait is bounded, as the same slots may be busy again by the time that this thread sleeps.
     const timespec timeout = {0, 10'000'000};
     Syscall(SYS_futex, &process_.busy_slots, FUTEX_WAIT_PRIVATE, busy, &timeout);
   }

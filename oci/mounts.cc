@@ -1,5 +1,4 @@
-#include "oci/mounts.h"
-
+// Judges a container's mounts by the file systems that they bring in, however they are spelt.
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
@@ -15,6 +14,7 @@
 #include "base/status_macros.h"
 #include "control/state_folders.h"
 #include "host/mounts.h"
+#include "oci/spec.h"
 #include "oci/spec_fields.h"
 
 namespace rdmashim::oci {
@@ -177,11 +177,10 @@ absl::Status CheckImageMounts(const Mounts& host, const json& spec) {
 
 }  // namespace
 
-absl::Status GuardMounts(json& spec, const std::vector<std::string>& hidden_folders,
-                         bool own_cgroup_namespace) {
+absl::Status OciSpec::GuardMounts(const std::vector<std::string>& hidden_folders) {
   const Mounts host = host::ReadMounts();
   if (host.empty()) return Refuse("/proc/self/mountinfo cannot be read; mount /proc");
-  RETURN_IF_ERROR(CheckImageMounts(host, spec));
+  RETURN_IF_ERROR(CheckImageMounts(host, json_));
   // A read-only mount does not stop a connection to a broker's socket.
   Mounts masked;
   if (const auto state = Locate(host, control::kStateRoot)) masked.push_back(*state);
@@ -190,18 +189,17 @@ absl::Status GuardMounts(json& spec, const std::vector<std::string>& hidden_fold
   }
   const std::optional<Mount> site = Locate(host, kSiteFolder);
 
-  json& linux_part = spec["linux"];
-  for (json& mount : spec["mounts"]) {
+  for (Json& mount : json_["mounts"]) {
     const Mounts parts = PartsOf(host, mount);
     if (parts.empty()) continue;
     const Mount& top = parts[0];
     const bool is_own = (top.type == "proc" && top.point == "/proc") ||
-                        (top.type.starts_with("cgroup") && own_cgroup_namespace);
+                        (top.type.starts_with("cgroup") && HasOwnNamespace("cgroup"));
     if (is_own && !IsBind(mount)) continue;
     RETURN_IF_ERROR(GuardWrites(mount, parts, site && LiesIn(top, *site)));
     bool is_guarded = Controls(top);
     const auto guard = [&](const char* list, const std::string& place) {
-      linux_part[list].push_back(place);
+      json_["linux"][list].push_back(place);
       is_guarded = true;
     };
     // A runtime that does not know "rro" ignores it.
@@ -223,12 +221,14 @@ absl::Status GuardMounts(json& spec, const std::vector<std::string>& hidden_fold
   return absl::OkStatus();
 }
 
-bool BringsHostProcesses(const json& mount) {
-  return IsBind(mount) &&
-         std::ranges::any_of(PartsOf(host::ReadMounts(), mount), [](const Mount& part) {
-           return part.type == "proc" &&
-                  (part.root == "/" || absl::ascii_isdigit(part.root.native()[1]));
-         });
+bool OciSpec::MountsHostProcesses() const {
+  const Mounts host = host::ReadMounts();
+  const auto shows_processes = [](const Mount& part) {
+    return part.type == "proc" && (part.root == "/" || absl::ascii_isdigit(part.root.native()[1]));
+  };
+  return std::ranges::any_of(List("/mounts"), [&](const Json& mount) {
+    return IsBind(mount) && std::ranges::any_of(PartsOf(host, mount), shows_processes);
+  });
 }
 
 }  // namespace rdmashim::oci

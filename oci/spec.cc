@@ -17,7 +17,6 @@
 #include "base/path.h"
 #include "base/status_macros.h"
 #include "host/installation.h"
-#include "oci/mounts.h"
 #include "oci/spec_fields.h"
 #include "oci/strict_json.h"
 #include "policy/policy_file.h"
@@ -266,8 +265,7 @@ absl::Status OciSpec::CheckProcess(const Json& process) const {
       return Refuse(absl::StrCat("its capability ", absl::CEscape(name), " is a number; name it"));
     }
     if (has("SYS_ADMIN") || has("SYS_RAWIO") || has("SYS_MODULE") || name == "ALL" ||
-        (has("SYS_PTRACE") &&
-         (!HasOwnNamespace("pid") || std::ranges::any_of(List("/mounts"), BringsHostProcesses)))) {
+        (has("SYS_PTRACE") && (!HasOwnNamespace("pid") || MountsHostProcesses()))) {
       return Refuse(absl::StrCat("with ", absl::CEscape(name),
                                  " it could reach the devices by itself; ",
                                  "drop that capability, and do not run it privileged"));
@@ -385,10 +383,6 @@ void OciSpec::AddMount(const std::string& source, const std::string& destination
                              {"options",
                               {"bind", "ro", "nosuid", "nodev",
                                destination == protocol::kShimInContainer ? "exec" : "noexec"}}});
-}
-
-absl::Status OciSpec::GuardMounts(const std::vector<std::string>& hidden_folders) {
-  return oci::GuardMounts(json_, hidden_folders, HasOwnNamespace("cgroup"));
 }
 
 // The hook goes last, so that it sees what the others have done.

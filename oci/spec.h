@@ -65,19 +65,20 @@ class OciSpec {
   [[nodiscard]] Origin OriginOf(const std::string& path) const;
 
   void RemoveDevices(const Host& host);
-  // Read-only.
+  // The overlay is read-only.
   void ReplaceWithOverlay(size_t mount, const std::string& upper, const std::string& lower);
-  // Read-only. A device node in such a mount stats as itself and cannot be opened. Only the shim's
-  // allows exec, as a user namespace cannot lift the noexec of /run.
+  // Adds a read-only bind, in which a device node stats as itself and cannot be opened. Only the
+  // shim's allows exec, as a user namespace cannot lift the noexec of /run.
   void AddMount(const std::string& source, const std::string& destination);
-  // See oci/mounts.h.
+  // Makes read-only whatever controls a device or the kernel, and masks `hidden_folders` of /sys
+  // and the brokers' folders wherever the container would see them.
   absl::Status GuardMounts(const std::vector<std::string>& hidden_folders);
   void AddHook(const std::vector<std::string>& command);
   void Preload() { PreloadIn(json_["process"]); }
 
   [[nodiscard]] const Json& json() const { return json_; }
 
-  // For the process of an `exec` too.
+  // These two serve the process of an `exec` too.
   static void PreloadIn(Json& process);
   [[nodiscard]] absl::Status CheckProcess(const Json& process) const;
 
@@ -87,6 +88,8 @@ class OciSpec {
   [[nodiscard]] Json List(const char* pointer) const;
   [[nodiscard]] bool HasOwnNamespace(const char* type) const;
   [[nodiscard]] bool CgroupAllows(dev_t number) const;
+  // The links of the host's processes in /proc lead to the host's own mounts.
+  [[nodiscard]] bool MountsHostProcesses() const;
 
   Json json_;
 };

@@ -19,8 +19,7 @@ namespace {
 constexpr auto kFunctionAliases = std::to_array<std::string_view>(
     {"virtfn0", "physfn", "dep_link", "physical_node", "physical_node1", "supplier", "consumer"});
 
-// The program can reach it with sockets, so it is an ordinary interface, whatever else its NIC
-// does.
+// A program can reach such an interface with sockets, so it stays, whatever else its NIC does.
 bool IsEthernetInUse(const std::string& netdev) {
   unsigned flags = 0;
   return ReadAttribute(netdev + "/type") == absl::StrCat(ARPHRD_ETHER) &&
@@ -58,7 +57,7 @@ class Builder {
     const bool ibdevs = name == kRdmaClasses[0];
     for (const std::string& entry : ListFolder(folder)) {
       if (entry == "abi_version") continue;
-      // Also if it is granted, as a device that comes later is likely to be named alike.
+      // A granted device's name counts too, as one that comes later is likely to be named alike.
       head_.names.Add(entry);
       const std::string device = ibdevs ? entry : ReadAttribute(folder + entry + "/ibdev");
       const bool granted = std::ranges::count(*selection_.devices, device) != 0;
@@ -157,17 +156,13 @@ class Builder {
   }
 
   std::vector<std::byte> Flatten() {
-    const auto join = [](const std::set<std::string>& paths) {
-      std::string text;
-      for (const std::string& path : paths) text.append(path).push_back('\0');
-      return text;
-    };
     const std::string top = selection_.root + "/devices/";
     std::vector<uint64_t> inodes;
     for (const auto* folders : {&kept_, &dropped_}) {
       std::ranges::transform(*folders, std::back_inserter(inodes), InodeOf);
     }
-    const std::string hidden = join(hidden_);
+    std::string hidden;
+    for (const std::string& path : hidden_) hidden.append(path).push_back('\0');
     const std::vector<GidRange> gids = selection_.gids.value_or(std::vector<GidRange>{});
     head_.lists_devices = selection_.devices.has_value();
     head_.is_one_rank = selection_.is_one_rank;

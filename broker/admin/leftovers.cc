@@ -12,7 +12,9 @@ using policy::Key;
 using policy::Need;
 using Step = ChangePlan::Step;
 
-constexpr const char* kRestart = "; start the job again to be rid of that";
+void AddUntilRestart(Leftovers& leftovers, const auto&... pieces) {
+  leftovers.insert(absl::StrCat(pieces..., "; start the job again to be rid of that"));
+}
 
 // A member that never had it does not count: another may have been given it.
 template <typename Predicate>
@@ -41,11 +43,11 @@ void AddRegions(Resources& resources, const ChangePlan& plan, Leftovers& leftove
     return;
   for (const policy::Word& right : policy::kRemoteRights) {
     if (!AnyLoses(resources, plan, {.key = Key::kRemoteAccess, .value = right.value})) continue;
-    leftovers.insert(absl::StrCat("regions that were registered with the remote right \"",
-                                  right.name.c_str(), "\" keep it", kRestart));
+    AddUntilRestart(leftovers, "regions that were registered with the remote right \"",
+                    right.name.c_str(), "\" keep it");
   }
   if (AnyLoses(resources, plan, {.key = Key::kDmabuf})) {
-    leftovers.insert(absl::StrCat("GPU memory that was registered stays so", kRestart));
+    AddUntilRestart(leftovers, "GPU memory that was registered stays so");
   }
 }
 
@@ -54,9 +56,8 @@ void AddOpenDevices(Resources& resources, const ChangePlan& plan, Leftovers& lef
     const grant::RdmaGrant& grant = plan.StepOf(session->owner()->member).after->config.grant.rdma;
     for (const DeviceFile& file : session->Files()) {
       if (!file.verbs || !grant.Judge(file.verbs->device()).hidden) continue;
-      leftovers.insert(absl::StrCat("pid ", session->process(), " keeps ",
-                                    file.verbs->device().name,
-                                    " open, though it can connect nothing on it", kRestart));
+      AddUntilRestart(leftovers, "pid ", session->process(), " keeps ", file.verbs->device().name,
+                      " open, though it can connect nothing on it");
     }
   }
 }
@@ -68,10 +69,8 @@ void AddGpus(const Given& given, const Step& step, Leftovers& leftovers) {
     const grant::GrantedGpu& gpu = start.grant.gpus.gpus()[i];
     if (given.Has(gpu.AsNeed()) &&
         Loses(step, [i](const Config& config) { return config.grant.gpus.gpus()[i].hidden; })) {
-      leftovers.insert(absl::StrCat("GPU ", gpu.index,
-                                    " has been opened, and its memory and "
-                                    "channels stay usable",
-                                    kRestart));
+      AddUntilRestart(leftovers, "GPU ", gpu.index,
+                      " has been opened, and its memory and channels stay usable");
     }
   }
   // The filter and the guarded nodes were chosen by these.
@@ -81,11 +80,10 @@ void AddGpus(const Given& given, const Step& step, Leftovers& leftovers) {
     if (row.settled != policy::Settled::kGpuFilter) continue;
     const uint64_t had = start.layers().enforced()[key].number & nvidia::kAny;
     if ((had & ~after.layers().enforced()[key].number) == 0) continue;
-    leftovers.insert(
-        absl::StrCat(policy::NameOf(key), " holds in full only from a start", kRestart));
+    AddUntilRestart(leftovers, policy::NameOf(key), " holds in full only from a start");
   }
   if (!after.grant.gpus.CheckDriver().ok()) {
-    leftovers.insert(absl::StrCat("it has used a driver that `accept` no longer lists", kRestart));
+    AddUntilRestart(leftovers, "it has used a driver that `accept` no longer lists");
   }
 }
 
@@ -96,19 +94,16 @@ void AddAccepted(const Step& step, Leftovers& leftovers) {
            !step.after->config.layers().settings().Accepts(guarantee);
   };
   if (dropped(policy::kNetlinkView)) {
-    leftovers.insert(
-        absl::StrCat("it began with \"netlink_view\" accepted, and keeps io_uring", kRestart));
+    AddUntilRestart(leftovers, "it began with \"netlink_view\" accepted, and keeps io_uring");
   }
   for (const grant::OtherNode& other : grant::OtherNodes()) {
     if (!other.IsOnlyForDisplay() && start.LookUpNode(other.node.number) == -ENODEV &&
         step.after->config.layers().Refuses({.key = other.key})) {
-      leftovers.insert(
-          absl::StrCat(policy::NameOf(other.key), " holds only from a start", kRestart));
+      AddUntilRestart(leftovers, policy::NameOf(other.key), " holds only from a start");
     }
   }
   if (dropped(policy::kHiddenNodes) && !start.landlock && !start.scope.deployment.imposed) {
-    leftovers.insert(
-        absl::StrCat("it began without Landlock, and can open the nodes itself", kRestart));
+    AddUntilRestart(leftovers, "it began without Landlock, and can open the nodes itself");
   }
 }
 
@@ -151,8 +146,7 @@ void AddUnseenTraffic(Resources& resources, const ChangePlan& plan, Leftovers& l
        {std::pair(Need{.key = Key::kDevx, .value = policy::kDevxUnvetted},
                   "objects that DEVX made unvetted"),
         {Need{.key = Key::kFlowSteering}, "flow steering rules"}}) {
-    if (AnyLoses(resources, plan, need))
-      leftovers.insert(absl::StrCat(what, " go on working", kRestart));
+    if (AnyLoses(resources, plan, need)) AddUntilRestart(leftovers, what, " go on working");
   }
   const auto refuses_dc = [](const auto& item) {
     const policy::Layers& layers = item.second.after->config.layers();
@@ -161,11 +155,11 @@ void AddUnseenTraffic(Resources& resources, const ChangePlan& plan, Leftovers& l
   };
   if (resources.given.made_dct &&
       (std::ranges::any_of(plan.steps(), refuses_dc) || HasChanged(resources, plan, Key::kPkeys))) {
-    leftovers.insert(absl::StrCat("DC targets that were made with DEVX go on receiving", kRestart));
+    AddUntilRestart(leftovers, "DC targets that were made with DEVX go on receiving");
   }
   if (resources.given.opened_qp) {
-    leftovers.insert(absl::StrCat(
-        "XRC target QPs that were opened by their numbers may go on receiving", kRestart));
+    AddUntilRestart(leftovers,
+                    "XRC target QPs that were opened by their numbers may go on receiving");
   }
 }
 
@@ -190,7 +184,7 @@ void AddGrants(Resources& resources, const ChangePlan& plan, Leftovers& leftover
   AddOpenDevices(resources, plan, leftovers);
   for (uint64_t channel = 0; channel < 64; ++channel) {
     if (!AnyLoses(resources, plan, {.key = Key::kImexChannels, .value = channel})) continue;
-    leftovers.insert(absl::StrCat("an IMEX channel that is now refused has been opened", kRestart));
+    AddUntilRestart(leftovers, "an IMEX channel that is now refused has been opened");
   }
   for (const auto& [id, step] : plan.steps()) {
     AddGpus(resources.given, step, leftovers);

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "broker/nvidia/gpu_needs.h"
 #include "broker/session/passed_fds.h"
+#include "confine/guarded_nodes.h"
 #include "nvidia/strict_table.h"
 #include "protocol/call.h"
 
@@ -28,16 +29,6 @@ Result ReadWord(const Call& call, uint64_t address, uint32_t& word) {
   return whole ? 0 : -EFAULT;
 }
 
-bool IsNvidiaFd(const Call& call) {
-  struct stat status {};
-  // If that cannot be seen, as under hidepid, it may be.
-  if (stat(absl::StrCat("/proc/", call.notification.thread, "/fd/", call.fd).c_str(), &status) !=
-      0) {
-    return true;
-  }
-  return S_ISCHR(status.st_mode) && major(status.st_rdev) == nvidia::kNvidiaMajor;
-}
-
 }  // namespace
 
 void VetGpuIoctl(const Call& call, uint32_t request, const policy::Layers& layers, unsigned driver,
@@ -52,7 +43,8 @@ void VetGpuIoctl(const Call& call, uint32_t request, const policy::Layers& layer
     ioctl = WithSubcommand(ioctl, word, driver);
   }
   const bool unread = ioctl.HasSubcommand() && !ioctl.subcommand;
-  const bool on_nvidia_fd = unread && IsNvidiaFd(call);
+  const bool on_nvidia_fd =
+      unread && call.MayBeAmong(std::array{confine::AllOfMajor(nvidia::kNvidiaMajor)}, call.fd);
   policy::Needs needs = GpuIoctlNeeds(layers, ioctl, on_nvidia_fd);
   // Another thread could put an NVIDIA file in the place of any other.
   if (strict && unread && !on_nvidia_fd) {

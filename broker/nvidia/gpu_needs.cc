@@ -68,7 +68,7 @@ Needs GpuIoctlNeeds(const policy::Layers& layers, const GpuIoctl& ioctl, bool on
     needs.Add({.key = Key::kDmabuf, .error = EINVAL});
     needs.Add(DirectCall());
   } else if (ioctl.subcommand) {
-    if (policy::Judge(layers, needs).runs()) AddSubcommand(needs, layers, ioctl, *ioctl.subcommand);
+    if (policy::Runs(layers, needs)) AddSubcommand(needs, layers, ioctl, *ioctl.subcommand);
   } else if (ioctl.HasSubcommand() && on_nvidia_fd) {
     needs.Add(DirectCall());
   }

@@ -34,9 +34,8 @@ Result CheckSpecMode(const Call& call, const std::vector<host::HostNode>& nodes,
   const auto node = std::ranges::find(nodes, call.operand, &host::HostNode::number);
   const bool in_group =
       caller->fsgid == node->group || std::ranges::count(caller->groups, node->group) != 0;
-  const auto held = static_cast<int>(node->mode >> (caller->fsuid == node->user ? 6
-                                                    : in_group                  ? 3
-                                                                                : 0));
+  const int shift = caller->fsuid == node->user ? 6 : in_group ? 3 : 0;
+  const auto held = static_cast<int>(node->mode >> shift);
   const bool overrides = (caller->capabilities & CapabilityBit(CAP_DAC_OVERRIDE)) != 0;
   return overrides || (held & rights) == rights ? 0 : -EACCES;
 }

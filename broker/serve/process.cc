@@ -25,8 +25,7 @@ void Attach(const Call& call, const Config& config, Sessions& sessions,
   if (!session.ok()) {
     Log(LogLevel::kError, absl::StrCat("cannot serve thread ", call.notification.thread, ": ",
                                        session.status().message()));
-    call.Reply(-ENOMEM);
-    return;
+    return call.Reply(-ENOMEM);
   }
   protocol::Mailbox& mailbox = (*session)->mailbox();
   const policy::RequestRules& rules = config.rules;

@@ -5,8 +5,8 @@
 namespace rdmashim::broker {
 namespace {
 
-// kAborted if the call was abandoned meanwhile. The thread may then have gone on to an exec, so
-// that those were another program's maps.
+// Returns kAborted if the call was abandoned meanwhile, as the thread may then have gone on to an
+// exec, and the maps have been another program's.
 absl::Status LookUpWindow(const Call& call, SlotState& slot)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(slot.mutex) {
   const pid_t thread = call.notification.thread;
@@ -17,7 +17,7 @@ absl::Status LookUpWindow(const Call& call, SlotState& slot)
     mapped = window.CheckMappedIn(slot.maps.get(), call.slot);
   }
   const bool remember = mapped.ok() && witness && witness->VouchesFor(thread);
-  // Otherwise it is enough that the kernel will not continue an abandoned call.
+  // An answer that is not remembered needs no check, as the kernel continues no abandoned call.
   if ((remember || !mapped.ok()) && !call.listener->IsPending(call.notification.id))
     return absl::AbortedError("the call was abandoned");
   if (remember) slot.mapped_since = witness;
