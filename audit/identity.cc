@@ -1,6 +1,5 @@
 #include "audit/identity.h"
 
-#include <algorithm>
 #include <array>
 
 #include "absl/strings/numbers.h"

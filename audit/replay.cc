@@ -4,7 +4,6 @@
 #include <array>
 #include <cstring>
 #include <fstream>
-#include <functional>
 #include <map>
 
 #include "absl/status/status.h"

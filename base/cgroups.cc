@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <array>
 #include <sstream>
-#include <vector>
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -1,7 +1,5 @@
 #include "base/fd_passing.h"
 
-#include <sys/socket.h>
-
 #include <array>
 #include <cstring>
 

@@ -18,7 +18,6 @@
 #include "base/limits.h"
 #include "base/printable.h"
 #include "base/status_macros.h"
-#include "broker/state/configure.h"
 #include "cli/run.h"
 #include "confine/enter.h"
 #include "control/launch.h"

@@ -1,18 +1,14 @@
 #include "cli/run.h"
 
 #include <cstdlib>
-#include <cstring>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "base/exec.h"
 #include "base/failure.h"
 #include "base/files.h"
 #include "base/program.h"
 #include "confine/enter.h"
-#include "control/launch.h"
 #include "host/installation.h"
 
 namespace rdmashim::cli {

@@ -1,7 +1,6 @@
 // Text in columns.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>

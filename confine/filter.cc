@@ -11,7 +11,6 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <bit>
 #include <memory>
 
 #include "absl/status/status.h"

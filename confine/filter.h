@@ -2,8 +2,6 @@
 // place.
 #pragma once
 
-#include <linux/filter.h>
-
 #include <span>
 #include <vector>
 

@@ -11,7 +11,6 @@
 #include "grant/gpu_grant.h"
 #include "grant/rdma_grant.h"
 #include "host/nodes.h"
-#include "policy/policy.h"
 #include "sysfs_overlay/view_builder.h"
 
 namespace rdmashim::grant {

@@ -1,7 +1,6 @@
 #include "host/installation.h"
 
 #include <sys/utsname.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,6 @@
 #include "host/pci.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/numbers.h"
 #include "base/files.h"

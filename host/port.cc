@@ -3,7 +3,6 @@
 #include <arpa/inet.h>
 
 #include <cstdlib>
-#include <filesystem>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"

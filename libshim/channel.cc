@@ -6,7 +6,6 @@
 #include <atomic>
 
 #include "libshim/report.h"
-#include "verbs/abi.h"
 
 namespace rdmashim::shim {
 namespace {

@@ -7,7 +7,6 @@
 #include <rdma/rdma_user_cm.h>
 
 #include <algorithm>
-#include <cstring>
 #include <tuple>
 
 #include "libshim/channel.h"

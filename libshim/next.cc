@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 
 #include <cstdint>
-#include <span>
 #include <string_view>
 #include <utility>
 

@@ -8,7 +8,6 @@
 #include <array>
 #include <climits>
 #include <cstring>
-#include <string_view>
 
 #include "libshim/result.h"
 #include "libshim/user_memory.h"

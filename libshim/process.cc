@@ -4,8 +4,6 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-#include <cstring>
-
 #include "base/limits.h"
 #include "base/signals.h"
 #include "base/text.h"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 #include "libshim/process.h"
 #include "protocol/call.h"

@@ -14,7 +14,6 @@
 #include <cstring>
 #include <tuple>
 
-#include "base/unique_fd.h"
 #include "control/launch.h"
 #include "libshim/channel.h"
 #include "libshim/device_fds.h"

@@ -3,7 +3,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <sys/stat.h>
 #include "libshim/channel.h"
 #include "libshim/next.h"
 #include "libshim/result.h"

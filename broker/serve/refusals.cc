@@ -1,7 +1,5 @@
 #include "broker/serve/refusals.h"
 
-#include <sys/syscall.h>
-
 #include <algorithm>
 #include <deque>
 

@@ -1,7 +1,6 @@
 // One generation of a policy, met with the host. It never changes: `rdmashim apply` makes another.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,7 +10,6 @@
 #include "base/shared_memory.h"
 #include "broker/stages/deployment.h"
 #include "confine/automounts.h"
-#include "confine/filter.h"
 #include "confine/guarded_nodes.h"
 #include "confine/landlock.h"
 #include "confine/spare_folders.h"

@@ -1,6 +1,5 @@
 #include "broker/stages/decode.h"
 
-#include <algorithm>
 #include <atomic>
 
 #include "nvidia/escapes.h"
