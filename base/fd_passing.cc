@@ -11,7 +11,7 @@ struct Message {
     header.msg_iov = &vector;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
-    // Not CMSG_SPACE, whose padding would let a second fd in.
+    // The padding of CMSG_SPACE would let a second fd in.
     header.msg_controllen = CMSG_LEN(sizeof(int));
   }
 

@@ -24,7 +24,7 @@ std::string HostBridgeOf(const std::string& path);
 // -1 if the firmware does not say.
 int NumaNodeOf(const std::string& function);
 
-// As `nvidia-smi topo -m` has them, nearest first.
+// The distances that `nvidia-smi topo -m` shows, nearest first.
 enum class Distance : uint8_t { kPix, kPxb, kPhb, kNode, kSys };
 
 struct DistanceInfo {

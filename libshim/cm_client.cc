@@ -42,7 +42,7 @@ Result Gather(int fd, verbs::Bytes written, Slot& slot, Request& request) {
   return 0;
 }
 
-// Not by glibc's poll, which is a cancellation point.
+// Polls by system call, as glibc's poll is a cancellation point.
 bool HasNoEvent(int fd) {
   pollfd state = {fd, POLLIN, 0};
   timespec no_wait = {};

@@ -13,7 +13,7 @@
 namespace rdmashim::shim {
 namespace {
 
-// Not strcmp, which a sanitizer may be in the middle of wrapping.
+// Stands in for strcmp, which a sanitizer may be in the middle of wrapping.
 bool Equal(const char* one, const char* other) {
   for (; *one != '\0' && *one == *other; ++one) ++other;
   return *one == *other;
@@ -141,7 +141,7 @@ void ForEachPartOfGlibc(Visitor visit) {
 
 // The files up to libc were loaded with the program, and never go, so the list needs no lock.
 void* FindNext(const char* name) {
-  // Before glibc 2.34 it is in libdl, which may come after libc.
+  // Before glibc 2.34 dlopen is in libdl, which may come after libc.
   const bool may_follow_libc = Equal(name, "dlopen");
   bool after_us = false;
   for (const link_map* file = _r_debug.r_map; file != nullptr; file = file->l_next) {
@@ -159,8 +159,8 @@ extern "C" [[gnu::visibility("hidden")]] NextAddress __start_rdmashim_next[],
     __stop_rdmashim_next[];
 
 void PointLibcAtWrappers() {
-  // Its callback runs under the loader's lock, so the list of files holds still, and a second
-  // caller waits until the first is done.
+  // dl_iterate_phdr calls back under the loader's lock, so the list of files holds still, and a
+  // second caller waits until the first is done.
   const auto point = [](dl_phdr_info* /*first*/, size_t /*size*/, void* /*data*/) {
     static constinit bool done = false;
     if (std::exchange(done, true) || OwnFile() == nullptr) return 1;

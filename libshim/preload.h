@@ -11,7 +11,7 @@
 
 namespace rdmashim::shim {
 
-// As getenv, which does not work before libc's constructor has run.
+// Stands in for getenv, which does not work before libc's constructor has run.
 const char* Variable(char* const* environment, std::string_view name);
 
 // For the constructor. `library` is the path by which the loader found the shim.

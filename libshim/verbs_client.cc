@@ -45,7 +45,7 @@ Result Gather(int fd, const void* argument, Slot& slot, Request& request) {
   return !has_outputs || IsUsable(argument, header.length, Use::kWrite) ? 0 : -EFAULT;
 }
 
-// As the kernel would, it cuts the value to the output's length.
+// Cuts the value to the output's length, as the kernel would.
 void FillOutput(const Request& request, uint16_t id, verbs::Bytes value, ib_uverbs_attr* attrs) {
   const Attribute* output = request.FindAttribute(id);
   if (output == nullptr) return;

@@ -30,7 +30,7 @@ absl::StatusOr<RangeSet<verbs::Gid>::Range> ParsePrefix(absl::string_view text);
 // What follows "lid:": "7" or "1-48".
 absl::StatusOr<RangeSet<uint64_t>::Range> ParseLids(absl::string_view text);
 
-// In the largest binary unit that is exact.
+// Uses the largest binary unit that is exact.
 std::string FormatSize(uint64_t bytes);
 std::string FormatAddress(const verbs::Gid& address);
 

@@ -334,7 +334,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
             M(ib_uverbs_create_xsrq, pd_handle), M(ib_uverbs_create_xsrq, max_wr)})
         .WithPayload()
         .Creates(Resource::kSrq),
-    // In the caller: rxe writes to an address in the payload.
+    // modify_srq runs in the caller, as rxe writes to an address in the payload.
     Legacy(COMMAND(modify_srq, MODIFY_SRQ), 0,
            {M(ib_uverbs_modify_srq, srq_handle), M(ib_uverbs_modify_srq, max_wr),
             M(ib_uverbs_modify_srq, srq_limit)})

@@ -31,7 +31,7 @@ struct Attribute {
 class Attributes {
  public:
   Attributes() {}  // NOLINT(modernize-use-equals-default): the union would delete it
-  // It must be one that the tables know.
+  // The attribute must be one that the tables know.
   void push_back(const Attribute& item) {
     std::construct_at(&items_[size_], item)->place = static_cast<uint8_t>(size_);
     ++size_;

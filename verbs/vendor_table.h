@@ -156,7 +156,7 @@ inline constexpr Param kMlx5DcFlags = RDMASHIM_PAYLOAD(mlx5_ib_create_qp, flags)
                                           .As(Role::kDriverQp, Format::kHex)
                                           .Bits(MLX5_QP_FLAG_TYPE_DCT | MLX5_QP_FLAG_TYPE_DCI);
 
-// In struct efa_ibv_create_qp.
+// The offset is that of `sl` in struct efa_ibv_create_qp.
 inline constexpr Param kEfaServiceLevel =
     Member("uhw.sl", 18, 1, UVERBS_ATTR_UHW_IN).As(Role::kServiceLevel);
 

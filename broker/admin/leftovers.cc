@@ -36,7 +36,7 @@ void AddRegions(Resources& resources, const ChangePlan& plan, Leftovers& leftove
     return vendor != nullptr && Uverbs{context.fd->get(), vendor->driver}.List(UVERBS_OBJECT_MR) ==
                                     std::vector<uint32_t>();
   };
-  // In this order, or a region could be made between the two.
+  // The ledger is asked before the kernel's lists, or a region could be made between the two.
   if (!resources.ledger.MayBeRegistering() &&
       std::ranges::all_of(resources.ledger.AllContexts(), has_no_region) &&
       !resources.given.Has({.key = Key::kDevx, .value = policy::kDevxVetted}))

@@ -17,7 +17,7 @@ namespace {
 // A broker begins with the capabilities of the program that starts it, and drops them as that does.
 const uint64_t kStartersCapabilities = EffectiveCapabilities();
 
-// Only the latest are kept, as a process's id may come round again.
+// Only the latest refusals are remembered, as a process's id may come round again.
 bool IsFirst(pid_t process, const confine::Refusal& refusal) {
   constexpr size_t kMostKept = 1024;
   static Mutex<LockRank::kReported> mutex;
