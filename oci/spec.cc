@@ -14,6 +14,7 @@
 #include "base/capabilities.h"
 #include "base/path.h"
 #include "base/status_macros.h"
+#include "host/gpus.h"
 #include "host/installation.h"
 #include "oci/spec_fields.h"
 #include "oci/strict_json.h"
