@@ -4,14 +4,11 @@
 #include <sys/sysmacros.h>
 #include <sys/utsname.h>
 
-#include <cstring>
-
 #include <algorithm>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "absl/time/time.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "policy/types.h"

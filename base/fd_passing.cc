@@ -16,20 +16,21 @@ struct Message {
   }
 
   iovec vector;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
   msghdr header{};
 };
 
 }  // namespace
 
-bool SendWithFd(int socket, const void* data, size_t size, int fd) {
+bool SendWithFd(int socket, const void* data, size_t size, int fd, int second_fd) {
+  const std::array fds = {fd, second_fd};
   Message message(const_cast<void*>(data), size);
   cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
-  rights->cmsg_len = CMSG_LEN(sizeof fd);
-  std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-  if (fd < 0) message.header.msg_controllen = 0;
+  rights->cmsg_len = CMSG_LEN(second_fd < 0 ? sizeof fd : sizeof fds);
+  std::memcpy(CMSG_DATA(rights), fds.data(), sizeof fds);
+  message.header.msg_controllen = fd < 0 ? 0 : rights->cmsg_len;
   return TEMP_FAILURE_RETRY(syscall(SYS_sendmsg, socket, &message.header, MSG_NOSIGNAL)) ==
          static_cast<long>(size);
 }

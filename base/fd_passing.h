@@ -1,5 +1,4 @@
-// One message, and at most one fd, over a Unix socket. Allocates nothing, and is no cancellation
-// point.
+// One message, with its fds, over a Unix socket. Allocates nothing, and is no cancellation point.
 #pragma once
 
 #include <cstddef>
@@ -10,8 +9,8 @@
 
 namespace rdmashim {
 
-// `fd` may be -1. Returns whether all was sent.
-bool SendWithFd(int socket, const void* data, size_t size, int fd);
+// `fd` may be -1, and then neither fd is sent. Returns whether all was sent.
+bool SendWithFd(int socket, const void* data, size_t size, int fd, int second_fd = -1);
 
 // Returns the message's size; 0 if none came, or it did not fit. With a null `fd`, none is taken.
 size_t ReceiveUpTo(int socket, void* data, size_t room, UniqueFd* fd, int flags = 0);

@@ -49,7 +49,7 @@ void Listener::Continue(uint64_t id) const {
   TEMP_FAILURE_RETRY(ioctl(fd(), SECCOMP_IOCTL_NOTIF_SEND, &response));
 }
 
-Result Listener::Add(uint64_t id, int fd, bool close_on_exec, uint32_t flags, int number) const {
+Result Listener::AddFd(uint64_t id, int fd, bool close_on_exec, uint32_t flags, int number) const {
   seccomp_notif_addfd request{.id = id,
                               .flags = flags,
                               .srcfd = static_cast<uint32_t>(fd),
@@ -75,16 +75,8 @@ bool Listener::AnswerAllUntil(int other, Result refusal) const {
   }
 }
 
-Result Listener::AddFd(uint64_t id, int fd, bool close_on_exec) const {
-  return Add(id, fd, close_on_exec, 0);
-}
-
-Result Listener::SetFd(uint64_t id, int fd, int number, bool close_on_exec) const {
-  return Add(id, fd, close_on_exec, SECCOMP_ADDFD_FLAG_SETFD, number);
-}
-
 void Listener::ReplyWithFd(uint64_t id, int fd, bool close_on_exec) const {
-  const Result result = Add(id, fd, close_on_exec, SECCOMP_ADDFD_FLAG_SEND);
+  const Result result = AddFd(id, fd, close_on_exec, SECCOMP_ADDFD_FLAG_SEND);
   if (result < 0) Reply(id, result);
 }
 

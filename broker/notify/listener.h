@@ -43,18 +43,14 @@ class Listener {
   // Those of confine/refusals.h always fail. Returns false if no process is left under the filter.
   [[nodiscard]] bool AnswerAllUntil(int other, Result refusal) const;
 
-  // Gives the caller a duplicate of `fd`, and returns its number there. -EINTR: abandoned.
-  [[nodiscard]] Result AddFd(uint64_t id, int fd, bool close_on_exec) const;
-
-  // Gives the caller a duplicate of `fd` as `number`, replacing whatever was there.
-  [[nodiscard]] Result SetFd(uint64_t id, int fd, int number, bool close_on_exec) const;
+  // Gives the caller a duplicate of `fd`, and returns its number there. -EINTR: abandoned. With
+  // SECCOMP_ADDFD_FLAG_SETFD it gets `number`, and replaces whatever was there.
+  [[nodiscard]] Result AddFd(uint64_t id, int fd, bool close_on_exec, uint32_t flags = 0,
+                             int number = 0) const;
   // Adds the duplicate and answers with it in one step, so that a repeated call cannot get two.
   void ReplyWithFd(uint64_t id, int fd, bool close_on_exec) const;
 
  private:
-  [[nodiscard]] Result Add(uint64_t id, int fd, bool close_on_exec, uint32_t flags,
-                           int number = 0) const;
-
   UniqueFd fd_;
 };
 

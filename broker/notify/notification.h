@@ -8,6 +8,7 @@ namespace rdmashim::broker {
 
 // Names one trapped system call, as seccomp does: by its thread, and an id. Later ids are higher.
 struct Notification {
+  bool operator==(const Notification&) const = default;
   // Ids can be compared only under one listener, which all of a process's threads share.
   [[nodiscard]] bool IsNewerThan(Notification other) const {
     return static_cast<int64_t>(id - other.id) > 0;

@@ -10,11 +10,11 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/status_macros.h"
 #include "protocol/window.h"
 
 namespace rdmashim::broker {
@@ -49,12 +49,12 @@ absl::Status NotMapped() {
 }  // namespace
 
 absl::StatusOr<Window> Window::Create(pid_t process) {
-  absl::StatusOr<SharedMemory> memory = SharedMemory::Create(
-      kName, protocol::kSlots * protocol::kSealedBytes, SharedMemory::Writers::kBrokerAlone);
-  if (!memory.ok()) return memory.status();
+  ASSIGN_OR_RETURN(SharedMemory memory,
+                   SharedMemory::Create(kName, protocol::kSlots * protocol::kSealedBytes,
+                                        SharedMemory::Writers::kBrokerAlone));
   struct stat status {};
-  if (fstat(memory->fd(), &status) != 0) return absl::ErrnoToStatus(errno, "fstat");
-  return Window(*std::move(memory), status.st_dev, status.st_ino, process);
+  if (fstat(memory.fd(), &status) != 0) return absl::ErrnoToStatus(errno, "fstat");
+  return Window(std::move(memory), status.st_dev, status.st_ino, process);
 }
 
 Window::Window(SharedMemory memory, dev_t device, ino_t inode, pid_t process)

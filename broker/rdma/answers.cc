@@ -62,8 +62,7 @@ void DropHiddenGids(const policy::Policy& policy, const verbs::Request& request,
 Result EditAnswer(const policy::Policy& policy, const verbs::Request& request,
                   std::span<std::byte> outputs) {
   if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_QUERY_DEVICE)) ||
-      request.Is(
-          verbs::LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE))) {
+      request.Is(verbs::ExtendedKey(IB_USER_VERBS_EX_CMD_QUERY_DEVICE))) {
     LowerMaxima(policy, verbs::OutputOf(request, outputs, UVERBS_ATTR_CORE_OUT));
   }
   if (request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE))) {

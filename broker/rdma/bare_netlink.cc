@@ -43,7 +43,8 @@ Result BareNetlink::Place(const Call& call, int socket, bool close_on_exec) cons
     const rlimit raised = {needed, std::max(files.rlim_max, needed)};
     const bool raises =
         files.rlim_cur < needed && prlimit(thread, RLIMIT_NOFILE, &raised, nullptr) == 0;
-    const Result result = call.listener->SetFd(call.notification.id, socket, fd, close_on_exec);
+    const Result result = call.listener->AddFd(call.notification.id, socket, close_on_exec,
+                                               SECCOMP_ADDFD_FLAG_SETFD, fd);
     if (raises) prlimit(thread, RLIMIT_NOFILE, &files, nullptr);
     return result;
   }
@@ -80,9 +81,8 @@ void BareNetlink::Explain(const Call& call, const char* consequence) const {
 void BareNetlink::Answer(const Call& call, const seccomp_data& data) {
   struct stat status {};
   uint32_t port = 0;
-  if (stat(absl::StrCat("/proc/", call.notification.thread, "/fd/", call.fd).c_str(), &status) ==
-          0 &&
-      S_ISSOCK(status.st_mode)) {
+  const std::string link = absl::StrCat("/proc/", call.notification.thread, "/fd/", call.fd);
+  if (stat(link.c_str(), &status) == 0 && S_ISSOCK(status.st_mode)) {
     const MutexLock lock(mutex_);
     if (const auto found = ports_.find(status.st_ino); found != ports_.end()) port = found->second;
   }

@@ -1,6 +1,8 @@
 #include "broker/rdma/cm.h"
 
+#include <ifaddrs.h>
 #include <linux/capability.h>
+#include <netinet/in.h>
 
 #include <algorithm>
 
@@ -8,7 +10,6 @@
 #include "broker/rdma/cm_needs.h"
 #include "broker/rdma/request_needs.h"
 #include "broker/session/caller_namespaces.h"
-#include "host/interfaces.h"
 #include "host/netlink.h"
 #include "protocol/call.h"
 #include "verbs/describe.h"
@@ -102,7 +103,17 @@ class CmService::Facts : public CmFacts {
   [[nodiscard]] bool CallerSharesNetwork() const override { return SharesNetwork(caller_); }
 
   [[nodiscard]] std::vector<std::vector<std::byte>> LocalAddresses(int family) const override {
-    return host::InterfaceAddresses(family);
+    std::vector<std::vector<std::byte>> addresses;
+    ifaddrs* first = nullptr;
+    if ((family != AF_INET && family != AF_INET6) || getifaddrs(&first) != 0) return addresses;
+    const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, freeifaddrs);
+    const size_t size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    for (const ifaddrs* one = first; one != nullptr; one = one->ifa_next) {
+      if (one->ifa_addr == nullptr || one->ifa_addr->sa_family != family) continue;
+      const auto* bytes = reinterpret_cast<const std::byte*>(one->ifa_addr);
+      addresses.emplace_back(bytes, bytes + size);
+    }
+    return addresses;
   }
 
  private:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "verbs/firmware.h"
+
 namespace rdmashim::broker {
 namespace {
 
@@ -49,8 +51,6 @@ Needs DevicePathNeeds(const NeedsContext& context, const host::RdmaDevice& devic
   return PathNeeds(context, port, path, source);
 }
 
-}  // namespace
-
 // A later command can move the QP to another port and keep the index, which may name another
 // partition there. So the index must be allowed on every port.
 Needs PkeyNeeds(const NeedsContext& context, const host::RdmaDevice& device, uint16_t index) {
@@ -72,6 +72,59 @@ policy::Need TrafficClassNeed(const NeedsContext& context, const verbs::Path& pa
   }
   return need;
 }
+
+void AddRemoteRights(Needs& needs, uint32_t rights) {
+  for (const policy::Word& right : policy::kRemoteRights) {
+    if ((rights & right.value) != 0) needs.Add({.key = Key::kRemoteAccess, .value = right.value});
+  }
+}
+
+Needs NeedsOnLink(const NeedsContext& context, const host::Port& port,
+                  const verbs::FirmwarePath& given, verbs::Link link) {
+  const bool infiniband = link == verbs::Link::kInfiniBand;
+  const verbs::Path path = given.On(link);
+  std::optional<verbs::Gid> source;
+  if (given.sgid_index && (path.is_global || !given.has_destination)) {
+    source = port.GidAt(path.sgid_index).value_or(verbs::Gid{});
+  }
+  Needs needs;
+  // The field of the other version of RoCE.
+  if (link == verbs::Link::kRoceV2 && given.traffic_class.value_or(0) != 0) {
+    needs.Add(TrafficClassNeed(context, given.On(verbs::Link::kRoceV1)));
+  }
+  if (link == verbs::Link::kRoceV1 &&
+      (given.traffic_class ? given.dscp.value_or(0) != 0 : given.dscp.has_value())) {
+    needs.Add(TrafficClassNeed(context, given.On(verbs::Link::kRoceV2)));
+  }
+  if (given.has_destination) {
+    needs.Append(PathNeeds(context, port, path, source));
+    return needs;
+  }
+  if (source) needs.Add({.key = Key::kSources, .address = source});
+  if (path.only_dscp ? given.dscp : given.traffic_class) needs.Add(TrafficClassNeed(context, path));
+  if (infiniband ? given.service_level : given.priority) {
+    needs.Add({.key = Key::kServiceLevels, .value = path.service_level});
+  }
+  return needs;
+}
+
+// Firmware may keep the port of an earlier command, so the path must be allowed on every port.
+Needs FirmwarePathNeeds(const NeedsContext& context, const host::RdmaDevice& device,
+                        const verbs::FirmwarePath& path) {
+  Needs needs;
+  if (path.pkey_index) needs.Append(PkeyNeeds(context, device, *path.pkey_index));
+  std::vector<host::Port> ports = host::Port::AllOf(device);
+  if (ports.empty()) ports.emplace_back(device, 1);
+  for (const host::Port& port : ports) {
+    if (port.MayBeInfiniBand())
+      needs.Append(NeedsOnLink(context, port, path, verbs::Link::kInfiniBand));
+    if (!port.IsInfiniBand())
+      needs.Append(NeedsOnLink(context, port, path, RoceVersionOf(port, path)));
+  }
+  return needs;
+}
+
+}  // namespace
 
 bool IsGidOfGrantedPort(const grant::RdmaGrant& grant, const Gid& gid) {
   return AnyGrantedPort(grant, [&](const Port& port) { return port.HasGid(gid); });
@@ -140,10 +193,7 @@ Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t types_made,
   const uint32_t types = device.iwarp ? policy::kRc : qp.types;
   needs.Add(
       {.key = Key::kQpTypes, .value = (types & types_made) != 0 ? types & types_made : types});
-  for (const policy::Word& right : policy::kRemoteRights) {
-    if ((policy::RightsOf(qp.access) & right.value) == 0) continue;
-    needs.Add({.key = Key::kRemoteAccess, .value = right.value});
-  }
+  AddRemoteRights(needs, policy::RightsOf(qp.access));
   for (const auto& path : {qp.path, qp.alternate_path}) {
     if (path && context.MustCollectPaths()) needs.Append(DevicePathNeeds(context, device, *path));
   }
@@ -153,6 +203,20 @@ Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t types_made,
   if (!whole.firmware_number) return needs;
   needs.PutOnlyTo(context.layers, context.layers.JudgingFirmware());
   needs.Add({.key = Key::kDevx, .value = policy::kDevxVetted});
+  return needs;
+}
+
+Needs FirmwareNeeds(const NeedsContext& context, const verbs::Request& request,
+                    const host::RdmaDevice& device) {
+  Needs needs;
+  const std::optional<verbs::Inbox> inbox = verbs::Inbox::Of(request);
+  if (!inbox) return needs;
+  if (inbox->qp_type) needs.Add({.key = Key::kQpTypes, .value = policy::TypeOfQp(*inbox->qp_type)});
+  AddRemoteRights(needs, inbox->access);
+  for (const verbs::FirmwarePath& path : inbox->paths) {
+    if (context.MustCollectPaths()) needs.Append(FirmwarePathNeeds(context, device, path));
+  }
+  needs.PutOnlyTo(context.layers, context.layers.JudgingFirmware());
   return needs;
 }
 

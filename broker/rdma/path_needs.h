@@ -21,10 +21,6 @@ policy::Needs PathNeeds(const NeedsContext& context, const verbs::Request& reque
 policy::Needs PathNeeds(const NeedsContext& context, const host::Port& port,
                         const verbs::Path& path, const std::optional<verbs::Gid>& source);
 
-policy::Needs PkeyNeeds(const NeedsContext& context, const host::RdmaDevice& device,
-                        uint16_t index);
-policy::Need TrafficClassNeed(const NeedsContext& context, const verbs::Path& path);
-
 // The needs of a QP in its present state. `types_made` are the QP types that the sandbox has ever
 // been allowed to make.
 policy::Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t types_made,
@@ -35,5 +31,9 @@ bool IsGidOfGrantedPort(const grant::RdmaGrant& grant, const verbs::Gid& gid);
 // `peer`, if peers matter at all. `is_self` is slow, and is asked only if the answer matters.
 policy::Needs PeerNeeds(const NeedsContext& context, policy::Need peer,
                         absl::FunctionRef<bool()> is_self);
+
+// The needs of a DEVX command, which are those of its twin in verbs. Without an inbox it has none.
+policy::Needs FirmwareNeeds(const NeedsContext& context, const verbs::Request& request,
+                            const host::RdmaDevice& device);
 
 }  // namespace rdmashim::broker

@@ -1,14 +1,17 @@
 #include "broker/rdma/verbs.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
+#include "base/cgroups.h"
+#include "base/files.h"
 #include "base/may_block.h"
+#include "base/path.h"
 #include "broker/rdma/answers.h"
-#include "broker/rdma/firmware_needs.h"
 #include "broker/rdma/path_needs.h"
-#include "broker/rdma/rdma_cgroup.h"
 #include "broker/rdma/request_needs.h"
 #include "broker/session/passed_fds.h"
 #include "broker/stages/window_needs.h"
@@ -18,6 +21,30 @@
 
 namespace rdmashim::broker {
 namespace {
+
+// The lines of rdma.max read "mlx5_0 hca_handle=2 hca_object=max".
+bool LimitsObjects(const std::string& folder) {
+  constexpr std::string_view kField = "hca_object=";
+  const std::string text = ReadWholeFile(folder + "/rdma.max").value_or("");
+  for (size_t at = 0; (at = text.find(kField, at)) != std::string::npos;) {
+    at += kField.size();
+    if (absl::ascii_isdigit(text[at])) return true;
+  }
+  return false;
+}
+
+// The kernel charges a new object to the rdma cgroup of the thread that makes it, and what the
+// broker makes for a caller must not escape the caller's limit. Returns the thread's rdma cgroup if
+// a limit applies there that does not apply to the broker, and otherwise nothing.
+std::string RdmaCgroupToJoin(pid_t thread) {
+  const std::string ours = CgroupOf(getpid(), "rdma");
+  std::string theirs = CgroupOf(thread, "rdma");
+  for (std::string folder = theirs; !IsWithin(ours, folder) && !folder.empty();
+       folder = ParentOf(folder)) {
+    if (LimitsObjects(folder)) return theirs;
+  }
+  return "";
+}
 
 using policy::Needs;
 using policy::Verdict;

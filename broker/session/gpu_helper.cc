@@ -18,7 +18,9 @@
 #include "base/cgroups.h"
 #include "base/daemonize.h"
 #include "base/exit_status.h"
+#include "base/fd_passing.h"
 #include "base/poll_now.h"
+#include "base/status_macros.h"
 #include "broker/notify/fd_limit.h"
 #include "protocol/gpu_helper.h"
 #include "protocol/window.h"
@@ -108,20 +110,6 @@ void* InHelper(size_t offset) {
 }
 static_assert(protocol::kGpuCopyFd == 1 && protocol::kGpuCopyParameterFd == 2, "the lowest free");
 
-bool SendRequest(int socket, uint32_t request, std::span<const int> fds) {
-  Exchange own{.word = request, .vector = {&own.word, sizeof own.word}};
-  own.header.msg_iov = &own.vector;
-  own.header.msg_iovlen = 1;
-  own.header.msg_control = own.control.data();
-  own.header.msg_controllen = CMSG_LEN(fds.size_bytes());
-  cmsghdr* const rights = CMSG_FIRSTHDR(&own.header);
-  rights->cmsg_len = own.header.msg_controllen;
-  rights->cmsg_level = SOL_SOCKET;
-  rights->cmsg_type = SCM_RIGHTS;
-  std::memcpy(CMSG_DATA(rights), fds.data(), fds.size_bytes());
-  return TEMP_FAILURE_RETRY(sendmsg(socket, &own.header, MSG_NOSIGNAL)) == sizeof own.word;
-}
-
 void ResetExchange(std::span<std::byte> memory, uint16_t polls) {
   Exchange theirs{.polls = polls, .vector = {InHelper(0), sizeof theirs.word}};
   theirs.header.msg_iov = static_cast<iovec*>(InHelper(offsetof(Exchange, vector)));
@@ -162,19 +150,18 @@ void RunGpuHelper() {
 }
 
 absl::StatusOr<std::unique_ptr<GpuHelper>> GpuHelper::Start() {
-  absl::StatusOr<SharedMemory> memory =
-      SharedMemory::Create("rdmashim-gpu", kSharedBytes, SharedMemory::Writers::kAnyone);
-  if (!memory.ok()) return memory.status();
+  ASSIGN_OR_RETURN(SharedMemory memory, SharedMemory::Create("rdmashim-gpu", kSharedBytes,
+                                                             SharedMemory::Writers::kAnyone));
   std::array<int, 2> pair = {-1, -1};
   socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data());
   UniqueFd ours(pair[0]);
   const UniqueFd theirs(pair[1]);
-  const pid_t child = ours && MayKeep(ours.get()) ? SpawnHelper(theirs.get(), memory->fd()) : 0;
+  const pid_t child = ours && MayKeep(ours.get()) ? SpawnHelper(theirs.get(), memory.fd()) : 0;
   if (child == 0) {
     return absl::ResourceExhaustedError(
         "gpu.strict's helper cannot start; raise the broker's limits on processes and open files");
   }
-  return std::make_unique<GpuHelper>(child, std::move(ours), *std::move(memory));
+  return std::make_unique<GpuHelper>(child, std::move(ours), std::move(memory));
 }
 
 GpuHelper::~GpuHelper() {
@@ -199,9 +186,8 @@ Result GpuHelper::Ioctl(LentFiles files, uint32_t request, std::span<std::byte> 
   const std::span<std::byte> theirs = memory_.bytes().subspan(kCopyOffset, copy.size());
   ResetExchange(memory_.bytes(), IsPolling() ? kHelperPolls : 0);
   std::ranges::copy(copy, theirs.begin());
-  const std::array fds = {files.device.get(), files.parameter.get()};
-  const bool sent =
-      SendRequest(socket_.get(), request, std::span(fds).first(files.parameter ? 2 : 1));
+  const bool sent = SendWithFd(socket_.get(), &request, sizeof request, files.device.get(),
+                               files.parameter.get());
   // If the caller dies meanwhile, the last close must be the helper's; see host::ClosesStrangeFds.
   files = {};
   int32_t result = 0;
@@ -224,14 +210,13 @@ absl::StatusOr<std::unique_ptr<GpuHelper>> GpuHelpers::Take(pid_t thread) {
   while (std::unique_ptr<GpuHelper> idle = TakeIdle()) {
     if (idle->cgroups_ == cgroups && PollNow(idle->socket_.get(), POLLIN) == 0) return idle;
   }
-  absl::StatusOr<std::unique_ptr<GpuHelper>> helper = GpuHelper::Start();
-  if (!helper.ok()) return helper;
-  if (const absl::Status moved = MoveChildToCgroups((*helper)->pid_, cgroups); !moved.ok()) {
+  ASSIGN_OR_RETURN(std::unique_ptr<GpuHelper> helper, GpuHelper::Start());
+  if (const absl::Status moved = MoveChildToCgroups(helper->pid_, cgroups); !moved.ok()) {
     return absl::FailedPreconditionError(
         absl::StrCat("gpu.strict's helper would be outside the process's limit on GPU memory (",
                      moved.message(), "); start the sandbox inside that cgroup"));
   }
-  (*helper)->cgroups_ = std::move(cgroups);
+  helper->cgroups_ = std::move(cgroups);
   return helper;
 }
 

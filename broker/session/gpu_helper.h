@@ -38,8 +38,6 @@ class GpuHelper {
 
   GpuHelper(pid_t pid, UniqueFd socket, SharedMemory memory)
       : pid_(pid), socket_(std::move(socket)), memory_(std::move(memory)) {}
-  GpuHelper(const GpuHelper&) = delete;
-  GpuHelper& operator=(const GpuHelper&) = delete;
   ~GpuHelper();
 
   // `copy` begins with the argument, and is edited as the driver edits it. Returns 0 or the ioctl's

@@ -4,6 +4,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
 #include "broker/notify/fd_limit.h"
 
 namespace rdmashim::broker {
@@ -11,14 +12,12 @@ namespace rdmashim::broker {
 absl::StatusOr<std::shared_ptr<Session>> Session::Create(const Owner& owner) {
   UniqueFd pidfd(syscall(SYS_pidfd_open, owner.identity.process, 0));
   if (!pidfd) return absl::ErrnoToStatus(errno, "pidfd_open");
-  absl::StatusOr<SharedMemory> mailbox = SharedMemory::Create(
-      "rdmashim-mailbox", sizeof(protocol::Mailbox), SharedMemory::Writers::kAnyone);
-  if (!mailbox.ok()) return mailbox.status();
-  absl::StatusOr<Window> window = Window::Create(owner.identity.process);
-  if (!window.ok()) return window.status();
-  if (!MayKeep(window->fd())) return absl::ResourceExhaustedError(kOutOfFds);
-  return std::make_shared<Session>(owner, std::move(pidfd), *std::move(mailbox),
-                                   *std::move(window));
+  ASSIGN_OR_RETURN(SharedMemory mailbox,
+                   SharedMemory::Create("rdmashim-mailbox", sizeof(protocol::Mailbox),
+                                        SharedMemory::Writers::kAnyone));
+  ASSIGN_OR_RETURN(Window window, Window::Create(owner.identity.process));
+  if (!MayKeep(window.fd())) return absl::ResourceExhaustedError(kOutOfFds);
+  return std::make_shared<Session>(owner, std::move(pidfd), std::move(mailbox), std::move(window));
 }
 
 Session::Session(const Owner& owner, UniqueFd pidfd, SharedMemory mailbox, Window window)

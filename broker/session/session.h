@@ -9,7 +9,6 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "audit/identity.h"
-#include "base/credentials.h"
 #include "base/mutex.h"
 #include "base/shared_memory.h"
 #include "broker/notify/window.h"

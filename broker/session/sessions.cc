@@ -3,12 +3,10 @@
 #include <sys/epoll.h>
 #include <sys/random.h>
 
-#include <thread>
-#include <vector>
-
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "base/poll_now.h"
+#include "base/status_macros.h"
 #include "base/threads.h"
 
 namespace rdmashim::broker {
@@ -48,18 +46,17 @@ absl::StatusOr<std::shared_ptr<Session>> Sessions::Start(const Owner& owner) {
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Sessions::Add(const Owner& owner) {
-  absl::StatusOr<std::shared_ptr<Session>> session = Session::Create(owner);
-  if (!session.ok()) return session;
+  ASSIGN_OR_RETURN(std::shared_ptr<Session> session, Session::Create(owner));
   uint64_t id = 0;
   if (getrandom(&id, sizeof id, 0) != sizeof id) return absl::ErrnoToStatus(errno, "getrandom");
-  (*session)->mailbox().session = id;
+  session->mailbox().session = id;
 
   const MutexLock lock(mutex_);
   if (entries_.size() + closing_ >= kMost) {
     return absl::ResourceExhaustedError(
         absl::StrCat("a sandbox may have ", kMost, " processes that use devices; split the job"));
   }
-  const EventLoop::Token watch = loop_.Once((*session)->pidfd(), EPOLLIN, [this, id] {
+  const EventLoop::Token watch = loop_.Once(session->pidfd(), EPOLLIN, [this, id] {
     const auto end = [this, id] {
       EndIf([id](uint64_t other, const Session& /*session*/) { return other == id; });
     };
@@ -67,7 +64,7 @@ absl::StatusOr<std::shared_ptr<Session>> Sessions::Add(const Owner& owner) {
     if (!StartDetached(end)) end();
   });
   if (watch == 0) return absl::ErrnoToStatus(errno, "epoll_ctl");
-  entries_[id] = {*session, watch};
+  entries_[id] = {session, watch};
   return session;
 }
 

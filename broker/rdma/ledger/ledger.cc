@@ -226,9 +226,7 @@ void Ledger::ForgetEarlierCalls(Notification call) {
 
 void Ledger::End(Notification call) {
   const MutexLock lock(mutex_);
-  std::erase_if(in_flight_, [&](const PendingCharge& charge) {
-    return charge.call.thread == call.thread && charge.call.id == call.id;
-  });
+  std::erase_if(in_flight_, [&](const PendingCharge& charge) { return charge.call == call; });
 }
 
 void Ledger::SetStale() {

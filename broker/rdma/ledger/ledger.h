@@ -24,8 +24,8 @@
 #include "broker/notify/notification.h"
 #include "broker/rdma/ledger/contexts.h"
 #include "broker/rdma/ledger/cost.h"
+#include "broker/rdma/ledger/devx_objects.h"
 #include "broker/rdma/ledger/regions.h"
-#include "broker/rdma/ledger/unsettled_umems.h"
 #include "policy/layers.h"
 
 namespace rdmashim::broker {

@@ -16,9 +16,8 @@ void Ledger::AddDevxObject(Uverbs file, uint32_t handle, verbs::Resource resourc
   const MutexLock lock(mutex_);
   if (DevxObjects* objects = contexts_.DevxOf(file)) objects->Add(handle, resource);
   // Move the charge to the context's DevxObjects, as no recount would find the object.
-  const size_t charged = std::erase_if(in_flight_, [&](const PendingCharge& charge) {
-    return charge.call.thread == call.thread && charge.call.id == call.id;
-  });
+  const size_t charged =
+      std::erase_if(in_flight_, [&](const PendingCharge& charge) { return charge.call == call; });
   objects_[Index(resource)] -= std::min<uint64_t>(objects_[Index(resource)], charged);
 }
 

@@ -6,12 +6,11 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "broker/rdma/uverbs/extent.h"
+#include "broker/rdma/uverbs/uverbs.h"
 
 namespace rdmashim::broker {
 

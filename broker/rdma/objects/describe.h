@@ -8,7 +8,6 @@
 #include "absl/time/clock.h"
 #include "broker/rdma/objects/qp.h"
 #include "control/connection.h"
-#include "host/port.h"
 
 namespace rdmashim::broker {
 

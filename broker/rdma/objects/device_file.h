@@ -17,8 +17,6 @@ namespace rdmashim::broker {
 class VerbsFile {
  public:
   VerbsFile(UniqueFd fd, grant::GrantedDevice device, const verbs::Vendor& vendor, Ledger& ledger);
-  VerbsFile(const VerbsFile&) = delete;
-  VerbsFile& operator=(const VerbsFile&) = delete;
   ~VerbsFile();
 
   [[nodiscard]] const SharedFd& fd() const { return fd_; }
@@ -42,8 +40,6 @@ class VerbsFile {
 class CmFile : public std::enable_shared_from_this<CmFile> {
  public:
   CmFile(UniqueFd fd, EventLoop& loop) : fd_(std::move(fd)), loop_(loop) {}
-  CmFile(const CmFile&) = delete;
-  CmFile& operator=(const CmFile&) = delete;
   ~CmFile() { loop_.Cancel(watch_); }
 
   [[nodiscard]] int fd() const { return fd_.get(); }

@@ -22,8 +22,6 @@ class DoorbellThread {
 
   DoorbellThread(protocol::Doorbells& doorbells, Ring ring)
       : doorbells_(doorbells), ring_(std::move(ring)) {}
-  DoorbellThread(const DoorbellThread&) = delete;
-  DoorbellThread& operator=(const DoorbellThread&) = delete;
   ~DoorbellThread();
 
   // Starts the thread, once. A process that never posts on rxe has none.

@@ -1,6 +1,5 @@
 #include "broker/rdma/objects/qp.h"
 
-#include "host/port.h"
 #include "policy/rules.h"
 
 namespace rdmashim::broker {
@@ -12,8 +11,7 @@ void WithdrawFromLearning(const Owner& owner, uint32_t type, const host::RdmaDev
 
 bool IsModifyQp(const verbs::Request& request) {
   return request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_MODIFY_QP)) ||
-         request.Is(
-             verbs::LegacyKey(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_MODIFY_QP));
+         request.Is(verbs::ExtendedKey(IB_USER_VERBS_EX_CMD_MODIFY_QP));
 }
 
 void Qp::Modify(const verbs::Request& request, bool rights_were_proposed) {
@@ -25,7 +23,7 @@ void Qp::Modify(const verbs::Request& request, bool rights_were_proposed) {
   };
   if (has(verbs::kQpState)) state = static_cast<verbs::QpState>(command.qp_state);
   if (state == verbs::QpState::kReset) {
-    // To be used again, it would have to be given again.
+    // An alternate path would have to be given again in order to be used again.
     settings.alternate_path.reset();
     settings.alternate_pkey_index.reset();
     latest.reset();

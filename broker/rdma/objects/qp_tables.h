@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/functional/function_ref.h"
 #include "base/event_loop.h"
 #include "base/keyed_mutex.h"
 #include "base/mutex.h"

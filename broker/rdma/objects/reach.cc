@@ -36,7 +36,7 @@ void ContextFiles::Recover(pid_t process, std::vector<LiveContext>& missing) {
   const std::string folder = absl::StrCat("/proc/", process);
   const UniqueFd pidfd(syscall(SYS_pidfd_open, process, 0));
   ForEachNumber((folder + "/fd").c_str(), [&](int number) {
-    // By name, as a stat could wait for ever on a file system of the program's own.
+    // The name comes first, as a stat could wait for ever on a file system of the program's own.
     std::error_code error;
     const std::string path =
         std::filesystem::read_symlink(absl::StrCat(folder, "/fd/", number), error);

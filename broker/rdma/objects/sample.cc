@@ -1,7 +1,6 @@
 #include "broker/rdma/objects/sample.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <span>
 #include <thread>

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
 #include "absl/container/fixed_array.h"
 #include "base/cgroups.h"

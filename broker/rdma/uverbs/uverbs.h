@@ -8,12 +8,23 @@
 
 #include "base/result.h"
 #include "base/unique_fd.h"
-#include "broker/rdma/uverbs/extent.h"
 #include "protocol/mailbox.h"
 #include "verbs/firmware.h"
 #include "verbs/request.h"
 
 namespace rdmashim::broker {
+
+// A region, as the kernel reports it.
+struct Extent {
+  bool operator==(const Extent&) const = default;
+
+  // Whether it touches one page more than its length needs. The kernel makes sure that the I/O
+  // address has the same offset in its page as the start has.
+  [[nodiscard]] bool Straddles() const;
+
+  uint64_t length = 0;
+  uint64_t iova = 0;
+};
 
 struct QueriedRegion {
   bool operator==(const QueriedRegion&) const = default;
