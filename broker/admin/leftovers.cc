@@ -96,7 +96,10 @@ void AddAccepted(const Step& step, Leftovers& leftovers) {
   if (dropped(policy::kNetlinkView)) {
     AddUntilRestart(leftovers, "it began with \"netlink_view\" accepted, and keeps io_uring");
   }
-  for (const grant::OtherNode& other : grant::OtherNodes()) {
+  // Listing the nodes would be a third of what an `apply` costs.
+  const bool shuts_any = !grant::ShutDrivers(step.after->config.layers()).empty();
+  for (const grant::OtherNode& other :
+       shuts_any ? grant::OtherNodes() : std::vector<grant::OtherNode>()) {
     if (!other.IsOnlyForDisplay() && start.LookUpNode(other.node.number) == -ENODEV &&
         step.after->config.layers().Refuses({.key = other.key})) {
       AddUntilRestart(leftovers, policy::NameOf(other.key), " holds only from a start");
