@@ -1,7 +1,5 @@
 #include "base/fd_passing.h"
 
-#include <sys/socket.h>
-
 #include <array>
 #include <cstring>
 
@@ -13,25 +11,26 @@ struct Message {
     header.msg_iov = &vector;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
-    // Not CMSG_SPACE, whose padding would let a second fd in.
+    // The padding of CMSG_SPACE would let a second fd in.
     header.msg_controllen = CMSG_LEN(sizeof(int));
   }
 
   iovec vector;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
   msghdr header{};
 };
 
 }  // namespace
 
-bool SendWithFd(int socket, const void* data, size_t size, int fd) {
+bool SendWithFd(int socket, const void* data, size_t size, int fd, int second_fd) {
+  const std::array fds = {fd, second_fd};
   Message message(const_cast<void*>(data), size);
   cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
-  rights->cmsg_len = CMSG_LEN(sizeof fd);
-  std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-  if (fd < 0) message.header.msg_controllen = 0;
+  rights->cmsg_len = CMSG_LEN(second_fd < 0 ? sizeof fd : sizeof fds);
+  std::memcpy(CMSG_DATA(rights), fds.data(), sizeof fds);
+  message.header.msg_controllen = fd < 0 ? 0 : rights->cmsg_len;
   return TEMP_FAILURE_RETRY(syscall(SYS_sendmsg, socket, &message.header, MSG_NOSIGNAL)) ==
          static_cast<long>(size);
 }
@@ -43,8 +42,8 @@ size_t ReceiveUpTo(int socket, void* data, size_t room, UniqueFd* fd, int flags)
       TEMP_FAILURE_RETRY(syscall(SYS_recvmsg, socket, &message.header, flags | MSG_CMSG_CLOEXEC));
   if (received < 0) return 0;
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-  if (fd != nullptr && rights != nullptr && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS &&
-      rights->cmsg_len == CMSG_LEN(sizeof(int))) {
+  if (fd != nullptr && rights != nullptr && rights->cmsg_level == SOL_SOCKET &&
+      rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int))) {
     int number = -1;
     std::memcpy(&number, CMSG_DATA(rights), sizeof number);
     *fd = UniqueFd(number);

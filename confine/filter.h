@@ -2,8 +2,6 @@
 // place.
 #pragma once
 
-#include <linux/filter.h>
-
 #include <span>
 #include <vector>
 
@@ -32,8 +30,6 @@ struct FilterOptions {
   std::vector<nvidia::RequestPattern> gpu_requests{};
   int first_netlink_fd = 0;  // 0: there are none
 };
-
-absl::StatusOr<std::vector<sock_filter>> CompileFilter(const FilterOptions& options);
 
 // What the broker sends to a process that is to be confined: the filter, and the nodes to close.
 absl::StatusOr<protocol::Confinement> MakeConfinement(

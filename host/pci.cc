@@ -1,7 +1,6 @@
 #include "host/pci.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/numbers.h"
 #include "base/files.h"
@@ -35,17 +34,6 @@ std::string HostBridgeOf(const std::string& path) {
 int NumaNodeOf(const std::string& function) {
   int node = -1;
   return absl::SimpleAtoi(ReadAttribute(function + "/numa_node"), &node) ? node : -1;
-}
-
-const DistanceInfo& InfoOf(Distance distance) {
-  static constexpr auto kInfo = std::to_array<DistanceInfo>({
-      {"PIX", "through one PCIe switch at most"},
-      {"PXB", "through several PCIe switches"},
-      {"PHB", "through a host bridge"},
-      {"NODE", "between host bridges of one NUMA node"},
-      {"SYS", "between NUMA nodes"},
-  });
-  return kInfo[static_cast<size_t>(distance)];
 }
 
 Distance DistanceBetween(const std::string& function, const std::string& other) {

@@ -1,6 +1,7 @@
 // Where things stand in the PCI tree. Every path is a canonical one below /sys/devices.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -23,14 +24,21 @@ std::string HostBridgeOf(const std::string& path);
 // -1 if the firmware does not say.
 int NumaNodeOf(const std::string& function);
 
-// As `nvidia-smi topo -m` has them, nearest first.
+// The distances that `nvidia-smi topo -m` shows, nearest first.
 enum class Distance : uint8_t { kPix, kPxb, kPhb, kNode, kSys };
 
 struct DistanceInfo {
   const char* name;
   const char* meaning;
 };
-const DistanceInfo& InfoOf(Distance distance);
+inline constexpr auto kDistances = std::to_array<DistanceInfo>({
+    {"PIX", "through one PCIe switch at most"},
+    {"PXB", "through several PCIe switches"},
+    {"PHB", "through a host bridge"},
+    {"NODE", "between host bridges of one NUMA node"},
+    {"SYS", "between NUMA nodes"},
+});
+inline DistanceInfo InfoOf(Distance distance) { return kDistances[static_cast<size_t>(distance)]; }
 
 Distance DistanceBetween(const std::string& function, const std::string& other);
 

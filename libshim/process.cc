@@ -4,8 +4,6 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-#include <cstring>
-
 #include "base/limits.h"
 #include "base/signals.h"
 #include "base/text.h"
@@ -19,14 +17,12 @@ namespace {
 
 using protocol::Op;
 
-// Taken twice in a process's life. Signals are held back, as a handler might open a device.
+// A process takes this lock twice. Signals are held back, as a handler might open a device.
 class SetUpLock {
  public:
   explicit SetUpLock(std::atomic<uint32_t>& word) : word_(word) {
     while (word_.exchange(1) != 0) Syscall(SYS_futex, &word_, FUTEX_WAIT_PRIVATE, 1, nullptr);
   }
-  SetUpLock(const SetUpLock&) = delete;
-  SetUpLock& operator=(const SetUpLock&) = delete;
   ~SetUpLock() {
     word_ = 0;
     Syscall(SYS_futex, &word_, FUTEX_WAKE_PRIVATE, INT32_MAX);
@@ -37,15 +33,14 @@ class SetUpLock {
   std::atomic<uint32_t>& word_;
 };
 
-// By system call, as libraries that hook mmap may be the ones calling. These mappings last as long
-// as the address space.
+// Maps by system call, as libraries that hook mmap may be the ones calling. These mappings last as
+// long as the address space.
 Result Map(uintptr_t address, size_t size, int protection, int flags, int fd, size_t offset,
            int on_fork) {
   const Result mapped = Syscall(SYS_mmap, address, size, protection, flags, long{fd}, offset);
   if (mapped == -ENOMEM) {
-    Text text;
     Report(LogLevel::kError,
-           text.Add("cannot map %zu KiB%s", size / 1024, LimitRemedy(ENOMEM)).view());
+           Text().Add("cannot map %zu KiB%s", size / 1024, LimitRemedy(ENOMEM)).view());
   }
   if (mapped < 0) return mapped;
   Syscall(SYS_munlock, mapped, size);  // after mlockall, it would count against the program

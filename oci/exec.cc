@@ -3,11 +3,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
+#include "base/status_macros.h"
 #include "broker/state/configure.h"
 #include "confine/enter.h"
-#include "control/state_folders.h"
-#include "base/status_macros.h"
 #include "control/join.h"
+#include "control/state_folders.h"
 #include "oci/spec.h"
 #include "oci/state.h"
 #include "oci/strict_json.h"
@@ -24,9 +24,11 @@ absl::Status JoinContainer(const UniqueFd& link, const std::string& folder) {
     if (confine::InstallFilter(confinement, error)) return absl::OkStatus();
   } else {
     control::Send(link.get(), control::Kind::kExec, folder);
-    control::Joiner joiner(link.get(), "the container's broker does not answer; restart the container", error);
+    control::Joiner joiner(link.get(),
+                           "the container's broker does not answer; restart the container", error);
     control::Offer offer;
-    if (joiner.ReceiveOffer(offer) && joiner.Accept(offer) && joiner.Begin()) return absl::OkStatus();
+    if (joiner.ReceiveOffer(offer) && joiner.Accept(offer) && joiner.Begin())
+      return absl::OkStatus();
   }
   return absl::UnavailableError(error.c_str());
 }
@@ -49,28 +51,26 @@ absl::Status PrepareExec(RuntimeLine& line, const std::string& folder) {
   // The options come first, as this process may become an older build, which would not look.
   RETURN_IF_ERROR(CheckOptions(line));
   const UniqueFd link = CallBrokerOf(folder, line);
-  const absl::StatusOr<OciSpec> spec =
-      OciSpec::Parse(ReadWholeFile(folder + "/config.json").value_or("{}"), folder);
-  if (!spec.ok()) return spec.status();
+  ASSIGN_OR_RETURN(const OciSpec spec,
+                   OciSpec::Parse(ReadWholeFile(folder + "/config.json").value_or("{}"), folder));
   const std::string file = line.Last("process");
-  const absl::StatusOr<std::string> text = file.empty() ? "" : ReadWholeFile(file);
-  if (!text.ok()) return text.status();
+  ASSIGN_OR_RETURN(const std::string text, file.empty() ? "" : ReadWholeFile(file));
   const absl::StatusOr<json> parsed =
-      file.empty() ? json{{"env", spec->json().at("process").value("env", json::array())}}
-                   : ParseStrictly(*text);
+      file.empty() ? json{{"env", spec.json().at("process").value("env", json::array())}}
+                   : ParseStrictly(text);
   if (!parsed.ok()) {
     return absl::InvalidArgumentError(
         absl::StrCat("cannot read ", file, ": ", parsed.status().message()));
   }
   json process = *parsed;
-  RETURN_IF_ERROR(spec->CheckProcess(process));
-  RETURN_IF_ERROR(spec->CheckProcess({{"capabilities", {{"added", line.Values("cap")}}}}));
+  RETURN_IF_ERROR(spec.CheckProcess(process));
+  RETURN_IF_ERROR(spec.CheckProcess({{"capabilities", {{"added", line.Values("cap")}}}}));
   RETURN_IF_ERROR(JoinContainer(link, folder));
 
   if (file.empty()) {
     for (const std::string& variable : line.Values("env")) process["env"].push_back(variable);
   }
-  if (spec->HasShim()) OciSpec::PreloadIn(process);
+  if (spec.HasShim()) OciSpec::PreloadIn(process);
   if (file.empty()) {
     for (const std::string variable : process["env"]) {
       if (variable.starts_with("LD_PRELOAD=")) line.Add("env", variable);
