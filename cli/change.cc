@@ -47,27 +47,32 @@ Json OutcomeOf(const control::Reply& reply) {
 }
 
 std::string Headline(const control::Changed& changed, const control::ChangeRequest& request) {
-  const char* const would = request.dry_run ? "would be" : "is";
+  if (request.action == Action::kUncut && request.dry_run)
+    return changed.is_cut ? "some peers would still be cut" : "no cut would be left";
   if (request.action == Action::kUncut)
-    return absl::StrFormat(changed.is_cut ? "some peers %s still cut" : "no cut %s left",
-                           changed.is_cut && !request.dry_run ? "are" : would);
+    return changed.is_cut ? "some peers are still cut" : "no cut is left";
   const size_t count = changed.refused.size();
-  const std::string ended =
+  std::string ended =
       absl::StrFormat("%d connection%s %s%s", count, count == 1 ? "" : "s",
                       request.dry_run ? "would be " : "", request.keep ? "kept against it" : "cut");
   if (request.dry_run || request.action == Action::kCut) return ended;
-  return (changed.changed_files.empty() ? "the policy is as it was; " : "the policy has changed; ") + ended;
+  return (changed.changed_files.empty() ? "the policy is as it was; "
+                                        : "the policy has changed; ") +
+         ended;
 }
 
 void PrintOutcome(const control::Reply& reply, const control::ChangeRequest& request) {
   const auto& changed = std::get<control::Changed>(*reply.answer);
   std::cout << "sandbox " << Printable(reply.entry.sandbox) << ": "
-            << (request.dry_run ? "nothing has changed; " : "") << Headline(changed, request) << '\n';
+            << (request.dry_run ? "nothing has changed; " : "") << Headline(changed, request)
+            << '\n';
   const auto list = [](const char* head, const control::Texts& texts, const char* tail = "") {
-    for (const std::string& text : texts) std::cout << "  " << head << Printable(text) << tail << '\n';
+    for (const std::string& text : texts)
+      std::cout << "  " << head << Printable(text) << tail << '\n';
   };
   list(request.dry_run ? "would change: " : "changed: ", changed.changed_files);
-  list("not read again: ", changed.unread_files, "; give the file to `apply` if you have edited it");
+  list("not read again: ", changed.unread_files,
+       "; give the file to `apply` if you have edited it");
   if (request.action == Action::kApply && changed.is_cut)
     std::cout << "  note: it stays cut until `rdmashim uncut`\n";
   list("note: ", changed.warnings);
@@ -90,8 +95,9 @@ int Change(const std::optional<std::string>& selector, const std::string& file,
     if (changed != nullptr) {
       refused.Add(reply.entry, changed->refused);
     } else {
-      Fail(Printable(absl::StrCat("sandbox ", reply.entry.sandbox, reply.may_have_changed() ? "" : " is unchanged",
-                                  ": ", reply.answer.status().message())));
+      Fail(Printable(absl::StrCat("sandbox ", reply.entry.sandbox,
+                                  reply.may_have_changed() ? "" : " is unchanged", ": ",
+                                  reply.answer.status().message())));
     }
   }
   if (output == Output::kJson) {

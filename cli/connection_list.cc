@@ -114,11 +114,12 @@ void ConnectionList::PrintJson(const Json& report, const char* field, Kind kind)
     }
     for (const control::Connection& one : connections) {
       row.clear();
-      absl::StrAppend(&row, std::exchange(separator, ","), start, container(ContainerOf(entry, one)),
-                      R"(,"pid":)", one.pid, program(one.program), R"(,"rank":)",
-                      JsonNumber(one.rank), device(one.device), R"(,"qp":)", JsonNumber(one.qp),
-                      type(one.type), source(one.source), peer(one.peer), R"(,"peer_qp":)",
-                      JsonNumber(one.peer_qp), R"(,"age_seconds":)", one.age_seconds);
+      absl::StrAppend(&row, std::exchange(separator, ","), start,
+                      container(ContainerOf(entry, one)), R"(,"pid":)", one.pid,
+                      program(one.program), R"(,"rank":)", JsonNumber(one.rank), device(one.device),
+                      R"(,"qp":)", JsonNumber(one.qp), type(one.type), source(one.source),
+                      peer(one.peer), R"(,"peer_qp":)", JsonNumber(one.peer_qp),
+                      R"(,"age_seconds":)", one.age_seconds);
       if (kind == Kind::kRefused) {
         absl::StrAppend(&row, rule(one.rule), "}");
       } else {

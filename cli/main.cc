@@ -84,9 +84,7 @@ struct Arguments {
 };
 
 CLI::Option* AddSandbox(CLI::App& app, Arguments& given) {
-  return app
-      .add_option("sandbox", given.sandbox,
-                  absl::StrCat("Which: ", kSelectorForms))
+  return app.add_option("sandbox", given.sandbox, absl::StrCat("Which: ", kSelectorForms))
       ->type_name("SANDBOX")
       ->check(RefuseEmpty("a sandbox"));
 }
@@ -197,13 +195,16 @@ void AddSubcommandsForRunningSandboxes(CLI::App& app, Arguments& given) {
   apply.add_flag("--keep", given.change.keep, "Cut no connection that exists");
   AddJson(apply, given.output);
 
-  CLI::App& cut = *app.add_subcommand("cut", "End a sandbox's connections, and refuse new ones until uncut");
+  CLI::App& cut =
+      *app.add_subcommand("cut", "End a sandbox's connections, and refuse new ones until uncut");
   cut.add_option("--reason", given.change.reason, "Show this to the job, in the log and in status")
       ->type_name("TEXT")
       ->check(RefuseEmpty("the reason"));
-  for (CLI::App* one : {&cut, app.add_subcommand("uncut", "Let a sandbox that was cut connect again")}) {
+  for (CLI::App* one :
+       {&cut, app.add_subcommand("uncut", "Let a sandbox that was cut connect again")}) {
     AddSandbox(*one, given)->required();
-    one->add_option("--peer", given.change.peers, "Only for this address, prefix, lid:N or host:NAME")
+    one->add_option("--peer", given.change.peers,
+                    "Only for this address, prefix, lid:N or host:NAME")
         ->type_name("ADDRESS")
         ->allow_extra_args(false);
     one->add_flag("--dry-run", given.change.dry_run, "Only say what would change");
@@ -229,9 +230,10 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   if (reads_variable && given.options.policy.empty() && getenv("RDMASHIM_POLICY") != nullptr)
     return Fail("RDMASHIM_POLICY is empty; name a policy file, or unset it for the default policy");
   if (const LaunchOptions& launch = given.options; name == "broker") {
-    broker::RunDaemon(UniqueFd(given.channel), {.sources = {.job = launch.policy, .learning = !launch.learn.empty()},
-                                                .narrowing = launch.narrowing,
-                                                .learn = launch.learn});
+    broker::RunDaemon(UniqueFd(given.channel),
+                      {.sources = {.job = launch.policy, .learning = !launch.learn.empty()},
+                       .narrowing = launch.narrowing,
+                       .learn = launch.learn});
   }
   if (name == "check") return Check({given.file, given.tenants}, given.against, given.output);
   if (name == "learn") return Learn(given.file, given.accept, given.command);
@@ -281,7 +283,8 @@ int Main(int argc, char** argv) {
   if (std::cout.flush() && fflush(stdout) == 0 && ferror(stdout) == 0) return status;
   Fail("the output could not be written in full; check where it goes, and the room on that disk");
   // 125 would say that nothing has changed.
-  const bool has_changed = std::ranges::any_of(control::ChangeRequest::kEvents, [&](const char* name) { return app.got_subcommand(name); });
+  const bool has_changed = std::ranges::any_of(
+      control::ChangeRequest::kEvents, [&](const char* name) { return app.got_subcommand(name); });
   return has_changed ? std::max(status, 1) : kFailureStatus;
 }
 

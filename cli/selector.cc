@@ -139,17 +139,15 @@ absl::StatusOr<std::vector<control::Reply>> AskSelected(const std::optional<std:
   ASSIGN_OR_RETURN(std::vector<Entry> entries, control::ListSandboxes(lists_all ? kAll : kImposed));
   if (!selector) return control::Ask(std::move(entries), request);
 
-  const auto others = std::ranges::stable_partition(
-      entries, [&](const Entry& one) { return selection.Covers(one); });
-  std::vector<Entry> covered(entries.begin(), others.begin());
+  std::erase_if(entries, [&](const Entry& one) { return !selection.Covers(one); });
   // A process of an imposed sandbox can give itself another's label.
-  if (!selection.cgroup.empty() && covered.size() > 1 && covered[0].imposed) covered.resize(1);
-  if (selection.is_one && covered.size() > 1) {
+  if (!selection.cgroup.empty() && entries.size() > 1 && entries[0].imposed) entries.resize(1);
+  if (selection.is_one && entries.size() > 1) {
     const auto id = [](std::string* out, const Entry& one) { *out += one.sandbox; };
     return absl::InvalidArgumentError(Printable(absl::StrCat(
-        *selector, " could be any of ", absl::StrJoin(covered, ", ", id), "; give the whole id")));
+        *selector, " could be any of ", absl::StrJoin(entries, ", ", id), "; give the whole id")));
   }
-  std::vector<control::Reply> replies = control::Ask(std::move(covered), request);
+  std::vector<control::Reply> replies = control::Ask(std::move(entries), request);
   if (selection.id.empty() &&
       (replies.empty() || !(selection.is_one || selector->starts_with("pod:"))))
     AddThoseOfUnknownOwners(selection, replies);

@@ -13,8 +13,8 @@ inline constexpr const char* kSelectorForms =
     "an id or the start of one, pid:N, job:N, account:NAME, user:NAME, pod:NAMESPACE/NAME, "
     "job:NAMESPACE/NAME or namespace:NAME";
 
-// Without a selector it asks all. With one there is at least one reply. A sandbox that it may cover,
-// and whose owner is not known, has a reply that says so.
+// Without a selector it asks all. With one there is at least one reply. A sandbox that it may
+// cover, and whose owner is not known, has a reply that says so.
 absl::StatusOr<std::vector<control::Reply>> AskSelected(const std::optional<std::string>& selector,
                                                         const control::Message& request);
 

@@ -23,7 +23,8 @@ Json OrNull(const std::optional<uint64_t>& value) { return value ? Json(*value) 
 Json RecordsToJson(const std::vector<control::Status::Record>& records) {
   Json list = Json::array();
   for (const control::Status::Record& record : records) {
-    if (Json parsed = ParseShallow(record.json); parsed.is_object()) list.push_back(std::move(parsed));
+    if (Json parsed = ParseShallow(record.json); parsed.is_object())
+      list.push_back(std::move(parsed));
   }
   return list;
 }
@@ -50,7 +51,8 @@ struct Metric {
 std::string OwnerText(const control::Reply& reply) {
   const Json owner = OwnerOf(reply);
   std::vector<std::string> parts;
-  for (const auto& [field, value] : owner.items()) parts.push_back(absl::StrCat(field, " ", Printable(value)));
+  for (const auto& [field, value] : owner.items())
+    parts.push_back(absl::StrCat(field, " ", Printable(value)));
   return absl::StrJoin(parts, ", ");
 }
 
@@ -60,7 +62,8 @@ std::vector<std::pair<std::string, std::string>> UseTexts(const control::Status&
     const auto show = [size = resource == "pinned_memory"](uint64_t number) {
       return size ? policy::FormatSize(number) : absl::StrCat(number);
     };
-    if (used != 0 || limit) texts.emplace_back(Printable(resource), show(used) + (limit ? " of " + show(*limit) : ""));
+    if (used != 0 || limit)
+      texts.emplace_back(Printable(resource), show(used) + (limit ? " of " + show(*limit) : ""));
   }
   return texts;
 }
@@ -80,16 +83,21 @@ Json ToJson(const control::Traffic& traffic) {
 
 std::string StatusText(const control::Reply& reply) {
   std::string text = absl::StrCat("sandbox ", Printable(reply.entry.sandbox), "  ");
-  const auto line = [&](const auto&... parts) { absl::StrAppend(&text, "  ", Printable(absl::StrCat(parts...)), "\n"); };
+  const auto line = [&](const auto&... parts) {
+    absl::StrAppend(&text, "  ", Printable(absl::StrCat(parts...)), "\n");
+  };
   const std::string owner = OwnerText(reply);
   const std::string owner_line = owner.empty() ? "" : absl::StrCat("  owner    ", owner, "\n");
   if (!reply.answer.ok()) {
-    absl::StrAppend(&text, reply.dead() ? "its broker has died\n" : "cannot be reached\n", owner_line);
-    if (reply.dead()) line("it is still confined, but cannot be cut; end it with ", reply.entry.remedy);
+    absl::StrAppend(&text, reply.dead() ? "its broker has died\n" : "cannot be reached\n",
+                    owner_line);
+    if (reply.dead())
+      line("it is still confined, but cannot be cut; end it with ", reply.entry.remedy);
     return text;
   }
   const control::Status& status = StatusIn(reply);
-  absl::StrAppend(&text, "user ", reply.entry.uid, "  pid ", status.pid, " ", Printable(status.program), "\n", owner_line);
+  absl::StrAppend(&text, "user ", reply.entry.uid, "  pid ", status.pid, " ",
+                  Printable(status.program), "\n", owner_line);
   control::Texts devices = status.devices;
   for (const unsigned gpu : status.gpus) devices.push_back(absl::StrCat("GPU", gpu));
   const control::LayerSummary& own = status.policy;
@@ -101,9 +109,11 @@ std::string StatusText(const control::Reply& reply) {
       line("under    a cut, until `rdmashim uncut`", status.cut_reasons.empty() ? "" : ": ",
            absl::StrJoin(status.cut_reasons, "; "));
     }
-    if (!layer.file.empty() && layer.file != own.file) line("under    ", layer.file, " (", layer.mode, ")");
+    if (!layer.file.empty() && layer.file != own.file)
+      line("under    ", layer.file, " (", layer.mode, ")");
   }
-  for (const auto& [name, use] : UseTexts(status)) absl::StrAppendFormat(&text, "  %-14s %s\n", name, use);
+  for (const auto& [name, use] : UseTexts(status))
+    absl::StrAppendFormat(&text, "  %-14s %s\n", name, use);
   for (const control::Status::Record& change : status.changes) line(change.line);
   for (const auto& [rule, count] : status.refusals) line("refusals under ", rule, ": ", count);
   for (const control::Status::Record& refusal : status.recent_refusals) line(refusal.line);
@@ -163,7 +173,8 @@ std::string StatusMetrics(const std::vector<control::Reply>& replies) {
       {"rdmashim_stalled_connections", "gauge",
        "QPs that have carried packets, and now carry none."},
   }};
-  auto& [live, processes, used, limits, refusals, lost, died, unreachable, connections, sent, received, stalled] = metrics;
+  auto& [live, processes, used, limits, refusals, lost, died, unreachable, connections, sent,
+         received, stalled] = metrics;
   live.Add("", std::ranges::count_if(replies, [](const auto& one) { return one.answer.ok(); }));
   for (const control::Reply& reply : replies) {
     std::string own = "{" + Label("sandbox", reply.entry.sandbox);
@@ -185,7 +196,8 @@ std::string StatusMetrics(const std::vector<control::Reply>& replies) {
     }
     for (const auto& [rule, count] : status.refusals) refusals.Add(with("rule", rule), count);
     lost.Add(own + "}", status.audit_records_lost);
-    for (const char* state : control::kQpStateNames) connections.Add(with("state", state), status.qps_by_state[state]);
+    for (const char* state : control::kQpStateNames)
+      connections.Add(with("state", state), status.qps_by_state[state]);
     const control::Traffic traffic = TrafficOf(status);
     sent.Add(own + "}", OrNull(traffic.sent_per_second));
     received.Add(own + "}", OrNull(traffic.received_per_second));

@@ -10,7 +10,7 @@
 #include <tuple>
 
 // Lists the members of a message's struct, in the order in which they travel.
-#define RDMASHIM_FIELDS(...)                       \
+#define RDMASHIM_FIELDS(...)                      \
   auto Fields() { return std::tie(__VA_ARGS__); } \
   [[nodiscard]] auto Fields() const { return std::tie(__VA_ARGS__); }
 

@@ -14,7 +14,8 @@ absl::StatusOr<rlim_t> LabelOf(pid_t thread) {
   if (rlimit limit{}; prlimit(thread, RLIMIT_LOCKS, nullptr, &limit) == 0) return limit.rlim_max;
   // /proc is slower, but shows the limit to a caller with other ids too.
   constexpr std::string_view kRow = "Max file locks";
-  ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(absl::StrCat("/proc/", thread, "/limits")));
+  ASSIGN_OR_RETURN(const std::string text,
+                   ReadWholeFile(absl::StrCat("/proc/", thread, "/limits")));
   const size_t row = text.find(kRow);
   if (row == std::string::npos) return absl::NotFoundError("the process has gone");
   std::string soft;

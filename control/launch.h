@@ -1,5 +1,5 @@
-// Starting a sandbox around the calling process, or a launch inside the one that it is in. The shim's
-// constructor and `rdmashim run` both do it with this code, which allocates nothing.
+// Starting a sandbox around the calling process, or a launch inside the one that it is in. The
+// shim's constructor and `rdmashim run` both do it with this code, which allocates nothing.
 #pragma once
 
 #include <cstdint>

@@ -56,7 +56,7 @@ MSGPACK_API_VERSION_NAMESPACE(MSGPACK_DEFAULT_API_NS) {
         throw type_error();
       const msgpack::object* next = in.via.array.ptr;
       std::apply([&](auto&... field) { ((next++)->convert(field), ...); }, fields);
-      return in;
+      return in;  // NOLINT(*-const-ref-from-parameter): as msgpack requires
     }
   };
 
@@ -103,7 +103,7 @@ MSGPACK_API_VERSION_NAMESPACE(MSGPACK_DEFAULT_API_NS) {
         }
         all.push_back(next);
       }
-      return in;
+      return in;  // NOLINT(*-const-ref-from-parameter): as msgpack requires
     }
   };
 }

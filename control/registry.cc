@@ -238,7 +238,7 @@ absl::StatusOr<Registration> Registration::Make(const std::string& sandbox,
        (listen(for_reader) && chown(for_reader.c_str(), ownership->reader, 0) == 0)) &&
       rename(draft.c_str(), made.folder_.c_str()) == 0)
     return made;
-  const absl::Status status = absl::ErrnoToStatus(errno, "cannot make " + made.folder_);
+  absl::Status status = absl::ErrnoToStatus(errno, "cannot make " + made.folder_);
   RemoveFolder(draft);
   return status;
 }
@@ -273,7 +273,8 @@ absl::StatusOr<std::vector<Entry>> ListSandboxes(Listing listing) {
   list.reserve(entries.size());
   for (auto& [sandbox, entry] : entries) list.push_back(std::move(entry));
   // Any user can pose as many slow brokers, which must not keep the site's own waiting.
-  std::ranges::stable_partition(list, &Entry::imposed);
+  std::ranges::sort(list, {},
+                    [](const Entry& one) { return std::pair(!one.imposed, one.sandbox); });
   return list;
 }
 

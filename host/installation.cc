@@ -29,7 +29,7 @@ std::string WithShimLast(const std::string& preload, const std::string& shim, bo
       absl::StrSplit(preload, absl::ByAnyChar(": "), absl::SkipEmpty());
   const auto is_copy = [&](const std::string& one) { return BaseName(one) == BaseName(shim); };
   std::erase_if(libraries, [&](const std::string& one) {
-    return is_copy(one) && !(keep_copies && one[0] == '/' && Exists(one));
+    return is_copy(one) && (!keep_copies || one[0] != '/' || !Exists(one));
   });
   if (std::ranges::none_of(libraries, is_copy)) libraries.push_back(shim);
   return absl::StrJoin(libraries, ":");

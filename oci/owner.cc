@@ -14,12 +14,13 @@ absl::StatusOr<Tenancy> Tenancy::Of(const OciSpec& spec, const RuntimeLine& line
   if (BaseName(line.Last("root")) == "k8s.io" && !pod_id.empty()) {
     const std::string space = spec.Annotation("io.kubernetes.cri.sandbox-namespace");
     const std::string pod = spec.Annotation("io.kubernetes.cri.sandbox-name");
-    return Tenancy{{{{"namespace", space}, {"pod", pod}},
-                    {absl::StrCat("pod:", space, "/", pod), "namespace:" + space, "pause:" + pod_id},
-                    absl::StrCat("`kubectl delete pod -n ", space, " ", pod, "`")},
-                   {"namespace/" + space},
-                   pod_id,
-                   spec.Annotation("io.kubernetes.cri.container-name")};
+    return Tenancy{
+        {{{"namespace", space}, {"pod", pod}},
+         {absl::StrCat("pod:", space, "/", pod), "namespace:" + space, "pause:" + pod_id},
+         absl::StrCat("`kubectl delete pod -n ", space, " ", pod, "`")},
+        {"namespace/" + space},
+        pod_id,
+        spec.Annotation("io.kubernetes.cri.container-name")};
   }
   const std::string folder = absl::StrCat(policy::kTenantFolder, "/namespace");
   if (!spec.Annotation("io.kubernetes.pod.namespace").empty() && !ListFolder(folder).empty()) {
@@ -32,7 +33,8 @@ absl::StatusOr<Tenancy> Tenancy::Of(const OciSpec& spec, const RuntimeLine& line
   constexpr size_t kFullId = 64;
   constexpr size_t kShortId = 12;
   const std::string id = line.id().substr(0, line.id().size() == kFullId ? kShortId : kFullId);
-  return Tenancy{{{{"container", id}}, {}, absl::StrCat("its engine, as in `docker kill ", id, "`")}};
+  return Tenancy{
+      {{{"container", id}}, {}, absl::StrCat("its engine, as in `docker kill ", id, "`")}};
 }
 
 }  // namespace rdmashim::oci

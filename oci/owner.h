@@ -18,7 +18,7 @@ struct Tenancy {  // NOLINT(bugprone-exception-escape): moving a Json does not t
   control::Ownership ownership{};
   std::vector<std::string> tenants{};
   std::string pod_id{};  // the id of its pod's pause container; empty if it is in no pod
-  std::string name{};  // in its pod
+  std::string name{};    // in its pod
 };
 
 }  // namespace rdmashim::oci

@@ -12,8 +12,8 @@
 #include "base/fingerprint.h"
 #include "base/status_macros.h"
 #include "control/registry.h"
-#include "control/wire.h"
 #include "control/state_folders.h"
+#include "control/wire.h"
 
 namespace rdmashim::oci {
 namespace {

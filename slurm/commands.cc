@@ -18,9 +18,9 @@
 #include "control/state_folders.h"
 #include "host/netlink.h"
 #include "host/rdma_devices.h"
-#include "slurm/task.h"
 #include "slurm/guard.h"
 #include "slurm/job_folder.h"
+#include "slurm/task.h"
 
 namespace rdmashim::slurm {
 namespace {
@@ -72,11 +72,13 @@ void LoadConnectionManager() {
 
 // The names by which scancel and squeue know the job.
 std::vector<std::string> SelectorsOf(uint32_t job, Facts& facts) {
-  std::vector<std::string> selectors = {absl::StrCat("job:", job), "user:" + facts["SLURM_JOB_USER"],
+  std::vector<std::string> selectors = {absl::StrCat("job:", job),
+                                        "user:" + facts["SLURM_JOB_USER"],
                                         "account:" + facts["SLURM_JOB_ACCOUNT"]};
   if (!facts.contains("part_of")) selectors.emplace_back(control::kUnknownSelectors);
   if (const std::string& part = facts["part_of"]; !part.empty())
-    selectors.insert(selectors.end(), {"job:" + part, "job:" + part.substr(0, part.find_first_of("_+"))});
+    selectors.insert(selectors.end(),
+                     {"job:" + part, "job:" + part.substr(0, part.find_first_of("_+"))});
   return selectors;
 }
 
@@ -103,17 +105,22 @@ absl::Status StartJob(uint32_t job, Facts facts) {
   // To scancel, the id of an array's last task means the whole array.
   const std::vector<std::string> selectors = SelectorsOf(job, facts);
   const std::string& part = facts["part_of"];
-  const std::string remedy = absl::StrCat("`scancel ", part.empty() ? absl::StrCat(job) : part, "`");
-  ASSIGN_OR_RETURN(const UniqueFd link, broker::StartDaemon({.deployment = broker::kSlurmJob,
-      .sources = sources,
-      .ownership = {{{"job", absl::StrCat(job)}, {"user", user}}, selectors, remedy, uid},
-      .policy_name = facts["policy"],
-      .folder = FolderOfJob(job),
-      .cgroup = BrokerCgroup(job),
-      .job_cgroups = std::move(cgroups)}));
+  const std::string remedy =
+      absl::StrCat("`scancel ", part.empty() ? absl::StrCat(job) : part, "`");
+  ASSIGN_OR_RETURN(
+      const UniqueFd link,
+      broker::StartDaemon(
+          {.deployment = broker::kSlurmJob,
+           .sources = sources,
+           .ownership = {{{"job", absl::StrCat(job)}, {"user", user}}, selectors, remedy, uid},
+           .policy_name = facts["policy"],
+           .folder = FolderOfJob(job),
+           .cgroup = BrokerCgroup(job),
+           .job_cgroups = std::move(cgroups)}));
   control::Frame frame;
   Text error;
-  if (control::Expect(link.get(), control::Kind::kDone, frame, "the job's broker died as it started", error))
+  if (control::Expect(link.get(), control::Kind::kDone, frame,
+                      "the job's broker died as it started", error))
     return absl::OkStatus();
   return absl::FailedPreconditionError(error.c_str());
 }

@@ -88,7 +88,8 @@ struct ControllerFacts {
     glob_t files{};
     const bool needs_qos = glob("/etc/rdmashim/tenants/qos/*", 0, nullptr, &files) != GLOB_NOMATCH;
     globfree(&files);
-    if (getenv("SLURM_JOB_QOS") != nullptr || !needs_qos) qos.Add("qos=%s", Variable("SLURM_JOB_QOS"));
+    if (getenv("SLURM_JOB_QOS") != nullptr || !needs_qos)
+      qos.Add("qos=%s", Variable("SLURM_JOB_QOS"));
     job_info_msg_t* info = nullptr;
     if (slurm_load_job(&info, job, SHOW_ALL) != SLURM_SUCCESS) return;
     // The answer for an array's last task has the others too.
@@ -122,10 +123,10 @@ void Prolog(spank_t spank) {
   const ControllerFacts facts(JobOf(spank));
   if (!RunCommand(std::array{"prolog", Text().Add("%u", JobOf(spank)).c_str(),
                              Text().Add("policy=%s", policy == nullptr ? "" : policy).c_str(),
-                             contained ? "contained=" : "", facts.qos.c_str(), facts.part_of.c_str(),
-                             EntryOf("SLURM_JOB_USER"), EntryOf("SLURM_JOB_UID"),
-                             EntryOf("SLURM_JOB_ACCOUNT"), EntryOf("SLURM_JOB_PARTITION"),
-                             EntryOf("SLURM_NODELIST")})) {
+                             contained ? "contained=" : "", facts.qos.c_str(),
+                             facts.part_of.c_str(), EntryOf("SLURM_JOB_USER"),
+                             EntryOf("SLURM_JOB_UID"), EntryOf("SLURM_JOB_ACCOUNT"),
+                             EntryOf("SLURM_JOB_PARTITION"), EntryOf("SLURM_NODELIST")})) {
     slurm_error("rdmashim: job %u has no broker, so none of its tasks will start here",
                 JobOf(spank));
   }

@@ -37,7 +37,8 @@ void AddHistory(Sandbox& sandbox, control::Status& status) {
   for (const Json& change : sandbox.Changes()) {
     control::Texts words = change.value("peers", control::Texts());
     words.insert(words.begin(), {change["time"], change["event"]});
-    if (change.contains("more_peers")) words.push_back("and " + change["more_peers"].dump() + " more");
+    if (change.contains("more_peers"))
+      words.push_back("and " + change["more_peers"].dump() + " more");
     words.push_back("by user " + change["uid"].dump());
     status.changes.push_back({Dump(change), absl::StrJoin(words, " ")});
   }
@@ -46,8 +47,9 @@ void AddHistory(Sandbox& sandbox, control::Status& status) {
   summary["audit_records_lost"].get_to(status.audit_records_lost);
   for (const Json& record : summary["recent_refusals"]) {
     status.recent_refusals.push_back(
-        {Dump(record), absl::StrCat(record.value("time", ""), " pid ", record.value("pid", 0), " ",
-                                    record.value("command", ""), ": ", record.value("reason", ""))});
+        {Dump(record),
+         absl::StrCat(record.value("time", ""), " pid ", record.value("pid", 0), " ",
+                      record.value("command", ""), ": ", record.value("reason", ""))});
   }
 }
 
@@ -108,7 +110,8 @@ control::Status StatusOf(Sandbox& sandbox, const control::StatusRequest& request
   const policy::Policy& settings = config.layers().settings();
   for (const policy::KeyRow& row : policy::kKeys) {
     if (!row.IsLimit()) continue;
-    status.uses.push_back({std::string(row.short_name()), resources.ledger.Used(row.syntax.resource),
+    status.uses.push_back({std::string(row.short_name()),
+                           resources.ledger.Used(row.syntax.resource),
                            settings.Limit(row.syntax.resource)});
   }
   AddMembers(sandbox, status);

@@ -46,7 +46,8 @@ class ProcessLabels {
 
   [[nodiscard]] Label Find(const absl::StatusOr<rlim_t>& limit) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool Write(pid_t thread, rlim_t current, const Label& label) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Write(pid_t thread, rlim_t current, const Label& label)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Whether it has been given out in turn, and so is never given out again.
   [[nodiscard]] bool IsSpent(rlim_t limit) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return next_ < limit && limit <= kHighest;

@@ -46,8 +46,9 @@ absl::Status ChangePlan::AddStep(const std::shared_ptr<Member>& root,
   const std::shared_ptr<Generation> before = member->Current();
   ASSIGN_OR_RETURN(Config config, Reconfigure(*member->start, std::move(files),
                                               views_ == Views::kKept ? &before->config : nullptr));
-  steps_.emplace(member->id, Step{root, member, before,
-                                  member->Prepare(std::make_shared<const Config>(std::move(config)))});
+  steps_.emplace(member->id,
+                 Step{root, member, before,
+                      member->Prepare(std::make_shared<const Config>(std::move(config)))});
   return absl::OkStatus();
 }
 

@@ -76,9 +76,10 @@ absl::Status BuildRuleset(Config& config) {
         "the automount " + point +
         " does not answer, so no program there can be run in this sandbox; check its server");
   }
-  ASSIGN_OR_RETURN(config.landlock, confine::LandlockRuleset::Build(
-      abi, hidden, config.guarded, ReadOnlyFolders(config.grant.gpus),
-      config.automounts.unanswered));
+  ASSIGN_OR_RETURN(config.landlock,
+                   confine::LandlockRuleset::Build(abi, hidden, config.guarded,
+                                                   ReadOnlyFolders(config.grant.gpus),
+                                                   config.automounts.unanswered));
   config.spare_folders = confine::SpareFolders::Make();
   absl::Status status;
   for (const std::string& path : config.spare_folders.Paths())

@@ -23,7 +23,8 @@ absl::Status CheckCanHold(const Config& outer, const Config& inner, pid_t thread
     const bool of_gpu = row.settled == policy::Settled::kGpuFilter && inner.grant.gpus.reachable();
     if (!of_gpu && row.settled != policy::Settled::kLog) continue;
     const auto value = [&](const Config& config) {
-      const policy::Value& one = (of_gpu ? config.layers().combined() : config.layers().settings())[row.key];
+      const policy::Value& one =
+          (of_gpu ? config.layers().combined() : config.layers().settings())[row.key];
       return std::pair(one.number, of_gpu ? std::vector<std::string>() : one.entries);
     };
     if (value(inner) == value(outer)) continue;
@@ -45,7 +46,8 @@ absl::Status CheckCanHold(const Config& outer, const Config& inner, pid_t thread
   return absl::OkStatus();
 }
 
-absl::StatusOr<Config> ConfigureLaunch(const Config& outer, const std::string& request, pid_t thread) {
+absl::StatusOr<Config> ConfigureLaunch(const Config& outer, const std::string& request,
+                                       pid_t thread) {
   const size_t end = request.find(std::string(2, '\0'));
   const std::vector<std::string> words = absl::StrSplit(request.substr(0, end), absl::ByChar('\0'));
   constexpr size_t kMostWords = 256;
@@ -132,10 +134,13 @@ absl::StatusOr<std::shared_ptr<Member>> Launches::Add(const std::shared_ptr<Memb
   const std::shared_ptr<Generation> around = outer.Current();
   ASSIGN_OR_RETURN(Config config, ConfigureLaunch(around->config, request, thread));
   const std::vector<policy::Layer>& layers = config.files.layers.all();
-  Launch launch = {root, &outer == root.get() ? 0 : outer.id, request,
-                   {layers.begin() + std::ssize(around->config.layers().all()), layers.end()}, 0, {}};
+  Launch launch = {
+      root,    &outer == root.get() ? 0 : outer.id,
+      request, {layers.begin() + std::ssize(around->config.layers().all()), layers.end()},
+      0,       {}};
   launch.entries = EntriesOf(launch.own_layers);
-  launch.member = std::make_shared<Member>(root->resources, std::move(config), root->auditor, Member::Origin());
+  launch.member =
+      std::make_shared<Member>(root->resources, std::move(config), root->auditor, Member::Origin());
 
   const MutexLock changing(root->resources.changing);
   if (outer.Current() != around) return nullptr;

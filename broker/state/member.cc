@@ -36,7 +36,8 @@ void Resources::AwaitAnswers() const {
     usleep(1000);
 }
 
-Member::Member(Resources& resources, Config config, std::shared_ptr<audit::Auditor> auditor, Origin origin)
+Member::Member(Resources& resources, Config config, std::shared_ptr<audit::Auditor> auditor,
+               Origin origin)
     : resources(resources),
       id(NewMemberId()),
       origin(std::move(origin)),

@@ -14,7 +14,6 @@
 #include "audit/auditor.h"
 #include "base/event_loop.h"
 #include "base/mutex.h"
-#include "broker/state/launches.h"
 #include "broker/rdma/cm.h"
 #include "broker/rdma/ledger/ledger.h"
 #include "broker/rdma/netlink.h"
@@ -23,6 +22,7 @@
 #include "broker/session/process_labels.h"
 #include "broker/session/sessions.h"
 #include "broker/stages/config.h"
+#include "broker/state/launches.h"
 
 namespace rdmashim::broker {
 
@@ -60,7 +60,10 @@ struct Resources {
 struct Generation {
   Generation(Resources& resources, std::shared_ptr<const Config> config, audit::Auditor& auditor,
              BareNetlink& bare_netlink)
-      : resources(resources), owned_config(std::move(config)), auditor(auditor), bare_netlink(bare_netlink) {}
+      : resources(resources),
+        owned_config(std::move(config)),
+        auditor(auditor),
+        bare_netlink(bare_netlink) {}
 
   Resources& resources;
   const std::shared_ptr<const Config> owned_config;
@@ -70,12 +73,14 @@ struct Generation {
   const Config& config = *owned_config;
   const NeedsContext needs_context{config.layers(), config.rules, config.grant.rdma,
                                    config.collects_all_needs(), config.files.generation != 0};
-  const Quota quota{config.layers(), resources.ledger, resources.sessions, config.collects_all_needs()};
+  const Quota quota{config.layers(), resources.ledger, resources.sessions,
+                    config.collects_all_needs()};
   const Recorder recorder{config, auditor};
 
-  const VerbsService verbs{needs_context, quota, resources.ledger, resources.given, resources.qps, recorder};
+  const VerbsService verbs{needs_context,   quota,         resources.ledger,
+                           resources.given, resources.qps, recorder};
   CmService cm{needs_context, resources.sessions, resources.cm_ids, recorder};
-  const NodeService nodes{config,       resources.sessions, resources.labels, resources.ledger,
+  const NodeService nodes{config,          resources.sessions, resources.labels, resources.ledger,
                           resources.given, resources.loop,     recorder};
   NetlinkService netlink{config, resources.sessions, bare_netlink, recorder};
 
@@ -92,7 +97,8 @@ class Member {
     std::string cgroup{};  // has all its processes
   };
 
-  Member(Resources& resources, Config config, std::shared_ptr<audit::Auditor> auditor, Origin origin);
+  Member(Resources& resources, Config config, std::shared_ptr<audit::Auditor> auditor,
+         Origin origin);
 
   [[nodiscard]] std::shared_ptr<Generation> Current();
   // The same, for a call that is judged by it from start to end. It counts as running while the
@@ -104,7 +110,8 @@ class Member {
 
   [[nodiscard]] std::shared_ptr<Generation> Prepare(std::shared_ptr<const Config> config);
   void Switch(std::shared_ptr<Generation> next);
-  // Waits until no earlier generation has a call running. Returns false if the deadline comes first.
+  // Waits until no earlier generation has a call running. Returns false if the deadline comes
+  // first.
   bool AwaitEarlierCalls(absl::Time deadline);
 
   // Leaves nothing behind that the broker's death would lose or strand.

@@ -17,7 +17,8 @@ std::shared_ptr<Member> Sandbox::Make(Config config, std::optional<audit::Destin
                                       const Json& owner, Member::Origin origin) {
   auto auditor = std::make_shared<audit::Auditor>(id_, config.files.hash, std::move(log),
                                                   config.layers().settings(), owner);
-  return std::make_shared<Member>(resources_, std::move(config), std::move(auditor), std::move(origin));
+  return std::make_shared<Member>(resources_, std::move(config), std::move(auditor),
+                                  std::move(origin));
 }
 
 void Sandbox::NoteProcess(pid_t process) {
@@ -29,10 +30,12 @@ absl::StatusOr<std::shared_ptr<Member>> Sandbox::Add(Config config,
                                                      std::optional<audit::Destination> log,
                                                      const Json& owner, Member::Origin origin) {
   std::ignore = Members();
-  std::shared_ptr<Member> member = Make(std::move(config), std::move(log), owner, std::move(origin));
+  std::shared_ptr<Member> member =
+      Make(std::move(config), std::move(log), owner, std::move(origin));
   const MutexLock changing(resources_.changing);
   if (const policy::PolicyFiles now = policy(); member->start->files.generation != now.generation) {
-    ASSIGN_OR_RETURN(policy::PolicyFiles files, policy::WithNamedPolicies(now, member->start->files.names));
+    ASSIGN_OR_RETURN(policy::PolicyFiles files,
+                     policy::WithNamedPolicies(now, member->start->files.names));
     ChangePlan plan(ChangePlan::Views::kRebuilt);
     RETURN_IF_ERROR(plan.Add(member, std::move(files)));
     RETURN_IF_ERROR(plan.OpenLogs());
@@ -44,7 +47,8 @@ absl::StatusOr<std::shared_ptr<Member>> Sandbox::Add(Config config,
 
 std::shared_ptr<Member> Sandbox::Find(const std::string& key) {
   const MutexLock lock(mutex_);
-  const auto found = std::ranges::find(members_, key, [](const auto& one) { return one->origin.key; });
+  const auto found =
+      std::ranges::find(members_, key, [](const auto& one) { return one->origin.key; });
   return found == members_.end() ? nullptr : *found;
 }
 
@@ -62,7 +66,9 @@ std::vector<std::shared_ptr<Member>> Sandbox::Members() {
 
 ContextFiles Sandbox::FindContextFiles() {
   const std::vector<std::shared_ptr<Member>> members = Members();
-  const auto label = [](pid_t process) { return control::SandboxOf(control::LabelOf(process).value_or(0)); };
+  const auto label = [](pid_t process) {
+    return control::SandboxOf(control::LabelOf(process).value_or(0));
+  };
   const auto has = [&](pid_t process) {
     if (Credentials::Read(process).value_or(Credentials()).seccomp_filters == 0) return false;
     if (!deployment().imposed) return process != getpid() && label(process) == label(getpid());

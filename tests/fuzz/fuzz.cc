@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "base/fd_passing.h"
 #include "base/log.h"
@@ -218,24 +219,33 @@ void Control(std::string_view input) {
   if (const auto* change = std::get_if<control::ChangeRequest>(&*message)) {
     Check(change->action < control::ChangeRequest::Action::kCount);
     const policy::Value peers = policy::ParseCutPeers(change->peers).value_or(policy::Value());
-    const policy::PolicyFiles cut = policy::WithCut(TheSandbox().config.files, peers, change->reason);
+    const policy::PolicyFiles cut =
+        policy::WithCut(TheSandbox().config.files, peers, change->reason);
     Check(!policy::IsCut(policy::WithoutCut(cut, peers).layers));
   }
   if (!std::holds_alternative<control::Status>(*message)) return;
   const control::Reply reply = {{}, 1, *message};
   const auto is_plain = [](char letter) { return letter == '\n' || absl::ascii_isprint(letter); };
-  Check(std::ranges::all_of(cli::StatusText(reply) + cli::StatusMetrics({reply}) + Dump(cli::StatusJson(reply)),
-                            [&](char letter) { return is_plain(letter) || letter == 0x7f; }));
+  Check(std::ranges::all_of(
+      cli::StatusText(reply) + cli::StatusMetrics({reply}) + Dump(cli::StatusJson(reply)),
+      [&](char letter) { return is_plain(letter) || letter == 0x7f; }));
 }
 
 // A nested launch's request, as a tenant sends it.
 void Launch(std::string_view input) {
   static broker::Sandbox& pod = *new broker::Sandbox(
-      "fuzz", broker::Configure(TheSandbox().config.files, {broker::kPod, {.nodes = std::vector<host::HostNode>()}}).value(),
+      "fuzz",
+      broker::Configure(TheSandbox().config.files,
+                        {broker::kPod, {.nodes = std::vector<host::HostNode>()}})
+          .value(),
       std::nullopt);
   // The thread waits once, and so is given no label.
   bool waiting = true;
-  pod.resources().launches.Enter(gettid(), pod.base(), std::string(input), [&] { return std::exchange(waiting, false); }).IgnoreError();
+  pod.resources()
+      .launches
+      .Enter(gettid(), pod.base(), std::string(input),
+             [&] { return std::exchange(waiting, false); })
+      .IgnoreError();
   pod.resources().launches.ForgetOrphans();
   Check(pod.resources().launches.In(*pod.base()).empty());
 }
@@ -266,9 +276,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace rdmashim;
   static const Target target =
       std::map<std::string, Target>{
-          {"verbs", Verbs},   {"firmware", Firmware}, {"cm", Cm},       {"mailbox", Mailbox},
-          {"nvidia", Nvidia}, {"netlink", Netlink},   {"paths", Paths}, {"policy", Policy},
-          {"oci", Oci},       {"hosts", Hosts}, {"control", Control}, {"launch", Launch}}
+          {"verbs", Verbs},   {"firmware", Firmware}, {"cm", Cm},           {"mailbox", Mailbox},
+          {"nvidia", Nvidia}, {"netlink", Netlink},   {"paths", Paths},     {"policy", Policy},
+          {"oci", Oci},       {"hosts", Hosts},       {"control", Control}, {"launch", Launch}}
           .at(getenv("RDMASHIM_FUZZ"));
   target({reinterpret_cast<const char*>(data), size});
   return 0;

@@ -92,7 +92,10 @@ std::string StateLeft() {
 }
 
 std::string Traces() {
-  return Shell("set +e; ps -eo stat=,comm= | grep '^[^Z].* rdmashim'; grep rdmashim /proc/mounts; :") + StateLeft();
+  return Shell(
+             "set +e; ps -eo stat=,comm= | grep '^[^Z].* rdmashim'; grep rdmashim /proc/mounts; "
+             ":") +
+         StateLeft();
 }
 
 }  // namespace rdmashim::test

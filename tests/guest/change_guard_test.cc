@@ -49,7 +49,10 @@ TEST_P(ChangeRaces, NoPacketFollowsAChangeThoughTheProgramReconnectsInALoop) {
       const int before = attempts;
       ASSERT_TRUE(Eventually([&] { return attempts > before + 8; }));
       EXPECT_EQ(PortCounter("sent_pkts"), sent) << "in round " << round;
-      ASSERT_EQ(Outside::Rdmashim(round % 3 == 2 ? Words{"apply", id, allowing} : Words{"uncut", id}).status, 0);
+      ASSERT_EQ(
+          Outside::Rdmashim(round % 3 == 2 ? Words{"apply", id, allowing} : Words{"uncut", id})
+              .status,
+          0);
       ASSERT_TRUE(Eventually([&] { return PortCounter("sent_pkts") > sent; }));
     }
   });

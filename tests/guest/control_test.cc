@@ -277,7 +277,8 @@ TEST_P(Control, AFileThatApplyHasReplacedIsNoLongerTakenAsObeyed) {
     EXPECT_EQ(Execute(again).status, 0);
     ASSERT_EQ(Outside::Apply("").status, 0);
     EXPECT_EQ(Execute(again).status, 125);
-    EXPECT_EQ(std::system("true"), 0);  // NOLINT(cert-env33-c): it inherits the variable
+    const std::string inherited = std::string("RDMASHIM_POLICY=") + getenv("RDMASHIM_POLICY");
+    EXPECT_EQ(Execute({.argv = {"true"}, .env = {inherited}}).status, 0);
   });
 }
 

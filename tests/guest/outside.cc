@@ -22,7 +22,8 @@ void SendWhole(const UniqueFd& link, const Json& message) {
 Json ReceiveWhole(const UniqueFd& link) {
   std::string text;
   std::array<char, 4096> chunk{};
-  for (ssize_t size = 0; (size = TEMP_FAILURE_RETRY(read(link.get(), chunk.data(), chunk.size()))) > 0;)
+  for (ssize_t size = 0;
+       (size = TEMP_FAILURE_RETRY(read(link.get(), chunk.data(), chunk.size()))) > 0;)
     text.append(chunk.data(), static_cast<size_t>(size));
   return Json::parse(text);
 }

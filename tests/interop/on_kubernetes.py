@@ -103,7 +103,9 @@ class Kubernetes(EngineTest):
         self.kubectl(f"-n {namespace} wait pod {which} --for=condition=Ready --timeout=240s")
 
     def execute(self, namespace, target, command):
-        return self.node.attempt(f"kubectl -n {namespace} exec {target} -- {command}")
+        # Over WebSockets, kubectl discards output that comes before it has set its streams up.
+        return self.node.attempt("KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false "
+                                 f"kubectl -n {namespace} exec {target} -- {command}")
 
     def await_event(self, namespace, name, message):
         self.node.wait_for(f"kubectl -n {namespace} describe pod {name} | grep '{message}'")

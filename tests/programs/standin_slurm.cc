@@ -6,8 +6,8 @@
 //
 // The options are --job=ID, --rdma-policy=NAME, --argument=WORD as in plugstack.conf, and
 // --user-init=COMMAND for what another plug-in runs there. For a prolog, --array=ID or
-// --heterogeneous=ID, with --index=N, say what the job is part of, and --controller=down hides that.
-// Every job is nobody's, in the account physics.
+// --heterogeneous=ID, with --index=N, say what the job is part of, and --controller=down hides
+// that. Every job is nobody's, in the account physics.
 #include <dlfcn.h>
 #include <grp.h>
 #include <pwd.h>
