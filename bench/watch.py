@@ -64,6 +64,7 @@ def measure(build: Path) -> int:
         rows = [("connections, in seconds", list_seconds(rdmashim), 1.0),
                 ("connections --json, in seconds", list_seconds(rdmashim, "--json"), 1.0),
                 ("top, in percent of a core", 100 * top_share(rdmashim, sandbox["broker_pid"]), 5)]
+        time.sleep(5)  # the broker may still be answering the last request of top
         seconds, output = timed(rdmashim, "cut", sandbox["sandbox"])
         assert f"{QPS} connections cut".encode() in output
         rows.append(("cut, in seconds", seconds, 1.0))

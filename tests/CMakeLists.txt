@@ -23,8 +23,10 @@ set_target_properties(unit_tests PROPERTIES UNITY_BUILD ${RDMASHIM_UNITY} UNITY_
 gtest_discover_tests(unit_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit)
 
 if(RDMASHIM_SANITIZE)
-  target_sources(rdmashim PRIVATE support/sanitizer_options.cc)
-  target_link_options(rdmashim PRIVATE -Wl,--wrap=syscall)
+  foreach(broker rdmashim rdmashim-runtime)
+    target_sources(${broker} PRIVATE support/sanitizer_options.cc)
+    target_link_options(${broker} PRIVATE -Wl,--wrap=syscall -Wl,--wrap=clone)
+  endforeach()
   if(RDMASHIM_SANITIZE MATCHES fuzzer)
     add_executable(fuzz fuzz/fuzz.cc)
     target_link_libraries(fuzz PRIVATE shim_client rdmashim_cli rdmashim_oci -fsanitize=fuzzer)

@@ -14,3 +14,10 @@ extern "C" long __wrap_syscall(long number, long a, long b, long c, long d, long
   return number == SYS_close ? close(static_cast<int>(a))
                              : __real_syscall(number, a, b, c, d, e, f);
 }
+
+// The sanitizer takes every clone for a fork, and would reset the state that RunInCgroup's child
+// shares with the broker.
+extern "C" int __clone(int (*run)(void*), void* stack, int flags, void* argument, ...);
+extern "C" int __wrap_clone(int (*run)(void*), void* stack, int flags, void* argument) {
+  return __clone(run, stack, flags, argument);
+}

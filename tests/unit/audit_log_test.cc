@@ -63,7 +63,10 @@ TEST_F(AuditLogTest, ACommandWithoutARecordIsToldOnceOfALoss) {
   audit::Auditor auditor("id", "hash", audit::OpenAuditLog(settings).value(), settings);
   const audit::Identity who = audit::Identity::Of(getpid());
   for (int i = 0; i < 2; ++i)
-    auditor.Record({.who = who, .command = "open", .verdict = policy::Outcome::kRefused});
+    auditor.Record({.who = who,
+                    .command = "open",
+                    .verdict = policy::Outcome::kRefused,
+                    .cause = {.key = policy::Key::kDevices}});
   EXPECT_EQ(auditor.TakeNotice(), "");
   rlimit before{};
   getrlimit(RLIMIT_FSIZE, &before);
