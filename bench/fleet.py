@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from perftest import rerun_by_count
-from watch import timed
+from watch import report, timed
 
 SANDBOXES = 250
 CEILING = Path("/etc/rdmashim/policy.toml")
@@ -48,10 +48,7 @@ def measure(build: Path) -> int:
     rows.append(("brokers that this woke", sum(map(str.__ne__, before, wake_ups(brokers))), 1))
     for job in jobs:
         job.communicate()
-    print(f"With {SANDBOXES} sandboxes on one core, by counted instructions:")
-    for name, value, target in rows:
-        print(f"{name:<32} {value:5.2f}  {'within' if value <= target else 'MISSES'} {target:g}")
-    return int(any(value > target for _, value, target in rows))
+    return report(f"With {SANDBOXES} sandboxes on one core", rows)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,14 @@ def timed(*command: str) -> tuple[float, bytes]:
     return time.monotonic() - began, output
 
 
+def report(title: str, rows: list[tuple[str, float, float]]) -> int:
+    """Prints each figure beside its target, and returns 1 if one misses."""
+    print(f"{title}, by counted instructions:")
+    for name, value, target in rows:
+        print(f"{name:<32} {value:5.2f}  {'within' if value <= target else 'MISSES'} {target:g}")
+    return int(any(value > target for _, value, target in rows))
+
+
 def list_seconds(rdmashim: str, *flags: str) -> float:
     runs = [timed(rdmashim, "connections", *flags) for _ in range(3)]
     for _, output in runs:
@@ -68,10 +76,7 @@ def measure(build: Path) -> int:
         seconds, output = timed(rdmashim, "cut", sandbox["sandbox"])
         assert f"{QPS} connections cut".encode() in output
         rows.append(("cut, in seconds", seconds, 1.0))
-    print(f"With {QPS:,} QPs, by counted instructions:")
-    for name, value, target in rows:
-        print(f"{name:<32} {value:5.2f}  {'within' if value <= target else 'MISSES'} {target:g}")
-    return int(any(value > target for _, value, target in rows))
+    return report(f"With {QPS:,} QPs", rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """docs/containers.md, on Docker."""
 
+import json
 import subprocess
 import sys
 
@@ -116,7 +117,9 @@ class Docker(DockerTest):
                       f"cp --remove-destination {programs}/librdmashim.so /usr/lib")
         self.start_holder("rdmashim")
         self.node.run("install_package")
-        self.assertNotIn("container", self.node.sandbox())
+        self.assert_fails(self.node.attempt("rdmashim status"), "another release of rdmashim")
+        earlier, = json.loads(self.node.run(f"{programs}/rdmashim status --json"))["sandboxes"]
+        self.assertEqual(earlier["limits"]["qps"], {"used": 1, "limit": 1})
         self.assert_fails(self.node.attempt(f"docker exec holder {HOLD_A_QP} 7001"),
                           "rdma.limits.qps")
         self.assertIn("rxe0", self.node.run("docker exec holder ibv_devinfo"))
