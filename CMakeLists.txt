@@ -44,7 +44,7 @@ file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_
 include(cmake/add_folder.cmake)
 include(cmake/folders.cmake)
 target_compile_definitions(rdmashim_host PRIVATE RDMASHIM_BIN_TO_LIB="${bin_to_lib}/")
-target_include_directories(rdmashim_control SYSTEM PRIVATE ${MSGPACK_INCLUDE_DIR})
+target_include_directories(rdmashim_control SYSTEM PUBLIC ${MSGPACK_INCLUDE_DIR})
 target_link_libraries(rdmashim_policy PRIVATE header_toml)
 target_link_libraries(rdmashim_engines PRIVATE header_toml)
 target_link_libraries(rdmashim_cli PRIVATE header_toml static_ncurses)

@@ -5,9 +5,9 @@
 # are compiled without the C++ runtime, and may include only each other.
 
 add_folder(base
-  ALLOCATION_FREE capabilities exit_status fd_passing fingerprint limits log_level path proc_folder
+  ALLOCATION_FREE capabilities exit_status fd_passing fields fingerprint limits log_level path proc_folder
                   program result signals spawn subreaper text unique_fd unix_socket)
-add_folder(protocol
+add_folder(protocol USES base
   ALLOCATION_FREE call gpu_helper handshake mailbox netlink_socket window)
 add_folder(verbs USES base
   ALLOCATION_FREE abi address builder cm_table core_table describe firmware layout legacy request
@@ -26,7 +26,7 @@ add_folder(confine USES base protocol verbs nvidia host
 add_folder(grant USES base host policy sysfs_overlay)
 add_folder(engines USES base policy)
 add_folder(audit USES base policy)
-add_folder(control USES base protocol host policy confine
+add_folder(control USES base protocol verbs host policy confine
   ALLOCATION_FREE job_build join launch wire)
 
 add_folder(broker/notify USES base protocol confine)
@@ -59,6 +59,9 @@ add_folder(slurm USES base host policy confine control broker/state broker
 add_folder(cli USES base protocol verbs nvidia host policy confine grant engines audit control
        broker/rdma/uverbs broker/session broker/state broker oci slurm)
 
+add_folder(agent/core USES base policy control)
+add_folder(agent/peering USES base host policy control agent/core)
+add_folder(agent/slurm USES base policy control agent/core)
 add_folder(agent/node USES base policy engines audit control)
 add_folder(agent/kubernetes USES base policy control agent/node)
 add_folder(agent/https USES base agent/kubernetes)

@@ -87,7 +87,7 @@ class Exchange {
         received_.size() < kMostMessageBytes)
       return std::nullopt;
     std::optional<Message> answer = frame.kind == Kind::kMessage ? Decode(received_) : std::nullopt;
-    return answer && answer->index() == request_.index() + 1 ? *std::move(answer) : Silence();
+    return answer && answer->index() == AnswerTo(request_) ? *std::move(answer) : Silence();
   }
 
   absl::StatusOr<Message> Silence() {

@@ -14,7 +14,7 @@ struct Reply {  // NOLINT(bugprone-exception-escape): moving a Json does not thr
 
   Entry entry;
   pid_t broker = 0;
-  absl::StatusOr<Message> answer{};  // of the type that follows the request's in Message
+  absl::StatusOr<Message> answer{};  // of the type that AnswerTo gives
   bool committing = false;           // the broker has said that it begins the change
 };
 

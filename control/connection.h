@@ -7,12 +7,8 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <tuple>
 
-// Lists the members of a message's struct, in the order in which they travel.
-#define RDMASHIM_FIELDS(...)                      \
-  auto Fields() { return std::tie(__VA_ARGS__); } \
-  [[nodiscard]] auto Fields() const { return std::tie(__VA_ARGS__); }
+#include "base/fields.h"
 
 namespace rdmashim::control {
 

@@ -2,31 +2,18 @@
 
 #include <sys/socket.h>
 
-#define MSGPACK_NO_BOOST
-#include <msgpack.hpp>
 #include <span>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "control/codec.h"
+#include "policy/values.h"
 
 namespace rdmashim::control {
-namespace {
 
 template <typename T, typename Like>
 concept Is = std::same_as<std::remove_const_t<T>, Like>;
-
-auto FieldsOf(auto& value) -> decltype(value.Fields()) { return value.Fields(); }
-auto FieldsOf(Is<protocol::NodePattern> auto& one) { return std::tie(one.value, one.mask); }
-auto FieldsOf(Is<policy::PolicyText> auto& one) { return std::tie(one.path, one.text, one.folder); }
-auto FieldsOf(Is<host::HostNode> auto& one) {
-  return std::tie(one.path, one.number, one.mode, one.user, one.group, one.root);
-}
-
-template <typename T>
-using IfStruct = std::void_t<decltype(FieldsOf(std::declval<T&>()))>;
-
-}  // namespace
 
 // Visits each field of two connections, with its index.
 void ForEachField(Is<Connection> auto& one, Is<Connection> auto& other, auto visit) {
@@ -38,30 +25,10 @@ void ForEachField(Is<Connection> auto& one, Is<Connection> auto& other, auto vis
 }  // namespace rdmashim::control
 
 MSGPACK_ADD_ENUM(rdmashim::control::ChangeRequest::Action);
+MSGPACK_ADD_ENUM(rdmashim::control::Question::Of);
 
-// A struct travels as the array of its fields.
 namespace msgpack {
 MSGPACK_API_VERSION_NAMESPACE(MSGPACK_DEFAULT_API_NS) {
-  template <typename T>
-  struct adaptor::pack<T, rdmashim::control::IfStruct<T>> {
-    template <typename Stream>
-    packer<Stream>& operator()(packer<Stream>& out, const T& value) const {
-      return out.pack(rdmashim::control::FieldsOf(value));
-    }
-  };
-
-  template <typename T>
-  struct adaptor::convert<T, rdmashim::control::IfStruct<T>> {
-    const msgpack::object& operator()(const msgpack::object& in, T& value) const {
-      auto fields = rdmashim::control::FieldsOf(value);
-      if (in.type != type::ARRAY || in.via.array.size != std::tuple_size_v<decltype(fields)>)
-        throw type_error();
-      const msgpack::object* next = in.via.array.ptr;
-      std::apply([&](auto&... field) { ((next++)->convert(field), ...); }, fields);
-      return in;  // NOLINT(*-const-ref-from-parameter): as msgpack requires
-    }
-  };
-
   // A broker may have tens of thousands of connections, which differ little. So each travels as a
   // map, by index, of the fields in which it differs from the one before.
   template <>
@@ -164,33 +131,20 @@ Json ToJson(const std::vector<LayerSummary>& layers) {
   return list;
 }
 
-std::string Encode(const Message& message) {
-  msgpack::sbuffer bytes;
-  std::visit(
-      [&](const auto& one) { msgpack::pack(bytes, std::forward_as_tuple(message.index(), one)); },
-      message);
-  return {bytes.data(), bytes.size()};
+std::string Address::Text() const {
+  return lid == 0 ? policy::FormatAddress(gid) : absl::StrCat("lid:", lid);
 }
 
-std::optional<Message> Decode(std::string_view bytes) try {
-  // An array's length sizes an allocation before its elements are read.
-  const size_t most = std::min<size_t>(bytes.size(), 1 << 20);
-  const msgpack::unpack_limit limit(most, most, bytes.size(), 0, 0, 8);
-  const msgpack::object_handle tree =
-      msgpack::unpack(bytes.data(), bytes.size(), nullptr, nullptr, limit);
-  const auto [index, body] = tree->as<std::pair<size_t, msgpack::object>>();
-  std::optional<Message> message;
-  [&]<size_t... kIndex>(size_t wanted, std::index_sequence<kIndex...> /*all*/) {
-    ((kIndex == wanted ? void(message.emplace(std::in_place_index<kIndex>)) : void()), ...);
-  }(index, std::make_index_sequence<std::variant_size_v<Message>>());
-  if (message) std::visit([from = body](auto& one) { from.convert(one); }, *message);
+std::string Encode(const Message& message) { return Pack(message); }
+
+std::optional<Message> Decode(std::string_view bytes) {
+  std::optional<Message> message = Unpack<Message>(bytes);
   const auto* change = message ? std::get_if<ChangeRequest>(&*message) : nullptr;
-  if (change != nullptr && change->action >= ChangeRequest::Action::kCount) message.reset();
+  const auto* question = message ? std::get_if<Question>(&*message) : nullptr;
+  if ((change != nullptr && change->action >= ChangeRequest::Action::kCount) ||
+      (question != nullptr && question->of >= Question::Of::kCount))
+    message.reset();
   return message;
-} catch (const msgpack::unpack_error&) {
-  return std::nullopt;
-} catch (const msgpack::type_error&) {
-  return std::nullopt;
 }
 
 bool SendPart(int link, std::string_view& rest) {

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "base/json.h"
 #include "control/connection.h"
+#include "control/peers.h"
 #include "control/wire.h"
 #include "host/nodes.h"
 #include "policy/policy_file.h"
@@ -158,7 +159,14 @@ struct Changed {
 };
 
 using Message = std::variant<Container, Plan, StatusRequest, Status, ConnectionsRequest,
-                             Connections, ChangeRequest, Changed>;
+                             Connections, ChangeRequest, Changed, AnnouncementRequest, Announcement,
+                             Question, Peer, SetPeers, Yield, HasQp, Done>;
+
+// The index in Message of a request's answer: the type that follows it, or else Done.
+inline size_t AnswerTo(const Message& request) {
+  const bool is_paired = request.index() < Message(SetPeers()).index() && request.index() % 2 == 0;
+  return is_paired ? request.index() + 1 : std::variant_size_v<Message> - 1;
+}
 
 inline constexpr size_t kMostMessageBytes = size_t{64} << 20;
 

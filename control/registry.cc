@@ -32,7 +32,6 @@ namespace {
 using Cgroups = std::vector<std::string>;  // of the imposed sandboxes
 using Entries = std::map<std::string, Entry>;
 
-constexpr const char* kRegistry = "/run/rdmashim/sandboxes";
 constexpr const char* kEntryName = "/entry.json";
 constexpr const char* kCgroupName = "/cgroup";
 constexpr const char* kReaderSocketName = "/reader-socket";
@@ -215,6 +214,18 @@ absl::Status EndedOrDead(Entry& entry) {
 }
 
 }  // namespace
+
+policy::Identity IdentityOf(const Ownership& ownership, const std::string& sandbox) {
+  const Json& owner = ownership.owner;
+  std::string job = owner.value("job", "");
+  // The components of a heterogeneous job are one job. The tasks of an array are not.
+  for (const std::string& selector : ownership.selectors) {
+    if (selector.starts_with("job:") && absl::StrContains(selector, '+'))
+      job = selector.substr(0, selector.find('+')).substr(strlen("job:"));
+  }
+  return {job.empty() ? "sandbox:" + sandbox : "job:" + job, job, owner.value("namespace", ""),
+          owner.value("account", ""), owner.value("user", "")};
+}
 
 absl::StatusOr<Registration> Registration::Make(const std::string& sandbox,
                                                 const Ownership* ownership) {

@@ -14,8 +14,11 @@
 #include "absl/status/statusor.h"
 #include "base/json.h"
 #include "base/unique_fd.h"
+#include "policy/identity.h"
 
 namespace rdmashim::control {
+
+inline constexpr const char* kRegistry = "/run/rdmashim/sandboxes";
 
 // Among an entry's selectors, if the engine could not say which others it has.
 inline constexpr const char* kUnknownSelectors = "?";
@@ -36,6 +39,9 @@ struct Entry : Ownership {  // NOLINT(bugprone-exception-escape): likewise
   std::string cgroup{};            // of an imposed one, once a process has begun
   std::vector<pid_t> processes{};  // those with a voluntary one's label, its broker's too
 };
+
+// All of an imposed sandbox's identity but a pod's job and labels, which only the API server has.
+policy::Identity IdentityOf(const Ownership& ownership, const std::string& sandbox);
 
 // A broker's own entry. It is made before the site's files are read, so that no `apply --all` can
 // come between the two.

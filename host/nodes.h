@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/fields.h"
 #include "base/unique_fd.h"
 
 namespace rdmashim::host {
@@ -43,6 +44,8 @@ struct HostNode {
   [[nodiscard]] std::string source() const {
     return held ? "/proc/self/fd/" + std::to_string(held->get()) : root + path;
   }
+
+  RDMASHIM_FIELDS(path, number, mode, user, group, root)
 };
 
 // The RDMA and NVIDIA nodes in /dev, sorted by folder and name, and then those that are only in the

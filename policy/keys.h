@@ -54,6 +54,8 @@ enum class Key : uint8_t {
   kExtraClasses,
   kWindow,
   kForeignQp,
+  kForeignSource,
+  kHeldQp,
   kReadOnlyPages,
   kProtocol,
   kCount,
@@ -179,6 +181,14 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
       {Key::kForeignQp, "foreign_qp", {kFixed}, 0,
            kLowest, kNothing, kLive, EACCES,
            "no live thread of this sandbox made QP $1; connect one of the program's own"},
+      {Key::kForeignSource, "foreign_source", {kFixed}, 0,
+           kLowest, kNothing, kLive, EACCES,
+           "that source address is not the container's own; use a GID index that `ibv_devinfo -v` "
+           "lists in it"},
+      {Key::kHeldQp, "held_qp", {kFixed}, 0,
+           kLowest, kNothing, kLive, EACCES,
+           "the peer's QP $1 is in a connection of another job on this node, or of its kernel; "
+           "connect to a QP that the peer has made for this program"},
       {Key::kReadOnlyPages, "read_only_pages", {kFixed}, 0,
            kLowest, kNothing, kLive, EACCES,
            "the sandbox has a read-only region, whose pages a driver may make writable unchecked; "

@@ -32,12 +32,13 @@ struct Need {
   std::optional<verbs::Gid> address{};
   std::string_view device{};
   std::string_view pci_address{};
-  bool self = false;   // the peer is one of the granted ports
-  bool job = false;    // the peer is on one of its Slurm job's nodes; only a log says so
+  bool self = false;   // the peer is the same owner's, at one of the sandbox's own addresses
+  bool job = false;    // the peer is of the sandbox's job; in a log, or on one of that job's nodes
   bool probe = false;  // a library is only looking, so a refusal is silent
   int error = 0;       // if not the key's own
   // For a device or GPU of the host, the grant has settled this, so that a rename cannot change it.
   std::optional<LayerSet> refused_by{};
+  std::string_view names{};  // the other entries that name the peer's owner; see identity.h
 
   [[nodiscard]] constexpr int Error() const {
     return error != 0 ? error : kErrors[static_cast<size_t>(key)];

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/fields.h"
 #include "policy/layers.h"
 
 namespace rdmashim::policy {
@@ -28,6 +29,8 @@ struct PolicyText {
   std::string path{};
   std::string text{};
   std::string folder{};  // in which relative paths begin; empty if it could not be found
+
+  RDMASHIM_FIELDS(path, text, folder)
 };
 
 struct PolicySources {
@@ -36,6 +39,7 @@ struct PolicySources {
   bool learning = false;                   // the job's own layer allows everything
   std::optional<std::string> job_nodes{};  // as Slurm lists them
   std::string folder{};  // where the sandbox started; a relative path in a site's file begins there
+  bool has_agent = false;  // which says who is of the job, so that the hosts file need not
 };
 
 struct PolicyFiles {

@@ -50,10 +50,12 @@ inline constexpr auto kCapabilityWords = std::to_array<Word>({
 inline constexpr uint32_t kHiddenNodes = 1U << 0;
 inline constexpr uint32_t kNetlinkView = 1U << 1;
 inline constexpr uint32_t kNvidiaDriver = 1U << 2;
+inline constexpr uint32_t kSharedSources = 1U << 3;
 inline constexpr auto kGuarantees = std::to_array<Word>({
     {"hidden_nodes", kHiddenNodes},
     {"netlink_view", kNetlinkView},
     {"nvidia_driver", kNvidiaDriver},
+    {"shared_sources", kSharedSources},
 });
 
 inline constexpr uint32_t kAudit = 0;

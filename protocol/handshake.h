@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <span>
 
+#include "base/fields.h"
+
 namespace rdmashim::protocol {
 
 // Where a container finds the shim. /dev is the runtime's own tmpfs, so the image is not touched.
@@ -18,6 +20,8 @@ struct NodePattern {
   uint64_t mask;
 
   [[nodiscard]] constexpr bool Matches(uint64_t number) const { return (number & mask) == value; }
+
+  RDMASHIM_FIELDS(value, mask)
 };
 
 struct Confinement {

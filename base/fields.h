@@ -1,0 +1,8 @@
+#pragma once
+
+#include <tuple>
+
+// Lists the members of a message's struct, in the order in which they travel; see control/codec.h.
+#define RDMASHIM_FIELDS(...)                      \
+  auto Fields() { return std::tie(__VA_ARGS__); } \
+  [[nodiscard]] auto Fields() const { return std::tie(__VA_ARGS__); }
