@@ -19,10 +19,14 @@ for network in 192.0.2 198.51.100; do
   number=$((number + 1))
 done
 find /sys/devices/system/cpu -maxdepth 2 -path '*/cpu[0-9]*/online' -exec sh -c 'echo 1 >$0' {} ';'
+mkdir -p /run/kernel/lib/modules
 if [ -n "${has_disk-}" ]; then
+  mount --bind /usr/lib/modules /run/kernel/lib/modules
   udevadm settle --timeout=600
   unset INVOCATION_ID JOURNAL_STREAM # commands are run as from a login, and not as a service's
 else
+  # Not in the usual place, from which the kernel would load modules that a test has taken away.
+  mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,ro modules /run/kernel/lib/modules
   # As udev does.
   chmod 666 /dev/infiniband/*
   mkdir /dev/char

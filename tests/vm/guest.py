@@ -4,7 +4,7 @@
 The guest boots the distribution's kernel, which is downloaded and unpacked but never installed. It
 sees this machine's files, and what it writes stays in its memory. rxe0 is on rd0 (192.0.2.1) and
 rxe1 on rd1 (198.51.100.1); both links are dummies inside the guest. The modules of tests/standin
-are in /run/standin, not loaded.
+are in /run/standin, not loaded, and `modprobe -d /run/kernel` loads any of the kernel's own.
 
 `start` boots a pool for many commands to share: guests with one core, which run side by side, and
 one with two, for races. Two-core guests that share a host's cores slow each other severalfold, as
@@ -88,8 +88,7 @@ class Extras(NamedTuple):
     def qemu_options(self) -> list[str]:
         options = ["-virtfs", share(self.layer, "extra")] if self.layer else []
         if self.disk:
-            options += ["-drive", f"file={escaped(self.disk)},format=raw,if=virtio,snapshot=on",
-                        "-virtfs", share(self.boot().modules, "modules")]
+            options += ["-drive", f"file={escaped(self.disk)},format=raw,if=virtio,snapshot=on"]
         if self.cable:
             options += ["-netdev", f"socket,id=cable,fd={self.cable.fileno()}", "-device",
                         f"virtio-net-pci,netdev=cable,romfile=,mac=52:54:00:00:00:{self.node:02x}"]
@@ -131,6 +130,7 @@ def qemu_command(state: Path, boot: image.Boot, extras: Extras) -> list[str]:
         "-virtfs", share(Path("/"), "root"),
         "-virtfs", share(HERE, "vm"),
         "-virtfs", share(standin.prepare(boot), "standin"),
+        "-virtfs", share(boot.modules, "modules"),
         *extras.qemu_options(),
         *(word for device in PCI_DEVICES for word in ("-device", device)),
         "-device", "virtio-serial",
