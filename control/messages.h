@@ -141,8 +141,9 @@ struct ChangeRequest {
   std::string reason{};
   bool dry_run = false;
   bool keep = false;
+  std::string asked_by{};  // for whom an agent relays it; only root is believed
 
-  RDMASHIM_FIELDS(action, own, peers, reason, dry_run, keep)
+  RDMASHIM_FIELDS(action, own, peers, reason, dry_run, keep, asked_by)
 };
 
 struct Changed {

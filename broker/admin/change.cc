@@ -170,6 +170,9 @@ void RecordChange(Sandbox& sandbox, const control::ChangeRequest& request, const
       login != UINT32_MAX) {
     fields["login_uid"] = login;
   }
+  constexpr size_t kLongestAsker = 400;
+  if (caller.uid == 0 && !request.asked_by.empty())
+    fields["asked_by"] = request.asked_by.substr(0, kLongestAsker);
   fields["generation"] = now->config.files.generation;
   if (request.action != Action::kApply) fields["peers"] = request.peers;
   if (!request.reason.empty()) fields["reason"] = request.reason;
