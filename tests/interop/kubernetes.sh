@@ -50,6 +50,11 @@ if [ "$number" = 1 ]; then
     --election-timeout 5000
   echo 'admin,admin,1,system:masters' >/run/tokens
   cp "$files"/{certificate,key}.pem /run
+  # By this certificate the API server proves itself to the servers that extend its API.
+  certify=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650)
+  "${certify[@]}" -subj /CN=proxy-ca -keyout /run/proxy-ca.key -out /run/proxy-ca.crt 2>/dev/null
+  "${certify[@]}" -subj /CN=proxy -keyout /run/proxy.key -out /run/proxy.crt \
+    -CA /run/proxy-ca.crt -CAkey /run/proxy-ca.key 2>/dev/null
   unit apiserver env GOGC=400 "$conda/bin/kube-apiserver" --etcd-servers http://127.0.0.1:2379 \
     --advertise-address 192.0.2.1 --secure-port 443 --service-cluster-ip-range 10.96.0.0/24 \
     --allow-privileged --authorization-mode RBAC --enable-aggregator-routing \
@@ -57,6 +62,9 @@ if [ "$number" = 1 ]; then
     --tls-private-key-file /run/key.pem --service-account-issuer https://node1 \
     --service-account-key-file /run/certificate.pem \
     --service-account-signing-key-file /run/key.pem --enable-priority-and-fairness=false \
+    --proxy-client-cert-file /run/proxy.crt --proxy-client-key-file /run/proxy.key \
+    --requestheader-client-ca-file /run/proxy-ca.crt --requestheader-allowed-names proxy \
+    --requestheader-username-headers X-Remote-User --requestheader-group-headers X-Remote-Group \
     --disable-admission-plugins TaintNodesByCondition
 fi
 for image in perftest rdmashim; do
