@@ -1,5 +1,16 @@
 # rdmashim-agent, and the target `image`: build/image, the whole tree of the Helm chart's image.
 # The agent is linked dynamically, as it has TLS. So it is in that image, and in no package.
+pkg_check_modules(openssl QUIET openssl>=3)
+find_path(ASIO_INCLUDE_DIR asio/io_context.hpp)
+if(openssl_FOUND AND ASIO_INCLUDE_DIR)
+  target_include_directories(rdmashim_agent_link SYSTEM PUBLIC ${ASIO_INCLUDE_DIR}
+                             ${openssl_INCLUDE_DIRS})
+  # By name, so that a static program gets the archives.
+  target_link_libraries(rdmashim_agent_link PUBLIC ${openssl_LDFLAGS})
+else()
+  set_target_properties(rdmashim_agent_link PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+
 pkg_check_modules(httplib QUIET IMPORTED_TARGET cpp-httplib openssl)
 if(NOT httplib_FOUND OR RDMASHIM_SANITIZE OR CMAKE_CROSSCOMPILING)
   message(STATUS "Without cpp-httplib and OpenSSL, rdmashim-agent is not built")

@@ -60,6 +60,7 @@ add_folder(cli USES base protocol verbs nvidia host policy confine grant engines
        broker/rdma/uverbs broker/session broker/state broker oci slurm)
 
 add_folder(agent/core USES base policy control)
+add_folder(agent/link USES base agent/core)
 add_folder(agent/peering USES base host policy control agent/core)
 add_folder(agent/slurm USES base policy control agent/core)
 add_folder(agent/node USES base policy engines audit control)
