@@ -79,7 +79,7 @@ if [ "$number" = 1 ]; then
   options=(--kubeconfig /root/.kube/config --leader-elect=false --secure-port 0)
   unit controllers "$conda/bin/kube-controller-manager" "${options[@]}" \
     --root-ca-file /run/certificate.pem --controllers \
-    daemonset,deployment,replicaset,job,endpointslice,serviceaccount,root-ca-cert-publisher,garbagecollector
+    daemonset,deployment,replicaset,job,endpointslice,serviceaccount,root-ca-cert-publisher,garbagecollector,clusterrole-aggregation
   unit scheduler "$conda/bin/kube-scheduler" "${options[@]}"
 fi
 
