@@ -8,7 +8,6 @@
 #include "base/printable.h"
 #include "base/status_macros.h"
 #include "cli/connection_list.h"
-#include "cli/selector.h"
 #include "policy/cut.h"
 #include "policy/reader.h"
 
@@ -63,9 +62,8 @@ std::string Headline(const control::Changed& changed, const control::ChangeReque
 
 void PrintOutcome(const control::Reply& reply, const control::ChangeRequest& request) {
   const auto& changed = std::get<control::Changed>(*reply.answer);
-  std::cout << "sandbox " << Printable(reply.entry.sandbox) << ": "
-            << (request.dry_run ? "nothing has changed; " : "") << Headline(changed, request)
-            << '\n';
+  std::cout << TitleOf(reply.entry) << ": " << (request.dry_run ? "nothing has changed; " : "")
+            << Headline(changed, request) << '\n';
   const auto list = [](const char* head, const control::Texts& texts, const char* tail = "") {
     for (const std::string& text : texts)
       std::cout << "  " << head << Printable(text) << tail << '\n';
@@ -81,39 +79,50 @@ void PrintOutcome(const control::Reply& reply, const control::ChangeRequest& req
 
 }  // namespace
 
-int Change(const std::optional<std::string>& selector, const std::string& file,
+int Change(const Asker& ask, const std::optional<std::string>& selector, const std::string& file,
            control::ChangeRequest request, Output output) {
   if (const absl::Status status = CompleteRequest(file, request); !status.ok()) return Fail(status);
-  const absl::StatusOr<std::vector<control::Reply>> replies = AskSelected(selector, request);
-  if (!replies.ok()) return Fail(replies.status());
+  const absl::StatusOr<Answers> answers = ask(selector, request);
+  if (!answers.ok()) {
+    Fail(answers.status());
+    return absl::IsDataLoss(answers.status()) ? 1 : kFailureStatus;
+  }
+  const std::vector<control::Reply>& replies = answers->replies;
+  const std::vector<MissedNode>& missed_nodes = answers->missed_nodes;
 
   ConnectionList refused;
-  bool whole = true;
-  for (const control::Reply& reply : *replies) {
+  bool whole = missed_nodes.empty();
+  for (const control::Reply& reply : replies) {
     const auto* changed = reply.answer.ok() ? &std::get<control::Changed>(*reply.answer) : nullptr;
     whole &= changed != nullptr && changed->not_taken_back.empty();
     if (changed != nullptr) {
       refused.Add(reply.entry, changed->refused);
     } else {
-      Fail(Printable(absl::StrCat("sandbox ", reply.entry.sandbox,
-                                  reply.may_have_changed() ? "" : " is unchanged", ": ",
+      Fail(TitleOf(reply.entry) +
+           Printable(absl::StrCat(reply.may_have_changed() ? "" : " is unchanged", ": ",
                                   reply.answer.status().message())));
     }
   }
+  for (const auto& [name, error, may_have_changed] : missed_nodes) {
+    Fail(Printable(absl::StrCat(
+        "node ", name, may_have_changed ? " may have changed: " : " is unchanged: ", error)));
+  }
   if (output == Output::kJson) {
     Json report = {{"version", 1}, {"dry_run", request.dry_run}, {"sandboxes", Json::array()}};
-    for (const control::Reply& reply : *replies) report["sandboxes"].push_back(OutcomeOf(reply));
-    AddMissed(*replies, report);
+    for (const control::Reply& reply : replies) report["sandboxes"].push_back(OutcomeOf(reply));
+    answers->AddMissed(report);
     refused.PrintJson(report, request.keep ? "kept" : "cut", ConnectionList::Kind::kRefused);
   } else {
     if (!refused.empty()) refused.PrintTable(ConnectionList::Kind::kRefused);
-    if (replies->empty()) std::cout << "No live sandboxes.\n";
-    for (const control::Reply& reply : *replies) {
+    if (replies.empty() && whole) std::cout << "No live sandboxes.\n";
+    for (const control::Reply& reply : replies) {
       if (reply.answer.ok()) PrintOutcome(reply, request);
     }
   }
   if (whole) return 0;
-  return std::ranges::any_of(*replies, &control::Reply::may_have_changed) ? 1 : kFailureStatus;
+  const bool may_have_changed = std::ranges::any_of(replies, &control::Reply::may_have_changed) ||
+                                std::ranges::any_of(missed_nodes, &MissedNode::may_have_changed);
+  return may_have_changed ? 1 : kFailureStatus;
 }
 
 }  // namespace rdmashim::cli

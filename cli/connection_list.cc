@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/printable.h"
+#include "cli/answers.h"
 #include "cli/table.h"
 
 namespace rdmashim::cli {
@@ -69,8 +70,9 @@ std::string JsonNumber(const std::optional<T>& number) {
 }  // namespace
 
 void ConnectionList::PrintTable(Kind kind) {
-  Table table({"SANDBOX", "OWNER", "CONTAINER", "PID", "PROGRAM", "RANK", "DEVICE", "QP", "TYPE",
-               "STATE", "SOURCE", "PEER", "AGE", "SENT/S", "RECEIVED/S", "STALLED", "RULE"});
+  Table table({"NODE", "SANDBOX", "OWNER", "CONTAINER", "PID", "PROGRAM", "RANK", "DEVICE", "QP",
+               "TYPE", "STATE", "SOURCE", "PEER", "AGE", "SENT/S", "RECEIVED/S", "STALLED",
+               "RULE"});
   auto [container, program, device, type, state, source, rule] =
       std::array{Cell(), Cell(), Cell(), Cell(kUnknown), Cell(), Cell("-"), Cell()};
   Repeated peer([this](const std::string& address) {
@@ -81,14 +83,16 @@ void ConnectionList::PrintTable(Kind kind) {
   });
   const bool watched = kind == Kind::kWatched;
   for (const auto& [entry, connections] : sandboxes_) {
+    const std::string node = NodeOf(entry);
     const std::string shown_id = Printable(entry.sandbox);
     const std::string owner = ShortOwner(entry.owner);
     for (const control::Connection& one : connections) {
       const char* const stalled = !one.stalled ? kUnknown : *one.stalled ? "yes" : "no";
-      table.Add({shown_id, owner, container(ContainerOf(entry, one)), one.pid, program(one.program),
-                 one.rank ? absl::StrCat(*one.rank) : "", device(one.device), FigureText(one.qp),
-                 type(one.type), state(one.state), source(one.source), peer(one.peer),
-                 AgeText(one.age_seconds), watched ? FigureText(one.sent_per_second) : "",
+      table.Add({node, shown_id, owner, container(ContainerOf(entry, one)), one.pid,
+                 program(one.program), one.rank ? absl::StrCat(*one.rank) : "", device(one.device),
+                 FigureText(one.qp), type(one.type), state(one.state), source(one.source),
+                 peer(one.peer), AgeText(one.age_seconds),
+                 watched ? FigureText(one.sent_per_second) : "",
                  watched ? FigureText(one.received_per_second) : "", watched ? stalled : "",
                  rule(one.rule)});
     }

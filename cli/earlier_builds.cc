@@ -1,5 +1,7 @@
 #include "cli/earlier_builds.h"
 
+#include <sys/mman.h>
+
 #include <filesystem>
 #include <set>
 
@@ -125,11 +127,18 @@ absl::StatusOr<control::Changed> ChangeThrough(const std::string& command, const
         "it is cut, and its release's `apply` would lift that; to do so, use ", command));
   }
   Texts words = {command, request.kEvents[static_cast<size_t>(request.action)], sandbox};
+  const UniqueFd copy(memfd_create("policy", MFD_CLOEXEC));
   if (request.own) {
-    // /dev/stdin and its like would mean another file to that command.
-    words.push_back(Canonical(request.own->path));
-    if (!std::filesystem::is_regular_file(words.back()))
-      return absl::InvalidArgumentError("its build must read the policy again; give it a file");
+    // /dev/stdin and its like would mean another file to that command, as might a path of another
+    // node's.
+    const std::string path = Canonical(request.own->path);
+    if (request.asked_by.empty() && std::filesystem::is_regular_file(path)) {
+      words.push_back(path);
+    } else if (copy && WriteAll(copy.get(), request.own->text)) {
+      words.push_back(absl::StrCat("/proc/", getpid(), "/fd/", copy.get()));
+    } else {
+      return absl::ErrnoToStatus(errno, "cannot copy the policy for its build");
+    }
   }
   for (const std::string& peer : request.peers) words.push_back("--peer=" + peer);
   // A cut matters more than its reason.

@@ -9,17 +9,21 @@
 #include "absl/strings/strip.h"
 #include "base/failure.h"
 #include "base/log.h"
+#include "base/path.h"
 #include "broker/daemon.h"
 #include "broker/session/gpu_helper.h"
 #include "cli/change.h"
+#include "cli/kubectl.h"
 #include "cli/logs.h"
 #include "cli/package.h"
+#include "cli/relayed.h"
 #include "cli/reports.h"
 #include "cli/run.h"
 #include "cli/selector.h"
 #include "confine/enter.h"
 #include "control/launch.h"
 #include "policy/values.h"
+#include "relay/socket.h"
 #include "slurm/commands.h"
 #include "slurm/guard.h"
 
@@ -80,6 +84,8 @@ struct Arguments {
   std::string name;
   std::optional<std::string> sandbox;
   bool all = false;
+  bool all_nodes = false;
+  std::optional<KubectlOptions> kubectl;  // if this is its plug-in
   bool lift = false;
   control::ChangeRequest change;
   TopLayout layout;
@@ -186,16 +192,6 @@ void AddSubcommands(CLI::App& app, Arguments& given) {
   AddLearn(app, given);
   AddFlows(app, given);
 
-  CLI::App& status =
-      *app.add_subcommand("status", "Show live sandboxes, their use and their refusals");
-  AddSandbox(status, given);
-  CLI::Option* const json = AddJson(status, given.output);
-  status
-      .add_flag_callback(
-          "--prometheus", [&given] { given.output = Output::kPrometheus; },
-          "Print Prometheus metrics")
-      ->excludes(json);
-
   CLI::App& topo =
       *app.add_subcommand("topo", "Draw the NUMA, PCI, GPU and NIC tree as a sandbox sees it");
   AddSandboxOptions(topo, given.options);
@@ -241,21 +237,69 @@ void AddChoice(CLI::App& app, const char* name, size_t& index,
       ->check(CLI::IsMember(std::vector<std::string>(words.begin(), words.end())));
 }
 
+void AddKubectlOptions(CLI::App& app, KubectlOptions& options) {
+  CLI::Option* const space =
+      app.add_option("-n,--namespace", options.space,
+                     "Only this namespace; by default the context's, if it has one")
+          ->type_name("NAME")
+          ->check(RefuseEmpty("a namespace"));
+  app.add_flag("-A,--all-namespaces", options.all_namespaces, "Every sandbox of every node")
+      ->excludes(space);
+  for (const std::string name :
+       {"--kubeconfig", "--context", "--cluster", "--user", "--server", "--token", "--as",
+        "--as-group", "--certificate-authority", "--client-certificate", "--client-key"}) {
+    const auto pass_on = [&options, name](const std::vector<std::string>& values) {
+      for (const std::string& value : values)
+        options.flags.push_back(absl::StrCat(name, "=", value));
+    };
+    app.add_option_function<std::vector<std::string>>(name, pass_on, "As for kubectl")
+        ->allow_extra_args(false)
+        ->check(RefuseEmpty("its value"));
+  }
+}
+
+// One that can cover the whole cluster.
+CLI::App& AddForSandboxes(CLI::App& app, Arguments& given, const char* name, const char* help) {
+  CLI::App& subcommand = *app.add_subcommand(name, help);
+  CLI::Option* const all_nodes = subcommand.add_flag("--all-nodes", given.all_nodes,
+                                                     "Cover every node that the selection runs on");
+  if (given.kubectl) {
+    all_nodes->group("");
+    subcommand.fallthrough()->footer(
+        "`kubectl rdmashim --help` lists -n, -A and kubectl's own options.");
+  }
+  return subcommand;
+}
+
 void AddSubcommandsForRunningSandboxes(CLI::App& app, Arguments& given) {
+  CLI::App& status =
+      AddForSandboxes(app, given, "status", "Show live sandboxes, their use and their refusals");
+  AddSandbox(status, given);
+  CLI::Option* const json = AddJson(status, given.output);
+  // Each agent serves its own node's.
+  if (!given.kubectl) {
+    status
+        .add_flag_callback(
+            "--prometheus", [&given] { given.output = Output::kPrometheus; },
+            "Print Prometheus metrics")
+        ->excludes(json)
+        ->excludes("--all-nodes");
+  }
+
   CLI::App& connections =
-      *app.add_subcommand("connections", "List each QP with its peer and its traffic");
+      AddForSandboxes(app, given, "connections", "List each QP with its peer and its traffic");
   AddSandbox(connections, given);
   AddInterval(connections, given.rate_seconds, "Measure the rates for this long");
   AddJson(connections, given.output);
 
-  CLI::App& top = *app.add_subcommand("top", "Watch the traffic, by sandbox and by peer");
+  CLI::App& top = AddForSandboxes(app, given, "top", "Watch the traffic, by sandbox and by peer");
   AddChoice(top, "--by", given.layout.grouping, kTopGroupings, "What each line stands for");
   AddChoice(top, "--sort", given.layout.order, kTopOrders, "What the lines are sorted by");
   AddInterval(top, given.refresh_seconds, "Draw afresh this often, if that costs little");
   AddJson(top, given.output);
 
-  CLI::App& apply =
-      *app.add_subcommand("apply", "Change a running sandbox's policy, and cut what that refuses");
+  CLI::App& apply = AddForSandboxes(app, given, "apply",
+                                    "Change a running sandbox's policy, and cut what that refuses");
   CLI::Option* const sandbox = AddSandbox(apply, given);
   AddFile(apply, "policy", given.file,
           "The job's new policy; without it, only the site's files are read again");
@@ -265,13 +309,13 @@ void AddSubcommandsForRunningSandboxes(CLI::App& app, Arguments& given) {
   apply.add_flag("--keep", given.change.keep, "Cut no connection that exists");
   AddJson(apply, given.output);
 
-  CLI::App& cut =
-      *app.add_subcommand("cut", "End a sandbox's connections, and refuse new ones until uncut");
+  CLI::App& cut = AddForSandboxes(app, given, "cut",
+                                  "End a sandbox's connections, and refuse new ones until uncut");
   cut.add_option("--reason", given.change.reason, "Show this to the job, in the log and in status")
       ->type_name("TEXT")
       ->check(RefuseEmpty("the reason"));
   for (CLI::App* one :
-       {&cut, app.add_subcommand("uncut", "Let a sandbox that was cut connect again")}) {
+       {&cut, &AddForSandboxes(app, given, "uncut", "Let a sandbox that was cut connect again")}) {
     AddSandbox(*one, given)->required();
     one->add_option("--peer", given.change.peers,
                     "Only for this address, prefix, lid:N or host:NAME")
@@ -292,6 +336,9 @@ void AddHiddenSubcommands(CLI::App& app, Arguments& given) {
 
   // What the Slurm plug-in runs.
   AddCommand(*app.add_subcommand("slurm")->group(""), given.command);
+
+  // What the agent runs.
+  AddFile(*app.add_subcommand("relayed")->group(""), "order", given.file, "")->required();
 
   // What the packages' scripts run.
   AddCommand(*app.add_subcommand("package")->group(""), given.command);
@@ -317,6 +364,11 @@ int PerformLearn(const Arguments& given) {
   return Learn(given.file, given.accept, given.command);
 }
 
+Asker AskerFor(const Arguments& given) {
+  if (given.kubectl) return AskerOfCluster(RoadThroughKubectl(*given.kubectl));
+  return given.all_nodes ? AskerOfCluster(relay::AskOwnAgent) : AskThisNode;
+}
+
 int Perform(const CLI::App& subcommand, Arguments& given) {
   const std::string& name = subcommand.get_name();
   const bool reads_variable = name == "run" || name == "topo" || name == "doctor";
@@ -331,18 +383,21 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   if (name == "check") return PerformCheck(subcommand, given);
   if (name == "learn") return PerformLearn(given);
   if (name == "flows") return Flows(given.flows, given.output);
-  if (name == "status") return Status(given.sandbox, given.output);
-  if (name == "connections") return Connections(given.sandbox, given.rate_seconds, given.output);
-  if (name == "top") return Top(given.layout, given.refresh_seconds, given.output);
+  const Asker ask = AskerFor(given);
+  if (name == "status") return Status(ask, given.sandbox, given.output);
+  if (name == "connections")
+    return Connections(ask, given.sandbox, given.rate_seconds, given.output);
+  if (name == "top") return Top(ask, given.layout, given.refresh_seconds, given.output);
   const auto& events = control::ChangeRequest::kEvents;
   if (const auto* event = std::ranges::find(events, name); event != events.end()) {
     given.change.action = static_cast<control::ChangeRequest::Action>(event - events.begin());
     if (!given.sandbox && !given.all) return Fail("name a sandbox, or give --all");
-    return Change(given.sandbox, given.file, given.change, given.output);
+    return Change(ask, given.sandbox, given.file, given.change, given.output);
   }
   if (name == "addresses") return Addresses(given.name, given.output);
   if (name == "guard") return slurm::Guard(given.lift);
   if (name == "slurm") return slurm::Perform(given.command);
+  if (name == "relayed") return Relayed(given.file);
   if (name == "package") return Package(given.command);
   if (name == "doctor") return Doctor(given.file, given.output);
   if (name == "topo") {
@@ -383,9 +438,14 @@ int Main(int argc, char** argv) {
   app.require_subcommand(1);
   Arguments given;
   if (const char* policy = getenv("RDMASHIM_POLICY")) given.options.policy = policy;
-  AddSubcommands(app, given);
+  if (argc != 0 && BaseName(argv[0]) == kPluginName) {
+    app.name("kubectl rdmashim")->description("Watch and change the RDMA of a cluster's pods.");
+    AddKubectlOptions(app, given.kubectl.emplace());
+  } else {
+    AddSubcommands(app, given);
+    AddHiddenSubcommands(app, given);
+  }
   AddSubcommandsForRunningSandboxes(app, given);
-  AddHiddenSubcommands(app, given);
   try {
     ParseVerbatim(app, std::span(argv, argv + argc).subspan(argc == 0 ? 0 : 1));
   } catch (const CLI::ParseError& error) {

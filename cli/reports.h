@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/answers.h"
 #include "cli/run.h"
 #include "cli/top_view.h"
 #include "policy/policy_file.h"
@@ -27,13 +28,14 @@ int Doctor(const std::string& program, Output output);
 // `rdmashim addresses`. An empty name stands for the host's.
 int Addresses(std::string name, Output output);
 
-// `rdmashim status`. From this and the next two, 1 means that some sandbox gave no answer.
-int Status(const std::optional<std::string>& selector, Output output);
+// `rdmashim status`. From this and the next two, 1 means that some sandbox or node gave no answer.
+int Status(const Asker& ask, const std::optional<std::string>& selector, Output output);
 
 // `rdmashim connections`, of one sandbox or of all, with rates over so many seconds.
-int Connections(const std::optional<std::string>& selector, double seconds, Output output);
+int Connections(const Asker& ask, const std::optional<std::string>& selector, double seconds,
+                Output output);
 
 // `rdmashim top`, which is drawn afresh after so many seconds. Without a terminal it prints once.
-int Top(const TopLayout& layout, double seconds, Output output);
+int Top(const Asker& ask, const TopLayout& layout, double seconds, Output output);
 
 }  // namespace rdmashim::cli

@@ -10,14 +10,13 @@
 #include "absl/strings/str_split.h"
 #include "base/cgroups.h"
 #include "base/exec.h"
-#include "base/log.h"
 #include "base/path.h"
 #include "base/printable.h"
 #include "base/status_macros.h"
 #include "cli/earlier_builds.h"
 #include "control/label.h"
 #include "oci/runtime_line.h"
-#include "policy/hosts.h"
+#include "relay/selectors.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -49,8 +48,7 @@ absl::Status Malformed(const std::string& selector) {
       absl::StrCat("\"", Printable(selector), "\" names no sandbox; write ", kSelectorForms));
 }
 
-absl::StatusOr<Selection> PodsOfJobInCriO(const std::string& space, const std::string& name,
-                                          std::span<const char* const> job_labels) {
+absl::StatusOr<Selection> PodsOfJobInCriO(const std::string& space, const std::string& name) {
   const Json listed = Json::parse(
       OutputOf({"crictl", "pods", "--output=json", "--label=io.kubernetes.pod.namespace=" + space}),
       nullptr, false);
@@ -62,7 +60,7 @@ absl::StatusOr<Selection> PodsOfJobInCriO(const std::string& space, const std::s
   Selection selection = {.may_cover = "pod"};
   for (const Json& pod : listed["items"]) {
     const Json labels = pod.value("labels", Json::object());
-    if (std::ranges::any_of(job_labels,
+    if (std::ranges::any_of(relay::kJobLabels,
                             [&](const char* key) { return labels.value(key, "") == name; }))
       selection.selectors.insert("pause:" + pod.value(Json::json_pointer("/metadata/uid"), ""));
   }
@@ -71,16 +69,12 @@ absl::StatusOr<Selection> PodsOfJobInCriO(const std::string& space, const std::s
 
 // A runtime is not told a pod's labels, so the engine is asked which sandboxes have them.
 absl::StatusOr<Selection> PodsOfJob(const std::string& space, const std::string& name) {
-  constexpr auto kJobLabels =
-      std::to_array({"batch.kubernetes.io/job-name", "job-name", "jobset.sigs.k8s.io/jobset-name",
-                     "training.kubeflow.org/job-name", "leaderworkerset.sigs.k8s.io/name",
-                     "volcano.sh/job-name", "ray.io/cluster"});
   if (!policy::IsPlainName(space) || !policy::IsPlainName(name))
     return Malformed(absl::StrCat("job:", space, "/", name));
   ASSIGN_OR_RETURN(const bool is_cri_o, oci::EngineIsCriO());
-  if (is_cri_o) return PodsOfJobInCriO(space, name, kJobLabels);
+  if (is_cri_o) return PodsOfJobInCriO(space, name);
   std::vector<std::string> command = {"ctr", "-n", "k8s.io", "containers", "ls"};
-  for (const char* label : kJobLabels) {
+  for (const char* label : relay::kJobLabels) {
     command.push_back(absl::StrFormat(
         R"(labels."io.kubernetes.pod.namespace"=="%s",labels."%s"=="%s")", space, label, name));
   }
@@ -97,15 +91,11 @@ absl::StatusOr<Selection> PodsOfJob(const std::string& space, const std::string&
   return selection;
 }
 
-// As scancel takes them: 15, 15_1, 15_[1-3,7] or 15+1, and several with commas.
 absl::StatusOr<Selection> SlurmJobs(const std::string& list) {
   Selection selection = {.is_of_slurm_job = true, .may_cover = "job"};
-  // A host list has the same ranges, and no plus sign.
-  const auto jobs = policy::ExpandHostList(absl::StrReplaceAll(list, {{"+", "."}}));
-  if (!jobs.ok() || list.find_first_not_of("0123456789_+[],-") != std::string::npos)
-    return Malformed("job:" + list);
-  for (const std::string& job : *jobs)
-    selection.selectors.insert("job:" + absl::StrReplaceAll(job, {{".", "+"}}));
+  const auto jobs = relay::ExpandJobs(list);
+  if (!jobs) return Malformed("job:" + list);
+  for (const std::string& job : *jobs) selection.selectors.insert("job:" + job);
   return selection;
 }
 
@@ -136,6 +126,11 @@ absl::StatusOr<Selection> Parse(const std::string& selector) {
     selection.selectors.insert("user:" + account[0]);
   }
   return selection;
+}
+
+absl::StatusOr<Selection> SelectionOf(const relay::Scope& scope) {
+  if (!scope.pods.empty()) return Selection{{scope.pods.begin(), scope.pods.end()}};
+  return Parse(scope.selector.value_or("namespace:" + scope.space));
 }
 
 // It comes after the brokers have been asked, as a tenant can make this listing slow.
@@ -170,11 +165,16 @@ void AddThoseOfUnknownOwners(const Selection& selection, EarlierBuilds& earlier,
 
 }  // namespace
 
-absl::StatusOr<std::vector<control::Reply>> AskSelected(const std::optional<std::string>& selector,
+absl::StatusOr<std::vector<control::Reply>> AskSelected(const relay::Scope& scope,
                                                         const control::Message& request) {
-  ASSIGN_OR_RETURN(const Selection selection, selector ? Parse(*selector) : Selection());
+  const bool covers_all = !scope.selector && scope.space.empty();
+  const std::string selector = scope.selector.value_or("");
+  ASSIGN_OR_RETURN(const Selection selection, covers_all ? Selection() : SelectionOf(scope));
+  const auto is_out_of_scope = [&](const Entry& one) {
+    return !scope.space.empty() && one.owner.value("namespace", "") != scope.space;
+  };
   using enum control::Listing;
-  const bool lists_all = !selector || selection.is_one || selection.user;
+  const bool lists_all = covers_all || selection.is_one || selection.user;
   ASSIGN_OR_RETURN(std::vector<Entry> entries, control::ListSandboxes(lists_all ? kAll : kImposed));
   EarlierBuilds earlier;
   const auto with_earlier_builds = [&](std::vector<control::Reply> replies) {
@@ -183,50 +183,39 @@ absl::StatusOr<std::vector<control::Reply>> AskSelected(const std::optional<std:
     }
     return replies;
   };
-  if (!selector) return with_earlier_builds(control::Ask(std::move(entries), request));
+  if (covers_all) return with_earlier_builds(control::Ask(std::move(entries), request));
 
   // Until it is identified, a job or a pod that is not in the registry passes for root's own.
   for (Entry& entry : entries) {
-    if (selection.user && entry.other_protocol && !entry.imposed) earlier.Identify(entry);
+    if ((selection.user || !scope.space.empty()) && entry.other_protocol && !entry.imposed)
+      earlier.Identify(entry);
   }
-  std::erase_if(entries, [&](const Entry& one) { return !selection.Covers(one); });
+  std::erase_if(entries,
+                [&](const Entry& one) { return !selection.Covers(one) || is_out_of_scope(one); });
   // A process of an imposed sandbox can give itself another's label.
   if (!selection.cgroup.empty() && entries.size() > 1 && entries[0].imposed) entries.resize(1);
   if (selection.is_one && entries.size() > 1) {
     const auto id = [](std::string* out, const Entry& one) { *out += one.sandbox; };
     return absl::InvalidArgumentError(Printable(absl::StrCat(
-        *selector, " could be any of ", absl::StrJoin(entries, ", ", id), "; give the whole id")));
+        selector, " could be any of ", absl::StrJoin(entries, ", ", id), "; give the whole id")));
   }
   std::vector<control::Reply> replies = control::Ask(std::move(entries), request);
   if (selection.id.empty() &&
-      (replies.empty() || !(selection.is_one || selector->starts_with("pod:"))))
+      (replies.empty() || !(selection.is_one || selector.starts_with("pod:"))))
     AddThoseOfUnknownOwners(selection, earlier, replies);
-  if (!replies.empty()) return with_earlier_builds(std::move(replies));
+  std::erase_if(replies, [&](const control::Reply& one) {
+    return !one.entry.owner.empty() && is_out_of_scope(one.entry);
+  });
+  return with_earlier_builds(std::move(replies));
+}
+
+absl::StatusOr<Answers> AskThisNode(const std::optional<std::string>& selector,
+                                    const control::Message& request) {
+  ASSIGN_OR_RETURN(std::vector<control::Reply> replies, AskSelected({selector}, request));
+  if (!selector || !replies.empty()) return Answers{std::move(replies)};
   return absl::NotFoundError(
       absl::StrCat("you have no sandbox \"", Printable(*selector),
                    "\" on this node; `rdmashim status` lists those that you have"));
-}
-
-int ReportMissed(const std::vector<control::Reply>& replies) {
-  int status = 0;
-  for (const control::Reply& reply : replies) {
-    if (reply.answer.ok()) continue;
-    Log(LogLevel::kError, Printable(absl::StrCat("sandbox ", reply.entry.sandbox, ": ",
-                                                 reply.answer.status().message())));
-    status = 1;
-  }
-  return status;
-}
-
-void AddMissed(const std::vector<control::Reply>& replies, Json& report) {
-  report.update({{"unanswered", Json::array()}, {"missed", Json::array()}});
-  for (const control::Reply& reply : replies) {
-    if (reply.answer.ok()) continue;
-    report["unanswered"].push_back(reply.entry.sandbox);
-    Json& one = report["missed"].emplace_back(Json{{"sandbox", reply.entry.sandbox}});
-    one.update(reply.entry.owner);
-    one.update({{"dead", reply.dead()}, {"error", std::string(reply.answer.status().message())}});
-  }
 }
 
 }  // namespace rdmashim::cli

@@ -4,6 +4,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/printable.h"
+#include "cli/answers.h"
 #include "control/label.h"
 #include "policy/values.h"
 
@@ -49,7 +50,8 @@ struct Metric {
 }  // namespace
 
 std::string OwnerText(const control::Reply& reply) {
-  const Json owner = OwnerOf(reply);
+  Json owner = OwnerOf(reply);
+  owner.erase("node");
   std::vector<std::string> parts;
   for (const auto& [field, value] : owner.items())
     parts.push_back(absl::StrCat(field, " ", Printable(value)));
@@ -82,7 +84,7 @@ Json ToJson(const control::Traffic& traffic) {
 }
 
 std::string StatusText(const control::Reply& reply) {
-  std::string text = absl::StrCat("sandbox ", Printable(reply.entry.sandbox), "  ");
+  std::string text = TitleOf(reply.entry) + "  ";
   const auto line = [&](const auto&... parts) {
     absl::StrAppend(&text, "  ", Printable(absl::StrCat(parts...)), "\n");
   };
@@ -114,7 +116,11 @@ std::string StatusText(const control::Reply& reply) {
   }
   for (const auto& [name, use] : UseTexts(status))
     absl::StrAppendFormat(&text, "  %-14s %s\n", name, use);
-  for (const control::Status::Record& change : status.changes) line(change.line);
+  for (const control::Status::Record& change : status.changes) {
+    const Json record = ParseShallow(change.json);
+    const Json asker = record.is_object() ? record.value("asked_by", Json()) : Json();
+    line(change.line, asker.is_string() ? ", for " + asker.get<std::string>() : "");
+  }
   for (const auto& [rule, count] : status.refusals) line("refusals under ", rule, ": ", count);
   for (const control::Status::Record& refusal : status.recent_refusals) line(refusal.line);
   if (status.audit_records_lost != 0) line("audit records lost: ", status.audit_records_lost);

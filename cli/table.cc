@@ -22,7 +22,7 @@ std::string Table::Text() const {
   const size_t rows = sizes_.size() / columns;
   std::vector<size_t> starts = {0};
   for (size_t i = 0; i < columns; ++i) {
-    const bool shown = widths_[i] != 0 || rows == 1;
+    const bool shown = widths_[i] != 0 || (rows == 1 && sizes_[i] != 0);
     starts.push_back(starts[i] + (shown ? std::max(widths_[i], sizes_[i]) + kGap : 0));
   }
   std::string text(rows * (starts.back() + 1), ' ');

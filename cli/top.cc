@@ -11,7 +11,6 @@
 #include "base/failure.h"
 #include "base/threads.h"
 #include "cli/reports.h"
-#include "cli/selector.h"
 #include "cli/status_report.h"
 #include "cli/top_view.h"
 
@@ -21,10 +20,20 @@
 namespace rdmashim::cli {
 namespace {
 
-using control::Reply;
+absl::StatusOr<Answers> AskForTraffic(const Asker& ask) {
+  return ask(std::nullopt, control::StatusRequest{.with_traffic = true});
+}
 
-absl::StatusOr<std::vector<Reply>> AskForTraffic() {
-  return AskSelected(std::nullopt, control::StatusRequest{.with_traffic = true});
+// Of the node whose brokers have spent most.
+absl::Duration BrokersCpuTime(const Answers& answers) {
+  std::map<std::string, uint64_t> by_node;
+  uint64_t most = 0;
+  for (const control::Reply& reply : answers.replies) {
+    // Any user can pose as a broker, and must not be able to freeze the screen.
+    const uint64_t claimed = reply.answer.ok() ? StatusIn(reply).cost_us : 0;
+    most = std::max(most, by_node[NodeOf(reply.entry)] += std::min<uint64_t>(claimed, 1'000'000));
+  }
+  return absl::Microseconds(most);
 }
 
 absl::Duration OwnCpuTime() {
@@ -35,21 +44,17 @@ absl::Duration OwnCpuTime() {
 
 // Asks the brokers on a thread of its own, so that keys work meanwhile.
 struct Poller {
-  [[noreturn]] void Run(absl::Duration interval) {
+  [[noreturn]] void Run(const Asker& ask, absl::Duration interval) {
     // Watching is to take a twenty-fifth of a core at most, the brokers' part included.
     constexpr int kIdleShare = 25;
     BlockAllSignals();  // so that a resize wakes the thread that draws
     while (true) {
       const absl::Time began = absl::Now();
       absl::Duration cost = -OwnCpuTime();
-      const std::vector<Reply> replies = AskForTraffic().value_or(std::vector<Reply>());
-      auto fresh = std::make_shared<const TopView>(replies, names);
-      cost += OwnCpuTime();
-      for (const auto& reply : replies) {
-        // Any user can pose as a broker, and must not be able to freeze the screen.
-        const uint64_t claimed = reply.answer.ok() ? StatusIn(reply).cost_us : 0;
-        cost += absl::Microseconds(std::min<uint64_t>(claimed, 1'000'000));
-      }
+      const absl::StatusOr<Answers> answers = AskForTraffic(ask);
+      auto fresh = answers.ok() ? std::make_shared<const TopView>(*answers, names)
+                                : std::make_shared<const TopView>(answers.status());
+      cost += OwnCpuTime() + (answers.ok() ? BrokersCpuTime(*answers) : absl::ZeroDuration());
       const absl::Duration wait = std::max(interval, std::min(kIdleShare * cost, absl::Minutes(1)));
       {
         const std::lock_guard lock(mutex);
@@ -125,7 +130,7 @@ void RunTop(Poller& poller, TopLayout layout) {
 
 }  // namespace
 
-int Top(const TopLayout& layout, double seconds, Output output) {
+int Top(const Asker& ask, const TopLayout& layout, double seconds, Output output) {
   const auto poller = std::make_shared<Poller>();
   const bool live =
       output == Output::kText && isatty(STDIN_FILENO) != 0 && isatty(STDOUT_FILENO) != 0;
@@ -135,7 +140,7 @@ int Top(const TopLayout& layout, double seconds, Output output) {
       delscreen(terminal);
     };
     if (tigetstr("cup") != nullptr) {  // it can move its cursor
-      if (!StartDetached([poller, seconds] { poller->Run(absl::Seconds(seconds)); }))
+      if (!StartDetached([poller, ask, seconds] { poller->Run(ask, absl::Seconds(seconds)); }))
         return kFailureStatus;
       RunTop(*poller, layout);
       return 0;
@@ -143,16 +148,16 @@ int Top(const TopLayout& layout, double seconds, Output output) {
   }
   if (live)
     Log(LogLevel::kWarn, "TERM names no terminal that can be drawn on, so this is printed once");
-  const absl::StatusOr<std::vector<Reply>> replies = AskForTraffic();
-  if (!replies.ok()) return Fail(replies.status());
-  const TopView view(*replies, poller->names);
+  const absl::StatusOr<Answers> answers = AskForTraffic(ask);
+  if (!answers.ok()) return Fail(answers.status());
+  const TopView view(*answers, poller->names);
   if (output == Output::kJson) {
     std::cout << Dump(view.json()) << '\n';
   } else {
     std::cout << view.Headline() << '\n';
     for (const std::string& line : view.Lines(layout)) std::cout << line << '\n';
   }
-  return ReportMissed(*replies);
+  return answers->ReportMissed();
 }
 
 }  // namespace rdmashim::cli

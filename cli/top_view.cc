@@ -8,7 +8,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/printable.h"
-#include "cli/selector.h"
 #include "cli/status_report.h"
 #include "cli/table.h"
 
@@ -18,7 +17,8 @@ namespace {
 TopEntry EntryOfSandbox(const control::Reply& reply) {
   constexpr size_t kRefusalsShown = 3;
   const control::Status& status = StatusIn(reply);
-  TopEntry entry = {Printable(reply.entry.sandbox), TrafficOf(status), OwnerText(reply)};
+  TopEntry entry = {Printable(reply.entry.sandbox), TrafficOf(status), OwnerText(reply),
+                    NodeOf(reply.entry)};
   if (entry.remark.empty())
     entry.remark = absl::StrCat("pid ", status.pid, " ", Printable(status.program));
   if (const auto uses = UseTexts(status); !uses.empty())
@@ -43,22 +43,18 @@ bool ComesBefore(const TopEntry& one, const TopEntry& other, size_t order) {
 
 }  // namespace
 
-TopView::TopView(const std::vector<control::Reply>& replies, PeerNames& names)
-    : json_({{"version", 1}, {"sandboxes", Json::array()}, {"peers", Json::array()}}) {
-  AddMissed(replies, json_);
+TopView::TopView(const Answers& answers, PeerNames& names)
+    : faults_(answers.Faults()),
+      json_({{"version", 1}, {"sandboxes", Json::array()}, {"peers", Json::array()}}) {
+  answers.AddMissed(json_);
   struct Peer {
     control::Traffic traffic;
     std::vector<std::string> sandboxes;
   };
   std::map<std::string, Peer> peers;
   auto& [by_sandbox, by_peer] = entries_;
-  for (const control::Reply& reply : replies) {
-    const std::string& id = reply.entry.sandbox;
-    if (!reply.answer.ok()) {
-      faults_.push_back(
-          Printable(absl::StrCat("sandbox ", id, ": ", reply.answer.status().message())));
-      continue;
-    }
+  for (const control::Reply& reply : answers.replies) {
+    if (!reply.answer.ok()) continue;
     control::Status status = StatusIn(reply);
     total_.Add(by_sandbox.emplace_back(EntryOfSandbox(reply)).traffic);
     Json sums = ToJson(by_sandbox.back().traffic);
@@ -68,7 +64,7 @@ TopView::TopView(const std::vector<control::Reply>& replies, PeerNames& names)
     for (const auto& [address, traffic] : status.traffic_by_peer) {
       sums["peers"].emplace_back(ToJson(traffic))["peer"] = address;
       peers[address].traffic.Add(traffic);
-      peers[address].sandboxes.push_back(id);
+      peers[address].sandboxes.push_back(reply.entry.sandbox);
     }
     json_["sandboxes"]
         .emplace_back(StatusJson(reply))
@@ -105,11 +101,13 @@ std::vector<std::string> TopView::Lines(const TopLayout& layout) const {
   if (layout.reversed) std::ranges::reverse(sorted);
 
   const bool by_peer = layout.grouping == 1;
-  Table table({by_peer ? "PEER" : "SANDBOX", "QPS", "SENT/S", "RECEIVED/S", "STALLED",
-               by_peer ? "SANDBOXES" : "OWNER"});
+  // A table without rows shows every heading.
+  const bool has_nodes = !sorted.empty() && !sorted[0]->node.empty();
+  Table table({has_nodes ? "NODE" : "", by_peer ? "PEER" : "SANDBOX", "QPS", "SENT/S", "RECEIVED/S",
+               "STALLED", by_peer ? "SANDBOXES" : "OWNER"});
   for (const TopEntry* entry : sorted) {
     const control::Traffic& traffic = entry->traffic;
-    table.Add({entry->name, traffic.connections, FigureText(traffic.sent_per_second),
+    table.Add({entry->node, entry->name, traffic.connections, FigureText(traffic.sent_per_second),
                FigureText(traffic.received_per_second), traffic.stalled, entry->remark});
   }
   const std::vector<std::string> aligned = absl::StrSplit(table.Text(), '\n');

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "cli/answers.h"
 #include "cli/peer_names.h"
-#include "control/client.h"
 
 namespace rdmashim::cli {
 
@@ -26,13 +26,17 @@ struct TopEntry {
   std::string name;
   control::Traffic traffic{};
   std::string remark{};
+  std::string node{};
   std::vector<std::string> details{};  // the lines under it
 };
 
 class TopView {
  public:
   // The replies are to a StatusRequest with traffic.
-  TopView(const std::vector<control::Reply>& replies, PeerNames& names);
+  TopView(const Answers& answers, PeerNames& names);
+
+  // In place of the answers, why there are none.
+  explicit TopView(const absl::Status& failure) : faults_({std::string(failure.message())}) {}
 
   [[nodiscard]] std::string Headline() const;
   // The first has the columns' names. All are printable ASCII.

@@ -28,6 +28,7 @@ add_folder(engines USES base policy)
 add_folder(audit USES base policy)
 add_folder(control USES base protocol verbs host policy confine
   ALLOCATION_FREE job_build join launch wire)
+add_folder(relay USES base policy control)
 
 add_folder(broker/notify USES base protocol confine)
 add_folder(broker/rdma/uverbs USES base protocol verbs)
@@ -56,7 +57,7 @@ add_folder(broker USES base host policy confine grant control broker/stages brok
 add_folder(oci USES base host policy confine grant audit control broker/session broker/state broker)
 add_folder(slurm USES base host policy confine control broker/state broker
   ALLOCATION_FREE job_folder pam_main spank_main step task)
-add_folder(cli USES base protocol verbs nvidia host policy confine grant engines audit control
+add_folder(cli USES base protocol verbs nvidia host policy confine grant engines audit control relay
        broker/rdma/uverbs broker/session broker/state broker oci slurm)
 
 add_folder(agent/core USES base policy control)
@@ -65,5 +66,6 @@ add_folder(agent/peering USES base host policy control agent/core)
 add_folder(agent/slurm USES base policy control agent/core)
 add_folder(agent/node USES base policy engines audit control)
 add_folder(agent/kubernetes USES base policy control agent/node)
-add_folder(agent/https USES base agent/kubernetes)
+add_folder(agent/relay USES base policy control relay agent/core agent/kubernetes)
+add_folder(agent/https USES base relay agent/kubernetes agent/relay)
 add_folder(agent USES base agent/node agent/kubernetes agent/https)

@@ -31,6 +31,8 @@
 #include "policy/hosts.h"
 #include "policy/layers.h"
 #include "policy/reader.h"
+#include "relay/messages.h"
+#include "relay/selectors.h"
 #include "sysfs_overlay/netlink_view.h"
 #include "verbs/describe.h"
 #include "verbs/firmware.h"
@@ -277,6 +279,18 @@ void Launch(std::string_view input) {
   Check(pod.resources().launches.In(*pod.base()).empty());
 }
 
+// What a user sends to an agent, and what agents send to each other for a command.
+void Relay(std::string_view input) {
+  const relay::Message message = relay::Decode(input);
+  const std::string encoded = relay::Encode(message);
+  Check(relay::Encode(relay::Decode(encoded)) == encoded);
+  const auto* command = std::get_if<relay::Command>(&message);
+  if (command == nullptr || !command->scope.selector) return;
+  const auto jobs = relay::ExpandJobs(relay::SelectorParts::Of(*command->scope.selector).name);
+  for (const std::string& job : jobs.value_or(std::vector<std::string>()))
+    Check(job.find_first_not_of("0123456789_+-") == std::string::npos);
+}
+
 void Oci(std::string_view input) try {
   const oci::Host host = {{{"/dev/infiniband/uverbs0", makedev(231, 192), 0666, 0, 0}},
                           {confine::AllOfMajor(231)}};
@@ -301,11 +315,13 @@ void Oci(std::string_view input) try {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace rdmashim;
-  static const Target target = std::map<std::string, Target>{
-      {"verbs", Verbs},   {"firmware", Firmware}, {"cm", Cm},           {"mailbox", Mailbox},
-      {"nvidia", Nvidia}, {"netlink", Netlink},   {"paths", Paths},     {"policy", Policy},
-      {"oci", Oci},       {"hosts", Hosts},       {"control", Control}, {"launch", Launch},
-      {"logs", Logs}}.at(getenv("RDMASHIM_FUZZ"));
+  static const Target target =
+      std::map<std::string, Target>{
+          {"verbs", Verbs},   {"firmware", Firmware}, {"cm", Cm},           {"mailbox", Mailbox},
+          {"nvidia", Nvidia}, {"netlink", Netlink},   {"paths", Paths},     {"policy", Policy},
+          {"oci", Oci},       {"hosts", Hosts},       {"control", Control}, {"launch", Launch},
+          {"logs", Logs},     {"relay", Relay}}
+          .at(getenv("RDMASHIM_FUZZ"));
   target({reinterpret_cast<const char*>(data), size});
   return 0;
 }
