@@ -32,9 +32,9 @@ inline bool MoveToInit(ibv_qp* qp) {
   return Move(qp, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
 }
 
-// From INIT to RTS.
-inline bool Connect(ibv_qp* qp, const ibv_ah_attr& path, uint32_t peer_number) {
-  ibv_qp_attr attr{};
+// From INIT to RTS. `attr` may have the timeout and the counts of retries.
+inline bool Connect(ibv_qp* qp, const ibv_ah_attr& path, uint32_t peer_number,
+                    ibv_qp_attr attr = {}) {
   attr.path_mtu = IBV_MTU_1024;
   attr.ah_attr = path;
   attr.dest_qp_num = peer_number;
@@ -44,5 +44,6 @@ inline bool Connect(ibv_qp* qp, const ibv_ah_attr& path, uint32_t peer_number) {
               attr) &&
          Move(qp, IBV_QPS_RTS,
               IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-                  IBV_QP_MAX_QP_RD_ATOMIC);
+                  IBV_QP_MAX_QP_RD_ATOMIC,
+              attr);
 }

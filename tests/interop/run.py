@@ -22,7 +22,7 @@ from cluster import HERE, SYSTEMS, EngineTest  # noqa: E402
 
 MOST_SECONDS = {"debian-12": 1200, "debian-13": 1500}  # for each engine
 TARGETS = ("shim", "rdmashim", "rdmashim-runtime", "spank_rdmashim", "pam_rdmashim", "escapee",
-           "escapee_static", "mpi_allreduce", "standin_pyxis")
+           "escapee_static", "mpi_allreduce", "qp_puppet", "standin_pyxis")
 
 
 def checks_of(case):
@@ -62,7 +62,7 @@ def gather_files(system, build, files, cases):
         subprocess.run(["cmake", "--build", build, "--target", *TARGETS, *targets], check=True,
                        stdout=sys.stderr)
         local.call("cpack", "-G", ";".join(formats), "-B", files, cwd=build)
-        for name in ("escapee", "escapee_static", "mpi_allreduce", "standin_pyxis.so"):
+        for name in ("escapee", "escapee_static", "mpi_allreduce", "qp_puppet", "standin_pyxis.so"):
             shutil.copy(build / name, files)
     software.make_perftest_root(files / "perftest", build)
     software.save_image(files / "perftest", "perftest:latest", files / "perftest.tar")

@@ -39,7 +39,36 @@ install_package() {
 # to take seconds. This loop runs only when nothing else can.
 never_idle() {
   echo 0 >/proc/sys/kernel/sched_autogroup_enabled
-  daemon idler chrt --idle 0 sh -c 'echo 0 >/sys/fs/cgroup/cgroup.procs; while :; do :; done'
+  daemon idler chrt --idle 0 sh -c 'echo $$ >/run/idler.pid; echo 0 >/sys/fs/cgroup/cgroup.procs
+    while :; do :; done'
+}
+
+# Its QP numbers then begin again. Nothing may have it open.
+remake_rxe0() {
+  rdma link delete rxe0
+  rdma link add rxe0 type rxe netdev rd0
+  if has_systemd; then udevadm settle; else chmod 666 /dev/infiniband/uverbs0; fi
+}
+
+# drop_tcp PORT: what comes over the cable to or from that port is lost, in silence.
+drop_tcp() {
+  modprobe -d /run/kernel -a sch_ingress cls_flower act_gact
+  tc qdisc add dev rd0 ingress
+  for end in src dst; do
+    tc filter add dev rd0 ingress protocol ip flower ip_proto tcp ${end}_port "$1" action drop
+  done
+}
+
+drop_no_tcp() { tc qdisc delete dev rd0 ingress; }
+
+# ask ADDRESS:PORT COMMAND...: prints a qp_puppet's answers.
+ask() {
+  local link answer
+  exec {link}<>"/dev/tcp/${1%:*}/${1##*:}" || return
+  for command in "${@:2}"; do
+    echo "$command" >&"$link" && read -r answer <&"$link" && echo "$answer" || return
+  done
+  exec {link}>&-
 }
 
 show_logs() {

@@ -82,6 +82,9 @@ def make_perftest_root(root, build):
     programs = [*map(shutil.which, PROGRAMS), build / "escapee"]
     for program in (*programs, build / "escapee_static"):
         copy_in(root, program, f"/usr/bin/{Path(program).name}")
+    # Not in /usr, over which a pod may mount the host's, with Open MPI.
+    for name in "qp_puppet", "mpi_allreduce":
+        copy_in(root, build / name, f"/bin/{name}")
     provider, = Path("/usr/lib").glob("*/libibverbs/librxe-*.so")
     libraries = re.findall(r"\s(/\S+) \(", call("ldd", provider, *programs).decode())
     for file in {*libraries, provider, "/etc/libibverbs.d/rxe.driver"}:

@@ -1,5 +1,7 @@
-// Sums a mebibyte of numbers over all ranks, and checks each sum.
+// mpi_allreduce [FILE]: sums a mebibyte of numbers over all ranks, and checks each sum. With FILE,
+// it does so every few seconds until rank 0 finds that file.
 #include <mpi.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <vector>
@@ -13,10 +15,17 @@ int main(int argc, char** argv) {
 
   constexpr int kCount = 1 << 18;
   std::vector<int> numbers(kCount);
-  for (int i = 0; i < kCount; ++i) numbers[i] = i + rank;
-  MPI_Allreduce(MPI_IN_PLACE, numbers.data(), kCount, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-  for (int i = 0; i < kCount; ++i) {
-    if (numbers[i] != i * ranks + ranks * (ranks - 1) / 2) MPI_Abort(MPI_COMM_WORLD, 1);
+  while (true) {
+    int goes_on = argc > 1 && access(argv[1], F_OK) != 0;
+    for (int i = 0; i < kCount; ++i) numbers[i] = i + rank;
+    MPI_Allreduce(MPI_IN_PLACE, numbers.data(), kCount, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    for (int i = 0; i < kCount; ++i) {
+      if (numbers[i] != i * ranks + ranks * (ranks - 1) / 2) MPI_Abort(MPI_COMM_WORLD, 1);
+    }
+    MPI_Bcast(&goes_on, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    if (goes_on == 0) break;
+    if (rank == 0) dprintf(STDOUT_FILENO, "summed\n");
+    sleep(10);
   }
   MPI_Barrier(MPI_COMM_WORLD);
   if (rank == 0) std::printf("%d ranks agree\n", ranks);
