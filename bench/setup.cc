@@ -4,7 +4,12 @@
 //   setup all-to-all DEVICE RANKS QPS      each connects QPs to the others, and takes them down
 //   setup register DEVICE THREADS REGIONS  each thread registers 1 MiB and releases it
 //   setup cm ADDRESS 2 CONNECTIONS         one rank connects to the other through rdma_cm
+//   setup across DEVICE RANKS QPS PEER     each connects QPs to the ranks of the same command on
+//                                          the node PEER, which is its IPv4 address on RoCE
+//
+// The time for which the process $SETUP_IDLER has run is left out.
 #include <arpa/inet.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <sys/mman.h>
@@ -15,9 +20,13 @@
 #include <array>
 #include <chrono>
 #include <csignal>
+#include <cstring>
+#include <fstream>
 #include <iostream>
+#include <optional>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "bench/qp_states.h"
@@ -27,17 +36,27 @@ namespace {
 using Clock = std::chrono::steady_clock;
 constexpr size_t kMostRanks = 128;
 constexpr size_t kMostCount = 16'384;
+constexpr uint16_t kTcpPort = 18'600;
+
+Clock::time_point Now() {
+  int64_t idle_ns = 0;
+  if (const char* idler = getenv("SETUP_IDLER")) {
+    std::ifstream(std::string("/proc/") + idler + "/schedstat") >> idle_ns;
+  }
+  return Clock::now() - std::chrono::nanoseconds(idle_ns);
+}
 
 // What the ranks share.
 struct Job {
   // Waits for all the others. The last to come leaves its time.
   void Meet(Clock::time_point& when) {
-    when = Clock::now();
+    when = Now();
     Meet();
   }
   void Meet() { pthread_barrier_wait(&barrier); }
 
   const char* where;
+  const char* peer;
   size_t ranks;
   size_t count;
   pthread_barrier_t barrier;
@@ -88,29 +107,93 @@ void Modify(Job& job, size_t /*rank*/) {
   job.Meet(job.ended);
 }
 
-void AllToAll(Job& job, size_t rank) {
-  job.Meet(job.began);
-  ibv_context* context = Open(job.where);
-  Queues queues(context);
+std::vector<ibv_qp*> MakeQps(Job& job, size_t rank, Queues& queues) {
   std::vector<ibv_qp*> qps(job.count);
   for (size_t i = 0; i < job.count; ++i) {
     qps[i] = queues.NewQp();
     Check(MoveToInit(qps[i]), "ibv_modify_qp");
     job.qp_numbers[rank][i] = qps[i]->qp_num;
   }
-  ibv_ah_attr path{};
-  Check(FindOwnPath(context, path), "querying the port");
-  job.Meet();
+  return qps;
+}
+
+void ConnectQps(const Job& job, size_t rank, const std::vector<ibv_qp*>& qps,
+                const ibv_ah_attr& path) {
   for (size_t i = 0; i < job.count; ++i) {
     // That rank finds this one by the same sum.
     const uint32_t peer = job.qp_numbers[(i + job.ranks - rank) % job.ranks][i];
     Check(Connect(qps[i], path, peer), "ibv_modify_qp");
   }
+}
+
+void AllToAll(Job& job, size_t rank) {
+  job.Meet(job.began);
+  ibv_context* context = Open(job.where);
+  Queues queues(context);
+  const std::vector<ibv_qp*> qps = MakeQps(job, rank, queues);
+  ibv_ah_attr path{};
+  Check(FindOwnPath(context, path), "querying the port");
+  job.Meet();
+  ConnectQps(job, rank, qps, path);
   job.Meet();
   for (ibv_qp* qp : qps) Check(ibv_destroy_qp(qp) == 0, "ibv_destroy_qp");
   Check(ibv_destroy_cq(queues.cq) == 0 && ibv_dealloc_pd(queues.pd) == 0 &&
             ibv_close_device(context) == 0,
         "closing the device");
+  job.Meet(job.ended);
+}
+
+// To the other node's first rank. Each calls the other, so neither needs a role.
+class Wire {
+ public:
+  explicit Wire(in_addr peer) {
+    const int yes = 1;
+    const int listener = socket(AF_INET, SOCK_STREAM, 0);
+    sockaddr_in place{AF_INET, htons(kTcpPort), {}, {}};
+    auto* const address = reinterpret_cast<sockaddr*>(&place);
+    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+    Check(bind(listener, address, sizeof place) == 0 && listen(listener, 1) == 0, "listening");
+    place.sin_addr = peer;
+    setsockopt(out_, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
+    while (connect(out_, address, sizeof place) != 0) {
+      Check(errno == ECONNREFUSED, "calling the other node");
+      usleep(10'000);
+    }
+    in_ = accept(listener, nullptr, nullptr);
+  }
+
+  void Swap(void* data, size_t size) const {
+    Check(std::cmp_equal(send(out_, data, size, 0), size) &&
+              std::cmp_equal(recv(in_, data, size, MSG_WAITALL), size),
+          "talking to the other node");
+  }
+
+ private:
+  int out_ = socket(AF_INET, SOCK_STREAM, 0);
+  int in_ = -1;
+};
+
+void Across(Job& job, size_t rank) {
+  in_addr peer{};
+  errno = EINVAL;
+  Check(inet_pton(AF_INET, job.peer, &peer) == 1, "the peer's address");
+  std::optional<Wire> wire;
+  if (rank == 0) wire.emplace(peer);
+  job.Meet(job.began);
+  ibv_context* context = Open(job.where);
+  Queues queues(context);
+  const std::vector<ibv_qp*> qps = MakeQps(job, rank, queues);
+  ibv_ah_attr path{};
+  Check(FindOwnPath(context, path), "querying the port");
+  memcpy(std::end(path.grh.dgid.raw) - sizeof peer, &peer, sizeof peer);
+  job.Meet();
+  for (size_t i = 0; wire && i < job.ranks; ++i) {
+    wire->Swap(job.qp_numbers[i].data(), job.count * sizeof(uint32_t));
+  }
+  job.Meet();
+  ConnectQps(job, rank, qps, path);
+  job.Meet();
+  if (char done = 0; wire) wire->Swap(&done, 1);
   job.Meet(job.ended);
 }
 
@@ -178,18 +261,24 @@ void ConnectByCm(Job& job, size_t rank) {
   job.Meet(job.ended);
 }
 
-constexpr auto kWorks = std::to_array<std::pair<std::string_view, void (*)(Job&, size_t)>>(
-    {{"modify", Modify}, {"all-to-all", AllToAll}, {"register", Register}, {"cm", ConnectByCm}});
+constexpr auto kWorks =
+    std::to_array<std::pair<std::string_view, void (*)(Job&, size_t)>>({{"modify", Modify},
+                                                                        {"all-to-all", AllToAll},
+                                                                        {"across", Across},
+                                                                        {"register", Register},
+                                                                        {"cm", ConnectByCm}});
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  const auto* work = std::ranges::find(kWorks, argc == 5 ? argv[1] : "",
-                                       [](const auto& one) { return one.first; });
-  const size_t ranks = argc == 5 ? strtoul(argv[3], nullptr, 10) : 0;
-  const size_t count = argc == 5 ? strtoul(argv[4], nullptr, 10) : 0;
+  const bool is_whole = argc > 1 && argc == (std::string_view(argv[1]) == "across" ? 6 : 5);
+  const auto* work =
+      std::ranges::find(kWorks, is_whole ? argv[1] : "", [](const auto& one) { return one.first; });
+  const size_t ranks = is_whole ? strtoul(argv[3], nullptr, 10) : 0;
+  const size_t count = is_whole ? strtoul(argv[4], nullptr, 10) : 0;
   if (work == kWorks.end() || ranks - 1 >= kMostRanks || count - 1 >= kMostCount) {
     std::cerr << "usage: setup modify|all-to-all|register DEVICE RANKS COUNT\n"
+                 "       setup across DEVICE RANKS COUNT PEER\n"
                  "       setup cm ADDRESS 2 COUNT\nwith at most 128 ranks and a count of 16384\n";
     return 2;
   }
@@ -198,6 +287,7 @@ int main(int argc, char** argv) {
   if (shared == MAP_FAILED) Fail("mmap");
   Job& job = *static_cast<Job*>(shared);
   job.where = argv[2];
+  job.peer = argv[5];
   job.ranks = ranks;
   job.count = count;
   pthread_barrierattr_t between_processes;
