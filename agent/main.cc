@@ -1,4 +1,4 @@
-// rdmashim-agent, which the Helm chart runs. docs/kubernetes.md says what it does. It is a program
+// rdmashim-agent as the Helm chart runs it. docs/kubernetes.md says what it does. It is a program
 // of its own, so that TLS and the cluster's tokens stay out of the brokers.
 
 #include <openssl/ssl.h>
@@ -6,7 +6,6 @@
 #include <sys/stat.h>
 
 #include <CLI/CLI.hpp>
-#include <csignal>
 #include <fstream>
 #include <future>
 #include <thread>
@@ -18,7 +17,9 @@
 #include "agent/kubernetes/keeper.h"
 #include "agent/kubernetes/uninstall.h"
 #include "agent/node/builds.h"
-#include "base/capture.h"
+#include "agent/service/command_line.h"
+#include "agent/service/metrics.h"
+#include "agent/service/site_links.h"
 #include "base/exec.h"
 #include "base/failure.h"
 #include "base/files.h"
@@ -40,6 +41,8 @@ struct Options {
   std::string address = "127.0.0.1";
   int port = 0;
   bool metrics = false;
+  std::string listen;
+  std::string key_file;
   std::string certificate;
   int seconds = 240;
 };
@@ -61,11 +64,18 @@ absl::Status EnterNode() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> MetricsOf(const std::string& command) {
-  Captured status = Capture({command, "status", "--prometheus"}, absl::Minutes(1));
-  // 1 means that a broker is dead or did not answer. The metrics are whole then too.
-  if (status.status == 1) status.status = 0;
-  return status.Output();
+// /ready for the kubelet, and /metrics if that is asked for.
+absl::StatusOr<std::unique_ptr<PageServer>> ServePages(IoLoop& loop, const Options& options,
+                                                       const Keeper& keeper,
+                                                       Pages::mapped_type metrics) {
+  Pages pages = {{"/ready", [&keeper](const Done<std::string>& answer) {
+                    keeper.is_healthy ? answer("") : answer(absl::UnavailableError(""));
+                  }}};
+  if (options.metrics) pages["/metrics"] = std::move(metrics);
+  auto server =
+      PageServer::Listen(loop, {options.address, static_cast<uint16_t>(options.port)}, pages);
+  if (server.ok()) return server;
+  return absl::UnavailableError(absl::StrCat(server.status().message(), " in agent.port"));
 }
 
 // It needs no orderly end: each change is recorded first, and the node stays as it is meanwhile.
@@ -81,12 +91,18 @@ absl::Status KeepNode(Options options) {
   ApiClient api(options.api_host, options.api_port, container + account);
   Keeper keeper(api, options.place, node);
 
-  const std::jthread server([&, command = node.Command()] {
-    std::function<absl::StatusOr<std::string>()> metrics;
-    if (options.metrics) metrics = [&] { return MetricsOf(command); };
-    _exit(Fail(ServeNode(
-        options.address, options.port, [&] { return keeper.is_healthy.load(); }, metrics)));
-  });
+  // What is made here is for the loop's thread alone, once that runs.
+  IoLoop loop;
+  std::unique_ptr<TlsLinks> links;
+  std::unique_ptr<Peering> peering;
+  if (!options.listen.empty()) {
+    ASSIGN_OR_RETURN(links, ListenWithKeyFile(loop, options.listen, container + options.key_file));
+  }
+  const auto counts = [&] { return AgentMetrics(links.get(), peering.get()); };
+  ASSIGN_OR_RETURN(const std::unique_ptr<PageServer> pages,
+                   ServePages(loop, options, keeper, MetricsPage(loop, node.Command(), counts)));
+
+  const std::jthread loops_thread([&] { loop.Run(); });
   const std::jthread classes(
       [&] { api.Watch(kRuntimeClasses, kObjectName, [&] { keeper.class_changed = true; }); });
   const std::jthread config_maps([&] {
@@ -133,6 +149,10 @@ void AddNodeOptions(CLI::App& app, Options& options) {
   app.add_option("--address", options.address, "Where to serve /ready and /metrics");
   app.add_option("--port", options.port, "Likewise")->required();
   app.add_flag("--metrics", options.metrics, "Serve /metrics");
+  CLI::Option* const key =
+      app.add_option("--key", options.key_file, "The site's, in this container");
+  app.add_option("--listen", options.listen, "This node's address, for the other agents")
+      ->needs(key);
   app.add_option("--log-size", node.most_log_bytes, "At which the audit log is rotated")
       ->transform(CLI::AsSizeValue(false));
   app.add_option("--logs-kept", node.logs_kept, "How many rotated logs are kept")
@@ -144,19 +164,10 @@ void AddNodeOptions(CLI::App& app, Options& options) {
   app.add_option("--engine-handler", node.model_handler, "The one to copy, if not the default");
 }
 
-int Main(int argc, char** argv) {
-  if (BaseName(argv[0]) == "rdmashim") return RunCommand({argv, argv + argc});
-  Options options;
-  CLI::App app("Installs rdmashim on the nodes of a Kubernetes cluster", "rdmashim-agent");
-  app.require_subcommand(1);
-  app.set_version_flag("--version", "rdmashim-agent " RDMASHIM_VERSION);
+void AddCommands(Options& options, CLI::App& app, const AddCommand& add) {
   app.add_option("--api-host", options.api_host)->envname("KUBERNETES_SERVICE_HOST");
   app.add_option("--api-port", options.api_port)->envname("KUBERNETES_SERVICE_PORT");
   app.add_option("--install-dir", options.node.home)->envname(kHomeVariable);
-  absl::Status status;
-  const auto add = [&](const char* name, const char* what, std::function<absl::Status()> run) {
-    return app.add_subcommand(name, what)->callback([&, run = std::move(run)] { status = run(); });
-  };
   AddNodeOptions(*add("node", "Keep this node as the cluster wants it",
                       [&] { return KeepNodeOnThread(options); }),
                  options);
@@ -171,24 +182,14 @@ int Main(int argc, char** argv) {
     return UninstallFromCluster(api, absl::Seconds(options.seconds));
   })->add_option("--seconds", options.seconds, "How long to wait for them");
   add("log", "Print this node's audit log, with its rotated files", PrintLog);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kFailureStatus;
-  }
-  return status.ok() ? 0 : Fail(status);
 }
 
 }  // namespace
 }  // namespace rdmashim::agent
 
 int main(int argc, char** argv) {
-  rdmashim::SetLogLevel(rdmashim::LogLevel::kInfo);
-  // As a container's first process, it would otherwise ignore this.
-  std::ignore = signal(SIGTERM, [](int /*signal*/) { _exit(128 + SIGTERM); });
-  try {
-    return rdmashim::agent::Main(argc, argv);
-  } catch (const std::exception& error) {
-    return rdmashim::Fail(std::string_view(error.what()));
-  }
+  using namespace rdmashim::agent;
+  if (rdmashim::BaseName(argv[0]) == "rdmashim") return RunCommand({argv, argv + argc});
+  Options options;
+  return RunAgent(argc, argv, std::bind_front(AddCommands, std::ref(options)));
 }

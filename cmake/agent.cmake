@@ -1,27 +1,39 @@
-# rdmashim-agent, and the target `image`: build/image, the whole tree of the Helm chart's image.
-# The agent is linked dynamically, as it has TLS. So it is in that image, and in no package.
+# rdmashim-agent in its two forms, and the target `image`: build/image, the whole tree of the Helm
+# chart's image. Both forms use the system's OpenSSL, and so get its updates.
 pkg_check_modules(openssl QUIET openssl>=3)
 find_path(ASIO_INCLUDE_DIR asio/io_context.hpp)
-if(openssl_FOUND AND ASIO_INCLUDE_DIR)
-  target_include_directories(rdmashim_agent_link SYSTEM PUBLIC ${ASIO_INCLUDE_DIR}
-                             ${openssl_INCLUDE_DIRS})
-  # By name, so that a static program gets the archives.
-  target_link_libraries(rdmashim_agent_link PUBLIC ${openssl_LDFLAGS})
-else()
-  set_target_properties(rdmashim_agent_link PROPERTIES EXCLUDE_FROM_ALL ON)
+if(NOT openssl_FOUND OR NOT ASIO_INCLUDE_DIR OR CMAKE_CROSSCOMPILING)
+  message(STATUS "Without Asio and OpenSSL 3, rdmashim-agent is not built")
+  set_target_properties(rdmashim_agent_link rdmashim_agent_service rdmashim_agent_https
+                        PROPERTIES EXCLUDE_FROM_ALL ON)
+  return()
 endif()
+target_include_directories(rdmashim_agent_link SYSTEM PUBLIC ${ASIO_INCLUDE_DIR}
+                           ${openssl_INCLUDE_DIRS})
+target_link_libraries(rdmashim_agent_link PUBLIC ${openssl_LINK_LIBRARIES})
+target_link_libraries(rdmashim_agent_service PRIVATE CLI11::CLI11)
+target_compile_definitions(rdmashim_agent_service PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}")
+
+# The packages' form, build/packaged/rdmashim-agent. Other systems have an older libstdc++, and
+# another name for cpp-httplib's library, so it needs neither.
+add_executable(packaged_agent agent/packaged_main.cc)
+target_link_libraries(packaged_agent PRIVATE rdmashim_agent_service)
+target_link_options(packaged_agent PRIVATE -static-libstdc++ -Wl,--as-needed)
+set_target_properties(packaged_agent PROPERTIES OUTPUT_NAME rdmashim-agent
+                      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/packaged)
 
 pkg_check_modules(httplib QUIET IMPORTED_TARGET cpp-httplib openssl)
-if(NOT httplib_FOUND OR RDMASHIM_SANITIZE OR CMAKE_CROSSCOMPILING)
-  message(STATUS "Without cpp-httplib and OpenSSL, rdmashim-agent is not built")
+if(NOT httplib_FOUND OR RDMASHIM_SANITIZE)
+  message(STATUS "Without cpp-httplib, rdmashim-agent is not built for Kubernetes")
   set_target_properties(rdmashim_agent_https PROPERTIES EXCLUDE_FROM_ALL ON)
   return()
 endif()
 target_link_libraries(rdmashim_agent_https PUBLIC PkgConfig::httplib)
 
+# The image's form has the commands for Kubernetes too.
 add_executable(rdmashim-agent agent/main.cc)
-target_compile_definitions(rdmashim-agent PRIVATE RDMASHIM_VERSION="${PROJECT_VERSION}")
-target_link_libraries(rdmashim-agent PRIVATE rdmashim_agent_https CLI11::CLI11)
+target_link_libraries(rdmashim-agent PRIVATE rdmashim_agent_service rdmashim_agent_https
+                      CLI11::CLI11)
 
 set(image_files $<TARGET_FILE:rdmashim-agent> $<TARGET_FILE:rdmashim>
     $<TARGET_FILE:rdmashim-runtime> $<TARGET_FILE:shim>)

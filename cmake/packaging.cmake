@@ -17,6 +17,16 @@ install(FILES packaging/rdmashim-guard.service DESTINATION ${units})
 install(FILES ${PROJECT_BINARY_DIR}/rdmashim-guard.service
         DESTINATION ${units}/multi-user.target.wants)
 
+# Likewise, and it does nothing until the node has the site's key and an address.
+if(TARGET packaged_agent)
+  install(TARGETS packaged_agent)
+  install(FILES packaging/rdmashim-agent.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+  file(CREATE_LINK ../rdmashim-agent.service ${PROJECT_BINARY_DIR}/rdmashim-agent.service SYMBOLIC)
+  install(FILES packaging/rdmashim-agent.service DESTINATION ${units})
+  install(FILES ${PROJECT_BINARY_DIR}/rdmashim-agent.service
+          DESTINATION ${units}/multi-user.target.wants)
+endif()
+
 # The loader finds a bare LD_PRELOAD=librdmashim.so in /usr/local/lib only through its cache.
 install(CODE [[
   if(NOT DEFINED ENV{DESTDIR} AND CMAKE_INSTALL_PREFIX MATCHES "^/usr(/local)?/?$")
@@ -44,6 +54,9 @@ foreach(kind spank pam)
   add_dependencies(${kind}_rdmashim ${kind}_placeholder)
   install(TARGETS ${kind}_placeholder LIBRARY DESTINATION lib/rdmashim/placeholders ${in_packages})
 endforeach()
+if(NOT TARGET packaged_agent)
+  set(lacks_agent yes)
+endif()
 if(TARGET pam_placeholder)
   target_link_libraries(pam_placeholder PRIVATE pam)
 endif()

@@ -1,8 +1,8 @@
 #!/bin/sh
 # After an installation or an upgrade, and after a removal that was refused.
 #
-# There is no `systemctl daemon-reload`: the unit matters only at boot, and a reload can take the
-# GPUs from running containers. Triggers update the loader's cache, under rpm too.
+# There is no `systemctl daemon-reload`, as that can take the GPUs from running containers. systemd
+# reads a new unit when it is first named. Triggers update the loader's cache, under rpm too.
 set -e
 had_guard=false
 [ ! -e /sys/fs/cgroup/rdmashim-guard ] || had_guard=true
@@ -37,3 +37,9 @@ rmdir /var/lib/rdmashim/builds /var/lib/rdmashim 2>/dev/null || true
 case $1 in configure | [0-9]*) ;; *) exit 0 ;; esac
 ! $had_guard || /usr/bin/rdmashim package guard ||
   echo "rdmashim: the node's guard has a fault; mend it, and run 'rdmashim guard'" >&2
+
+# A node that has the key refuses its jobs' connects while no agent runs, so this also starts one.
+if [ -d /run/systemd/system ] && [ -e /etc/rdmashim/agent.key ] && [ -e /etc/rdmashim/agent.env ]; then
+  systemctl --no-block restart rdmashim-agent.service ||
+    echo "rdmashim: the agent was not restarted; see 'systemctl status rdmashim-agent'" >&2
+fi

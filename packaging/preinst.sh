@@ -11,6 +11,12 @@ for module in $lacking; do
     "build it with Slurm's and PAM's headers, or first remove rdmashim and the lines that name it" >&2
   exit 1
 done
+lacks_agent="@lacks_agent@"
+if [ -n "$lacks_agent" ] && [ -e /usr/bin/rdmashim-agent ] && [ -e /etc/rdmashim/agent.key ]; then
+  echo "rdmashim: this host uses rdmashim-agent, and the package was built without it;" \
+    "build it with Asio and OpenSSL 3" >&2
+  exit 1
+fi
 
 # A sandbox is served to its end by the build that began it, so a copy of the outgoing one is kept.
 # The commands find it by these links, and so does each Slurm job that has no link yet. postinst

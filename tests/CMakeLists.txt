@@ -153,6 +153,10 @@ add_guest_test(NAME Tutorial.DoesAsItsPageSays LABEL guest
                COMMAND ${python} ${here}/suites/tutorial.py ${PROJECT_BINARY_DIR})
 add_guest_test(NAME Demo.TransfersIsRefusedAndIsCut LABEL guest
                COMMAND ${PROJECT_SOURCE_DIR}/examples/demo.sh $<TARGET_FILE:shim>)
+if(TARGET packaged_agent)
+  add_guest_test(NAME Agent.ServesOnlyWhereAndWhomItIsTold LABEL guest
+                 COMMAND ${python} ${here}/agent/test_serve.py ${PROJECT_BINARY_DIR})
+endif()
 add_subdirectory(released)
 
 list_tests(guest guest_sources)

@@ -72,21 +72,4 @@ absl::Status ServeAdmission(int port, const std::string& folder) {
   return absl::UnavailableError(absl::StrCat("cannot listen on port ", port));
 }
 
-absl::Status ServeNode(const std::string& address, int port, const std::function<bool()>& is_ready,
-                       const std::function<absl::StatusOr<std::string>()>& metrics) {
-  httplib::Server server;
-  Configure(server, 4, 0);
-  server.Get("/ready", [&](const Request& /*request*/, Response& response) {
-    if (!is_ready()) response.status = kUnavailable;
-  });
-  if (metrics) {
-    server.Get("/metrics", [&](const Request& /*request*/, Response& response) {
-      Answer(response, metrics(), "text/plain; version=0.0.4", kUnavailable);
-    });
-  }
-  Listen(server, address, port);
-  return absl::UnavailableError(
-      absl::StrCat("cannot listen on ", address, " port ", port, "; set agent.port to a free one"));
-}
-
 }  // namespace rdmashim::agent

@@ -9,7 +9,7 @@ gtest_discover_tests(agent_tests TEST_FILTER -RealContainerd.* NO_PRETTY_VALUES
                      DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit)
 
 find_package(GTest REQUIRED)
-if(openssl_FOUND AND ASIO_INCLUDE_DIR AND NOT CMAKE_CROSSCOMPILING)
+if(TARGET packaged_agent)
   add_executable(link_tests link/io_loop_test.cc link/formats_test.cc link/links_test.cc)
   target_compile_options(link_tests PRIVATE -O0)
   target_link_libraries(link_tests PRIVATE rdmashim_agent_link GTest::gmock_main)

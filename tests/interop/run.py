@@ -21,7 +21,8 @@ import software  # noqa: E402
 from cluster import HERE, SYSTEMS, EngineTest  # noqa: E402
 
 MOST_SECONDS = {"debian-12": 1200, "debian-13": 1500}  # for each engine
-TARGETS = ("shim", "rdmashim", "rdmashim-runtime", "spank_rdmashim", "pam_rdmashim", "escapee",
+TARGETS = ("shim", "rdmashim", "rdmashim-runtime", "packaged_agent",
+           "spank_rdmashim", "pam_rdmashim", "escapee",
            "escapee_static", "mpi_allreduce", "qp_puppet", "standin_pyxis")
 
 

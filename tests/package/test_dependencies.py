@@ -4,6 +4,7 @@ What the files need is read from the files themselves. dpkg and rpm then judge t
 made-up databases, and install nothing.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -13,7 +14,9 @@ from pathlib import Path
 
 FOLDER = Path(sys.argv.pop(1))
 DEBIAN_OWNERS = {"libc.so.6": "libc6", "libpam.so.0": "libpam0g", "ld-linux-x86-64.so.2": "libc6",
-                 "ld-linux-aarch64.so.1": "libc6"}
+                 "ld-linux-aarch64.so.1": "libc6", "libm.so.6": "libc6",
+                 "libgcc_s.so.1": "libgcc-s1", "libssl.so.3": "libssl3",
+                 "libcrypto.so.3": "libssl3"}
 
 
 def attempt(*words, **options):
@@ -70,11 +73,22 @@ class Dependencies(unittest.TestCase):
     def test_the_deb_depends_on_each_library_and_on_the_newest_glibc_that_a_file_needs(self):
         depends = dict(re.findall(r"([\w.+-]+) \(>= ([^)]+)\)",
                                   output("dpkg-deb", "-f", self.deb, "Depends")))
-        self.assertEqual(set(depends), {DEBIAN_OWNERS[name] for name, _ in self.needs})
+        self.assertEqual({name.removesuffix("t64") for name in depends},
+                         {DEBIAN_OWNERS[name] for name, _ in self.needs})
         self.assertIn("libpam0g", depends)
         glibcs = [int(found[1]) for _, version in self.needs
                   if (found := re.match(r"GLIBC_2\.(\d+)", version))]
         self.assertEqual(depends["libc6"], f"2.{max(glibcs)}")
+
+    def test_built_on_debian_12_it_needs_nothing_newer_than_rhel_9_has(self):
+        if os.confstr("CS_GNU_LIBC_VERSION") != "glibc 2.36":
+            self.skipTest("this is not Debian 12")
+        newest = {"GLIBC": (2, 34), "OPENSSL": (3, 0, 0), "GCC": (7, 0, 0), "LIBPAM": (1, 0)}
+        self.assertIn(("libssl.so.3", "OPENSSL_3.0.0"), self.needs)
+        for library, version in self.needs:
+            family, _, number = version.partition("_")
+            if number[:1].isdigit():
+                self.assertLessEqual(tuple(map(int, number.split("."))), newest[family], library)
 
     def test_the_rpm_requires_each_library_and_version_that_a_file_needs(self):
         requires = output("rpm", "--dbpath", self.work / "empty", "-qp", "--requires", self.rpm)

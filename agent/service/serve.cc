@@ -1,0 +1,37 @@
+#include "agent/service/serve.h"
+
+#include "agent/service/metrics.h"
+#include "agent/service/site_links.h"
+#include "base/files.h"
+#include "base/status_macros.h"
+
+namespace rdmashim::agent {
+namespace {
+
+// The command of this build, if it stands beside the agent.
+std::string OwnCommand() {
+  const std::string beside = ParentOf(Canonical("/proc/self/exe")) + "/rdmashim";
+  return Exists(beside) ? beside : "rdmashim";
+}
+
+}  // namespace
+
+absl::Status Serve(const ServeSettings& settings) {
+  IoLoop loop;
+  ASSIGN_OR_RETURN(const std::unique_ptr<TlsLinks> links,
+                   ListenWithKeyFile(loop, settings.listen, settings.key_file));
+  std::unique_ptr<Peering> peering;
+  std::unique_ptr<PageServer> pages;
+  if (!settings.metrics.empty()) {
+    ASSIGN_OR_RETURN(const Endpoint endpoint, ParseEndpoint(settings.metrics, kMetricsPort));
+    const auto own = [&] { return AgentMetrics(links.get(), peering.get()); };
+    ASSIGN_OR_RETURN(pages,
+                     PageServer::Listen(loop, endpoint,
+                                        {{"/ready", [](const auto& answer) { answer(""); }},
+                                         {"/metrics", MetricsPage(loop, OwnCommand(), own)}}));
+  }
+  loop.Run();
+  return absl::OkStatus();
+}
+
+}  // namespace rdmashim::agent
