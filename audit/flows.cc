@@ -12,6 +12,7 @@
 #include "audit/sorter.h"
 #include "base/printable.h"
 #include "base/status_macros.h"
+#include "policy/identity.h"
 #include "policy/types.h"
 
 namespace rdmashim::audit {
@@ -316,7 +317,7 @@ absl::StatusOr<PeerFilter> PeerFilter::Parse(const std::vector<std::string>& ent
   policy::Draft draft;
   for (const std::string& entry : entries) {
     const std::string plain = absl::AsciiStrToLower(absl::StripAsciiWhitespace(entry));
-    if (plain == "self" || plain == policy::kJobPeers ||
+    if (plain == policy::kSelfPeers || policy::NamesOwners(plain) ||
         !policy::TypeOf(policy::Key::kPeers)
              .read(policy::RowOf(policy::Key::kPeers), plain, draft)
              .ok()) {

@@ -121,9 +121,11 @@ class NeedSorter {
                            (IsOfFirmware(record, entry) ? kFirmware : 0) |
                            (left_out ? kLeftOut : 0);
     OfTenant(kNeeds).Add(static_cast<uint64_t>(need.key), entry.value, entry.pci_address,
-                         entry.uuid, record[record.IsSummary() ? Record::kEvent : Record::kCommand],
+                         entry.uuid, std::string(need.names),
+                         record[record.IsSummary() ? Record::kEvent : Record::kCommand],
                          key.IsFixed() ? absl::string_view(record[Record::kReason]) : "");
-    if (!of_job || left_out || need.job) return by_tenant_.Add(row_.Add(marks), count);
+    if (!of_job || left_out || need.job || !need.names.empty())
+      return by_tenant_.Add(row_.Add(marks), count);
     // The broker had no hosts file to mark the job's peers by, or was of an earlier release.
     if (need.self || (need.key == policy::Key::kSources && !refused))
       by_job_.Add(OfJob(record).Add(entry.value, ""));
@@ -213,6 +215,7 @@ class NeedSorter {
     const std::string value(fields.Text());
     const std::string pci_address(fields.Text());
     const std::string uuid(fields.Text());
+    const std::string names(fields.Text());
     LoggedNeed logged;
     logged.command = std::string(fields.Text());
     logged.reason = std::string(fields.Text());
@@ -223,6 +226,7 @@ class NeedSorter {
     if (!has(kLeftOut)) policy::TypeOf(key).parse(value, need);
     if (key == policy::Key::kGpuDevices) need.device = uuid;
     need.pci_address = pci_address;
+    need.names = names;
     need.self = has(kSelf);
     need.job = has(kOfJob);
     need.probe = has(kProbe);

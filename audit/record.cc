@@ -46,6 +46,7 @@ constexpr auto kEntryTexts = std::to_array<std::pair<std::string_view, std::stri
     {"value", &Entry::value},
     {"pci_address", &Entry::pci_address},
     {"uuid", &Entry::uuid},
+    {"named", &Entry::names},
 });
 constexpr auto kNeedMarks = std::to_array<std::pair<std::string_view, bool policy::Need::*>>({
     {"self", &policy::Need::self},
@@ -219,6 +220,10 @@ bool ResolveEntry(Entry& entry) {
   need->pci_address = entry.pci_address;
   need->self = entry.need.self && need->key == policy::Key::kPeers;
   need->job = entry.need.job && need->key == policy::Key::kPeers;
+  if (need->key == policy::Key::kPeers && !entry.names.empty()) {
+    std::ranges::replace(entry.names += ';', ';', '\n');
+    need->names = entry.names;
+  }
   need->probe = entry.need.probe;
   entry.need = *need;
   return entry.list < Entry::List::kPeaks || policy::RowOf(need->key).IsLimit();

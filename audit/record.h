@@ -22,6 +22,7 @@ struct Entry {
   std::string value;
   std::string pci_address;
   std::string uuid;
+  std::string names;
   bool firmware = false;
   policy::Need need;  // it points into the strings above
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "policy/learner.h"
 #include "policy/types.h"
 
@@ -61,12 +63,15 @@ Json NeedToJson(const policy::Need& need) {
   if (need.key == Key::kGpuDevices && !need.device.empty()) json["uuid"] = need.device;
   if (need.self) json["self"] = true;
   if (need.job) json["job"] = true;
+  if (!need.names.empty())
+    json["named"] =
+        absl::StrJoin(absl::StrSplit(std::string(need.names), '\n', absl::SkipEmpty()), ";");
   if (need.probe) json["probe"] = true;
   return json;
 }
 
 bool IsAmongJobPeers(const policy::Need& need, const policy::Value& job_peers) {
-  return need.key == Key::kPeers && policy::TypeOf(need.key).allows(job_peers, need);
+  return need.job || (need.key == Key::kPeers && policy::TypeOf(need.key).allows(job_peers, need));
 }
 
 Summary::Distinct Summary::Distinct::Of(const policy::Need& need) {
@@ -74,7 +79,7 @@ Summary::Distinct Summary::Distinct::Of(const policy::Need& need) {
   const bool firmware =
       need.refused_by && need.key != Key::kDevices && policy::RowOf(need.key).table() == "rdma";
   return {need.key,  need.value, need.address, std::string(need.device),
-          need.self, need.job,   firmware};
+          need.self, need.job,   firmware,     std::string(need.names)};
 }
 
 policy::Need Summary::NeedOf(const Distinct& distinct, const Use& use) {
@@ -85,7 +90,8 @@ policy::Need Summary::NeedOf(const Distinct& distinct, const Use& use) {
           .pci_address = use.pci_address,
           .self = distinct.self,
           .job = distinct.job,
-          .probe = use.commands == 0};
+          .probe = use.commands == 0,
+          .names = distinct.names};
 }
 
 void Summary::Note(Distinct distinct, uint64_t commands, std::string_view pci_address) {

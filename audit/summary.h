@@ -59,6 +59,7 @@ class Summary {
     bool self;
     bool job;
     bool firmware;
+    std::string names;
   };
   struct Use {
     uint64_t commands = 0;  // that were no probes
@@ -82,7 +83,7 @@ class Summary {
   uint64_t changes_ = 0;
 };
 
-// Whether the need is of a peer that `job_peers` has.
+// Whether the need is of a peer that the agent has found in the job, or that `job_peers` has.
 bool IsAmongJobPeers(const policy::Need& need, const policy::Value& job_peers);
 
 }  // namespace rdmashim::audit

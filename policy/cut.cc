@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/printable.h"
 #include "policy/hosts.h"
+#include "policy/identity.h"
 #include "policy/types.h"
 
 namespace rdmashim::policy {
@@ -50,12 +51,14 @@ Layer CutLayer() {
 
 }  // namespace
 
+RangeSet<verbs::Gid> AllBut(const RangeSet<verbs::Gid>& addresses) { return Complement(addresses); }
+
 absl::StatusOr<Value> ParseCutPeers(const std::vector<std::string>& entries) {
   if (entries.empty()) return Value{.unbounded = true};
   Draft draft;
   for (const std::string& entry : entries) {
     const std::string plain = absl::AsciiStrToLower(absl::StripAsciiWhitespace(entry));
-    if (plain == "self" || plain == kJobPeers ||
+    if (plain == kSelfPeers || NamesOwners(plain) ||
         !TypeOf(Key::kPeers).read(RowOf(Key::kPeers), plain, draft).ok()) {
       return absl::InvalidArgumentError(absl::StrCat(
           "\"", Printable(entry), "\" is no peer; write an address, a prefix, lid:N or host:NAME"));

@@ -19,6 +19,8 @@ PolicyFiles WithCut(PolicyFiles files, const Value& peers, const std::string& re
 // The next generation, in which these peers are not cut.
 PolicyFiles WithoutCut(PolicyFiles files, const Value& peers);
 
+RangeSet<verbs::Gid> AllBut(const RangeSet<verbs::Gid>& addresses);
+
 inline bool IsCut(const Layers& layers) { return layers.all()[0].kind == Layer::Kind::kCut; }
 
 // That of the latest cut which the need meets; empty if none gave one.

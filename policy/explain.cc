@@ -8,6 +8,7 @@
 #include "absl/strings/substitute.h"
 #include "base/printable.h"
 #include "policy/cut.h"
+#include "policy/identity.h"
 #include "policy/implied.h"
 #include "policy/types.h"
 #include "policy/values.h"
@@ -40,6 +41,14 @@ std::string ExplainOwn(const Policy& policy, const Need& need) {
     const Need has = {.key = need.key, .value = policy[need.key].number};
     return absl::Substitute(TypeOf(need.key).refusal, key, LiteralOf(need),
                             has.value == 0 ? "off" : LiteralOf(has));
+  }
+  // Adding the address would let in every owner that is there.
+  const Value& peers = policy[Key::kPeers];
+  if (need.key == Key::kPeers && !need.names.empty() && !need.self &&
+      (peers.self || std::ranges::any_of(peers.entries, NamesOwners))) {
+    return absl::StrCat(key, " does not name the owner of the peer at ", value,
+                        "; connect to a peer that it names, or add that address to allow all who "
+                        "are there");
   }
   const bool words = RowOf(need.key).syntax.type == Type::kWords;
   return absl::Substitute(TypeOf(need.key).refusal, key,
@@ -171,9 +180,16 @@ std::vector<std::string> Notes(const Layers& layers) {
                     "connected QPs only");
   }
   if (std::ranges::any_of(layers.all(), [](const Layer& layer) {
-        return std::ranges::count(layer.policy[Key::kPeers].entries, kJobPeers) != 0;
+        return std::ranges::any_of(layer.policy[Key::kPeers].entries, NamesOwners);
       })) {
-    notes.emplace_back("in rdma.peers, \"job\" has addresses only under the Slurm plug-in");
+    notes.emplace_back(
+        "rdma.peers names owners, which only a Slurm job or a pod has, and only with "
+        "rdmashim-agent; without that, Slurm's \"job\" is all who are on the job's nodes");
+  }
+  if (policy.Accepts(kSharedSources)) {
+    notes.emplace_back(
+        "accept has \"shared_sources\": a container can send from another's address, and so pass "
+        "for it");
   }
   AddNotesOnDevx(policy, notes);
   AddNotesOnGpus(layers, notes);

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "policy/identity.h"
 #include "policy/types.h"
 
 namespace rdmashim::policy {
@@ -25,7 +26,14 @@ std::string EntryFor(Need need) {
   // Any one of several words would do, and the first is the commonest.
   if (RowOf(need.key).syntax.type == Type::kWords) need.value &= -need.value;
   if (need.job) return std::string(kJobPeers);
-  return need.self ? "self" : ValueOf(need);
+  if (need.self) return kSelfPeers;
+  // Of the owner's names, the one that the fewest others have.
+  if (const size_t pods = need.names.find(kPodPeers); pods != need.names.npos)
+    return std::string(need.names.substr(pods, need.names.find('\n', pods) - pods));
+  for (const char* name : {"user", "account", "namespace"}) {
+    if (HasName(need.names, name)) return name;
+  }
+  return ValueOf(need);
 }
 
 uint64_t WithHeadroom(uint64_t level, uint32_t percent) {

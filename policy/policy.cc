@@ -28,7 +28,7 @@ bool Policy::Allows(const Need& need) const {
   };
   // An address of the port that `sources` withholds is another tenant's, and so not "self".
   if (need.self && need.address && !allows({.key = Key::kSources, .address = need.address})) {
-    return allows({.key = need.key, .address = need.address, .job = need.job});
+    return allows({.key = need.key, .address = need.address, .job = need.job, .names = need.names});
   }
   return allows(need);
 }

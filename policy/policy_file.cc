@@ -57,8 +57,8 @@ absl::StatusOr<std::vector<Layer>> FindLayers(const PolicySources& sources) {
   return absl::InvalidArgumentError("there are too many tenants' files; name fewer tenants");
 }
 
-absl::Status ParseLayer(Layer& layer, const PolicyText& file,
-                        const std::optional<std::string>& job_nodes) {
+absl::Status ParseLayer(Layer& layer, const PolicyText& file, const PolicySources& sources) {
+  const std::optional<std::string> job_nodes = sources.has_agent ? std::nullopt : sources.job_nodes;
   absl::StatusOr<Policy> policy = ParsePolicy(file.text, layer.path);
   if (!policy.ok()) return policy.status();
   if (const absl::Status status = ResolvePeers(*policy, job_nodes); !status.ok()) {
@@ -82,7 +82,7 @@ absl::Status ParseLayer(Layer& layer, const PolicyText& file,
 absl::Status ReadSiteLayer(Layer& layer, const PolicySources& sources) {
   ASSIGN_OR_RETURN(PolicyText file, PolicyText::Read(layer.path));
   file.folder = sources.folder;
-  return ParseLayer(layer, file, sources.job_nodes);
+  return ParseLayer(layer, file, sources);
 }
 
 absl::StatusOr<PolicyFiles> WithLayer(PolicyFiles files, Layer layer) {
@@ -157,8 +157,7 @@ absl::StatusOr<PolicyFiles> LoadPolicy(PolicySources sources, const PolicyText& 
   ASSIGN_OR_RETURN(std::vector<Layer> layers, FindLayers(sources));
   for (Layer& layer : layers) {
     const bool is_own = layer.kind == Layer::Kind::kJob && layer.path == sources.job;
-    RETURN_IF_ERROR(is_own ? ParseLayer(layer, own, sources.job_nodes)
-                           : ReadSiteLayer(layer, sources));
+    RETURN_IF_ERROR(is_own ? ParseLayer(layer, own, sources) : ReadSiteLayer(layer, sources));
   }
 
   Policy& job = layers.back().policy;
@@ -250,7 +249,7 @@ absl::StatusOr<PolicyFiles> WithNamedPolicies(PolicyFiles files,
 absl::StatusOr<PolicyFiles> WithOwnPolicy(PolicyFiles files, const std::string& path,
                                           const std::string& text) {
   Layer layer = {Layer::Kind::kFurther, path, {}};
-  RETURN_IF_ERROR(ParseLayer(layer, {path, text, "/"}, files.sources.job_nodes));
+  RETURN_IF_ERROR(ParseLayer(layer, {path, text, "/"}, files.sources));
   // What the sandbox does without, it did without from its start.
   layer.policy[Key::kAccept] = files.layers.settings()[Key::kAccept];
   return WithLayer(std::move(files), std::move(layer));

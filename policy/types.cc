@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "policy/hosts.h"
+#include "policy/identity.h"
 #include "policy/values.h"
 
 namespace rdmashim::policy {
@@ -80,22 +81,36 @@ absl::Status ReadGpu(const KeyRow& /*row*/, Text text, Draft& draft) {
   return Append(ParseGpu(text), draft.value.entries);
 }
 
+// Labels are case-sensitive, unlike the other entries.
+absl::Status ReadPods(absl::string_view entry, Draft& draft) {
+  // Each may cost the node's agent a watch.
+  constexpr size_t kMostPodEntries = 16;
+  if (++draft.pod_entries > kMostPodEntries) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("at most ", kMostPodEntries,
+                     " \"pods:\" entries; join some, as in \"pods:ns/app in (a,b)\""));
+  }
+  return Append(NormalizePods(entry.substr(strlen(kPodPeers))), draft.value.entries);
+}
+
 absl::Status ReadAddress(const KeyRow& row, Text text, Draft& draft) {
-  Text plain =
-      draft.value.entries.emplace_back(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text)));
   const bool peer = row.syntax.type == Type::kPeers;
+  const absl::string_view written = absl::StripAsciiWhitespace(text);
+  if (peer && absl::StartsWithIgnoreCase(written, kPodPeers)) return ReadPods(written, draft);
+  Text plain = draft.value.entries.emplace_back(absl::AsciiStrToLower(written));
   if (peer && plain.starts_with("lid:")) return Append(ParseLids(plain.substr(4)), draft.numbers);
   if (peer && plain.starts_with(kHostPeers))
     return CountHostList(plain.substr(kHostPeers.size()), draft.host_names);
-  if (peer && plain == kJobPeers) return absl::OkStatus();
-  if (peer && plain == "self") {
+  if (peer && NamesOwners(plain)) return absl::OkStatus();
+  if (peer && plain == kSelfPeers) {
     draft.value.self = true;
     return absl::OkStatus();
   }
   absl::Status status = Append(ParsePrefix(plain), draft.addresses);
   if (status.ok() || !peer || absl::StrContains(plain, '/')) return status;
   return absl::InvalidArgumentError(absl::StrCat(
-      status.message(), R"(; "host:NAME" for a node; "lid:N" for a LID; "self"; or "job")"));
+      status.message(), R"(; "host:NAME" for a node; "lid:N" for a LID; "self"; "job"; )",
+      R"("namespace"; "account"; "user"; or "pods:NAMESPACE/SELECTOR")"));
 }
 
 absl::Status ReadNumber(const KeyRow& row, Text text, Draft& draft) {
@@ -169,6 +184,10 @@ bool HasWord(const Value& value, const Need& need) { return (value.number & need
 bool InRanges(const Value& value, const Need& need) {
   if (need.self && value.self) return true;
   if (need.job && std::ranges::find(value.entries, kJobPeers) != value.entries.end()) return true;
+  if (!need.names.empty() && std::ranges::any_of(value.entries, [&](Text entry) {
+        return entry != kSelfPeers && HasName(need.names, entry);
+      }))
+    return true;
   return need.address ? value.addresses.contains(*need.address)
                       : value.numbers.contains(need.value);
 }

@@ -17,6 +17,7 @@ struct Draft {
   Value value;
   bool quoted = false;    // whether the entry that is being read is a TOML string
   size_t host_names = 0;  // how many nodes the "host:" entries so far name
+  size_t pod_entries = 0;
   std::vector<RangeSet<verbs::Gid>::Range> addresses;
   std::vector<RangeSet<uint64_t>::Range> numbers;
 };

@@ -18,6 +18,7 @@ Needs::Needs(Needs&&) noexcept = default;
 void Needs::AddCopy(Need need) {
   need.device = strings_.emplace_front(need.device);
   need.pci_address = strings_.emplace_front(need.pci_address);
+  if (!need.names.empty()) need.names = strings_.emplace_front(need.names);
   Add(need);
 }
 
