@@ -36,8 +36,6 @@ enum class LockRank : uint8_t {
   kQpHandle,       // QpTable: one QP, until its entry agrees with the kernel
   kCmId,           // CmIds: one rdma_cm id, from the verdict until the command has run
 
-  kAnnouncing,     // AgentLink: one announcement at a time
-
   kSessions,         // Sessions: the table
   kClosingSessions,  // Sessions: shared while the files of ended sessions are closed
   kDoorbells,        // DoorbellThread: the ringing of a process's doorbells
@@ -49,7 +47,7 @@ enum class LockRank : uint8_t {
   kQpTables,         // QpTables: the list of tables
   kQpTable,          // QpTable: its entries
   kConnectedIds,     // ConnectedIds: its entries
-  kHolds,           // Holds: the sandbox's, and their entries on the node
+  kHolds,            // Holds: the sandbox's, and their entries on the node
   kTypesOfService,   // CmIds: which ids have a type of service
   kLastingCaller,    // OnLastingThread: one caller at a time
   kLastingWork,      // OnLastingThread: the work and its result

@@ -15,6 +15,7 @@
 #include "base/log.h"
 #include "base/status_macros.h"
 #include "base/threads.h"
+#include "broker/admin/peers.h"
 #include "broker/admin/server.h"
 #include "broker/state/configure.h"
 #include "control/label.h"
@@ -100,6 +101,15 @@ class Daemon {
     return deployment_.of_containers && !startup_.folder.empty();
   }
 
+  [[nodiscard]] Peers::Setup SetupOfPeers() const {
+    using enum tenancy::HoldStore::Kind;
+    if (!deployment_.imposed) return {tenancy::IdentityOfUser(geteuid())};
+    const bool is_pod = deployment_.of_containers && deployment_.shared;
+    return {control::IdentityOf(startup_.ownership, id_),
+            deployment_.of_containers ? kImposed : kImposedAlone, startup_.sources.has_agent,
+            is_pod, node_network_};
+  }
+
   // No thread may start before the broker has its final namespaces and credentials.
   absl::Status Start() {
     ASSIGN_OR_RETURN(policy::PolicyFiles policy, DetachAndRegister());
@@ -119,7 +129,9 @@ class Daemon {
 
     const control::Ownership& ownership = startup_.ownership;
     sandbox_.emplace(id_, std::move(config), std::move(first_.log), ownership.owner,
-                     first_.Origin());
+                     first_.Origin(), SetupOfPeers());
+    sandbox_->resources().peers.holds().WhenKernelWins(
+        [this](const control::Aim& aim) { YieldHold(*sandbox_, {aim}).IgnoreError(); });
     admission_.emplace(*sandbox_,
                        Admission::Site{*registration_, shim_, ownership.owner,
                                        startup_.job_cgroups ? &*startup_.job_cgroups : nullptr,
@@ -184,6 +196,9 @@ class Daemon {
     // A pod that is only observed keeps all of its memory and pids.
     if (deployment_.shared && !first_.observed)
       RETURN_IF_ERROR(EnterPodCgroup(first_.process, startup_.slice, minder_));
+    if (deployment_.shared &&
+        InodeOf(absl::StrCat("/proc/", first_.process, "/ns/net")) != InodeOf("/proc/self/ns/net"))
+      node_network_ = tenancy::Addresses().Network();
     return EnterNetwork(first_.process);
   }
 
@@ -232,6 +247,7 @@ class Daemon {
   Applicant first_;
   pid_t minder_ = 0;
   std::string shim_;
+  std::optional<std::set<verbs::Gid>> node_network_;
   UniqueFd folder_lock_;
   UniqueFd learnt_;
   UniqueFd first_process_;

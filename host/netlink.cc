@@ -96,9 +96,16 @@ std::string Message::Bytes() const {
 }
 
 Answer AskKernel(unsigned command, bool dump, const Attributes& attributes) {
-  const int link = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_RDMA);
-  if (link < 0) return {{}, errno};
-  const absl::Cleanup closer = [link] { close(link); };
+  UniqueFd link;
+  return AskKernelOn(link, command, dump, attributes);
+}
+
+Answer AskKernelOn(UniqueFd& kept, unsigned command, bool dump, const Attributes& attributes) {
+  if (!kept) kept = UniqueFd(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_RDMA));
+  if (!kept) return {{}, errno};
+  const int link = kept.get();
+  // The rest of an answer would pass for the next one.
+  absl::Cleanup closer = [&kept] { kept = {}; };
 
   const auto flags = static_cast<uint16_t>(NLM_F_REQUEST | NLM_F_ACK | (dump ? NLM_F_DUMP : 0));
   const std::string question =
@@ -121,6 +128,7 @@ Answer AskKernel(unsigned command, bool dump, const Attributes& attributes) {
       if (type == NLMSG_DONE || type == NLMSG_ERROR) {
         answer.dump = type == NLMSG_DONE;
         answer.error = -Load<int>(message.body);
+        std::move(closer).Cancel();
         return answer;
       }
       answer.messages.push_back(std::move(message));

@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/unique_fd.h"
+
 namespace rdmashim::host {
 
 // The body of a message, or of a nested attribute.
@@ -63,6 +65,8 @@ struct Answer {
 };
 
 Answer AskKernel(unsigned command, bool dump, const Attributes& attributes);
+// The same on a socket that the caller keeps for its next question. It is made when it is needed.
+Answer AskKernelOn(UniqueFd& kept, unsigned command, bool dump, const Attributes& attributes);
 
 // Whether each RDMA device is in one network namespace, and not in all.
 bool HasExclusiveNamespaces();

@@ -18,6 +18,8 @@ class Port {
   Port(const RdmaDevice& device, unsigned number);
   static std::vector<Port> AllOf(const RdmaDevice& device);
 
+  [[nodiscard]] unsigned number() const { return number_; }
+
   // On other links packets go by GID. If the link layer cannot be read, as after a rename, the
   // first is false and the second true, so that both LID and GID are checked.
   [[nodiscard]] bool IsInfiniBand() const;

@@ -14,6 +14,7 @@
 #include "control/registry.h"
 #include "control/state_folders.h"
 #include "control/wire.h"
+#include "tenancy/hold_store.h"
 
 namespace rdmashim::oci {
 namespace {
@@ -104,7 +105,7 @@ void RemoveStateFolder(const std::string& folder) {
   if (broker > 0 && !Exists(folder + "/in-pod") && kill(broker, SIGKILL) == 0)
     control::AwaitUnlocked(folder, 5);
   control::RemoveFolder(folder);
-  control::ForgetEnded();
+  tenancy::ForgetEnded();
 }
 
 absl::Status WriteJson(const std::string& path, const nlohmann::json& json) {

@@ -25,6 +25,7 @@
 #include "slurm/job_folder.h"
 #include "slurm/relaunch.h"
 #include "slurm/task.h"
+#include "tenancy/hold_store.h"
 
 namespace rdmashim::slurm {
 namespace {
@@ -104,7 +105,8 @@ broker::Startup DescribeJob(uint32_t job, Facts facts) {
   if (!absl::SimpleAtoi(facts["SLURM_JOB_UID"], &uid)) uid = 0;
   // A job that was submitted to several partitions has its own first.
   const std::string& partitions = facts["SLURM_JOB_PARTITION"];
-  policy::PolicySources sources = {.job_nodes = facts["SLURM_NODELIST"]};
+  policy::PolicySources sources = {.job_nodes = facts["SLURM_NODELIST"],
+                                   .has_agent = Exists(control::kAgentKeyPath)};
   Json owner = {{"job", absl::StrCat(job)}, {"user", user}};
   for (const auto& [kind, name] :
        {std::pair("partition", partitions.substr(0, partitions.find(','))),
@@ -256,7 +258,7 @@ void EndJob(uint32_t job) {
   control::AwaitUnlocked(folder, kSecondsToFlush);
   RemoveCgroup(BrokerCgroup(job));
   control::RemoveFolder(folder);
-  control::ForgetEnded();
+  tenancy::ForgetEnded();
   ReleaseBuildOf(job);
 }
 

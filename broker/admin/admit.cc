@@ -242,6 +242,7 @@ absl::Status Admission::AdmitContainer(Applicant& applicant) {
   ASSIGN_OR_RETURN(
       const std::shared_ptr<Member> member,
       sandbox_.Add(std::move(config), std::move(applicant.log), owner, applicant.Origin()));
+  if (!applicant.observed) sandbox_.resources().peers.AnnounceStart();
   return Serve(applicant, member);
 }
 

@@ -140,10 +140,10 @@ Sweep SweepAfter(Sandbox& sandbox, const control::ChangeRequest& request, const 
                       named <= 1 ? "" : absl::StrCat(" and ", named - 1, " more"),
                       request.reason.empty() ? "" : ": " + Printable(request.reason)));
   }
-  const ContextFiles files = sandbox.FindContextFiles();
-  Sweep sweep =
-      Sweep::Run(resources, plan, files,
-                 {!request.dry_run && !request.keep, is_cut && !peers.unbounded, tell_rule});
+  const std::unique_ptr<ContextFiles> files = sandbox.FindContextFiles();
+  Sweep sweep = Sweep::Run(
+      resources, plan, *files,
+      {request.dry_run, !request.dry_run && !request.keep, is_cut && !peers.unbounded, tell_rule});
   Leftovers& leftovers = sweep.not_taken_back;
   AddUnseenTraffic(resources, plan, leftovers);
   if (is_cut) {

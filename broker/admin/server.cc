@@ -9,6 +9,7 @@
 #include "base/status_macros.h"
 #include "base/threads.h"
 #include "broker/admin/change.h"
+#include "broker/admin/peers.h"
 #include "broker/admin/status.h"
 #include "control/outside_proof.h"
 
@@ -53,7 +54,8 @@ class Server {
       const absl::Cleanup leave = [&] { --others; };
       Answer(*client);
     };
-    const bool has_room = ++others <= kMostOfAClass || MayBeTask(*client);
+    const bool has_room = ++others <= kMostOfAClass || MayBeTask(*client) ||
+                          (client->peer.uid == 0 && !client->has_filter);
     if (has_room && StartDetached(answer)) return;
     // A job at its limit on processes must still be cut, so this thread answers by itself.
     client->has_thread = false;
@@ -160,6 +162,38 @@ class Server {
     ASSIGN_OR_RETURN(control::Changed changed, Change(sandbox_, request, client.peer, confirm));
     control::SendMessage(client.link.get(), std::move(changed));
     return absl::OkStatus();
+  }
+
+  absl::Status Handle(Client& client, const control::AnnouncementRequest& /*request*/) {
+    RETURN_IF_ERROR(CheckIsNodesOwn(client));
+    control::SendMessage(client.link.get(), AnnouncementOf(sandbox_));
+    return absl::OkStatus();
+  }
+
+  absl::Status Handle(Client& client, const control::SetPeers& update) {
+    RETURN_IF_ERROR(CheckIsNodesOwn(client));
+    RETURN_IF_ERROR(SetPeers(sandbox_, update));
+    control::SendMessage(client.link.get(), control::Done());
+    return absl::OkStatus();
+  }
+
+  absl::Status Handle(Client& client, const control::Yield& request) {
+    RETURN_IF_ERROR(CheckIsNodesOwn(client));
+    RETURN_IF_ERROR(YieldHold(sandbox_, request));
+    control::SendMessage(client.link.get(), control::Done());
+    return absl::OkStatus();
+  }
+
+  absl::Status Handle(Client& client, const control::HasQp& request) {
+    RETURN_IF_ERROR(CheckMayLook(client));
+    control::SendMessage(client.link.get(), control::Done{HasQp(sandbox_, request)});
+    return absl::OkStatus();
+  }
+
+  // The agent, or a broker of root's, which has given up CAP_SYS_ADMIN.
+  [[nodiscard]] absl::Status CheckIsNodesOwn(const Client& client) const {
+    if (client.peer.uid == 0 && (!client.has_filter || IsOutside(client))) return absl::OkStatus();
+    return absl::PermissionDeniedError("only the node's agent and root's brokers may ask that");
   }
 
   // A caller with uid 0 may be root in another tenant's container. One without any seccomp

@@ -89,7 +89,7 @@ std::vector<control::Connection> ConnectionsOf(Sandbox& sandbox, absl::Duration 
   for (const std::shared_ptr<Session>& session : resources.sessions.All())
     session->TakeNewQps(resources.qps);
   std::vector<control::Connection> connections =
-      SampleConnections(resources.qps.All(), sandbox.FindContextFiles(), interval);
+      SampleConnections(resources.qps.All(), *sandbox.FindContextFiles(), interval);
   AddIwarpPeers(resources.cm_ids.connected, connections);
   return connections;
 }

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "broker/rdma/far_ends.h"
 #include "broker/rdma/objects/describe.h"
 #include "broker/rdma/path_needs.h"
 #include "policy/types.h"
@@ -27,13 +28,15 @@ class TableSweep {
     // A process that has just closed its context or exited may still be taking that down.
     constexpr int kPatience = 200;
     for (const auto& [handle, listed] : table_.All()) {
-      if (!listed.firmware_number && (!listed.IsLive() || !RuleAgainst(listed))) continue;
+      if (!listed.firmware_number && (!listed.IsLive() || !DoubtAbout(listed))) continue;
       if (!fd && HasGone(table_.channel(), std::exchange(waited_, true) ? 0 : kPatience)) return;
       // The program may have pointed it at an allowed peer meanwhile.
       const KeyedLock same_qp(table_.handles(), handle);
       std::optional<Qp> qp = table_.Find(handle);
       if (qp && qp->firmware_number && fd) AskFirmware(*fd, handle, *qp);
-      const std::optional<Key> rule = qp && qp->IsLive() ? RuleAgainst(*qp) : std::nullopt;
+      std::optional<Key> rule = qp && qp->IsLive() ? DoubtAbout(*qp) : std::nullopt;
+      if (rule == Key::kPeers && NeedsFarEnds(ContextOf(*qp), *qp))
+        rule = ConnectAgain(handle, *qp);
       if (rule) End(fd, handle, *qp, *rule);
     }
   }
@@ -50,17 +53,49 @@ class TableSweep {
     qp.Modify(found, table_.device());
   }
 
+  [[nodiscard]] const NeedsContext& ContextOf(const Qp& qp) const {
+    return plan_.StepOf(qp.owner->member).after->needs_context;
+  }
+
+  // The earlier policy may have asked less about the QP's far ends.
+  std::optional<Key> DoubtAbout(const Qp& qp) {
+    return !qp.far_ends && NeedsFarEnds(ContextOf(qp), qp) ? Key::kPeers : RuleAgainst(qp);
+  }
+
+  std::optional<Key> ConnectAgain(uint32_t handle, Qp& qp) {
+    const NeedsContext& context = ContextOf(qp);
+    const FoundFarEnds found =
+        FindFarEnds(context, qp, table_.device(), qp.firmware_number,
+                    options_.is_dry_run ? FarEndsUse::kOnlyLook : FarEndsUse::kHold);
+    const policy::Verdict verdict = policy::Judge(context.layers, found.needs);
+    if (verdict.cause.error == ETIMEDOUT) {
+      result_.not_taken_back.insert(absl::StrCat(
+          Whose(*qp.owner, table_.device().name),
+          " keeps connections that could not be judged: ", std::string(found.needs.violation())));
+      return std::nullopt;
+    }
+    if (verdict.refused()) return verdict.cause.key;
+    Qp judged = qp;
+    judged.far_ends = found.far_ends;
+    const std::optional<Key> rule = RuleAgainst(judged);
+    // One that is kept against the rules keeps its holds too.
+    if (!rule && !options_.is_dry_run) table_.Put(handle, std::move(judged), "modified");
+    return rule;
+  }
+
   // Many QPs are alike, and judging one reads /sys.
   std::optional<Key> RuleAgainst(const Qp& qp) {
+    std::string owners;
+    for (const FarEnd& far : ContextOf(qp).With(qp.far_ends).far_ends)
+      absl::StrAppend(&owners, ContextOf(qp).peers->NamesOf(far).value_or("?"), ";");
     const auto [found, fresh] =
-        rules_.try_emplace({qp.owner->member, qp.firmware_number.has_value(), qp.settings});
+        rules_.try_emplace({qp.owner->member, qp.firmware_number.has_value(), qp.settings, owners});
     if (fresh) found->second = JudgeQp(qp);
     return found->second;
   }
 
   std::optional<Key> JudgeQp(const Qp& qp) {
-    const ChangePlan::Step& step = plan_.StepOf(qp.owner->member);
-    const NeedsContext& context = step.after->needs_context;
+    const NeedsContext& context = ContextOf(qp);
     const grant::GrantedDevice device = context.grant.Judge(table_.device());
     const bool unconnected = !qp.HasConnectedType() && !device.iwarp;
     const auto name = [&](const char* what) {
@@ -86,17 +121,14 @@ class TableSweep {
     return std::nullopt;
   }
 
-  void End(const SharedFd& fd, uint32_t handle, Qp qp, Key rule) {
+  void End(const SharedFd& fd, uint32_t handle, const Qp& qp, Key rule) {
     control::Connection connection = describer_.Describe(qp);
     connection.rule = policy::NameOf(rule);
     // An iWARP QP has no peer in its table. Its rdma_cm id stands for it.
     const bool is_listed = qp.type != policy::kRc || !connection.peer.empty();
     if (options_.ends) {
       options_.before_ending(rule);
-      const Uverbs file = {fd ? fd->get() : -1, table_.vendor().driver};
-      const Result result = qp.firmware_number
-                                ? file.MoveFirmwareQpToError(handle, *qp.firmware_number)
-                                : file.MoveQpToError(handle);
+      const Result result = EndQp(table_, fd, handle, qp);
       if (result == -EINVAL && qp.type == policy::kDriverType && !qp.firmware_number) {
         result_.not_taken_back.insert(
             absl::StrCat(Whose(*qp.owner, connection.device),
@@ -114,8 +146,6 @@ class TableSweep {
                          "; end the job"));
         return;
       }
-      qp.state = verbs::QpState::kError;
-      table_.Put(handle, std::move(qp), "cut");
     }
     if (is_listed) result_.refused.push_back(std::move(connection));
   }
@@ -126,7 +156,7 @@ class TableSweep {
   const Sweep::Options options_;
   Sweep& result_;
   QpDescriber describer_{table_.device()};
-  std::map<std::tuple<uint64_t, bool, QpSettings>, std::optional<Key>> rules_;
+  std::map<std::tuple<uint64_t, bool, QpSettings, std::string>, std::optional<Key>> rules_;
   bool waited_ = false;
 };
 
@@ -168,6 +198,17 @@ void DisconnectId(CmIds& ids, uint32_t number, const ConnectedId& id, Key rule, 
 
 }  // namespace
 
+Result EndQp(QpTable& table, const SharedFd& fd, uint32_t handle, Qp qp) {
+  const Uverbs file = {fd ? fd->get() : -1, table.vendor().driver};
+  const Result result = qp.firmware_number ? file.MoveFirmwareQpToError(handle, *qp.firmware_number)
+                                           : file.MoveQpToError(handle);
+  if (result != 0) return result;
+  qp.state = verbs::QpState::kError;
+  qp.far_ends.reset();
+  table.Put(handle, std::move(qp), "cut");
+  return 0;
+}
+
 Sweep Sweep::Run(Resources& resources, const ChangePlan& plan, const ContextFiles& files,
                  Options options) {
   Sweep result;
@@ -180,6 +221,15 @@ Sweep Sweep::Run(Resources& resources, const ChangePlan& plan, const ContextFile
     const policy::Needs needs = services.cm.NeedsOf(id);
     const policy::Verdict verdict = policy::Judge(services.config.layers(), needs);
     if (!verdict.refused()) continue;
+    if (verdict.cause.error == ETIMEDOUT) {
+      // Elsewhere the QP's own verdict counts.
+      if (id.iwarp) {
+        result.not_taken_back.insert(absl::StrCat(
+            Whose(*id.owner, id.device),
+            " keeps connections that could not be judged: ", std::string(needs.violation())));
+      }
+      continue;
+    }
     if (options.ends && id.iwarp) options.before_ending(verdict.cause.key);
     DisconnectId(resources.cm_ids, number, id, verdict.cause.key, options.ends, result);
   }

@@ -13,6 +13,7 @@ namespace rdmashim::broker {
 
 struct Sweep {
   struct Options {
+    bool is_dry_run;
     bool ends;  // false for a dry run, and with --keep
     bool is_cut_of_some_peers;
     absl::FunctionRef<void(policy::Key rule)> before_ending;  // each connection
@@ -24,5 +25,8 @@ struct Sweep {
   std::vector<control::Connection> refused{};  // with `ends`, those that have been ended
   std::set<std::string> not_taken_back{};      // each says what, and the remedy
 };
+
+// Moves a QP to the error state, under its handle's lock. `fd` is a file of its context, or null.
+Result EndQp(QpTable& table, const SharedFd& fd, uint32_t handle, Qp qp);
 
 }  // namespace rdmashim::broker

@@ -34,11 +34,13 @@ void LowerMaxima(const policy::Policy& policy, std::span<std::byte> output) {
 }
 
 // An entry begins with its GID.
-bool IsShown(const policy::Policy& policy, verbs::Bytes entry) {
-  return policy.Allows({.key = policy::Key::kSources, .address = verbs::Load<verbs::Gid>(entry)});
+bool IsShown(const NeedsContext& context, verbs::Bytes entry) {
+  const auto gid = verbs::Load<verbs::Gid>(entry);
+  return context.layers.enforced().Allows({.key = policy::Key::kSources, .address = gid}) &&
+         !(context.has_own_sources && context.peers->IsForeign(gid));
 }
 
-void DropHiddenGids(const policy::Policy& policy, const verbs::Request& request,
+void DropHiddenGids(const NeedsContext& context, const verbs::Request& request,
                     std::span<std::byte> outputs) {
   const std::span<std::byte> table =
       verbs::OutputOf(request, outputs, UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES);
@@ -51,7 +53,7 @@ void DropHiddenGids(const policy::Policy& policy, const verbs::Request& request,
   uint64_t kept = 0;
   for (uint64_t i = 0; i < entries; ++i) {
     const std::span<std::byte> entry = table.subspan(i * stride, stride);
-    if (IsShown(policy, entry)) std::memmove(&table[kept++ * stride], entry.data(), stride);
+    if (IsShown(context, entry)) std::memmove(&table[kept++ * stride], entry.data(), stride);
   }
   std::ranges::fill(table.subspan(kept * stride), std::byte{0});
   verbs::Store(count, kept);
@@ -59,24 +61,25 @@ void DropHiddenGids(const policy::Policy& policy, const verbs::Request& request,
 
 }  // namespace
 
-Result EditAnswer(const policy::Policy& policy, const verbs::Request& request,
+Result EditAnswer(const NeedsContext& context, const verbs::Request& request,
                   std::span<std::byte> outputs) {
   if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_QUERY_DEVICE)) ||
       request.Is(verbs::ExtendedKey(IB_USER_VERBS_EX_CMD_QUERY_DEVICE))) {
-    LowerMaxima(policy, verbs::OutputOf(request, outputs, UVERBS_ATTR_CORE_OUT));
+    LowerMaxima(context.layers.enforced(), verbs::OutputOf(request, outputs, UVERBS_ATTR_CORE_OUT));
   }
   if (request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE))) {
-    DropHiddenGids(policy, request, outputs);
+    DropHiddenGids(context, request, outputs);
   }
   if (request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)) &&
-      !IsShown(policy, verbs::OutputOf(request, outputs, UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY))) {
+      !IsShown(context,
+               verbs::OutputOf(request, outputs, UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY))) {
     return -ENODATA;  // an empty slot
   }
   if (request.Is(verbs::vendor::kDevxOther) &&
       verbs::Inbox::Of(request)->opcode == verbs::kQueryRoceAddress) {
     const std::span<std::byte> address =
         verbs::RoceAddressIn(verbs::OutputOf(request, outputs, verbs::vendor::V(1)));
-    if (!IsShown(policy, address)) std::ranges::fill(address, std::byte{0});
+    if (!IsShown(context, address)) std::ranges::fill(address, std::byte{0});
   }
   return 0;
 }

@@ -4,14 +4,13 @@
 #include <span>
 
 #include "base/result.h"
-#include "policy/policy.h"
+#include "broker/stages/needs.h"
 #include "verbs/request.h"
 
 namespace rdmashim::broker {
 
-// `outputs` is what a successful Uverbs::Run left. `policy` is what is enforced. Returns the
-// command's new result.
-Result EditAnswer(const policy::Policy& policy, const verbs::Request& request,
+// `outputs` is what a successful Uverbs::Run left. Returns the command's new result.
+Result EditAnswer(const NeedsContext& context, const verbs::Request& request,
                   std::span<std::byte> outputs);
 
 }  // namespace rdmashim::broker

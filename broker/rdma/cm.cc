@@ -208,6 +208,7 @@ Needs CmService::NeedsOf(const ConnectedId& id) {
   Needs needs;
   if (id.iwarp) needs.Add({.key = policy::Key::kQpTypes, .value = policy::kRc});
   needs.Append(CmIdNeeds(context_, Facts(*this, CmChannel{-1}, getpid()), id.addresses));
+  if (id.iwarp && context_.Passes(needs)) needs.Append(TcpPeerNeeds(context_, id.addresses));
   needs.Add({.key = policy::Key::kRdmaCm});
   return needs;
 }

@@ -113,7 +113,7 @@ Needs LocalEndNeeds(const NeedsContext& context, const CmAddresses& id) {
   const grant::GrantedDevice device = DeviceOf(context, id);
   needs.AddCopy(DeviceNeed(device));
   const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
-  if (source && !source->IsAny()) needs.Add({.key = Key::kSources, .address = source->gid});
+  if (source && !source->IsAny()) needs.Append(SourceNeeds(context, source->gid));
   if (context.MustCollect(Key::kPkeys) && host::Port(device, id.port_num).MayBeInfiniBand()) {
     needs.Add({.key = Key::kPkeys, .value = be16toh(id.pkey)});
   }
@@ -186,6 +186,7 @@ Needs IwarpNeeds(const NeedsContext& context, const CmFacts& facts, const Reques
   // The kernel makes the QP ready, with no modify_qp that would be judged.
   if (context.has_changed) needs.Add({.key = Key::kQpTypes, .value = policy::kRc});
   if (!facts.OwnsQp(id, qp)) needs.Add({.key = Key::kForeignQp, .value = qp});
+  needs.Append(TcpPeerNeeds(context, id));
   return needs;
 }
 
@@ -209,6 +210,28 @@ Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request&
 }
 
 }  // namespace
+
+Needs TcpPeerNeeds(const NeedsContext& context, const CmAddresses& id) {
+  Needs needs;
+  std::optional<Endpoint> peer = verbs::ParseSockaddr(verbs::BytesOf(id.dst_addr));
+  if (!peer || context.peers == nullptr) return needs;
+  policy::Need need = {.key = Key::kPeers, .address = peer->gid};
+  const policy::Need unnamed = need;
+  std::string names;
+  for (const bool asks_agent : {false, true}) {
+    if (context.layers.Allows(need) || (asks_agent && !context.names_owners)) break;
+    const absl::StatusOr<std::string> found = context.peers->NamesAtPort(*peer, asks_agent);
+    if (!found.ok()) AddUnanswered(context.layers, unnamed, found.status(), needs);
+    names = found.value_or("") + "\n";
+    need = unnamed;
+    need.names = "\n";
+    NamePeer(context, names, need);
+    need.self = !asks_agent && policy::HasName(names, policy::kSelfPeers);
+  }
+  // The address itself has been put to the rules already.
+  if (!context.layers.Allows(need)) needs.AddCopy(need);
+  return needs;
+}
 
 bool WatchesCmIds(const NeedsContext& context) {
   return context.grant.restricted() || context.MustCollectPaths();

@@ -47,6 +47,9 @@ policy::Needs CmNeeds(const NeedsContext& context, const CmFacts& facts,
 std::vector<std::byte> SourceForLoopback(const NeedsContext& context, const CmFacts& facts,
                                          const verbs::Request& request);
 
+// On iWARP no QP is named, so the peer's owner is that of its TCP port.
+policy::Needs TcpPeerNeeds(const NeedsContext& context, const CmAddresses& id);
+
 // The needs of an id as it stands: its device, addresses and partition.
 policy::Needs CmIdNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddresses& id);
 

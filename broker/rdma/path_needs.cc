@@ -67,14 +67,17 @@ Needs GidNeeds(const NeedsContext& context, const Gid& gid, const std::optional<
 
 Needs LidNeeds(const NeedsContext& context, uint16_t lid, const Port* own = nullptr) {
   const policy::Need peer = {.key = Key::kPeers, .value = lid};
-  return PeerNeeds(context, peer, [&] { return IsOfGrantedPort(context, peer, own); });
+  return PeerNeeds(
+      context, peer, [&] { return IsOfGrantedPort(context, peer, own); }, own);
 }
 
 Needs DevicePathNeeds(const NeedsContext& context, const host::RdmaDevice& device,
                       const verbs::Path& path) {
   const Port port(device, path.port);
   std::optional<Gid> source;
-  if (path.is_global) source = port.GidAt(path.sgid_index).value_or(Gid{});
+  const auto far = std::ranges::find(context.far_ends, path, &FarEnd::path);
+  if (far != context.far_ends.end()) source = far->source_gid;  // it has just been read
+  if (path.is_global && !source) source = port.GidAt(path.sgid_index).value_or(Gid{});
   return PathNeeds(context, port, path, source);
 }
 
@@ -127,7 +130,7 @@ Needs NeedsOnLink(const NeedsContext& context, const host::Port& port,
     needs.Append(PathNeeds(context, port, path, source));
     return needs;
   }
-  if (source) needs.Add({.key = Key::kSources, .address = source});
+  if (source) needs.Append(SourceNeeds(context, *source));
   if (path.only_dscp ? given.dscp : given.traffic_class) needs.Add(TrafficClassNeed(context, path));
   if (infiniband ? given.service_level : given.priority) {
     needs.Add({.key = Key::kServiceLevels, .value = path.service_level});
@@ -163,14 +166,81 @@ bool IsOfGrantedPort(const NeedsContext& context, const policy::Need& peer, cons
   return (first != nullptr && has(*first)) || AnyGrantedPort(context.grant, has);
 }
 
-Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRef<bool()> is_self) {
+void NamePeer(const NeedsContext& context, const std::string& names, policy::Need& peer) {
+  // A log tells an owner's names only where a rule rests on them.
+  if (!context.names_owners || context.layers.Allows(peer)) return;
+  peer.names = names;
+  peer.job = policy::HasName(names, policy::kJobPeers);
+}
+
+Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRef<bool()> is_self,
+                const Port* port) {
   Needs needs;
   if (!context.MustCollect(Key::kPeers)) return needs;
-  // An address of the port that `sources` withholds is another tenant's, and so not "self".
-  const bool ours =
-      !peer.address || !context.layers.Refuses({.key = Key::kSources, .address = peer.address});
-  if (ours && (context.collects_all_needs || !context.layers.Allows(peer))) peer.self = is_self();
-  needs.Add(peer);
+  const auto far = std::ranges::find_if(context.far_ends, [&](const FarEnd& one) {
+    return peer.address ? one.aim.peer == control::Address{*peer.address}
+                        : one.aim.peer.lid != 0 && one.path.dlid == peer.value;
+  });
+  const bool is_far_end = far != context.far_ends.end();
+  const std::optional<std::string> found = is_far_end ? context.peers->NamesOf(*far) : std::nullopt;
+  // An address of the port that `sources` withholds, or that another network namespace has, is
+  // another tenant's.
+  const bool is_own =
+      (context.collects_all_needs || !context.layers.Allows(peer)) &&
+      (!is_far_end || policy::HasName(found.value_or(""), policy::kSelfPeers)) &&
+      (!peer.address || !context.layers.Refuses({.key = Key::kSources, .address = peer.address})) &&
+      is_self() &&
+      (!peer.address || context.peers == nullptr || !context.peers->IsForeign(*peer.address));
+
+  // An empty name tells that the owner was looked for.
+  std::string names = found.value_or("") + "\n";
+  if (found) {
+    NamePeer(context, names, peer);
+    if (!is_own && peer.names.empty() && !context.layers.Allows(peer)) peer.names = "\n";
+  }
+  const policy::Need unnamed = peer;
+  peer.self = is_own;
+  const bool is_group = peer.address ? (*peer.address)[0] == 0xff : port == nullptr;
+  if (!is_far_end && !is_group && context.names_owners && context.peers != nullptr) {
+    for (const bool asks : {false, true}) {
+      if (context.layers.Allows(peer)) break;
+      const absl::StatusOr<std::string> there = context.peers->NamesAt(
+          peer.address ? control::Address{*peer.address}
+                       : tenancy::AsPeer(
+                             {port->GidAt(0).value_or(Gid{}), static_cast<uint16_t>(peer.value)}),
+          is_own, asks);
+      if (!there.ok()) AddUnanswered(context.layers, peer, there.status(), needs);
+      if (!there.ok()) break;
+      names = *there;
+      peer = unnamed;
+      NamePeer(context, names, peer);
+      peer.self = is_own;
+    }
+  }
+  if (peer.names.empty()) {
+    needs.Add(peer);
+  } else {
+    needs.AddCopy(peer);
+  }
+  return needs;
+}
+
+Needs FarEndNeeds(const NeedsContext& context, const Qp& qp) {
+  Needs needs;
+  const NeedsContext of_qp = context.With(qp.far_ends);
+  for (const FarEnd& far : of_qp.far_ends) {
+    needs.Append(far.aim.peer.lid != 0 ? LidNeeds(of_qp, far.path.dlid)
+                                       : GidNeeds(of_qp, far.aim.peer.gid, far.source_gid));
+  }
+  if (qp.firmware_number) needs.PutOnlyTo(context.layers, context.layers.JudgingFirmware());
+  return needs;
+}
+
+Needs SourceNeeds(const NeedsContext& context, const Gid& source) {
+  Needs needs;
+  needs.Add({.key = Key::kSources, .address = source});
+  if (context.has_own_sources && context.peers->IsForeign(source))
+    needs.Add({.key = Key::kForeignSource});
   return needs;
 }
 
@@ -189,8 +259,7 @@ Needs PathNeeds(const NeedsContext& context, const Port& port, const verbs::Path
     needs.Append(GidNeeds(context, path.dgid, source));
   }
   // Libraries leave the GID index and the traffic class of such a QP at 0, as it uses neither.
-  if (source && (has_peer || path.sgid_index != 0))
-    needs.Add({.key = Key::kSources, .address = source});
+  if (source && (has_peer || path.sgid_index != 0)) needs.Append(SourceNeeds(context, *source));
   if (source && (has_peer || path.traffic_class != 0)) needs.Add(TrafficClassNeed(context, path));
   needs.Add({.key = Key::kServiceLevels, .value = path.service_level});
   return needs;
@@ -228,7 +297,8 @@ Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t types_made,
       {.key = Key::kQpTypes, .value = (types & types_made) != 0 ? types & types_made : types});
   AddRemoteRights(needs, policy::RightsOf(qp.access));
   for (const auto& path : {qp.path, qp.alternate_path}) {
-    if (path && context.MustCollectPaths()) needs.Append(DevicePathNeeds(context, device, *path));
+    if (path && context.MustCollectPaths())
+      needs.Append(DevicePathNeeds(context.With(whole.far_ends), device, *path));
   }
   for (const auto& index : {qp.pkey_index, qp.alternate_pkey_index}) {
     if (index) needs.Append(PkeyNeeds(context, device, *index));

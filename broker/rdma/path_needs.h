@@ -30,9 +30,20 @@ policy::Needs QpNeeds(const NeedsContext& context, const Qp& whole, uint32_t typ
 bool IsOfGrantedPort(const NeedsContext& context, const policy::Need& peer,
                      const host::Port* first = nullptr);
 
-// `peer`, if peers matter at all. `is_self` is slow, and is asked only if the answer matters.
+// `peer`, if peers matter at all. `is_self` says whether the address is a granted port's. It is
+// slow, and is asked only if the answer matters. Unless the peer is one of the context's far ends,
+// it passes for any owner who is at that address. `port` is that of a LID.
 policy::Needs PeerNeeds(const NeedsContext& context, policy::Need peer,
-                        absl::FunctionRef<bool()> is_self);
+                        absl::FunctionRef<bool()> is_self, const host::Port* port = nullptr);
+
+// Gives the peer its owner's names, as policy::NamesOf has them. They must outlive it.
+void NamePeer(const NeedsContext& context, const std::string& names, policy::Need& peer);
+
+// Those of the QP's far ends alone.
+policy::Needs FarEndNeeds(const NeedsContext& context, const Qp& qp);
+
+// Those of sending from a local address.
+policy::Needs SourceNeeds(const NeedsContext& context, const verbs::Gid& source);
 
 // The needs of a DEVX command, which are those of its twin in verbs. Without an inbox it has none.
 policy::Needs FirmwareNeeds(const NeedsContext& context, const verbs::Request& request,

@@ -57,6 +57,8 @@ void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs:
   }
   const bool was_live = modified_->IsLive();
   const QpSettings before = modified_->settings;
+  const std::optional<uint32_t> earlier_peer_qp = modified_->peer_qp;
+  vouched_number_ = modified_->firmware_number;
   if (inbox) {
     // Nothing checks that the command suits a verbs QP's type, so it does not show that type.
     verbs::Inbox found;
@@ -70,6 +72,32 @@ void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs:
   // The connection belongs to the process whose policy allowed it.
   if (modified_->settings != before || (!was_live && modified_->IsLive()))
     modified_->owner = owner_;
+  const QpSettings& after = modified_->settings;
+  if (modified_->IsLive() &&
+      (!was_live || after.path != before.path || after.alternate_path != before.alternate_path ||
+       modified_->peer_qp != earlier_peer_qp))
+    modified_->far_ends.reset();
+}
+
+policy::Needs QpUpdate::Connect(const NeedsContext& context, FarEndsUse use) {
+  if (!modified_ || modified_->far_ends || !NeedsFarEnds(context, *modified_)) return {};
+  FoundFarEnds found = FindFarEnds(context, *modified_, table_->device(), vouched_number_, use);
+  modified_->far_ends = std::move(found.far_ends);
+  uses_ = std::move(found.uses);
+  has_new_far_ends_ = true;
+  return std::move(found.needs);
+}
+
+void QpUpdate::AddFarEndsMissingFrom(const NeedsContext& context, policy::Needs& needs) const {
+  const auto is_listed = [&](const FarEnd& far) {
+    return std::ranges::any_of(needs.list(), [&](const policy::Need& need) {
+      return need.key == policy::Key::kPeers &&
+             (far.aim.peer.lid == 0 ? need.address == far.aim.peer.gid
+                                    : !need.address && need.value == far.path.dlid);
+    });
+  };
+  if (has_new_far_ends_ && !std::ranges::all_of(*modified_->far_ends, is_listed))
+    needs.Append(FarEndNeeds(context, *modified_));
 }
 
 policy::Needs QpUpdate::Needs(const NeedsContext& context, uint32_t types_made) const {

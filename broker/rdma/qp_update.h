@@ -6,6 +6,7 @@
 #include <shared_mutex>
 #include <span>
 
+#include "broker/rdma/far_ends.h"
 #include "broker/session/session.h"
 #include "broker/stages/decode.h"
 #include "broker/stages/needs.h"
@@ -22,6 +23,15 @@ class QpUpdate {
            VerbsFile& file, QpTables& tables);
 
   [[nodiscard]] bool rights_were_proposed() const { return rights_were_proposed_; }
+
+  // Finds and holds the far ends, if the command points a live QP anywhere new. It comes before the
+  // needs of the request's paths, which go by `far_ends`.
+  [[nodiscard]] policy::Needs Connect(const NeedsContext& context, FarEndsUse use);
+  [[nodiscard]] std::shared_ptr<const FarEnds> far_ends() const {
+    return modified_ ? modified_->far_ends : nullptr;
+  }
+  // A command can give a QP a new far end without naming its path.
+  void AddFarEndsMissingFrom(const NeedsContext& context, policy::Needs& needs) const;
 
   // The QP's needs that the request does not show. The QP may have been made, or given its path,
   // under an earlier policy, and a program must not be able to revive one that was cut.
@@ -44,6 +54,9 @@ class QpUpdate {
   std::unique_lock<SharedMutex<LockRank::kDevxCreations>> destroying_;
   std::optional<KeyedLock<LockRank::kQpHandle>> same_qp_;
   std::optional<Qp> modified_;
+  std::optional<uint32_t> vouched_number_;
+  bool has_new_far_ends_ = false;
+  std::vector<Holds::Hold> uses_;
 };
 
 }  // namespace rdmashim::broker

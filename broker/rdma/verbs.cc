@@ -192,9 +192,12 @@ void VerbsService::PlanDone(const Call& call, const Request& request,
       mailbox.try_again = failed && ledger.HasQueriedRegionsSince(queries);
     };
   } else if (request.command->creates == kContext) {
-    slot.when_done = [weak](const Session& /*session*/, protocol::Slot& mailbox, bool failed) {
-      if (const std::shared_ptr<VerbsFile> made = failed ? nullptr : weak.lock())
-        mailbox.context = made->uverbs().DescribeContext();
+    slot.when_done = [weak, peers = context_.peers, thread = call.notification.thread](
+                         const Session& /*session*/, protocol::Slot& mailbox, bool failed) {
+      const std::shared_ptr<VerbsFile> made = failed ? nullptr : weak.lock();
+      if (!made) return;
+      mailbox.context = made->uverbs().DescribeContext();
+      peers->local_qps().NoteContexts(made->device(), thread);
     };
   } else if (request.command->creates == kQp && slot.new_qp.unused && context_.collects_all_needs) {
     slot.when_done = [weak, type = slot.new_qp.type](const Session& session,
@@ -274,7 +277,7 @@ Result VerbsService::Run(const Call& call) const {
 
 Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded, const Cost& cost,
                                const VerbsFile& file, const grant::GrantedDevice& device,
-                               const QpUpdate& update, UniqueFd& cgroup) const {
+                               QpUpdate& update, UniqueFd& cgroup) const {
   const Request& request = decoded.request;
   Needs needs = RequestNeeds(context_.rules, decoded, &device, update.rights_were_proposed());
   const auto types_made = static_cast<uint32_t>(given_.Under(policy::Key::kQpTypes));
@@ -282,11 +285,20 @@ Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded, 
       needs,
       [&] { return BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread); },
       [&] { return NetworkNeeds(request, device, call.notification.thread); },
-      [&] { return PathNeeds(context_, request, device); },
-      [&] { return FirmwareNeeds(context_, request, device); },
+      [&] { return update.Connect(context_, FarEndsUse::kHold); },
+      [&] { return NeedsOfPaths(request, device, update); },
       [&] { return update.Needs(context_, types_made); },
       [&] { return CgroupNeeds(call, request, cgroup); },
       [&] { return quota_.Charge(cost, AsWorker(call)); });
+  return needs;
+}
+
+Needs VerbsService::NeedsOfPaths(const Request& request, const grant::GrantedDevice& device,
+                                 const QpUpdate& update) const {
+  const NeedsContext context = context_.With(update.far_ends());
+  Needs needs = PathNeeds(context, request, device);
+  needs.Append(FirmwareNeeds(context, request, device));
+  update.AddFarEndsMissingFrom(context, needs);
   return needs;
 }
 
@@ -323,7 +335,7 @@ Result VerbsService::Execute(const Call& call, const Request& request, const Cos
     ledger_.End(AsWorker(call));
     if (result != 0) ledger_.MarkStale();
   }
-  if (result == 0) result = EditAnswer(context_.layers.enforced(), request, outputs);
+  if (result == 0) result = EditAnswer(context_, request, outputs);
   if (result == -ENODATA) return result;  // `outputs` may hold a GID that is hidden
   std::ranges::copy(outputs, call.mailbox().response.begin());
   call.mailbox().written_outputs = written;

@@ -45,8 +45,11 @@ class VerbsService {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(slot.mutex);
   [[nodiscard]] policy::Needs NeedsToRun(const Call& call, const DecodedRequest& decoded,
                                          const Cost& cost, const VerbsFile& file,
-                                         const grant::GrantedDevice& device, const QpUpdate& update,
+                                         const grant::GrantedDevice& device, QpUpdate& update,
                                          UniqueFd& cgroup) const;
+  [[nodiscard]] policy::Needs NeedsOfPaths(const verbs::Request& request,
+                                           const grant::GrantedDevice& device,
+                                           const QpUpdate& update) const;
   const grant::GrantedDevice& DeviceOf(const VerbsFile& file, const DecodedRequest& decoded,
                                        std::optional<grant::GrantedDevice>& room) const;
   [[nodiscard]] bool RightsWereProposed(Session& session, const DecodedRequest& decoded) const;

@@ -56,8 +56,14 @@ Result VerbsService::FinishObserved(const Call& call) const {
   const bool proposed = RightsWereProposed(*call.session, decoded);
   policy::Needs needs = RequestNeeds(context_.rules, decoded, &device, proposed);
   needs.Append(NetworkNeeds(request, device, call.notification.thread));
-  needs.Append(PathNeeds(context_, request, device));
-  needs.Append(FirmwareNeeds(context_, request, device));
+  std::optional<QpUpdate> update;
+  if (request.command->is_destroy) {
+    needs.Append(FirmwareNeeds(context_, request, device));
+  } else {
+    update.emplace(decoded, proposed, *call.session, *file, tables_);
+    needs.Append(update->Connect(context_, FarEndsUse::kOnlyLook));
+    needs.Append(NeedsOfPaths(request, device, *update));
+  }
   needs.Append(quota_.Charge(quota_.CostOf(request), call.notification));
 
   const auto& response = call.mailbox().response;
@@ -66,10 +72,10 @@ Result VerbsService::FinishObserved(const Call& call) const {
                                request.Number(verbs::Role::kHandle).value_or(0), [] { return 0; });
   CountDevxObject(request, *file, outputs, call.notification);
   ledger_.End(call.notification);
-  if (!request.command->is_destroy) {
-    QpUpdate update(decoded, proposed, *call.session, *file, tables_);
-    update.LockNewHandle(request, outputs);
-    update.Commit(request, outputs);
+  if (update) {
+    update->LockNewHandle(request, outputs);
+    update->Commit(request, outputs);
+    update.reset();
   }
   const policy::Verdict verdict = policy::Judge(context_.layers, needs);
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });

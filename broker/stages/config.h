@@ -36,6 +36,10 @@ struct Config {
     return scope.learning || scope.observed ||
            layers().settings().Restricts(policy::Key::kAuditFile);
   }
+  // Whether it may send only from the addresses of its own network namespace.
+  [[nodiscard]] bool has_own_sources() const {
+    return scope.deployment.of_containers && !layers().settings().Accepts(policy::kSharedSources);
+  }
   // Whether the shim may refuse repeats by itself, unrecorded.
   [[nodiscard]] bool early_check() const { return layers().settings().audit_file().empty(); }
 

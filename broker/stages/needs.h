@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "base/mutex.h"
+#include "broker/peers/peers.h"
 #include "grant/rdma_grant.h"
 #include "policy/verdict.h"
 
@@ -24,7 +25,13 @@ struct NeedsContext {
     return collects_all_needs || layers.combined().Restricts(key);
   }
   [[nodiscard]] bool MustCollectPaths() const {
-    return collects_all_needs || lists_addresses_or_numbers;
+    return collects_all_needs || lists_addresses_or_numbers || has_own_sources;
+  }
+
+  [[nodiscard]] NeedsContext With(const std::shared_ptr<const FarEnds>& of_qp) const {
+    NeedsContext context = *this;
+    if (of_qp) context.far_ends = *of_qp;
+    return context;
   }
 
   // Whether a command could run with these needs. If not, there is no use in finding more.
@@ -49,6 +56,11 @@ struct NeedsContext {
   bool collects_all_needs;  // needs are learnt or logged, so they count even where no rule asks for
                             // them
   bool has_changed = false;  // what the sandbox holds may have been allowed by an earlier policy
+  Peers* peers = nullptr;
+  // A container may send only from the addresses of its own network namespace.
+  bool has_own_sources = false;
+  std::span<const FarEnd> far_ends{};  // of the QP that is being judged
+  bool names_owners = NameOwners(layers);
   bool lists_addresses_or_numbers = layers.combined().ListsAddressesOrNumbers();
   std::shared_ptr<RecentAddresses> recent = std::make_shared<RecentAddresses>();
 };

@@ -66,7 +66,8 @@ void Recorder::Record(const Call& call, policy::Needs&& needs, policy::Verdict v
     if (need.key == policy::Key::kDevices) event.device = need.device;
   }
   if (!allowed) {
-    event.reason = verdict.cause.key == policy::Key::kProtocol
+    event.reason = verdict.cause.key == policy::Key::kProtocol ||
+                           (verdict.cause.key == policy::Key::kPeers && verdict.cause.error != 0)
                        ? std::string(needs.violation())
                        : policy::Explain(config_.layers(), verdict.cause);
     if (const policy::Layer* layer = config_.layers().Deciding(verdict.cause))

@@ -36,7 +36,12 @@ bool ChangePlan::Step::Changes(policy::Key key) const {
     return values;
   };
   return !std::ranges::equal(lists(*before), lists(*after), [](const auto& one, const auto& other) {
-    return one.self == other.self && one.addresses.ranges() == other.addresses.ranges() &&
+    const auto owners = [](policy::Value value) {
+      std::erase_if(value.entries, std::not_fn(policy::NamesOwners));
+      return value.entries;
+    };
+    return one.self == other.self && owners(one) == owners(other) &&
+           one.addresses.ranges() == other.addresses.ranges() &&
            one.numbers.ranges() == other.numbers.ranges();
   });
 }
@@ -96,7 +101,8 @@ void ChangePlan::Commit() {
 }
 
 bool ChangePlan::AwaitEarlierCalls() {
-  const absl::Time deadline = absl::Now() + absl::Seconds(5);
+  // Longer than a connect waits for the agent.
+  const absl::Time deadline = absl::Now() + absl::Seconds(10);
   return std::ranges::all_of(
       steps_, [&](const auto& item) { return item.second.member->AwaitEarlierCalls(deadline); });
 }

@@ -11,9 +11,11 @@
 #include "confine/requirements.h"
 #include "grant/other_nodes.h"
 #include "host/nodes.h"
+#include "policy/cut.h"
 #include "policy/words.h"
 #include "protocol/window.h"
 #include "sysfs_overlay/view.h"
+#include "tenancy/addresses.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -30,6 +32,22 @@ std::vector<std::string> ReadOnlyFolders(const grant::GpuGrant& gpus) {
   return folders;
 }
 
+// The view is made once, so it has the GIDs that other containers get later. No command does.
+void HideForeignGids(const policy::Policy& enforced, sysfs::Selection& selection) {
+  tenancy::Addresses addresses;
+  std::vector<policy::RangeSet<verbs::Gid>::Range> foreign;
+  for (const auto& [address, local] : std::map(addresses.OfPorts(tenancy::Addresses::kRecent))) {
+    if (address.lid == 0 && addresses.IsForeign(address.gid, std::nullopt))
+      foreign.emplace_back(address.gid, address.gid);
+  }
+  if (foreign.empty()) return;
+  policy::RangeSet<verbs::Gid> shown =
+      policy::AllBut(policy::RangeSet<verbs::Gid>(std::move(foreign)));
+  if (selection.gids) shown.Intersect(enforced[policy::Key::kSources].addresses);
+  selection.gids.emplace();
+  for (const auto& [first, last] : shown.ranges()) selection.gids->push_back({first, last});
+}
+
 absl::Status BuildView(Config& config, const Config& start) {
   if (config.scope.observed) {
     ASSIGN_OR_RETURN(SharedMemory empty, SharedMemory::Create("rdmashim-view", sizeof(sysfs::View),
@@ -38,6 +56,7 @@ absl::Status BuildView(Config& config, const Config& start) {
     return absl::OkStatus();
   }
   sysfs::Selection selection = config.grant.Selection();
+  if (config.has_own_sources()) HideForeignGids(config.layers().enforced(), selection);
   selection.is_one_rank = config.scope.is_one_rank;
   selection.spare_folders = start.spare_folders.path();
   config.hidden_functions = selection.hidden_functions;

@@ -42,6 +42,13 @@ const policy::Value& Resources::JobPeers(const std::string& job_nodes) {
   return job_peers_;
 }
 
+bool Resources::HasFirmwareQp(uint32_t device, uint32_t number) {
+  const auto is_it = [number](const Qp& qp) { return qp.firmware_number == number; };
+  return std::ranges::any_of(qps.All(), [&](const std::shared_ptr<QpTable>& table) {
+    return peers.local_qps().IndexOf(table->device()) == device && !table->Where(is_it).empty();
+  });
+}
+
 void Resources::TidyLedgerWhenDue() {
   const auto tidy = [this] {
     ledger.Tidy();
@@ -86,7 +93,11 @@ std::unique_ptr<Generation, Member::Leave> Member::Enter() {
 
 std::shared_ptr<Generation> Member::Prepare(std::shared_ptr<const Config> config) {
   const std::optional<std::string>& job_nodes = config->files.sources.job_nodes;
-  if (job_nodes && config->collects_all_needs())
+  for (const policy::Layer& layer : config->layers().all())
+    resources.peers.agent().Want(layer.policy[policy::Key::kPeers].entries);
+  // Where the agent is asked, its answer is the mark.
+  const bool asks_agent = config->files.sources.has_agent && NameOwners(config->layers());
+  if (job_nodes && !asks_agent && config->collects_all_needs())
     auditor->SetJobPeers(resources.JobPeers(*job_nodes));
   return std::make_shared<Generation>(resources, std::move(config), *auditor, bare_netlink);
 }

@@ -30,8 +30,9 @@ namespace rdmashim::broker {
 // What all the members of a sandbox share.
 struct Resources {
   // A later member of a shared sandbox may have limits that the first has not.
-  explicit Resources(const Config& first)
-      : ledger(first.layers(), first.collects_all_needs() || first.scope.deployment.shared) {
+  Resources(const std::string& sandbox, const Config& first, Peers::Setup setup)
+      : ledger(first.layers(), first.collects_all_needs() || first.scope.deployment.shared),
+        peers(sandbox, std::move(setup), loop, std::bind_front(&Resources::HasFirmwareQp, this)) {
     TidyLedgerWhenDue();
   }
 
@@ -48,6 +49,7 @@ struct Resources {
 
   EventLoop loop;
   Ledger ledger;
+  Peers peers;
   Given given;
   CmIds cm_ids;
   QpTables qps{loop, [this] { cm_ids.connected.Prune(); }};
@@ -63,6 +65,8 @@ struct Resources {
   Mutex<LockRank::kSandbox> summarizing;
 
  private:
+  bool HasFirmwareQp(uint32_t device, uint32_t number);
+
   std::once_flag job_peers_found_;
   policy::Value job_peers_;
 };
@@ -82,8 +86,13 @@ struct Generation {
   BareNetlink& bare_netlink;
 
   const Config& config = *owned_config;
-  const NeedsContext needs_context{config.layers(), config.rules, config.grant.rdma,
-                                   config.collects_all_needs(), config.files.generation != 0};
+  const NeedsContext needs_context{config.layers(),
+                                   config.rules,
+                                   config.grant.rdma,
+                                   config.collects_all_needs(),
+                                   config.files.generation != 0,
+                                   &resources.peers,
+                                   config.has_own_sources()};
   const Quota quota{config.layers(), resources.ledger, resources.sessions,
                     config.collects_all_needs(),
                     config.scope.learning || config.layers().settings().audit_all()};

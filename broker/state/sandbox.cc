@@ -8,9 +8,9 @@
 namespace rdmashim::broker {
 
 Sandbox::Sandbox(std::string id, Config base, std::optional<audit::Destination> log,
-                 const Json& owner, Member::Origin origin)
+                 const Json& owner, Member::Origin origin, Peers::Setup peers)
     : id_(std::move(id)),
-      resources_(base),
+      resources_(id_, base, std::move(peers)),
       base_(Make(std::move(base), std::move(log), owner, std::move(origin), nullptr)) {}
 
 std::shared_ptr<Member> Sandbox::Make(Config config, std::optional<audit::Destination> log,
@@ -65,7 +65,7 @@ std::vector<std::shared_ptr<Member>> Sandbox::Members() {
   return members_;
 }
 
-ContextFiles Sandbox::FindContextFiles() {
+std::unique_ptr<ContextFiles> Sandbox::FindContextFiles() {
   const std::vector<std::shared_ptr<Member>> members = Members();
   const auto label = [](pid_t process) {
     return control::SandboxOf(control::LabelOf(process).value_or(0));
@@ -78,7 +78,7 @@ ContextFiles Sandbox::FindContextFiles() {
       return !member->origin.cgroup.empty() && IsWithin(cgroup, member->origin.cgroup);
     });
   };
-  return {resources_.ledger, has};
+  return std::make_unique<ContextFiles>(resources_.ledger, has);
 }
 
 Json Sandbox::Summary() {
@@ -109,6 +109,7 @@ void Sandbox::Summarize(audit::Auditor::Stage stage) {
 void Sandbox::Finish() {
   resources_.AwaitAnswers();
   resources_.RecordEnds(true);
+  resources_.peers.holds().ReleaseAll();
   Summarize(audit::Auditor::Stage::kEnded);
   for (const auto& member : Members()) member->Finish();
 }

@@ -16,8 +16,8 @@ namespace rdmashim::broker {
 class Sandbox {
  public:
   // `owner` has the fields that say whose it is, such as job and user. The engine gave them.
-  Sandbox(std::string id, Config base, std::optional<audit::Destination> log,
-          const Json& owner = Json::object(), Member::Origin origin = {});
+  Sandbox(std::string id, Config base, std::optional<audit::Destination> log, const Json& owner,
+          Member::Origin origin, Peers::Setup peers);
 
   [[nodiscard]] const std::string& id() const { return id_; }
   [[nodiscard]] const Deployment& deployment() const { return base_->start->scope.deployment; }
@@ -41,7 +41,7 @@ class Sandbox {
   std::vector<std::shared_ptr<Member>> Members();
 
   // Those of its contexts, wherever in the sandbox they are held.
-  ContextFiles FindContextFiles();
+  std::unique_ptr<ContextFiles> FindContextFiles();
 
   // Auditor::AddSummaryTo, over all the members that it has had.
   Json Summary();

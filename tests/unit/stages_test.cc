@@ -369,7 +369,7 @@ TEST_F(Stages, AnAnswerShowsTheLimitsUnlessInAuditMode) {
     ib_uverbs_query_device_resp answer{};
     answer.max_qp = 100;
     verbs::Store(outputs, answer);
-    EXPECT_EQ(EditAnswer(config_->layers().enforced(), query.request, outputs), 0);
+    EXPECT_EQ(EditAnswer(context(), query.request, outputs), 0);
     EXPECT_EQ(verbs::Load<ib_uverbs_query_device_resp>(outputs).max_qp, shown);
   }
 }

@@ -26,6 +26,7 @@ void Qp::Modify(const verbs::Request& request, bool rights_were_proposed) {
     // An alternate path would have to be given again in order to be used again.
     settings.alternate_path.reset();
     settings.alternate_pkey_index.reset();
+    far_ends.reset();
     latest.reset();
   }
   if (has(verbs::kQpAccessFlags))
@@ -36,7 +37,7 @@ void Qp::Modify(const verbs::Request& request, bool rights_were_proposed) {
     settings.alternate_path = path(command.alt_dest);
     settings.alternate_pkey_index = command.alt_pkey_index;
   }
-  if (has(verbs::kQpDestQpn)) peer_qp = command.dest_qp_num;
+  if (has(verbs::kQpDestQpn)) peer_qp = command.dest_qp_num & verbs::kPsnMask;  // 24 bits too
   // rxe checks a mask against the QP's type only if it has the state.
   if (!type_is_certain && has(verbs::kQpState) && state == verbs::QpState::kRtr &&
       has(verbs::kQpAv) && has(verbs::kQpDestQpn)) {
@@ -47,9 +48,12 @@ void Qp::Modify(const verbs::Request& request, bool rights_were_proposed) {
 }
 
 void Qp::Modify(const verbs::Inbox& inbox, const host::RdmaDevice& device) {
+  // Firmware takes the peer's number only as the QP is made ready to receive.
+  const bool takes_peer_qp = inbox.state == verbs::QpState::kRtr || inbox.name == nullptr;
   state = inbox.state.value_or(state);
   if (state == verbs::QpState::kReset) {
     settings = {.types = settings.types};
+    far_ends.reset();
     latest.reset();
   }
   settings.access |= inbox.access;
@@ -62,7 +66,8 @@ void Qp::Modify(const verbs::Inbox& inbox, const host::RdmaDevice& device) {
       (is_primary ? settings.path : settings.alternate_path) =
           path.On(port.IsInfiniBand() ? verbs::Link::kInfiniBand : RoceVersionOf(port, path));
     }
-    if (is_primary && path.NamesPeer()) peer_qp = inbox.peer_qp;
+    if (is_primary && takes_peer_qp && (path.NamesPeer() || inbox.peer_qp != 0))
+      peer_qp = inbox.peer_qp;
     is_primary = false;
   }
   if (inbox.name == nullptr) return;  // an answer has the present numbers

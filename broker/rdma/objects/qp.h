@@ -7,6 +7,7 @@
 
 #include "absl/time/time.h"
 #include "audit/auditor.h"
+#include "broker/peers/peers.h"
 #include "host/port.h"
 #include "policy/words.h"
 #include "verbs/address.h"
@@ -66,6 +67,8 @@ struct Qp {
   verbs::QpState state = verbs::QpState::kReset;  // as last commanded; it may have failed since
   QpSettings settings{};
   std::optional<uint32_t> peer_qp{};
+  std::shared_ptr<const FarEnds>
+      far_ends{};  // with their holds; null if nothing has asked for them
   // Once DEVX has made or changed it. Only firmware then knows its state, under this number.
   std::optional<uint32_t> firmware_number{};
   bool type_is_certain = false;

@@ -17,6 +17,15 @@ std::vector<std::pair<uint32_t, Qp>> QpTable::All() {
   return {qps_.begin(), qps_.end()};
 }
 
+std::vector<uint32_t> QpTable::Where(absl::FunctionRef<bool(const Qp&)> test) {
+  const MutexLock lock(mutex_);
+  std::vector<uint32_t> handles;
+  for (const auto& [handle, qp] : qps_) {
+    if (test(qp)) handles.push_back(handle);
+  }
+  return handles;
+}
+
 bool QpTable::IsKnownDevx(uint32_t handle) {
   const MutexLock lock(mutex_);
   return known_devx_.contains(handle);

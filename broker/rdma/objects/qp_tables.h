@@ -40,6 +40,8 @@ class QpTable {
 
   std::optional<Qp> Find(uint32_t handle);
   std::vector<std::pair<uint32_t, Qp>> All();
+  // The handles of those that pass the test, which runs under the table's lock.
+  std::vector<uint32_t> Where(absl::FunctionRef<bool(const Qp&)> test);
 
   // `reason` is for the flow record, if this ends a connection.
   void Put(uint32_t handle, Qp qp, const char* reason);

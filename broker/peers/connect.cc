@@ -1,0 +1,279 @@
+// Peers::Connect: from a path and a QP number to its far end's owner, and the holds.
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "broker/peers/peers.h"
+#include "control/client.h"
+
+namespace rdmashim::broker {
+
+class Peers::Connector {
+ public:
+  Connector(Peers& peers, const Connecting& given) : peers_(peers), given_(given) {}
+
+  FarEnd Run(policy::Needs& needs) && {
+    const bool has_source = FindAim();
+    // Such a command must not come between others and their holds, even for a moment.
+    if (IsRefusedWhoeverIsThere()) return std::move(far_);
+    if (!has_source) {
+      needs.Fail(-ENODATA);  // as the kernel does for an empty slot of the GID table
+      return std::move(far_);
+    }
+    if (const absl::Status status =
+            guards_ ? peers_.ConfirmSource(far_.aim.source) : absl::OkStatus();
+        !status.ok()) {
+      needs.Add(policy::Violation{
+          ETIMEDOUT, absl::StrCat("the pod's address ", far_.aim.source.Text(),
+                                  " is not yet known to be its own, as ", status.message())});
+      return std::move(far_);
+    }
+    const bool needs_owner = Refusing() != 0;
+    rests_on_owner_ = IsRefused();
+    if (needs_owner || given_.marks_self) {
+      const absl::Status status = FindOwner(needs_owner);
+      if (!status.ok() && IsRefused()) AddUnanswered(given_.layers, PeerNeed(), status, needs);
+    }
+    if (!guards_ || IsRefused()) return std::move(far_);
+    if (const absl::Status status = TakeHolds(); absl::IsAlreadyExists(status)) {
+      needs.Add({.key = policy::Key::kHeldQp, .value = given_.peer_qp});
+    } else if (absl::IsPermissionDenied(status) && status.message().empty()) {
+      needs.Add({.key = policy::Key::kForeignQp, .value = given_.number.value_or(0)});
+    } else if (!status.ok()) {
+      needs.Add(policy::Violation{
+          EIO, absl::StrCat("the connection cannot be kept from other jobs: ", status.message(),
+                            "; make that folder writable, with room in it")});
+    }
+    return std::move(far_);
+  }
+
+ private:
+  using Search = LocalQps::Search;
+
+  // Returns false if the source cannot be read, and so could not be held.
+  bool FindAim() {
+    const verbs::Path& path = far_.path = given_.path;
+    host::RdmaDevice device = given_.device;
+    std::optional<verbs::Gid> gid =
+        host::Port(device, path.port).GidAt(path.is_global ? path.sgid_index : 0);
+    if (path.is_global) far_.source_gid = gid.value_or(verbs::Gid{});
+    if (!gid) {  // the device may have been renamed
+      for (const host::RdmaDevice& present : host::ListRdmaDevices()) {
+        if (present.inode == device.inode) device = present;
+      }
+      gid = host::Port(device, path.port).GidAt(path.is_global ? path.sgid_index : 0);
+    }
+    far_.aim = {{gid.value_or(verbs::Gid{})}, {path.dgid}, given_.peer_qp};
+    device_ = peers_.local_qps_.IndexOf(device);
+    is_infiniband_ = host::Port(device, path.port).IsInfiniBand();
+    if (!is_infiniband_ || (gid && path.is_global && !verbs::SameSubnet(*gid, path.dgid)))
+      return gid || !guards_;
+    const MutexLock lock(peers_.mutex_);
+    for (const auto age : {tenancy::Addresses::kRecent, tenancy::Addresses::kFresh}) {
+      for (const auto& [address, local] : peers_.addresses_.OfPorts(age)) {
+        if (local.source.lid == 0 || local.device.inode != device.inode || local.port != path.port)
+          continue;
+        far_.aim.source = local.source;
+        far_.aim.peer = tenancy::AsPeer({local.source.gid, path.dlid});
+        far_.aim.peer.lid &= local.lid_mask;  // a subnet has one LMC
+        return true;
+      }
+    }
+    far_.aim.peer = {{}, path.dlid};
+    return true;  // a port without a LID sends nothing
+  }
+
+  [[nodiscard]] policy::Need PeerNeed() const {
+    policy::Need need = {.key = policy::Key::kPeers};
+    if (far_.aim.peer.lid == 0) need.address = far_.aim.peer.gid;
+    if (far_.aim.peer.lid != 0) need.value = given_.path.dlid;
+    if (far_.names) need.names = *far_.names;
+    need.self = policy::HasName(need.names, policy::kSelfPeers) && is_local_;
+    return need;
+  }
+  [[nodiscard]] policy::LayerSet Refusing() const {
+    return given_.layers.Refusing(PeerNeed()) & given_.judging;
+  }
+  [[nodiscard]] bool IsRefused() const { return given_.layers.AnyEnforces(Refusing()); }
+
+  [[nodiscard]] bool IsRefusedWhoeverIsThere() const {
+    const auto refuses = [this](const policy::Need& need) {
+      return given_.layers.Refusing(need) & given_.judging;
+    };
+    const std::optional<verbs::Gid>& source = far_.source_gid;
+    if (source &&
+        (given_.layers.AnyEnforces(refuses({.key = policy::Key::kSources, .address = source})) ||
+         (guards_ && given_.has_own_sources && peers_.IsForeign(*source))))
+      return true;
+    policy::LayerSet by_address = refuses(PeerNeed());
+    for (size_t i = 0; by_address != 0 && i < given_.layers.all().size(); ++i) {
+      const policy::Value& peers = given_.layers.all()[i].policy[policy::Key::kPeers];
+      if (peers.self || std::ranges::any_of(peers.entries, policy::NamesOwners))
+        by_address &= ~(1U << i);
+    }
+    return given_.layers.AnyEnforces(by_address);
+  }
+
+  // The QP's own number, if the kernel bears it out. A false one would evict an honest job's QP.
+  const std::optional<uint32_t>& OwnNumber() {
+    if (std::exchange(has_checked_number_, true) || !given_.number || !device_) return own_number_;
+    if (given_.firmware_has_said ||
+        peers_.local_qps_.IsOwn({*device_, given_.path.port, *given_.number}, Search::kAllQps))
+      own_number_ = given_.number;
+    return own_number_;
+  }
+
+  Holds::Claimant Claimant() {
+    return {is_infiniband_ ? std::nullopt : device_, own_number_, given_.unlisted_program};
+  }
+
+  absl::Status FindOwner(bool is_needed) {
+    const bool names_owners = is_needed && NameOwners(given_.layers);
+    const bool asks_agent = names_owners && peers_.HasAgent();
+    far_.asked_at = peers_.agent_.updates();
+    const std::vector<control::Peer> known =
+        asks_agent ? peers_.agent_.KnownAt(far_.aim.peer) : std::vector<control::Peer>();
+    if (known.size() == 1 && known[0].is_sole &&
+        far_.aim.peer != tenancy::AsPeer(far_.aim.source)) {
+      Take(known[0]);
+      return absl::OkStatus();
+    }
+    FindLocalOwner(is_needed, is_needed && !asks_agent);
+    if (!names_owners || (Refusing() == 0 && (is_own_sandbox_ || !asks_agent)))
+      return absl::OkStatus();
+    if (asks_agent) return Declare(!known.empty());
+    if (!peers_.setup_.is_pod) return absl::OkStatus();
+    return absl::NotFoundError(
+        "this node has no rdmashim-agent to say whose it is; install rdmashim with its Helm chart");
+  }
+
+  void FindLocalOwner(bool is_needed, bool is_last_resort) {
+    using tenancy::Addresses;
+    std::optional<tenancy::LocalAddress> local =
+        peers_.FindLocal(far_.aim.peer, Addresses::kRecent);
+    if (!local && (is_last_resort || far_.aim.peer == tenancy::AsPeer(far_.aim.source)))
+      local = peers_.FindLocal(far_.aim.peer, Addresses::kFresh);
+    if (!local) return;
+    is_local_ = !peers_.IsForeign(far_.aim.peer.gid);
+    const LocalQps::Place qp = {local->device_index, local->port, given_.peer_qp};
+    std::optional<tenancy::Creator> creator =
+        peers_.local_qps_.CreatorOf(qp, is_needed ? Search::kAllQps : Search::kByPort);
+    if (!creator && is_last_resort) creator = AskSiblings(qp);
+    far_.names = peers_.NamesOf(creator.value_or(tenancy::Creator()));
+    is_own_sandbox_ =
+        !far_.names->empty() && (creator->sandbox.empty() || creator->sandbox == peers_.sandbox_);
+  }
+
+  // The owner's other sandboxes know their DEVX QPs, and those whose creators have all exited.
+  std::optional<tenancy::Creator> AskSiblings(LocalQps::Place qp) {
+    const policy::Identity& own = peers_.setup_.identity;
+    const bool is_voluntary = peers_.setup_.kind == tenancy::HoldStore::Kind::kVoluntary;
+    std::vector<control::Entry> siblings =
+        control::ListSandboxes(is_voluntary ? control::Listing::kAll : control::Listing::kImposed)
+            .value_or(std::vector<control::Entry>());
+    std::erase_if(siblings, [&](const control::Entry& one) {
+      const policy::Identity theirs =
+          one.imposed ? control::IdentityOf(one, one.sandbox) : tenancy::IdentityOfUser(one.uid);
+      return one.sandbox == peers_.sandbox_ || theirs.owner != own.owner;
+    });
+    if (siblings.empty()) return std::nullopt;
+    const auto sandbox = tenancy::AskWhoHas(std::move(siblings), {qp.device, qp.number});
+    if (!sandbox) return std::nullopt;
+    return tenancy::Creator{own, is_voluntary ? "" : *sandbox};
+  }
+
+  void Take(const control::Peer& peer) {
+    far_.names = peer.names;
+    far_.sandbox = peer.sandbox;
+  }
+
+  // `is_shared`: the agent has named some peer at this address before. Elsewhere a claim that comes
+  // before the verdict could keep an honest job from a machine that this one may not even reach.
+  absl::Status Declare(bool is_shared) {
+    const bool declares = guards_ && rests_on_owner_;
+    if (declares && !OwnNumber()) {
+      is_declaration_false_ = true;
+    } else if (declares && is_shared) {
+      const Holds::Claimed claimed =
+          peers_.holds_.Claim(far_.aim, Claimant()).value_or(Holds::Claimed());
+      far_.hold = claimed.hold;
+      // The far QP has declared for this one already, and so has done all that a declaration does.
+      constexpr int64_t kLongestSeconds = 10;
+      const std::optional<tenancy::Holder>& reservation = claimed.reservation;
+      if (reservation &&
+          tenancy::BootNanoseconds() / 1'000'000'000 - reservation->second <= kLongestSeconds) {
+        Take({.sandbox = reservation->peer_sandbox, .names = reservation->names});
+        const auto latest = peers_.agent_.NamesOf({far_.aim.peer, far_.sandbox}, 0);
+        if (latest) far_.names = latest;
+        if (Refusing() == 0 && !reservation->names.empty()) return absl::OkStatus();
+        Take({});
+      }
+    }
+    ASSIGN_OR_RETURN(const control::Peer peer,
+                     peers_.agent_.Ask({.of = control::Question::Of::kQp,
+                                        .aim = far_.aim,
+                                        .own_qp = declares ? own_number_ : std::nullopt,
+                                        .holds_aim = far_.hold != nullptr}));
+    Take(peer);
+    is_declaration_false_ &= !peer.is_sole;
+    return absl::OkStatus();
+  }
+
+  // A rival loses to the far QP's own job: it has guessed the number, or kept it from an earlier
+  // QP.
+  bool IsOfOwnJob() {
+    if (!far_.names) FindLocalOwner(true, false);
+    std::string names = far_.names.value_or("");
+    if (names.empty() && peers_.HasAgent()) {
+      names = peers_.agent_.Ask({.of = control::Question::Of::kQp, .aim = far_.aim})
+                  .value_or(control::Peer())
+                  .names;
+    }
+    return policy::HasName(names, policy::kSelfPeers) || policy::HasName(names, policy::kJobPeers);
+  }
+
+  // AlreadyExists if another has the aim. An empty PermissionDenied if the QP's number is false.
+  absl::Status TakeHolds() {
+    if (is_declaration_false_) return absl::PermissionDeniedError("");
+    // A claim that was made before the answer may have been taken over since.
+    ASSIGN_OR_RETURN(Holds::Claimed claimed, far_.hold && peers_.holds_.Use(far_.aim)
+                                                 ? Holds::Claimed{far_.hold}
+                                                 : peers_.holds_.Claim(far_.aim, Claimant()));
+    if (claimed.rival && IsOfOwnJob()) {
+      ASSIGN_OR_RETURN(claimed, peers_.holds_.TakeOver(far_.aim, Claimant()));
+    }
+    far_.hold = claimed.hold;
+    if (!far_.hold) return absl::AlreadyExistsError("");
+    if (!rests_on_owner_ || !is_own_sandbox_ || !far_.sandbox.empty()) return absl::OkStatus();
+
+    // Both ends are here, so the broker does for itself what the far node does for a declaration.
+    if (given_.number == given_.peer_qp && far_.aim.peer == tenancy::AsPeer(far_.aim.source))
+      return absl::OkStatus();
+    const auto local = peers_.FindLocal(far_.aim.peer, tenancy::Addresses::kRecent);
+    if (!OwnNumber() || !local) return absl::PermissionDeniedError("");
+    ASSIGN_OR_RETURN(claimed,
+                     peers_.holds_.TakeOver(
+                         {local->source, tenancy::AsPeer(far_.aim.source), *own_number_}, {}));
+    far_.reverse_hold = claimed.hold;
+    return far_.reverse_hold ? absl::OkStatus() : absl::AlreadyExistsError("");
+  }
+
+  Peers& peers_;
+  const Connecting& given_;
+  const bool guards_ = !given_.only_looks && peers_.Guards(given_.layers);
+  FarEnd far_;
+  std::optional<uint32_t> device_;
+  bool is_infiniband_ = false;
+  bool rests_on_owner_ = false;  // a layer that enforces does not allow the address alone
+  bool is_local_ = false;        // the peer's address is of this node and network namespace
+  bool is_own_sandbox_ = false;  // this broker can hold an aim on the far QP's behalf
+  bool has_checked_number_ = false;
+  std::optional<uint32_t> own_number_;
+  bool is_declaration_false_ = false;
+};
+
+FarEnd Peers::Connect(const Connecting& connecting, policy::Needs& needs) {
+  return Connector(*this, connecting).Run(needs);
+}
+
+}  // namespace rdmashim::broker
