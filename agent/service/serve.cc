@@ -2,6 +2,7 @@
 
 #include "agent/service/metrics.h"
 #include "agent/service/site_links.h"
+#include "agent/slurm/slurm_directory.h"
 #include "base/files.h"
 #include "base/status_macros.h"
 
@@ -20,7 +21,10 @@ absl::Status Serve(const ServeSettings& settings) {
   IoLoop loop;
   ASSIGN_OR_RETURN(const std::unique_ptr<TlsLinks> links,
                    ListenWithKeyFile(loop, settings.listen, settings.key_file));
-  std::unique_ptr<Peering> peering;
+  ASSIGN_OR_RETURN(const Endpoint own_endpoint, ParseEndpoint(links->endpoint(), 0));
+  const std::unique_ptr<Directory> directory = MakeSlurmDirectory(loop, own_endpoint.port);
+  ASSIGN_OR_RETURN(const std::unique_ptr<Peering> peering,
+                   Peering::Start(loop, *links, *directory));
   std::unique_ptr<PageServer> pages;
   if (!settings.metrics.empty()) {
     ASSIGN_OR_RETURN(const Endpoint endpoint, ParseEndpoint(settings.metrics, kMetricsPort));

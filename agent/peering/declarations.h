@@ -1,0 +1,70 @@
+// The far node's part in a connect: it says whose a QP is, and keeps its other owners from the QP
+// that has been declared.
+#pragma once
+
+#include <map>
+
+#include "agent/peering/local_sandboxes.h"
+#include "agent/peering/peering.h"
+#include "tenancy/addresses.h"
+#include "tenancy/hold_store.h"
+
+namespace rdmashim::agent {
+
+// For the loop's thread only.
+class Declarations {
+ public:
+  // `reserved` is called for a peer that the sandbox may now connect to unasked.
+  Declarations(Loop& loop, LocalSandboxes& sandboxes, Peering::Counts& counts,
+               std::function<void(const Local&, const control::Peer&)> reserved)
+      : loop_(loop), sandboxes_(sandboxes), counts_(counts), reserved_(std::move(reserved)) {}
+
+  // For an address that this node's sandboxes share. It may call back at once.
+  void Answer(Declaration declaration, Done<FarOwner> done);
+
+  // Removes its reservations, and those that an earlier agent has left.
+  void SandboxEnded(const std::string& sandbox);
+
+ private:
+  struct Case {
+    Declaration declaration;
+    Done<FarOwner> done;
+    control::Address source{};  // of the port that has the QP
+    uint32_t device = 0;
+    uint32_t port = 0;
+    std::optional<uint32_t> pd{};  // of the QP, if the kernel has found that by its port
+  };
+  using SharedCase = std::shared_ptr<Case>;
+
+  struct Reservation {
+    uint32_t device;
+    uint32_t port;
+    uint32_t qp;
+    std::optional<uint32_t> pd;
+  };
+  struct Reservations {
+    std::map<control::Aim, Reservation> made;
+    size_t prune_at = 0;
+  };
+
+  void FindQp(const SharedCase& one);
+  void AskBrokers(const SharedCase& one);
+  void Offload(const SharedCase& one, std::function<std::string()> find_sandbox);
+  void Conclude(const SharedCase& one, const std::string& sandbox);
+  void Reserve(const SharedCase& one, const Local& local, int evictions);
+  void Prune(const std::string& sandbox, Reservations& reservations);
+
+  Loop& loop_;
+  LocalSandboxes& sandboxes_;
+  Peering::Counts& counts_;
+  const std::function<void(const Local&, const control::Peer&)> reserved_;
+
+  tenancy::Addresses addresses_;
+  tenancy::Restrack restrack_;
+  std::map<std::pair<uint32_t, uint32_t>, std::string> sandboxes_by_pd_;  // empty for none
+  tenancy::HoldStore of_pods_{tenancy::HoldStore::Kind::kImposed};
+  tenancy::HoldStore of_jobs_{tenancy::HoldStore::Kind::kImposedAlone};
+  std::map<std::string, Reservations> reservations_;
+};
+
+}  // namespace rdmashim::agent
