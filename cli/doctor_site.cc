@@ -16,9 +16,12 @@
 #include "cli/config_lines.h"
 #include "cli/findings.h"
 #include "confine/enter.h"
+#include "control/peers.h"
 #include "control/state_folders.h"
+#include "control/wire.h"
 #include "host/installation.h"
 #include "policy/hosts.h"
+#include "policy/identity.h"
 #include "policy/policy_file.h"
 #include "policy/reader.h"
 
@@ -214,15 +217,38 @@ class SiteChecks {
   std::set<std::string> host_faults_;
 };
 
+bool AnyFileHasPeers(bool (*is_meant)(const std::string& entry)) {
+  return std::ranges::any_of(policy::SiteFiles(), [&](const std::string& path) {
+    const absl::StatusOr<policy::Policy> policy =
+        policy::ParsePolicy(policy::ReadPolicyText(path).value_or(""), path);
+    return policy.ok() && std::ranges::any_of((*policy)[policy::Key::kPeers].entries, is_meant);
+  });
+}
+
+void CheckAgent(Findings& findings) {
+  if (!AnyFileHasPeers([](const std::string& entry) { return policy::NamesOwners(entry); })) return;
+  if (!Exists(control::kAgentKeyPath)) {
+    return findings.Warn("agent",
+                         "rdma.peers names owners, and this node has no agent to tell apart the "
+                         "jobs that share a node",
+                         "set rdmashim-agent up, as agent.md in rdmashim's docs says");
+  }
+  // Only root may call it.
+  const bool runs =
+      control::Connect(control::kAgentSocket) || (geteuid() != 0 && Exists(control::kAgentSocket));
+  findings.Add(
+      runs, "rdmashim-agent runs, and says whose each peer is",
+      {"agent", policy::SiteObserves() ? State::kWarn : State::kFail,
+       "rdmashim-agent is not running, so a connect to a peer that rdma.peers names by its "
+       "owner fails",
+       "start it, as with `systemctl start rdmashim-agent`"});
+}
+
 }  // namespace
 
 bool AnyFileNamesJobsNodes() {
-  return std::ranges::any_of(policy::SiteFiles(), [](const std::string& path) {
-    const absl::StatusOr<policy::Policy> policy =
-        policy::ParsePolicy(policy::ReadPolicyText(path).value_or(""), path);
-    return policy.ok() &&
-           std::ranges::count((*policy)[policy::Key::kPeers].entries, policy::kJobPeers) != 0;
-  });
+  return !Exists(control::kAgentKeyPath) &&
+         AnyFileHasPeers([](const std::string& entry) { return entry == policy::kJobPeers; });
 }
 
 void CheckSite(Imposed imposed, Findings& findings) {
@@ -230,6 +256,7 @@ void CheckSite(Imposed imposed, Findings& findings) {
   const bool has_top = checks.CheckTopFiles();
   checks.CheckNames();
   if (has_top) checks.CheckOtherFiles();
+  if (imposed.any()) CheckAgent(findings);
   if (imposed.jobs && AnyFileNamesJobsNodes()) CheckHostsOfJobs(findings);
 }
 

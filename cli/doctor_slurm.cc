@@ -172,7 +172,7 @@ class SlurmChecks {
       findings_.Warn(
           "slurm_settings",
           "under peers = [\"job\"], a job that shrinks still reaches the nodes it gave up",
-          "put disable_job_shrink in SchedulerParameters");
+          "set rdmashim-agent up, or put disable_job_shrink in SchedulerParameters");
     }
   }
 

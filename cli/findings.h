@@ -70,7 +70,8 @@ void CheckGuard(bool expected, Findings& findings);
 // The operator's files, and a trial start under them.
 void CheckSite(Imposed imposed, Findings& findings);
 
-// Whether a site's file has peers = ["job"], and whether the hosts file has Slurm's nodes for that.
+// Whether a site's file has peers = ["job"] with no agent to say who that is, and whether the hosts
+// file has Slurm's nodes in its place.
 bool AnyFileNamesJobsNodes();
 void CheckHostsOfJobs(Findings& findings);
 
