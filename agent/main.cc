@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <CLI/CLI.hpp>
+#include <filesystem>
 #include <fstream>
 #include <future>
 #include <thread>
@@ -13,9 +14,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "agent/https/api_client.h"
+#include "agent/https/offloaded_api.h"
 #include "agent/https/servers.h"
 #include "agent/kubernetes/keeper.h"
 #include "agent/kubernetes/uninstall.h"
+#include "agent/leases/lease_directory.h"
 #include "agent/node/builds.h"
 #include "agent/service/command_line.h"
 #include "agent/service/metrics.h"
@@ -78,6 +81,16 @@ absl::StatusOr<std::unique_ptr<PageServer>> ServePages(IoLoop& loop, const Optio
   return absl::UnavailableError(absl::StrCat(server.status().message(), " in agent.port"));
 }
 
+// They would be the last trace on a node that has been restored. If rdmashim is wanted again after
+// all, the kubelet starts another agent, which makes them anew.
+void RemoveSocketsAtTheEnd(bool is_in_use) {
+  const std::string folder = ParentOf(std::string(control::kAgentSocket));
+  static bool has_removed = false;
+  if (is_in_use && has_removed) _exit(0);
+  std::error_code ignored;
+  if (!is_in_use && !std::exchange(has_removed, true)) std::filesystem::remove_all(folder, ignored);
+}
+
 // It needs no orderly end: each change is recorded first, and the node stays as it is meanwhile.
 absl::Status KeepNode(Options options) {
   const std::string account = Canonical(options.account);
@@ -94,9 +107,19 @@ absl::Status KeepNode(Options options) {
   // What is made here is for the loop's thread alone, once that runs.
   IoLoop loop;
   std::unique_ptr<TlsLinks> links;
+  OffloadedApi loops_api(loop, api);
+  std::unique_ptr<LeaseDirectory> directory;
   std::unique_ptr<Peering> peering;
   if (!options.listen.empty()) {
     ASSIGN_OR_RETURN(links, ListenWithKeyFile(loop, options.listen, container + options.key_file));
+    directory = LeaseDirectory::Make(loop, loops_api,
+                                     {options.place.node, links->endpoint(), options.place.space});
+    directory->SetNeeded(node.ClaimsAddresses());
+    keeper.claims_changed = [&](bool claims) {
+      loop.Post([&directory, claims] { directory->SetNeeded(claims); });
+    };
+    keeper.in_use = RemoveSocketsAtTheEnd;
+    ASSIGN_OR_RETURN(peering, Peering::Start(loop, *links, *directory));
   }
   const auto counts = [&] { return AgentMetrics(links.get(), peering.get()); };
   ASSIGN_OR_RETURN(const std::unique_ptr<PageServer> pages,
@@ -177,10 +200,12 @@ void AddCommands(Options& options, CLI::App& app, const AddCommand& add) {
   admission->add_option("--port", options.port)->required();
   admission->add_option("--certificate", options.certificate, "The folder with tls.crt and tls.key")
       ->required();
-  add("uninstall", "Have every agent restore its node", [&] {
+  CLI::App* const uninstall = add("uninstall", "Have every agent restore its node", [&] {
     ApiClient api(options.api_host, options.api_port, options.account);
-    return UninstallFromCluster(api, absl::Seconds(options.seconds));
-  })->add_option("--seconds", options.seconds, "How long to wait for them");
+    return UninstallFromCluster(api, options.place.space, absl::Seconds(options.seconds));
+  });
+  uninstall->add_option("--namespace", options.place.space, "The release's")->required();
+  uninstall->add_option("--seconds", options.seconds, "How long to wait for them");
   add("log", "Print this node's audit log, with its rotated files", PrintLog);
 }
 

@@ -17,6 +17,9 @@ target_link_libraries(setup PRIVATE PkgConfig::ibverbs PkgConfig::rdmacm)
 add_executable(without_landlock without_landlock.cc)
 target_link_libraries(without_landlock PRIVATE static_seccomp)
 
+add_executable(pods pods.cc)
+target_link_libraries(pods PRIVATE standin_cluster)
+
 add_executable(gpu_calls gpu_calls.cc)
 
 add_executable(gpu_helper_calls gpu_helper_calls.cc)

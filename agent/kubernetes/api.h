@@ -19,7 +19,9 @@ class Api {
  public:
   virtual ~Api() = default;
 
-  // A PATCH is a merge patch. 403 is PermissionDenied, 404 NotFound, and 409 AlreadyExists.
+  // A PATCH is a merge patch. 403 is PermissionDenied, 404 NotFound, 410 OutOfRange and 429
+  // ResourceExhausted. 409 is AlreadyExists, or Aborted if the object has changed since it was
+  // read.
   virtual absl::StatusOr<nlohmann::json> Call(const std::string& method, const std::string& path,
                                               const nlohmann::json& body) = 0;
 

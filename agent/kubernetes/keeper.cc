@@ -111,6 +111,15 @@ absl::Status Keeper::ReportRecords() {
   return status;
 }
 
+absl::Status Keeper::MarkClaims() {
+  const bool claimed = node_.ClaimsAddresses();
+  absl::Status status = node_.MarkClaims();
+  claims_changed(node_.ClaimsAddresses());
+  // The new rules would cut the connections to each pod whose own node has yet to publish it.
+  if (!claimed && node_.ClaimsAddresses()) apply_.due = now_ + absl::Seconds(5);
+  return status;
+}
+
 void Keeper::KeepPolicies() {
   const auto has_pods = [&] {
     const auto pods = ConfinedPods(api_, place_.node);
@@ -132,13 +141,16 @@ void Keeper::KeepPolicies() {
       log_.emplace(path);
     missed_.clear();
     apply_.Wake();
+    claims_.Wake();
   }
+  Run(claims_, [&] { return MarkClaims(); });
   if (node_.HasUnappliedFiles()) Run(apply_, [&] { return Apply(); });
   if (Run(report_, [&] { return ReportRecords(); })) report_.Wake();
   if (Run(tidy_, [&] { return node_.Tidy(); })) tidy_.due = now_ + absl::Seconds(30);
 }
 
 void Keeper::Install() {
+  in_use(true);
   // By the label, `helm uninstall` knows which nodes to wait for.
   if (!node_.IsTouched()) SetLabel("not-ready");
   const bool has_label =
@@ -187,7 +199,11 @@ void Keeper::Uninstall() {
         });
       });
   if (removed) Tell({"NodeRestored", "rdmashim has been removed", false});
-  if (!node_.IsTouched()) return SetLabel("");
+  if (!node_.IsTouched()) {
+    claims_changed(false);
+    in_use(false);
+    return SetLabel("");
+  }
   if (absl::IsFailedPrecondition(remove_.status)) KeepPolicies();
 }
 

@@ -28,6 +28,11 @@ class Keeper {
   // Does whatever is due. It is called each second.
   void Step(absl::Time now);
 
+  // Is told whether the node now needs the pods' addresses to be published.
+  std::function<void(bool)> claims_changed = [](bool /*claims*/) {};
+  // Is told, again and again, that rdmashim is to be on the node, or that it has gone from it.
+  std::function<void(bool)> in_use = [](bool /*is_in_use*/) {};
+
   // Other threads may use these.
   std::atomic<bool> class_changed = false;
   std::atomic<bool> config_map_changed = false;
@@ -48,6 +53,7 @@ class Keeper {
   bool Run(Task& task, absl::FunctionRef<absl::Status()> work);
   void Install();
   void KeepPolicies();
+  absl::Status MarkClaims();
   void Uninstall();
   absl::Status Apply();
   absl::Status ReportRecords();
@@ -71,6 +77,7 @@ class Keeper {
   Task programs_ = {"InstallFailed"};
   Task inspect_ = {"EngineNotConfigured"};
   Task site_ = {"PolicyRejected"};
+  Task claims_ = {"InstallFailed"};
   Task register_ = {"EngineNotConfigured"};
   Task apply_ = {"PolicyNotApplied"};
   Task report_ = {"ApiFailed"};

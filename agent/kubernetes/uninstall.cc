@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "agent/leases/record.h"
 #include "base/status_macros.h"
 
 namespace rdmashim::agent {
@@ -23,7 +24,8 @@ absl::Status Delete(Api& api, const std::string& collection) {
 
 }  // namespace
 
-absl::Status UninstallFromCluster(Api& api, absl::Duration patience, absl::Duration pause) {
+absl::Status UninstallFromCluster(Api& api, const std::string& space, absl::Duration patience,
+                                  absl::Duration pause) {
   const absl::Time deadline = absl::Now() + patience;
   RETURN_IF_ERROR(CheckNoPods(api, "nothing has been removed"));
   // Without the RuntimeClass, each of these would keep new pods from being made.
@@ -40,6 +42,8 @@ absl::Status UninstallFromCluster(Api& api, absl::Duration patience, absl::Durat
     absl::Status listed = api.ForEach(
         absl::StrCat("/api/v1/nodes?labelSelector=", kStateLabel),
         [&](const nlohmann::json& node) { nodes.push_back(node.at("metadata").at("name")); });
+    if (listed.ok() && nodes.empty())
+      listed = api.Call("DELETE", LeasePaths(space).Selected(kAddressLabel), {}).status();
     if (listed.ok() && nodes.empty()) return listed;
     if (absl::Now() < deadline) continue;
     RETURN_IF_ERROR(listed);

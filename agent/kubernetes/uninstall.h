@@ -8,8 +8,8 @@ namespace rdmashim::agent {
 
 // Changes nothing if a pod has the RuntimeClass. Otherwise it ends admission and deletes that
 // class, on which each agent restores its node. It is an error if one has not done so within
-// `patience`.
-absl::Status UninstallFromCluster(Api& api, absl::Duration patience,
+// `patience`. Last it deletes the addresses' Leases, which are in the namespace `space`.
+absl::Status UninstallFromCluster(Api& api, const std::string& space, absl::Duration patience,
                                   absl::Duration pause = absl::Seconds(3));
 
 }  // namespace rdmashim::agent

@@ -85,6 +85,10 @@ absl::Status Node::WriteSite(SiteTexts files, absl::FunctionRef<bool()> has_pods
   const bool is_crio = engine_ && engine_->kind == engines::PodEngine::Kind::kCrio;
   add("engine", !engine_ ? WrittenSetting("engine") : is_crio ? "cri-o\n" : "");
 
+  // The key itself stays in its Secret, and off the node's disk.
+  add(BaseName(control::kAgentKeyPath),
+      "# This node has an agent, which takes the site's key from a Secret.\n");
+
   // One OCI runtime cannot stop another's containers.
   const auto is_in_use = [&] { return ConfinesAPod() || (HasSiteFiles() && has_pods()); };
   const std::string written = WrittenSetting("runtime");
@@ -133,6 +137,26 @@ absl::Status Node::Register(Report restarting) {
   RETURN_IF_ERROR(RemoveHandler(changes_));
   if (Restart(*engine_).ok()) RETURN_IF_ERROR(changes_.Set(kRestartFlag, false));
   return last_failure_;
+}
+
+bool Node::ClaimsAddresses() const { return Exists(settings_.claims_marker); }
+
+absl::Status Node::MarkClaims() {
+  const std::string& marker = settings_.claims_marker;
+  if (!NamesOwnersIn(settings_.site)) {
+    for (const std::string& path : {settings_.boot_rules, marker}) {
+      if (changes_.Has(path)) RETURN_IF_ERROR(changes_.Undo(path));
+    }
+    return absl::OkStatus();
+  }
+  if (!Exists(marker) || !changes_.Has(marker)) {
+    RETURN_IF_ERROR(changes_.MakeFolder(ParentOf(marker)));
+    RETURN_IF_ERROR(changes_.Adopt(marker));
+    RETURN_IF_ERROR(ReplaceFile(marker, ""));
+  }
+  // After a reboot, pods may start before the agent.
+  if (changes_.Has(settings_.boot_rules)) return absl::OkStatus();
+  return changes_.Write(settings_.boot_rules, absl::StrCat("f ", marker, " 0644\n"));
 }
 
 absl::Status Node::Tidy() {

@@ -7,6 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "agent/node/handler.h"
 #include "agent/node/site_files.h"
+#include "control/peers.h"
 #include "control/state_folders.h"
 
 namespace rdmashim::agent {
@@ -18,6 +19,8 @@ struct NodeSettings {
   std::string logs = "/var/log/rdmashim";
   std::string state = control::kStateRoot;
   std::string command_link = "/usr/local/bin/rdmashim";
+  std::string claims_marker = control::kAgentClaimsAddresses;
+  std::string boot_rules = "/etc/tmpfiles.d/rdmashim-agent.conf";
   uint64_t most_log_bytes = uint64_t{100} << 20;
   int logs_kept = 4;
 
@@ -54,6 +57,11 @@ class Node {
   // `restarting` is called before the engine is. If that does not come back with the handler, it
   // gets its earlier files and a second restart.
   absl::Status Register(Report restarting);
+
+  // Whether pods must have their addresses confirmed before they use them.
+  [[nodiscard]] bool ClaimsAddresses() const;
+  // Makes that so if one of the site's files names peers by their owners, and otherwise not.
+  absl::Status MarkClaims();
 
   // Rotates the log, and removes the builds that have ended.
   absl::Status Tidy();

@@ -13,6 +13,7 @@
 #include "base/files.h"
 #include "base/status_macros.h"
 #include "policy/hosts.h"
+#include "policy/identity.h"
 #include "policy/policy_file.h"
 #include "policy/reader.h"
 
@@ -124,6 +125,20 @@ absl::Status CheckSiteFiles(const SiteTexts& files, const std::string& own_hosts
 std::string LogOfCeiling(const std::string& text) {
   const std::string log = LogOf(text);
   return log.starts_with('/') && !audit::Destination::IsInherited(log) ? log : "";
+}
+
+bool NamesOwnersIn(const std::string& folder) {
+  const auto names_owners = [&](const std::string& name) {
+    if (!name.ends_with(".toml")) return false;
+    const std::string path = absl::StrCat(folder, "/", name);
+    const auto policy = policy::ParsePolicy(ReadWholeFile(path).value_or(""), path);
+    return policy.ok() &&
+           std::ranges::any_of((*policy)[policy::Key::kPeers].entries, policy::NamesOwners);
+  };
+  return std::ranges::any_of(ListFolder(folder), names_owners) ||
+         std::ranges::any_of(ListSubfolders(folder), [&](const std::string& name) {
+           return NamesOwnersIn(absl::StrCat(folder, "/", name));
+         });
 }
 
 absl::Status WriteSiteFiles(const SiteTexts& files, const std::string& folder, Changes& changes) {

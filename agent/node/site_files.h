@@ -22,6 +22,9 @@ absl::Status CheckSiteFiles(const SiteTexts& files, const std::string& own_hosts
 // The ceiling's audit.file if that is a file of the node's, and otherwise empty.
 std::string LogOfCeiling(const std::string& text);
 
+// Whether a policy in that folder, or below it, names peers by their owners.
+bool NamesOwnersIn(const std::string& folder);
+
 // Makes these the agent's files in `folder`. Others' files stay, and it is an error if one is in
 // the way. Before the first change, it sets kUnappliedFlag.
 absl::Status WriteSiteFiles(const SiteTexts& files, const std::string& folder, Changes& changes);

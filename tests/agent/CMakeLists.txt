@@ -16,3 +16,5 @@ if(TARGET packaged_agent)
   set_target_properties(link_tests PROPERTIES UNITY_BUILD ${RDMASHIM_UNITY})
   gtest_discover_tests(link_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit)
 endif()
+
+add_subdirectory(leases)

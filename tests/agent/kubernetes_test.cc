@@ -191,7 +191,7 @@ TEST_F(NodeLabel, StaysReadyForAsLongAsPodsHaveTheClass) {
 TEST(Uninstall, WaitsForConfinedPodsAndNamesTheNodesThatAreLeft) {
   StandInApi api;
   const auto uninstall = [&] {
-    return UninstallFromCluster(api, absl::ZeroDuration(), absl::ZeroDuration());
+    return UninstallFromCluster(api, "system", absl::ZeroDuration(), absl::ZeroDuration());
   };
   api.pods = json::parse(R"([{"metadata": {"namespace": "a", "name": "free"}, "spec": {}},
       {"metadata": {"namespace": "a", "name": "train"}, "spec": {"runtimeClassName": "rdmashim"}}])");
@@ -205,6 +205,8 @@ TEST(Uninstall, WaitsForConfinedPodsAndNamesTheNodesThatAreLeft) {
                                                 HasSubstr("runtimeclasses")));
   api.nodes.clear();
   EXPECT_THAT(uninstall(), IsOk());
+  EXPECT_THAT(api.deleted.back(),
+              testing::EndsWith("/system/leases?labelSelector=rdmashim.address"));
 }
 
 }  // namespace

@@ -185,5 +185,36 @@ TEST(Capture, SaysWhyAProgramFailedAndEndsOneThatHangs) {
               FailsWith("did not end in 10ms"));
 }
 
+using ClaimsMarker = OnScratchNode;
+
+TEST_F(ClaimsMarker, IsThereWhileAnyFileNamesOwnersAndLeavesNoTrace) {
+  Put("/site/policy.toml", "rdma.peers = ['self', '10.0.0.0/8']  # not the job");
+  const std::string before = Snapshot();
+  const auto mark = [&] {
+    agent::Node node({.home = At("/home"),
+                      .site = At("/site"),
+                      .claims_marker = At("/run/marker"),
+                      .boot_rules = At("/tmpfiles.d/rules")},
+                     Reopen());
+    EXPECT_THAT(node.MarkClaims(), IsOk());
+    return node.ClaimsAddresses();
+  };
+  EXPECT_FALSE(mark());
+  EXPECT_EQ(Snapshot(), before);
+  for (const std::string entry : {"job", "namespace", "pods:a/b=c"}) {
+    Put("/site/tenants/namespace/a.toml", "rdma.peers = '" + entry + "'");
+    EXPECT_TRUE(mark()) << entry;
+    EXPECT_EQ(Read("/tmpfiles.d/rules"), "f " + At("/run/marker") + " 0644\n");
+    Put("/site/tenants/namespace/a.toml", "");
+    EXPECT_FALSE(mark());
+    EXPECT_TRUE(std::filesystem::is_empty(At("/tmpfiles.d")));
+  }
+  Put("/site/tenants/namespace/a.toml", "rdma.peers = 'job'");
+  EXPECT_TRUE(mark());
+  std::filesystem::remove_all(At("/site/tenants"));
+  ASSERT_THAT(Reopen().UndoAll(), IsOk());
+  EXPECT_EQ(Snapshot(), before);
+}
+
 }  // namespace
 }  // namespace rdmashim::test

@@ -26,6 +26,9 @@ hosts: ""
 nvidiaDriverRoot: ""
 # A ConfigMap of your own in the release's namespace, in place of the six values above.
 existingConfigMap: ""
+# A Secret of your own there, whose agent.key is the file that `rdmashim-agent key` makes. Without
+# it the chart makes a key, and so does each `helm template`.
+existingKeySecret: ""
 
 # Where a pod is refused unless it runs under rdmashim: in no namespace ("none"), in those with the
 # label ("labelled"), or in "all".
@@ -59,6 +62,7 @@ agent:
   resources: {requests: {cpu: 10m, memory: 32Mi}, limits: {memory: 512Mi}}
   maxUnavailable: 10%
   port: 9477  # on the node; only its loopback address, unless metrics are enabled
+  peerPort: 9478  # on the node's address, for the other agents
 
 admission:
   replicas: 2

@@ -13,7 +13,7 @@ metadata:
 rules:
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], resourceNames: [rdmashim], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
-  - {apiGroups: [""], resources: [pods], verbs: [get, list]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -27,6 +27,7 @@ rules:
     resources: [configmaps]
     resourceNames: [{{ include "rdmashim.configMap" . | quote }}]
     verbs: [get, list, watch]
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
 {{- range list "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -71,11 +72,34 @@ spec:
         variables.before.all(key, key == 'rdmashim.state' || key in variables.now)
       message: an agent may change only the label rdmashim.state
 ---
+# Nor can it keep an agent from other Leases, such as those by which controllers elect a leader.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: rdmashim-leases
+  labels: {{- include "rdmashim.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [leases]}
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
+  matchConditions:
+    - name: by-rdmashim
+      expression: request.userInfo.username.startsWith('system:serviceaccount:{{ .Release.Namespace }}:rdmashim-')
+  validations:
+    - expression: >-
+        (request.operation == 'CREATE' ? object : oldObject).metadata.name.startsWith('rdmashim-v')
+      message: an agent may change only the Leases of addresses
+{{- range list "rdmashim-agent" "rdmashim-leases" }}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: rdmashim-agent
-  labels: {{- include "rdmashim.labels" . | nindent 4 }}
+  name: {{ . }}
+  labels: {{- include "rdmashim.labels" $ | nindent 4 }}
 spec:
-  policyName: rdmashim-agent
+  policyName: {{ . }}
   validationActions: [Deny]
+{{- end }}

@@ -31,6 +31,8 @@ spec:
             - --log-size={{ .Values.log.size }}
             - --logs-kept={{ .Values.log.kept }}
             - --port={{ .Values.agent.port }}
+            - --listen=[$(ADDRESS)]:{{ .Values.agent.peerPort | default 9478 }}
+            - --key=/key/agent.key
             {{- if .Values.metrics.enabled }}
             - --metrics
             - --address=$(ADDRESS)
@@ -60,6 +62,12 @@ spec:
             timeoutSeconds: 5
           resources: {{ toJson .Values.agent.resources }}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts: [{name: key, mountPath: /key, readOnly: true}]
+      volumes:
+        - name: key
+          secret:
+            secretName: {{ .Values.existingKeySecret | default "rdmashim-key" | quote }}
+            items: [{key: agent.key, path: agent.key, mode: 0400}]
 {{- if .Values.metrics.podMonitor }}
 {{- if not .Values.metrics.enabled }}
 {{- fail "metrics.podMonitor has nothing to scrape; set metrics.enabled too" }}

@@ -19,12 +19,25 @@ rules:
     verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: Role
 metadata:
   name: rdmashim-uninstall
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "rdmashim.labels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rdmashim-uninstall}
-subjects: [{kind: ServiceAccount, name: rdmashim-uninstall, namespace: {{ .Release.Namespace | quote }}}]
+rules: [{apiGroups: [coordination.k8s.io], resources: [leases], verbs: [deletecollection]}]
+{{- range list "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ . }}Binding
+metadata:
+  name: rdmashim-uninstall
+  {{- if eq . "Role" }}
+  namespace: {{ $.Release.Namespace | quote }}
+  {{- end }}
+  labels: {{- include "rdmashim.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ . }}, name: rdmashim-uninstall}
+subjects: [{kind: ServiceAccount, name: rdmashim-uninstall, namespace: {{ $.Release.Namespace | quote }}}]
+{{- end }}
 ---
 # It has the agents restore their nodes, before Helm deletes them. If it fails, its log says why.
 apiVersion: batch/v1
@@ -50,6 +63,6 @@ spec:
       containers:
         - name: uninstall
           {{- include "rdmashim.image" . | nindent 10 }}
-          args: [uninstall, --seconds={{ int .Values.uninstallSeconds }}]
+          args: [uninstall, --namespace={{ .Release.Namespace }}, --seconds={{ int .Values.uninstallSeconds }}]
           resources: {{ toJson .Values.admission.resources }}
           {{- include "rdmashim.unprivileged" . | nindent 10 }}
