@@ -164,7 +164,8 @@ add_executable(guest_tests ${guest_sources})
 target_link_libraries(guest_tests PRIVATE test_support PkgConfig::rdma PkgConfig::mlx5)
 # libibverbs' ibv_reg_mr macro mixes two enums.
 target_compile_options(guest_tests PRIVATE -Wno-deprecated-enum-enum-conversion)
-add_dependencies(guest_tests deep_plugin early_thread escapee escapee_static standin_libcuda starter)
+add_dependencies(guest_tests deep_plugin early_thread escapee escapee_static qp_puppet standin_libcuda
+                 starter)
 if(TARGET spank_rdmashim AND TARGET pam_rdmashim)
   add_dependencies(guest_tests standin_slurm spank_rdmashim pam_rdmashim)
 endif()

@@ -1,6 +1,7 @@
 // iWARP, on the kernel's software driver for it, siw.
 #include <gmock/gmock.h>
 
+#include "absl/strings/match.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/outside.h"
 #include "tests/guest/rdma.h"
@@ -35,6 +36,24 @@ TEST_P(Iwarp, RpingMovesDataUnderEachRuleThatAllowsIt) {
     EXPECT_EQ(pair.client.status == 0, *refusal == '\0') << policy << pair.client << pair.server;
     EXPECT_EQ(pair.client.Messages().empty(), *refusal == '\0');
     EXPECT_THAT(pair.client.err, HasSubstr(refusal));
+  }
+}
+
+TEST_P(Iwarp, SelfIsTheOwnerOfTheTcpPort) {
+  for (const User listener : {User::kNobody, User::kRoot}) {
+    for (const char* policy : {"", "rdma.peers = 'self'"}) {
+      const uint16_t port = FreshPort();
+      const Words rping = {"rping", "-a", kSiwAddress, "-p", std::to_string(port), "-C", "1"};
+      // rping waits for ever for a thread of its own when rdma_connect fails.
+      const Pair pair = RunPair({.argv = Join(rping, {"-s"}), .user = listener},
+                                {.argv = Join({"timeout", "10"}, Join(rping, {"-c"})),
+                                 .user = GetParam(),
+                                 .policy = policy},
+                                port);
+      const bool is_refused = listener == User::kRoot && *policy != '\0';
+      EXPECT_EQ(pair.client.status != 0, is_refused) << pair.client;
+      EXPECT_EQ(absl::StrContains(pair.client.err, "does not name the owner"), is_refused);
+    }
   }
 }
 
