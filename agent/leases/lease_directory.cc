@@ -146,10 +146,14 @@ class Leases : public LeaseDirectory {
     GetPod(api_, local.resident.identity.space, local.pod_name, local.round.Guard(read));
   }
 
-  static absl::Status CheckLimits(const Local& local) {
+  // InvalidArgument, as to try again would not help.
+  static absl::Status Check(const Local& local) {
     const auto over = [](size_t most, const char* what) {
       return absl::InvalidArgumentError(absl::StrCat("the pod has over ", most, " ", what));
     };
+    if (local.pod && local.pod->has_finished && !local.addresses.empty())
+      return absl::InvalidArgumentError(
+          "the pod has finished or been deleted, so it has no address");
     if (local.pod && local.pod->has_too_many_labels)
       return over(kMostLabelBytes, "bytes of labels; move some into annotations");
     if (local.addresses.size() > kMostPodAddresses)
@@ -166,11 +170,11 @@ class Leases : public LeaseDirectory {
       local.resident.identity.job = local.pod->Job(before.identity.space);
       local.resident.identity.labels = local.pod->labels;
     }
-    const absl::Status limits = CheckLimits(local);
-    const bool publishes = limits.ok() && local.pod && !local.pod->has_finished;
+    const absl::Status checked = Check(local);
+    const bool publishes = checked.ok() && local.pod;
     const auto addresses = publishes ? local.addresses : std::vector<control::Address>();
     const auto left =
-        std::make_shared<std::pair<size_t, absl::Status>>(addresses.size() + 1, limits);
+        std::make_shared<std::pair<size_t, absl::Status>>(addresses.size() + 1, checked);
     const auto one_done = local.round.Guard([this, &local, left](const absl::Status& status) {
       left->second.Update(status);
       if (--left->first == 0) Finish(local, left->second);
@@ -178,7 +182,7 @@ class Leases : public LeaseDirectory {
     if (pods_) claims_.KeepOnly(sandbox, addresses);
     for (const control::Address& address : addresses)
       claims_.Claim({address, {}, local.resident, local.pod_name, local.pod->uid}, one_done);
-    sets_.Follow(sandbox, limits.ok() ? local.Selectors() : std::set<std::string>(), one_done);
+    sets_.Follow(sandbox, checked.ok() ? local.Selectors() : std::set<std::string>(), one_done);
     if (local.is_admitted && local.resident != before)
       listener_->IdentityChanged(Resident(local.resident));
   }

@@ -41,6 +41,9 @@ void Reflector::Watch() {
   loop_.After(kLongestSilence, attempt_.Guard([this] {
     if (!opened_ && state_ == State::kCurrent) SetState(State::kBroken);
   }));
+  loop_.After(absl::Seconds(30), attempt_.Guard([this] {
+    if (!opened_) Break(failure_);
+  }));
   const auto opened = [this] {
     opened_ = loop_.Now();
     SetState(State::kCurrent);

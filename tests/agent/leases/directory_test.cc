@@ -402,6 +402,7 @@ TEST_F(LeaseDirectory, WithdrawsAPodThatHasGoneButNotOneThatIsTerminating) {
   cluster.DeletePod("a", "p");
   loop.Run(kMoment);
   EXPECT_THAT(one.PeersOf("peer"), ElementsAre("peer"));
+  EXPECT_THAT(Await(Announce(two, {"p", 3})).status().ToString(), HasSubstr("has no address"));
 }
 
 TEST_F(LeaseDirectory, MakesALeaseAgainThatWasDeletedWithItsNode) {
@@ -431,6 +432,18 @@ TEST_F(LeaseDirectory, ResumesAWatchThatHasTimedOutWithoutAList) {
   EXPECT_THAT(one.PeersOf("peer"), ElementsAre("peer", "p"));
   EXPECT_EQ(one.api.traffic.lists, before.lists);
   EXPECT_GE(one.api.traffic.watches, before.watches * 7);
+}
+
+TEST_F(LeaseDirectory, IsNotCurrentWhileAWatchFailsToBeginAndThenTriesAnother) {
+  Start(one, {"peer", 1});
+  loop.Run(absl::Seconds(2));
+  cluster.EndWatches(false);
+  one.api.watch_lag = absl::Hours(1);
+  loop.Run(agent::kLongestSilence + kMoment);
+  EXPECT_FALSE(one.directory->IsCurrent());
+  one.api.watch_lag = {};
+  loop.Run(absl::Seconds(30));
+  EXPECT_TRUE(one.directory->IsCurrent());
 }
 
 TEST_F(LeaseDirectory, CountsWhatVanishedBeforeA410AsWithdrawn) {
