@@ -11,15 +11,20 @@
 #include <future>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "agent/https/api_client.h"
+#include "agent/https/commands_server.h"
 #include "agent/https/offloaded_api.h"
 #include "agent/https/servers.h"
 #include "agent/kubernetes/keeper.h"
 #include "agent/kubernetes/uninstall.h"
 #include "agent/leases/lease_directory.h"
 #include "agent/node/builds.h"
+#include "agent/relay/callers.h"
+#include "agent/relay/kubernetes_targets.h"
+#include "agent/relay/orders.h"
 #include "agent/service/command_line.h"
 #include "agent/service/metrics.h"
 #include "agent/service/site_links.h"
@@ -47,6 +52,7 @@ struct Options {
   std::string listen;
   std::string key_file;
   std::string certificate;
+  int agents_port = kLinkPort;
   int seconds = 240;
 };
 
@@ -124,6 +130,11 @@ absl::Status KeepNode(Options options) {
   const auto counts = [&] { return AgentMetrics(links.get(), peering.get()); };
   ASSIGN_OR_RETURN(const std::unique_ptr<PageServer> pages,
                    ServePages(loop, options, keeper, MetricsPage(loop, node.Command(), counts)));
+  if (links) {
+    ASSIGN_OR_RETURN(const Endpoint own, ParseEndpoint(links->endpoint(), kLinkPort));
+    ServeOrders(loop, *links, node.Command());
+    RETURN_IF_ERROR(ServeCallers({loop, *links, KubernetesTargets(api, own.port)}));
+  }
 
   const std::jthread loops_thread([&] { loop.Run(); });
   const std::jthread classes(
@@ -139,6 +150,19 @@ absl::Status KeepNode(Options options) {
 // `kubectl exec` would land on the node.
 absl::Status KeepNodeOnThread(const Options& options) {
   return std::async(std::launch::async, KeepNode, options).get();
+}
+
+absl::Status RelayForKubectl(const Options& options) {
+  ApiClient api(options.api_host, options.api_port, options.account);
+  IoLoop loop;
+  // It only calls, so it listens where no agent can reach it.
+  ASSIGN_OR_RETURN(const std::unique_ptr<TlsLinks> links,
+                   ListenWithKeyFile(loop, "127.0.0.1:0", options.key_file));
+  const std::jthread loops_thread([&] { loop.Run(); });
+  const absl::Cleanup stop = [&] { loop.Stop(); };
+  const FanOut fan_out(loop, *links, KubernetesTargets(api, options.agents_port),
+                       kLongestBehindApiServer);
+  return ServeCommands(api, fan_out, options.port, options.certificate);
 }
 
 absl::Status PrintLog() {
@@ -197,9 +221,15 @@ void AddCommands(Options& options, CLI::App& app, const AddCommand& add) {
   CLI::App* const admission = add("admission", "Serve the admission webhooks", [&] {
     return ServeAdmission(options.port, options.certificate);
   });
-  admission->add_option("--port", options.port)->required();
-  admission->add_option("--certificate", options.certificate, "The folder with tls.crt and tls.key")
-      ->required();
+  CLI::App* const commands = add("commands", "Serve the API behind `kubectl rdmashim`",
+                                 [&] { return RelayForKubectl(options); });
+  commands->add_option("--key", options.key_file, "The site's")->required();
+  commands->add_option("--agents-port", options.agents_port, "On which each agent listens");
+  for (CLI::App* server : {admission, commands}) {
+    server->add_option("--port", options.port)->required();
+    server->add_option("--certificate", options.certificate, "The folder with tls.crt and tls.key")
+        ->required();
+  }
   CLI::App* const uninstall = add("uninstall", "Have every agent restore its node", [&] {
     ApiClient api(options.api_host, options.api_port, options.account);
     return UninstallFromCluster(api, options.place.space, absl::Seconds(options.seconds));

@@ -1,5 +1,8 @@
 # `cmake --install`, and `cpack` for a .deb and an .rpm.
 install(TARGETS shim rdmashim rdmashim-runtime)
+# kubectl finds its plug-ins by name.
+file(CREATE_LINK rdmashim ${PROJECT_BINARY_DIR}/kubectl-rdmashim SYMBOLIC)
+install(FILES ${PROJECT_BINARY_DIR}/kubectl-rdmashim DESTINATION ${CMAKE_INSTALL_BINDIR})
 install(FILES packaging/rdmashim.1 packaging/rdmashim-runtime.1
         DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES packaging/completion.bash RENAME rdmashim

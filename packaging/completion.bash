@@ -24,12 +24,12 @@ _rdmashim() {
         *:check) [[ $word != -* ]] || words='--tenant --tenants --against --json --help' ;;
         *:learn) [[ $word != -* ]] || words='--output --accept --from --by --omit --headroom --with-refused --help --' ;;
         *:flows) [[ $word != -* ]] || words='--peer --since --until --json --help' ;;
-        *:status) words='--json --prometheus --help' ;;
-        *:connections) words='--interval --json --help' ;;
-        *:top) words='--by --sort --interval --json --help' ;;
-        *:apply) [[ $word != -* ]] || words='--all --dry-run --keep --json --help' ;;
-        *:cut) words='--peer --reason --dry-run --json --help' ;;
-        *:uncut) words='--peer --dry-run --json --help' ;;
+        *:status) words='--all-nodes --json --prometheus --help' ;;
+        *:connections) words='--all-nodes --interval --json --help' ;;
+        *:top) words='--all-nodes --by --sort --interval --json --help' ;;
+        *:apply) [[ $word != -* ]] || words='--all --all-nodes --dry-run --keep --json --help' ;;
+        *:cut) words='--all-nodes --peer --reason --dry-run --json --help' ;;
+        *:uncut) words='--all-nodes --peer --dry-run --json --help' ;;
         *:topo) words='--policy --device --gpu --sysfs-root --json --help' ;;
         *:addresses) words='--name --json --help' ;;
         *:guard) words='--lift --help' ;;

@@ -12,12 +12,12 @@ case $words[1] in
   learn) _arguments -S {-o,--output}':policy:_files' '*--accept:guarantee:' '*--from:*-*:log:_files' \
     '--by:kind:(namespace account partition qos user)' '*--omit:key:' '--headroom:percent:' --with-refused '*::command:_normal' ;;
   flows) _arguments '*--peer:address:' '--since:time:' '--until:time:' --json '*:log:_files' ;;
-  status) _arguments --json --prometheus '::sandbox:' ;;
-  connections) _arguments '--interval:seconds:' --json '::sandbox:' ;;
-  top) _arguments '--by:grouping:(sandbox peer)' '--sort:column:(sent received connections stalled name)' '--interval:seconds:' --json ;;
-  apply) _arguments --all --dry-run --keep --json '::sandbox:' '::policy:_files' ;;
-  cut) _arguments '*--peer:address:' '--reason:text:' --dry-run --json ':sandbox:' ;;
-  uncut) _arguments '*--peer:address:' --dry-run --json ':sandbox:' ;;
+  status) _arguments --all-nodes --json --prometheus '::sandbox:' ;;
+  connections) _arguments --all-nodes '--interval:seconds:' --json '::sandbox:' ;;
+  top) _arguments --all-nodes '--by:grouping:(sandbox peer)' '--sort:column:(sent received connections stalled name)' '--interval:seconds:' --json ;;
+  apply) _arguments --all-nodes --all --dry-run --keep --json '::sandbox:' '::policy:_files' ;;
+  cut) _arguments --all-nodes '*--peer:address:' '--reason:text:' --dry-run --json ':sandbox:' ;;
+  uncut) _arguments --all-nodes '*--peer:address:' --dry-run --json ':sandbox:' ;;
   topo) _arguments $grant '--sysfs-root:capture:_directories' --json ;;
   addresses) _arguments '--name:name:_hosts' --json ;;
   guard) _arguments --lift ;;

@@ -156,6 +156,12 @@ add_guest_test(NAME Demo.TransfersIsRefusedAndIsCut LABEL guest
 if(TARGET packaged_agent)
   add_guest_test(NAME Agent.ServesOnlyWhereAndWhomItIsTold LABEL guest
                  COMMAND ${python} ${here}/agent/test_serve.py ${PROJECT_BINARY_DIR})
+  add_guest_test(NAME AllNodes.ReachesEachNodeAsItsCallerMay LABEL guest
+                 COMMAND ${python} ${here}/agent/test_all_nodes.py ${PROJECT_BINARY_DIR})
+endif()
+if(TARGET rdmashim-agent)
+  add_guest_test(NAME AllNodes.TakesOnlyWhatTheApiServerAllowed LABEL guest
+                 COMMAND ${python} ${here}/agent/test_commands_server.py ${PROJECT_BINARY_DIR})
 endif()
 add_subdirectory(released)
 

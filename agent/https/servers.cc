@@ -2,8 +2,8 @@
 
 #include <httplib.h>
 
-#include "absl/strings/str_cat.h"
 #include "agent/https/fair_share.h"
+#include "agent/https/listen.h"
 #include "agent/kubernetes/admission.h"
 
 namespace rdmashim::agent {
@@ -40,20 +40,6 @@ void Configure(httplib::Server& server, size_t threads, size_t most_bytes) {
   });
 }
 
-// Returns only if it cannot.
-void Listen(httplib::Server& server, const std::string& address, int port) {
-  int listener = -1;
-  // The library would otherwise share a port that another of the node's programs has.
-  server.set_socket_options([&](int socket) {
-    const int on = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    listener = socket;
-  });
-  // With the library's backlog of 5, a burst of pods would wait for TCP's retransmissions.
-  if (server.bind_to_port(address, port) && listen(listener, SOMAXCONN) == 0)
-    server.listen_after_bind();
-}
-
 }  // namespace
 
 absl::Status ServeAdmission(int port, const std::string& folder) {
@@ -67,9 +53,7 @@ absl::Status ServeAdmission(int port, const std::string& folder) {
   server.Post("/review", [](const Request& request, Response& response) {
     Answer(response, Review(request.body), "application/json", kBadRequest);
   });
-  // The first takes IPv4 too, and fails on a kernel without IPv6.
-  for (const char* address : {"::", "0.0.0.0"}) Listen(server, address, port);
-  return absl::UnavailableError(absl::StrCat("cannot listen on port ", port));
+  return ListenEverywhere(server, port);
 }
 
 }  // namespace rdmashim::agent

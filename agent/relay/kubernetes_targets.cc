@@ -86,23 +86,28 @@ absl::StatusOr<relay::SelectorParts> PodsWanted(const relay::Scope& scope) {
       absl::StrCat(selector, " is not in the namespace ", scope.space, "; leave out -n")));
 }
 
+absl::StatusOr<std::vector<Target>> FindUnderKubernetes(Api& api, int port,
+                                                        const relay::Scope& scope,
+                                                        uid_t /*user*/) try {
+  ASSIGN_OR_RETURN(const relay::SelectorParts wanted, PodsWanted(scope));
+  ASSIGN_OR_RETURN(TargetsByNode found,
+                   wanted.space.empty() ? NodesWithAgents(api) : NodesOfPods(api, wanted));
+  std::vector<Target> targets;
+  for (auto& [name, target] : found) {
+    const std::string& address = target.endpoint;
+    target.endpoint =
+        absl::StrCat(absl::StrContains(address, ':') ? "[" + address + "]" : address, ":", port);
+    targets.push_back(std::move(target));
+  }
+  return targets;
+} catch (const json::exception& error) {
+  return absl::InternalError(absl::StrCat("the API server's list cannot be read: ", error.what()));
+}
+
 }  // namespace
 
 FindTargets KubernetesTargets(Api& api, int port) {
-  return [&api, port](const relay::Scope& scope,
-                      uid_t /*user*/) -> absl::StatusOr<std::vector<Target>> {
-    ASSIGN_OR_RETURN(const relay::SelectorParts wanted, PodsWanted(scope));
-    ASSIGN_OR_RETURN(TargetsByNode found,
-                     wanted.space.empty() ? NodesWithAgents(api) : NodesOfPods(api, wanted));
-    std::vector<Target> targets;
-    for (auto& [name, target] : found) {
-      const std::string& address = target.endpoint;
-      target.endpoint =
-          absl::StrCat(absl::StrContains(address, ':') ? "[" + address + "]" : address, ":", port);
-      targets.push_back(std::move(target));
-    }
-    return targets;
-  };
+  return std::bind_front(FindUnderKubernetes, std::ref(api), port);
 }
 
 }  // namespace rdmashim::agent

@@ -1,5 +1,8 @@
 #include "agent/service/serve.h"
 
+#include "agent/relay/callers.h"
+#include "agent/relay/orders.h"
+#include "agent/relay/slurm_targets.h"
 #include "agent/service/metrics.h"
 #include "agent/service/site_links.h"
 #include "agent/slurm/slurm_directory.h"
@@ -34,6 +37,8 @@ absl::Status Serve(const ServeSettings& settings) {
                                         {{"/ready", [](const auto& answer) { answer(""); }},
                                          {"/metrics", MetricsPage(loop, OwnCommand(), own)}}));
   }
+  ServeOrders(loop, *links, OwnCommand());
+  RETURN_IF_ERROR(ServeCallers({loop, *links, SlurmTargets(links->endpoint())}));
   loop.Run();
   return absl::OkStatus();
 }

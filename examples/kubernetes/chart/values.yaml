@@ -72,6 +72,12 @@ admission:
   priorityClassName: system-cluster-critical
   resources: {requests: {cpu: 10m, memory: 32Mi}, limits: {memory: 512Mi}}
 
+# The API behind `kubectl rdmashim`. Its pods are scheduled as those of admission are.
+commands:
+  enabled: true
+  replicas: 0  # as many as admission has
+  resources: {requests: {cpu: 10m, memory: 32Mi}, limits: {memory: 1Gi}}
+
 metrics:
   # Serves /metrics on each node's address, to anyone who can reach that. They name pods.
   enabled: false
