@@ -7,7 +7,6 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-#include <random>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -22,8 +21,10 @@ namespace rdmashim::agent {
 namespace {
 
 uint64_t NewIncarnation() {
-  std::random_device random;
-  return uint64_t{random()} << 32 | random() | 1;
+  // std::random_device would make the packages need glibc 2.36.
+  uint64_t random = tenancy::BootNanoseconds();
+  std::ignore = getentropy(&random, sizeof random);
+  return random | 1;
 }
 
 void Drain(const UniqueFd& fd) {
