@@ -26,6 +26,7 @@
 #include "agent/relay/kubernetes_targets.h"
 #include "agent/relay/orders.h"
 #include "agent/service/command_line.h"
+#include "agent/service/memory.h"
 #include "agent/service/metrics.h"
 #include "agent/service/site_links.h"
 #include "base/exec.h"
@@ -112,6 +113,7 @@ absl::Status KeepNode(Options options) {
 
   // What is made here is for the loop's thread alone, once that runs.
   IoLoop loop;
+  KeepGivingMemoryBack(loop);
   std::unique_ptr<TlsLinks> links;
   OffloadedApi loops_api(loop, api);
   std::unique_ptr<LeaseDirectory> directory;

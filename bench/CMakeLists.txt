@@ -26,3 +26,8 @@ add_executable(gpu_helper_calls gpu_helper_calls.cc)
 # Static as a broker is, because the helper is the same program started again.
 target_link_libraries(gpu_helper_calls PRIVATE rdmashim_broker ${static_link})
 set_target_properties(gpu_helper_calls PROPERTIES SKIP_BUILD_RPATH ON)
+
+if(TARGET packaged_agent)
+  add_executable(links links.cc)
+  target_link_libraries(links PRIVATE rdmashim_agent_link)
+endif()

@@ -41,13 +41,17 @@ if(RDMASHIM_SANITIZE)
   if(RDMASHIM_SANITIZE MATCHES fuzzer)
     add_executable(fuzz fuzz/fuzz.cc)
     target_link_libraries(fuzz PRIVATE shim_client rdmashim_cli rdmashim_oci -fsanitize=fuzzer)
+    add_executable(agent_fuzz fuzz/agent_fuzz.cc)
+    target_link_libraries(agent_fuzz PRIVATE rdmashim_agent_link rdmashim_agent_peering
+                          -fsanitize=fuzzer)
   endif()
   return()
 endif()
 add_dependencies(test_support shim)
 
 # Only for the linter: it is linked in a build with sanitizers.
-add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL fuzz/fuzz.cc support/sanitizer_options.cc)
+add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL fuzz/fuzz.cc fuzz/agent_fuzz.cc
+            support/sanitizer_options.cc)
 
 # Without MPI the rest still builds, and the test that runs this program fails.
 if(MPI_C_FOUND)

@@ -3,6 +3,7 @@
 #include "agent/relay/callers.h"
 #include "agent/relay/orders.h"
 #include "agent/relay/slurm_targets.h"
+#include "agent/service/memory.h"
 #include "agent/service/metrics.h"
 #include "agent/service/site_links.h"
 #include "agent/slurm/slurm_directory.h"
@@ -22,6 +23,7 @@ std::string OwnCommand() {
 
 absl::Status Serve(const ServeSettings& settings) {
   IoLoop loop;
+  KeepGivingMemoryBack(loop);
   ASSIGN_OR_RETURN(const std::unique_ptr<TlsLinks> links,
                    ListenWithKeyFile(loop, settings.listen, settings.key_file));
   ASSIGN_OR_RETURN(const Endpoint own_endpoint, ParseEndpoint(links->endpoint(), 0));

@@ -1,7 +1,12 @@
-"""run.py BINARY SECONDS [TARGET...]: writes each target's seeds, and fuzzes it for so long."""
+"""run.py BINARY SECONDS [TARGET...]: writes each target's seeds, and fuzzes it for so long.
 
+The agent's targets are in agent_fuzz, beside BINARY.
+"""
+
+import hashlib
 import json
 import os
+import ssl
 import struct
 import subprocess
 import sys
@@ -98,7 +103,53 @@ SEEDS = {
 }
 
 
+def client_hello():
+    sent = ssl.MemoryBIO()
+    try:
+        ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), sent, False, "a").do_handshake()
+    except ssl.SSLWantReadError:
+        return sent.read()
+
+
+def pack(value):
+    """MessagePack, of small values."""
+    if isinstance(value, dict):
+        return bytes([0x80 + len(value)]) + b"".join(map(pack, sum(value.items(), ())))
+    if isinstance(value, list):
+        return bytes([0x90 + len(value)]) + b"".join(map(pack, value))
+    if isinstance(value, str):
+        return bytes([0xd9, len(value)]) + value.encode()
+    if isinstance(value, bytes):
+        return bytes([0xc4, len(value)]) + value
+    return bytes([0xc2 + value if isinstance(value, bool) else value])
+
+
+ADDRESS = [bytes(10) + b"\xff\xff\xc0\0\2\1", 0]
+AIM = [ADDRESS, [bytes(16), 7], 17]
+IDENTITY = ["pod 1", "a/train", "a", "physics", "ann", {"app": "x", "tier": "y"}]
+ENTRIES = ["job", "pods:a/app=x,tier in (y,z),!b", "pods:a/"]
+RESIDENT = ["0a", IDENTITY, True]
+QUESTION = ["0a", 1, AIM, 18, True]
+PEER = [ADDRESS, "0a", "job\n", False]
+KEY = b"rdmashim-key-1:01" + b"0" * 62 + b"\n"
+KEY_NAME = hashlib.sha256(b"name of " + KEY).hexdigest()[:16]
+AGENT_SEEDS = {
+    "frames": [b"".join(struct.pack("<IBBBBQ", size, kind, size % 2, 0, 0, 1) + bytes(size)
+                        for kind, size in enumerate((40, 1, 0, 0)))],
+    "texts": [b"\xef\xbb\xbf" + KEY + b"# a\r\n" + KEY, b"[fe80::1%eth0]:9478", b"node1:1",
+              b"GET /metrics?a HTTP/1.1\r\nHost: a\r\n\r\n"],
+    "handshake": [client_hello(), f"rdmashim-link-1 {KEY_NAME} 192.0.2.1".encode()],
+    "peers": [pack([index, body]) for index, body in enumerate((
+        [1], [1, [ADDRESS], [RESIDENT], ["0b"]], [QUESTION, IDENTITY, ENTRIES], [True, RESIDENT]))],
+    "brokers": [pack([index, body]) for index, body in enumerate((
+        ["0a", ENTRIES, [ADDRESS], [PEER]], QUESTION, PEER, [1, [PEER]], [AIM, "a"], [0, 17],
+        [True]), 9)],
+}
+SEEDS |= AGENT_SEEDS
+
+
 def fuzz(binary, seconds, target):
+    binary = binary.with_name("agent_fuzz") if target in AGENT_SEEDS else binary
     corpus = binary.parent / "corpus" / target
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(SEEDS[target]):

@@ -248,6 +248,35 @@ TEST_F(Link, AnotherKeyGetsNothingInEitherDirection) {
   EXPECT_TRUE(Ask(*stranger, *a_).ok());
 }
 
+// As a user could, who has taken the port of an agent that is down.
+TEST_F(Link, AListenerThatShowsACertificateInPlaceOfTheKeyGetsNoCall) {
+  const std::unique_ptr<EVP_PKEY, FreeWith<EVP_PKEY_free>> key(
+      EVP_PKEY_Q_keygen(nullptr, nullptr, "ED25519"));
+  const std::unique_ptr<X509, FreeWith<X509_free>> certificate(X509_new());
+  X509_gmtime_adj(X509_getm_notBefore(certificate.get()), 0);
+  X509_gmtime_adj(X509_getm_notAfter(certificate.get()), 3600);
+  X509_set_pubkey(certificate.get(), key.get());
+  X509_sign(certificate.get(), key.get(), nullptr);
+  const std::unique_ptr<SSL_CTX, FreeWith<SSL_CTX_free>> context(SSL_CTX_new(TLS_server_method()));
+  ASSERT_EQ(SSL_CTX_use_cert_and_key(context.get(), certificate.get(), key.get(), nullptr, 1), 1);
+
+  const sockaddr_in address = Loopback(1, PortOf(*b_));
+  const Reply& reply = Begin(*a_, b_->endpoint(), "secret");
+  b_.reset();
+  const UniqueFd listener(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0));
+  ASSERT_EQ(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+  ASSERT_EQ(listen(listener.get(), 1), 0);
+  UniqueFd fd;
+  ASSERT_TRUE(Until([&] {
+    return static_cast<bool>(
+        fd = UniqueFd(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK)));
+  }));
+  const std::unique_ptr<SSL, FreeWith<SSL_free>> ssl(SSL_new(context.get()));
+  SSL_set_fd(ssl.get(), fd.get());
+  EXPECT_TRUE(Until([&] { return SSL_accept(ssl.get()) == 1 || reply.has_value(); }));
+  EXPECT_THAT(End(reply), Fails(Code::kUnavailable, "certificate verify failed"));
+}
+
 TEST_F(Link, TheKeysNameIsOfNoUseWithoutTheKey) {
   const UniqueFd fd = Dial(*a_);
   const auto session = tls_.NewSession(Tls::Role::kCaller, fd.get(), "127.0.0.1");
