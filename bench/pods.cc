@@ -215,4 +215,11 @@ int Main() {
 }  // namespace
 }  // namespace rdmashim::test
 
-int main() { return rdmashim::test::Main(); }
+int main() {
+  try {
+    return rdmashim::test::Main();
+  } catch (const std::exception& error) {
+    std::cerr << "pods: " << error.what() << '\n';
+    return 1;
+  }
+}

@@ -27,10 +27,10 @@ void Claims::SetActive(bool is_active) {
   if (is_active && !own_) {
     own_.emplace(
         loop_, api_, paths_.Selected(OnNode(node_.name)),
-        [this](const Record* before, const Record* now) {
+        [this](const Address& address, const Record* /*before*/, const Record* now) {
           // Kubernetes may have deleted it with the Node, which then comes back with another uid.
-          if (now == nullptr && Wanted(before->address)) node_.uid.clear();
-          Review((now != nullptr ? now : before)->address);
+          if (now == nullptr && Wanted(address)) node_.uid.clear();
+          Review(address);
         },
         [this] { ReviewAll(); });
   }
@@ -144,7 +144,10 @@ void Claims::Wake(const Address& address) {
     loop_.Post(lifetime_.Guard([this, address] { Read(address); }));
 }
 
-void Claims::FindNode() {
+// The address is read again afterwards.
+void Claims::FindNode(const Address& waiting) {
+  awaiting_node_.push_back(waiting);
+  if (awaiting_node_.size() > 1) return;
   api_.Call("GET", "/api/v1/nodes/" + node_.name, {},
             lifetime_.Guard([this](const absl::StatusOr<json>& node) {
               if (node.ok()) node_.uid = TextAt(*node, {"metadata", "uid"});
@@ -156,11 +159,7 @@ void Claims::FindNode() {
 }
 
 void Claims::Read(const Address& address) {
-  if (node_.uid.empty()) {
-    awaiting_node_.push_back(address);
-    if (awaiting_node_.size() == 1) FindNode();
-    return;
-  }
+  if (node_.uid.empty()) return FindNode(address);
   Slot& slot = slots_.at(address);
   slot.is_stale = false;
   // Most addresses are free, and then the claim is the only call.
@@ -172,7 +171,7 @@ void Claims::Read(const Address& address) {
 
 // Each way through this ends in Settle, or comes here again.
 void Claims::Decide(const Address& address, const absl::StatusOr<json>& lease) {
-  if (node_.uid.empty()) return Read(address);
+  if (node_.uid.empty()) return FindNode(address);
   const std::optional<Record> wanted = Wanted(address);
   if (absl::IsNotFound(lease.status()))
     return wanted ? Write(address, "POST", wanted->Lease()) : Settle(address, absl::OkStatus());
@@ -229,7 +228,7 @@ void Claims::WithdrawIfDead(const Found& found) {
   const auto answered = [this, found](const absl::StatusOr<bool>& lives) {
     const Address& address = found.record.address;
     if (!lives.ok()) return Settle(address, lives.status());
-    if (!*lives) return node_.uid.empty() ? Read(address) : Withdraw(found);
+    if (!*lives) return node_.uid.empty() ? FindNode(address) : Withdraw(found);
     Settle(address, Wanted(address) ? Taken(address) : absl::OkStatus());
   };
   AskIfHolderLives(api_, found.record, lifetime_.Guard(answered));

@@ -62,7 +62,7 @@ class Claims {
   void ReviewAll();
   void Drop(const control::Address& address);
   void Wake(const control::Address& address);
-  void FindNode();
+  void FindNode(const control::Address& waiting);
   void Read(const control::Address& address);
   void Decide(const control::Address& address, const absl::StatusOr<nlohmann::json>& lease);
   void Take(Record wanted, const Found& found);

@@ -9,8 +9,8 @@ void FollowedSets::Follow(const std::string& sandbox, std::set<std::string> sele
   for (const std::string& selector : selectors) {
     sets_.try_emplace(
         selector, loop_, api_, paths_.Selected(selector),
-        [this, selector](const Record* before, const Record* now) {
-          Changed(selector, before, now);
+        [this, selector](const control::Address& address, const Record* before, const Record* now) {
+          Changed(selector, address, before, now);
         },
         [this] { Tidy(); });
   }
@@ -76,8 +76,8 @@ void FollowedSets::Report(const std::string& sandbox) {
   }
 }
 
-void FollowedSets::Changed(const std::string& selector, const Record* before, const Record* now) {
-  const control::Address& address = (now != nullptr ? now : before)->address;
+void FollowedSets::Changed(const std::string& selector, const control::Address& address,
+                           const Record* before, const Record* now) {
   // A new list may show one pod in place of another.
   const bool has_gone = before != nullptr && before->pod &&
                         (now == nullptr || !now->pod || now->pod->sandbox != before->pod->sandbox);

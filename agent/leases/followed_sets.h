@@ -42,7 +42,8 @@ class FollowedSets {
     bool is_told = false;
   };
 
-  void Changed(const std::string& selector, const Record* before, const Record* now);
+  void Changed(const std::string& selector, const control::Address& address, const Record* before,
+               const Record* now);
   void Switch(const std::string& sandbox);
   void Tidy();
 

@@ -116,7 +116,10 @@ class Leases : public LeaseDirectory {
     if (is_active) {
       pods_.emplace(
           loop_, api_, "/api/v1/pods?fieldSelector=spec.nodeName=" + node_,
-          [this](const Pod* before, const Pod* now) { PodChanged(before, now); }, [] {});
+          [this](const std::string& uid, const Pod* /*before*/, const Pod* now) {
+            PodChanged(uid, now);
+          },
+          [] {});
       CheckAPeerLater();
     }
     claims_.SetActive(is_active);
@@ -207,12 +210,11 @@ class Leases : public LeaseDirectory {
   }
 
   // A pod that has gone counts as finished, as any other agent would now withdraw its addresses.
-  void PodChanged(const Pod* before, const Pod* now) {
-    Pod pod = now != nullptr ? *now : *before;
-    pod.has_finished |= now == nullptr;
+  void PodChanged(const std::string& uid, const Pod* now) {
     for (auto& [sandbox, local] : locals_) {
-      if (!local.pod || local.pod->uid != pod.uid || *local.pod == pod) continue;
-      local.pod = pod;
+      if (!local.pod || local.pod->uid != uid || (now != nullptr && *local.pod == *now)) continue;
+      if (now != nullptr) local.pod = *now;
+      local.pod->has_finished |= now == nullptr;
       // Each change costs writes and events, and a tenant may relabel as often as it likes.
       if (local.next_relabel <= loop_.Now())
         local.next_relabel = std::max(loop_.Now(), local.next_relabel + absl::Seconds(1));

@@ -52,7 +52,7 @@ class Mirror : public Reflector {
  public:
   using Key = std::decay_t<decltype(std::declval<Item>().key())>;
   // One of the two is null if the item has come or gone. items() has the change already.
-  using OnChange = std::function<void(const Item* before, const Item* now)>;
+  using OnChange = std::function<void(const Key& key, const Item* before, const Item* now)>;
 
   Mirror(Loop& loop, AsyncApi& api, std::string path, OnChange changed,
          std::function<void()> state_changed)
@@ -78,7 +78,7 @@ class Mirror : public Reflector {
   void EndList() override {
     for (auto next = items_.begin(); next != items_.end();) {
       const auto one = next++;
-      if (!listed_.contains(one->first)) changed_(&items_.extract(one).mapped(), nullptr);
+      if (!listed_.contains(one->first)) Erase(one->first);
     }
     while (!listed_.empty()) Put(std::move(listed_.extract(listed_.begin()).mapped()));
   }
@@ -86,14 +86,17 @@ class Mirror : public Reflector {
   void Changed(const nlohmann::json& object, bool is_deleted) override {
     std::optional<Item> item = Item::Of(object);
     if (!item) return;
-    if (!is_deleted) return Put(*std::move(item));
-    if (const auto gone = items_.extract(item->key())) changed_(&gone.mapped(), nullptr);
+    is_deleted ? Erase(item->key()) : Put(*std::move(item));
+  }
+
+  void Erase(const Key& key) {
+    if (const auto gone = items_.extract(key)) changed_(gone.key(), &gone.mapped(), nullptr);
   }
 
   void Put(Item item) {
     const auto [at, is_new] = items_.try_emplace(item.key());
     std::swap(at->second, item);
-    if (is_new || item != at->second) changed_(is_new ? nullptr : &item, &at->second);
+    if (is_new || item != at->second) changed_(at->first, is_new ? nullptr : &item, &at->second);
   }
 
   const OnChange changed_;

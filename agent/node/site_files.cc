@@ -128,17 +128,19 @@ std::string LogOfCeiling(const std::string& text) {
 }
 
 bool NamesOwnersIn(const std::string& folder) {
-  const auto names_owners = [&](const std::string& name) {
-    if (!name.ends_with(".toml")) return false;
-    const std::string path = absl::StrCat(folder, "/", name);
-    const auto policy = policy::ParsePolicy(ReadWholeFile(path).value_or(""), path);
-    return policy.ok() &&
-           std::ranges::any_of((*policy)[policy::Key::kPeers].entries, policy::NamesOwners);
-  };
-  return std::ranges::any_of(ListFolder(folder), names_owners) ||
-         std::ranges::any_of(ListSubfolders(folder), [&](const std::string& name) {
-           return NamesOwnersIn(absl::StrCat(folder, "/", name));
-         });
+  for (std::vector<std::string> left = {folder}; !left.empty();) {
+    const std::string here = left.back() + "/";
+    left.pop_back();
+    for (const std::string& name : ListSubfolders(here)) left.push_back(here + name);
+    for (const std::string& name : ListFolder(here)) {
+      if (!name.ends_with(".toml")) continue;
+      const auto policy = policy::ParsePolicy(ReadWholeFile(here + name).value_or(""), name);
+      if (policy.ok() &&
+          std::ranges::any_of((*policy)[policy::Key::kPeers].entries, policy::NamesOwners))
+        return true;
+    }
+  }
+  return false;
 }
 
 absl::Status WriteSiteFiles(const SiteTexts& files, const std::string& folder, Changes& changes) {

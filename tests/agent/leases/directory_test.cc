@@ -94,7 +94,7 @@ class LeaseDirectory : public testing::Test {
   Answer<Resident> Announce(Agent& agent, const PodSpec& pod) {
     control::Announcement announcement = {pod.name, pod.entries};
     if (pod.address != 0) announcement.addresses = {AddressNumber(pod.address)};
-    return Ask<Resident>([&](auto done) {
+    return Ask<Resident>([&](const auto& done) {
       agent.directory->Admit(EntryOfPod(pod.space, pod.name, pod.name), announcement, done);
     });
   }
@@ -113,8 +113,9 @@ class LeaseDirectory : public testing::Test {
 
   Answer<agent::Directory::Location> Seek(Agent& agent, const std::string& local, uint32_t address,
                                           bool afresh = true) {
-    return Ask<agent::Directory::Location>(
-        [&](auto done) { agent.directory->Locate(local, AddressNumber(address), afresh, done); });
+    return Ask<agent::Directory::Location>([&](const auto& done) {
+      agent.directory->Locate(local, AddressNumber(address), afresh, done);
+    });
   }
 
   // The pod's sandbox, the agents' endpoints, or the error.
@@ -203,7 +204,7 @@ TEST_F(LeaseDirectory, AVoluntarySandboxIsNoPod) {
   entry.imposed = false;
   loop.Run(kMoment);
   const size_t watches = cluster.OpenWatches();
-  const auto admit = [&](auto done) {
+  const auto admit = [&](const auto& done) {
     one.directory->Admit(entry, {"own", {"pods:b/"}, {AddressNumber(1)}}, done);
   };
   ASSERT_TRUE(Await(Ask<Resident>(admit)).ok());
