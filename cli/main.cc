@@ -337,9 +337,6 @@ void AddHiddenSubcommands(CLI::App& app, Arguments& given) {
   // What the Slurm plug-in runs.
   AddCommand(*app.add_subcommand("slurm")->group(""), given.command);
 
-  // What the agent runs.
-  AddFile(*app.add_subcommand("relayed")->group(""), "order", given.file, "")->required();
-
   // What the packages' scripts run.
   AddCommand(*app.add_subcommand("package")->group(""), given.command);
 }
@@ -397,7 +394,6 @@ int Perform(const CLI::App& subcommand, Arguments& given) {
   if (name == "addresses") return Addresses(given.name, given.output);
   if (name == "guard") return slurm::Guard(given.lift);
   if (name == "slurm") return slurm::Perform(given.command);
-  if (name == "relayed") return Relayed(given.file);
   if (name == "package") return Package(given.command);
   if (name == "doctor") return Doctor(given.file, given.output);
   if (name == "topo") {
@@ -431,6 +427,8 @@ int Main(int argc, char** argv) {
   const std::optional<LogLevel> level = ParseLogLevel(getenv("RDMASHIM_LOG"));
   if (!level) return Fail(kBadLogLevel);
   SetLogLevel(*level);
+  // Each node's agent runs this for each command, and making the parser would cost more than it.
+  if (argc == 3 && std::string_view(argv[1]) == "relayed") return Relayed(argv[2]);
 
   CLI::App app("RDMA for unmodified programs, under a policy that they cannot get round.",
                "rdmashim");
