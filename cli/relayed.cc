@@ -10,7 +10,7 @@
 #include "base/files.h"
 #include "base/status_macros.h"
 #include "cli/selector.h"
-#include "relay/messages.h"
+#include "relay/fit.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -60,41 +60,6 @@ relay::Row RowOf(const control::Reply& reply) {
                             : std::string(reply.answer.status().message())};
 }
 
-// The site's sandboxes come first, and of those the smallest, so that no tenant's answer can crowd
-// out another's.
-void FitRows(std::vector<relay::Row>& rows, size_t room) {
-  constexpr size_t kOfNumbers = 64;
-  const auto size_of = [](const relay::Row& row) {
-    return kOfNumbers + row.sandbox.size() + row.owner.size() + row.remedy.size() +
-           row.cgroup.size() + row.answer.size();
-  };
-  const std::string remedy = absl::StrCat(
-      "the ", room, " bytes that this node may send; select fewer nodes, or ask there");
-  constexpr int kNoRoom = static_cast<int>(absl::StatusCode::kResourceExhausted);
-  std::ranges::sort(rows, {},
-                    [&](const auto& row) { return std::pair(!row.imposed, size_of(row)); });
-  relay::Row rest = {.sandbox = "others", .code = kNoRoom};
-  size_t left_out = 0;
-  std::vector<relay::Row> kept;
-  for (relay::Row& row : rows) {
-    if (size_of(row) > room) {
-      row.code = kNoRoom;
-      row.answer = "its answer does not fit in " + remedy;
-    }
-    if (size_of(row) > room) {
-      ++left_out;
-      rest.may_have_changed |= row.may_have_changed;
-      continue;
-    }
-    room -= size_of(row);
-    kept.push_back(std::move(row));
-  }
-  std::ranges::sort(kept, {}, [](const auto& row) { return std::pair(!row.imposed, row.sandbox); });
-  rest.answer = absl::StrCat(left_out, " more do not fit in ", remedy);
-  if (left_out != 0) kept.push_back(std::move(rest));
-  rows = std::move(kept);
-}
-
 absl::StatusOr<relay::Rows> CarryOutOrder(const std::string& file) {
   ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(file));
   const relay::Message message = relay::Decode(bytes);
@@ -107,7 +72,7 @@ absl::StatusOr<relay::Rows> CarryOutOrder(const std::string& file) {
                    AskSelected(order->command.scope, request));
   relay::Rows answer;
   std::ranges::transform(replies, std::back_inserter(answer.rows), RowOf);
-  FitRows(answer.rows, order->most_bytes);
+  relay::FitRows(answer.rows, order->most_bytes);
   return answer;
 }
 
@@ -117,7 +82,7 @@ int Relayed(const std::string& file) {
   absl::StatusOr<relay::Rows> rows = CarryOutOrder(file);
   std::cout << relay::Encode(rows.ok() ? relay::Message(*std::move(rows))
                                        : relay::FailureOf(rows.status()));
-  return 0;
+  return std::cout.flush() ? 0 : 1;
 }
 
 }  // namespace rdmashim::cli

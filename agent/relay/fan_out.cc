@@ -38,7 +38,7 @@ class Round : public std::enable_shared_from_this<Round> {
 
  private:
   void Send(const Target& target, const absl::StatusOr<std::string>& greeting) {
-    if (!greeting.ok()) return End(target, Silence(target, greeting.status(), false));
+    if (!greeting.ok()) return End(target, Silence(greeting.status(), false));
     const relay::Message ticket = relay::Decode(*greeting);
     if (!std::holds_alternative<relay::Ticket>(ticket))
       return End(target, relay::Encode(relay::Failure{relay::AsFailure(ticket).text}));
@@ -47,16 +47,14 @@ class Round : public std::enable_shared_from_this<Round> {
     links_.Call(target.endpoint, Service::kCommands, relay::Encode(order_),
                 absl::Milliseconds(order_.patience_ms) + kTimeToGreet,
                 [self = shared_from_this(), &target](absl::StatusOr<std::string> answer) {
-                  self->End(target, answer.ok() ? *std::move(answer)
-                                                : Silence(target, answer.status(), true));
+                  self->End(target,
+                            answer.ok() ? *std::move(answer) : Silence(answer.status(), true));
                 });
   }
 
-  static std::string Silence(const Target& target, const absl::Status& why, bool has_order) {
-    return relay::Encode(
-        relay::Failure{absl::StrCat("its agent at ", target.endpoint, " does not answer (",
-                                    why.message(), "); see that it runs, and run this again"),
-                       has_order});
+  static std::string Silence(const absl::Status& why, bool has_order) {
+    return relay::Encode(relay::Failure{
+        absl::StrCat(why.message(), "; see that it runs, and run this again"), has_order});
   }
 
   void End(const Target& target, std::string answer) {

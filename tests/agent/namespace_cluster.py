@@ -57,6 +57,7 @@ class Node:
         (sockets / "commands").unlink(missing_ok=True)
         self.agent = self.cluster.start(
             self.enter(self.cluster.agent, "serve", "--listen", self.address),
+            stderr=self.cluster.agents_log,
             env={**os.environ, "PATH": f"{self.cluster.folder}:{self.cluster.build}:/usr/bin:/bin"})
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not (sockets / "commands").exists():
@@ -72,8 +73,9 @@ class Node:
 class Cluster(contextlib.ExitStack):
     """`login` has an agent too, and Slurm does not know it."""
 
-    def __init__(self, build: Path) -> None:
+    def __init__(self, build: Path, agents_log: int | None = None) -> None:
         super().__init__()
+        self.agents_log = agents_log
         self.build = build
         self.agent = build / "packaged/rdmashim-agent"
         self.nodes: list[Node] = []

@@ -4,6 +4,7 @@
 #include "agent/relay/orders.h"
 #include "agent/relay/turns.h"
 #include "control/messages.h"
+#include "relay/fit.h"
 #include "tests/agent/fixture.h"
 
 namespace rdmashim::test::relaying {
@@ -79,7 +80,7 @@ TEST_F(Relay, OnlyANodeThatWasSentTheOrderMayHaveChanged) {
   for (const int calls : {0, 1}) {
     calls_ = calls;
     const relay::Failure silence = FailureOf(change_);
-    EXPECT_THAT(silence.text, HasSubstr("192.0.2.1:9478 does not answer"));
+    EXPECT_THAT(silence.text, HasSubstr("cut; see that it runs"));
     EXPECT_EQ(silence.may_have_changed, calls == 1);
   }
 }
@@ -99,6 +100,24 @@ TEST(RelayMessages, OneOfAnotherVersionIsAFailure) {
   EXPECT_TRUE(std::holds_alternative<relay::Hello>(relay::Decode(bytes)));
   ++bytes[0];
   EXPECT_THAT(std::get<relay::Failure>(relay::Decode(bytes)).text, HasSubstr("one release"));
+}
+
+TEST(RelayMessages, NoTenantsAnswerCrowdsOutAnothers) {
+  std::vector<relay::Row> rows = {
+      {.sandbox = "a", .imposed = true, .answer = std::string(5000, 'a')},
+      {.sandbox = "b", .imposed = true, .answer = std::string(500, 'b')}};
+  rows.resize(100, {.sandbox = "posed", .may_have_changed = true});
+  std::vector<relay::Row> roomy = rows;
+  relay::FitRows(roomy, 20'000);
+  EXPECT_THAT(roomy, testing::AllOf(testing::SizeIs(100),
+                                    testing::Each(testing::Field(&relay::Row::code, 0))));
+  relay::FitRows(rows, 2000);
+  EXPECT_LE(relay::Encode(relay::Rows{rows}).size(), 2000);
+  EXPECT_THAT(rows[0].answer, HasSubstr("its answer does not fit in the 2000 bytes"));
+  EXPECT_EQ(rows[1].answer, std::string(500, 'b'));
+  EXPECT_THAT(rows.back().answer,
+              HasSubstr(std::to_string(101 - rows.size()) + " more do not fit"));
+  EXPECT_TRUE(rows.back().may_have_changed);
 }
 
 TEST(Turns, TenantsCannotTakeAnOperators) {

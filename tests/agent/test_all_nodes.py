@@ -7,6 +7,8 @@ nobody has a task on node1 and one on node2, and another user has a sandbox on n
 import contextlib
 import json
 import os
+import pty
+import select
 import signal
 import subprocess
 import sys
@@ -29,6 +31,10 @@ for link in links:
 print(flush=True)
 sys.stdin.read()
 """
+
+
+def kernels_qps():
+    return subprocess.check_output(["rdma", "resource", "show", "qp"], text=True)
 
 
 def slurm(role, index, *words):
@@ -95,6 +101,19 @@ class AllNodes(unittest.TestCase):
         self.assertRegex(self.ask("top").stdout,
                          r"^sandboxes 3, connections 4,.*\nNODE +SANDBOX .*\nnode")
 
+    def test_1_top_draws_the_nodes_live(self):
+        screen, terminal = pty.openpty()
+        self.addCleanup(os.close, screen)
+        command = map(str, self.login.enter("env", "TERM=xterm", RDMASHIM, "top", "--all-nodes"))
+        with subprocess.Popen(command, stdin=terminal, stdout=terminal) as top:
+            os.close(terminal)
+            drawn = b""
+            while b"node3" not in drawn and select.select([screen], [], [], PATIENCE_SECONDS)[0]:
+                drawn += os.read(screen, 65536)
+            os.write(screen, b"q")
+        self.assertIn(b"sandboxes 3, connections 4", drawn)
+        self.assertEqual(top.returncode, 0)
+
     def test_2_a_selector_asks_only_its_nodes(self):
         self.assertEqual(self.report("status", "job:15")["nodes"], ["node1", "node2"])
         with self.stopped(self.node1), self.stopped(self.node3):
@@ -135,7 +154,7 @@ class AllNodes(unittest.TestCase):
         before = self.own_status(self.node2)["generation"]
         with self.stopped(self.node2):
             done = self.ask("connections", "--json", status=1)
-            self.assertIn(f"node node2: its agent at {self.node2.address}:9478", done.stderr)
+            self.assertIn(f"node node2: the agent at {self.node2.address}:9478", done.stderr)
             report = json.loads(done.stdout)
             self.assertEqual([one["node"] for one in report["missed_nodes"]], ["node2"])
             self.assertEqual({one["node"] for one in report["connections"]}, {"node1"})
@@ -182,12 +201,13 @@ class AllNodes(unittest.TestCase):
             self.assertLess(time.monotonic(), deadline)
 
     def test_9_apply_takes_the_callers_file_and_a_cut_tells_who_asked(self):
-        done = self.ask("apply", "job:15_1", "/dev/stdin", input="rdma.peers = ['203.0.113.1']")
+        done = self.ask("apply", "job:15_1", "/dev/fd/0", input="rdma.peers = ['203.0.113.1']")
         self.assertRegex(done.stdout, r"on node1: the policy has changed; 2 connections cut")
         as_ann = ["sh", "-c", 'echo 2005 >/proc/self/loginuid && exec "$@"', "sh"]
+        self.assertIn("RC state RTS", kernels_qps())
         report = self.report("cut", "job:15", "--reason", "a test", through=as_ann)
         self.assertEqual([one["node"] for one in report["cut"]], ["node2", "node2"])
-        self.assertNotIn("RC state RTS", os.popen("rdma resource show qp").read())
+        self.assertNotIn("RC state RTS", kernels_qps())
         for node in (self.node1, self.node2):
             status = self.own_status(node)
             self.assertEqual(status["cut_reasons"], ["a test"])

@@ -28,14 +28,13 @@ def silent(node):
 
 
 class AllNodesUnderSlurm:
-    """For a SlurmTest."""
+    """For a SlurmTest that ends the jobs of each check."""
 
     def await_sandboxes(self, count):
         self.node.wait_for("[ $(rdmashim status --all-nodes | grep -c '^  owner  *job') = "
                            f"{count} ]")
 
     def test_all_nodes_asks_the_nodes_that_squeue_names(self):
-        self.addCleanup(self.end_jobs)
         array = self.user("sbatch --parsable -w node2 --array=1-2 --wrap 'sleep 900'")
         parts = self.user("sbatch --parsable --wrap 'sleep 900' -w node1 : -w node2", "bob")
         self.await_sandboxes(4)
@@ -51,7 +50,6 @@ class AllNodesUnderSlurm:
         self.assert_fails(self.node.attempt("rdmashim cut job:99999 --all-nodes"), "no sandbox")
 
     def test_all_nodes_shows_users_their_own_and_lets_root_cut(self):
-        self.addCleanup(self.end_jobs)
         ours = self.submit("-N2")
         self.submit("-N2", user="bob")
         self.await_sandboxes(4)
@@ -151,7 +149,7 @@ class AllNodesUnderKubernetes:
             status, text = self.plugin("status -n red")
         self.assertEqual(status, 1, text)
         self.assertRegex(text, rf"sandbox \w+ on {near.name} ")
-        self.assertIn(f"node {far.name}: its agent at {far.address}:9478 does not answer", text)
+        self.assertIn(f"node {far.name}: the agent at {far.address}:9478", text)
 
     def test_the_commands_server_answers_only_the_api_server(self):
         self.need_red_and_blue()

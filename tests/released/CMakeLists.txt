@@ -19,5 +19,9 @@ add_test(NAME Released.BuildsFromHistory
                  --compiler ${CMAKE_CXX_COMPILER})
 set_tests_properties(Released.BuildsFromHistory PROPERTIES LABELS soak TIMEOUT 1800
                      FIXTURES_SETUP released_builds)
+if(TARGET packaged_agent)
+  add_guest_test(NAME Released.AllNodesReachesItsSandboxes LABEL soak FIXTURE released_builds
+                 COMMAND ${python} ${here}/test_all_nodes.py ${programs} ${released_builds})
+endif()
 add_guest_test(NAME Released.ContainerSurvivesUpgrade LABEL soak FIXTURE released_builds
                COMMAND ${python} ${here}/test_upgrade.py ${programs} ${released_builds})
