@@ -22,6 +22,9 @@ SYSTEMS = ("debian-12", "debian-13")
 EXAMPLES = "/usr/share/doc/rdmashim/examples"
 MOST_ADDED_TO_A_START = 0.10
 TRANSFER = "ib_write_bw -x 1 -F -s 8192 -t 1 -Q 1 --run_infinitely -D 1000"
+UCX = ("OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any OMPI_MCA_btl=self "
+       "OMPI_MCA_oob_tcp_if_include=rd0 UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=rxe0:1 "
+       "UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n")
 # What escapee prints.
 ESCAPES = "open: works, sent fd: works"
 # A live broker refuses the command with EACCES. seccomp gives ENOSYS if nobody listens, which is

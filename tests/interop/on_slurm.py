@@ -6,13 +6,10 @@ import re
 import shlex
 
 import guest
-from cluster import ESCAPES, IS_STOPPED, IS_STOPPED_WITHOUT_A_BROKER, EngineTest, timed
+from cluster import ESCAPES, IS_STOPPED, IS_STOPPED_WITHOUT_A_BROKER, UCX, EngineTest, timed
 
 PINGPONG = "ibv_rc_pingpong -d rxe0 -g 1 -n 5 -p"
 PERFTEST = "-d rxe0 -x 1 -F -n 20"
-UCX = ("OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any OMPI_MCA_btl=self "
-       "OMPI_MCA_oob_tcp_if_include=rd0 UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=rxe0:1 "
-       "UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n")
 # Slurm 22.05's default fence lets one rank leave MPI_Finalize while another still sends to it,
 # which hangs that one, also without rdmashim.
 SRUN_MPI = "SLURM_PMIX_FENCE=ring srun --mpi=pmix"

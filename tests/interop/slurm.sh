@@ -99,6 +99,8 @@ merge() {
   done
 }
 
+let_jobs_shrink() { sed -i s/,disable_job_shrink// /etc/slurm/slurm.conf; }
+
 name_modules() {
   grep -v '^#' "$examples/slurm/plugstack.conf" >>/etc/slurm/plugstack.conf
   [ ! -e $vendors_stack ] || cp $vendors_stack /etc/pam.d
@@ -156,6 +158,23 @@ start_daemons() {
   [ "$HOSTNAME" != node1 ] || start_controller
   start slurmd slurmd -D
   daemon giver "$files/escapee" give /run/giver
+}
+
+# Or starts it again. Without systemd, a loop stands in for the unit's Restart=.
+start_agent() {
+  settings=("RDMASHIM_AGENT_LISTEN=192.0.2.${HOSTNAME#node}" RDMASHIM_AGENT_METRICS=127.0.0.1)
+  if has_systemd; then
+    printf '%s\n' "${settings[@]}" >/etc/rdmashim/agent.env
+    systemctl restart rdmashim-agent
+  elif [ -e /run/agent.pid ]; then
+    kill "$(cat /run/agent.pid)" || :
+    sleep 1
+  else
+    # shellcheck disable=SC2016
+    daemon agent env "${settings[@]}" \
+      sh -c 'while :; do rdmashim-agent serve & echo $! >/run/agent.pid; wait; sleep 2; done'
+  fi
+  await_port 9478
 }
 
 "$@"
