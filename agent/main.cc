@@ -94,8 +94,9 @@ void RemoveSocketsAtTheEnd(bool is_in_use) {
   const std::string folder = ParentOf(std::string(control::kAgentSocket));
   static bool has_removed = false;
   if (is_in_use && has_removed) _exit(0);
+  has_removed = !is_in_use;
   std::error_code ignored;
-  if (!is_in_use && !std::exchange(has_removed, true)) std::filesystem::remove_all(folder, ignored);
+  if (has_removed) std::filesystem::remove_all(folder, ignored);
 }
 
 // It needs no orderly end: each change is recorded first, and the node stays as it is meanwhile.

@@ -198,12 +198,12 @@ void Keeper::Uninstall() {
           Tell({"RestartingEngine", what, false});
         });
       });
-  if (removed) Tell({"NodeRestored", "rdmashim has been removed", false});
-  if (!node_.IsTouched()) {
+  if (removed) {
     claims_changed(false);
     in_use(false);
-    return SetLabel("");
+    Tell({"NodeRestored", "rdmashim has been removed", false});
   }
+  if (!node_.IsTouched()) return SetLabel("");
   if (absl::IsFailedPrecondition(remove_.status)) KeepPolicies();
 }
 

@@ -30,7 +30,7 @@ class Keeper {
 
   // Is told whether the node now needs the pods' addresses to be published.
   std::function<void(bool)> claims_changed = [](bool /*claims*/) {};
-  // Is told, again and again, that rdmashim is to be on the node, or that it has gone from it.
+  // Is told at each step while rdmashim is to be on the node, and once when it has been removed.
   std::function<void(bool)> in_use = [](bool /*is_in_use*/) {};
 
   // Other threads may use these.

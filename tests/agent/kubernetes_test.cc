@@ -181,6 +181,8 @@ TEST_F(NodeLabel, StaysReadyForAsLongAsPodsHaveTheClass) {
   api.pods = json::parse(R"([{"metadata": {}, "spec": {"runtimeClassName": "rdmashim"}}])");
   agent::Node node({.home = At("/home")}, Reopen());
   agent::Keeper keeper(api, {"node1", "system", "agent"}, node);
+  // Helm makes the class last, so an agent that has installed nothing must keep its sockets.
+  keeper.in_use = [](bool /*is_in_use*/) { ADD_FAILURE(); };
   keeper.Step(absl::UnixEpoch());
   EXPECT_EQ(api.node["metadata"]["labels"]["rdmashim.state"], "ready");
   api.pods.clear();
