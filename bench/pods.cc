@@ -74,7 +74,7 @@ struct SimulatedNode : agent::Loop, agent::Directory::Listener {
 class Simulation {
  public:
   explicit Simulation(Case what) : what_(what) {
-    // Near the sizes that Kubernetes 1.34 gives them. Most of a Lease's is its managedFields.
+    // A pod and a node of a usual size. The rest is what Kubernetes 1.34 adds to a Lease.
     cluster_.further_pod_bytes = cluster_.further_node_bytes = 10'000;
     cluster_.further_lease_metadata = {{"managedFields", std::string(600, 'x')}};
     for (int node = 0; node < what.nodes; ++node) {
