@@ -61,7 +61,8 @@ class Node:
             env={**os.environ, "PATH": f"{self.cluster.folder}:{self.cluster.build}:/usr/bin:/bin"})
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not (sockets / "commands").exists():
-            assert self.agent.poll() is None and time.monotonic() < deadline
+            assert self.agent.poll() is None, f"the agent of {self.name} has failed"
+            assert time.monotonic() < deadline, f"the agent of {self.name} does not listen"
             time.sleep(0.02)
 
     def signal_agent(self, number: signal.Signals) -> None:
@@ -88,6 +89,10 @@ class Cluster(contextlib.ExitStack):
             SITE.mkdir()
             self.callback(shutil.rmtree, SITE)
         self.callback(self.end_processes)
+        # Each agent has one, and the kernel counts them for all nodes together.
+        watchers = Path("/proc/sys/fs/inotify/max_user_instances")
+        self.callback(watchers.write_text, watchers.read_text())
+        watchers.write_text(str(int(watchers.read_text()) + size))
         subprocess.run(["modprobe", "-ad", "/run/kernel", "bridge", "veth"], check=True)
         subprocess.run([self.agent, "key", self.folder / "agent.key"],
                        check=True, stdout=subprocess.DEVNULL)

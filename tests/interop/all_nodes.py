@@ -81,18 +81,25 @@ class AllNodesUnderKubernetes:
     def need_red_and_blue(self):
         """The Job red/train and the pod blue/other are on node2, and red/lone is on node1."""
         if self.node.attempt("kubectl get namespace red").status != 0:
-            self.create(*(namespace(name, **{"rdmashim.confine": "true"})
-                          for name in ("red", "blue")))
+            self.create(namespace("red"), namespace("blue"))
             self.node.wait_for("kubectl -n red get sa default && kubectl -n blue get sa default")
-            self.create(job("red", "train", 1), pod("blue", "other", container("main")),
-                        pod("red", "lone", container("main"), nodeName="node1"))
             self.node.run("""
                 kubectl -n red create rolebinding ann --clusterrole=cluster-admin --user=ann
                 kubectl -n blue create rolebinding vic --clusterrole=view --user=vic
                 kubectl create clusterrolebinding olga --clusterrole=rdmashim-operator --user=olga
                 """)
+        if self.node.attempt("kubectl -n red get job train").status != 0:
+            confined = {"runtimeClassName": "rdmashim"}
+            train = job("red", "train", 1)
+            train["spec"]["template"]["spec"].update(confined)
+            self.create(train, pod("blue", "other", container("main"), **confined),
+                        pod("red", "lone", container("main"), nodeName="node1", **confined))
         self.node.wait_for("[ $(kubectl get pods -A | grep -cE '^(red|blue) .*Running') = 3 ]", 300)
         self.kubectl("wait apiservice v1.commands.rdmashim --for=condition=Available --timeout=4m")
+        # Each pod has a macvlan in the nodes' subnet too, and none reaches its own node that way.
+        for number, node in enumerate(self.nodes, 1):
+            node.run("for pid in $(pgrep -f '^/usr/bin/rdmashim-agent commands'); do nsenter -t "
+                     f"$pid -n ip route replace {node.address} via 10.244.{number}.1; done")
 
     def test_kubectl_rdmashim_asks_only_the_nodes_of_the_selection(self):
         self.need_red_and_blue()

@@ -4,6 +4,7 @@ import shlex
 import statistics
 
 import guest
+from all_nodes import AllNodesUnderSlurm
 from cluster import UCX
 from identity import BY_ADDRESS, BY_JOB, ENOUGH, PORTS, IdentityTest, puppet_on, questions_on
 from on_slurm import SRUN_MPI, SlurmTest, as_user
@@ -90,7 +91,7 @@ class SlurmIdentityTest(SlurmTest):
         return self.node.run(f"cat /run/log/puppets-{USERS[name]}")
 
 
-class SlurmIdentity(SlurmIdentityTest, IdentityTest):
+class SlurmIdentity(SlurmIdentityTest, AllNodesUnderSlurm, IdentityTest):
     def lone_puppet(self, node, port, options="", user="ann"):
         job = self.allocate(f"-w {node.name} {options}", user)
         return self.start_puppets(job, [node], port, user)[0]
