@@ -196,7 +196,7 @@ class Daemon {
     // A pod that is only observed keeps all of its memory and pids.
     if (deployment_.shared && !first_.observed)
       RETURN_IF_ERROR(EnterPodCgroup(first_.process, startup_.slice, minder_));
-    if (deployment_.shared &&
+    if (deployment_.shared && !first_.observed &&
         InodeOf(absl::StrCat("/proc/", first_.process, "/ns/net")) != InodeOf("/proc/self/ns/net"))
       node_network_ = tenancy::Addresses().Network();
     return EnterNetwork(first_.process);

@@ -46,7 +46,10 @@ void Questions::Ask(const Local& local, const Question& question, bool afresh,
     // The broker asks only when what it has been told is not enough.
     nodes_.Read(endpoint, absl::ZeroDuration(),
                 [=, this](const absl::StatusOr<const Census*>& census) {
-                  if (!census.ok()) return done(census.status());
+                  if (!census.ok()) {
+                    nodes_.ForgetAddress(address);
+                    return done(census.status());
+                  }
                   if (!std::ranges::binary_search((*census)->addresses, address))
                     return afresh ? done(Peer{address}) : Ask(local, question, true, done);
                   Track(local, address, endpoint);
@@ -65,8 +68,11 @@ void Questions::Declare(const Local& local, const Question& question, const std:
                         bool afresh, const Done<Peer>& done) {
   ++counts_.declarations_sent;
   const auto take = [=, this](const absl::StatusOr<PeerMessage>& answer) {
-    if (!answer.ok()) return done(answer.status());
     const Address& address = question.aim.peer;
+    if (!answer.ok()) {
+      nodes_.ForgetAddress(address);  // the node may have gone for good, and another have it
+      return done(answer.status());
+    }
     const auto& [has_address, resident] = std::get<FarOwner>(*answer);
     if (!has_address) nodes_.ForgetAddress(address);
     if (!has_address && !afresh) return Ask(local, question, true, done);

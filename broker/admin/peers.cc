@@ -51,7 +51,6 @@ std::map<uint64_t, std::shared_ptr<Generation>> GenerationsByMember(Sandbox& san
 control::Announcement AnnouncementOf(Sandbox& sandbox) {
   Peers& peers = sandbox.resources().peers;
   control::Announcement announcement = peers.Announcement();
-  if (sandbox.base()->start->scope.observed) announcement.addresses.clear();
   std::set<std::pair<control::Address, std::string>> listed;
   const auto list = [&](const FarEnd& far) {
     if (!far.sandbox.empty() && listed.emplace(far.aim.peer, far.sandbox).second)

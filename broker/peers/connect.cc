@@ -35,20 +35,21 @@ class Peers::Connector {
       if (!status.ok() && IsRefused()) AddUnanswered(given_.layers, PeerNeed(), status, needs);
     }
     if (!guards_ || IsRefused()) return std::move(far_);
-    if (const absl::Status status = TakeHolds(); absl::IsAlreadyExists(status)) {
-      needs.Add({.key = policy::Key::kHeldQp, .value = given_.peer_qp});
-    } else if (absl::IsPermissionDenied(status) && status.message().empty()) {
-      needs.Add({.key = policy::Key::kForeignQp, .value = given_.number.value_or(0)});
-    } else if (!status.ok()) {
+    const absl::StatusOr<Obstacle> obstacle = TakeHolds();
+    if (!obstacle.ok()) {
       needs.Add(policy::Violation{
-          EIO, absl::StrCat("the connection cannot be kept from other jobs: ", status.message(),
-                            "; make that folder writable, with room in it")});
+          EIO, absl::StrCat(
+                   "the connection cannot be kept from other jobs: ", obstacle.status().message(),
+                   "; make that folder writable, with room in it")});
+    } else if (*obstacle) {
+      needs.Add(**obstacle);
     }
     return std::move(far_);
   }
 
  private:
   using Search = LocalQps::Search;
+  using Obstacle = std::optional<policy::Need>;  // of a fixed rule
 
   // Returns false if the source cannot be read, and so could not be held.
   bool FindAim() {
@@ -224,17 +225,16 @@ class Peers::Connector {
   bool IsOfOwnJob() {
     if (!far_.names) FindLocalOwner(true, false);
     std::string names = far_.names.value_or("");
-    if (names.empty() && peers_.HasAgent()) {
-      names = peers_.agent_.Ask({.of = control::Question::Of::kQp, .aim = far_.aim})
-                  .value_or(control::Peer())
-                  .names;
-    }
+    if (names.empty())
+      names = peers_.AskNames({.of = control::Question::Of::kQp, .aim = far_.aim}).value_or("");
     return policy::HasName(names, policy::kSelfPeers) || policy::HasName(names, policy::kJobPeers);
   }
 
-  // AlreadyExists if another has the aim. An empty PermissionDenied if the QP's number is false.
-  absl::Status TakeHolds() {
-    if (is_declaration_false_) return absl::PermissionDeniedError("");
+  absl::StatusOr<Obstacle> TakeHolds() {
+    const Obstacle held = policy::Need{.key = policy::Key::kHeldQp, .value = given_.peer_qp};
+    const Obstacle false_number =
+        policy::Need{.key = policy::Key::kForeignQp, .value = given_.number.value_or(0)};
+    if (is_declaration_false_) return false_number;
     // A claim that was made before the answer may have been taken over since.
     ASSIGN_OR_RETURN(Holds::Claimed claimed, far_.hold && peers_.holds_.Use(far_.aim)
                                                  ? Holds::Claimed{far_.hold}
@@ -243,19 +243,19 @@ class Peers::Connector {
       ASSIGN_OR_RETURN(claimed, peers_.holds_.TakeOver(far_.aim, Claimant()));
     }
     far_.hold = claimed.hold;
-    if (!far_.hold) return absl::AlreadyExistsError("");
-    if (!rests_on_owner_ || !is_own_sandbox_ || !far_.sandbox.empty()) return absl::OkStatus();
+    if (!far_.hold) return held;
+    if (!rests_on_owner_ || !is_own_sandbox_ || !far_.sandbox.empty()) return Obstacle();
 
     // Both ends are here, so the broker does for itself what the far node does for a declaration.
     if (given_.number == given_.peer_qp && far_.aim.peer == tenancy::AsPeer(far_.aim.source))
-      return absl::OkStatus();
+      return Obstacle();
     const auto local = peers_.FindLocal(far_.aim.peer, tenancy::Addresses::kRecent);
-    if (!OwnNumber() || !local) return absl::PermissionDeniedError("");
+    if (!OwnNumber() || !local) return false_number;
     ASSIGN_OR_RETURN(claimed,
                      peers_.holds_.TakeOver(
                          {local->source, tenancy::AsPeer(far_.aim.source), *own_number_}, {}));
     far_.reverse_hold = claimed.hold;
-    return far_.reverse_hold ? absl::OkStatus() : absl::AlreadyExistsError("");
+    return far_.reverse_hold ? Obstacle() : held;
   }
 
   Peers& peers_;

@@ -107,10 +107,13 @@ absl::Status Holds::Yield(const control::Aim& aim, const std::string& successor,
     const MutexUnlock unlocked(mutex_);
     status = end_qps();
   }
+  const std::optional<tenancy::Holder> next = tenancy::Holder::Decode(successor);
   if (status.ok() && store_.Read(aim).value_or(tenancy::Holder()).sandbox == sandbox_) {
-    const std::optional<tenancy::Holder> next = tenancy::Holder::Decode(successor);
     if (next) status = store_.Replace(aim, *next);
     if (!next) store_.Release(aim);
+  } else if (status.ok() && next) {
+    // A program that claims and lets go in turn must not slip in again.
+    status = store_.Claim(aim, *next).status();
   }
   state.is_held &= !status.ok();
   --state.yielding;

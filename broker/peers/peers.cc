@@ -69,22 +69,28 @@ bool Peers::IsForeign(const verbs::Gid& address) {
   return addresses_.IsForeign(address, setup_.node_network);
 }
 
-absl::StatusOr<std::string> Peers::NamesAt(const control::Address& address, bool is_own,
-                                           bool asks) {
-  std::string names = is_own ? NamesOf({setup_.identity}) : "";
-  for (const control::Peer& peer : agent_.KnownAt(address)) names += peer.names;
-  if (!asks || !HasAgent()) return names;
-  ASSIGN_OR_RETURN(const control::Peer found, agent_.Ask({.aim = {.peer = address}}));
-  return names + found.names;
+absl::StatusOr<std::string> Peers::AskNames(const control::Question& question) {
+  if (!HasAgent()) return "";
+  ASSIGN_OR_RETURN(control::Peer found, agent_.Ask(question));
+  return std::move(found.names);
 }
 
-absl::StatusOr<std::string> Peers::NamesAtPort(const verbs::Endpoint& peer, bool may_ask_agent) {
-  if (may_ask_agent && HasAgent()) {
-    ASSIGN_OR_RETURN(const control::Peer found,
-                     agent_.Ask({.of = control::Question::Of::kTcpPort,
-                                 .aim = {.peer = {peer.gid}, .peer_qp = peer.port}}));
-    return found.names;
-  }
+std::string Peers::KnownNamesAt(const control::Address& address, bool is_own) {
+  std::string names = is_own ? NamesOf({setup_.identity}) : "";
+  for (const control::Peer& peer : agent_.KnownAt(address)) names += peer.names;
+  return names;
+}
+
+absl::StatusOr<std::string> Peers::AskNamesAt(const control::Address& address) {
+  return AskNames({.aim = {.peer = address}});
+}
+
+absl::StatusOr<std::string> Peers::AskNamesAtPort(const verbs::Endpoint& peer) {
+  return AskNames(
+      {.of = control::Question::Of::kTcpPort, .aim = {.peer = {peer.gid}, .peer_qp = peer.port}});
+}
+
+std::string Peers::OwnNamesAtPort(const verbs::Endpoint& peer) {
   MutexLock lock(mutex_);
   const bool is_local = peer.IsAny() || addresses_.Network().contains(peer.gid);
   lock.unlock();

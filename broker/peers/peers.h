@@ -36,7 +36,8 @@ class Peers {
     tenancy::HoldStore::Kind kind = tenancy::HoldStore::Kind::kVoluntary;
     bool has_agent = false;  // for a Slurm job, which goes by the hosts file without one
     bool is_pod = false;
-    // For a pod in a network namespace of its own: the addresses that the node's had at its start.
+    // For a confined pod with a network namespace of its own: the addresses that the node's had at
+    // its start.
     std::optional<std::set<verbs::Gid>> node_network{};
   };
 
@@ -68,11 +69,13 @@ class Peers {
   // FarEnd::names, as the agent may have changed them since.
   std::optional<std::string> NamesOf(const FarEnd& far);
 
-  // The names of all who are at an address, for a command that names no QP. Only with `asks` does
-  // it go beyond what is known.
-  absl::StatusOr<std::string> NamesAt(const control::Address& address, bool is_own, bool asks);
-  // Those of whoever has a TCP port over iWARP.
-  absl::StatusOr<std::string> NamesAtPort(const verbs::Endpoint& peer, bool may_ask_agent);
+  // The names of all who are at an address, for a command that names no QP. `is_own` if it is one
+  // of the sandbox's own.
+  std::string KnownNamesAt(const control::Address& address, bool is_own);
+  absl::StatusOr<std::string> AskNamesAt(const control::Address& address);
+  // Those of whoever has a TCP port over iWARP. The first finds only the same owner, on this node.
+  std::string OwnNamesAtPort(const verbs::Endpoint& peer);
+  absl::StatusOr<std::string> AskNamesAtPort(const verbs::Endpoint& peer);
 
   // Whether it is another network namespace's, where the sandbox has others to use.
   bool IsForeign(const verbs::Gid& address);
@@ -93,6 +96,8 @@ class Peers {
   [[nodiscard]] std::string NamesOf(const tenancy::Creator& creator) const;
   std::optional<tenancy::LocalAddress> FindLocal(const control::Address& address,
                                                  tenancy::Clock::duration age);
+  // Empty without an agent.
+  absl::StatusOr<std::string> AskNames(const control::Question& question);
   void ReadOwnAddresses();
   absl::Status ConfirmSource(const control::Address& source);
 

@@ -213,23 +213,16 @@ Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request&
 
 Needs TcpPeerNeeds(const NeedsContext& context, const CmAddresses& id) {
   Needs needs;
-  std::optional<Endpoint> peer = verbs::ParseSockaddr(verbs::BytesOf(id.dst_addr));
-  if (!peer || context.peers == nullptr) return needs;
-  policy::Need need = {.key = Key::kPeers, .address = peer->gid};
-  const policy::Need unnamed = need;
-  std::string names;
-  for (const bool asks_agent : {false, true}) {
-    if (context.layers.Allows(need) || (asks_agent && !context.names_owners)) break;
-    const absl::StatusOr<std::string> found = context.peers->NamesAtPort(*peer, asks_agent);
-    if (!found.ok()) AddUnanswered(context.layers, unnamed, found.status(), needs);
-    names = found.value_or("") + "\n";
-    need = unnamed;
-    need.names = "\n";
-    NamePeer(context, names, need);
-    need.self = !asks_agent && policy::HasName(names, policy::kSelfPeers);
-  }
-  // The address itself has been put to the rules already.
-  if (!context.layers.Allows(need)) needs.AddCopy(need);
+  const std::optional<Endpoint> peer = verbs::ParseSockaddr(verbs::BytesOf(id.dst_addr));
+  policy::Need need = {.key = Key::kPeers, .address = peer.value_or(Endpoint()).gid};
+  if (!peer || context.peers == nullptr || context.layers.Allows(need)) return needs;
+  const std::string own = context.peers->OwnNamesAtPort(*peer);
+  need.self = policy::HasName(own, policy::kSelfPeers);
+  Needs as_own = NamedPeerNeeds(context, need, own);
+  if (!context.names_owners || context.layers.Allows(as_own.list()[0])) return as_own;
+  const absl::StatusOr<std::string> asked = context.peers->AskNamesAtPort(*peer);
+  if (!asked.ok()) AddUnanswered(context.layers, as_own.list()[0], asked.status(), needs);
+  needs.Append(NamedPeerNeeds(context, need, own + asked.value_or("")));
   return needs;
 }
 

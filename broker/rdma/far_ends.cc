@@ -43,6 +43,8 @@ FoundFarEnds FindFarEnds(const NeedsContext& context, const Qp& qp, const host::
            .marks_self = context.collects_all_needs,
            .has_own_sources = context.has_own_sources},
           found.needs));
+      found.lacks_hold |= !far.hold && use == FarEndsUse::kHold && judging != 0 &&
+                          context.peers->Guards(context.layers);
       if (far.hold && !found.uses.emplace_back(context.peers->holds().Use(far.aim)))
         found.needs.Add({.key = policy::Key::kHeldQp, .value = *qp.peer_qp});
     }

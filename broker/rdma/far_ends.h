@@ -12,6 +12,7 @@ bool NeedsFarEnds(const NeedsContext& context, const Qp& qp);
 struct FoundFarEnds {
   std::shared_ptr<const FarEnds> far_ends;
   policy::Needs needs;            // what stands in the way, apart from the rules
+  bool lacks_hold = false;        // as the rules were expected to refuse it
   std::vector<Holds::Hold> uses;  // keep these until the QP is in its table; see Holds::Use
 };
 

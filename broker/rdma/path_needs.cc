@@ -154,6 +154,25 @@ Needs FirmwarePathNeeds(const NeedsContext& context, const host::RdmaDevice& dev
   return needs;
 }
 
+// `sources` withholds it, or another network namespace has it.
+bool IsAnothersAddress(const NeedsContext& context, const Gid& address) {
+  return context.layers.Refuses({.key = Key::kSources, .address = address}) ||
+         (context.peers != nullptr && context.peers->IsForeign(address));
+}
+
+// The agent is asked only if what it has told already is not enough.
+Needs OwnersAtAddressNeeds(const NeedsContext& context, const policy::Need& peer,
+                           const control::Address& address) {
+  const std::string known = context.peers->KnownNamesAt(address, peer.self);
+  Needs by_known = NamedPeerNeeds(context, peer, known);
+  if (context.layers.Allows(by_known.list()[0])) return by_known;
+  const absl::StatusOr<std::string> asked = context.peers->AskNamesAt(address);
+  Needs needs;
+  if (!asked.ok()) AddUnanswered(context.layers, by_known.list()[0], asked.status(), needs);
+  needs.Append(NamedPeerNeeds(context, peer, known + asked.value_or("")));
+  return needs;
+}
+
 }  // namespace
 
 bool IsOfGrantedPort(const NeedsContext& context, const policy::Need& peer, const Port* first) {
@@ -166,11 +185,17 @@ bool IsOfGrantedPort(const NeedsContext& context, const policy::Need& peer, cons
   return (first != nullptr && has(*first)) || AnyGrantedPort(context.grant, has);
 }
 
-void NamePeer(const NeedsContext& context, const std::string& names, policy::Need& peer) {
-  // A log tells an owner's names only where a rule rests on them.
-  if (!context.names_owners || context.layers.Allows(peer)) return;
-  peer.names = names;
-  peer.job = policy::HasName(names, policy::kJobPeers);
+Needs NamedPeerNeeds(const NeedsContext& context, policy::Need peer, const std::string& names) {
+  Needs needs;
+  const policy::Need by_address = {.key = peer.key, .value = peer.value, .address = peer.address};
+  // A log tells an owner's names only where a rule rests on them. An empty one tells of a stranger.
+  const std::string kept = (context.names_owners ? names : "") + "\n";
+  if ((context.names_owners || !peer.self) && !context.layers.Allows(by_address)) {
+    peer.names = kept;
+    peer.job = policy::HasName(kept, policy::kJobPeers);
+  }
+  needs.AddCopy(peer);
+  return needs;
 }
 
 Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRef<bool()> is_self,
@@ -182,47 +207,21 @@ Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRe
                         : one.aim.peer.lid != 0 && one.path.dlid == peer.value;
   });
   const bool is_far_end = far != context.far_ends.end();
-  const std::optional<std::string> found = is_far_end ? context.peers->NamesOf(*far) : std::nullopt;
-  // An address of the port that `sources` withholds, or that another network namespace has, is
-  // another tenant's.
-  const bool is_own =
-      (context.collects_all_needs || !context.layers.Allows(peer)) &&
-      (!is_far_end || policy::HasName(found.value_or(""), policy::kSelfPeers)) &&
-      (!peer.address || !context.layers.Refuses({.key = Key::kSources, .address = peer.address})) &&
-      is_self() &&
-      (!peer.address || context.peers == nullptr || !context.peers->IsForeign(*peer.address));
-
-  // An empty name tells that the owner was looked for.
-  std::string names = found.value_or("") + "\n";
-  if (found) {
-    NamePeer(context, names, peer);
-    if (!is_own && peer.names.empty() && !context.layers.Allows(peer)) peer.names = "\n";
-  }
-  const policy::Need unnamed = peer;
-  peer.self = is_own;
+  const std::optional<std::string> names = is_far_end ? context.peers->NamesOf(*far) : std::nullopt;
+  peer.self = (context.collects_all_needs || !context.layers.Allows(peer)) &&
+              (!is_far_end || policy::HasName(names.value_or(""), policy::kSelfPeers)) &&
+              is_self() && !(peer.address && IsAnothersAddress(context, *peer.address));
+  if (names) return NamedPeerNeeds(context, peer, *names);
   const bool is_group = peer.address ? (*peer.address)[0] == 0xff : port == nullptr;
-  if (!is_far_end && !is_group && context.names_owners && context.peers != nullptr) {
-    for (const bool asks : {false, true}) {
-      if (context.layers.Allows(peer)) break;
-      const absl::StatusOr<std::string> there = context.peers->NamesAt(
-          peer.address ? control::Address{*peer.address}
-                       : tenancy::AsPeer(
-                             {port->GidAt(0).value_or(Gid{}), static_cast<uint16_t>(peer.value)}),
-          is_own, asks);
-      if (!there.ok()) AddUnanswered(context.layers, peer, there.status(), needs);
-      if (!there.ok()) break;
-      names = *there;
-      peer = unnamed;
-      NamePeer(context, names, peer);
-      peer.self = is_own;
-    }
-  }
-  if (peer.names.empty()) {
+  if (is_far_end || is_group || !context.names_owners || context.layers.Allows(peer)) {
     needs.Add(peer);
-  } else {
-    needs.AddCopy(peer);
+    return needs;
   }
-  return needs;
+  const control::Address address =
+      peer.address
+          ? control::Address{*peer.address}
+          : tenancy::AsPeer({port->GidAt(0).value_or(Gid{}), static_cast<uint16_t>(peer.value)});
+  return OwnersAtAddressNeeds(context, peer, address);
 }
 
 Needs FarEndNeeds(const NeedsContext& context, const Qp& qp) {

@@ -36,8 +36,9 @@ bool IsOfGrantedPort(const NeedsContext& context, const policy::Need& peer,
 policy::Needs PeerNeeds(const NeedsContext& context, policy::Need peer,
                         absl::FunctionRef<bool()> is_self, const host::Port* port = nullptr);
 
-// Gives the peer its owner's names, as policy::NamesOf has them. They must outlive it.
-void NamePeer(const NeedsContext& context, const std::string& names, policy::Need& peer);
+// `peer`, with its owner's names as policy::NamesOf gives them.
+policy::Needs NamedPeerNeeds(const NeedsContext& context, policy::Need peer,
+                             const std::string& names);
 
 // Those of the QP's far ends alone.
 policy::Needs FarEndNeeds(const NeedsContext& context, const Qp& qp);

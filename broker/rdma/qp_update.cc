@@ -85,10 +85,11 @@ policy::Needs QpUpdate::Connect(const NeedsContext& context, FarEndsUse use) {
   modified_->far_ends = std::move(found.far_ends);
   uses_ = std::move(found.uses);
   has_new_far_ends_ = true;
+  lacks_hold_ = found.lacks_hold;
   return std::move(found.needs);
 }
 
-void QpUpdate::AddFarEndsMissingFrom(const NeedsContext& context, policy::Needs& needs) const {
+void QpUpdate::CheckFarEnds(const NeedsContext& context, policy::Needs& needs) const {
   const auto is_listed = [&](const FarEnd& far) {
     return std::ranges::any_of(needs.list(), [&](const policy::Need& need) {
       return need.key == policy::Key::kPeers &&
@@ -98,6 +99,10 @@ void QpUpdate::AddFarEndsMissingFrom(const NeedsContext& context, policy::Needs&
   };
   if (has_new_far_ends_ && !std::ranges::all_of(*modified_->far_ends, is_listed))
     needs.Append(FarEndNeeds(context, *modified_));
+  if (lacks_hold_ && context.Passes(needs)) {
+    needs.Add(policy::Violation{
+        EAGAIN, "an address or its owner changed while the connect was judged; try again"});
+  }
 }
 
 policy::Needs QpUpdate::Needs(const NeedsContext& context, uint32_t types_made) const {

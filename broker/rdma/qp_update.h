@@ -30,8 +30,9 @@ class QpUpdate {
   [[nodiscard]] std::shared_ptr<const FarEnds> far_ends() const {
     return modified_ ? modified_->far_ends : nullptr;
   }
-  // A command can give a QP a new far end without naming its path.
-  void AddFarEndsMissingFrom(const NeedsContext& context, policy::Needs& needs) const;
+  // Completes the needs of the request's paths. A command can give a QP a new far end without
+  // naming its path, and none may run without its holds.
+  void CheckFarEnds(const NeedsContext& context, policy::Needs& needs) const;
 
   // The QP's needs that the request does not show. The QP may have been made, or given its path,
   // under an earlier policy, and a program must not be able to revive one that was cut.
@@ -56,6 +57,7 @@ class QpUpdate {
   std::optional<Qp> modified_;
   std::optional<uint32_t> vouched_number_;
   bool has_new_far_ends_ = false;
+  bool lacks_hold_ = false;
   std::vector<Holds::Hold> uses_;
 };
 

@@ -298,7 +298,7 @@ Needs VerbsService::NeedsOfPaths(const Request& request, const grant::GrantedDev
   const NeedsContext context = context_.With(update.far_ends());
   Needs needs = PathNeeds(context, request, device);
   needs.Append(FirmwareNeeds(context, request, device));
-  update.AddFarEndsMissingFrom(context, needs);
+  update.CheckFarEnds(context, needs);
   return needs;
 }
 

@@ -397,31 +397,29 @@ TEST_P(Vendors, CheckAndDoctorNameTheRulesThatDoNotHoldOnADevice) {
   }
 }
 
-// The guest's kernel has none of these, and answers for itself.
+// Soft-RoCE has none of these, and each kernel says so in its own way.
 TEST_P(Vendors, LaterKernelsCommandsAreNotRefused) {
-  EXPECT_THAT(NativeAndConfined(
-                  "",
-                  [](bool /*confined*/) {
-                    const int fd = OpenDevice()->cmd_fd;
-                    for (const auto& [object, method] : {std::pair<uint16_t, uint16_t>(0, 8),
-                                                         {19, 0},
-                                                         {19, 1},
-                                                         {19, 2},
-                                                         {19, 3},
-                                                         {UVERBS_OBJECT_QP, 2}}) {
-                      verbs::Builder request(RDMA_DRIVER_RXE, object, method);
-                      // Linux 7.3 knows one of them, and rxe lacks it.
-                      EXPECT_THAT(Issue(fd, request), testing::AnyOf(EPROTONOSUPPORT, EOPNOTSUPP));
-                    }
-                    const rdma_cm_id* id = CreateId(rdma_create_event_channel());
-                    for (const uint32_t command : {23U, 24U}) {
-                      const std::array<uint32_t, 100> words = {command, 392};
-                      EXPECT_EQ(ErrorOf(write(id->channel->fd, words.data(), sizeof words)),
-                                EINVAL);
-                    }
-                  })
-                  .Messages(),
-              IsEmpty());
+  const auto print_errors = [] {
+    const int fd = OpenDevice()->cmd_fd;
+    for (const auto& [object, method] : {std::pair<uint16_t, uint16_t>(0, 8),
+                                         {19, 0},
+                                         {19, 1},
+                                         {19, 2},
+                                         {19, 3},
+                                         {UVERBS_OBJECT_QP, 2}}) {
+      verbs::Builder request(RDMA_DRIVER_RXE, object, method);
+      const int error = Issue(fd, request);
+      EXPECT_THAT(error, testing::AnyOf(EPROTONOSUPPORT, EOPNOTSUPP));
+      std::cerr << error << '\n';
+    }
+    const rdma_cm_id* id = CreateId(rdma_create_event_channel());
+    for (const uint32_t command : {23U, 24U}) {
+      const std::array<uint32_t, 100> words = {command, 392};
+      EXPECT_EQ(ErrorOf(write(id->channel->fd, words.data(), sizeof words)), EINVAL);
+    }
+  };
+  const Outcome native = Inside({.mode = Mode::kNative}, print_errors);
+  EXPECT_EQ(Confined("", print_errors).err, native.err);
   const Outcome outcome = Confined("rdma.rdma_cm = false", [] {
     const std::array<uint32_t, 100> words = {23, 392};
     EXPECT_EQ(ErrorOf(write(rdma_create_event_channel()->fd, words.data(), sizeof words)),
