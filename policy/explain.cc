@@ -20,6 +20,13 @@ std::string Quoted(uint32_t qp_types) {
   return "\"" + absl::StrJoin(WordsIn(qp_types, kQpTypeWords), "\", \"") + "\"";
 }
 
+// Whether a rule that names owners has refused the peer for its owner, and not for its address.
+bool IsOfStranger(const Policy& policy, const Need& need) {
+  const Value& peers = policy[Key::kPeers];
+  return need.key == Key::kPeers && !need.names.empty() && !need.self &&
+         (peers.self || std::ranges::any_of(peers.entries, NamesOwners));
+}
+
 std::string ExplainOwn(const Policy& policy, const Need& need) {
   const std::string key = NameOf(need.key);
   const std::string value = ValueOf(need);
@@ -42,10 +49,7 @@ std::string ExplainOwn(const Policy& policy, const Need& need) {
     return absl::Substitute(TypeOf(need.key).refusal, key, LiteralOf(need),
                             has.value == 0 ? "off" : LiteralOf(has));
   }
-  // Adding the address would let in every owner that is there.
-  const Value& peers = policy[Key::kPeers];
-  if (need.key == Key::kPeers && !need.names.empty() && !need.self &&
-      (peers.self || std::ranges::any_of(peers.entries, NamesOwners))) {
+  if (IsOfStranger(policy, need)) {
     return absl::StrCat(key, " does not name the owner of the peer at ", value,
                         "; connect to a peer that it names, or add that address to allow all who "
                         "are there");
@@ -153,8 +157,11 @@ std::string Explain(const Layers& layers, const Need& need) {
                         " does not allow ", value, "; `rdmashim uncut` lifts that");
   }
   if (layer->kind < Layer::Kind::kJob) {
-    return absl::StrCat(key, " of ", NameOfSiteLayer(*layer), " does not allow ", value,
-                        "; ask its administrator");
+    const bool is_stranger = IsOfStranger(layer->policy, need);
+    return absl::StrCat(
+        key, " of ", NameOfSiteLayer(*layer),
+        is_stranger ? " does not name the owner of the peer at " : " does not allow ", value,
+        is_stranger ? "; connect to a peer that it names, or" : ";", " ask its administrator");
   }
   const std::string source = layer->kind == Layer::Kind::kOptions ? "--device or --gpu"
                              : layer->path.empty()                ? "the default policy"

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "control/registry.h"
 #include "policy/cut.h"
+#include "policy/explain.h"
 #include "policy/reader.h"
 #include "tenancy/hold_store.h"
 
@@ -70,6 +71,19 @@ TEST(Owners, AllowAPeerOnlyByAnEntryThatThePolicyHasAndAreNoPeersToCut) {
   // "self" also needs one of the sandbox's own addresses, which Need::self says.
   EXPECT_FALSE(allows("self\njob\nuser\naccounts\n"));
   for (const char* entry : {"namespace", "pods:a/b"}) EXPECT_FALSE(ParseCutPeers({entry}).ok());
+}
+
+TEST(Owners, ARefusalSaysThatItIsTheOwnerInAnyLayer) {
+  const Policy rule = ParsePolicy("rdma.peers = 'job'", "").value();
+  const Layers under_ceiling(
+      {{Layer::Kind::kCeiling, "c", rule}, {Layer::Kind::kJob, "", Policy()}});
+  for (const Layers& layers : {Layers(rule), under_ceiling}) {
+    Need peer = {.key = Key::kPeers, .value = 7};
+    EXPECT_THAT(Explain(layers, peer), testing::Not(testing::HasSubstr("owner")));
+    peer.names = "account\n";
+    EXPECT_THAT(Explain(layers, peer),
+                testing::HasSubstr("does not name the owner of the peer at lid:7"));
+  }
 }
 
 TEST(Holder, SurvivesItsTextAndNoOtherIsBelieved) {
