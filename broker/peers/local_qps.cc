@@ -14,7 +14,8 @@ std::optional<uint32_t> LocalQps::IndexOf(const host::RdmaDevice& device) {
   const MutexLock lock(mutex_);
   if (!indexes_.contains(device.inode)) {
     for (const host::RdmaDevice& present : host::ListRdmaDevices()) {
-      const auto index = present.inode == device.inode ? restrack_.IndexOf(present) : std::nullopt;
+      const auto index =
+          present.inode == device.inode ? tenancy::Restrack().IndexOf(present) : std::nullopt;
       if (index) indexes_[device.inode] = *index;
     }
   }
@@ -25,9 +26,10 @@ std::optional<uint32_t> LocalQps::IndexOf(const host::RdmaDevice& device) {
 void LocalQps::NoteContexts(const host::RdmaDevice& device, pid_t thread) {
   const std::optional<uint32_t> index = IndexOf(device);
   if (!index) return;
+  // A sandbox that never asks whose a QP is keeps no netlink socket.
+  const std::vector<uint32_t> made = tenancy::Restrack().ContextsMadeBy(*index, thread);
   const MutexLock lock(mutex_);
-  for (const uint32_t context : restrack_.ContextsMadeBy(*index, thread))
-    contexts_.emplace(*index, context);
+  for (const uint32_t context : made) contexts_.emplace(*index, context);
   if (contexts_.size() > kMostIdsKept) contexts_.erase(contexts_.begin());
 }
 

@@ -116,6 +116,7 @@ int RouteOverIpv6(Loopback& pair, const ibv_gid& gid) {
   return Route(pair, false, [&](ib_uverbs_modify_qp& command) {
     std::memcpy(command.dest.dgid, gid.raw, sizeof gid);
     command.dest.sgid_index = 0;
+    command.dest_qp_num = pair.receiver->qp_num;
   });
 }
 
@@ -134,7 +135,12 @@ TEST_P(Paths, PeersMayBeIpv6OrSelf) {
       EXPECT_EQ(RouteOverIpv6(pair, SysfsGid("rxe0")), ipv6);
       ibv_qp* qp = CreateQp(pair.pd, pair.cq);
       MoveToInit(qp);
-      EXPECT_EQ(MoveToRtr(qp, 1, kAddress1) == EACCES, other_device == EACCES);
+      uint32_t far_qp = 1;
+      if (DeviceNames().size() > 1) {
+        ibv_pd* pd = ibv_alloc_pd(OpenDevice("rxe1"));
+        far_qp = CreateQp(pd, ibv_create_cq(pd->context, 4, nullptr, nullptr, 0))->qp_num;
+      }
+      EXPECT_EQ(MoveToRtr(qp, far_qp, kAddress1) == EACCES, other_device == EACCES);
       EXPECT_EQ(MoveToRtr(CreateQp(pair.pd, pair.cq), 1, "192.0.2.9"), EACCES);
       rdma_cm_id* id = CreateId(rdma_create_event_channel());
       EXPECT_EQ(ErrorOf(rdma_resolve_addr(id, nullptr, SocketAddress(kAddress1, 1).get(), 1000)),
