@@ -73,19 +73,7 @@ def questions_on(node):
         "grep -oP '^rdmashim_agent_questions_total \\K.*' <&3"))
 
 
-class IdentityTest(EngineTest):
-    """An engine gives it these, and `node` is the one that has time to spare.
-
-    set_rules(ceiling, **tenants)  each is the text of a file
-    tenant(name)                   a puppet on each node, of one job, at the tenant's port
-    sandbox_of(node, name)         the id of that job's sandbox there
-    start_mpi(name)                mpi_allreduce ENOUGH in that job, as the daemon mpi-NAME
-    said_to(name)                  what the tenant's puppets have printed
-    """
-
-    def tearDown(self):
-        self.run_on_each("! pgrep -x mpi_allreduce || pkill -9 -x mpi_allreduce")
-
+class PuppetTest(EngineTest):
     def connect(self, one, other):
         """Returns a QP of each puppet, connected to the other."""
         pair = one.make(), other.make()
@@ -101,6 +89,20 @@ class IdentityTest(EngineTest):
     def assert_refused(self, one, other):
         qp, far = one.make(), other.make()
         self.assertEqual((qp.connect(far), far.connect(qp)), ("EACCES", "EACCES"))
+
+
+class IdentityTest(PuppetTest):
+    """An engine gives it these, and `node` is the one that has time to spare.
+
+    set_rules(ceiling, **tenants)  each is the text of a file
+    tenant(name)                   a puppet on each node, of one job, at the tenant's port
+    sandbox_of(node, name)         the id of that job's sandbox there
+    start_mpi(name)                mpi_allreduce ENOUGH in that job, as the daemon mpi-NAME
+    said_to(name)                  what the tenant's puppets have printed
+    """
+
+    def tearDown(self):
+        self.run_on_each("! pgrep -x mpi_allreduce || pkill -9 -x mpi_allreduce")
 
     def trial(self, title, owner, stranger, *phases):
         """See neighbours.py."""

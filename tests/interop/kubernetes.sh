@@ -21,6 +21,7 @@ cat >/etc/cni/net.d/pods.conf <<END
 {"cniVersion": "0.4.0", "name": "pods", "type": "bridge", "bridge": "pods", "isDefaultGateway": true,
  "ipam": {"type": "host-local", "subnet": "10.244.$number.0/24"}}
 END
+[ ! -e /run/secondary.conf ] || cp /run/secondary.conf /etc/cni/net.d
 ip route add "10.244.$((3 - number)).0/24" via "192.0.2.$((3 - number))"
 if [ "$number" = 1 ]; then
   ip address add 10.96.0.1/32 dev lo
@@ -79,7 +80,7 @@ if [ "$number" = 1 ]; then
   options=(--kubeconfig /root/.kube/config --leader-elect=false --secure-port 0)
   unit controllers "$conda/bin/kube-controller-manager" "${options[@]}" \
     --root-ca-file /run/certificate.pem --controllers \
-    daemonset,deployment,replicaset,job,endpointslice,serviceaccount,root-ca-cert-publisher,garbagecollector,clusterrole-aggregation
+    daemonset,deployment,replicaset,job,endpointslice,serviceaccount,root-ca-cert-publisher,garbagecollector,clusterrole-aggregation,persistentvolume-binder
   unit scheduler "$conda/bin/kube-scheduler" "${options[@]}"
 fi
 
