@@ -71,7 +71,7 @@ absl::StatusOr<relay::SelectorParts> PodsWanted(const relay::Scope& scope) {
   const std::string selector = scope.selector.value_or("");
   const bool is_anywhere = !scope.selector || relay::IsWholeId(selector);
   if (is_anywhere && scope.space.empty()) return relay::SelectorParts();
-  const auto parts = relay::SelectorParts::Of(is_anywhere ? "namespace:" + scope.space : selector);
+  auto parts = relay::SelectorParts::Of(is_anywhere ? "namespace:" + scope.space : selector);
   const bool has_form = parts.kind == "namespace" ||
                         (parts.kind == "pod" && IsDnsName(parts.name, true)) ||
                         (parts.kind == "job" && policy::IsPlainName(parts.name));

@@ -8,6 +8,7 @@ import json
 import shlex
 import statistics
 
+from all_nodes import AllNodesUnderKubernetes
 from cluster import UCX
 from identity import (BY_JOB, ENOUGH, PORTS, QP_TYPES, IdentityTest, Puppet, PuppetTest, Qp,
                       puppet_on)
@@ -147,7 +148,7 @@ options.SystemdCgroup = {json.dumps(cls.has_systemd)}""")
         return ",".join(f'labels."{key}"=={value}' for key, value in labels.items())
 
 
-class KubernetesIdentity(KubernetesIdentityTest, IdentityTest):
+class KubernetesIdentity(AllNodesUnderKubernetes, KubernetesIdentityTest, IdentityTest):
     def sandbox_of(self, node, name):
         return node.sandbox(namespace=name)["sandbox"]
 
