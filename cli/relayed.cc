@@ -79,9 +79,8 @@ absl::StatusOr<relay::Rows> CarryOutOrder(const std::string& file) {
 }  // namespace
 
 int Relayed(const std::string& file) {
-  absl::StatusOr<relay::Rows> rows = CarryOutOrder(file);
-  std::cout << relay::Encode(rows.ok() ? relay::Message(*std::move(rows))
-                                       : relay::FailureOf(rows.status()));
+  const absl::StatusOr<relay::Rows> rows = CarryOutOrder(file);
+  std::cout << relay::Encode(rows.ok() ? relay::Message(*rows) : relay::FailureOf(rows.status()));
   return std::cout.flush() ? 0 : 1;
 }
 

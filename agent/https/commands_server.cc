@@ -78,7 +78,7 @@ struct FrontProxy {
 
   [[nodiscard]] std::string UserOf(const httplib::Request& request) const {
     for (const std::string& header : user_headers) {
-      if (request.has_header(header.c_str())) return request.get_header_value(header.c_str());
+      if (request.has_header(header)) return request.get_header_value(header);
     }
     return "unknown";
   }
