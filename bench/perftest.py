@@ -137,11 +137,11 @@ def run_here(args: argparse.Namespace) -> Results:
             "peer": args.peer, "flags": args.flags, "cases": rows}
 
 
-def rerun_by_count(script: str, build: Path) -> int:
+def rerun_by_count(script: str, build: Path, cpu: str = GUEST_CPUS["count"]) -> int:
     """Runs `script BUILD --here` in a guest that counts instructions, and returns its status."""
     return subprocess.call([sys.executable, ROOT / "tests/vm/guest.py", "run", "/usr/bin/python3",
                             "-B", script, build, "--here"],
-                           env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPUS["count"]})
+                           env={**os.environ, "RDMASHIM_VM_CPU": cpu})
 
 
 def run_in_guest(clock: str, args: argparse.Namespace) -> Results:
