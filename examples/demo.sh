@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs perftest's RDMA write test under the shim on the first active port: with the default
 # policy, with a policy that forbids remote writes, and then without end, to be listed and cut.
+# Last, one user sends into a connection of another's, natively and under the shim.
 set -euo pipefail
 library=${1:?usage: demo.sh PATH/librdmashim.so}
 # Beside the library in a build folder, and in bin under a prefix.
@@ -67,3 +68,52 @@ if transfer "" 18517 cut_client 3>&1 >/dev/null 2>"$work/errors"; then
   exit 1
 fi
 echo "ib_write_bw says:$(grep -m 1 'Completion with error' "$work/errors")"
+
+echo
+echo "==> A neighbour sends into another user's connection, on the same port"
+if [ "$(id -u)" != 0 ] || ! command -v qp_puppet >/dev/null; then
+  echo "This part needs root, to be two users, and the qp_puppet of a build folder."
+  exit
+fi
+# Where the two users can read them.
+cp "$library" "$(command -v rdmashim)" "$(command -v qp_puppet)" "$work"
+printf '[rdma]\npeers = ["0.0.0.0/0", "::/0", "lid:1-49151"]\n' >"$work/anyone.toml"
+chmod -R a+rX "$work"
+source=$(basename "${gid:-0}")
+
+# as_user UID [LAUNCHER...]: a program that works QPs as it is told.
+as_user() {
+  setpriv --reuid="$1" --regid="$1" --clear-groups "${@:2}" "$work/qp_puppet" "$device"
+}
+
+# Prints the owner's answer.
+tell_owner() { echo "$*" >&3 && head -n 1 <&4; }
+
+# attempt [LAUNCHER...]: prints what the owner has received.
+attempt() {
+  coproc owner { as_user 6001 "$@"; }
+  exec 3>&"${owner[1]}" 4<&"${owner[0]}"
+  one=$(tell_owner make) other=$(tell_owner make)
+  [ "$(tell_owner connect "$one" "$source" self "$other")" = ok ] || exit 1
+  [ "$(tell_owner connect "$other" "$source" self "$one")" = ok ] || exit 1
+  mkfifo "$work/answers"
+  # shellcheck disable=SC2094
+  {
+    echo make && read -r own
+    echo "connect $own $source self $one" && read -r answer
+    [ "$answer" != ok ] || echo "send $own intruder"
+    sleep 1
+  } <"$work/answers" | as_user 6002 "$@" >"$work/answers"
+  rm "$work/answers"
+  heard=$(tell_owner heard)
+  echo "${heard#*:}"
+}
+
+cd "$work"
+heard=$(attempt)
+echo "Natively, the owner receives: ${heard:-nothing}"
+[ "$heard" = intruder ]
+heard=$(attempt ./rdmashim run --policy anyone.toml -- 2>errors) || { cat errors && exit 1; }
+echo "Under a policy that allows every address, the owner receives: ${heard:-nothing}"
+grep '^rdmashim: refused' errors
+[ -z "$heard" ]
