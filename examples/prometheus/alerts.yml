@@ -35,3 +35,27 @@ groups:
         for: 5m
         annotations:
           summary: "The broker of sandbox {{ $labels.sandbox }} does not answer; rdmashim status says why."
+  - name: rdmashim-agent
+    rules:
+      - alert: RdmashimAgentDown
+        expr: up{job=~"(.*/)?rdmashim(-agent)?"} == 0
+        for: 1m
+        annotations:
+          summary: "The agent on {{ $labels.instance }} does not answer, and new connects that need it are refused."
+      - alert: RdmashimAgentCutOff
+        expr: increase(rdmashim_agent_failed_links_total[5m]) > 0
+        for: 10m
+        annotations:
+          summary: "The agent on {{ $labels.instance }} keeps failing to reach another agent."
+      - alert: RdmashimConnectsUnanswered
+        expr: increase(rdmashim_agent_unanswered_questions_total[10m]) > 0
+        annotations:
+          summary: "Connects on {{ $labels.instance }} were refused for want of another agent, Slurm or Kubernetes."
+      - alert: RdmashimHandshakesRefused
+        expr: increase(rdmashim_agent_refused_handshakes_total[10m]) > 0
+        annotations:
+          summary: "Something without the site's key has called the agent on {{ $labels.instance }}; its log says from where."
+      - alert: RdmaHoldTakenOver
+        expr: increase(rdmashim_agent_holds_taken_over_total[10m]) > 0
+        annotations:
+          summary: "A QP on {{ $labels.instance }} was aimed at another owner's, and was ended."

@@ -2,7 +2,7 @@
 
 import shlex
 
-from cluster import EngineTest
+from cluster import HERE, EngineTest
 
 # Whether a process is under a filter, and whether it has the device.
 PROBE = "grep -c ^Seccomp:.2 /proc/self/status; ibv_devinfo -d rxe0 2>&1 | grep -c PORT_ACTIVE; :"
@@ -138,6 +138,33 @@ class Systemd(EngineTest):
 
     def test_the_rpm_is_installed_upgraded_removed_and_reinstalled_and_leaves_nothing(self):
         self.follow_the_page(*MANAGERS["rpm"])
+
+    def test_the_agents_unit_waits_for_its_files_and_follows_the_package(self):
+        node = self.node
+
+        def await_agent(other_than="0"):
+            pid = node.wait_for("systemctl show -P MainPID rdmashim-agent | "
+                                f"grep -vx -e 0 -e {other_than}")
+            node.wait_for(f"ss -Hltnp | grep '192.0.2.1:9478 .*pid={pid},'")
+            return pid
+
+        before = node.snapshot()
+        for install, remove in MANAGERS.values():
+            node.run(f"{install}; systemctl start rdmashim-agent; rdmashim-agent key; "
+                     "systemctl start rdmashim-agent")
+            self.assertEqual(node.attempt("systemctl is-active rdmashim-agent").text, "inactive\n")
+            page = (HERE.parents[1] / "docs/agent.md").read_text()
+            node.run(page.split("```sh\n")[1].split("```")[0].replace("sudo ", ""))
+            pid = await_agent()
+            node.run(f"kill -9 {pid}")
+            pid = await_agent(pid)
+            node.run(install)
+            pid = await_agent(pid)
+            node.run(f"{remove}; test ! -e /proc/{pid} -a ! -e /run/rdmashim-agent")
+            node.run(install)
+            await_agent()
+            node.run(f"{remove}; rm -r /etc/rdmashim")
+            self.assert_is_as_it_was(node, before, COME_AND_GO)
 
     def test_a_removal_that_is_cut_short_locks_nobody_out(self):
         self.node.run("install_package")
