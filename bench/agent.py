@@ -33,7 +33,8 @@ def measure(build: Path) -> int:
     subprocess.run([program, "key"], check=True, stdout=subprocess.DEVNULL)
     agent = subprocess.Popen([program, "serve", "--listen", "0.0.0.0", "--metrics", "127.0.0.1"])
     memory, share = costs(agent.pid)
-    rows = [("an idle agent, in MiB", memory, 32.0), ("and in % of a core", share, 0.1)]
+    status = report("An idle agent", [("memory, in MiB", memory, 32), ("% of a core", share, 0.1)])
+    sys.stdout.flush()
     with subprocess.Popen([links, "hold", KEY, str(LINKS)], stdout=subprocess.PIPE) as others:
         assert others.stdout and int(others.stdout.readline()) == LINKS
         memory, share = costs(agent.pid)
@@ -41,8 +42,7 @@ def measure(build: Path) -> int:
         others.kill()
     assert agent.poll() is None
     agent.kill()
-    rows.append((f"with {LINKS} links, in MiB", memory, 32.0))
-    status = report("An agent on one core", rows)
+    status |= report(f"With {LINKS} links", [("memory, in MiB", memory, 32)])
     print(f"A call on each of those links every 4 s takes {share:.1f}% of a core.")
     for batch, what in ((1, "alone"), (32, "in a batch of 32")):
         nanoseconds = int(subprocess.check_output([links, "trips", str(batch)]))

@@ -5,7 +5,6 @@ The other end of each link is OpenSSL's own client.
 
 import hashlib
 import os
-import re
 import select
 import socket
 import struct
@@ -144,7 +143,16 @@ class Serve(unittest.TestCase):
         self.assertEqual(status, 200, text)
         self.assertIn("\nrdmashim_sandboxes ", text)
         self.assertIn("\nrdmashim_agent_refused_handshakes_total 3\n", text)
-        self.assertEqual(len(re.findall("refused a connection from 127", self.log.read_text())), 1)
+
+    def test_a_flood_of_strangers_does_not_flood_its_log(self):
+        self.start("--listen", "127.0.0.2")
+        began = time.monotonic()
+        for _ in range(100):
+            with socket.create_connection(("127.0.0.2", 9478), PATIENCE) as stranger:
+                stranger.sendall(b"hello")
+                stranger.recv(99)
+        lines = self.log.read_text().count("refused a connection from 127")
+        self.assertIn(lines, range(1, 2 + int(time.monotonic() - began) // 10))
 
     def test_it_follows_its_key_file_and_keeps_its_keys_while_that_is_bad(self):
         self.start("--listen", "127.0.0.2")
