@@ -30,7 +30,7 @@ void CallingEnd::Dial() {
   loop_.Post(connect);
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): each call comes from the loop
+// NOLINTBEGIN(misc-no-recursion): once for each address
 void CallingEnd::Connect(std::vector<SocketAddress> addresses) {
   const SocketAddress address = addresses.front();
   addresses.erase(addresses.begin());
@@ -48,6 +48,7 @@ void CallingEnd::Connect(std::vector<SocketAddress> addresses) {
   fd.release();
   socket_.async_connect(address, std::move(then));
 }
+// NOLINTEND(misc-no-recursion)
 
 void CallingEnd::Call(Service service, std::string_view request, absl::Duration patience,
                       Done<std::string> done) {

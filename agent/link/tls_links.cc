@@ -15,6 +15,7 @@ class AllLinks final : public TlsLinks, AnsweringEnd::Owner {
   AllLinks(IoLoop& loop, SiteKeys keys, const LinkLimits& limits)
       : loop_(loop), tls_(std::move(keys)), limits_(limits) {}
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): cancelling a timer does not fail
   ~AllLinks() override {
     for (const auto& channel : Channels()) channel->Abandon();
   }
