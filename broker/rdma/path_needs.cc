@@ -208,9 +208,14 @@ Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRe
   });
   const bool is_far_end = far != context.far_ends.end();
   const std::optional<std::string> names = is_far_end ? context.peers->NamesOf(*far) : std::nullopt;
-  peer.self = (context.collects_all_needs || !context.layers.Allows(peer)) &&
+  // A job's own QP on another node is "self" by its owner, and only a search of every port's whole
+  // table rules its address out. That is too dear where the owner's name is enough.
+  const bool is_named = names && context.names_owners &&
+                        context.layers.Allows(NamedPeerNeeds(context, peer, *names).list()[0]);
+  peer.self = (context.collects_all_needs || !(is_named || context.layers.Allows(peer))) &&
               (!is_far_end || policy::HasName(names.value_or(""), policy::kSelfPeers)) &&
-              is_self() && !(peer.address && IsAnothersAddress(context, *peer.address));
+              (is_named ? WasRecentlyOwn(context, peer) : is_self()) &&
+              !(peer.address && IsAnothersAddress(context, *peer.address));
   if (names) return NamedPeerNeeds(context, peer, *names);
   const bool is_group = peer.address ? (*peer.address)[0] == 0xff : port == nullptr;
   if (is_far_end || is_group || !context.names_owners || context.layers.Allows(peer)) {
