@@ -149,6 +149,7 @@ class Wire {
   explicit Wire(in_addr peer) {
     const int yes = 1;
     const int listener = socket(AF_INET, SOCK_STREAM, 0);
+    if (listener < 0 || out_ < 0) Fail("socket");
     sockaddr_in place{AF_INET, htons(kTcpPort), {}, {}};
     auto* const address = reinterpret_cast<sockaddr*>(&place);
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);

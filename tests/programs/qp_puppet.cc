@@ -33,6 +33,7 @@ namespace {
 constexpr size_t kMostQps = 1024;
 constexpr uint32_t kDepth = 4;
 constexpr int kGidsSearched = 32;
+constexpr unsigned kAccess = IBV_ACCESS_LOCAL_WRITE;
 using Word = std::array<char, 16>;
 
 // Ends a command.
@@ -180,8 +181,8 @@ class Puppet {
   Owned<ibv_pd> pd_ = Own(ibv_alloc_pd(context_.get()), ibv_dealloc_pd);
   Owned<ibv_cq> cq_ = Own(ibv_create_cq(context_.get(), 2 * kMostQps * kDepth, nullptr, nullptr, 0),
                           ibv_destroy_cq);
-  Owned<ibv_mr> region_ = Own(
-      (ibv_reg_mr)(pd_.get(), inbox_.data(), sizeof inbox_, IBV_ACCESS_LOCAL_WRITE), ibv_dereg_mr);
+  Owned<ibv_mr> region_ =
+      Own(ibv_reg_mr(pd_.get(), inbox_.data(), sizeof inbox_, kAccess), ibv_dereg_mr);
   std::map<uint32_t, Owned<ibv_qp>> qps_;
 };
 
