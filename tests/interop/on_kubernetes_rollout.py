@@ -12,6 +12,7 @@ CONFIG = "/etc/containerd/config.toml"
 MEMLOCK_KIB = 7000
 RELEASE_0_3 = "e09f92f"  # the last that was installed with install.yaml
 AGENT = "ds/rdmashim-agent"
+LEASES = "-n rdmashim-system get leases -l rdmashim.address"
 LOG_STAYS = (r"^file /var/log/rdmashim[ /]",)
 
 
@@ -208,6 +209,55 @@ SystemdCgroup = {json.dumps(cls.has_systemd)}""")
         self.assertNotIn("rdmashim", self.kubectl(
             "get nodes,runtimeclasses,clusterroles,validatingadmissionpolicies,"
             "mutatingwebhookconfigurations,validatingwebhookconfigurations --show-labels"))
+
+    def await_leases(self, *holders):
+        self.node.wait_for(f"[ \"$(kubectl {LEASES} -o 'jsonpath={{..holderIdentity}}' | "
+                           f"xargs -rn1 | sort -u | xargs)\" = '{' '.join(holders)}' ]")
+
+    def start_on_macvlan(self, space, name):
+        self.node.write("/etc/cni/net.d/0.conf", json.dumps({
+            "cniVersion": "0.4.0", "name": "rdma", "type": "macvlan", "master": "rd0",
+            "ipam": {"type": "static", "addresses": [{"address": "192.0.2.100/24"}]}}))
+        made = tenant_pod(space, name, runtime_class="rdmashim")
+        made["spec"]["hostNetwork"] = False
+        self.start(made)
+        self.node.run("rm /etc/cni/net.d/0.conf")
+
+    def attempt_lease(self, name, options):
+        lease = json.dumps({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease",
+                            "metadata": {"name": name, "labels": {"rdmashim.address": "pod"}}})
+        return self.node.attempt(f"kubectl -n rdmashim-system create {options} -f - <<<'{lease}'")
+
+    def test_addresses_are_published_only_under_a_rule_and_leave_no_trace(self):
+        before = self.node.snapshot()
+        self.install(ceiling="rdma.limits.qps = 9")
+        self.start_on_macvlan("physics", "train")
+        self.assertIn("No resources", self.kubectl(LEASES))
+        get_key = "-n rdmashim-system get secret rdmashim-key -o jsonpath={.data}"
+        key = self.kubectl(get_key)
+
+        self.assert_succeeds(self.upgrade("--set-literal \"namespaces.physics=rdma.peers='job'\""))
+        self.assertEqual(self.kubectl(get_key), key)
+        self.await_leases("node1", "physics/train")
+        self.show(f"kubectl {LEASES}; kubectl {LEASES}=pod -o json --show-managed-fields")
+        versions = self.kubectl(f"{LEASES} -o jsonpath={{..resourceVersion}}")
+        self.kubectl("-n rdmashim-system delete pod -l app.kubernetes.io/component=agent")
+        self.kubectl(f"-n rdmashim-system rollout status {AGENT}")
+        self.assertEqual(self.kubectl(f"{LEASES} -o jsonpath={{..resourceVersion}}"), versions)
+        self.kubectl(LEASES.replace("get", "delete") + " --wait=false")
+        self.await_leases("node1", "physics/train")
+
+        as_agent = "--dry-run=server --as system:serviceaccount:rdmashim-system:rdmashim-agent"
+        self.assert_succeeds(self.attempt_lease("rdmashim-v1-0", as_agent))
+        self.assert_succeeds(self.attempt_lease("leader", "--dry-run=server"))
+        self.assert_fails(self.attempt_lease("leader", as_agent), "only the Leases of addresses")
+
+        self.delete("physics", "train")
+        self.await_leases("node1")
+        self.assert_succeeds(self.attempt_lease("rdmashim-v1-of-a-dead-node", ""))
+        self.remove_release()
+        self.assertIn("No resources", self.kubectl(LEASES))
+        self.assert_is_as_it_was(self.node, before, LOG_STAYS)
 
     def test_the_chart_takes_over_from_install_yaml_under_a_running_pod(self):
         """The manifests and the script are those of 0.3, and the programs are this build's."""
