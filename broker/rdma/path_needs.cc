@@ -208,25 +208,29 @@ Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRe
   });
   const bool is_far_end = far != context.far_ends.end();
   const std::optional<std::string> names = is_far_end ? context.peers->NamesOf(*far) : std::nullopt;
+  const bool is_group = peer.address ? (*peer.address)[0] == 0xff : port == nullptr;
+  const bool goes_by_address_owners =
+      !is_far_end && !is_group && context.names_owners && !context.layers.Allows(peer);
+  const control::Address address =
+      peer.address || !goes_by_address_owners
+          ? control::Address{peer.address.value_or(Gid{})}
+          : tenancy::AsPeer({port->GidAt(0).value_or(Gid{}), static_cast<uint16_t>(peer.value)});
+  const std::string known =
+      goes_by_address_owners ? context.peers->KnownNamesAt(address, false) : "";
   // A job's own QP on another node is "self" by its owner, and only a search of every port's whole
   // table rules its address out. That is too dear where the owner's name is enough.
-  const bool is_named = names && context.names_owners &&
-                        context.layers.Allows(NamedPeerNeeds(context, peer, *names).list()[0]);
+  const bool is_named =
+      (names || !known.empty()) && context.names_owners &&
+      context.layers.Allows(NamedPeerNeeds(context, peer, names.value_or(known)).list()[0]);
   peer.self = (context.collects_all_needs || !(is_named || context.layers.Allows(peer))) &&
               (!is_far_end || policy::HasName(names.value_or(""), policy::kSelfPeers)) &&
               (is_named ? WasRecentlyOwn(context, peer) : is_self()) &&
               !(peer.address && IsAnothersAddress(context, *peer.address));
   if (names) return NamedPeerNeeds(context, peer, *names);
-  const bool is_group = peer.address ? (*peer.address)[0] == 0xff : port == nullptr;
-  if (is_far_end || is_group || !context.names_owners || context.layers.Allows(peer)) {
-    needs.Add(peer);
-    return needs;
-  }
-  const control::Address address =
-      peer.address
-          ? control::Address{*peer.address}
-          : tenancy::AsPeer({port->GidAt(0).value_or(Gid{}), static_cast<uint16_t>(peer.value)});
-  return OwnersAtAddressNeeds(context, peer, address);
+  if (goes_by_address_owners && !context.layers.Allows(peer))
+    return OwnersAtAddressNeeds(context, peer, address);
+  needs.Add(peer);
+  return needs;
 }
 
 Needs FarEndNeeds(const NeedsContext& context, const Qp& qp) {
