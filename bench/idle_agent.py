@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""agent.py BUILD: what an agent costs while idle and with 1,000 links, and what a call costs.
+"""idle_agent.py BUILD: what an agent costs while idle and with 1,000 links, and for each call.
 
 It runs the packages' agent in a guest with one core, by counted instructions, and exits 1 if a
 target is missed.

@@ -1,4 +1,4 @@
-// The other agents of bench/agent.py.
+// The other agents of bench/idle_agent.py.
 //
 //   links hold KEY COUNT   opens so many links to the agent on this machine, each to an address of
 //                          its own in 127.1.0.0/16. It prints a line, and keeps them until killed.
