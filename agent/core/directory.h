@@ -12,8 +12,8 @@
 
 namespace rdmashim::agent {
 
-// An owner's address passes to another no sooner than this after it was withdrawn. A broker believes
-// its agent for no longer without hearing from it.
+// An owner's address passes to another no sooner than this after it was withdrawn. A broker
+// believes its agent for no longer without hearing from it.
 inline constexpr absl::Duration kHandOverTime = absl::Seconds(3);
 
 // A sandbox on some node.
