@@ -97,7 +97,7 @@ broker::Generation& TheSandbox() {
             .value();
     const broker::Scope scope = {broker::kContainer, {.nodes = std::vector<host::HostNode>()}};
     return new broker::Sandbox("fuzz", broker::Configure({policy::Layers(policy)}, scope).value(),
-                               audit::OpenAuditLog(policy).value());
+                               audit::OpenAuditLog(policy).value(), Json::object(), {}, {});
   }();
   return *sandbox.base()->Current();
 }
@@ -267,7 +267,7 @@ void Launch(std::string_view input) {
       broker::Configure(TheSandbox().config.files,
                         {broker::kPod, {.nodes = std::vector<host::HostNode>()}})
           .value(),
-      std::nullopt);
+      std::nullopt, Json::object(), {}, {});
   // The thread waits once, and so is given no label.
   bool waiting = true;
   pod.resources()

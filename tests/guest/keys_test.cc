@@ -58,7 +58,9 @@ Outcome RunClient(const Words& program, const std::string& policy) {
   const uint16_t port = FreshPort();
   const Words words = Join(program, {"-p", std::to_string(port)});
   const bool rping = program[0] == "rping";
-  return RunPair({.argv = rping ? Join(words, {"-s"}) : words, .mode = Mode::kNative},
+  return RunPair({.argv = rping ? Join(words, {"-s"}) : words,
+                  .mode = Mode::kNative,
+                  .user = User::kNobody},
                  {.argv = Join(words, {rping ? "-c" : kAddress0}),
                   .user = User::kNobody,
                   .policy = policy},

@@ -37,9 +37,11 @@ INSTANTIATE_TEST_SUITE_P(, GpuContainer, testing::Values("runc"),
                          [](const auto& info) { return info.param; });
 
 TEST_P(Container, PerftestRunsBetweenTwoWithTheirOwnPolicies) {
-  const SiteFile open("policies/open.toml", "rdma.peers = 'self'");
+  const SiteFile open("policies/open.toml", "rdma.peers = '192.0.2.1'");
+  // Each container is an owner by itself.
+  const SiteFile own("policies/own.toml", "rdma.peers = 'self'");
   const SiteFile tight("policies/tight.toml", "rdma.peers = '203.0.113.0/24'");
-  for (const std::string policy : {"open", "tight"}) {
+  for (const std::string policy : {"open", "own", "tight"}) {
     const uint16_t port = FreshPort();
     const std::string command = "exec ib_write_bw -x 1 -F -n 20 -p " + std::to_string(port);
     Bundle server(GetParam(), {kNode0}, command);
