@@ -118,7 +118,7 @@ absl::Status HoldStore::OpenFolder() {
     folder_ = UniqueFd(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
     if (!folder_ && errno == ENOENT) continue;
     struct stat status {};
-    if (fstat(folder_.get(), &status) == 0 && status.st_uid == geteuid() &&
+    if (folder_ && fstat(folder_.get(), &status) == 0 && status.st_uid == geteuid() &&
         fchmod(folder_.get(), 0711) == 0) {
       is_listing_settled_ = false;
       return absl::OkStatus();
@@ -145,7 +145,7 @@ void HoldStore::ListOtherFolders() {
     if (!name.starts_with(kUserPrefix) || users_folders_.size() == kMostUsersFolders) continue;
     UniqueFd folder(open(absl::StrCat(kUsersHolds, "/", name).c_str(),
                          O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
-    if (fstat(folder.get(), &status) == 0 &&
+    if (folder && fstat(folder.get(), &status) == 0 &&
         (kind_ != Kind::kVoluntary || status.st_uid != geteuid()) &&
         ++counts[status.st_uid] <= kMostFoldersOfAUser)
       users_folders_.push_back(std::move(folder));

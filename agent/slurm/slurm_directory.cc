@@ -137,9 +137,11 @@ class SlurmDirectory : public Directory {
           (reading->addresses && std::ranges::all_of(*reading->names, is_known)))
         return;
       absl::StatusOr<NodeAddresses> addresses = AskForAddresses();
-      if (addresses.ok())
+      if (addresses.ok()) {
         reading->addresses = std::make_shared<const NodeAddresses>(*std::move(addresses));
-      if (!addresses.ok()) reading->names = addresses.status();
+      } else {
+        reading->names = addresses.status();
+      }
     };
     loop_.Offload(ask, [this, job, reading, waiting = std::exchange(job->waiting, {})] {
       job->is_reading = false;

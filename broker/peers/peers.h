@@ -59,6 +59,7 @@ class Peers {
   Peers(const std::string& sandbox, Setup setup, EventLoop& loop,
         LocalQps::HasFirmwareQp has_firmware_qp);
 
+  [[nodiscard]] bool HasAgent() const;
   // Whether a connect under these layers takes a hold.
   [[nodiscard]] bool Guards(const policy::Layers& layers) const;
 
@@ -92,7 +93,6 @@ class Peers {
  private:
   class Connector;
 
-  [[nodiscard]] bool HasAgent() const;
   [[nodiscard]] std::string NamesOf(const tenancy::Creator& creator) const;
   std::optional<tenancy::LocalAddress> FindLocal(const control::Address& address,
                                                  tenancy::Clock::duration age);

@@ -227,7 +227,9 @@ Needs PeerNeeds(const NeedsContext& context, policy::Need peer, absl::FunctionRe
               (is_named ? WasRecentlyOwn(context, peer) : is_self()) &&
               !(peer.address && IsAnothersAddress(context, *peer.address));
   if (names) return NamedPeerNeeds(context, peer, *names);
-  if (goes_by_address_owners && !context.layers.Allows(peer))
+  // With no agent, no owner is known at another's address.
+  if (goes_by_address_owners && !context.layers.Allows(peer) &&
+      (peer.self || context.peers->HasAgent()))
     return OwnersAtAddressNeeds(context, peer, address);
   needs.Add(peer);
   return needs;
