@@ -313,6 +313,8 @@ TEST_P(Startup, AProgramThatHidesItsMapsIsServedOrToldWhyNot) {
     ibv_context* context = OpenDevice();
     prctl(PR_SET_DUMPABLE, 0);
     EXPECT_EQ(ErrorOf(ibv_alloc_pd(context)), 0);
+    // The broker remembers the maps for as long as the thread that has shown them lives.
+    ASSERT_TRUE(Eventually([] { return StatusField("Threads") == 1; }));
     BreakSyscall(SYS_clone, EPERM);
     EXPECT_EQ(ErrorOf(ibv_alloc_pd(context)), IsRoot() ? 0 : EACCES);
   });
