@@ -61,9 +61,13 @@ std::optional<Variant> Unpack(std::string_view bytes) try {
   const size_t most = std::min<size_t>(bytes.size(), 1 << 20);
   constexpr size_t kDeepest = 10;
   const msgpack::unpack_limit limit(most, most, bytes.size(), bytes.size(), 0, kDeepest);
-  const msgpack::object_handle tree =
-      msgpack::unpack(bytes.data(), bytes.size(), nullptr, nullptr, limit);
-  const auto [index, body] = tree->as<std::pair<size_t, msgpack::object>>();
+  // The tree points into `bytes`, and a small message's is taken from malloc's per-thread cache.
+  constexpr size_t kChunkBytes = 1000;
+  msgpack::zone zone(std::max(kChunkBytes, std::min<size_t>(bytes.size(), 1 << 16)));
+  const auto in_place = [](msgpack::type::object_type, size_t, void*) { return true; };
+  const msgpack::object tree =
+      msgpack::unpack(zone, bytes.data(), bytes.size(), in_place, nullptr, limit);
+  const auto [index, body] = tree.as<std::pair<size_t, msgpack::object>>();
   std::optional<Variant> message;
   [&]<size_t... kIndex>(size_t wanted, std::index_sequence<kIndex...> /*all*/) {
     ((kIndex == wanted ? void(message.emplace(std::in_place_index<kIndex>)) : void()), ...);

@@ -32,11 +32,18 @@ constexpr size_t kMostFoldersOfAUser = 2;
 constexpr size_t kMostUsersFolders = 256;
 
 std::string NameOfHold(const control::Aim& aim) {
-  const auto hex = [](const verbs::Gid& gid) {
-    return absl::BytesToHexString({reinterpret_cast<const char*>(gid.data()), gid.size()});
+  const auto text = [](const control::Address& one) {
+    const absl::string_view gid(reinterpret_cast<const char*>(one.gid.data()), one.gid.size());
+    return absl::StrCat("-", absl::BytesToHexString(gid), ".", one.lid);
   };
-  return absl::StrCat(aim.peer_qp, "-", hex(aim.source.gid), ".", aim.source.lid, "-",
-                      hex(aim.peer.gid), ".", aim.peer.lid);
+  // Most of a job's aims have the same addresses, and each connect needs a name or three.
+  static thread_local control::Aim last;
+  static thread_local std::string addresses;
+  if (addresses.empty() || aim.source != last.source || aim.peer != last.peer) {
+    addresses = text(aim.source) + text(aim.peer);
+    last = aim;
+  }
+  return absl::StrCat(aim.peer_qp, addresses);
 }
 
 std::optional<Holder> ReadHold(int folder, const std::string& name) {

@@ -152,7 +152,8 @@ void Workers::Work() {
 }
 
 void Workers::Watch() {
-  constexpr std::chrono::milliseconds kPeriod(1);
+  // Each look costs two switches of tasks, and a command seldom blocks without warning.
+  constexpr std::chrono::milliseconds kPeriod(10);
   const MutexLock lock(mutex_);
   while (!stopped_) {
     changed_.Wait(mutex_,
@@ -170,7 +171,7 @@ void Workers::Watch() {
   // Before Linux 6.11, a listener that has hung up does not wake a thread that waits on it.
   while (threads_ != 0) {
     for (const pid_t thread : thread_ids_) syscall(SYS_tgkill, getpid(), thread, WakeSignal());
-    changed_.WaitFor(mutex_, 10 * kPeriod);
+    changed_.WaitFor(mutex_, kPeriod);
   }
 }
 

@@ -16,7 +16,7 @@ namespace rdmashim::broker {
 // receiver, which also handles what it receives. It gives that part up under MayBlock. The spare
 // threads wait in epoll, which wakes one of them only if a call then comes.
 //
-// While calls come, a watcher looks in every millisecond for a receiver that has blocked without
+// While calls come, a watcher looks every 10 ms for a receiver that has blocked without
 // warning. Spare threads exit after a burst, and an idle sandbox wakes none.
 class Workers final : public std::enable_shared_from_this<Workers>, private MayBlock::Observer {
  public:

@@ -17,8 +17,8 @@ class AgentLink {
  public:
   using Key = std::pair<control::Address, std::string>;  // and a sandbox there
 
-  // Longer than a round trip, and short enough that a slow answer holds up no other connect.
-  static constexpr std::chrono::milliseconds kLongestGathering{2};
+  // Longer than a round trip to a busy node. A slower answer holds up no other connect.
+  static constexpr std::chrono::milliseconds kLongestGathering{20};
 
   explicit AgentLink(std::string sandbox, std::string socket = control::kAgentSocket,
                      std::chrono::milliseconds gathering = kLongestGathering)
