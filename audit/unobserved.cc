@@ -19,9 +19,12 @@ void RecordObjection(Auditor& auditor, pid_t process, const std::string& reason)
 }
 
 void ReportUnobserved(const std::string& what, const absl::Status& cause) {
+  ReportToSyslog(absl::StrCat(what, " runs unrecorded: ", cause.message()));
+}
+
+void ReportToSyslog(const std::string& warning) {
   openlog("rdmashim", LOG_PID, LOG_AUTHPRIV);
-  syslog(LOG_WARNING, "%s",
-         Printable(absl::StrCat(what, " runs unrecorded: ", cause.message())).c_str());
+  syslog(LOG_WARNING, "%s", Printable(warning).c_str());
   closelog();
 }
 

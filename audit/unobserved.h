@@ -14,4 +14,7 @@ void RecordObjection(Auditor& auditor, pid_t process, const std::string& reason)
 // Tells syslog that `what` runs, and that the audit log will lack it.
 void ReportUnobserved(const std::string& what, const absl::Status& cause);
 
+// For the operator, where no stderr is left.
+void ReportToSyslog(const std::string& warning);
+
 }  // namespace rdmashim::audit

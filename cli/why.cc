@@ -115,6 +115,8 @@ int Why(const Asker& ask, const std::string& selector, Output output) {
     if (node.empty()) witness.node = witness.now.host;
     const int64_t its_time = witness.now.recalled_ms.value_or(witness.now.taken_ms);
     witness.skew_ms = its_time - std::clamp(its_time, asked_ms, answered_ms);
+    // Only the API server knows which of a namespace's pods are one job.
+    if (selector.starts_with("namespace:")) witness.job = witness.sandbox;
     if (const Json job = reply.entry.owner.value("job", Json()); job.is_string()) witness.job = job;
   }
   diagnose::DropEarlierRuns(witnesses);

@@ -83,6 +83,8 @@ absl::StatusOr<Message> ReadSnapshot(std::istream& file, const Entry& entry) {
 
 absl::Status KeepLastSnapshot(const std::string& sandbox, const Ownership& ownership,
                               const std::string& encoded, const std::string& folder) {
+  if (encoded.size() > kMostBytesOfLastSnapshot)
+    return absl::OutOfRangeError("the last snapshot is too large to keep; use `why --from`");
   const Json head = {{"version", kEndedVersion},
                      {"protocol", kProtocol},
                      {"owner", ownership.owner},

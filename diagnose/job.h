@@ -20,7 +20,7 @@ struct Witness {
   // All of a job's were taken before any of its `now` was asked for.
   std::optional<Snapshot> before{};
   int64_t skew_ms = 0;  // how far its clock is known to be ahead
-  std::string job{};    // Slurm's id, where a selection may cover several jobs
+  std::string job{};    // tells the jobs apart, where a selection may cover several
 };
 
 // A job's name may be used again. This drops those that had ended before any that runs had NICs.

@@ -40,6 +40,11 @@ bool ForEachMessage(std::string_view datagram, TakeMessage take) {
   return true;
 }
 
+std::string RequestOf(unsigned command, bool dump, const Attributes& attributes) {
+  const auto flags = static_cast<uint16_t>(NLM_F_REQUEST | (dump ? NLM_F_DUMP : 0));
+  return Message{{0, NldevType(command), flags, 0, 0}, attributes.Bytes()}.Bytes();
+}
+
 // Returns an errno.
 int Converse(UniqueFd& kept, std::span<const std::byte> requests, TakeMessage take,
              std::span<char> room = {}) {
@@ -139,9 +144,7 @@ Answer AskKernel(unsigned command, bool dump, const Attributes& attributes) {
 }
 
 Answer AskKernelOn(UniqueFd& kept, unsigned command, bool dump, const Attributes& attributes) {
-  const auto flags = static_cast<uint16_t>(NLM_F_REQUEST | (dump ? NLM_F_DUMP : 0));
-  const std::string request =
-      Message{{0, NldevType(command), flags, 0, 0}, attributes.Bytes()}.Bytes();
+  const std::string request = RequestOf(command, dump, attributes);
   Answer answer;
   const auto take = [&](const nlmsghdr& header, std::string_view body) {
     const bool is_end = header.nlmsg_type == NLMSG_DONE || header.nlmsg_type == NLMSG_ERROR;
@@ -156,9 +159,7 @@ Answer AskKernelOn(UniqueFd& kept, unsigned command, bool dump, const Attributes
 
 void DumpLargeObjects(unsigned command, const Attributes& attributes,
                       absl::FunctionRef<bool(std::string_view)> take) {
-  const std::string request =
-      Message{{0, NldevType(command), NLM_F_REQUEST | NLM_F_DUMP, 0, 0}, attributes.Bytes()}
-          .Bytes();
+  const std::string request = RequestOf(command, true, attributes);
   std::vector<char> room(32 << 10);  // the most that the kernel fills
   UniqueFd link;
   const auto take_body = [&](const nlmsghdr& header, std::string_view body) {

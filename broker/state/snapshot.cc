@@ -3,6 +3,7 @@
 #include <sys/utsname.h>
 
 #include "absl/strings/str_cat.h"
+#include "audit/unobserved.h"
 #include "broker/rdma/faults.h"
 #include "broker/rdma/objects/look.h"
 #include "broker/session/process_state.h"
@@ -199,18 +200,20 @@ void RecordEndings(Member& member) {
 
 void KeepLastSnapshot(Sandbox& sandbox, const control::Ownership& ownership) {
   Snapshot snapshot = OutlineOf(sandbox);
-  AddLastLooks(*sandbox.base(), snapshot);
   if (!sandbox.resources().history.HasHadProcesses() && snapshot.failures.empty() &&
       !snapshot.HasLongHadNics())
     return;
+  AddLastLooks(*sandbox.base(), snapshot);
   std::string encoded = control::Encode(snapshot);
-  while (encoded.size() > control::kMostBytesOfLastSnapshot && !snapshot.ends.empty()) {
-    snapshot = diagnose::Abridged(snapshot, snapshot.ends.size() / 2);
+  for (size_t ends = snapshot.ends.size() + 1;
+       encoded.size() > control::kMostBytesOfLastSnapshot && ends != 0;) {
+    snapshot = diagnose::Abridged(snapshot, ends /= 2);
     encoded = control::Encode(snapshot);
   }
-  // Nobody is left to tell of a failure.
-  if (encoded.size() <= control::kMostBytesOfLastSnapshot)
-    control::KeepLastSnapshot(sandbox.id(), ownership, encoded).IgnoreError();
+  // The job's stderr has gone.
+  if (const absl::Status status = control::KeepLastSnapshot(sandbox.id(), ownership, encoded);
+      !status.ok())
+    audit::ReportToSyslog(absl::StrCat("sandbox ", sandbox.id(), ": ", status.message()));
 }
 
 }  // namespace rdmashim::broker

@@ -46,8 +46,11 @@ std::shared_ptr<const Source> History::SourceOf(const host::RdmaDevice& device,
   return source = std::make_shared<const Source>(device, path);
 }
 
-void History::NoteNewStep() {
+void History::NoteOnlyContext() {
   const MutexLock lock(mutex_);
+  // A process that opens its device again may need the evidence on its earlier connections.
+  const auto runs = [](const auto& item) { return !item.second.exited_ms; };
+  if (std::ranges::any_of(past_.processes, runs)) return;
   past_.first_counters.clear();
   sources_.clear();
 }

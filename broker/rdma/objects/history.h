@@ -44,8 +44,9 @@ class History {
 
   // For a QP that is being connected.
   std::shared_ptr<const Source> SourceOf(const host::RdmaDevice& device, const verbs::Path& path);
-  // What a port has counted so far is then no evidence against later connections.
-  void NoteNewStep();
+  // If it begins a new step, what a port has counted so far is no evidence against later
+  // connections.
+  void NoteOnlyContext();
   void NoteUse() { has_used_rdma_ = true; }
   [[nodiscard]] bool has_used_rdma() const { return has_used_rdma_; }
   void NoteEnded(const Qp& qp, const host::RdmaDevice& device, control::Ending ending);

@@ -35,7 +35,7 @@ class Meters {
   // For the QPs of a device that has counter sets, from their first modify_qp.
   void NoteQp(const host::RdmaDevice& device, const Qp& qp);
   void BeforeDestroy(const host::RdmaDevice& device, uint32_t number);
-  void BeforeClose(const host::RdmaDevice& device) { ReadSets(device); }
+  void ReadSets(const host::RdmaDevice& device);  // as before a context is closed
   void Forget(const host::RdmaDevice& device, uint32_t number);
 
   // One for each process and port that has had a counter set, or else for each port.
@@ -63,7 +63,6 @@ class Meters {
     size_t qps = 0;
   };
 
-  void ReadSets(const host::RdmaDevice& device);
   bool IsOwn(const host::RdmaDevice& device, uint32_t index, const tenancy::CounterSet& set);
   void Take(const host::RdmaDevice& device, const tenancy::CounterSet& set);
   void Unbind(uint64_t inode, CountedQp& qp) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

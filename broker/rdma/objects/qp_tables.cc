@@ -65,9 +65,12 @@ void QpTable::TakeLastLook(const Uverbs& file, uint32_t handle) {
 }
 
 void QpTable::SaveCounters(uint32_t handle) {
-  if (vendor_.counting != verbs::Counting::kQps) return;
-  if (const std::optional<Qp> qp = Find(handle); qp && qp->number)
-    meters_.BeforeDestroy(device_, *qp->number);
+  MutexLock lock(mutex_);
+  const auto found = qps_.find(handle);
+  if (found == qps_.end() || !MayHaveCounters(found->second)) return;
+  const uint32_t number = *found->second.number;
+  lock.unlock();
+  meters_.BeforeDestroy(device_, number);
 }
 
 void QpTable::Put(uint32_t handle, Qp qp, control::Ending ending) {
@@ -139,7 +142,7 @@ std::shared_ptr<QpTable> QpTables::Of(const SharedFd& channel, const host::RdmaD
                                       const verbs::Vendor& vendor) {
   const MutexLock lock(mutex_);
   if (const auto known = tables_.find(channel->get()); known != tables_.end()) return known->second;
-  if (tables_.empty()) history_.NoteNewStep();
+  if (tables_.empty()) history_.NoteOnlyContext();
   meters_.Watch(device, vendor.counting);
   const auto table = std::make_shared<QpTable>(channel, device, vendor, total_, history_, meters_);
   const auto end = [this, table] {

@@ -54,7 +54,7 @@ class QpTable {
   void TakeLastLook(const Uverbs& file, uint32_t handle);
   // Likewise for the counters of a QP that is about to be destroyed, or for those of all.
   void SaveCounters(uint32_t handle);
-  void SaveCounters() { meters_.BeforeClose(device_); }
+  void SaveCounters() { meters_.ReadSets(device_); }
 
   // `ending` counts if this ends a connection.
   void Put(uint32_t handle, Qp qp, control::Ending ending = control::Ending::kModified);
