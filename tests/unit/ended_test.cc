@@ -36,7 +36,9 @@ TEST_F(Ended, ATenantWithManyJobsPushesOutOnlyItsOwn) {
 
 TEST_F(Ended, ATenantWithLargeJobsPushesOutOnlyItsOwn) {
   for (int i = 0; i < 100; ++i) Keep(absl::StrCat("anns", i), "ann");
-  for (int i = 0; i < 70; ++i) Keep(absl::StrCat(i), "bob", kMostBytesOfLastSnapshot);
+  for (int i = 0; i < 70; ++i) Keep(absl::StrCat(i), "bob", kMostBytesOfLastSnapshot - 1024);
+  EXPECT_TRUE(absl::IsOutOfRange(KeepLastSnapshot(
+      "large", {}, std::string(kMostBytesOfLastSnapshot + 1, 'h'), folder_.path())));
   size_t bytes = 0;
   for (const std::string& name : ListFolder(folder_.path()))
     bytes += test::ReadFile(folder_.path() + "/" + name).size();
