@@ -199,6 +199,15 @@ class SlurmWhy(SlurmWhyTest):
         runs = int(os.environ.get("WHY_RUNS", 2 * len(FAULTS)))
         misses = {"live": [], "ended": [], "from_logs": []}
         logged, seconds = 0, []
+
+        def add_figure():
+            self.figures.append(
+                f"why: {len(seconds) - len(misses['live'])} of {len(seconds)} right, in "
+                f"{statistics.median(seconds):.1f} s (at most {max(seconds):.1f}); once ended "
+                f"{logged - len(misses['ended'])} of {logged}; from logs "
+                f"{logged - len(misses['from_logs'])} of {logged}; missed: {misses}")
+
+        self.addCleanup(add_figure)  # also for the runs before a guest's death
         for work, name, victim in self.draw(FAULTS, runs):
             answers = self.ask(work, (name, victim))
             seconds.append(answers.seconds)
@@ -214,11 +223,6 @@ class SlurmWhy(SlurmWhyTest):
                 if not is_right or "WHY_ONLY" in os.environ:
                     print(f"{kind}: {name} in rank {victim} of {work}, {is_right}:",
                           report["findings"][:2], report["notes"], flush=True)
-        self.figures.append(
-            f"why: {runs - len(misses['live'])} of {runs} right, in "
-            f"{statistics.median(seconds):.1f} s (at most {max(seconds):.1f}); once ended "
-            f"{logged - len(misses['ended'])} of {logged}; from logs "
-            f"{logged - len(misses['from_logs'])} of {logged}; missed: {misses}")
         self.assertLessEqual(len(misses["live"]), 0.05 * runs)
         self.assertLessEqual(max(seconds), 5)
 
