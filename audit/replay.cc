@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "base/status_macros.h"
 #include "policy/explain.h"
+#include "policy/path_settings.h"
 #include "policy/reader.h"
 #include "policy/types.h"
 
@@ -45,6 +46,10 @@ class Replay : public NeedVisitor {
       if (!AllowsAllOfItsKind(need)) unjudged_.insert(policy::NameOf(need.key));
       return;
     }
+    // The log may be of a run that had this map already.
+    if (const policy::Value* map = policy::MapBefore(layers_.enforced(), need);
+        map != nullptr && !policy::Gives(*map, static_cast<uint8_t>(need.value)))
+      need.value = policy::Mapped(*map, static_cast<uint8_t>(need.value));
     const bool needs_line = logged.unlisted && !hosts_.empty();
     if (needs_line) need.job = false;
     if (logged.firmware) need.refused_by = layers_.Refusing(need) & layers_.JudgingFirmware();

@@ -91,12 +91,14 @@ int Change(const Asker& ask, const std::optional<std::string>& selector, const s
   const std::vector<MissedNode>& missed_nodes = answers->missed_nodes;
 
   ConnectionList refused;
+  ConnectionList old_paths;
   bool whole = missed_nodes.empty();
   for (const control::Reply& reply : replies) {
     const auto* changed = reply.answer.ok() ? &std::get<control::Changed>(*reply.answer) : nullptr;
     whole &= changed != nullptr && changed->not_taken_back.empty();
     if (changed != nullptr) {
       refused.Add(reply.entry, changed->refused);
+      old_paths.Add(reply.entry, changed->old_paths);
     } else {
       Fail(TitleOf(reply.entry) +
            Printable(absl::StrCat(reply.may_have_changed() ? "" : " is unchanged", ": ",
@@ -111,9 +113,14 @@ int Change(const Asker& ask, const std::optional<std::string>& selector, const s
     Json report = {{"version", 1}, {"dry_run", request.dry_run}, {"sandboxes", Json::array()}};
     for (const control::Reply& reply : replies) report["sandboxes"].push_back(OutcomeOf(reply));
     answers->AddMissed(report);
-    refused.PrintJson(report, request.keep ? "kept" : "cut", ConnectionList::Kind::kRefused);
+    refused.PrintJson(report, request.keep ? "kept" : "cut", ConnectionList::Kind::kRefused,
+                      {"old_paths", request.action == Action::kApply ? &old_paths : nullptr});
   } else {
     if (!refused.empty()) refused.PrintTable(ConnectionList::Kind::kRefused);
+    if (!old_paths.empty()) {
+      std::cout << "These connections keep paths that [rdma.set] would now change:\n";
+      old_paths.PrintTable(ConnectionList::Kind::kRefused);
+    }
     if (replies.empty() && whole) std::cout << "No live sandboxes.\n";
     for (const control::Reply& reply : replies) {
       if (reply.answer.ok()) PrintOutcome(reply, request);

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <iostream>
+#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -22,8 +23,10 @@
 #include "host/nodes.h"
 #include "host/port.h"
 #include "policy/explain.h"
+#include "policy/path_settings.h"
 #include "policy/types.h"
 #include "policy/values.h"
+#include "tenancy/gid_choice.h"
 
 namespace rdmashim::cli {
 namespace {
@@ -50,6 +53,54 @@ Json Settings(const Policy& policy) {
     settings[policy::NameOf(row.key)] = Setting(row, policy[row.key]);
   }
   return settings;
+}
+
+// Null if the node cannot be asked, or its driver is not known.
+const verbs::Vendor* VendorOf(const host::RdmaDevice& device) {
+  const UniqueFd node(
+      open(absl::StrCat(host::kNodeFolder, "/", device.node).c_str(), O_RDWR | O_CLOEXEC));
+  return node && !confine::IsConfined() ? broker::Uverbs::FindVendor(node.get()) : nullptr;
+}
+
+// What rdma.set.gid gives on each RoCE port, or would if its file enforced.
+Json Gids(const policy::Layers& layers, const grant::RdmaGrant& grant) {
+  Json gids = Json::array();
+  const Policy& policy =
+      layers.enforced().Restricts(Key::kSetGid) ? layers.enforced() : layers.combined();
+  if (!policy.Restricts(Key::kSetGid)) return gids;
+  for (const auto& [device, port, chosen] :
+       tenancy::ChooseGids(policy, grant.ShownDevices(), false)) {
+    Json& row = gids.emplace_back(Json{{"device", device.name}, {"port", port}});
+    if (!chosen.ok()) {
+      row["error"] =
+          absl::StrCat(chosen.status().message(), "; ", tenancy::RemedyForChoice(chosen.status()));
+      continue;
+    }
+    std::vector<unsigned> indexes(policy::kSetGidIndexes);
+    std::iota(indexes.begin(), indexes.end(), 0);
+    if (const verbs::Vendor* vendor = VendorOf(device);
+        vendor != nullptr && policy::KeepsHostIndexes(layers, *vendor))
+      indexes = {chosen->index};
+    row.update({{"gid", policy::FormatAddress(chosen->gid)},
+                {"netdev", chosen->netdev},
+                {"host_index", chosen->index},
+                {"indexes", indexes}});
+  }
+  return gids;
+}
+
+void PrintGids(const Json& gids) {
+  if (!gids.empty()) std::cout << "\n";
+  for (const Json& row : gids) {
+    const std::string port = absl::StrCat(row.value("device", ""), " port ", row.value("port", 0));
+    if (row.contains("error")) {
+      absl::PrintF("%-26s %s\n", port, row.value("error", ""));
+      continue;
+    }
+    absl::PrintF("%-26s %s at GID index %s; the host has it at %d, on %s\n", port,
+                 row.value("gid", ""), absl::StrJoin(row["indexes"].get<std::vector<int>>(), ", "),
+                 row.value("host_index", 0), row.value("netdev", ""));
+  }
 }
 
 bool HasUnknownDriver(const std::string& path) {
@@ -104,11 +155,7 @@ std::vector<std::string> AllNotes(const policy::Layers& layers, const grant::Rdm
   notes.insert(notes.end(), grant.warnings().begin(), grant.warnings().end());
   std::ranges::move(grant::OpenNodeWarnings(layers), std::back_inserter(notes));
   for (const grant::GrantedDevice& device : grant.initial()) {
-    const UniqueFd node(
-        open(absl::StrCat(host::kNodeFolder, "/", device.node).c_str(), O_RDWR | O_CLOEXEC));
-    const verbs::Vendor* vendor = node && device.granted() && !confine::IsConfined()
-                                      ? broker::Uverbs::FindVendor(node.get())
-                                      : nullptr;
+    const verbs::Vendor* vendor = device.granted() ? VendorOf(device) : nullptr;
     if (vendor != nullptr)
       std::ranges::move(NotesOnDevice(layers, device, *vendor), std::back_inserter(notes));
   }
@@ -151,6 +198,7 @@ void Print(const Json& report) {
   absl::PrintF("The policy is valid. Mode %s, hash %s.\n\n", text(report["mode"]),
                text(report["policy"]));
   for (const auto& [key, value] : report["settings"].items()) {
+    if (value.is_null() && key.starts_with("rdma.set.")) continue;
     absl::PrintF("%-26s %s\n", key, Show(key, value));
   }
   std::cout << (report["nodes"].empty() ? "\nThis host has no RDMA or NVIDIA device nodes.\n"
@@ -158,6 +206,7 @@ void Print(const Json& report) {
   for (const Json& node : report["nodes"]) {
     absl::PrintF("%-26s %-15s %s\n", text(node["path"]), text(node["state"]), text(node["what"]));
   }
+  PrintGids(report["gids"]);
   if (!report["notes"].empty()) std::cout << "\n";
   for (const Json& note : report["notes"]) std::cout << "note: " << text(note) << "\n";
   if (!report.contains("against")) return;
@@ -179,6 +228,7 @@ int Check(const policy::PolicySources& sources, const std::vector<std::string>& 
                  {"layers", control::ToJson(control::Summarize(layers))},
                  {"settings", Settings(layers.settings())},
                  {"nodes", Nodes(grant.rdma)},
+                 {"gids", Gids(layers, grant.rdma)},
                  {"notes", AllNotes(layers, grant.rdma)}};
   AddGpuNodes(grant.gpus, report["nodes"]);
   for (const grant::OtherNode& other : grant::OtherNodes()) {

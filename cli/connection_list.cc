@@ -67,11 +67,40 @@ std::string JsonNumber(const std::optional<T>& number) {
   return number ? absl::StrCat(*number) : "null";
 }
 
+// "gid:3->5,class:0->106", with the values that [rdma.set] has changed.
+std::string SetText(const control::Connection& one) {
+  std::string text;
+  const auto add = [&](const char* name, std::optional<uint8_t> asked,
+                       std::optional<uint8_t> used) {
+    if (asked && used && asked != used)
+      absl::StrAppend(&text, text.empty() ? "" : ",", name, ":", *asked, "->", *used);
+  };
+  if (!one.asked || !one.used) return text;
+  add("gid", one.asked->gid_index, one.used->gid_index);
+  add("class", one.asked->traffic_class, one.used->traffic_class);
+  add("level", one.asked->service_level, one.used->service_level);
+  return text;
+}
+
+// As Repeated, for a path's field.
+class RepeatedValues {
+ public:
+  const std::string& operator()(const std::optional<control::PathValues>& values) {
+    if (std::exchange(values_, values) != values)
+      text_ = values ? Dump(control::ToJson(*values)) : "null";
+    return text_;
+  }
+
+ private:
+  std::optional<control::PathValues> values_;
+  std::string text_ = "null";
+};
+
 }  // namespace
 
 void ConnectionList::PrintTable(Kind kind) {
   Table table({"NODE", "SANDBOX", "OWNER", "CONTAINER", "PID", "PROGRAM", "RANK", "DEVICE", "QP",
-               "TYPE", "STATE", "SOURCE", "PEER", "AGE", "SENT/S", "RECEIVED/S", "STALLED",
+               "TYPE", "STATE", "SOURCE", "PEER", "AGE", "SENT/S", "RECEIVED/S", "STALLED", "SET",
                "RULE"});
   auto [container, program, device, type, state, source, rule] =
       std::array{Cell(), Cell(), Cell(), Cell(kUnknown), Cell(), Cell("-"), Cell()};
@@ -94,23 +123,24 @@ void ConnectionList::PrintTable(Kind kind) {
                  peer(one.peer), AgeText(one.age_seconds),
                  watched ? FigureText(one.sent_per_second) : "",
                  watched ? FigureText(one.received_per_second) : "", watched ? stalled : "",
-                 rule(one.rule)});
+                 SetText(one), rule(one.rule)});
     }
   }
   std::cout << table.Text();
 }
 
 // The rows are written by hand, as a JSON value for each field would take seconds for a large job.
-void ConnectionList::PrintJson(const Json& report, const char* field, Kind kind) {
+void ConnectionList::PrintRows(Kind kind) {
   auto [container, program, device, type, source, state, rule] =
       std::array{Field("container"), Field("program"), Field("device"), Field("type"),
                  Field("source"),    Field("state"),   Field("rule")};
   Repeated peer([this](const std::string& address) {
     return JsonField("peer", address) + JsonField("peer_name", names_.Of(address));
   });
+  RepeatedValues asked;
+  RepeatedValues used;
   const char* separator = "";
   std::string row;
-  std::cout << absl::StripSuffix(Dump(report), "}") << ",\"" << field << "\":[";
   for (const auto& [entry, connections] : sandboxes_) {
     std::string start = R"({"sandbox":)" + Dump(entry.sandbox);
     for (const auto& [name, value] : entry.owner.items()) {
@@ -123,7 +153,8 @@ void ConnectionList::PrintJson(const Json& report, const char* field, Kind kind)
                       program(one.program), R"(,"rank":)", JsonNumber(one.rank), device(one.device),
                       R"(,"qp":)", JsonNumber(one.qp), type(one.type), source(one.source),
                       peer(one.peer), R"(,"peer_qp":)", JsonNumber(one.peer_qp),
-                      R"(,"age_seconds":)", one.age_seconds);
+                      R"(,"age_seconds":)", one.age_seconds, R"(,"asked":)",
+                      asked(one.asked ? one.asked : one.used), R"(,"used":)", used(one.used));
       if (kind == Kind::kRefused) {
         absl::StrAppend(&row, rule(one.rule), "}");
       } else {
@@ -137,7 +168,18 @@ void ConnectionList::PrintJson(const Json& report, const char* field, Kind kind)
       std::cout << row;
     }
   }
-  std::cout << "]}\n";
+}
+
+void ConnectionList::PrintJson(const Json& report, const char* field, Kind kind,
+                               std::pair<const char*, ConnectionList*> also) {
+  std::cout << absl::StripSuffix(Dump(report), "}");
+  for (const auto& [name, list] : {also, std::pair(field, this)}) {
+    if (list == nullptr) continue;
+    std::cout << ",\"" << name << "\":[";
+    list->PrintRows(kind);
+    std::cout << "]";
+  }
+  std::cout << "}\n";
 }
 
 }  // namespace rdmashim::cli

@@ -20,10 +20,13 @@ class ConnectionList {
   // A report of a change has the rule that refuses each one in place of its state and traffic.
   enum class Kind : uint8_t { kWatched, kRefused };
   void PrintTable(Kind kind);
-  // The report, with the connections as its last field.
-  void PrintJson(const Json& report, const char* field, Kind kind);
+  // The report, with the connections as its last field, and `also` before that.
+  void PrintJson(const Json& report, const char* field, Kind kind,
+                 std::pair<const char*, ConnectionList*> also = {});
 
  private:
+  void PrintRows(Kind kind);
+
   std::vector<std::pair<const control::Entry&, const control::Connections&>> sandboxes_;
   PeerNames names_;
 };

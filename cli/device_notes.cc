@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "host/port.h"
+#include "policy/path_settings.h"
 
 namespace rdmashim::cli {
 
@@ -27,6 +28,21 @@ std::vector<std::string> NotesOnDevice(const policy::Layers& layers, const host:
       add("the path rules do not hold for address handles even in an honest program, as the "
           "library makes those itself");
     }
+  }
+  const bool sets_levels = policy.Restricts(Key::kSetServiceLevel);
+  if (policy::KeepsHostIndexes(layers, vendor)) {
+    if (policy.Restricts(Key::kSetGid) && !std::ranges::all_of(ports, &host::Port::IsInfiniBand)) {
+      add("rdma.set.gid keeps the host's index and only hides the others, as UD, DC or unvetted "
+          "DEVX hand an index to the NIC with no command; allow none of those to have 0 to 3");
+    }
+    if (policy.Restricts(Key::kSetTrafficClass) || sets_levels) {
+      add("UD, DC and unvetted DEVX keep the traffic class and service level that the program asks "
+          "for, as its library writes those itself");
+    }
+  }
+  if (sets_levels && vendor.library_writes == verbs::LibraryWrites::kLevelsToo) {
+    add("rdma.set.service_level may not hold, as the library also writes the level that the "
+        "program asks for into each doorbell");
   }
   if (vendor.driver == RDMA_DRIVER_MLX5 && policy[Key::kDevx].number == policy::kDevxVetted &&
       policy.Restricts(Key::kPeers) && !std::ranges::all_of(ports, &host::Port::IsInfiniBand)) {

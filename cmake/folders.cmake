@@ -41,7 +41,7 @@ add_folder(broker/rdma/objects USES base protocol verbs host policy grant audit 
 add_folder(broker/session USES base protocol host confine audit control broker/notify
        broker/rdma/objects)
 add_folder(broker/stages USES base protocol verbs nvidia policy confine grant audit control
-       broker/peers broker/rdma/ledger broker/session)
+       broker/peers broker/rdma/ledger broker/rdma/objects broker/session)
 add_folder(broker/rdma USES base protocol verbs host policy sysfs_overlay confine control tenancy broker/notify
        broker/rdma/ledger broker/rdma/objects broker/session broker/stages)
 add_folder(broker/nvidia USES base protocol nvidia dmabuf policy confine grant broker/session
@@ -50,7 +50,7 @@ add_folder(broker/serve USES base protocol host confine grant broker/notify brok
        broker/session broker/stages broker/nvidia)
 add_folder(broker/state USES base protocol host policy sysfs_overlay confine grant audit control diagnose tenancy broker/rdma/ledger
        broker/rdma/objects broker/session broker/stages broker/rdma broker/serve)
-add_folder(broker/dispatch USES protocol broker/notify broker/session broker/nvidia broker/serve
+add_folder(broker/dispatch USES protocol broker/notify broker/session broker/rdma broker/nvidia broker/serve
        broker/state)
 add_folder(broker/admin USES base protocol host policy confine grant audit control diagnose broker/notify
        broker/rdma/objects broker/session broker/rdma broker/state broker/dispatch)
@@ -60,7 +60,7 @@ add_folder(broker USES base host policy confine grant control broker/stages brok
 add_folder(oci USES base host policy confine grant audit control tenancy broker/session broker/state broker)
 add_folder(slurm USES base host policy confine control tenancy broker/state broker
   ALLOCATION_FREE job_folder pam_main spank_main step task)
-add_folder(cli USES base protocol verbs nvidia host policy confine grant engines audit control diagnose relay
+add_folder(cli USES base protocol verbs nvidia host policy confine grant engines audit control diagnose relay tenancy
        broker/rdma/uverbs broker/session broker/state broker oci slurm)
 
 add_folder(agent/core USES base policy control)

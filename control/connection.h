@@ -9,8 +9,33 @@
 #include <string>
 
 #include "base/fields.h"
+#include "base/json.h"
+#include "verbs/address.h"
 
 namespace rdmashim::control {
+
+// The values of a path that [rdma.set] can change. One that goes by LID alone has only the last.
+struct PathValues {
+  bool operator==(const PathValues&) const = default;
+
+  static PathValues Of(const verbs::Path& path) {
+    if (!path.is_global) return {.service_level = path.service_level};
+    return {path.sgid_index, path.traffic_class, path.service_level};
+  }
+
+  std::optional<uint8_t> gid_index{};
+  std::optional<uint8_t> traffic_class{};
+  uint8_t service_level = 0;
+
+  RDMASHIM_FIELDS(gid_index, traffic_class, service_level)
+};
+
+inline Json ToJson(const PathValues& values) {
+  const auto number = [](std::optional<uint8_t> one) { return one ? Json(*one) : Json(); };
+  return {{"gid_index", number(values.gid_index)},
+          {"traffic_class", number(values.traffic_class)},
+          {"service_level", values.service_level}};
+}
 
 struct Connection {
   bool operator==(const Connection&) const = default;
@@ -31,9 +56,11 @@ struct Connection {
   std::optional<uint64_t> received_per_second{};
   std::optional<bool> stalled{};
   std::string rule{};  // the key that refuses it, in the answer to a change
+  std::optional<PathValues> used{};
+  std::optional<PathValues> asked{};  // if the program has asked for another
 
   RDMASHIM_FIELDS(pid, program, rank, container, device, qp, type, state, source, peer, peer_qp,
-                  age_seconds, sent_per_second, received_per_second, stalled, rule)
+                  age_seconds, sent_per_second, received_per_second, stalled, rule, used, asked)
 };
 
 // A report's names for enum ib_qp_state, and then for a state that is not known.

@@ -166,9 +166,10 @@ struct Changed {
   Connections refused{};
   Texts not_taken_back{};
   Texts warnings{};
+  Connections old_paths{};  // that keep values which [rdma.set] would now change
 
   RDMASHIM_FIELDS(generation, changed_files, unread_files, is_cut, refused, not_taken_back,
-                  warnings)
+                  warnings, old_paths)
 };
 
 using Message =

@@ -8,6 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "diagnose/activity.h"
 #include "diagnose/evidence.h"
@@ -45,6 +46,11 @@ class Diagnoser {
       const Cause cause = one.finding.fault.cause;
       blames_network |=
           one.is_of_port || (cause >= Cause::kNoSuchGid && cause <= Cause::kPsnMismatch);
+      // A fault between two rails is none of a wrong index.
+      if (std::string& remedy = one.finding.fault.remedy;
+          (cause == Cause::kNoSuchGid || cause == Cause::kUnreachableGid) &&
+          absl::StrContains(remedy, "GID") && !absl::StrContains(remedy, "rdma.set.gid"))
+        remedy += "; or have rdma.set.gid choose for every library";
       diagnosis.findings.push_back(std::move(one.finding));
     }
     diagnosis.notes = NotesOn(job_, blamed_, unexplained_, blames_network);

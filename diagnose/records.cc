@@ -120,6 +120,19 @@ std::vector<const Snapshot::End*> GravestEnds(const Snapshot& snapshot, size_t m
   return ends;
 }
 
+// The key of [rdma.set] that makes a job ask for what this rule allows.
+std::string SettingInstead(const std::string& rule) {
+  constexpr auto kSettings = std::to_array<std::pair<std::string_view, const char*>>(
+      {{"rdma.sources", "gid"},
+       {"foreign_source", "gid"},
+       {"rdma.traffic_classes", "traffic_class"},
+       {"rdma.service_levels", "service_level"}});
+  for (const auto& [refusing, setting] : kSettings) {
+    if (rule == refusing) return absl::StrCat("; or have rdma.set.", setting, " choose for it");
+  }
+  return "";
+}
+
 }  // namespace
 
 Json FieldsOf(const Snapshot::Failure& failure) { return Write(failure); }
@@ -191,7 +204,7 @@ std::optional<Snapshot::Failure> RefusalIn(const Json& record) {
        absl::StrCat("rdmashim refused ", record.value("command", ""), ": ", reason),
        is_cut ? "ask the operator to lift the cut"
               : absl::StrCat("change what the job asks for, or ", rule, " in ",
-                             record.value("layer", "its policy"))}};
+                             record.value("layer", "its policy"), SettingInstead(rule))}};
 }
 
 bool MayHaveCut(const Json& record) {

@@ -101,6 +101,7 @@ sysfs::Selection Grant::Selection() const {
     }
   }
   const policy::Policy& policy = layers.enforced();
+  selection.sets_gid = policy.Restricts(policy::Key::kSetGid);
   if (policy.Restricts(policy::Key::kSources)) {
     selection.gids.emplace();
     for (const auto& [first, last] : policy[policy::Key::kSources].addresses.ranges()) {

@@ -47,6 +47,14 @@ class RdmaGrant {
   // The host's devices when the sandbox began, and at present.
   [[nodiscard]] const std::vector<GrantedDevice>& initial() const { return initial_; }
   [[nodiscard]] std::vector<GrantedDevice> Present() const;
+  // Those of `initial` that are not hidden.
+  [[nodiscard]] std::vector<host::RdmaDevice> ShownDevices() const {
+    std::vector<host::RdmaDevice> shown;
+    for (const GrantedDevice& device : initial_) {
+      if (!device.hidden) shown.push_back(device);
+    }
+    return shown;
+  }
 
   [[nodiscard]] GrantedDevice Judge(const host::RdmaDevice& device) const;
   [[nodiscard]] std::optional<GrantedDevice> Find(dev_t number) const;

@@ -52,7 +52,7 @@ Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait, CmFileCh
   if (result == 0) {
     std::copy_n(slot.mailbox().response.begin(), size, static_cast<std::byte*>(response));
   }
-  if (result != -EAGAIN || !may_wait) Trace(device.fd, request, result);
+  if (result != -EAGAIN || !may_wait) Trace(device.fd, request, result, slot.mailbox());
   return result;
 }
 

@@ -7,6 +7,7 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <utility>
 
 #include "base/capabilities.h"
 #include "libshim/settings.h"
@@ -33,7 +34,7 @@ Result ReportBadWrite(const verbs::DecodeError& error) {
   return -error.error;
 }
 
-void Trace(int fd, const verbs::Request& request, Result result) {
+void Trace(int fd, const verbs::Request& request, Result result, protocol::Slot& mailbox) {
   if (!settings.tracing()) return;
   Text text;
   text.Add("[%ld] fd %d ", Syscall(SYS_gettid), fd);
@@ -43,6 +44,13 @@ void Trace(int fd, const verbs::Request& request, Result result) {
   } else {
     std::array<char, 64> buffer{};
     text.Add(" = -1 (%s)", strerror_r(static_cast<int>(-result), buffer.data(), buffer.size()));
+  }
+  constexpr std::array<std::array<char, 16>, 3> kSettings = {
+      {{"sgid_index"}, {"traffic_class"}, {"sl"}}};
+  for (const protocol::PathEdit& edit : std::exchange(mailbox.edits, {})) {
+    if (edit.asked == edit.used || edit.setting >= kSettings.size()) continue;
+    text.Add(", %s %u %s to %u", kSettings[edit.setting].data(), edit.asked,
+             edit.is_applied ? "set" : "would be set", edit.used);
   }
   Report(LogLevel::kTrace, text.view());
 }

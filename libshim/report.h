@@ -5,6 +5,7 @@
 
 #include "base/log_level.h"
 #include "libshim/result.h"
+#include "protocol/mailbox.h"
 #include "verbs/request.h"
 
 namespace rdmashim::shim {
@@ -16,6 +17,7 @@ void Report(LogLevel level, std::string_view message);
 Result ReportBadWrite(const verbs::DecodeError& error);
 
 // At the trace level, shows a command and its result.
-void Trace(int fd, const verbs::Request& request, Result result);
+// Takes the edits that the broker has left in the slot.
+void Trace(int fd, const verbs::Request& request, Result result, protocol::Slot& mailbox);
 
 }  // namespace rdmashim::shim

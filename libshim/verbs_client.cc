@@ -175,7 +175,7 @@ Result VerbsIoctl(const DeviceFd& device, void* argument) {
     result = (in_broker ? RunInBroker : RunInCaller)(device, slot, request, attrs);
     if (result < 0) slot.NoteFailure(request);
   }
-  Trace(device.fd, request, result);
+  Trace(device.fd, request, result, slot.mailbox());
   return result;
 }
 

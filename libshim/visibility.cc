@@ -19,6 +19,7 @@
 #include "libshim/device_fds.h"
 #include "libshim/result.h"
 #include "libshim/user_memory.h"
+#include "policy/rules.h"
 
 namespace rdmashim::shim {
 namespace {
@@ -68,7 +69,18 @@ Gid ReadGid(const UniqueFd& file) {
   return gid;
 }
 
-void BlankGid(int fd) {
+// `port` is the path of its folder. See Op::kLookupGid.
+Result AskForSlot(std::string_view port, unsigned index) {
+  const size_t number = port.rfind('/') + 1;
+  const size_t name_end = port.rfind("/ports/");
+  const size_t name = port.rfind('/', name_end - 1) + 1;
+  protocol::GidSlot slot = {protocol::GidSlot::HashOf({&port[name], name_end - name}), 0,
+                            static_cast<uint16_t>(index)};
+  std::from_chars(&port[number], port.end(), slot.port);
+  return Call{.op = protocol::Op::kLookupGid, .operand = slot.Pack()}.Ask();
+}
+
+void ShowGid(int fd) {
   ShortPath buffer;
   const std::string_view path = PathOf(fd, buffer);
   const size_t ports = path.starts_with("/sys/") ? path.rfind("/ports/") : path.npos;
@@ -79,7 +91,13 @@ void BlankGid(int fd) {
   unsigned index = 0;
   std::from_chars(&path[name], path.end(), index);
   const Gid gid = ReadGid(OpenSlot(port, "/gids/", index));
-  if (gid == Gid{} || view->ShowsGid(gid)) return;
+  const bool may_be_set = SetsGid() && (gid != Gid{} || index < policy::kSetGidIndexes);
+  const Result host_index = may_be_set ? AskForSlot(port, index) : -ENOENT;
+  if (host_index >= 0) {
+    return Replace(fd,
+                   OpenSlot(port, {&path[table], name - table}, static_cast<unsigned>(host_index)));
+  }
+  if (gid == Gid{} || (host_index != -ENODATA && view->ShowsGid(gid))) return;
 
   // Hands out an empty slot's real file, so that reading it fails as the kernel makes it fail.
   UniqueFd slot;
@@ -140,7 +158,7 @@ bool IsHiddenEntry(int folder, const char* name, uint64_t inode) {
          LeadsToHidden(folder, name, strlen(name));
 }
 
-void BlankUnlistedGid(int fd, const char* path) {
+void EditGidFile(int fd, const char* path) {
   const char* const slash = strrchr(path, '/');
   const char* const name = slash == nullptr ? path : slash + 1;
   if (*name == '\0' || name[strspn(name, "0123456789")] != '\0' ||
@@ -148,7 +166,7 @@ void BlankUnlistedGid(int fd, const char* path) {
     return;
   }
   const KeepErrno keep;
-  BlankGid(fd);
+  ShowGid(fd);
 }
 
 }  // namespace rdmashim::shim

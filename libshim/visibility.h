@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "base/unique_fd.h"
+#include "libshim/process.h"
 #include "sysfs_overlay/view.h"
 
 namespace rdmashim::shim {
@@ -66,7 +67,14 @@ Result UnlessHidden(Result result, int folder, const char* path, int path_error 
   return -1;
 }
 
-// If `fd` is a sysfs file of a GID that the policy does not list, makes it that of an empty slot.
-void BlankUnlistedGid(int fd, const char* path);
+inline bool SetsGid() {
+  const Process* const process = Process::Peek();
+  const protocol::Mailbox* const mailbox = process == nullptr ? nullptr : process->mailbox.load();
+  return view->sets_gid || (mailbox != nullptr && mailbox->sets_gid);
+}
+
+// If `fd` is a sysfs file of a GID, makes it that of the slot which the sandbox has at that index.
+// For a GID that the policy hides, that is an empty one.
+void EditGidFile(int fd, const char* path);
 
 }  // namespace rdmashim::shim

@@ -68,7 +68,7 @@ bool IsBareNode(int fd, const char* path, int flags) {
 
 // A few files read otherwise inside a sandbox.
 void EditContents(int fd, const char* path) {
-  if (view->lists_gids) BlankUnlistedGid(fd, path);
+  if (view->lists_gids || SetsGid()) EditGidFile(fd, path);
   if (path[0] == '/' && path[1] == 'p' && strcmp(path, "/proc/driver/nvidia/params") == 0) {
     EditDriverParameters(fd);
   }

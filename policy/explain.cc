@@ -10,6 +10,7 @@
 #include "policy/cut.h"
 #include "policy/identity.h"
 #include "policy/implied.h"
+#include "policy/path_settings.h"
 #include "policy/types.h"
 #include "policy/values.h"
 
@@ -18,6 +19,13 @@ namespace {
 
 std::string Quoted(uint32_t qp_types) {
   return "\"" + absl::StrJoin(WordsIn(qp_types, kQpTypeWords), "\", \"") + "\"";
+}
+
+const char* PathKeysOf(const Policy& policy) {
+  const bool has_rule = std::ranges::any_of(kKeys, [&](const KeyRow& row) {
+    return row.syntax.path_rule && row.IsRule() && policy.Restricts(row.key);
+  });
+  return !SetsPaths(policy) ? "path rules" : has_rule ? "path rules and settings" : "path settings";
 }
 
 // Whether a rule that names owners has refused the peer for its owner, and not for its address.
@@ -36,8 +44,8 @@ std::string ExplainOwn(const Policy& policy, const Need& need) {
     return key + " is off, as no NIC is granted; to allow this, set it to true";
   }
   if (need.key == Key::kQpTypes && !set_in_file && need.value != kRawPacket) {
-    return absl::StrCat("\"", value, "\" QPs would get round the policy's path rules; to allow ",
-                        "them all the same, name them in ", key);
+    return absl::StrCat("\"", value, "\" QPs would get round the policy's ", PathKeysOf(policy),
+                        "; to allow them all the same, name them in ", key);
   }
   if (const std::optional<Key> rule = RuleUndoneBy(need.key, policy);
       rule && !set_in_file && RowOf(need.key).syntax.type == Type::kSwitch) {
@@ -173,18 +181,18 @@ std::vector<std::string> Notes(const Layers& layers) {
   std::vector<std::string> notes;
   AddNotesOnLayers(layers, notes);
   AddNotesOnOverruledKeys(layers, notes);
+  std::ranges::move(NotesOnPathSettings(layers), std::back_inserter(notes));
   const Policy& policy = layers.settings();
   const bool names_types = std::ranges::any_of(
       layers.all(), [](const Layer& layer) { return layer.policy[Key::kQpTypes].set_in_file; });
   const uint64_t unconnected = policy[Key::kQpTypes].number & kUnconnectedTypes;
   if (policy.RestrictsPaths() && !names_types) {
-    notes.push_back(Quoted(kUd | kDriverType) +
-                    " QPs are off, as they would get round the path rules; name them in "
-                    "rdma.qp_types to have them all the same");
+    notes.push_back(Quoted(kUd | kDriverType) + " QPs are off, as they would get round the " +
+                    PathKeysOf(policy) + "; name them in rdma.qp_types to have them all the same");
   } else if (policy.RestrictsPaths() && unconnected != 0) {
     notes.push_back("rdma.qp_types names " + Quoted(unconnected) +
-                    ", with which a program can address the NIC itself; the path rules hold for "
-                    "connected QPs only");
+                    ", with which a program can address the NIC itself; the " + PathKeysOf(policy) +
+                    " hold for connected QPs only");
   }
   if (std::ranges::any_of(layers.all(), [](const Layer& layer) {
         return std::ranges::any_of(layer.policy[Key::kPeers].entries, NamesOwners);

@@ -16,7 +16,7 @@ bool IsPathRule(const KeyRow& rule) { return rule.syntax.path_rule; }
 // The other keys of [rdma] switch features that only verbs has.
 bool IsRuleOnAnyNic(const KeyRow& rule) {
   return rule.table().starts_with("rdma") && rule.syntax.type != Type::kSwitch &&
-         rule.syntax.type != Type::kLevel;
+         rule.syntax.type != Type::kLevel && rule.syntax.type != Type::kGidChoice;
 }
 
 bool IsRuleOnAnyGpu(const KeyRow& rule) {

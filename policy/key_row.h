@@ -22,6 +22,8 @@ enum class Type : uint8_t {
   kFlag,    // true or false
   kAccept,  // guarantees, and NVIDIA driver versions
   kLogFile,
+  kMap,        // from the number that a program asks for to the one that is used
+  kGidChoice,  // "auto", and prefixes
 
   // Rules. The comments say what a need of that type holds.
   kDeviceNames,  // `device` and `pci_address`
@@ -66,6 +68,7 @@ enum class Combine : uint8_t {
   kLowest,     // the lower one's, unchanged
   kInherit,    // the upper one's if the lower has none: "self", globs and prefixes do not intersect
   kIntersect,  // what both allow
+  kOverrule,   // the upper one's, if it has one
   // These two apply even if the upper layer is in audit mode.
   kOnIfEither,  // on if either has it on
   kTopmost,     // the upper one's, if it has one

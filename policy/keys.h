@@ -48,6 +48,9 @@ enum class Key : uint8_t {
   kSrqs,
   kAhs,
   kPinnedMemory,
+  kSetGid,
+  kSetTrafficClass,
+  kSetServiceLevel,
   kGpuDevices,
   kGpuCapabilities,
   kExtraControls,
@@ -164,6 +167,13 @@ inline constexpr std::array<KeyRow, kKeyCount> kKeys = [] {
       {Key::kPinnedMemory, "rdma.limits.pinned_memory", limit(kMostBytes, Resource::kPinnedBytes),
            kUnbounded, kIntersect, kPeak, kLive, ENOMEM},
 
+      {Key::kSetGid, "rdma.set.gid", Syntax{kGidChoice}.PathRule(), kUnbounded,
+           kOverrule, kNothing, kLive, 0},
+      {Key::kSetTrafficClass, "rdma.set.traffic_class", up_to(kMap, 255).PathRule(), kUnbounded,
+           kOverrule, kNothing, kLive, 0},
+      {Key::kSetServiceLevel, "rdma.set.service_level", up_to(kMap, 15).PathRule(), kUnbounded,
+           kOverrule, kNothing, kLive, 0},
+
       {Key::kGpuDevices, "gpu.devices", {kGpuIds}, kUnbounded,
            kInherit, kUsed, kLive, ENOENT,
            "The GPUs that it opened. CUDA opens all that it can see."},
@@ -209,6 +219,7 @@ inline constexpr auto kTables = std::to_array<Table>({
     {"rdma"},
     {"rdma.limits",
      "The most that the run held at once. Leave room if its timing or its input varies."},
+    {"rdma.set"},
     {"gpu"},
     {"audit"},
 });

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "policy/implied.h"
+#include "policy/path_settings.h"
 #include "policy/types.h"
 
 namespace rdmashim::policy {
@@ -26,6 +27,9 @@ void Bound(Policy& sum, const Policy& above, bool binds) {
         } else if (binds && row.combine == Combine::kIntersect) {
           TypeOf(row.key).intersect(ours, theirs);
         }
+        break;
+      case Combine::kOverrule:
+        if (binds) ours = theirs;
         break;
       case Combine::kOnIfEither:
         ours.number |= theirs.number;
@@ -66,6 +70,7 @@ Layers::Layers(std::vector<Layer> layers) {
   compiled->enforced = Sum(layers, compiled->enforcing);
   compiled->combined = Sum(layers, UINT32_MAX);
   compiled->settings = Sum(layers, compiled->enforcing | own);
+  compiled->sets_paths = SetsPaths(compiled->combined);
   compiled->layers = std::move(layers);
   compiled_ = std::move(compiled);
 }
@@ -109,11 +114,19 @@ Layers Layers::Observing() const {
 
 LayerSet Layers::Refusing(const Need& need) const {
   if (need.refused_by) return *need.refused_by;
-  LayerSet refusing = 0;
-  for (size_t i = 0; i < all().size(); ++i) {
-    if (!all()[i].policy.Allows(need)) refusing |= 1U << i;
-  }
-  return refusing;
+  const auto refusing = [this](const Need& one) {
+    LayerSet set = 0;
+    for (size_t i = 0; i < all().size(); ++i) {
+      if (!all()[i].policy.Allows(one)) set |= 1U << i;
+    }
+    return set;
+  };
+  const Value* const map = compiled_->sets_paths ? MapBefore(combined(), need) : nullptr;
+  if (map == nullptr || MapBefore(enforced(), need) != nullptr) return refusing(need);
+  // A layer that does not enforce changes no path, and judges the one that it would have made.
+  Need as_set = need;
+  as_set.value = Mapped(*map, static_cast<uint8_t>(need.value));
+  return (refusing(need) & compiled_->enforcing) | (refusing(as_set) & ~compiled_->enforcing);
 }
 
 LayerSet Layers::JudgingFirmware() const {

@@ -86,6 +86,7 @@ class Layers {
     std::vector<Layer> layers;
     LayerSet enforcing = kContainerSpec;
     LayerSet observing = 0;
+    bool sets_paths = false;
     Policy enforced;
     Policy combined;
     Policy settings;

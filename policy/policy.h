@@ -20,8 +20,9 @@ struct Value {
   uint64_t number = 0;                 // a limit, a choice, or the bits of some words
   std::vector<std::string> entries{};  // of a list, as they are shown
   RangeSet<verbs::Gid> addresses{};
-  RangeSet<uint64_t> numbers{};  // for peers, the LIDs
-  bool self = false;
+  RangeSet<uint64_t> numbers{};  // for peers, the LIDs; for a map, the numbers that it lists
+  bool self = false;             // for rdma.set.gid, "auto"
+  std::vector<uint8_t> map{};    // what is used for each number that can be asked for
 };
 
 class Policy {

@@ -44,17 +44,30 @@ absl::Status ReadEntry(const KeyRow& row, const toml::node& node, Draft& draft) 
   absl::Status status = type.read(row, usable ? *text : "", draft);
   if (status.ok()) return status;
   constexpr size_t kMostQuoted = 60;
+  const toml::array* const list = node.as_array();
   const std::string found = text ? "\"" + absl::CEscape(text->substr(0, kMostQuoted)) + "\""
-                            : node.is_array() ? "a list"
-                                              : "this";
-  return ErrorAt(node.source(), absl::StrCat(NameOf(row.key), " cannot be ", found, "; it takes ",
-                                             status.message()));
+                            : list == nullptr ? "this"
+                            : list->empty()   ? "an empty list"
+                                              : "a list";
+  const std::string verb =
+      draft.name ? absl::StrCat(" cannot map \"", absl::CEscape(draft.name->substr(0, kMostQuoted)),
+                                "\" to ")
+                 : " cannot be ";
+  return ErrorAt(node.source(),
+                 absl::StrCat(NameOf(row.key), verb, found, "; it takes ", status.message()));
 }
 
 absl::Status ReadValue(const KeyRow& row, const toml::node& node, Value& value) {
   Draft draft;
-  if (node.is_array() && TypeOf(row.key).form == Form::kList) {
+  // An empty list would choose no GID, and so is an error there.
+  if (node.is_array() && TypeOf(row.key).form == Form::kList &&
+      (row.syntax.type != Type::kGidChoice || !node.as_array()->empty())) {
     for (const toml::node& item : *node.as_array()) RETURN_IF_ERROR(ReadEntry(row, item, draft));
+  } else if (node.is_table() && TypeOf(row.key).form == Form::kTable && !node.as_table()->empty()) {
+    for (const auto& [name, item] : *node.as_table()) {
+      draft.name = name.str();
+      RETURN_IF_ERROR(ReadEntry(row, item, draft));
+    }
   } else {
     RETURN_IF_ERROR(ReadEntry(row, node, draft));
   }

@@ -13,6 +13,9 @@
 
 namespace rdmashim::policy {
 
+// Under rdma.set.gid a port's GID is at each index below this, which are those that guides name.
+inline constexpr unsigned kSetGidIndexes = 4;
+
 // The broker copies this into the mailbox, so a change to it needs a new protocol::kVersion.
 struct RequestRules {
   uint32_t qp_types = *RowOf(Key::kQpTypes).default_value;

@@ -150,6 +150,44 @@ absl::Status ReadSize(const KeyRow& /*row*/, Text text, Draft& draft) {
   return AddBits(ParseSize(text), draft);
 }
 
+absl::Status ReadMapEntry(const KeyRow& row, Text text, Draft& draft) {
+  const uint64_t most = row.syntax.most;
+  const std::string name =
+      absl::AsciiStrToLower(absl::StripAsciiWhitespace(draft.name.value_or("other")));
+  const absl::StatusOr<uint64_t> asked = ParseNumber(name, most);
+  const absl::StatusOr<uint64_t> used = ParseNumber(text, most);
+  if (!used.ok() || (!asked.ok() && name != "other")) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "a number up to ", most,
+        ", or a table from what is asked to what is used, as in { 0 = 3, other = 5 }"));
+  }
+  std::vector<std::string>& entries = draft.value.entries;
+  const std::string head = !draft.name ? "" : asked.ok() ? absl::StrCat(*asked, " = ") : "other = ";
+  if (std::ranges::any_of(entries, [&](Text entry) { return entry.starts_with(head); }))
+    return absl::InvalidArgumentError("only one entry for " + name);
+  entries.push_back(absl::StrCat(head, *used));
+
+  std::vector<uint8_t>& map = draft.value.map;
+  while (map.size() <= most) map.push_back(static_cast<uint8_t>(map.size()));
+  for (uint64_t one = 0; one <= most; ++one) {
+    if (asked.ok() ? one == *asked : std::ranges::count(draft.numbers, std::pair(one, one)) == 0)
+      map[one] = static_cast<uint8_t>(*used);
+  }
+  if (asked.ok()) draft.numbers.emplace_back(*asked, *asked);
+  return absl::OkStatus();
+}
+
+absl::Status ReadGidChoice(const KeyRow& /*row*/, Text text, Draft& draft) {
+  Text plain =
+      draft.value.entries.emplace_back(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text)));
+  draft.value.self |= plain == "auto";
+  absl::Status status =
+      plain == "auto" ? absl::OkStatus() : Append(ParsePrefix(plain), draft.addresses);
+  if (status.ok() || absl::StrContains(plain, '/')) return status;
+  return absl::InvalidArgumentError(
+      R"("auto", or a prefix such as "10.20.0.0/16"; an index differs from host to host)");
+}
+
 // Intersecting two layers.
 
 void CommonBits(Value& ours, const Value& theirs) { ours.number &= theirs.number; }
@@ -282,6 +320,8 @@ constexpr auto kTypes = std::to_array<TypeRow>({
     {Type::kFlag, Form::kScalar, Shown::kBoolean, false, ReadWord, nullptr},
     {Type::kAccept, Form::kList, Shown::kNothing, true, ReadAccepted, CommonAccepted},
     {Type::kLogFile, Form::kString, Shown::kNothing, true, ReadLogFile, nullptr},
+    {Type::kMap, Form::kTable, Shown::kEntries, false, ReadMapEntry, nullptr},
+    {Type::kGidChoice, Form::kList, Shown::kEntries, true, ReadGidChoice, nullptr},
     {Type::kDeviceNames, Form::kList, Shown::kEntries, true, ReadDevice, nullptr,
          HasDevice, ShowDevice, TakeDevice, kLacksDevice},
     {Type::kGpuIds, Form::kList, Shown::kEntries, false, ReadGpu, nullptr,

@@ -15,15 +15,17 @@ struct Draft {
   [[nodiscard]] Value Finish() &&;
 
   Value value;
-  bool quoted = false;    // whether the entry that is being read is a TOML string
-  size_t host_names = 0;  // how many nodes the "host:" entries so far name
+  bool quoted = false;              // whether the entry that is being read is a TOML string
+  std::optional<std::string> name;  // of that entry, if it is in a table
+  size_t host_names = 0;            // how many nodes the "host:" entries so far name
   size_t pod_entries = 0;
   std::vector<RangeSet<verbs::Gid>::Range> addresses;
   std::vector<RangeSet<uint64_t>::Range> numbers;
 };
 
-// What the file may have under a key. A single value stands for a list of one.
-enum class Form : uint8_t { kScalar, kString, kList };
+// What the file may have under a key. A single value stands for a list of one, or for a
+// table whose only entry is `other`.
+enum class Form : uint8_t { kScalar, kString, kList, kTable };
 
 // Which part of its Value `check` shows.
 enum class Shown : uint8_t { kNothing, kEntries, kWords, kBoolean, kLevel, kNumber };

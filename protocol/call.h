@@ -8,12 +8,13 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace rdmashim::protocol {
 
 // Raise it when a layout or a number that the shim shares with the broker changes. A shim and a
 // broker of different versions refuse to work together.
-inline constexpr uint16_t kVersion = 9;
+inline constexpr uint16_t kVersion = 10;
 
 // The ioctl request of every op that is no real call. No driver uses this type byte with this size.
 inline constexpr uint32_t kCallRequest = 0x3ffffd01;
@@ -83,6 +84,10 @@ enum class Op : uint8_t {
   // Without a session. Returns what entering the sandbox took from its first process: a mask of
   // capabilities, with the bits below.
   kLosses,
+
+  // Without a session; operand: a GidSlot. Returns the host's index of what the sandbox has there.
+  // ENODATA: nothing. ENOENT: rdma.set.gid has no say on that port.
+  kLookupGid,
   kCount,
 };
 
@@ -102,6 +107,26 @@ inline constexpr uint64_t kUnderLandlock = 1 << 30;
 enum CmFileChoice : uint8_t {
   kFileOfFd,
   kFileOfWait,  // that of this thread's last kAwaitEvent
+};
+
+// An entry of a GID table, as a path in /sys names it.
+struct GidSlot {
+  // FNV-1a. A process whose devices' names collide only misleads itself.
+  static constexpr uint64_t HashOf(std::string_view name) {
+    uint64_t hash = 0xcbf29ce484222325;
+    for (const char letter : name) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
+    return (hash ^ hash << 24) >> 24;
+  }
+  [[nodiscard]] constexpr uint64_t Pack() const {
+    return device << 24 | uint64_t{port} << 16 | index;
+  }
+  static constexpr GidSlot Unpack(uint64_t word) {
+    return {word >> 24, static_cast<uint8_t>(word >> 16), static_cast<uint16_t>(word)};
+  }
+
+  uint64_t device;  // HashOf its name
+  uint8_t port;
+  uint16_t index;
 };
 
 inline constexpr uint64_t kSelectorMagic = 0x52534d21;

@@ -52,6 +52,14 @@ struct CmSeen {
   std::array<std::byte, 512> addresses;  // a QUERY_ADDR of its id, or of its event's
 };
 
+// What [rdma.set] has made of a value, for the trace. One whose two values are equal is none.
+struct PathEdit {
+  uint8_t setting;  // its place in policy::kPathSettings
+  uint8_t asked;
+  uint8_t used;
+  bool is_applied;
+};
+
 struct Slot {
   // From the shim.
   uint32_t request_bytes;
@@ -64,7 +72,8 @@ struct Slot {
   bool wants_done;       // the ledger waits for this command's Op::kDone
   bool try_again;        // after Op::kDone: the broker's own query may be what made the region busy
   ContextFacts context;  // after the Op::kDone of a command that made one
-  uint32_t written_outputs;                 // a bit for each attribute that the kernel wrote
+  uint32_t written_outputs;  // a bit for each attribute that the kernel wrote
+  std::array<PathEdit, 6> edits;
   std::array<char, kMessageBytes> message;  // a line for the caller's stderr, or empty
 
   alignas(8) std::array<std::byte, kRequestBytes> request;
@@ -92,6 +101,7 @@ struct Mailbox {
   // Whether the shim may refuse by `rules`. The broker takes that back when the policy changes.
   std::atomic<bool> early_check;
   std::atomic<bool> hides_dmabuf;  // whether GPUs are to say that they cannot export
+  std::atomic<bool> sets_gid;      // as in sysfs::View, which an `apply` cannot change
   // One more than the status that the process has passed to exit. Only its parent learns that from
   // the kernel. It is only ever shown.
   std::atomic<uint16_t> exit_word;

@@ -42,6 +42,7 @@ struct View {
   std::array<uint64_t, 2> watched_inodes;
   bool lists_devices;  // whether an RDMA device is hidden unless it is kept
   bool lists_gids;     // likewise
+  bool sets_gid;       // whether the broker must be asked what each index has
 
   // Two more things that the shim needs before it has a session.
   bool is_one_rank;                    // the job's other ranks on this node are outside the sandbox

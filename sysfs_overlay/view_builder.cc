@@ -165,6 +165,7 @@ class Builder {
     for (const std::string& path : hidden_) hidden.append(path).push_back('\0');
     const std::vector<GidRange> gids = selection_.gids.value_or(std::vector<GidRange>{});
     head_.lists_devices = selection_.devices.has_value();
+    head_.sets_gid = selection_.sets_gid;
     head_.is_one_rank = selection_.is_one_rank;
     selection_.spare_folders.copy(head_.spare_folders.data(), head_.spare_folders.size() - 1);
     head_.lists_gids = selection_.gids.has_value();

@@ -18,6 +18,7 @@ struct Selection {
   std::vector<std::string> hidden_paths{};      // anything else; canonical
   std::vector<std::string> node_names{};        // of nodes in /dev that the broker may hide
   bool expects_more = false;                    // a device that is to be shown may yet appear
+  bool sets_gid = false;
   bool is_one_rank = false;
   std::string spare_folders{};
 };

@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <span>
 
-#include "absl/strings/str_cat.h"
+#include "tenancy/gid_choice.h"
 
 namespace rdmashim::tenancy {
 namespace {
@@ -29,8 +29,7 @@ verbs::Gid DefaultGidOf(const sockaddr_ll& link) {
 
 void AddPort(LocalAddress local, const host::Port& port,
              std::map<control::Address, LocalAddress>& all) {
-  local.is_roce = ReadAttribute(absl::StrCat(local.device.folder, "/ports/", local.port,
-                                             "/link_layer")) == "Ethernet";
+  local.is_roce = IsRoce(local.device, local.port);
   for (const verbs::Gid& gid : port.AssignedGids()) {
     local.source = {gid};
     all.try_emplace(local.source, local);

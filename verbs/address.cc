@@ -30,6 +30,8 @@ bool IsIpv4(const Gid& gid) {
   return std::equal(gid.begin(), gid.begin() + kIpv4Offset, kIpv4Prefix.begin());
 }
 
+bool IsLinkLocal(const Gid& gid) { return gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80; }
+
 bool SameSubnet(const Gid& one, const Gid& other) {
   return std::equal(one.begin(), one.begin() + sizeof(Gid) / 2, other.begin());
 }
@@ -55,6 +57,18 @@ Path ParsePath(const Param& param, Bytes value) {
   const auto dest = Load<ib_uverbs_qp_dest>(value);
   const auto handle = Load<ib_uverbs_ah_attr>(value);
   return param.format == Format::kQpDest ? read(dest, dest) : read(handle.grh, handle);
+}
+
+void StorePath(const Param& param, const Path& path, std::span<std::byte> value) {
+  const auto write = [&](auto& route, auto& local) {
+    route.sgid_index = path.sgid_index;
+    route.traffic_class = path.traffic_class;
+    local.sl = path.service_level;
+    Store(value, local);
+  };
+  auto dest = Load<ib_uverbs_qp_dest>(value);
+  auto handle = Load<ib_uverbs_ah_attr>(value);
+  param.format == Format::kQpDest ? write(dest, dest) : write(handle.grh, handle);
 }
 
 std::optional<Endpoint> ParseSockaddr(Bytes sockaddr) {

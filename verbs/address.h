@@ -38,6 +38,30 @@ struct Path {
 
 // Reads a parameter in Role::kPath.
 Path ParsePath(const Param& param, Bytes value);
+// Writes its GID index, traffic class and service level back.
+void StorePath(const Param& param, const Path& path, std::span<std::byte> value);
+
+// struct ib_path_rec_data, with the record as it travels: big-endian.
+struct PathRecord {
+  [[nodiscard]] uint8_t service_level() const { return qos_and_service_level[1] & 0xf; }
+  void set_service_level(uint8_t level) {
+    qos_and_service_level[1] = static_cast<uint8_t>((qos_and_service_level[1] & 0xf0) | level);
+  }
+
+  uint32_t flags;
+  uint32_t reserved;
+  uint64_t service_id;
+  Gid dgid;
+  Gid sgid;
+  uint16_t dlid;
+  uint16_t slid;
+  uint32_t flow_and_hops;
+  uint8_t traffic_class;
+  uint8_t paths;
+  uint16_t pkey;
+  std::array<uint8_t, 2> qos_and_service_level;
+  std::array<uint8_t, 10> rest;
+};
 
 // Reads a sockaddr of family AF_INET, AF_INET6 or AF_IB.
 std::optional<Endpoint> ParseSockaddr(Bytes sockaddr);
@@ -47,6 +71,7 @@ std::optional<Endpoint> ParseSockaddr(Bytes sockaddr);
 size_t CopyWithoutPort(Bytes sockaddr, std::span<std::byte> copy);
 
 bool IsIpv4(const Gid& gid);
+bool IsLinkLocal(const Gid& gid);
 bool SameSubnet(const Gid& one, const Gid& other);
 void AddGid(Text& text, const Gid& gid);
 

@@ -286,7 +286,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
         .Creates(Resource::kQp),
     Legacy(COMMAND(modify_qp, MODIFY_QP), 0, kModifyQp).InBroker(),
     Extended("ex_modify_qp", IB_USER_VERBS_EX_CMD_MODIFY_QP, kModifyQp).InBroker(),
-    Legacy(WITH_RESPONSE(query_qp, QUERY_QP), {M(ib_uverbs_query_qp, qp_handle)}),
+    // The broker edits the GID index in the answer.
+    Legacy(WITH_RESPONSE(query_qp, QUERY_QP), {M(ib_uverbs_query_qp, qp_handle)}).InBroker(),
     Legacy(WITH_RESPONSE(post_send, POST_SEND),
            Post<ib_uverbs_post_send>(M(ib_uverbs_post_send, qp_handle))),
     Legacy(WITH_RESPONSE(post_recv, POST_RECV),

@@ -267,6 +267,36 @@ Inbox Inbox::ParseQueriedQp(Bytes outbox) {
   return inbox;
 }
 
+void StoreFirmwarePath(size_t which, const FirmwarePath& path, std::span<std::byte> inbox) {
+  // A field lies within the 16 bits that end with byte `last`.
+  const auto store = [&](size_t last, unsigned shift, unsigned mask, std::optional<uint8_t> value) {
+    if (!value) return;
+    const unsigned rest = Big16(inbox, last - 1) & ~(mask << shift);
+    Store(inbox.subspan(last - 1), htobe16(static_cast<uint16_t>(rest | (*value & mask) << shift)));
+  };
+  const Body body = std::ranges::find(kOpcodes, Big16(inbox, 0), &Opcode::number)->body;
+  if (body == Body::kDcParameters) {
+    const uint8_t asked = Byte(inbox, 21 + which) & 0xf;
+    return store(21 + which, 0, 0xf, path.priority != asked ? path.priority : path.service_level);
+  }
+  const bool is_dct = body == Body::kDct;
+  const size_t at = which == 0 ? 48 : 92;
+  store(is_dct ? 61 : at + 9, 0, 0xff, path.sgid_index);
+  store(is_dct ? 44 : at + 13, is_dct ? 0 : 4, 0xff, path.traffic_class);
+  store(is_dct ? 71 : at + 33, 0, 0x3f, path.dscp);
+  store(is_dct ? 70 : at + 36, is_dct ? 0 : 4, 7, path.priority);
+  if (!is_dct) store(at + 36, 0, 0xf, path.service_level);
+}
+
+// query_roce_address_in_bits
+std::pair<unsigned, unsigned> SlotOfRoceAddress(Bytes inbox) {
+  return {std::max(Byte(inbox, 11) & 0xfU, 1U), Big16(inbox, 8)};
+}
+
+void StoreRoceAddressIndex(uint16_t index, std::span<std::byte> inbox) {
+  Store(inbox.subspan(8), htobe16(index));
+}
+
 std::array<std::byte, 16> InboxForQp(uint16_t opcode, uint32_t qp_number) {
   std::array<std::byte, 16> inbox{};
   Store(inbox, htobe16(opcode));

@@ -67,6 +67,14 @@ struct Inbox {
   uint32_t next_receive_psn = 0;
 };
 
+// Writes the GID index, traffic class and service level of the inbox's path number `which` back, as
+// far as it has them. The inbox must have no fault.
+void StoreFirmwarePath(size_t which, const FirmwarePath& path, std::span<std::byte> inbox);
+
+// The port and the index that QUERY_ROCE_ADDRESS asks for.
+std::pair<unsigned, unsigned> SlotOfRoceAddress(Bytes inbox);
+void StoreRoceAddressIndex(uint16_t index, std::span<std::byte> inbox);
+
 // The inbox of a command that names a QP and nothing else.
 std::array<std::byte, 16> InboxForQp(uint16_t opcode, uint32_t qp_number);
 

@@ -151,6 +151,15 @@ inline bool IsDmabufProbe(const Request& request) {
          request.command->creates == Resource::kMr;
 }
 
+// The port and the index that QUERY_GID_ENTRY asks for.
+inline std::pair<uint32_t, uint32_t> SlotOfGidQuery(const Request& request) {
+  const auto number = [&](uint16_t id) {
+    const Attribute* const attribute = request.FindAttribute(id);
+    return attribute == nullptr ? 0 : Load<uint32_t>(attribute->bytes());
+  };
+  return {number(UVERBS_ATTR_QUERY_GID_ENTRY_PORT), number(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX)};
+}
+
 // Where a request's next payload goes.
 constexpr size_t AlignPayload(size_t offset) { return (offset + 7) / 8 * 8; }
 

@@ -309,11 +309,19 @@ struct QueueOffsets {
   bool ignores_length = false;  // the driver reads its whole struct, however short the payload is
 };
 
-// A driver whose source has been read for what the broker relies on: that the payloads of the
-// commands which the broker runs hold no address and no fd. Other drivers' nodes are not opened.
 // For what a driver counts bytes and retransmissions.
 enum class Counting : uint8_t { kNothing, kQps, kPorts };
 
+// What a vendor's library hands to the NIC by itself, as the program has asked for it, and so past
+// [rdma.set]. The other libraries send by an address handle's number, which the driver resolves.
+enum class LibraryWrites : uint8_t {
+  kNothing,
+  kDatagramPaths,  // the GID index, traffic class and service level, in each UD or DC work request
+  kLevelsToo,      // those, and a connected QP's service level in its doorbell
+};
+
+// A driver whose source has been read for what the broker relies on: that the payloads of the
+// commands which the broker runs hold no address and no fd. Other drivers' nodes are not opened.
 struct Vendor {
   // Whether its queues are in the program's memory, and so count against RLIMIT_MEMLOCK.
   [[nodiscard]] constexpr bool PinsQueues() const { return queues.cq.size() != 0; }
@@ -324,6 +332,7 @@ struct Vendor {
   bool live_psns = false;        // query_qp gives a connected QP's next sequence numbers
   Counting counting = Counting::kNothing;
   OwnHandles own_address_handles = OwnHandles::kNever;
+  LibraryWrites library_writes = LibraryWrites::kNothing;
   bool writes_read_only_pages = false;  // the NIC writes to a queue that is pinned for reading
   QueueOffsets queues{};
 };

@@ -19,6 +19,7 @@ inline constexpr auto kVendors = std::to_array<Vendor>({
      .live_psns = true,
      .counting = Counting::kQps,
      .own_address_handles = OwnHandles::kOnInfiniBand,
+     .library_writes = LibraryWrites::kDatagramPaths,
      .queues = {{0, 8}, {0, 8}, {0, 8}, {40}}},
     {.name = "efa", .driver = RDMA_DRIVER_EFA, .counting = Counting::kPorts},
     // irdma has no methods of its own. Its queue memory goes through reg_mr.
@@ -36,12 +37,14 @@ inline constexpr auto kVendors = std::to_array<Vendor>({
      .queues = {{0, 8}, {0, 8}}},
     {.name = "hns",
      .driver = RDMA_DRIVER_HNS,
+     .library_writes = LibraryWrites::kLevelsToo,
      .writes_read_only_pages = true,
      .queues = {{0, 8}, {0, 8, 24}, {0, 8, 16}}},
     {.name = "qedr", .driver = RDMA_DRIVER_QEDR, .queues = {{0}, {8, 24}, {0, 8}}},
     {.name = "mlx4",
      .driver = RDMA_DRIVER_MLX4,
      .own_address_handles = OwnHandles::kAlways,
+     .library_writes = LibraryWrites::kDatagramPaths,
      .writes_read_only_pages = true,
      .queues = {{0, 8}, {0, 8}, {0, 8}, {}, true}},
 });

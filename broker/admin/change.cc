@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "broker/admin/leftovers.h"
 #include "broker/admin/notice.h"
+#include "broker/admin/old_paths.h"
 #include "broker/admin/status.h"
 #include "broker/admin/sweep.h"
 #include "policy/cut.h"
@@ -112,8 +113,9 @@ bool Commit(Resources& resources, ChangePlan& plan, const ucred& caller) {
   // Each shim keeps the rules that it was first given, and would refuse by those.
   for (const std::shared_ptr<Session>& session : resources.sessions.All()) {
     session->mailbox().early_check = false;
-    session->mailbox().hides_dmabuf =
-        !plan.StepOf(session->owner()->member).after->config.rules.dmabuf;
+    const Config& config = plan.StepOf(session->owner()->member).after->config;
+    session->mailbox().hides_dmabuf = !config.rules.dmabuf;
+    session->mailbox().sets_gid = config.layers().enforced().Restricts(policy::Key::kSetGid);
   }
   return drained;
 }
@@ -234,6 +236,7 @@ absl::StatusOr<control::Changed> Change(Sandbox& sandbox, const control::ChangeR
     Sweep sweep = request.action == Action::kUncut
                       ? Sweep()
                       : SweepAfter(sandbox, request, plan, next.peers(), changed.warnings);
+    if (is_apply) AddOldPaths(resources, plan, changed);
     if (stays_observed) {
       sweep.not_taken_back.insert(
           "it began under observation, so what it does from now on is only logged; start it again "

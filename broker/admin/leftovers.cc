@@ -126,7 +126,7 @@ void AddEarlierPaths(Resources& resources, const ChangePlan& plan, Leftovers& le
             {.key = Key::kQpTypes, .value = unconnected});
       });
   if (still_allowed && std::ranges::any_of(policy::kKeys, [&](const policy::KeyRow& row) {
-        return row.syntax.path_rule && HasChanged(resources, plan, row.key);
+        return row.syntax.path_rule && row.IsRule() && HasChanged(resources, plan, row.key);
       })) {
     leftovers.insert(
         "it has made UD or other unconnected QPs, whose address handles still work; leave their "

@@ -10,6 +10,7 @@
 #include "broker/nvidia/export.h"
 #include "broker/nvidia/gpu.h"
 #include "broker/nvidia/gpu_strict.h"
+#include "broker/rdma/shown_gids.h"
 #include "broker/serve/new_files.h"
 #include "broker/serve/own_ruleset.h"
 #include "broker/serve/process.h"
@@ -91,6 +92,7 @@ constexpr auto kHandlers = [] {
       {Op::kLookupNode, kNone, kServe, [](M, G g, C c) { c.Reply(g.config.LookUpNode(c.operand)); }},
       {Op::kLookupFolder, kNone, kServe,
        [](M, G g, C c) { c.Reply(g.config.grant.rdma.ShowsFolder(c.operand) ? 0 : -ENOENT); }},
+      {Op::kLookupGid, kNone, kRefuse, [](M, G g, C c) { c.Reply(LookUpGid(g.needs_context, c.operand)); }},
       {Op::kView, kNone, kServe, [](M, G g, C c) { GiveView(c, g.config); }},
       {Op::kLosses, kNone, kServe, [](M m, G, C c) { c.Reply(LossesOf(*m.start)); }},
       {Op::kFinish, kNone, kRefuse, [](M m, G, C c) { FinishAll(m, c); }},

@@ -1,8 +1,8 @@
 #include "broker/rdma/answers.h"
 
 #include <algorithm>
-#include <cstring>
 
+#include "broker/rdma/shown_gids.h"
 #include "verbs/firmware.h"
 #include "verbs/layout.h"
 #include "verbs/vendor_ids.h"
@@ -33,55 +33,38 @@ void LowerMaxima(const policy::Policy& policy, std::span<std::byte> output) {
   verbs::Store(output, answer);
 }
 
-// An entry begins with its GID.
-bool IsShown(const NeedsContext& context, verbs::Bytes entry) {
-  const auto gid = verbs::Load<verbs::Gid>(entry);
-  return context.layers.enforced().Allows({.key = policy::Key::kSources, .address = gid}) &&
-         !(context.has_own_sources && context.peers->IsForeign(gid));
-}
-
-void DropHiddenGids(const NeedsContext& context, const verbs::Request& request,
-                    std::span<std::byte> outputs) {
-  const std::span<std::byte> table =
-      verbs::OutputOf(request, outputs, UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES);
-  const std::span<std::byte> count =
-      verbs::OutputOf(request, outputs, UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES);
-  const verbs::Attribute* size = request.FindAttribute(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE);
-  const uint64_t stride = size == nullptr ? 0 : verbs::Load<uint64_t>(size->bytes());
-  const uint64_t entries =
-      stride == 0 ? 0 : std::min(verbs::Load<uint64_t>(count), table.size() / stride);
-  uint64_t kept = 0;
-  for (uint64_t i = 0; i < entries; ++i) {
-    const std::span<std::byte> entry = table.subspan(i * stride, stride);
-    if (IsShown(context, entry)) std::memmove(&table[kept++ * stride], entry.data(), stride);
-  }
-  std::ranges::fill(table.subspan(kept * stride), std::byte{0});
-  verbs::Store(count, kept);
-}
-
 }  // namespace
 
-Result EditAnswer(const NeedsContext& context, const verbs::Request& request,
-                  std::span<std::byte> outputs) {
+void ShowGidIndexes(const NeedsContext& context, const VerbsFile& file,
+                    std::optional<uint8_t> asked, std::span<std::byte> output) {
+  auto answer = verbs::Load<ib_uverbs_query_qp_resp>(output);
+  const auto show = [&](ib_uverbs_qp_dest& dest, const std::optional<uint8_t>& given) {
+    if (dest.is_global == 0) return;
+    const auto table = GidTableFor(context, context.layers.enforced(), file, dest.port_num);
+    if (table && given && table->Shows(*given)) {
+      dest.sgid_index = *given;
+    } else if (table && table->chosen.ok() && dest.sgid_index == table->chosen->index) {
+      dest.sgid_index = table->ShownIndex();
+    }
+  };
+  show(answer.dest, asked);
+  show(answer.alt_dest, std::nullopt);
+  verbs::Store(output, answer);
+}
+
+void EditAnswer(const NeedsContext& context, const verbs::Request& request,
+                std::span<std::byte> outputs, bool hides_gid) {
   if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_QUERY_DEVICE)) ||
       request.Is(verbs::ExtendedKey(IB_USER_VERBS_EX_CMD_QUERY_DEVICE))) {
     LowerMaxima(context.layers.enforced(), verbs::OutputOf(request, outputs, UVERBS_ATTR_CORE_OUT));
-  }
-  if (request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE))) {
-    DropHiddenGids(context, request, outputs);
-  }
-  if (request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)) &&
-      !IsShown(context,
-               verbs::OutputOf(request, outputs, UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY))) {
-    return -ENODATA;  // an empty slot
   }
   if (request.Is(verbs::vendor::kDevxOther) &&
       verbs::Inbox::Of(request)->opcode == verbs::kQueryRoceAddress) {
     const std::span<std::byte> address =
         verbs::RoceAddressIn(verbs::OutputOf(request, outputs, verbs::vendor::V(1)));
-    if (!IsShown(context, address)) std::ranges::fill(address, std::byte{0});
+    if (hides_gid || !MayUseGid(context, verbs::Load<verbs::Gid>(address)))
+      std::ranges::fill(address, std::byte{0});
   }
-  return 0;
 }
 
 }  // namespace rdmashim::broker

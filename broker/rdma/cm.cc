@@ -68,8 +68,7 @@ std::shared_ptr<CmFile> FileOf(const Call& call) {
 // Edits the broker's copy, before it is judged.
 void SetSource(DecodedRequest& decoded, verbs::Bytes source) {
   if (source.empty()) return;
-  const verbs::Bytes place = *decoded.request.Read(Role::kSource);
-  std::ranges::copy(source, decoded.bytes.begin() + (place.data() - decoded.bytes.data()));
+  std::ranges::copy(source, decoded.Editable(*decoded.request.Read(Role::kSource)).begin());
   if (decoded.request.Is(CmKey(RDMA_USER_CM_CMD_RESOLVE_ADDR))) {
     verbs::Store(std::span(decoded.bytes)
                      .subspan(sizeof(rdma_ucm_cmd_hdr) + offsetof(rdma_ucm_resolve_addr, src_size)),
@@ -144,6 +143,8 @@ Result CmService::Run(const Call& call) {
 
   const Facts facts(*this, channel, call.notification.thread);
   DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeCm);
+  CmPaths paths(context_, facts, *call.session);
+  if (context_.sets_paths && !decoded.error) SetPaths(paths, channel, decoded);
   if (!decoded.error) SetSource(decoded, SourceForLoopback(context_, facts, decoded.request));
   const Request& request = decoded.request;
   // Lock the id until the command has run, so that no other thread can change it after the verdict,
@@ -153,21 +154,39 @@ Result CmService::Run(const Call& call) {
     same_id.emplace(ids_.locks, *request.Number(Role::kHandle));
   }
   Needs needs = RequestNeeds(context_.rules, decoded, nullptr, false);
-  if (context_.Passes(needs)) {
-    needs.Append(CmNeeds(context_, facts, request));
-  }
+  context_.Collect(
+      needs, [&] { return CmNeeds(context_, facts, request); },
+      [&] { return std::move(paths.edits().needs); });
   const Verdict verdict = policy::Judge(context_.layers, needs);
   std::optional<rdma_ucm_event_resp> event;
-  const Result result = verdict.runs() ? Execute(call, request, channel, event) : verdict.error;
+  const Result result =
+      verdict.runs() ? Execute(call, request, channel, paths, event) : verdict.error;
   if (result == 0 && ChangesConnectedIds(request)) NoteConnection(call, request, facts, file);
   same_id.reset();
   if (call.operand == protocol::kFileOfWait && result == 0) {
     call.session->event_waits().End(call.notification.thread);
   }
+  if (!paths.edits().list().empty())
+    edit_log_.Record(call, request.command->name.c_str(), "", paths.edits());
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
+  if (paths.edits().fault && !verdict.refused()) {
+    recorder_.Explain(call, sessions_.history(), "an rdma_cm connection", "",
+                      std::move(paths.edits().fault));
+  }
   if (verdict.runs() && result < 0) ExplainFailure(call, request, static_cast<int>(-result));
   if (event) ExplainEvent(call, facts, *event);
   return result;
+}
+
+void CmService::SetPaths(CmPaths& paths, CmChannel channel, DecodedRequest& decoded) {
+  SetSource(decoded, paths.SourceFor(decoded.request));
+  const std::optional<uint8_t> type_of_service = paths.EditRequest(decoded);
+  if (!type_of_service) return;
+  const auto id = static_cast<uint32_t>(*decoded.request.Number(Role::kHandle));
+  const MutexLock lock(ids_.tos_mutex);
+  const Result result = channel.SetTypeOfService(id, *type_of_service);
+  if (result == 0) ids_.with_tos.insert(id);
+  if (result != 0) paths.edits().Fail(static_cast<int>(-result), std::nullopt);
 }
 
 void CmService::ExplainFailure(const Call& call, const Request& request, int error) {
@@ -217,7 +236,7 @@ Result CmService::Observe(const Call& call) {
     if (request.Is(CmKey(RDMA_USER_CM_CMD_INIT_QP_ATTR)))
       NarrowRights(*call.session, seen.response);
     const MutexLock lock(ids_.tos_mutex);
-    NoteTypeOfService(request, seen.response);
+    NoteId(request, seen.response);
   }
   const Verdict verdict = policy::Judge(context_.layers, needs);
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
@@ -234,8 +253,7 @@ void CmService::NoteConnection(const Call& call, const Request& request, const F
   sessions_.history().NoteUse();
   CmAddresses addresses{};
   std::ignore = facts.Query(id, addresses);  // it has just connected
-  const grant::GrantedDevice device =
-      context_.grant.FindByGuid(be64toh(addresses.node_guid), addresses.ibdev_index);
+  const grant::GrantedDevice device = DeviceOf(context_, addresses);
   connected.Add(id,
                 {file, call.session->owner(), absl::Now(), addresses, device.name, device.iwarp,
                  static_cast<uint32_t>(request.Number(Role::kQpNumber).value_or(0) & 0xffffff)});
@@ -251,7 +269,7 @@ Needs CmService::NeedsOf(const ConnectedId& id) {
 }
 
 Result CmService::Execute(const Call& call, const Request& request, CmChannel channel,
-                          std::optional<rdma_ucm_event_resp>& event) {
+                          CmPaths& paths, std::optional<rdma_ucm_event_resp>& event) {
   std::shared_ptr<CmFile> other;  // where a migrating id is at present
   if (const std::optional<uint64_t> fd = request.Number(Role::kChannel)) {
     other = call.session->Find(static_cast<int>(*fd)).cm;
@@ -275,13 +293,22 @@ Result CmService::Execute(const Call& call, const Request& request, CmChannel ch
   if (request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT))) {
     event = verbs::Load<rdma_ucm_event_resp>(response);
     if (WatchesCmIds(context_)) VetEvent(call, channel, response);
+    MutexLock lock(ids_.tos_mutex);
+    // An incoming connection's id may have the number of one that has gone.
+    if (event->event == kConnectRequestEvent) ids_.for_datagrams.erase(event->id);
+    const bool is_for_datagrams = ids_.for_datagrams.contains(event->id);
+    lock.unlock();
+    if (context_.sets_paths) paths.EditEvent(response, is_for_datagrams);
   }
-  if (request.Is(CmKey(RDMA_USER_CM_CMD_INIT_QP_ATTR))) NarrowRights(*call.session, response);
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_INIT_QP_ATTR))) {
+    NarrowRights(*call.session, response);
+    paths.EditProposal(response);
+  }
   std::ranges::copy(response, call.mailbox().response.begin());
   return 0;
 }
 
-// Runs the command, and keeps track of which ids have a type of service.
+// Runs the command, and keeps track of what the kernel does not tell of an id.
 Result CmService::Send(const Request& request, CmChannel channel, std::span<std::byte> response,
                        int other_fd) {
   const bool creates = request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID));
@@ -290,13 +317,20 @@ Result CmService::Send(const Request& request, CmChannel channel, std::span<std:
   if (!creates && !SetsTypeOfService(request)) return channel.Run(request, response, other_fd);
   const MutexLock lock(ids_.tos_mutex);
   const Result result = channel.Run(request, response, other_fd);
-  if (result == 0) NoteTypeOfService(request, response);
+  if (result == 0) NoteId(request, response);
   return result;
 }
 
-void CmService::NoteTypeOfService(const Request& request, verbs::Bytes response) {
-  if (request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID)))
-    ids_.with_tos.erase(verbs::Load<uint32_t>(response));
+void CmService::NoteId(const Request& request, verbs::Bytes response) {
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID))) {
+    const auto id = verbs::Load<uint32_t>(response);
+    const auto made =
+        verbs::Load<rdma_ucm_create_id>(request.FindAttribute(UVERBS_ATTR_CORE_IN)->payload);
+    ids_.with_tos.erase(id);
+    ids_.for_datagrams.erase(id);
+    if (made.ps == RDMA_PS_IB ? made.qp_type == IB_UVERBS_QPT_UD : made.ps != RDMA_PS_TCP)
+      ids_.for_datagrams.insert(id);
+  }
   if (SetsTypeOfService(request))
     ids_.with_tos.insert(static_cast<uint32_t>(request.Number(Role::kHandle).value_or(0)));
 }

@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/keyed_mutex.h"
 #include "base/mutex.h"
+#include "broker/rdma/cm_paths.h"
 #include "broker/rdma/objects/cm_channel.h"
 #include "broker/rdma/objects/connected_ids.h"
 #include "broker/session/call.h"
@@ -18,9 +19,10 @@ namespace rdmashim::broker {
 // What a whole sandbox knows of its rdma_cm ids, as their files can pass between its members.
 struct CmIds {
   KeyedMutex<LockRank::kCmId> locks;
-  // The kernel cannot be asked which ids have been given a type of service.
+  // The kernel cannot be asked which ids have been given a type of service, or are for UD.
   Mutex<LockRank::kTypesOfService> tos_mutex;
   absl::flat_hash_set<uint32_t> with_tos ABSL_GUARDED_BY(tos_mutex);
+  absl::flat_hash_set<uint32_t> for_datagrams ABSL_GUARDED_BY(tos_mutex);
   ConnectedIds connected;
 };
 
@@ -42,13 +44,14 @@ class CmService {
   class Facts;
 
   // `event` is set to the one that a GET_EVENT has taken.
-  Result Execute(const Call& call, const verbs::Request& request, CmChannel channel,
+  Result Execute(const Call& call, const verbs::Request& request, CmChannel channel, CmPaths& paths,
                  std::optional<rdma_ucm_event_resp>& event);
+  void SetPaths(CmPaths& paths, CmChannel channel, DecodedRequest& decoded);
   Result Send(const verbs::Request& request, CmChannel channel, std::span<std::byte> response,
               int other_fd);
   void NoteConnection(const Call& call, const verbs::Request& request, const Facts& facts,
                       const std::shared_ptr<CmFile>& file);
-  void NoteTypeOfService(const verbs::Request& request, verbs::Bytes response)
+  void NoteId(const verbs::Request& request, verbs::Bytes response)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(ids_.tos_mutex);
   bool JudgeEvent(const Call& call, const Facts& facts, const rdma_ucm_event_resp& event);
   void ExplainFailure(const Call& call, const verbs::Request& request, int error);
@@ -60,6 +63,7 @@ class CmService {
   Sessions& sessions_;
   CmIds& ids_;
   const Recorder recorder_;
+  const EditLog edit_log_{context_.layers};
 };
 
 // Op::kAwaitEvent and Op::kEndWait.

@@ -41,31 +41,7 @@ constexpr auto kIdUses = std::to_array<std::pair<uint32_t, IdUse>>({
     {RDMA_USER_CM_CMD_SET_OPTION, IdUse::kSetsOption},
 });
 
-// struct ib_path_rec_data, with the record as it travels: big-endian.
-struct PathRecord {
-  uint32_t flags;
-  uint32_t reserved;
-  uint64_t service_id;
-  verbs::Gid dgid;
-  verbs::Gid sgid;
-  uint16_t dlid;
-  uint16_t slid;
-  uint32_t flow_and_hops;
-  uint8_t traffic_class;
-  uint8_t paths;
-  uint16_t pkey;
-  uint16_t qos_and_service_level;
-  std::array<uint8_t, 10> rest;
-};
-static_assert(sizeof(PathRecord) == sizeof(ib_path_rec_data));
-
-grant::GrantedDevice DeviceOf(const NeedsContext& context, const CmAddresses& id) {
-  return context.grant.FindByGuid(be64toh(id.node_guid), id.ibdev_index);
-}
-
-rdma_ucm_set_option OptionOf(const Request& request) {
-  return verbs::Load<rdma_ucm_set_option>(request.FindAttribute(UVERBS_ATTR_CORE_IN)->payload);
-}
+static_assert(sizeof(verbs::PathRecord) == sizeof(ib_path_rec_data));
 
 // Libraries open the node and make an id whether or not they will use it, so rdma.rdma_cm applies
 // to what gives an id an address. librdmacm also binds one to nothing in particular, to see if
@@ -152,13 +128,12 @@ Needs OptionNeeds(const NeedsContext& context, const Request& request, const CmA
     return needs;
   }
   const host::Port port(DeviceOf(context, id), id.port_num);
-  for (size_t at = 0; at < value.size(); at += sizeof(PathRecord)) {
-    const auto record = verbs::Load<PathRecord>(value, at);
-    const verbs::Path path = {
-        .dgid = record.dgid,
-        .dlid = be16toh(record.dlid),
-        .traffic_class = record.traffic_class,
-        .service_level = static_cast<uint8_t>(be16toh(record.qos_and_service_level) & 0xf)};
+  for (size_t at = 0; at < value.size(); at += sizeof(verbs::PathRecord)) {
+    const auto record = verbs::Load<verbs::PathRecord>(value, at);
+    const verbs::Path path = {.dgid = record.dgid,
+                              .dlid = be16toh(record.dlid),
+                              .traffic_class = record.traffic_class,
+                              .service_level = record.service_level()};
     needs.Append(PathNeeds(context, port, path, record.sgid));
     needs.Add({.key = Key::kPkeys, .value = be16toh(record.pkey)});
   }
@@ -210,6 +185,14 @@ Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request&
 }
 
 }  // namespace
+
+grant::GrantedDevice DeviceOf(const NeedsContext& context, const CmAddresses& id) {
+  return context.grant.FindByGuid(be64toh(id.node_guid), id.ibdev_index);
+}
+
+rdma_ucm_set_option OptionOf(const Request& request) {
+  return verbs::Load<rdma_ucm_set_option>(request.FindAttribute(UVERBS_ATTR_CORE_IN)->payload);
+}
 
 Needs TcpPeerNeeds(const NeedsContext& context, const CmAddresses& id) {
   Needs needs;

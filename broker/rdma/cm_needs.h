@@ -35,6 +35,9 @@ bool WatchesCmIds(const NeedsContext& context);
 // Whether they could for this request.
 bool WatchesCmId(const NeedsContext& context, const verbs::Request& request);
 
+grant::GrantedDevice DeviceOf(const NeedsContext& context, const CmAddresses& id);
+
+rdma_ucm_set_option OptionOf(const verbs::Request& request);
 bool SetsTypeOfService(const verbs::Request& request);
 
 // The needs of a request, and of the id that it names. If ids are watched, the caller must keep

@@ -12,6 +12,7 @@
 #include "base/capabilities.h"
 #include "base/credentials.h"
 #include "broker/rdma/path_needs.h"
+#include "broker/rdma/shown_gids.h"
 #include "host/route.h"
 #include "policy/values.h"
 #include "verbs/describe.h"
@@ -22,12 +23,8 @@ namespace {
 using control::Cause;
 using control::Fault;
 using policy::FormatAddress;
+using verbs::IsLinkLocal;
 using RouteKind = host::Route::Kind;
-
-bool IsLinkLocal(const verbs::Gid& gid) {
-  const auto address = std::bit_cast<in6_addr>(gid);
-  return IN6_IS_ADDR_LINKLOCAL(&address);
-}
 
 const char* KindOfGid(const verbs::Gid& gid) {
   const auto address = std::bit_cast<in6_addr>(gid);
@@ -36,9 +33,11 @@ const char* KindOfGid(const verbs::Gid& gid) {
 }
 
 // "choose index 1 (192.0.2.1, RoCE v2)", of the kind of `like` if there is any such.
-std::string ChooseAnIndex(const NeedsContext& context, const host::Port& port,
-                          const verbs::Gid& like) {
+std::string ChooseAnIndex(const NeedsContext& context, const host::RdmaDevice& device,
+                          const host::Port& port, const verbs::Gid& like) {
   constexpr size_t kMostListed = 4;
+  if (const std::optional<GidTable> table = GidTableIn(context, device, port.number()))
+    return RemedyForIndex(*table);
   auto usable = UsableGids(context, port);
   const auto is_alike = [&](const auto& one) {
     return std::string_view(KindOfGid(one.second)) == KindOfGid(like);
@@ -60,7 +59,7 @@ Fault EmptyGid(const NeedsContext& context, const host::RdmaDevice& device, cons
   return {Cause::kNoSuchGid,
           absl::StrCat("GID index ", index, " of port ", port.number(), " of ", device.name,
                        " is empty"),
-          ChooseAnIndex(context, port, peer)};
+          ChooseAnIndex(context, device, port, peer)};
 }
 
 Fault NoNeighbour(const verbs::Gid& peer, const host::Route& route, const std::string& netdev) {
@@ -133,10 +132,10 @@ std::optional<Fault> FaultOfPath(const NeedsContext& context, const host::RdmaDe
   if (device.iwarp || state.empty() || (port.IsInfiniBand() && !path.is_global))
     return std::nullopt;
   if (!path.is_global) {
-    return Fault{
-        Cause::kNoSuchGid, "the path has no GID, which RoCE needs",
-        "give both ends a GID index that is not empty; here, " + ChooseAnIndex(context, port, {}),
-        true};
+    return Fault{Cause::kNoSuchGid, "the path has no GID, which RoCE needs",
+                 "give both ends a GID index that is not empty; here, " +
+                     ChooseAnIndex(context, device, port, {}),
+                 true};
   }
   const std::optional<verbs::Gid> source = port.GidAt(path.sgid_index);
   if (!source) return EmptyGid(context, device, port, path.sgid_index, path.dgid);
@@ -151,7 +150,7 @@ std::optional<Fault> FaultOfPath(const NeedsContext& context, const host::RdmaDe
                               FormatAddress(*source), ", and the peer ", KindOfGid(path.dgid), ", ",
                               FormatAddress(path.dgid)),
                  IsLinkLocal(*source)
-                     ? ChooseAnIndex(context, port, path.dgid)
+                     ? ChooseAnIndex(context, device, port, path.dgid)
                      : "at both ends, choose GID indexes whose addresses are of one network",
                  !IsLinkLocal(*source)};
   }
@@ -181,8 +180,10 @@ std::optional<Fault> FaultOfCommand(const NeedsContext& context, const host::Rdm
 std::optional<Fault> FaultOfGidQuery(const NeedsContext& context, const host::RdmaDevice& device,
                                      unsigned port_number, unsigned index) {
   const host::Port port(device, port_number);
-  if (port.MayBeInfiniBand() || port.GidAt(index)) return std::nullopt;
-  Fault fault = EmptyGid(context, device, port, index, {});
+  const std::optional<GidTable> table = GidTableIn(context, device, port_number);
+  if (!table && (port.MayBeInfiniBand() || port.GidAt(index))) return std::nullopt;
+  Fault fault = table ? FaultOfIndex(*table, device, port_number, index)
+                      : EmptyGid(context, device, port, index, {});
   fault.evidence += ". The process asked for that one alone, and has then failed";
   return fault;
 }

@@ -24,6 +24,10 @@ class QpUpdate {
 
   [[nodiscard]] bool rights_were_proposed() const { return rights_were_proposed_; }
 
+  void NoteAsked(const std::optional<control::PathValues>& asked) {
+    if (modified_ && asked) modified_->asked = asked;
+  }
+
   // Finds and holds the far ends, if the command points a live QP anywhere new. It comes before the
   // needs of the request's paths, which go by `far_ends`.
   [[nodiscard]] policy::Needs Connect(const NeedsContext& context, FarEndsUse use);

@@ -14,6 +14,7 @@
 #include "broker/rdma/faults.h"
 #include "broker/rdma/path_needs.h"
 #include "broker/rdma/request_needs.h"
+#include "broker/rdma/shown_gids.h"
 #include "broker/session/passed_fds.h"
 #include "broker/stages/window_needs.h"
 #include "protocol/call.h"
@@ -118,6 +119,14 @@ uint32_t VerbsService::NoteGiven(const Request& request, const Needs& needs) con
   return type;
 }
 
+void VerbsService::SetAndRecordPaths(const Call& call, const VerbsFile* file,
+                                     DecodedRequest& decoded, PathEdits& edits) const {
+  if (!context_.sets_paths || decoded.error) return;
+  const char* const command = decoded.request.command->name.c_str();
+  SetPaths(context_, call, file, decoded, edits);
+  edit_log_.Record(call, command, file == nullptr ? "" : file->device().name, edits);
+}
+
 void VerbsService::Seal(const Call& call) const {
   call.session->doorbell_thread().Flush();
   SlotState& slot = call.session->slot(call.slot);
@@ -127,12 +136,16 @@ void VerbsService::Seal(const Call& call) const {
   // No verdict rests on this file, as the fd may yet be swapped for another of the sandbox's.
   std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
 
-  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
+  DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
+  PathEdits edits(context_);
+  SetAndRecordPaths(call, nullptr, decoded, edits);
   std::optional<grant::GrantedDevice> room;
   Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
   cost.process = call.session->process();
-  Needs needs =
-      NeedsToSeal(call, decoded, cost, file ? &DeviceOf(*file, decoded, room) : nullptr, slot);
+  Needs needs = edits.needs.failure() != 0
+                    ? std::move(edits.needs)
+                    : NeedsToSeal(call, decoded, cost,
+                                  file ? &DeviceOf(*file, decoded, room) : nullptr, slot);
   const Verdict verdict = policy::Judge(context_.layers, needs);
   const bool probe = ExpectInCaller(call, decoded, verdict.runs(), file, needs, slot);
   if (verdict.runs()) WriteToWindow(call, decoded.request, cost, slot);
@@ -249,13 +262,8 @@ void VerbsService::ExplainFailure(const Call& call, const Request& request, cons
 
 void VerbsService::NoteGidQuery(const Call& call, const Request& request, const VerbsFile& file,
                                 Result result) const {
-  const auto number = [&](uint16_t id) {
-    const verbs::Attribute* const attribute = request.FindAttribute(id);
-    return attribute == nullptr ? 0 : verbs::Load<uint32_t>(attribute->bytes());
-  };
-  const uint32_t index = number(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX);
+  const auto [port, index] = verbs::SlotOfGidQuery(request);
   call.session->gid_queries().Note(index, [&]() -> std::optional<GidQueries::Empty> {
-    const uint32_t port = number(UVERBS_ATTR_QUERY_GID_ENTRY_PORT);
     auto fault = result == 0 ? std::nullopt : FaultOfGidQuery(context_, file.device(), port, index);
     if (!fault) return std::nullopt;
     return GidQueries::Empty{file.device().name, *std::move(fault)};
@@ -290,23 +298,30 @@ Result VerbsService::Run(const Call& call) const {
   if (file == nullptr) return -protocol::kUnknownFile;
 
   const MayBlock in_firmware;  // so may the reading of a port's LID or P_Keys
-  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
+  DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
+  PathEdits edits(context_);
+  SetAndRecordPaths(call, file.get(), decoded, edits);
   UniqueFd cgroup;
   std::optional<grant::GrantedDevice> room;
   QpUpdate update(decoded, RightsWereProposed(*call.session, decoded), *call.session, *file,
                   tables_);
+  update.NoteAsked(edits.asked);
   const Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
   Needs needs =
-      NeedsToRun(call, decoded, cost, *file, DeviceOf(*file, decoded, room), update, cgroup);
+      NeedsToRun(call, decoded, cost, *file, DeviceOf(*file, decoded, room), update, cgroup, edits);
   const Verdict verdict = policy::Judge(context_.layers, needs);
   if (verdict.runs() && decoded.request.MayHave(Role::kInbox))
     std::ignore = NoteGiven(decoded.request, needs);
-  const Result result =
-      verdict.runs() ? Execute(call, decoded.request, cost, *file, update, cgroup) : verdict.error;
+  const Result result = verdict.runs()
+                            ? Execute(call, decoded.request, cost, *file, update, cgroup, edits)
+                            : verdict.error;
   recorder_.Record(call, std::move(needs), verdict, [&] { return Describe(decoded); });
   if (decoded.error || verdict.refused()) return result;
   if (decoded.request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY))) {
     NoteGidQuery(call, decoded.request, *file, result);
+  } else if (edits.fault) {
+    recorder_.Explain(call, tables_.history(), decoded.request.command->name.c_str(),
+                      file->device().name, std::move(edits.fault));
   } else if (result < 0) {
     ExplainFailure(call, decoded.request, *file, static_cast<int>(-result));
   }
@@ -315,13 +330,14 @@ Result VerbsService::Run(const Call& call) const {
 
 Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded, const Cost& cost,
                                const VerbsFile& file, const grant::GrantedDevice& device,
-                               QpUpdate& update, UniqueFd& cgroup) const {
+                               QpUpdate& update, UniqueFd& cgroup, PathEdits& edits) const {
   const Request& request = decoded.request;
   Needs needs = RequestNeeds(context_.rules, decoded, &device, update.rights_were_proposed());
   const auto types_made = static_cast<uint32_t>(given_.Under(policy::Key::kQpTypes));
   context_.Collect(
       needs,
       [&] { return BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread); },
+      [&] { return std::move(edits.needs); },
       [&] { return NetworkNeeds(request, device, call.notification.thread); },
       [&] { return update.Connect(context_, FarEndsUse::kHold); },
       [&] { return NeedsOfPaths(request, device, update); },
@@ -352,9 +368,31 @@ void VerbsService::CountDevxObject(const Request& request, const VerbsFile& file
     ledger_.AddDevxObject(file.uverbs(), NewDevxHandle(request, outputs), made, charged);
 }
 
+// `result` is the kernel's, and what is returned the program's.
+Result VerbsService::Answer(const Request& request, VerbsFile& file, Result result,
+                            const PathEdits& edits, std::span<std::byte> outputs,
+                            uint32_t& written) const {
+  if (request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)))
+    return AnswerGidEntry(context_, file, request, result, outputs, written);
+  if (result != 0) return result;
+  if (request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE)))
+    return AnswerGidTable(context_, file, request, outputs);
+  if (request.Is(verbs::LegacyKey(IB_USER_VERBS_CMD_QUERY_QP)) &&
+      context_.layers.enforced().Restricts(policy::Key::kSetGid)) {
+    const auto query =
+        verbs::Load<ib_uverbs_query_qp>(request.FindAttribute(UVERBS_ATTR_CORE_IN)->bytes());
+    const std::shared_ptr<QpTable> table = file.TableIn(tables_);
+    const std::optional<Qp> qp = table ? table->Find(query.qp_handle) : std::nullopt;
+    ShowGidIndexes(context_, file, qp && qp->asked ? qp->asked->gid_index : std::nullopt,
+                   verbs::OutputOf(request, outputs, UVERBS_ATTR_CORE_OUT));
+  }
+  EditAnswer(context_, request, outputs, edits.hides_answer);
+  return 0;
+}
+
 Result VerbsService::Execute(const Call& call, const Request& request, const Cost& cost,
-                             const VerbsFile& file, QpUpdate& update,
-                             const UniqueFd& cgroup) const {
+                             VerbsFile& file, QpUpdate& update, const UniqueFd& cgroup,
+                             const PathEdits& edits) const {
   if (verbs::IsSharedDoorbell(request)) call.session->doorbell_thread().Start();
   call.session->doorbell_thread().Flush();
   update.TakeLastLook(file.uverbs());
@@ -374,7 +412,7 @@ Result VerbsService::Execute(const Call& call, const Request& request, const Cos
     ledger_.End(AsWorker(call));
     if (result != 0) ledger_.MarkStale();
   }
-  if (result == 0) result = EditAnswer(context_, request, outputs);
+  result = Answer(request, file, result, edits, outputs, written);
   if (result == -ENODATA) return result;  // `outputs` may hold a GID that is hidden
   std::ranges::copy(outputs, call.mailbox().response.begin());
   call.mailbox().written_outputs = written;

@@ -4,6 +4,7 @@
 #include "broker/rdma/ledger/given.h"
 #include "broker/rdma/ledger/ledger.h"
 #include "broker/rdma/qp_update.h"
+#include "broker/rdma/set_paths.h"
 #include "broker/session/call.h"
 #include "broker/stages/decode.h"
 #include "broker/stages/needs.h"
@@ -46,7 +47,7 @@ class VerbsService {
   [[nodiscard]] policy::Needs NeedsToRun(const Call& call, const DecodedRequest& decoded,
                                          const Cost& cost, const VerbsFile& file,
                                          const grant::GrantedDevice& device, QpUpdate& update,
-                                         UniqueFd& cgroup) const;
+                                         UniqueFd& cgroup, PathEdits& edits) const;
   [[nodiscard]] policy::Needs NeedsOfPaths(const verbs::Request& request,
                                            const grant::GrantedDevice& device,
                                            const QpUpdate& update) const;
@@ -70,8 +71,14 @@ class VerbsService {
   void WriteToWindow(const Call& call, const verbs::Request& request, const Cost& cost,
                      SlotState& slot) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(slot.mutex);
   [[nodiscard]] Result Execute(const Call& call, const verbs::Request& request, const Cost& cost,
-                               const VerbsFile& file, QpUpdate& update,
-                               const UniqueFd& cgroup) const;
+                               VerbsFile& file, QpUpdate& update, const UniqueFd& cgroup,
+                               const PathEdits& edits) const;
+  [[nodiscard]] Result Answer(const verbs::Request& request, VerbsFile& file, Result result,
+                              const PathEdits& edits, std::span<std::byte> outputs,
+                              uint32_t& written) const;
+  // Before the command is recorded, as the line of a refusal matters more.
+  void SetAndRecordPaths(const Call& call, const VerbsFile* file, DecodedRequest& decoded,
+                         PathEdits& edits) const;
 
   const NeedsContext context_;
   const Quota quota_;
@@ -79,6 +86,7 @@ class VerbsService {
   Given& given_;
   QpTables& tables_;
   const Recorder recorder_;
+  const EditLog edit_log_{context_.layers};
 };
 
 }  // namespace rdmashim::broker

@@ -13,7 +13,7 @@ namespace rdmashim::broker {
 Result VerbsService::Observe(const Call& call) const {
   const std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
   if (file == nullptr) return -protocol::kUnknownFile;
-  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeObservedVerbs);
+  DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeObservedVerbs);
   const verbs::Request& request = decoded.request;
   if (!decoded.error && request.command->executor == verbs::Executor::kBroker) {
     // A QP leaves its table first, as the kernel fails a destroy while the broker samples it.
@@ -23,6 +23,8 @@ Result VerbsService::Observe(const Call& call) const {
     update.Commit(request, {}, call.notification.thread);
     return 0;
   }
+  PathEdits edits(context_);
+  SetAndRecordPaths(call, nullptr, decoded, edits);
   std::optional<grant::GrantedDevice> room;
   policy::Needs needs =
       RequestNeeds(context_.rules, decoded, &DeviceOf(*file, decoded, room), false);
@@ -44,7 +46,7 @@ Result VerbsService::Observe(const Call& call) const {
 // After a command that Observe has asked to hear of, and after one that would run in the broker.
 Result VerbsService::FinishObserved(const Call& call) const {
   const std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
-  const DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeObservedVerbs);
+  DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeObservedVerbs);
   const verbs::Request& request = decoded.request;
   if (file == nullptr || decoded.error) return 0;
   if (request.command->executor == verbs::Executor::kCaller) NoteDone(call);
@@ -54,6 +56,8 @@ Result VerbsService::FinishObserved(const Call& call) const {
     return 0;
 
   const MayBlock reading_ports;
+  PathEdits edits(context_);  // no layer enforces, so these only say what would be changed
+  SetAndRecordPaths(call, file.get(), decoded, edits);
   std::optional<grant::GrantedDevice> room;
   const grant::GrantedDevice& device = DeviceOf(*file, decoded, room);
   const bool proposed = RightsWereProposed(*call.session, decoded);

@@ -107,6 +107,12 @@ class Session {
   // The QP access flags that rdma_cm has proposed to this process.
   void NoteProposedAccess(uint32_t access);
   bool IsProposedAccess(uint64_t access);
+  // Likewise its traffic classes, each with the one that was asked for before [rdma.set].
+  void NoteProposedClass(uint8_t proposed, uint8_t asked) { asked_behind_[proposed] = asked + 1; }
+  [[nodiscard]] std::optional<uint8_t> AskedBehind(uint8_t proposed) const {
+    const unsigned noted = asked_behind_[proposed];
+    return noted == 0 ? std::nullopt : std::optional(static_cast<uint8_t>(noted - 1));
+  }
 
   // The process's /proc/PID/mem, if it has had to pass it to the broker.
   SharedFd memory();
@@ -126,6 +132,7 @@ class Session {
   static_assert(protocol::kSlots <= 64);
   QpProbe qp_probe_;
   GidQueries gid_queries_;
+  std::array<std::atomic<uint16_t>, 256> asked_behind_{};  // each is one more, or 0
 
   Mutex<LockRank::kSession> mutex_;
   absl::flat_hash_map<int, DeviceFile> files_ ABSL_GUARDED_BY(mutex_);

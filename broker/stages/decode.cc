@@ -14,13 +14,38 @@ void ClearUnusedRange(DecodedRequest& decoded) {
   for (const verbs::Role role : {verbs::Role::kStart, verbs::Role::kLength}) {
     const verbs::Param* param = request.FindParam(role);
     if (param == nullptr || param->when == 0 || request.Read(*param)) continue;
-    const verbs::Bytes place = *request.Read(param->When(0));
-    std::fill_n(decoded.bytes.begin() + (place.data() - decoded.bytes.data()), place.size(),
-                std::byte{0});
+    std::ranges::fill(decoded.Editable(*request.Read(param->When(0))), std::byte{0});
   }
 }
 
 }  // namespace
+
+std::span<std::byte> DecodedRequest::Editable(verbs::Bytes part) {
+  const size_t offset =
+      reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(bytes.data());
+  return offset < bytes.size() ? std::span(bytes).subspan(offset, part.size())
+                               : std::span<std::byte>();
+}
+
+void DecodedRequest::Lengthen(uint16_t id, size_t size) {
+  const verbs::Attribute* const found = request.FindAttribute(id);
+  if (found == nullptr || found->payload.empty() || found->payload.size() >= size) return;
+  const size_t had = found->payload.size();
+  const auto begin = static_cast<size_t>(found->payload.data() - bytes.data());
+  verbs::Store(
+      std::span(bytes).subspan(sizeof(verbs::IoctlHeader) + found->index * sizeof(ib_uverbs_attr) +
+                               offsetof(ib_uverbs_attr, len)),
+      static_cast<uint16_t>(size));
+  // Each payload is followed by padding, which has whatever the program has left there.
+  bytes.resize(std::max(bytes.size(), begin + verbs::AlignPayload(had)));
+  const auto end = bytes.begin() + static_cast<ssize_t>(begin + had);
+  bytes.insert(bytes.erase(end, end + static_cast<ssize_t>(verbs::AlignPayload(had) - had)),
+               verbs::AlignPayload(size) - had, std::byte{0});
+  // A longer request would not fit the sealed window, and now fails to decode.
+  bytes.resize(std::min(bytes.size(), protocol::kRequestBytes));
+  request = {};
+  error = verbs::DecodeObservedVerbs(bytes, request);
+}
 
 DecodedRequest Decode(protocol::Slot& slot, Decoder decoder) {
   const size_t size =

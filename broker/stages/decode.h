@@ -19,6 +19,11 @@ struct DecodedRequest {
   // No copies, as `request` points into `bytes`.
   DecodedRequest(DecodedRequest&&) = default;
 
+  // Some of `request`'s bytes, to be edited before they are judged. Empty if they are inline.
+  [[nodiscard]] std::span<std::byte> Editable(verbs::Bytes part);
+  // Pads an input of a uverbs request with zeros, unless it is inline. It decodes the request anew.
+  void Lengthen(uint16_t attribute, size_t size);
+
   std::vector<std::byte> bytes;
   verbs::Request request;  // only if there is no error
   verbs::DecodeError error;

@@ -6,6 +6,7 @@
 
 #include "base/mutex.h"
 #include "broker/peers/peers.h"
+#include "broker/rdma/objects/gid_tables.h"
 #include "grant/rdma_grant.h"
 #include "policy/verdict.h"
 
@@ -59,8 +60,10 @@ struct NeedsContext {
   Peers* peers = nullptr;
   // A container may send only from the addresses of its own network namespace.
   bool has_own_sources = false;
+  GidTables* gid_tables = nullptr;
   std::span<const FarEnd> far_ends{};  // of the QP that is being judged
   bool names_owners = NameOwners(layers);
+  bool sets_paths = policy::SetsPaths(layers.combined());
   bool lists_addresses_or_numbers = layers.combined().ListsAddressesOrNumbers();
   std::shared_ptr<RecentAddresses> recent = std::make_shared<RecentAddresses>();
 };

@@ -89,7 +89,7 @@ void ChangePlan::Commit() {
     const Config& config = step.after->config;
     step.member->resources.ledger.CountAlso(config.layers(), config.collects_all_needs());
     for (const policy::KeyRow& row : policy::kKeys) {
-      if (row.syntax.path_rule && step.Changes(row.key))
+      if (row.syntax.path_rule && row.IsRule() && step.Changes(row.key))
         step.member->resources.given.changed_keys[static_cast<size_t>(row.key)] = true;
     }
     if (step.member == step.root) {

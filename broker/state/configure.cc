@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "base/capabilities.h"
 #include "base/status_macros.h"
 #include "confine/automounts.h"
@@ -16,6 +17,7 @@
 #include "protocol/window.h"
 #include "sysfs_overlay/view.h"
 #include "tenancy/addresses.h"
+#include "tenancy/gid_choice.h"
 
 namespace rdmashim::broker {
 namespace {
@@ -48,6 +50,21 @@ void HideForeignGids(const policy::Policy& enforced, sysfs::Selection& selection
   for (const auto& [first, last] : shown.ranges()) selection.gids->push_back({first, last});
 }
 
+// A prefix is often meant for only some of a host's ports.
+void WarnOfGidChoices(Config& config) {
+  const policy::Policy& enforced = config.layers().enforced();
+  if (!enforced.Restricts(policy::Key::kSetGid)) return;
+  const auto choices =
+      tenancy::ChooseGids(enforced, config.grant.rdma.ShownDevices(), config.has_own_sources());
+  const bool has_any =
+      std::ranges::any_of(choices, [](const tenancy::PortChoice& one) { return one.chosen.ok(); });
+  for (const auto& [device, port, chosen] : choices) {
+    if (chosen.ok() || (has_any && absl::IsNotFound(chosen.status()))) continue;
+    config.warnings.push_back(
+        absl::StrCat(chosen.status().message(), "; ", tenancy::RemedyForChoice(chosen.status())));
+  }
+}
+
 absl::Status BuildView(Config& config, const Config& start) {
   if (config.scope.observed) {
     ASSIGN_OR_RETURN(SharedMemory empty, SharedMemory::Create("rdmashim-view", sizeof(sysfs::View),
@@ -69,6 +86,7 @@ absl::Status BuildView(Config& config, const Config& start) {
        {&config.grant.rdma.warnings(), &config.grant.gpus.warnings(), &view.warnings()}) {
     config.warnings.insert(config.warnings.end(), list->begin(), list->end());
   }
+  WarnOfGidChoices(config);
   return absl::OkStatus();
 }
 

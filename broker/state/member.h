@@ -52,6 +52,7 @@ struct Resources {
   Ledger ledger;
   Peers peers;
   Given given;
+  GidTables gid_tables;
   CmIds cm_ids;
   History history;
   Meters meters{peers.local_qps()};
@@ -95,7 +96,8 @@ struct Generation {
                                    config.collects_all_needs(),
                                    config.files.generation != 0,
                                    &resources.peers,
-                                   config.has_own_sources()};
+                                   config.has_own_sources(),
+                                   &resources.gid_tables};
   const Quota quota{config.layers(), resources.ledger, resources.sessions,
                     config.collects_all_needs(),
                     config.scope.learning || config.layers().settings().audit_all()};

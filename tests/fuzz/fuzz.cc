@@ -82,6 +82,13 @@ void Firmware(std::string_view input) {
   Text same;
   verbs::DescribeValue(same, {.name = "", .format = verbs::Format::kInbox}, BytesIn(longer));
   Check(text.view() == same.view() && input[4] == 0 && input[5] == 0);
+
+  // Writing back the paths that were read must change nothing.
+  std::vector<std::byte> bytes(BytesIn(input).begin(), BytesIn(input).end());
+  const verbs::Inbox inbox = verbs::Inbox::Parse(BytesIn(input));
+  for (size_t which = 0; const verbs::FirmwarePath& path : inbox.paths)
+    verbs::StoreFirmwarePath(which++, path, bytes);
+  Check(std::ranges::equal(bytes, BytesIn(input)));
 }
 
 void Cm(std::string_view input) {
@@ -135,6 +142,9 @@ void Mailbox(std::string_view input) {
     sandbox.recorder.Record(call, std::move(needs), verdict,
                             [&] { return broker::Describe(decoded); });
   }
+  broker::DecodedRequest decoded = broker::Decode(slot, verbs::DecodeVerbs);
+  if (!decoded.error) decoded.Lengthen(UVERBS_ATTR_UHW_IN, 32);
+  Check(decoded.error || verbs::HeadBytes(decoded.request) <= protocol::kSealedBytes);
 }
 
 // A request, and then its argument.

@@ -53,6 +53,12 @@ uint64_t Box::Get(const std::string& field) const {
   return value;
 }
 
+Box LastInbox() {
+  Box inbox;
+  inbox.bytes = NicBytes("last_inbox");
+  return inbox;
+}
+
 ibv_context* OpenDevx() {
   for (ibv_device** device = ibv_get_device_list(nullptr); *device != nullptr; ++device) {
     mlx5dv_context_attr attr = {.flags = MLX5DV_CONTEXT_FLAGS_DEVX, .comp_mask = 0};

@@ -27,6 +27,9 @@ struct Box {
   std::vector<uint8_t> bytes = std::vector<uint8_t>(272);
 };
 
+// What firmware was last given.
+Box LastInbox();
+
 // Null if there is no DEVX context to be had.
 ibv_context* OpenDevx();
 

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/outside.h"
 #include "tests/guest/rdma.h"
@@ -67,6 +68,17 @@ TEST_P(Iwarp, AConnectionNeedsItsTrafficClass) {
               confined ? EACCES : 0);
   });
   EXPECT_THAT(outcome.err, HasSubstr("rdma.traffic_classes"));
+}
+
+TEST_P(Iwarp, BothSocketsOfAConnectionGetTheClassThatIsSet) {
+  NativeAndConfined("rdma.set.traffic_class = 104", [](bool confined) {
+    const uint16_t port = confined ? 7535 : 7536;
+    const CmPair pair({kSiwAddress, port});
+    for (const char* end : {"sport", "dport"}) {
+      EXPECT_THAT(Shell(absl::StrCat("ss -Hn --tos -t state established ", end, " = :", port)),
+                  HasSubstr(confined ? "tos:0x68 " : "tos:0 "));
+    }
+  });
 }
 
 TEST_P(Iwarp, AConnectionIsListedAndCut) {

@@ -73,6 +73,17 @@ ibv_ah_attr PathTo(const char* address) {
 }
 
 int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const char* peer_address, uint32_t first_psn) {
+  return MoveToRtr(qp, peer_qp, PathTo(peer_address), first_psn);
+}
+
+ibv_ah_attr PathOf(ibv_qp* qp) {
+  ibv_qp_attr attr{};
+  ibv_qp_init_attr init{};
+  EXPECT_EQ(ibv_query_qp(qp, &attr, IBV_QP_AV, &init), 0);
+  return attr.ah_attr;
+}
+
+int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const ibv_ah_attr& path, uint32_t first_psn) {
   ibv_qp_attr attr{};
   attr.qp_state = IBV_QPS_RTR;
   attr.path_mtu = IBV_MTU_1024;
@@ -80,7 +91,7 @@ int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const char* peer_address, uint32_t f
   attr.rq_psn = first_psn;
   attr.min_rnr_timer = 12;
   attr.max_dest_rd_atomic = 1;
-  attr.ah_attr = PathTo(peer_address);
+  attr.ah_attr = path;
   return ibv_modify_qp(qp, &attr,
                        IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                            IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);

@@ -35,6 +35,7 @@ ibv_qp* CreateReadyUdQp(ibv_pd* pd, ibv_cq* cq);
 int MoveToInit(ibv_qp* qp, unsigned access = 0);
 int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const char* peer_address = kAddress0,
               uint32_t first_psn = 0);
+int MoveToRtr(ibv_qp* qp, uint32_t peer_qp, const ibv_ah_attr& path, uint32_t first_psn = 0);
 int MoveToRts(ibv_qp* qp, uint32_t first_psn = 0);
 // Resets it, and connects it to itself.
 int ConnectToItself(ibv_qp* qp, const char* address = kAddress0, uint32_t first_psn = 0);
@@ -46,6 +47,8 @@ int PostWrite(ibv_qp* qp, const ibv_mr* region = nullptr);
 long PortCounter(const std::string& name);
 
 ibv_ah_attr PathTo(const char* address);
+// As query_qp gives it.
+ibv_ah_attr PathOf(ibv_qp* qp);
 
 // Two RC queue pairs that are connected to each other.
 struct Loopback {

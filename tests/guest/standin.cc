@@ -47,6 +47,14 @@ GpuObject FindGpuObject(uint32_t handle) {
   return {};
 }
 
+std::vector<uint8_t> NicBytes(const std::string& name) {
+  std::vector<uint8_t> bytes;
+  std::istringstream list(ReadFile("/sys/module/standin_nic/parameters/" + name));
+  for (std::string one; std::getline(list, one, ',');)
+    bytes.push_back(static_cast<uint8_t>(std::stoi(one)));
+  return bytes;
+}
+
 long NicParameter(const std::string& name) {
   return std::stol(ReadFile("/sys/module/standin_nic/parameters/" + name));
 }

@@ -40,6 +40,7 @@ struct GpuObject {
 GpuObject FindGpuObject(uint32_t handle);
 // One of the stand-in NIC's parameters, some of which say what it has been given.
 long NicParameter(const std::string& name);
+std::vector<uint8_t> NicBytes(const std::string& name);
 
 // The argument of an export, in the layout of this size.
 struct Export {

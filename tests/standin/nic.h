@@ -60,7 +60,8 @@ struct nic_qp {
 	u16 sent, received;
 	u32 peer;
 	u32 send_psn, receive_psn; // a request is one packet
-	u32 counter_set;	   // 0 is that of all which have none
+	u8 service_level;
+	u32 counter_set; // 0 is that of all which have none
 	bool signal_all, rung, retries;
 	enum ib_qp_state state;
 	u32 firmware[MLX5_ST_SZ_DW(qpc)]; // what DEVX has given it

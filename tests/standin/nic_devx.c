@@ -24,6 +24,10 @@ MODULE_PARM_DESC(ready_qps, "how many QPs DEVX has left ready to send");
 #define ATTR(index) (UVERBS_ID_DRIVER_NS + (index))
 #define BOX_BYTES MLX5_ST_SZ_BYTES(create_qp_in)
 
+static u8 last_inbox[BOX_BYTES];
+module_param_array(last_inbox, byte, NULL, 0444);
+MODULE_PARM_DESC(last_inbox, "of the last of those commands");
+
 struct object {
 	u32 number;
 	u32 qpc[MLX5_ST_SZ_DW(qpc)];
@@ -53,6 +57,7 @@ static const struct {
 	FIELD(init2rtr_qp_in, qpn),
 	FIELD(init2rtr_qp_in, opt_param_mask),
 	FIELD(create_qp_out, qpn),
+	FIELD(query_roce_address_in, roce_address_index),
 	FIELD(query_roce_address_out, roce_address.source_l3_address),
 	FIELD(create_qp_in, qpc.st),
 	FIELD(create_qp_in, qpc.remote_qpn),
@@ -142,6 +147,7 @@ static int receive(struct uverbs_attr_bundle *attrs, u16 inbox, struct boxes *bo
 	if (boxes->opcode == MLX5_CMD_OP_QUERY_HCA_CAP)
 		return 0;
 	commands++;
+	memcpy(last_inbox, boxes->in, BOX_BYTES);
 	return container_of(context, struct nic_context, ib)->devx ? 0 : -EINVAL;
 }
 

@@ -10,6 +10,9 @@
 
 static uint driver_id = RDMA_DRIVER_MLX5;
 module_param(driver_id, uint, 0444);
+static u8 last_payload[24];
+module_param_array(last_payload, byte, NULL, 0444);
+MODULE_PARM_DESC(last_payload, "its start, as the last create_qp was given it");
 
 static const struct mlx4_ib_alloc_ucontext_resp mlx4_context = {.qp_tab_size = 1 << 17};
 static const struct hns_roce_ib_alloc_ucontext_resp hns_context = {.qp_tab_size = 1 << 17,
@@ -66,6 +69,9 @@ static int create_qp(struct ib_qp *qp, struct ib_qp_init_attr *attr, struct ib_u
 {
 	static atomic_t last = ATOMIC_INIT(16);
 
+	memset(last_payload, 0, sizeof(last_payload));
+	if (ib_copy_from_udata(last_payload, udata, min(udata->inlen, sizeof(last_payload))))
+		return -EFAULT;
 	qp->qp_num = atomic_inc_return(&last);
 	return respond(udata, NULL, 0);
 }

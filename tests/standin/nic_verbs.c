@@ -369,6 +369,8 @@ static int modify_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask, struct
 	guard(mutex)(&to_nic(ib->device)->lock);
 	if (mask & IB_QP_DEST_QPN)
 		to_qp(ib)->peer = attr->dest_qp_num;
+	if (mask & IB_QP_AV)
+		to_qp(ib)->service_level = attr->ah_attr.sl;
 	if (mask & IB_QP_SQ_PSN)
 		to_qp(ib)->send_psn = attr->sq_psn;
 	if (mask & IB_QP_RQ_PSN)
@@ -388,6 +390,7 @@ static int query_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask,
 	attr->dest_qp_num = to_qp(ib)->peer;
 	attr->sq_psn = to_qp(ib)->send_psn + to_qp(ib)->retries;
 	attr->rq_psn = to_qp(ib)->receive_psn;
+	attr->ah_attr.sl = to_qp(ib)->service_level;
 	return 0;
 }
 

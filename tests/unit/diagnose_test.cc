@@ -237,6 +237,17 @@ TEST_F(Findings, APeerOutsideTheJobIsNotGuessedAt) {
 TEST_F(Findings, AnEndThatSendsFromAnotherAddressCannotBeReached) {
   PathOf(1, 0).source = "fe80::1";
   EXPECT_THAT(Found(), ElementsAre("unreachable_gid node1 1"));
+  EXPECT_THAT(Diagnose(witnesses).findings[0].fault.remedy, HasSubstr("rdma.set.gid"));
+}
+
+TEST(Refusal, OfAPathsValueNamesTheKeyThatWouldSetIt) {
+  const auto remedy = [](const char* rule) {
+    return RefusalIn({{"verdict", "refused"}, {"rule", rule}})->fault.remedy;
+  };
+  EXPECT_THAT(remedy("rdma.sources"), HasSubstr("rdma.set.gid"));
+  EXPECT_THAT(remedy("rdma.traffic_classes"), HasSubstr("rdma.set.traffic_class"));
+  EXPECT_THAT(remedy("rdma.service_levels"), HasSubstr("rdma.set.service_level"));
+  EXPECT_THAT(remedy("rdma.peers"), testing::Not(HasSubstr("rdma.set")));
 }
 
 TEST_F(Findings, ALostRouteCountsOnlyWithTroubleAndALinkThatIsDownAlways) {

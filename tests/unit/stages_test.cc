@@ -370,7 +370,7 @@ TEST_F(Stages, AnAnswerShowsTheLimitsUnlessInAuditMode) {
     ib_uverbs_query_device_resp answer{};
     answer.max_qp = 100;
     verbs::Store(outputs, answer);
-    EXPECT_EQ(EditAnswer(context(), query.request, outputs), 0);
+    EditAnswer(context(), query.request, outputs);
     EXPECT_EQ(verbs::Load<ib_uverbs_query_device_resp>(outputs).max_qp, shown);
   }
 }

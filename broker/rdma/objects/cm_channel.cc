@@ -73,6 +73,12 @@ Result CmChannel::Query(uint32_t id, rdma_ucm_query_addr_resp& addresses) const 
   return Send(fd, RDMA_USER_CM_CMD_QUERY, query, sizeof addresses);
 }
 
+Result CmChannel::SetTypeOfService(uint32_t id, uint8_t value) const {
+  return Send(
+      fd, RDMA_USER_CM_CMD_SET_OPTION,
+      rdma_ucm_set_option{AddressOf(&value), id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, sizeof value});
+}
+
 void CmChannel::Reject(uint32_t id) const {
   rdma_ucm_reject reject{};
   reject.id = id;

@@ -24,6 +24,7 @@ struct CmChannel {
   [[nodiscard]] Result Query(uint32_t id, rdma_ucm_query_addr_resp& addresses) const;
 
   // Turns a connection request away.
+  [[nodiscard]] Result SetTypeOfService(uint32_t id, uint8_t value) const;
   void Reject(uint32_t id) const;
 
   [[nodiscard]] Result Disconnect(uint32_t id) const;

@@ -16,6 +16,10 @@ Json FlowFields(const control::Connection& connection) {
   if (!connection.source.empty()) fields["source"] = connection.source;
   fields["peer"] = connection.peer;
   if (connection.peer_qp) fields["peer_qp"] = *connection.peer_qp;
+  if (connection.asked) {
+    fields["asked"] = control::ToJson(*connection.asked);
+    fields["used"] = control::ToJson(*connection.used);
+  }
   return fields;
 }
 
@@ -53,6 +57,8 @@ control::Connection QpDescriber::Describe(const Qp& qp) {
   if (peer.empty()) peer = source.PeerText(path);
   connection.peer = peer;
   connection.peer_qp = qp.peer_qp;
+  connection.used = control::PathValues::Of(path);
+  if (qp.asked != connection.used) connection.asked = qp.asked;
   return connection;
 }
 

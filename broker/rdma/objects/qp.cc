@@ -32,7 +32,10 @@ void Qp::Modify(const verbs::Request& request, bool rights_were_proposed) {
   if (has(verbs::kQpAccessFlags))
     settings.access = rights_were_proposed ? 0 : command.qp_access_flags;
   if (has(verbs::kQpPkeyIndex)) settings.pkey_index = command.pkey_index;
-  if (has(verbs::kQpAv)) settings.path = path(command.dest);
+  if (has(verbs::kQpAv)) {
+    settings.path = path(command.dest);
+    asked.reset();
+  }
   if (has(verbs::kQpAltPath)) {
     settings.alternate_path = path(command.alt_dest);
     settings.alternate_pkey_index = command.alt_pkey_index;
@@ -66,6 +69,7 @@ void Qp::Modify(const verbs::Inbox& inbox, const host::RdmaDevice& device) {
       const host::Port port(device, std::max<unsigned>(path.port, 1));
       (is_primary ? settings.path : settings.alternate_path) =
           path.On(port.IsInfiniBand() ? verbs::Link::kInfiniBand : RoceVersionOf(port, path));
+      if (is_primary && inbox.name != nullptr) asked.reset();
     }
     if (is_primary && takes_peer_qp && (path.NamesPeer() || inbox.peer_qp != 0))
       peer_qp = inbox.peer_qp;

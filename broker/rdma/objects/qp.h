@@ -9,6 +9,7 @@
 #include "audit/auditor.h"
 #include "broker/peers/peers.h"
 #include "broker/rdma/objects/source.h"
+#include "control/connection.h"
 #include "host/port.h"
 #include "policy/words.h"
 #include "verbs/address.h"
@@ -79,6 +80,7 @@ struct Qp {
   absl::Time since{};                             // when it was connected, or else made
   verbs::QpState state = verbs::QpState::kReset;  // as last commanded; it may have failed since
   QpSettings settings{};
+  std::optional<control::PathValues> asked{};  // for its path, where [rdma.set] has had a say
   std::optional<uint32_t> peer_qp{};
   std::shared_ptr<const FarEnds>
       far_ends{};  // with their holds; null if nothing has asked for them

@@ -92,17 +92,20 @@ Result Uverbs::Run(const verbs::Request& request, std::span<std::byte> outputs, 
   return result;
 }
 
+Result Uverbs::QueryGid(unsigned port, unsigned index, ib_uverbs_gid_entry& entry) const {
+  const uint32_t no_flags = 0;
+  return Send(fd, &Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)
+                       .Constant(UVERBS_ATTR_QUERY_GID_ENTRY_PORT, port)
+                       .Constant(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, index)
+                       .In(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS, verbs::BytesOf(no_flags))
+                       .Out(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, entry));
+}
+
 protocol::ContextFacts Uverbs::DescribeContext() const {
   protocol::ContextFacts facts{};
   // This query takes a context, and no firmware command.
   ib_uverbs_gid_entry entry{};
-  const uint32_t no_flags = 0;
-  const Result queried =
-      Send(fd, &Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)
-                    .Constant(UVERBS_ATTR_QUERY_GID_ENTRY_PORT, 1)
-                    .Constant(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, 0)
-                    .In(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS, verbs::BytesOf(no_flags))
-                    .Out(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, entry));
+  const Result queried = QueryGid(1, 0, entry);
   if (queried != 0 && queried != -ENODATA) return facts;
   // GET_CONTEXT writes its outputs before it finds that the file has a context already, and fails.
   std::ignore = Send(fd, &Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)

@@ -50,6 +50,8 @@ struct Uverbs {
   // Zeros if the file has no context.
   [[nodiscard]] protocol::ContextFacts DescribeContext() const;
 
+  Result QueryGid(unsigned port, unsigned index, ib_uverbs_gid_entry& entry) const;
+
   // Rings a QP's send doorbell.
   [[nodiscard]] Result Ring(uint32_t qp_handle) const;
 
