@@ -206,7 +206,7 @@ void Paths(std::string_view input) {
   Check(errno == EDOM &&
         (hidden || !path.starts_with("/sys/kernel/mm/") || access("/sys/kernel/mm", F_OK) != 0));
   shim::IsHiddenEntry(AT_FDCWD, path.c_str(), 0);
-  shim::BlankUnlistedGid(-1, path.c_str());
+  shim::EditGidFile(-1, path.c_str());
   std::ignore = rules.get().Hides(input);
 }
 
