@@ -29,6 +29,7 @@ DELAY = Path("/sys/module/standin_nic/parameters/command_delay_us")
 POLICY = Path("/run/setup.toml")
 QUOTAS = 'limits = {contexts = 16, pds = 16, cqs = 16, qps = 4096, pinned_memory = "1 GiB"}'
 LOG = '[audit]\nfile = "/run/setup.jsonl"'
+SETTINGS = 'set = {gid = "auto", traffic_class = 106, service_level = 3}'
 PINNED = 'limits.pinned_memory = "64 MiB"'
 
 
@@ -41,6 +42,8 @@ class Case(NamedTuple):
     rules: str = ""
     target: float | None = None
     where: str = "standin0"
+    # With this the case adds [rdma.set] to its rules, and is compared with those rules alone.
+    settings: str = ""
 
 
 def all_cases() -> list[Case]:
@@ -59,6 +62,12 @@ def all_cases() -> list[Case]:
         Case("rdma_cm on Soft-RoCE, with peer rules", "cm", 2, 1000, where="192.0.2.1",
              rules='peers = ["192.0.2.0/24"]'),
         Case("rdma_cm on Soft-RoCE, with a log", "cm", 2, 1000, where="192.0.2.1", rules=LOG),
+        Case("rdma.set against none: all-to-all", "all-to-all", 8, 512, 300,
+             f'peers = ["self", "lid:1-48"]\n{QUOTAS}', 1.05, settings=SETTINGS),
+        Case("rdma.set against none: all-to-all on Soft-RoCE", "all-to-all", 8, 512,
+             target=1.05, where="rxe0", settings=SETTINGS),
+        Case("rdma.set against none: rdma_cm on Soft-RoCE", "cm", 2, 1000, target=1.05,
+             where="192.0.2.1", settings=SETTINGS),
         Case("registering", "register", 8, 200, 0, PINNED, 1.5),
         Case("registering, sleeps: 300 µs", "register", 8, 200, 300, PINNED, 1.5),
     ]
@@ -66,8 +75,10 @@ def all_cases() -> list[Case]:
 
 def measure(case: Case, side: str, args: argparse.Namespace) -> float:
     DELAY.write_text(str(case.delay_us))
-    POLICY.write_text(f"[rdma]\n{case.rules}\n")
-    prefix = [args.rdmashim, "run", f"--policy={POLICY}", "--"] if side == "confined" else []
+    is_confined = side == "confined"
+    POLICY.write_text(f"[rdma]\n{case.rules}\n{case.settings if is_confined else ''}\n")
+    launcher = [args.rdmashim, "run", f"--policy={POLICY}", "--"]
+    prefix = launcher if is_confined or case.settings else []
     done = subprocess.run([*prefix, args.program, case.work, case.where, str(case.ranks),
                            str(case.each)], capture_output=True, text=True, check=False)
     if done.returncode != 0:

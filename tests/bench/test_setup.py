@@ -30,7 +30,7 @@ class Reports(unittest.TestCase):
 
     def bench(self, confined, *words):
         def measure(case, side, args):
-            return confined if side == "confined" else 1.0
+            return confined if side == "confined" and not case.settings else 1.0
 
         with (mock.patch.object(sys, "argv", ["setup", f"--out={self.out}", *words]),
               mock.patch.object(setup, "measure", measure), mock.patch("subprocess.run"),
