@@ -137,12 +137,14 @@ bool RdmaGrant::ShowsFolder(uint64_t inode) const {
   return !name.empty() && ShowsName(name);
 }
 
+std::optional<GrantedDevice> RdmaGrant::LastKnown(uint32_t index) const {
+  const MutexLock lock(by_index_->mutex);
+  const auto known = by_index_->devices.find(index);
+  return known == by_index_->devices.end() ? std::nullopt : std::optional(known->second);
+}
+
 GrantedDevice RdmaGrant::FindByGuid(uint64_t guid, uint32_t index) const {
-  {
-    const MutexLock lock(by_index_->mutex);
-    const auto known = by_index_->devices.find(index);
-    if (known != by_index_->devices.end() && host::IsUnchanged(known->second)) return known->second;
-  }
+  if (auto known = LastKnown(index); known && host::IsUnchanged(*known)) return *std::move(known);
   std::vector<GrantedDevice> devices = Present();
   std::erase_if(devices, [&](const GrantedDevice& one) { return one.guid != guid; });
   if (devices.size() > 1) {

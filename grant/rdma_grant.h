@@ -64,6 +64,8 @@ class RdmaGrant {
   // Finds a device by its GUID, as rdma_cm names it. The kernel's index tells apart those that
   // share one.
   [[nodiscard]] GrantedDevice FindByGuid(uint64_t guid, uint32_t index) const;
+  // What that has found before, without a look at /sys. The device may have been renamed since.
+  [[nodiscard]] std::optional<GrantedDevice> LastKnown(uint32_t index) const;
 
  private:
   // FindByGuid's cache. The kernel does not reuse an index.

@@ -66,6 +66,14 @@ std::vector<RdmaDevice> ListRdmaDevices(const std::string& root) {
   return devices;
 }
 
+RdmaDevice AsNamedNow(const RdmaDevice& device) {
+  if (IsUnchanged(device)) return device;
+  for (const RdmaDevice& present : ListRdmaDevices()) {
+    if (present.inode == device.inode) return present;
+  }
+  return device;
+}
+
 bool IsUnchanged(const RdmaDevice& device) { return InodeOf(device.folder) == device.inode; }
 
 std::string DeviceOfFolder(uint64_t inode, const std::string& root) {

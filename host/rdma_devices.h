@@ -41,6 +41,8 @@ std::vector<RdmaDevice> ListRdmaDevices(const std::string& root = "/sys");
 
 // Whether it has been neither renamed nor removed since it was read.
 bool IsUnchanged(const RdmaDevice& device);
+// With the name and the folder that it has now, if it has been renamed.
+RdmaDevice AsNamedNow(const RdmaDevice& device);
 // The name of the device whose own, uverbs or umad folder has this inode; empty if there is none.
 std::string DeviceOfFolder(uint64_t inode, const std::string& root);
 

@@ -13,7 +13,13 @@ namespace rdmashim::host {
 
 Route FindRoute(const std::array<uint8_t, 16>& peer,
                 const std::optional<std::array<uint8_t, 16>>& source, const std::string& netdev) {
-  UniqueFd link(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE));
+  UniqueFd link;
+  return FindRouteOn(link, peer, source, netdev);
+}
+
+Route FindRouteOn(UniqueFd& link, const std::array<uint8_t, 16>& peer,
+                  const std::optional<std::array<uint8_t, 16>>& source, const std::string& netdev) {
+  if (!link) link = UniqueFd(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE));
   const unsigned index = netdev.empty() ? 0 : if_nametoindex(netdev.c_str());
   if (!link || (index == 0 && !netdev.empty())) return {};
   const auto as_ipv6 = std::bit_cast<in6_addr>(peer);
@@ -38,10 +44,11 @@ Route FindRoute(const std::array<uint8_t, 16>& peer,
     rtmsg found{};
     body.remove_prefix(body.copy(reinterpret_cast<char*>(&found), sizeof found));
     route.kind = found.rtm_type == RTN_LOCAL ? Route::Kind::kLocal : Route::Kind::kOut;
-    std::array<char, IF_NAMESIZE> name{};
     const Attributes of_route = Attributes::Parse(body);
-    if_indextoname(of_route.Number(RTA_OIF).value_or(0), name.data());
-    route.netdev = name.data();
+    // if_indextoname would make a socket for this.
+    ifreq out{};
+    out.ifr_ifindex = static_cast<int>(of_route.Number(RTA_OIF).value_or(0));
+    if (ioctl(link.get(), SIOCGIFNAME, &out) == 0) route.netdev = out.ifr_name;
     if (const std::string* gateway = of_route.Find(RTA_GATEWAY)) {
       route.gateway = peer;  // for the prefix of an IPv4 address
       gateway->copy(reinterpret_cast<char*>(route.gateway->data()) + skipped,

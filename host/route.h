@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "base/unique_fd.h"
+
 namespace rdmashim::host {
 
 struct Route {
@@ -20,6 +22,10 @@ struct Route {
 Route FindRoute(const std::array<uint8_t, 16>& peer,
                 const std::optional<std::array<uint8_t, 16>>& source,
                 const std::string& netdev = "");
+// The same, on a socket that the caller keeps, and that is opened if need be.
+Route FindRouteOn(UniqueFd& link, const std::array<uint8_t, 16>& peer,
+                  const std::optional<std::array<uint8_t, 16>>& source = std::nullopt,
+                  const std::string& netdev = "");
 
 std::optional<uint32_t> MtuOf(const std::string& netdev);
 

@@ -59,10 +59,8 @@ class Peers::Connector {
     std::optional<verbs::Gid> gid =
         host::Port(device, path.port).GidAt(path.is_global ? path.sgid_index : 0);
     if (path.is_global) far_.source_gid = gid.value_or(verbs::Gid{});
-    if (!gid) {  // the device may have been renamed
-      for (const host::RdmaDevice& present : host::ListRdmaDevices()) {
-        if (present.inode == device.inode) device = present;
-      }
+    if (!gid) {
+      device = host::AsNamedNow(device);
       gid = host::Port(device, path.port).GidAt(path.is_global ? path.sgid_index : 0);
     }
     far_.aim = {{gid.value_or(verbs::Gid{})}, {path.dgid}, given_.peer_qp};

@@ -144,7 +144,8 @@ Result CmService::Run(const Call& call) {
   const Facts facts(*this, channel, call.notification.thread);
   DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeCm);
   CmPaths paths(context_, facts, *call.session);
-  if (context_.sets_paths && !decoded.error) SetPaths(paths, channel, decoded);
+  if (context_.sets_paths && !decoded.error && CmPaths::Concerns(decoded.request))
+    SetPaths(paths, channel, decoded);
   if (!decoded.error) SetSource(decoded, SourceForLoopback(context_, facts, decoded.request));
   const Request& request = decoded.request;
   // Lock the id until the command has run, so that no other thread can change it after the verdict,

@@ -38,6 +38,14 @@ bool UsesSource(const verbs::Request& request) {
 
 }  // namespace
 
+bool CmPaths::Concerns(const verbs::Request& request) {
+  static constexpr auto kCommands = std::to_array<uint32_t>(
+      {RDMA_USER_CM_CMD_RESOLVE_IP, RDMA_USER_CM_CMD_RESOLVE_ADDR, RDMA_USER_CM_CMD_RESOLVE_ROUTE,
+       RDMA_USER_CM_CMD_LISTEN, RDMA_USER_CM_CMD_SET_OPTION, RDMA_USER_CM_CMD_INIT_QP_ATTR,
+       RDMA_USER_CM_CMD_JOIN_IP_MCAST, RDMA_USER_CM_CMD_JOIN_MCAST});
+  return std::ranges::any_of(kCommands, [&](uint32_t one) { return request.Is(CmKey(one)); });
+}
+
 std::vector<std::byte> CmPaths::SourceFor(const verbs::Request& request) const {
   if (!context_.layers.enforced().Restricts(Key::kSetGid)) return {};
   const std::optional<verbs::Bytes> source = request.Read(Role::kSource);
@@ -46,7 +54,7 @@ std::vector<std::byte> CmPaths::SourceFor(const verbs::Request& request) const {
   const verbs::Endpoint from = verbs::ParseSockaddr(*source).value_or(verbs::Endpoint());
   const std::optional<verbs::Endpoint> to = verbs::ParseSockaddr(*destination);
   if (!to || !from.IsAny() || verbs::IsLinkLocal(to->gid)) return {};
-  const host::Route route = to->IsAny() ? host::Route() : host::FindRoute(to->gid, std::nullopt);
+  const host::Route route = to->IsAny() ? host::Route() : context_.gid_tables->RouteTo(to->gid);
   const bool is_local = route.kind == host::Route::Kind::kLocal;
   if (!to->IsAny() && !is_local && route.netdev.empty()) return {};
 
@@ -63,7 +71,10 @@ std::vector<std::byte> CmPaths::SourceFor(const verbs::Request& request) const {
       std::optional<GidTable> table = KnownGidTable(context_, device, number);
       if (!table) break;
       if (!leads_there(*table)) continue;
-      if (host::Port(device, number).GidAt(table->chosen->index) != table->chosen->gid)
+      // The address may have gone. Its index does not matter here, and is dearer to read.
+      const verbs::Gid chosen = table->chosen->gid;
+      if ((chosen == to->gid ? route : context_.gid_tables->RouteTo(chosen)).kind !=
+          host::Route::Kind::kLocal)
         table = GidTableIn(context_, device, number, false);
       if (table && leads_there(*table)) return SockaddrOf(table->chosen->gid, from.port);
     }
@@ -100,7 +111,7 @@ void CmPaths::CheckSource(const CmAddresses& id, const host::RdmaDevice& device)
   table_ = KnownGidTable(context_, device, id.port_num);
   // Where the host's index is shown, that must be right too.
   if (table_ && (!has_source() || table_->keeps_host_indexes))
-    table_ = GidTableIn(context_, device, id.port_num, false);
+    table_ = GidTableIn(context_, DeviceOf(context_, id), id.port_num, false);
   if (!table_ || has_source()) return;
   control::Fault fault = FaultOfIndex(*table_, device, id.port_num, 0);
   if (table_->chosen.ok()) {
@@ -126,7 +137,8 @@ std::optional<uint8_t> CmPaths::EditRequest(DecodedRequest& decoded) {
   CmAddresses id{};
   if ((needs_source || (needs_class && !listens)) && facts_.Query(number, id) == 0 &&
       id.port_num != 0) {
-    const grant::GrantedDevice device = DeviceOf(context_, id);
+    std::optional<grant::GrantedDevice> known = context_.grant.LastKnown(id.ibdev_index);
+    const grant::GrantedDevice device = known ? *std::move(known) : DeviceOf(context_, id);
     if (needs_source && !device.hidden) CheckSource(id, device);
     // There the option is a class of service that the subnet manager defines.
     needs_class &= !host::Port(device, id.port_num).IsInfiniBand();

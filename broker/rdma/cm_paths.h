@@ -14,6 +14,9 @@ class CmPaths {
   CmPaths(const NeedsContext& context, const CmFacts& facts, Session& session)
       : context_(context), facts_(facts), session_(session) {}
 
+  // Whether the next two could change the request. Most of a connection's commands are queries.
+  static bool Concerns(const verbs::Request& request);
+
   // For an address that is resolved with no source: the chosen GID from which it is reached, as a
   // sockaddr. Empty if the request is of another kind, or there is none.
   [[nodiscard]] std::vector<std::byte> SourceFor(const verbs::Request& request) const;

@@ -183,7 +183,7 @@ void EditLog::Record(const Call& call, const char* command, const std::string& d
     }
     {
       const MutexLock lock(mutex_);
-      if (recorded_.size() == kMostRecorded || !recorded_.emplace(edit, device).second) continue;
+      if (recorded_.size() == kMostRecorded || !recorded_.insert({edit, device}).second) continue;
     }
     const Owner& owner = *call.session->owner();
     Json fields = {{"command", command},

@@ -134,6 +134,26 @@ TEST_P(SetGid, ItFollowsAnAddressToAnotherIndexAndNeverTakesItsSuccessor) {
     // A second one that fits does not take the job's from it.
     change(AddAddress("10.5.1.1/24", 7));
     EXPECT_EQ(ReadGidTable(context), AtFourIndexes(kTenantAddress));
+    // rdma_cm notices by itself that the first has gone.
+    change(std::string("ip address delete 10.5.0.1/24 dev set0; while grep -q '[1-9a-f]' ") +
+           kSetPort + "gids/6; do sleep 0.05; done");
+    rdma_cm_id* id = CreateId(rdma_create_event_channel());
+    ASSERT_EQ(rdma_resolve_addr(id, nullptr, SocketAddress("10.2.0.9", 1).get(), 5000), 0);
+    ASSERT_EQ(NextEvent(id->channel), RDMA_CM_EVENT_ADDR_RESOLVED);
+    EXPECT_STREQ(inet_ntoa(id->route.addr.src_sin.sin_addr), "10.5.1.1");
+  });
+}
+
+TEST_P(SetGid, ItHoldsOnADeviceThatIsRenamedWhileItIsOpen) {
+  const Outside outside;
+  Confined(kTenantGid, [] {
+    const auto rename = [](const char* from, const char* to) {
+      EXPECT_EQ(Outside::Run({"rdma", "dev", "set", from, "name", to}, User::kRoot).status, 0);
+    };
+    ibv_context* context = OpenDevice(kSetDevice);
+    rename(kSetDevice, "rxe_renamed");
+    EXPECT_EQ(WriteFromIndex(context, 3), 0);
+    rename("rxe_renamed", kSetDevice);
   });
 }
 

@@ -16,11 +16,12 @@ std::optional<GidTable> GidTables::Of(const host::RdmaDevice& device, unsigned p
   const std::vector<std::string>& setting = asker.chooser.setting.entries;
   MutexLock lock(mutex_);
   if (!ports_.contains(id)) {
+    const host::RdmaDevice present = host::AsNamedNow(device);
     // A program can name any port.
-    if (!Exists(absl::StrCat(device.folder, "/ports/", port))) return std::nullopt;
+    if (!Exists(absl::StrCat(present.folder, "/ports/", port))) return std::nullopt;
     const UniqueFd node(
         open(absl::StrCat(host::kNodeFolder, "/", device.node).c_str(), O_RDWR | O_CLOEXEC));
-    ports_[id] = {tenancy::IsRoce(device, port), node ? Uverbs::FindVendor(node.get()) : nullptr};
+    ports_[id] = {tenancy::IsRoce(present, port), node ? Uverbs::FindVendor(node.get()) : nullptr};
   }
   const KnownPort& known = ports_[id];
   if (!known.is_roce) return std::nullopt;
@@ -34,7 +35,7 @@ std::optional<GidTable> GidTables::Of(const host::RdmaDevice& device, unsigned p
           ? asker.chooser.may_use(choice.chosen->gid) && asker.is_current(*choice.chosen)
           : asker.only_looks && tenancy::Clock::now() - choice.made < kLongestWithoutChoice;
   if (!stands) {
-    choice.chosen = asker.chooser.On(device, port, choice.last);
+    choice.chosen = asker.chooser.On(host::AsNamedNow(device), port, choice.last);
     choice.made = tenancy::Clock::now();
     if (choice.chosen.ok()) choice.last = choice.chosen->gid;
     lock.lock();
@@ -58,6 +59,11 @@ bool GidTables::HasMoved(const policy::Layers& layers, unsigned port, unsigned h
     has_moved = host_index >= policy::kSetGidIndexes;
   }
   return has_moved;
+}
+
+host::Route GidTables::RouteTo(const verbs::Gid& peer) {
+  const MutexLock lock(mutex_);
+  return host::FindRouteOn(routes_, peer);
 }
 
 }  // namespace rdmashim::broker

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/mutex.h"
+#include "host/route.h"
 #include "policy/path_settings.h"
 #include "tenancy/addresses.h"
 #include "tenancy/gid_choice.h"
@@ -49,6 +50,8 @@ class GidTables {
   // index of the host's, and all such show it at another.
   bool HasMoved(const policy::Layers& layers, unsigned port, unsigned host_index);
 
+  host::Route RouteTo(const verbs::Gid& peer);
+
  private:
   struct Choice {
     absl::StatusOr<tenancy::ChosenGid> chosen;
@@ -68,6 +71,7 @@ class GidTables {
   Mutex<LockRank::kDeviceCache> mutex_;
   // By the device's inode and the port's number.
   std::map<std::pair<uint64_t, unsigned>, KnownPort> ports_ ABSL_GUARDED_BY(mutex_);
+  UniqueFd routes_ ABSL_GUARDED_BY(mutex_);  // making a socket costs more than the look-up
 };
 
 }  // namespace rdmashim::broker
