@@ -50,7 +50,7 @@ std::string CgroupOf(pid_t process, const std::string& controller) {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (fields.size() != 3) continue;
     const std::string path = fields[2] == "/" ? "" : fields[2];
-    if (absl::StrContains(fields[1], controller))
+    if (absl::StrContains(absl::StrCat(",", fields[1], ","), absl::StrCat(",", controller, ",")))
       return absl::StrCat(kCgroupMount, "/", fields[1], path);
     if (fields[1].empty()) folder = kCgroupMount + path;
   }

@@ -52,6 +52,7 @@ enum class LockRank : uint8_t {
   kMeters,           // Meters: its tables
   kHolds,            // Holds: the sandbox's, and their entries on the node
   kTypesOfService,   // CmIds: which ids have a type of service
+  kCmAnswers,        // GivenCmAnswers: their places in the mailboxes
   kLastingCaller,    // OnLastingThread: one caller at a time
   kLastingWork,      // OnLastingThread: the work and its result
 

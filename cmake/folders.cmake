@@ -6,9 +6,9 @@
 
 add_folder(base
   ALLOCATION_FREE capabilities exit_status fd_passing fields fingerprint limits log_level path proc_folder
-                  program result signals spawn subreaper text unique_fd unix_socket)
+                  program result signals spawn spin subreaper text unique_fd unix_socket)
 add_folder(protocol USES base
-  ALLOCATION_FREE call gpu_helper handshake mailbox netlink_socket window)
+  ALLOCATION_FREE answers call gpu_helper handshake mailbox netlink_socket window)
 add_folder(verbs USES base
   ALLOCATION_FREE abi address builder cm_table core_table describe firmware layout legacy request
                   rows schema table vendor_ids vendor_table)
@@ -50,7 +50,7 @@ add_folder(broker/serve USES base protocol host confine grant broker/notify brok
        broker/session broker/stages broker/nvidia)
 add_folder(broker/state USES base protocol host policy sysfs_overlay confine grant audit control diagnose tenancy broker/rdma/ledger
        broker/rdma/objects broker/session broker/stages broker/rdma broker/serve)
-add_folder(broker/dispatch USES protocol broker/notify broker/session broker/rdma broker/nvidia broker/serve
+add_folder(broker/dispatch USES base protocol host broker/notify broker/session broker/rdma broker/nvidia broker/serve
        broker/state)
 add_folder(broker/admin USES base protocol host policy confine grant audit control diagnose broker/notify
        broker/rdma/objects broker/session broker/rdma broker/state broker/dispatch)

@@ -7,10 +7,12 @@
 #include <rdma/rdma_user_cm.h>
 
 #include <algorithm>
+#include <cstring>
 #include <tuple>
 
 #include "libshim/channel.h"
 #include "libshim/report.h"
+#include "libshim/settings.h"
 #include "libshim/slot.h"
 #include "libshim/user_memory.h"
 
@@ -28,8 +30,45 @@ bool HasNoEvent(int fd) {
   return Syscall(SYS_ppoll, &state, 1L, &no_wait, nullptr, 0L) == 0;
 }
 
-// `may_wait`: EAGAIN is not the end of the command, and so is not traced.
-Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait, CmFileChoice file) {
+// Answers a QUERY or an INIT_QP_ATTR, if the broker has given the answer with the id's last event.
+bool AnswerFromEvent(const DeviceFd& device, verbs::Bytes written) {
+  static_assert(sizeof(rdma_ucm_query) == sizeof(rdma_ucm_init_qp_attr) &&
+                offsetof(rdma_ucm_query, option) == offsetof(rdma_ucm_init_qp_attr, qp_state));
+  const auto header = verbs::Load<rdma_ucm_cmd_hdr>(written);
+  if (header.in != sizeof(rdma_ucm_query) ||
+      (header.cmd != RDMA_USER_CM_CMD_QUERY && header.cmd != RDMA_USER_CM_CMD_INIT_QP_ATTR))
+    return false;
+  const auto question = verbs::Load<rdma_ucm_query>(written, sizeof header);
+  const protocol::CmAnswers& given =
+      device.process->mailbox.load()->cm_answers[question.id % protocol::CmAnswers::kPlaces];
+  const uint64_t version = given.version;
+  if (version == 0 || given.id != question.id || given.fd != device.fd ||
+      given.tag != device.info.tag)
+    return false;
+  const std::span answers =
+      std::span(given.answers).first(std::min<size_t>(given.count, given.answers.size()));
+  const auto found = std::ranges::find_if(answers, [&](const protocol::CmAnswers::Answer& one) {
+    return one.command == header.cmd && one.size == header.out && one.argument == question.option;
+  });
+  if (found == answers.end() || header.out > found->response.size()) return false;
+  const auto response = found->response;
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (given.version != version || !IsUsable(ToPointer(question.response), header.out, Use::kWrite))
+    return false;
+  std::memcpy(ToPointer(question.response), response.data(), header.out);
+  return true;
+}
+
+Result TraceAnswered(const DeviceFd& device, verbs::Bytes written) {
+  Slot slot(*device.process);
+  if (Request request; GatherCm(device.fd, written, slot, request) == 0)
+    Trace(device.fd, request, 0, slot.mailbox(), 0);
+  return 0;
+}
+
+// `may_wait`: EAGAIN is not the end of the command, and so is not traced. `trips` counts on.
+Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait, CmFileChoice file,
+           unsigned& trips) {
   Slot slot(*device.process);
   Request request;
   if (const Result result = GatherCm(device.fd, written, slot, request); result < 0) return result;
@@ -48,11 +87,12 @@ Result Run(const DeviceFd& device, verbs::Bytes written, bool may_wait, CmFileCh
 
   // This saves a trip. After a wait, the fd's number may mean another file than the broker's.
   if (may_wait && file == protocol::kFileOfFd && HasNoEvent(device.fd)) return -EAGAIN;
-  const Result result = slot.Send(protocol::Op::kCm, device.fd, file);
+  const Result result = slot.Post(protocol::Op::kCm, device.fd, file);
+  trips += slot.trips();
   if (result == 0) {
     std::copy_n(slot.mailbox().response.begin(), size, static_cast<std::byte*>(response));
   }
-  if (result != -EAGAIN || !may_wait) Trace(device.fd, request, result, slot.mailbox());
+  if (result != -EAGAIN || !may_wait) Trace(device.fd, request, result, slot.mailbox(), trips);
   return result;
 }
 
@@ -98,14 +138,18 @@ Result CmWrite(const DeviceFd& device, const void* buffer, size_t size) {
   const verbs::Bytes written(static_cast<const std::byte*>(buffer), size);
   const auto header = verbs::Load<rdma_ucm_cmd_hdr>(written);
   if (header.in > size - sizeof header) return -EINVAL;
+  if (AnswerFromEvent(device, written))
+    return settings.tracing() ? TraceAnswered(device, written) : 0;
 
+  unsigned trips = 0;
   const bool may_wait = header.cmd == RDMA_USER_CM_CMD_GET_EVENT &&
                         (Syscall(SYS_fcntl, device.fd, F_GETFL) & O_NONBLOCK) == 0;
-  Result result = Run(device, written, may_wait, protocol::kFileOfFd);
+  Result result = Run(device, written, may_wait, protocol::kFileOfFd, trips);
   if (!may_wait || result != -EAGAIN) return result;
   for (CmFileChoice file = protocol::kFileOfFd; result == -EAGAIN; file = protocol::kFileOfWait) {
     result = AwaitEvent(device, file);
-    if (result == 0) result = Run(device, written, true, protocol::kFileOfWait);
+    ++trips;
+    if (result == 0) result = Run(device, written, true, protocol::kFileOfWait, trips);
   }
   if (result < 0) {
     std::ignore = Call{.op = protocol::Op::kEndWait, .session = device.process->session}.Ask();

@@ -16,6 +16,7 @@ using protocol::Op;
 
 void Remember(Process& process, int fd, protocol::FileInfo info) {
   ForgetQps(process, fd);
+  process.gids.Forget(fd);
   process.files[static_cast<size_t>(fd)] = info;
   int highest = process.highest_fd;
   while (highest < fd && !process.highest_fd.compare_exchange_weak(highest, fd)) {
@@ -76,8 +77,9 @@ void ForgetRange(unsigned first, unsigned last) {
   if (process->pid != Syscall(SYS_getpid)) return;
   last = std::min(last, static_cast<unsigned>(process->highest_fd));
   for (unsigned fd = first; fd <= last; ++fd) {
-    if (process->files[fd].exchange({}).tag != 0)
-      Slot(*process).Send(Op::kClose, static_cast<int>(fd));
+    if (process->files[fd].exchange({}).tag == 0) continue;
+    process->gids.Forget(static_cast<int>(fd));
+    Slot(*process).Send(Op::kClose, static_cast<int>(fd));
   }
 }
 

@@ -127,7 +127,11 @@ int ObserveVerbsIoctl(int fd, void* argument) {
     DeviceFd device;
     Result known = Resolve(fd, device);
     if (known == -ENOTTY) known = PassToBroker(device);  // it was opened out of the shim's sight
-    return known < 0 || device.is_cm() ? run() : RunVerbs(device, argument, run);
+    if (known < 0 || device.is_cm()) return run();
+    // A scan of a GID table would tell the broker nothing that the device's opening has not.
+    const bool is_untold =
+        GidQuery::Of(fd, device.info, argument) && !device.process->mailbox.load()->records_all;
+    return is_untold ? run() : RunVerbs(device, argument, run);
   }));
 }
 

@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "libshim/gid_cache.h"
 #include "libshim/result.h"
 #include "policy/rules.h"
 #include "protocol/mailbox.h"
@@ -62,6 +63,8 @@ struct Process {
   std::array<SlotUse, protocol::kSlots> slots;
 
   std::array<std::atomic<uint64_t>, 1024> ready_qps;  // see doorbell.h
+
+  GidCache gids;
 
   std::atomic<int> highest_fd;
   std::array<std::atomic<protocol::FileInfo>, kMostFds> files;

@@ -34,7 +34,8 @@ Result ReportBadWrite(const verbs::DecodeError& error) {
   return -error.error;
 }
 
-void Trace(int fd, const verbs::Request& request, Result result, protocol::Slot& mailbox) {
+void Trace(int fd, const verbs::Request& request, Result result, protocol::Slot& mailbox,
+           unsigned trips) {
   if (!settings.tracing()) return;
   Text text;
   text.Add("[%ld] fd %d ", Syscall(SYS_gettid), fd);
@@ -52,6 +53,7 @@ void Trace(int fd, const verbs::Request& request, Result result, protocol::Slot&
     text.Add(", %s %u %s to %u", kSettings[edit.setting].data(), edit.asked,
              edit.is_applied ? "set" : "would be set", edit.used);
   }
+  if (trips != 1) text.Add(" [%u trips]", trips);
   Report(LogLevel::kTrace, text.view());
 }
 

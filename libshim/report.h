@@ -16,8 +16,9 @@ void Report(LogLevel level, std::string_view message);
 // Reports a write that is no command, the first time only, and returns its result.
 Result ReportBadWrite(const verbs::DecodeError& error);
 
-// At the trace level, shows a command and its result.
-// Takes the edits that the broker has left in the slot.
-void Trace(int fd, const verbs::Request& request, Result result, protocol::Slot& mailbox);
+// At the trace level, shows a command, its result, and how many trips to the broker it took. It
+// takes the edits that the broker has left in the slot.
+void Trace(int fd, const verbs::Request& request, Result result, protocol::Slot& mailbox,
+           unsigned trips);
 
 }  // namespace rdmashim::shim

@@ -10,7 +10,9 @@
 
 #include "base/fd_passing.h"
 #include "base/signals.h"
+#include "base/spin.h"
 #include "libshim/channel.h"
+#include "libshim/clock.h"
 #include "libshim/report.h"
 #include "libshim/settings.h"
 #include "libshim/user_memory.h"
@@ -141,20 +143,58 @@ Result Slot::PassFds(std::initializer_list<int> fds) {
   return 0;
 }
 
-Result Slot::Send(Op op, int fd, uint64_t operand, uint32_t request) {
-  auto& message = mailbox().message;
-  message[0] = '\0';
-  const Result result = Call{.op = op,
-                             .fd = fd,
-                             .operand = operand,
-                             .session = process_.session,
-                             .slot = static_cast<uint8_t>(index_),
-                             .sequence = ++process_.slots[index_].sequence,
-                             .request = request}
-                            .Send();
-  if (message[0] != '\0') {
+void Slot::BeginCall() const {
+  // An unchanged cache line stays with the poller's core too.
+  if (mailbox().message[0] != '\0') mailbox().message[0] = '\0';
+  ++process_.slots[index_].sequence;
+}
+
+void Slot::ShowMessage() const {
+  const auto& message = mailbox().message;
+  if (message[0] != '\0')
     Report(LogLevel::kWarn, {message.data(), strnlen(message.data(), message.size())});
+}
+
+Result Slot::MakeTrip(Op op, int fd, uint64_t operand, uint32_t request) {
+  ++trips_;
+  return Call{.op = op,
+              .fd = fd,
+              .operand = operand,
+              .session = process_.session,
+              .slot = static_cast<uint8_t>(index_),
+              .sequence = process_.slots[index_].sequence,
+              .request = request}
+      .Send();
+}
+
+Result Slot::AwaitPoller(Op op, int fd) const {
+  protocol::Polling& polling = mailbox().polling;
+  const int64_t patience = polling.patience_ns;
+  if (patience == 0) return -EINTR;
+  const uint64_t sequence = process_.slots[index_].sequence;
+  polling.posted.fd.store(fd, std::memory_order_relaxed);
+  polling.posted.op.store(op, std::memory_order_relaxed);
+  polling.posted.sequence.store(sequence, std::memory_order_release);
+  const int64_t deadline = Nanoseconds() + patience;
+  while (polling.answered != sequence) {
+    if (polling.patience_ns == 0 || Nanoseconds() > deadline) return -EINTR;
+    PauseSpinning();
   }
+  return polling.result;
+}
+
+Result Slot::Send(Op op, int fd, uint64_t operand, uint32_t request) {
+  BeginCall();
+  const Result result = MakeTrip(op, fd, operand, request);
+  ShowMessage();
+  return result;
+}
+
+Result Slot::Post(Op op, int fd, uint64_t operand) {
+  BeginCall();
+  Result result = operand == 0 ? AwaitPoller(op, fd) : -EINTR;
+  if (result == -EINTR) result = MakeTrip(op, fd, operand, protocol::kCallRequest);
+  ShowMessage();
   return result;
 }
 

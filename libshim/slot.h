@@ -34,6 +34,12 @@ class Slot {
   Result Send(protocol::Op op, int fd, uint64_t operand = 0,
               uint32_t request = protocol::kCallRequest);
 
+  // The same for Op::kVerbs or Op::kCm, which the broker's poller may answer with no trip.
+  Result Post(protocol::Op op, int fd, uint64_t operand);
+
+  // To the broker, since the slot was taken.
+  [[nodiscard]] unsigned trips() const { return trips_; }
+
   // Passes fds to the broker for the next call. Any may be -1.
   Result PassFds(std::initializer_list<int> fds);
 
@@ -47,12 +53,19 @@ class Slot {
 
  private:
   bool TryTake(pid_t reader);
+  // Makes the call that has the slot's present sequence number.
+  Result MakeTrip(protocol::Op op, int fd, uint64_t operand, uint32_t request);
+  // -EINTR if the call must be made after all.
+  [[nodiscard]] Result AwaitPoller(protocol::Op op, int fd) const;
+  void BeginCall() const;
+  void ShowMessage() const;
   Result SendWithMaps(protocol::Op op, int fd, uint64_t address, uint32_t request);
   Result SendFromWindow(protocol::Op op, int fd, uint64_t address, uint32_t request);
 
   Process& process_;
   const pid_t thread_;
   size_t index_ = 0;
+  unsigned trips_ = 0;
 };
 
 }  // namespace rdmashim::shim

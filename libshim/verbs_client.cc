@@ -49,7 +49,7 @@ Result RunInCaller(const DeviceFd& device, Slot& slot, const Request& request,
 }
 
 Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
-                   ib_uverbs_attr* attrs) {
+                   ib_uverbs_attr* attrs, uint64_t operand) {
   for (const Attribute& output : request.attributes) {
     if (output.kind != verbs::Kind::kOut) continue;
     if (!IsUsable(ToPointer(output.wire.data), output.wire.len, Use::kWrite)) return -EFAULT;
@@ -57,7 +57,7 @@ Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
 
   protocol::Slot& mailbox = slot.mailbox();
   mailbox.written_outputs = 0;
-  const Result result = slot.Send(protocol::Op::kVerbs, device.fd);
+  const Result result = slot.Post(protocol::Op::kVerbs, device.fd, operand);
   size_t offset = 0;
   for (const Attribute& output : request.attributes) {
     if (!verbs::IsOutput(output.kind)) continue;
@@ -74,6 +74,16 @@ Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
     MarkQp(*device.process, device.fd, static_cast<uint32_t>(*handle),
            result == 0 && verbs::IsSharedDoorbell(request));
   }
+  return result;
+}
+
+Result FetchGids(const DeviceFd& device, Slot& slot, const Request& request, ib_uverbs_attr* attrs,
+                 const GidQuery& query) {
+  const uint32_t changes = device.process->mailbox.load()->changes;
+  slot.mailbox().gids.events = -1;
+  slot.mailbox().gids.count = 0;
+  const Result result = RunInBroker(device, slot, request, attrs, protocol::kWantsGids);
+  device.process->gids.Keep(query, slot.mailbox().gids, changes);
   return result;
 }
 
@@ -163,19 +173,28 @@ protocol::NewQp NewQpOf(const Request& request, const ib_uverbs_attr* attrs) {
 }
 
 Result VerbsIoctl(const DeviceFd& device, void* argument) {
-  Slot slot(*device.process);
+  Process& process = *device.process;
+  const std::optional<GidQuery> query = GidQuery::Of(device.fd, device.info, argument);
+  bool wants_gids = false;
+  const std::optional<Result> known =
+      query ? process.gids.Answer(*query, *process.mailbox, wants_gids) : std::nullopt;
+  if (known && !settings.tracing()) return *known;
+
+  Slot slot(process);
   Request request;
   if (const Result result = GatherVerbs(device.fd, argument, slot, request); result < 0)
     return result;
-  Result result = slot.CheckEarly(request);
-  if (result == 0) {
+  Result result = known ? *known : slot.CheckEarly(request);
+  if (result == 0 && !known) {
     auto* const attrs = static_cast<ib_uverbs_ioctl_hdr*>(argument)->attrs;
     const bool in_broker =
         request.command->executor == verbs::Executor::kBroker || verbs::IsSharedDoorbell(request);
-    result = (in_broker ? RunInBroker : RunInCaller)(device, slot, request, attrs);
+    result = wants_gids  ? FetchGids(device, slot, request, attrs, *query)
+             : in_broker ? RunInBroker(device, slot, request, attrs, 0)
+                         : RunInCaller(device, slot, request, attrs);
     if (result < 0) slot.NoteFailure(request);
   }
-  Trace(device.fd, request, result, slot.mailbox());
+  Trace(device.fd, request, result, slot.mailbox(), slot.trips());
   return result;
 }
 

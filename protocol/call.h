@@ -14,7 +14,7 @@ namespace rdmashim::protocol {
 
 // Raise it when a layout or a number that the shim shares with the broker changes. A shim and a
 // broker of different versions refuse to work together.
-inline constexpr uint16_t kVersion = 10;
+inline constexpr uint16_t kVersion = 11;
 
 // The ioctl request of every op that is no real call. No driver uses this type byte with this size.
 inline constexpr uint32_t kCallRequest = 0x3ffffd01;
@@ -57,7 +57,7 @@ enum class Op : uint8_t {
   kOpenFdSocket,  // returns a socket, over which the shim sends a device fd...
   kAdopt,         // ...that the broker then files under `fd`
   kClose,         // the program closed `fd`
-  kVerbs,         // the broker runs the slot's uverbs request
+  kVerbs,         // the broker runs the slot's uverbs request; operand: 0 or kWantsGids
   kCm,            // the broker runs the slot's rdma_cm request; operand: a CmFileChoice
   kSealed,  // the real RDMA_VERBS_IOCTL: the broker seals the slot's request and lets it go on
   kDone,    // the kSealed call has returned; operand: its errno, or 0
@@ -99,6 +99,9 @@ enum class Op : uint8_t {
 //   kDone   it has run it; the response has the outputs; operand: the request's errno, or 0
 //   kCm     it has run the slot's request; the response is a CmSeen
 //   kGpu    it is about to make an ioctl; operand: the request, and above that the subcommand
+
+// With a QUERY_GID_ENTRY: the slot is to get the whole table of that port too.
+inline constexpr uint64_t kWantsGids = 1;
 
 inline constexpr uint64_t kNoNewPrivileges = 1 << 29;
 inline constexpr uint64_t kUnderLandlock = 1 << 30;

@@ -9,6 +9,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/answers.h"
+#include "protocol/call.h"
 #include "protocol/window.h"
 
 namespace rdmashim::protocol {
@@ -18,7 +20,7 @@ inline constexpr size_t kResponseBytes = kRequestBytes;
 
 // What the broker says of a device fd that it opened or adopted.
 struct FileInfo {
-  // The file's F_SETSIG value, 1 to 64. Neither node sends signals, and the value belongs to the
+  // The file's F_SETSIG value, 1 to 63. Neither node sends signals, and the value belongs to the
   // open file, so it shows cheaply whether an fd number still means the same file.
   uint8_t tag;
   uint8_t driver;  // enum rdma_driver_id, or kCmDriver
@@ -60,7 +62,24 @@ struct PathEdit {
   bool is_applied;
 };
 
+// A call that the shim has left for the poller; see broker/dispatch/poller.h.
+struct Posted {
+  std::atomic<uint64_t> sequence;  // written last
+  std::atomic<int32_t> fd;
+  std::atomic<Op> op;  // kVerbs or kCm, whose operand is 0
+};
+
+// Each side writes a cache line of its own.
+struct Polling {
+  alignas(64) Posted posted;
+  alignas(64) std::atomic<uint32_t> patience_ns;  // how long the shim may spin; 0 with no poller
+  std::atomic<int32_t> result;                    // after EINTR, the shim must make the call
+  std::atomic<uint64_t> answered;                 // the sequence number of that result
+};
+
 struct Slot {
+  Polling polling;
+
   // From the shim.
   uint32_t request_bytes;
   uint32_t refused_early;  // how many like this one the shim has refused since it last sent one
@@ -78,6 +97,7 @@ struct Slot {
 
   alignas(8) std::array<std::byte, kRequestBytes> request;
   alignas(8) std::array<std::byte, kResponseBytes> response;
+  PortGids gids;  // after kWantsGids
 };
 
 // Soft-RoCE's send doorbells that wait to be rung. See docs/architecture.md.
@@ -102,12 +122,16 @@ struct Mailbox {
   std::atomic<bool> early_check;
   std::atomic<bool> hides_dmabuf;  // whether GPUs are to say that they cannot export
   std::atomic<bool> sets_gid;      // as in sysfs::View, which an `apply` cannot change
+  std::atomic<bool> records_all;   // the log is to have every query, so none may go untold
+  std::atomic<uint32_t> changes;   // of the policy, each of which outdates the shim's GID tables
+  std::atomic<bool> has_scanned_gids;  // the shim has answered for a second index; only for `why`
   // One more than the status that the process has passed to exit. Only its parent learns that from
   // the kernel. It is only ever shown.
   std::atomic<uint16_t> exit_word;
   alignas(8) std::array<std::byte, 256> rules;  // a policy::RequestRules
   alignas(64) Doorbells doorbells;
   std::array<Slot, kSlots> slots;
+  std::array<CmAnswers, CmAnswers::kPlaces> cm_answers;
 };
 
 }  // namespace rdmashim::protocol

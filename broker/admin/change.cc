@@ -113,10 +113,10 @@ bool Commit(Resources& resources, ChangePlan& plan, const ucred& caller) {
   // Each shim keeps the rules that it was first given, and would refuse by those.
   for (const std::shared_ptr<Session>& session : resources.sessions.All()) {
     session->mailbox().early_check = false;
-    const Config& config = plan.StepOf(session->owner()->member).after->config;
-    session->mailbox().hides_dmabuf = !config.rules.dmabuf;
-    session->mailbox().sets_gid = config.layers().enforced().Restricts(policy::Key::kSetGid);
+    plan.StepOf(session->owner()->member).after->config.TellShim(session->mailbox());
+    ++session->mailbox().changes;
   }
+  resources.cm_ids.answers.TakeBackAll();
   return drained;
 }
 

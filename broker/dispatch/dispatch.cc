@@ -6,6 +6,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "broker/dispatch/once.h"
+#include "broker/dispatch/poller.h"
 #include "broker/notify/workers.h"
 #include "broker/nvidia/export.h"
 #include "broker/nvidia/gpu.h"
@@ -29,7 +31,6 @@ enum class SessionUse : uint8_t { kNone, kRequired };
 enum class WhenStuck : uint8_t { kRefuse, kServe };
 
 using Repeatable = void (*)(Member&, Generation&, const Call&);
-using Once = Result (*)(Generation&, const Call&);
 
 // An op either answers for itself, and may safely be repeated, or has effects and runs once.
 struct Handler {
@@ -144,40 +145,22 @@ constexpr auto kObservedHandlers = [] {
   // clang-format on
 }();
 
-Result RunOrFail(Once run, Generation& services, const Call& call) {
-  try {
-    return run(services, call);
-  } catch (const std::exception&) {
-    return -ENOMEM;  // out of memory or threads
-  }
-}
+bool MayBePosted(Op op) { return op == Op::kVerbs || op == Op::kCm; }
 
-// A signal makes the kernel abandon a notification and send it again. The sequence number tells
-// such a repeat from a new call. The repeat gets the first one's result, whenever that is ready.
-void RunOnce(Once run, Generation& services, const Call& call, uint64_t sequence) {
-  SlotState& slot = call.session->slot(call.slot);
-  MutexLock lock(slot.mutex);
-  if (!slot.TakeIfLatest(call.notification)) return;
-  if (slot.running && sequence != slot.sequence) {
-    call.Reply(-EBUSY);
-    return;
-  }
-  slot.reply_to = call.notification.id;
-  if (slot.running) return;
-  // After EINTR nothing has been done, so the repeat must run and not get that result.
-  if (sequence != slot.sequence || slot.result == -EINTR) {
-    slot.sequence = sequence;
-    slot.running = true;
-    lock.unlock();
-    const Result result = RunOrFail(run, services, call);
-    lock.lock();
-    slot.running = false;
-    slot.result = result;
-  }
-  const uint64_t id = slot.reply_to;
-  const Result result = slot.result;
-  lock.unlock();
-  call.listener->Reply(id, result);
+// `call` is the last of a burst, and `labels` is ProcessLabels::changes from before its member was
+// looked up.
+ServePosted ServerAfter(Call call, Member& member, uint64_t labels) {
+  call.polled_for = std::exchange(call.notification.thread, 0);
+  call.operand = 0;
+  return [call = std::move(call), &member, labels](const protocol::Posted& posted) mutable {
+    const uint64_t sequence = posted.sequence;
+    const Op op = posted.op;
+    call.fd = posted.fd;
+    // The process may have entered a launch.
+    return MayBePosted(op) && member.resources.labels.changes() == labels &&
+           RunPosted(std::ranges::find(kHandlers, op, &Handler::op)->once, *member.Enter(), call,
+                     sequence);
+  };
 }
 
 Result RefuseAsStuck(Generation& services, const Call& call) {
@@ -267,6 +250,7 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
                .slot = selector.slot,
                .member = root};
   if (AnswerIfNeverAllowed(*root, call, received.data, stuck)) return;
+  const uint64_t labels = root->resources.labels.changes();
   Member* found = root.get();
   if (root->has_had_launches) {
     const std::shared_ptr<Member> launch =
@@ -317,6 +301,8 @@ void Dispatch(const std::shared_ptr<Member>& root, const std::shared_ptr<const L
       handler->op == Op::kOpenFile || handler->op == Op::kFinish || handler->op == Op::kGpuCopy;
   DispatchOp(member, may_block ? *member.Current() : *member.Enter(), *handler, call, sequence,
              stuck);
+  if (MayBePosted(handler->op) && call.session && !stuck && !root->start->scope.observed)
+    PollIfWorthwhile(call, [&] { return ServerAfter(call, member, labels); });
 }
 
 }  // namespace

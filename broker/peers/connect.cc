@@ -55,17 +55,21 @@ class Peers::Connector {
   // Returns false if the source cannot be read, and so could not be held.
   bool FindAim() {
     const verbs::Path& path = far_.path = given_.path;
-    host::RdmaDevice device = given_.device;
-    std::optional<verbs::Gid> gid =
-        host::Port(device, path.port).GidAt(path.is_global ? path.sgid_index : 0);
+    const unsigned index = path.is_global ? path.sgid_index : 0;
+    const host::Port port(given_.device, path.port);
+    std::optional<verbs::Gid> gid = given_.source ? given_.source : port.GidAt(index);
     if (path.is_global) far_.source_gid = gid.value_or(verbs::Gid{});
-    if (!gid) {
-      device = host::AsNamedNow(device);
-      gid = host::Port(device, path.port).GidAt(path.is_global ? path.sgid_index : 0);
+    const host::RdmaDevice& device = given_.device;
+    if (gid) device_ = peers_.local_qps_.IndexOf(device);
+    is_infiniband_ = port.IsInfiniBand();
+    // What is not known yet cannot be read under the old name of a device that has been renamed.
+    if (!device_ || is_infiniband_ != port.MayBeInfiniBand()) {
+      const host::RdmaDevice present = host::AsNamedNow(device);
+      if (!gid) gid = host::Port(present, path.port).GidAt(index);
+      device_ = peers_.local_qps_.IndexOf(present);
+      is_infiniband_ = host::Port(present, path.port).IsInfiniBand();
     }
     far_.aim = {{gid.value_or(verbs::Gid{})}, {path.dgid}, given_.peer_qp};
-    device_ = peers_.local_qps_.IndexOf(device);
-    is_infiniband_ = host::Port(device, path.port).IsInfiniBand();
     if (!is_infiniband_ || (gid && path.is_global && !verbs::SameSubnet(*gid, path.dgid)))
       return gid || !guards_;
     const MutexLock lock(peers_.mutex_);
@@ -153,7 +157,8 @@ class Peers::Connector {
         peers_.FindLocal(far_.aim.peer, Addresses::kRecent);
     if (!local && is_likely) local = peers_.FindLocal(far_.aim.peer, Addresses::kFresh);
     if (!local) return;
-    is_local_ = !peers_.IsForeign(far_.aim.peer.gid);
+    // A LID belongs to no namespace, and looking for its prefix among the GIDs reads every port.
+    is_local_ = far_.aim.peer.lid != 0 || !peers_.IsForeign(far_.aim.peer.gid);
     const LocalQps::Place qp = {local->device_index, local->port, given_.peer_qp};
     std::optional<tenancy::Creator> creator =
         peers_.local_qps_.CreatorOf(qp, is_needed ? Search::kAllQps : Search::kByPort);

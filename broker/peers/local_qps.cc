@@ -33,6 +33,23 @@ void LocalQps::NoteContexts(const host::RdmaDevice& device, pid_t thread) {
   if (contexts_.size() > kMostIdsKept) contexts_.erase(contexts_.begin());
 }
 
+// The kernel queries the QP to answer, which sleeps in firmware. So each thread asks on a socket of
+// its own, and the ranks' sleeps overlap.
+std::optional<tenancy::TrackedQp> LocalQps::FindByPort(Place qp) {
+  constexpr size_t kMostIdle = 16;
+  tenancy::Restrack socket;
+  MutexLock lock(mutex_);
+  if (!idle_sockets_.empty()) {
+    socket = std::move(idle_sockets_.back());
+    idle_sockets_.pop_back();
+  }
+  lock.unlock();
+  const std::optional<tenancy::TrackedQp> found = socket.FindQp(qp.device, qp.port, qp.number);
+  lock.lock();
+  if (idle_sockets_.size() < kMostIdle) idle_sockets_.push_back(std::move(socket));
+  return found;
+}
+
 std::optional<tenancy::TrackedQp> LocalQps::FindInList(Place qp) {
   // A program that makes all its QPs before it readies any must not cost a list for each.
   constexpr std::chrono::milliseconds kLongestKept(250);
@@ -68,14 +85,10 @@ bool LocalQps::IsOwn(Place qp, Search search) {
 }
 
 std::optional<tenancy::Creator> LocalQps::CreatorOf(Place qp, Search search) {
-  MutexLock lock(mutex_);
-  std::optional<tenancy::TrackedQp> found = restrack_.FindQp(qp.device, qp.port, qp.number);
-  if (!found) {
-    lock.unlock();
-    if (has_firmware_qp_(qp.device, qp.number)) return own_;
-    lock.lock();
-    if (search == Search::kAllQps) found = FindInList(qp);
-  }
+  std::optional<tenancy::TrackedQp> found = FindByPort(qp);
+  if (!found && has_firmware_qp_(qp.device, qp.number)) return own_;
+  const MutexLock lock(mutex_);
+  if (!found && search == Search::kAllQps) found = FindInList(qp);
   return found ? CreatorOf(qp.device, *found) : std::nullopt;
 }
 

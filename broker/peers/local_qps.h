@@ -41,6 +41,7 @@ class LocalQps {
  private:
   using Id = std::pair<uint32_t, uint32_t>;  // a device's index, and the id of one of its objects
 
+  std::optional<tenancy::TrackedQp> FindByPort(Place qp);
   std::optional<tenancy::TrackedQp> FindInList(Place qp) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<tenancy::Creator> CreatorOf(uint32_t device, const tenancy::TrackedQp& qp)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -50,7 +51,8 @@ class LocalQps {
 
   Mutex<LockRank::kPeers> mutex_;
   tenancy::Restrack restrack_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint64_t, uint32_t> indexes_ ABSL_GUARDED_BY(mutex_);  // by RdmaDevice::inode
+  std::vector<tenancy::Restrack> idle_sockets_ ABSL_GUARDED_BY(mutex_);  // of FindByPort
+  std::map<uint64_t, uint32_t> indexes_ ABSL_GUARDED_BY(mutex_);         // by RdmaDevice::inode
   std::set<Id> contexts_ ABSL_GUARDED_BY(mutex_);
   std::map<Id, tenancy::Creator> pds_ ABSL_GUARDED_BY(mutex_);
   std::map<Id, tenancy::TrackedQp> listed_ ABSL_GUARDED_BY(mutex_);

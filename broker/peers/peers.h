@@ -47,6 +47,7 @@ class Peers {
     policy::LayerSet judging;
     const host::RdmaDevice& device;
     verbs::Path path;
+    std::optional<verbs::Gid> source{};  // the GID that it names, if that has just been read
     uint32_t peer_qp;
     std::optional<uint32_t> number;  // the QP's own, on the shim's word unless `firmware_has_said`
     bool firmware_has_said;

@@ -24,15 +24,9 @@ using verbs::CmKey;
 using verbs::Request;
 using verbs::Role;
 
-// enum rdma_cm_event_type
-constexpr uint32_t kAddressResolvedEvent = 0;
-constexpr uint32_t kAddressErrorEvent = 1;
-constexpr uint32_t kConnectRequestEvent = 4;
-constexpr uint32_t kRejectedEvent = 8;
-
 // Whether its id has got a device and addresses that the program did not name.
 bool GivesAddresses(const rdma_ucm_event_resp& event) {
-  return event.event == kConnectRequestEvent || event.event == kAddressResolvedEvent;
+  return event.event == cm_event::kConnectRequest || event.event == cm_event::kAddressResolved;
 }
 
 std::string Show(const __kernel_sockaddr_storage& sockaddr) {
@@ -55,6 +49,12 @@ bool IsQuick(const Request& request) {
       {RDMA_USER_CM_CMD_CREATE_ID, RDMA_USER_CM_CMD_GET_EVENT, RDMA_USER_CM_CMD_QUERY,
        RDMA_USER_CM_CMD_QUERY_ROUTE, RDMA_USER_CM_CMD_INIT_QP_ATTR, RDMA_USER_CM_CMD_SET_OPTION});
   return std::ranges::count(kCommands, request.command->key.id) != 0;
+}
+
+bool OnlyAsks(const Request& request) {
+  return request.Is(CmKey(RDMA_USER_CM_CMD_QUERY)) ||
+         request.Is(CmKey(RDMA_USER_CM_CMD_QUERY_ROUTE)) ||
+         request.Is(CmKey(RDMA_USER_CM_CMD_INIT_QP_ATTR));
 }
 
 // A wait that a signal has restarted looks the fd up again, as the kernel's does.
@@ -143,6 +143,7 @@ Result CmService::Run(const Call& call) {
 
   const Facts facts(*this, channel, call.notification.thread);
   DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeCm);
+  if (call.is_polled() && AsksAboutCaller(decoded)) return -EINTR;
   CmPaths paths(context_, facts, *call.session);
   if (context_.sets_paths && !decoded.error && CmPaths::Concerns(decoded.request))
     SetPaths(paths, channel, decoded);
@@ -164,6 +165,10 @@ Result CmService::Run(const Call& call) {
       verdict.runs() ? Execute(call, request, channel, paths, event) : verdict.error;
   if (result == 0 && ChangesConnectedIds(request)) NoteConnection(call, request, facts, file);
   same_id.reset();
+  if (const auto id = decoded.error ? std::nullopt : request.Number(Role::kHandle);
+      id && !OnlyAsks(request))
+    ids_.answers.TakeBack(static_cast<uint32_t>(*id));
+  if (event) GiveAnswers(call, *file, facts, *event);
   if (call.operand == protocol::kFileOfWait && result == 0) {
     call.session->event_waits().End(call.notification.thread);
   }
@@ -177,6 +182,32 @@ Result CmService::Run(const Call& call) {
   if (verdict.runs() && result < 0) ExplainFailure(call, request, static_cast<int>(-result));
   if (event) ExplainEvent(call, facts, *event);
   return result;
+}
+
+void CmService::GiveAnswers(const Call& call, const CmFile& file, const Facts& facts,
+                            const rdma_ucm_event_resp& event) {
+  const std::span<const CmQuestion> questions = QuestionsAfter(event.event);
+  if (questions.empty() || context_.layers.settings().audit_all())
+    return ids_.answers.TakeBack(event.id);
+  MutexLock lock(ids_.tos_mutex);
+  // For a UD id, asking for a proposal settles its Q_Key. An incoming id does not show its type.
+  const bool may_be_for_datagrams =
+      event.event == cm_event::kConnectRequest && !ids_.for_datagrams.empty();
+  lock.unlock();
+  std::optional<bool> may_query;
+  const auto ask = [&](const CmQuestion& question, std::span<std::byte> response) {
+    const bool proposes = question.command == RDMA_USER_CM_CMD_INIT_QP_ATTR;
+    // Under [rdma.set], a path depends on the addresses that the port has when it is asked for.
+    const bool sets_path =
+        context_.sets_paths && question.argument == static_cast<uint32_t>(verbs::QpState::kRtr);
+    if (!proposes && !may_query) may_query = MayQuery(context_, facts, event.id);
+    if ((proposes ? may_be_for_datagrams || sets_path : !*may_query) ||
+        CmChannel{file.fd()}.Ask(event.id, question, response.data()) != 0)
+      return false;
+    if (proposes) NarrowRights(*call.session, response);
+    return true;
+  };
+  ids_.answers.Give({call.session, call.fd, file.tag()}, event.id, questions, ask);
 }
 
 void CmService::SetPaths(CmPaths& paths, CmChannel channel, DecodedRequest& decoded) {
@@ -203,9 +234,10 @@ void CmService::ExplainFailure(const Call& call, const Request& request, int err
 void CmService::ExplainEvent(const Call& call, const Facts& facts,
                              const rdma_ucm_event_resp& event) {
   constexpr uint32_t kNoSuchService = 8;  // IB_CM_REJ_INVALID_SERVICE_ID
-  const bool is_unheard = event.event == kRejectedEvent && event.status == kNoSuchService;
+  const bool is_unheard = event.event == cm_event::kRejected && event.status == kNoSuchService;
   CmAddresses id{};
-  if ((event.event != kAddressErrorEvent && !is_unheard) || facts.Query(event.id, id) != 0) return;
+  if ((event.event != cm_event::kAddressError && !is_unheard) || facts.Query(event.id, id) != 0)
+    return;
   const auto peer = verbs::ParseSockaddr(verbs::BytesOf(id.dst_addr));
   if (!peer) return;
   if (!is_unheard) {
@@ -254,7 +286,7 @@ void CmService::NoteConnection(const Call& call, const Request& request, const F
   sessions_.history().NoteUse();
   CmAddresses addresses{};
   std::ignore = facts.Query(id, addresses);  // it has just connected
-  const grant::GrantedDevice device = DeviceOf(context_, addresses);
+  const grant::GrantedDevice device = facts.DeviceOf(context_, addresses);
   connected.Add(id,
                 {file, call.session->owner(), absl::Now(), addresses, device.name, device.iwarp,
                  static_cast<uint32_t>(request.Number(Role::kQpNumber).value_or(0) & 0xffffff)});
@@ -291,12 +323,15 @@ Result CmService::Execute(const Call& call, const Request& request, CmChannel ch
     result = send();
   }
   if (result != 0 || response.empty()) return result;
+  // Its number may be that of an id that went with its file.
+  if (request.Is(CmKey(RDMA_USER_CM_CMD_CREATE_ID)))
+    ids_.answers.TakeBack(verbs::Load<uint32_t>(response));
   if (request.Is(CmKey(RDMA_USER_CM_CMD_GET_EVENT))) {
     event = verbs::Load<rdma_ucm_event_resp>(response);
     if (WatchesCmIds(context_)) VetEvent(call, channel, response);
     MutexLock lock(ids_.tos_mutex);
     // An incoming connection's id may have the number of one that has gone.
-    if (event->event == kConnectRequestEvent) ids_.for_datagrams.erase(event->id);
+    if (event->event == cm_event::kConnectRequest) ids_.for_datagrams.erase(event->id);
     const bool is_for_datagrams = ids_.for_datagrams.contains(event->id);
     lock.unlock();
     if (context_.sets_paths) paths.EditEvent(response, is_for_datagrams);
@@ -338,7 +373,7 @@ void CmService::NoteId(const Request& request, verbs::Bytes response) {
 
 // Returns false for a connection request that is to be turned away.
 bool CmService::JudgeEvent(const Call& call, const Facts& facts, const rdma_ucm_event_resp& event) {
-  const bool incoming = event.event == kConnectRequestEvent;
+  const bool incoming = event.event == cm_event::kConnectRequest;
   CmAddresses id{};
   const bool known = facts.Query(event.id, id) == 0;
   Needs needs = CmIdNeeds(context_, facts, id);
@@ -366,7 +401,7 @@ void CmService::VetEvent(const Call& call, CmChannel channel, std::span<std::byt
 // Left as they are, they would have that refused, also for a program that only sends and receives.
 void CmService::NarrowRights(Session& session, std::span<std::byte> response) const {
   auto attributes = verbs::Load<ib_uverbs_qp_attr>(response);
-  attributes.qp_access_flags &= ~context_.rules.ForbiddenAccess();
+  attributes.qp_access_flags &= ~forbidden_access_;
   session.NoteProposedAccess(attributes.qp_access_flags);
   verbs::Store(response, attributes);
 }

@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/keyed_mutex.h"
 #include "base/mutex.h"
+#include "broker/rdma/cm_answers.h"
 #include "broker/rdma/cm_paths.h"
 #include "broker/rdma/objects/cm_channel.h"
 #include "broker/rdma/objects/connected_ids.h"
@@ -24,6 +25,7 @@ struct CmIds {
   absl::flat_hash_set<uint32_t> with_tos ABSL_GUARDED_BY(tos_mutex);
   absl::flat_hash_set<uint32_t> for_datagrams ABSL_GUARDED_BY(tos_mutex);
   ConnectedIds connected;
+  GivenCmAnswers answers;
 };
 
 // Thread-safe.
@@ -46,6 +48,8 @@ class CmService {
   // `event` is set to the one that a GET_EVENT has taken.
   Result Execute(const Call& call, const verbs::Request& request, CmChannel channel, CmPaths& paths,
                  std::optional<rdma_ucm_event_resp>& event);
+  void GiveAnswers(const Call& call, const CmFile& file, const Facts& facts,
+                   const rdma_ucm_event_resp& event);
   void SetPaths(CmPaths& paths, CmChannel channel, DecodedRequest& decoded);
   Result Send(const verbs::Request& request, CmChannel channel, std::span<std::byte> response,
               int other_fd);
@@ -60,6 +64,7 @@ class CmService {
   void NarrowRights(Session& session, std::span<std::byte> response) const;
 
   const NeedsContext context_;
+  const uint32_t forbidden_access_ = context_.rules.ForbiddenAccess();
   Sessions& sessions_;
   CmIds& ids_;
   const Recorder recorder_;

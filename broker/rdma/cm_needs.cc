@@ -76,7 +76,7 @@ Needs DestinationNeeds(const NeedsContext& context, const CmFacts& facts, verbs:
     if (peer->IsAny()) return true;
     CmAddresses bound{};
     if (facts.TryBind(sockaddr, bound) == 0 && bound.port_num != 0)
-      owner = DeviceOf(context, bound);
+      owner = facts.DeviceOf(context, bound);
     // The kernel reports a link-local peer without its scope, and that cannot be bound.
     return owner ? !owner->hidden : IsOfGrantedPort(context, need);
   });
@@ -84,9 +84,9 @@ Needs DestinationNeeds(const NeedsContext& context, const CmFacts& facts, verbs:
   return needs;
 }
 
-Needs LocalEndNeeds(const NeedsContext& context, const CmAddresses& id) {
+Needs LocalEndNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddresses& id) {
   Needs needs;
-  const grant::GrantedDevice device = DeviceOf(context, id);
+  const grant::GrantedDevice device = facts.DeviceOf(context, id);
   needs.AddCopy(DeviceNeed(device));
   const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
   if (source && !source->IsAny()) needs.Append(SourceNeeds(context, source->gid));
@@ -105,17 +105,18 @@ Needs SourceNeeds(const NeedsContext& context, const CmFacts& facts, verbs::Byte
   Needs failed;
   failed.Fail(facts.TryBind(sockaddr, bound));
   if (failed.failure() != 0) return failed;
-  Needs needs = LocalEndNeeds(context, bound);
+  Needs needs = LocalEndNeeds(context, facts, bound);
   // Libraries bind to each address of the host in turn, to find those that have a device, and with
   // a hidden device an address has none. Any other refusal is reported, as it may be a client's.
-  const bool only_looks = DeviceOf(context, bound).hidden
+  const bool only_looks = facts.DeviceOf(context, bound).hidden
                               ? !peer || peer->port == 0
                               : !peer && source->port == 0 && context.Passes(needs);
   if (only_looks) needs.MarkProbes();
   return needs;
 }
 
-Needs OptionNeeds(const NeedsContext& context, const Request& request, const CmAddresses& id) {
+Needs OptionNeeds(const NeedsContext& context, const CmFacts& facts, const Request& request,
+                  const CmAddresses& id) {
   Needs needs;
   const verbs::Bytes value = request.FindAttribute(UVERBS_ATTR_UHW_IN)->payload;
   if (SetsTypeOfService(request)) {
@@ -127,7 +128,7 @@ Needs OptionNeeds(const NeedsContext& context, const Request& request, const CmA
     needs.Fail(-EINVAL);
     return needs;
   }
-  const host::Port port(DeviceOf(context, id), id.port_num);
+  const host::Port port(facts.DeviceOf(context, id), id.port_num);
   for (size_t at = 0; at < value.size(); at += sizeof(verbs::PathRecord)) {
     const auto record = verbs::Load<verbs::PathRecord>(value, at);
     const verbs::Path path = {.dgid = record.dgid,
@@ -143,7 +144,7 @@ Needs OptionNeeds(const NeedsContext& context, const Request& request, const CmA
 Needs IwarpNeeds(const NeedsContext& context, const CmFacts& facts, const Request& request,
                  uint32_t number, const CmAddresses& id) {
   Needs needs;
-  const bool on_iwarp = id.port_num != 0 && DeviceOf(context, id).iwarp;
+  const bool on_iwarp = id.port_num != 0 && facts.DeviceOf(context, id).iwarp;
   // iWARP has no path in modify_qp, so an id that was given no type of service would go unchecked.
   // An accepted connection has its listener's.
   if (request.Is(CmKey(RDMA_USER_CM_CMD_CONNECT)) || request.Is(CmKey(RDMA_USER_CM_CMD_LISTEN))) {
@@ -177,7 +178,7 @@ Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request&
   // Resolution may be under way, and could give the id any device before the command runs.
   if (needs.failure() == 0 && use->second == IdUse::kSends && id.port_num == 0) needs.Fail(-EINVAL);
   if (needs.failure() != 0) return needs;
-  if (use->second == IdUse::kSetsOption) return OptionNeeds(context, request, id);
+  if (use->second == IdUse::kSetsOption) return OptionNeeds(context, facts, request, id);
   if (use->second == IdUse::kQueries) needs.Silence();
   needs.Append(CmIdNeeds(context, facts, id));
   if (use->second != IdUse::kQueries) needs.Append(IwarpNeeds(context, facts, request, number, id));
@@ -186,8 +187,11 @@ Needs UseNeeds(const NeedsContext& context, const CmFacts& facts, const Request&
 
 }  // namespace
 
-grant::GrantedDevice DeviceOf(const NeedsContext& context, const CmAddresses& id) {
-  return context.grant.FindByGuid(be64toh(id.node_guid), id.ibdev_index);
+grant::GrantedDevice CmFacts::DeviceOf(const NeedsContext& context, const CmAddresses& id) const {
+  const uint64_t guid = be64toh(id.node_guid);
+  if (!device_ || device_->first != id.ibdev_index || device_->second.guid != guid)
+    device_.emplace(id.ibdev_index, context.grant.FindByGuid(guid, id.ibdev_index));
+  return device_->second;
 }
 
 rdma_ucm_set_option OptionOf(const Request& request) {
@@ -239,6 +243,12 @@ Needs CmNeeds(const NeedsContext& context, const CmFacts& facts, const Request& 
   return needs;
 }
 
+bool MayQuery(const NeedsContext& context, const CmFacts& facts, uint32_t number) {
+  CmAddresses id{};
+  return !WatchesCmIds(context) ||
+         (facts.Query(number, id) == 0 && context.Passes(CmIdNeeds(context, facts, id)));
+}
+
 std::vector<std::byte> SourceForLoopback(const NeedsContext& context, const CmFacts& facts,
                                          const Request& request) {
   const std::optional<verbs::Bytes> source = request.Read(Role::kSource);
@@ -251,7 +261,7 @@ std::vector<std::byte> SourceForLoopback(const NeedsContext& context, const CmFa
        facts.LocalAddresses(verbs::Load<sa_family_t>(*destination))) {
     CmAddresses bound{};
     if (facts.TryBind(address, bound) != 0 || bound.port_num == 0 ||
-        !context.Passes(LocalEndNeeds(context, bound)))
+        !context.Passes(LocalEndNeeds(context, facts, bound)))
       continue;
     verbs::Store(std::span(address).subspan(offsetof(sockaddr_in, sin_port)),
                  htobe16(from.value_or(Endpoint{}).port));
@@ -262,14 +272,15 @@ std::vector<std::byte> SourceForLoopback(const NeedsContext& context, const CmFa
 
 Needs CmIdNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddresses& id) {
   if (id.port_num == 0) return {};
-  Needs needs = LocalEndNeeds(context, id);
+  Needs needs = LocalEndNeeds(context, facts, id);
   // An id that is only bound has the wildcard here.
   const verbs::Bytes destination = verbs::BytesOf(id.dst_addr);
   const std::optional<Endpoint> peer = verbs::ParseSockaddr(destination);
   if (peer && !peer->IsAny()) needs.Append(DestinationNeeds(context, facts, destination));
   // Some libraries try the host's addresses by resolving them, with no port.
   const std::optional<Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
-  if (peer && peer->port == 0 && source && peer->gid == source->gid && DeviceOf(context, id).hidden)
+  if (peer && peer->port == 0 && source && peer->gid == source->gid &&
+      facts.DeviceOf(context, id).hidden)
     needs.MarkProbes();
   return needs;
 }

@@ -28,14 +28,19 @@ class CmFacts {
   [[nodiscard]] virtual bool CallerSharesNetwork() const = 0;
   // The sockaddrs of the host's interfaces.
   [[nodiscard]] virtual std::vector<std::vector<std::byte>> LocalAddresses(int family) const = 0;
+
+  // The device of an id that has one. Finding it reads /sys, so that is done once for a command.
+  [[nodiscard]] grant::GrantedDevice DeviceOf(const NeedsContext& context,
+                                              const CmAddresses& id) const;
+
+ private:
+  mutable std::optional<std::pair<uint32_t, grant::GrantedDevice>> device_;  // with its index
 };
 
 // Whether ids' devices and addresses could matter in this sandbox.
 bool WatchesCmIds(const NeedsContext& context);
 // Whether they could for this request.
 bool WatchesCmId(const NeedsContext& context, const verbs::Request& request);
-
-grant::GrantedDevice DeviceOf(const NeedsContext& context, const CmAddresses& id);
 
 rdma_ucm_set_option OptionOf(const verbs::Request& request);
 bool SetsTypeOfService(const verbs::Request& request);
@@ -55,5 +60,8 @@ policy::Needs TcpPeerNeeds(const NeedsContext& context, const CmAddresses& id);
 
 // The needs of an id as it stands: its device, addresses and partition.
 policy::Needs CmIdNeeds(const NeedsContext& context, const CmFacts& facts, const CmAddresses& id);
+
+// Whether the program's own QUERY of this id would run.
+bool MayQuery(const NeedsContext& context, const CmFacts& facts, uint32_t number);
 
 }  // namespace rdmashim::broker

@@ -14,10 +14,6 @@ using policy::Key;
 using verbs::CmKey;
 using verbs::Role;
 
-// enum rdma_cm_event_type
-constexpr uint32_t kEstablishedEvent = 9;
-constexpr uint32_t kMulticastJoinEvent = 12;
-
 std::vector<std::byte> SockaddrOf(const verbs::Gid& gid, uint16_t port) {
   sockaddr_in ipv4 = {AF_INET, htobe16(port), verbs::Load<in_addr>(verbs::BytesOf(gid), 12), {}};
   sockaddr_in6 ipv6 = {AF_INET6, htobe16(port), 0, verbs::Load<in6_addr>(verbs::BytesOf(gid)), 0};
@@ -111,7 +107,7 @@ void CmPaths::CheckSource(const CmAddresses& id, const host::RdmaDevice& device)
   table_ = KnownGidTable(context_, device, id.port_num);
   // Where the host's index is shown, that must be right too.
   if (table_ && (!has_source() || table_->keeps_host_indexes))
-    table_ = GidTableIn(context_, DeviceOf(context_, id), id.port_num, false);
+    table_ = GidTableIn(context_, facts_.DeviceOf(context_, id), id.port_num, false);
   if (!table_ || has_source()) return;
   control::Fault fault = FaultOfIndex(*table_, device, id.port_num, 0);
   if (table_->chosen.ok()) {
@@ -138,7 +134,7 @@ std::optional<uint8_t> CmPaths::EditRequest(DecodedRequest& decoded) {
   if ((needs_source || (needs_class && !listens)) && facts_.Query(number, id) == 0 &&
       id.port_num != 0) {
     std::optional<grant::GrantedDevice> known = context_.grant.LastKnown(id.ibdev_index);
-    const grant::GrantedDevice device = known ? *std::move(known) : DeviceOf(context_, id);
+    const grant::GrantedDevice device = known ? *std::move(known) : facts_.DeviceOf(context_, id);
     if (needs_source && !device.hidden) CheckSource(id, device);
     // There the option is a class of service that the subnet manager defines.
     needs_class &= !host::Port(device, id.port_num).IsInfiniBand();
@@ -166,8 +162,8 @@ void CmPaths::EditProposal(std::span<std::byte> response) {
 
 void CmPaths::EditEvent(std::span<std::byte> response, bool is_of_datagram_id) const {
   auto event = verbs::Load<rdma_ucm_event_resp>(response);
-  if (event.event != kMulticastJoinEvent &&
-      (event.event != kEstablishedEvent || !is_of_datagram_id))
+  if (event.event != cm_event::kMulticastJoin &&
+      (event.event != cm_event::kEstablished || !is_of_datagram_id))
     return;
   ib_uverbs_ah_attr& path = event.param.ud.ah_attr;
   if (path.is_global == 0) return;

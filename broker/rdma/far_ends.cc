@@ -35,6 +35,7 @@ FoundFarEnds FindFarEnds(const NeedsContext& context, const Qp& qp, const host::
            .judging = judging,
            .device = device,
            .path = path,
+           .source = context.GidByFile(port, path.is_global ? path.sgid_index : 0),
            .peer_qp = *qp.peer_qp,
            .number = qp.firmware_number ? qp.firmware_number : qp.number,
            .firmware_has_said = vouched_number && vouched_number == qp.firmware_number,

@@ -77,6 +77,7 @@ Needs DevicePathNeeds(const NeedsContext& context, const host::RdmaDevice& devic
   std::optional<Gid> source;
   const auto far = std::ranges::find(context.far_ends, path, &FarEnd::path);
   if (far != context.far_ends.end()) source = far->source_gid;  // it has just been read
+  if (path.is_global && !source) source = context.GidByFile(path.port, path.sgid_index);
   if (path.is_global && !source) source = port.GidAt(path.sgid_index).value_or(Gid{});
   return PathNeeds(context, port, path, source);
 }
@@ -215,7 +216,12 @@ bool IsOfGrantedPort(const NeedsContext& context, const policy::Need& peer, cons
     return peer.address ? port.HasGid(*peer.address)
                         : port.HasLid(static_cast<uint16_t>(peer.value));
   };
-  return (first != nullptr && has(*first)) || AnyGrantedPort(context.grant, has);
+  const auto first_has = [&] {
+    return context.file == nullptr || peer.address
+               ? has(*first)
+               : context.file->port_events().HasLid(*first, static_cast<uint16_t>(peer.value));
+  };
+  return (first != nullptr && first_has()) || AnyGrantedPort(context.grant, has);
 }
 
 Needs NamedPeerNeeds(const NeedsContext& context, policy::Need peer, const std::string& names) {

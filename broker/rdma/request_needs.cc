@@ -1,6 +1,8 @@
 #include "broker/rdma/request_needs.h"
 
 #include <linux/capability.h>
+#include <netinet/in.h>
+#include <rdma/rdma_user_cm.h>
 
 #include "absl/strings/match.h"
 #include "base/credentials.h"
@@ -17,6 +19,17 @@ namespace {
 
 policy::Violation WrongRoute() {
   return {EACCES, "it came by the wrong route; use the librdmashim.so of this rdmashim"};
+}
+
+// NVIDIA's out-of-tree RDMA core looks for a path's GID in its caller's network namespace.
+bool PathsGoByCaller() {
+  static const bool is_out_of_tree =
+      absl::StrContains(ReadAttribute("/sys/module/ib_core/taint"), 'O');
+  return is_out_of_tree;
+}
+
+bool HasControlledQkey(const verbs::Request& request) {
+  return (request.Number(verbs::Role::kQkey).value_or(0) & verbs::kControlledQkey) != 0;
 }
 
 }  // namespace
@@ -78,8 +91,7 @@ policy::Needs BrokerRouteNeeds(const verbs::Request& request, uint32_t driver, p
     // A command meant for the caller may hold addresses and fds, which the kernel would take for
     // the broker's.
     needs.Add(WrongRoute());
-  } else if ((request.Number(verbs::Role::kQkey).value_or(0) & verbs::kControlledQkey) != 0 &&
-             OnlyBrokerHas(CAP_NET_RAW, thread)) {
+  } else if (HasControlledQkey(request) && OnlyBrokerHas(CAP_NET_RAW, thread)) {
     needs.Fail(-EPERM);
   } else if (verbs::OutputBytes(request) > protocol::kResponseBytes) {
     needs.Fail(-E2BIG);
@@ -89,16 +101,23 @@ policy::Needs BrokerRouteNeeds(const verbs::Request& request, uint32_t driver, p
 
 policy::Needs NetworkNeeds(const verbs::Request& request, const host::RdmaDevice& device,
                            pid_t thread) {
-  static const bool goes_by_caller =
-      absl::StrContains(ReadAttribute("/sys/module/ib_core/taint"), 'O');
   policy::Needs needs;
-  if (!goes_by_caller) return needs;
+  if (!PathsGoByCaller()) return needs;
   request.ForEach(verbs::Role::kPath, [&](const verbs::Param& param, verbs::Bytes value) {
     const host::Port port(device, verbs::ParsePath(param, value).port);
     if (!port.IsInfiniBand() && !SharesNetwork(thread))
       needs.Add(policy::Violation{ENODEV, kOtherNetwork});
   });
   return needs;
+}
+
+bool AsksAboutCaller(const DecodedRequest& decoded) {
+  const verbs::Request& request = decoded.request;
+  return decoded.error || request.command->creates != verbs::Resource::kNone ||
+         request.Is(verbs::vendor::kDevxCreate) || HasControlledQkey(request) ||
+         (PathsGoByCaller() && request.FindParam(verbs::Role::kPath) != nullptr) ||
+         request.Is(verbs::CmKey(RDMA_USER_CM_CMD_CREATE_ID)) ||
+         request.FindParam(verbs::Role::kSource) != nullptr;
 }
 
 }  // namespace rdmashim::broker

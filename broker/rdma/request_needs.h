@@ -25,4 +25,8 @@ policy::Needs BrokerRouteNeeds(const verbs::Request& request, uint32_t driver, p
 policy::Needs NetworkNeeds(const verbs::Request& request, const host::RdmaDevice& device,
                            pid_t thread);
 
+// Whether the needs of a command that runs in the broker depend on the thread that sent it: on its
+// capabilities, its cgroup or its network namespace.
+bool AsksAboutCaller(const DecodedRequest& decoded);
+
 }  // namespace rdmashim::broker

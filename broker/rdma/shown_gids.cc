@@ -1,5 +1,7 @@
 #include "broker/rdma/shown_gids.h"
 
+#include <fcntl.h>
+
 #include "absl/strings/str_cat.h"
 #include "base/may_block.h"
 #include "policy/values.h"
@@ -32,6 +34,36 @@ bool ReadEntry(const VerbsFile& file, unsigned port, const ChosenGid& chosen,
                ib_uverbs_gid_entry& entry) {
   return file.uverbs().QueryGid(port, chosen.index, entry) == 0 && GidOf(entry) == chosen.gid &&
          entry.gid_type == IB_UVERBS_GID_TYPE_ROCE_V2;
+}
+
+std::vector<ib_uverbs_gid_entry> ShownEntries(const NeedsContext& context, const VerbsFile& file,
+                                              std::span<const ib_uverbs_gid_entry> entries) {
+  std::vector<ib_uverbs_gid_entry> shown;
+  std::map<unsigned, std::optional<GidTable>> tables;
+  for (ib_uverbs_gid_entry entry : entries) {
+    const auto [found, is_new] = tables.try_emplace(entry.port_num);
+    std::optional<GidTable>& table = found->second;
+    if (is_new) table = GidTableFor(context, context.layers.enforced(), file, entry.port_num);
+    if (!table && MayUseGid(context, GidOf(entry))) shown.push_back(entry);
+    if (!table || !table->chosen.ok() || entry.gid_index != table->chosen->index ||
+        GidOf(entry) != table->chosen->gid)
+      continue;
+    if (table->keeps_host_indexes) shown.push_back(entry);
+    for (entry.gid_index = 0; !table->keeps_host_indexes && table->Shows(entry.gid_index);
+         ++entry.gid_index)
+      shown.push_back(entry);
+  }
+  return shown;
+}
+
+// query_port would tell it too, but takes a firmware command.
+uint32_t LengthOfTable(const VerbsFile& file, unsigned port) {
+  uint32_t length = 0;
+  for (uint32_t step = 1U << 15; step != 0; step /= 2) {
+    ib_uverbs_gid_entry entry{};
+    if (file.uverbs().QueryGid(port, length + step - 1, entry) != -EINVAL) length += step;
+  }
+  return length;
 }
 
 }  // namespace
@@ -113,28 +145,34 @@ Result AnswerGidTable(const NeedsContext& context, const VerbsFile& file,
   const uint64_t stride = size == nullptr ? 0 : verbs::Load<uint64_t>(size->bytes());
   const uint64_t room = stride == 0 ? 0 : entries.size() / stride;
 
-  std::vector<ib_uverbs_gid_entry> shown;
-  std::map<unsigned, std::optional<GidTable>> tables;
-  for (uint64_t i = 0; i < std::min(verbs::Load<uint64_t>(count), room); ++i) {
-    auto entry = verbs::Load<ib_uverbs_gid_entry>(entries.subspan(i * stride, stride));
-    const auto [found, is_new] = tables.try_emplace(entry.port_num);
-    std::optional<GidTable>& table = found->second;
-    if (is_new) table = GidTableFor(context, context.layers.enforced(), file, entry.port_num);
-    if (!table && MayUseGid(context, GidOf(entry))) shown.push_back(entry);
-    if (!table || !table->chosen.ok() || entry.gid_index != table->chosen->index ||
-        GidOf(entry) != table->chosen->gid)
-      continue;
-    if (table->keeps_host_indexes) shown.push_back(entry);
-    for (entry.gid_index = 0; !table->keeps_host_indexes && table->Shows(entry.gid_index);
-         ++entry.gid_index)
-      shown.push_back(entry);
-  }
+  std::vector<ib_uverbs_gid_entry> all;
+  for (uint64_t i = 0; i < std::min(verbs::Load<uint64_t>(count), room); ++i)
+    all.push_back(verbs::Load<ib_uverbs_gid_entry>(entries.subspan(i * stride, stride)));
+  const std::vector<ib_uverbs_gid_entry> shown = ShownEntries(context, file, all);
   std::ranges::fill(entries, std::byte{0});
   if (shown.size() > room) return -EINVAL;  // as the kernel answers
   for (size_t i = 0; i < shown.size(); ++i)
     verbs::Store(entries.subspan(i * stride, stride), shown[i]);
   verbs::Store(count, uint64_t{shown.size()});
   return 0;
+}
+
+void GiveGids(const NeedsContext& context, const Call& call, const VerbsFile& file, unsigned port) {
+  if (context.layers.settings().audit_all()) return;
+  // It comes first, so that no change can fall between the two.
+  const UniqueFd events = file.port_events().NewFile();
+  if (!events || fcntl(events.get(), F_SETSIG, protocol::PortGids::kTag) != 0) return;
+  std::optional<std::vector<ib_uverbs_gid_entry>> all = file.uverbs().QueryGids();
+  if (!all) return;
+  std::erase_if(*all, [port](const ib_uverbs_gid_entry& one) { return one.port_num != port; });
+  const std::vector<ib_uverbs_gid_entry> shown = ShownEntries(context, file, *all);
+  protocol::PortGids& gids = call.mailbox().gids;
+  if (shown.size() > gids.entries.size()) return;
+  gids.length = LengthOfTable(file, port);
+  gids.count = static_cast<uint32_t>(shown.size());
+  std::ranges::copy(shown, gids.entries.begin());
+  const Result theirs = call.listener->AddFd(call.notification.id, events.get(), true);
+  if (theirs >= 0) gids.events = static_cast<int32_t>(theirs);
 }
 
 Result LookUpGid(const NeedsContext& context, uint64_t operand) {

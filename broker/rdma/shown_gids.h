@@ -4,6 +4,7 @@
 #include <span>
 
 #include "broker/rdma/objects/device_file.h"
+#include "broker/session/call.h"
 #include "broker/stages/needs.h"
 #include "control/snapshot.h"
 
@@ -38,5 +39,8 @@ Result AnswerGidTable(const NeedsContext& context, const VerbsFile& file,
 
 // Op::kLookupGid.
 Result LookUpGid(const NeedsContext& context, uint64_t operand);
+
+// For protocol::kWantsGids. Where it gives no table, the shim sends each query.
+void GiveGids(const NeedsContext& context, const Call& call, const VerbsFile& file, unsigned port);
 
 }  // namespace rdmashim::broker

@@ -72,6 +72,13 @@ Needs CgroupNeeds(const Call& call, const Request& request, UniqueFd& cgroup) {
   return needs;
 }
 
+// A software device has no firmware to wait for, but a path may need a neighbour or an agent.
+bool MaySleep(const Request& request, const verbs::Vendor& vendor) {
+  if (!vendor.shared_doorbell || !IsModifyQp(request)) return true;
+  constexpr uint64_t kPaths = verbs::kQpAv | verbs::kQpAltPath | verbs::kQpDestQpn;
+  return (request.Number(Role::kMask).value_or(0) & kPaths) != 0;
+}
+
 // A command that runs in the broker is charged under the worker's thread id. Under the caller's, a
 // signal that made it repeat its call would end the charge while the command still ran, and a
 // recount could then miss the new object.
@@ -195,6 +202,9 @@ Needs VerbsService::NeedsToSeal(const Call& call, const DecodedRequest& decoded,
 void VerbsService::PlanDone(const Call& call, const Request& request,
                             const std::shared_ptr<VerbsFile>& file, SlotState& slot) const {
   using enum verbs::Resource;
+  if (request.command->creates == kContext) file->port_events().AwaitProgramsFile(true);
+  if (request.Is(verbs::MethodKey(UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC)))
+    file->port_events().AwaitProgramsFile(false);
   Ledger& ledger = ledger_;
   const std::weak_ptr<VerbsFile> weak = file;
   if (request.command->destroys == kMr) {
@@ -225,7 +235,7 @@ void VerbsService::PlanDone(const Call& call, const Request& request,
 void VerbsService::WriteToWindow(const Call& call, const Request& request, const Cost& cost,
                                  SlotState& slot) const {
   if (ledger_.Counts(cost)) {
-    call.mailbox().wants_done = true;
+    if (quota_.MustHearOfEnd(cost)) call.mailbox().wants_done = true;
   } else if (request.command->creates != verbs::Resource::kNone) {
     ledger_.NoteUncounted(request.command->creates, call.notification);
   }
@@ -297,8 +307,10 @@ Result VerbsService::Run(const Call& call) const {
   const std::shared_ptr<VerbsFile> file = call.session->Find(call.fd).verbs;
   if (file == nullptr) return -protocol::kUnknownFile;
 
-  const MayBlock in_firmware;  // so may the reading of a port's LID or P_Keys
   DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
+  if (call.is_polled() && AsksAboutCaller(decoded)) return -EINTR;
+  std::optional<MayBlock> waiting;
+  if (!decoded.error && MaySleep(decoded.request, file->vendor())) waiting.emplace();
   PathEdits edits(context_);
   SetAndRecordPaths(call, file.get(), decoded, edits);
   UniqueFd cgroup;
@@ -319,6 +331,8 @@ Result VerbsService::Run(const Call& call) const {
   if (decoded.error || verdict.refused()) return result;
   if (decoded.request.Is(verbs::MethodKey(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY))) {
     NoteGidQuery(call, decoded.request, *file, result);
+    if (call.operand == protocol::kWantsGids && (result == 0 || result == -ENODATA))
+      GiveGids(context_, call, *file, verbs::SlotOfGidQuery(decoded.request).first);
   } else if (edits.fault) {
     recorder_.Explain(call, tables_.history(), decoded.request.command->name.c_str(),
                       file->device().name, std::move(edits.fault));
@@ -333,23 +347,25 @@ Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded, 
                                QpUpdate& update, UniqueFd& cgroup, PathEdits& edits) const {
   const Request& request = decoded.request;
   Needs needs = RequestNeeds(context_.rules, decoded, &device, update.rights_were_proposed());
+  NeedsContext context = context_;
+  context.file = &file;
   const auto types_made = static_cast<uint32_t>(given_.Under(policy::Key::kQpTypes));
   context_.Collect(
       needs,
       [&] { return BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread); },
       [&] { return std::move(edits.needs); },
       [&] { return NetworkNeeds(request, device, call.notification.thread); },
-      [&] { return update.Connect(context_, FarEndsUse::kHold); },
-      [&] { return NeedsOfPaths(request, device, update); },
+      [&] { return update.Connect(context, FarEndsUse::kHold); },
+      [&] { return NeedsOfPaths(context, request, device, update); },
       [&] { return update.Needs(context_, types_made); },
       [&] { return CgroupNeeds(call, request, cgroup); },
       [&] { return quota_.Charge(cost, AsWorker(call)); });
   return needs;
 }
 
-Needs VerbsService::NeedsOfPaths(const Request& request, const grant::GrantedDevice& device,
-                                 const QpUpdate& update) const {
-  const NeedsContext context = context_.With(update.far_ends());
+Needs VerbsService::NeedsOfPaths(NeedsContext context, const Request& request,
+                                 const grant::GrantedDevice& device, const QpUpdate& update) {
+  if (update.far_ends()) context.far_ends = *update.far_ends();
   Needs needs = PathNeeds(context, request, device);
   needs.Append(FirmwareNeeds(context, request, device));
   update.CheckFarEnds(context, needs);
@@ -406,7 +422,7 @@ Result VerbsService::Execute(const Call& call, const Request& request, const Cos
   if (result == 0) {
     update.LockNewHandle(request, outputs);
     CountDevxObject(request, file, outputs, AsWorker(call));
-    update.Commit(request, outputs, call.notification.thread);
+    update.Commit(request, outputs, call.is_polled() ? call.polled_for : call.notification.thread);
   }
   if (ledger_.Counts(cost)) {
     ledger_.End(AsWorker(call));

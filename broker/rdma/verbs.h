@@ -48,9 +48,10 @@ class VerbsService {
                                          const Cost& cost, const VerbsFile& file,
                                          const grant::GrantedDevice& device, QpUpdate& update,
                                          UniqueFd& cgroup, PathEdits& edits) const;
-  [[nodiscard]] policy::Needs NeedsOfPaths(const verbs::Request& request,
-                                           const grant::GrantedDevice& device,
-                                           const QpUpdate& update) const;
+  [[nodiscard]] static policy::Needs NeedsOfPaths(NeedsContext context,
+                                                  const verbs::Request& request,
+                                                  const grant::GrantedDevice& device,
+                                                  const QpUpdate& update);
   const grant::GrantedDevice& DeviceOf(const VerbsFile& file, const DecodedRequest& decoded,
                                        std::optional<grant::GrantedDevice>& room) const;
   [[nodiscard]] bool RightsWereProposed(Session& session, const DecodedRequest& decoded) const;

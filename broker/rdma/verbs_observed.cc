@@ -69,7 +69,7 @@ Result VerbsService::FinishObserved(const Call& call) const {
   } else {
     update.emplace(decoded, proposed, *call.session, *file, tables_);
     needs.Append(update->Connect(context_, FarEndsUse::kOnlyLook));
-    needs.Append(NeedsOfPaths(request, device, *update));
+    needs.Append(NeedsOfPaths(context_, request, device, *update));
   }
   needs.Append(quota_.Charge(quota_.CostOf(request), call.notification));
 

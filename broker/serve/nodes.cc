@@ -22,7 +22,7 @@ namespace rdmashim::broker {
 namespace {
 
 int NextTag() {
-  constexpr unsigned kTags = 64;
+  constexpr unsigned kTags = protocol::PortGids::kTag - 1;
   static std::atomic<unsigned> opened = 0;
   return static_cast<int>(opened++ % kTags + 1);
 }

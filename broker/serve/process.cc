@@ -32,8 +32,7 @@ void Attach(const Call& call, const Config& config, Sessions& sessions,
   static_assert(sizeof rules <= sizeof mailbox.rules);
   std::memcpy(mailbox.rules.data(), &rules, sizeof rules);
   mailbox.early_check = config.early_check();
-  mailbox.sets_gid = config.layers().enforced().Restricts(policy::Key::kSetGid);
-  mailbox.hides_dmabuf = !rules.dmabuf;
+  config.TellShim(mailbox);
   call.listener->ReplyWithFd(call.notification.id, (*session)->mailbox_fd(), true);
 }
 

@@ -24,7 +24,12 @@ struct Call {
   // These keep the caller's Member and its Generation alive, for what outlasts the call.
   std::shared_ptr<const void> member{};
   std::shared_ptr<const void> generation{};
+  // For a command that the poller took from the mailbox: the thread whose burst that began with,
+  // which is only ever shown. The kernel has not said who posted it, so `notification` names no
+  // thread and no call that is pending, and any question about the caller gets the safe answer.
+  pid_t polled_for = 0;
 
+  [[nodiscard]] bool is_polled() const { return polled_for != 0; }
   [[nodiscard]] int open_flags() const { return fd; }  // for Op::kOpenNode
   [[nodiscard]] protocol::Slot& mailbox() const { return session->mailbox().slots[slot]; }
   void Reply(Result result) const { listener->Reply(notification.id, result); }

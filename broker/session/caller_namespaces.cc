@@ -28,7 +28,8 @@ bool HasNodeInRoot(pid_t thread, const std::string& path, const std::string& sou
 
 // Each namespace has its own inodes in /proc/PID/net, which unlike /proc/PID/ns anyone may see.
 bool SharesNetwork(pid_t thread) {
-  return InodeOf(absl::StrCat("/proc/", thread, "/net/dev")) == InodeOf("/proc/self/net/dev");
+  static const auto own = InodeOf("/proc/self/net/dev");  // it is settled before any call is served
+  return InodeOf(absl::StrCat("/proc/", thread, "/net/dev")) == own;
 }
 
 bool SharesPids(pid_t thread) {

@@ -71,12 +71,15 @@ void ProcessLabels::AddRuleset(pid_t thread, Nodes allowed) {
   KeepCommon(allowed, label.nodes);
   if (!Write(thread, current.value_or(0), {allowed, label.launch}) && !IsGone(thread))
     everyone_ = std::move(allowed);
+  ++changes_;
 }
 
 bool ProcessLabels::SetLaunch(pid_t thread, uint64_t launch) {
   const MutexLock lock(mutex_);
   const absl::StatusOr<rlim_t> current = control::LabelOf(thread);
-  return Write(thread, current.value_or(0), {Find(current).nodes, launch});
+  const bool is_written = Write(thread, current.value_or(0), {Find(current).nodes, launch});
+  ++changes_;
+  return is_written;
 }
 
 void ProcessLabels::Retire(uint64_t launch) {
@@ -84,6 +87,7 @@ void ProcessLabels::Retire(uint64_t launch) {
   // A label that is not spent stays, and names a launch that no longer exists.
   for (auto one = labels_.begin(); one != labels_.end();)
     one = one->second.launch == launch && IsSpent(one->first) ? labels_.erase(one) : std::next(one);
+  ++changes_;
 }
 
 }  // namespace rdmashim::broker

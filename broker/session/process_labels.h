@@ -34,6 +34,9 @@ class ProcessLabels {
   // For a thread that has gone, one that allows nothing.
   Label Of(pid_t thread);
 
+  // It rises after each change of what Of says of any thread.
+  [[nodiscard]] uint64_t changes() const { return changes_; }
+
   // The thread is about to add a ruleset that allows these.
   void AddRuleset(pid_t thread, Nodes allowed);
   // Returns whether the process could be labelled.
@@ -54,6 +57,7 @@ class ProcessLabels {
   }
 
   std::atomic<bool> any_ = false;
+  std::atomic<uint64_t> changes_ = 0;
   Mutex<LockRank::kLabels> mutex_;
   std::map<rlim_t, Label> labels_ ABSL_GUARDED_BY(mutex_);
   rlim_t next_ ABSL_GUARDED_BY(mutex_) = kHighest;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <functional>
 #include <memory>
 
@@ -41,7 +42,7 @@ struct SlotState {
   // The last call that the broker ran. A signal can repeat it, and then gets the same result.
   uint64_t sequence ABSL_GUARDED_BY(mutex) = 0;
   bool running ABSL_GUARDED_BY(mutex) = false;
-  uint64_t reply_to ABSL_GUARDED_BY(mutex) = 0;
+  std::optional<uint64_t> reply_to ABSL_GUARDED_BY(mutex);  // none while it has only been posted
   Result result ABSL_GUARDED_BY(mutex) = 0;
 
   // The system call that may still be reading the sealed part.
@@ -58,6 +59,10 @@ struct SlotState {
       ABSL_GUARDED_BY(mutex);
 
   UniqueFd maps ABSL_GUARDED_BY(mutex);  // from Op::kPassMaps
+
+  // For the poller, which looks for bursts.
+  std::atomic<std::chrono::steady_clock::time_point> last_answer;
+  std::atomic<unsigned> calls_in_burst = 0;
 
   // The broker's end of Op::kOpenFdSocket's socket. Only the call that set `running` uses it.
   UniqueFd fd_socket;

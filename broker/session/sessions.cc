@@ -16,7 +16,8 @@ void Sessions::NoteEnd(Session& session) {
   control::Snapshot::Process process = {.pid = session.process(),
                                         .wait_status = session.WaitStatus()};
   ReadState(process);
-  if (const auto empty = session.gid_queries().OnlyEmpty(); empty && process.wait_status > 0)
+  if (const auto empty = session.gid_queries().OnlyEmpty();
+      empty && process.wait_status > 0 && !session.mailbox().has_scanned_gids)
     history_.NoteFailure(*session.owner(), empty->device, empty->fault);
   history_.NoteExit(*session.owner(), process.wait_status);
   for (const DeviceFile& file : session.Files()) {

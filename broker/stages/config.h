@@ -16,6 +16,7 @@
 #include "grant/grant.h"
 #include "policy/policy_file.h"
 #include "protocol/handshake.h"
+#include "protocol/mailbox.h"
 
 namespace rdmashim::broker {
 
@@ -42,6 +43,12 @@ struct Config {
   }
   // Whether the shim may refuse repeats by itself, unrecorded.
   [[nodiscard]] bool early_check() const { return layers().settings().audit_file().empty(); }
+  // What a shim must know of the present generation.
+  void TellShim(protocol::Mailbox& mailbox) const {
+    mailbox.hides_dmabuf = !rules.dmabuf;
+    mailbox.sets_gid = layers().enforced().Restricts(policy::Key::kSetGid);
+    mailbox.records_all = layers().settings().audit_all();
+  }
 
   // 0 if the sandbox has this node; -ENOENT if it is hidden; -ENODEV if it is none of ours.
   [[nodiscard]] Result LookUpNode(dev_t number) const {

@@ -6,6 +6,7 @@
 
 #include "base/mutex.h"
 #include "broker/peers/peers.h"
+#include "broker/rdma/objects/device_file.h"
 #include "broker/rdma/objects/gid_tables.h"
 #include "grant/rdma_grant.h"
 #include "policy/verdict.h"
@@ -35,6 +36,13 @@ struct NeedsContext {
     return context;
   }
 
+  // Nothing if there is no file, or the entry is empty.
+  [[nodiscard]] std::optional<verbs::Gid> GidByFile(unsigned port, unsigned index) const {
+    ib_uverbs_gid_entry entry{};
+    if (file == nullptr || file->uverbs().QueryGid(port, index, entry) != 0) return std::nullopt;
+    return verbs::Load<verbs::Gid>(verbs::BytesOf(entry.gid));
+  }
+
   // Whether a command could run with these needs. If not, there is no use in finding more.
   [[nodiscard]] bool Passes(const policy::Needs& needs) const {
     return policy::Runs(layers, needs);
@@ -62,6 +70,8 @@ struct NeedsContext {
   bool has_own_sources = false;
   GidTables* gid_tables = nullptr;
   std::span<const FarEnd> far_ends{};  // of the QP that is being judged
+  // That of the command. It tells of its device's ports for less than /sys does.
+  const VerbsFile* file = nullptr;
   bool names_owners = NameOwners(layers);
   bool sets_paths = policy::SetsPaths(layers.combined());
   bool lists_addresses_or_numbers = layers.combined().ListsAddressesOrNumbers();

@@ -19,7 +19,9 @@ class Quota {
         sessions_(sessions),
         exact_(exact),
         awaits_exits_(awaits_exits),
-        counts_devx_(CountsDevx(layers)) {}
+        counts_devx_(CountsDevx(layers)) {
+    ledger.NoteLimits(layers);
+  }
 
   [[nodiscard]] Cost CostOf(const verbs::Request& request) const {
     return Cost::Of(request, counts_devx_);
@@ -27,6 +29,14 @@ class Quota {
 
   // The levels that it would reach. See Ledger::Charge.
   [[nodiscard]] policy::Needs Charge(const Cost& cost, Notification call) const;
+
+  // Whether a command in the caller that has been charged is worth a trip as it ends. Otherwise its
+  // charge is in flight until its thread next calls, and a recount meanwhile may come out too high.
+  [[nodiscard]] bool MustHearOfEnd(const Cost& cost) const {
+    return exact_ || cost.object == verbs::Resource::kContext || cost.replaces ||
+           cost.umem_bytes != 0 || ledger_.Limits(cost.object) ||
+           (cost.region && ledger_.Limits(verbs::Resource::kPinnedBytes));
+  }
 
  private:
   static bool CountsDevx(const policy::Layers& layers);

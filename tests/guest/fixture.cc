@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
@@ -71,6 +72,17 @@ pid_t OwnBroker() {
   const pid_t broker = policy == nullptr ? 0 : FindBroker(policy);
   if (broker == 0) std::abort();  // a signal to 0 would go to the whole process group
   return broker;
+}
+
+long SleepsDuring(const std::function<void()>& work) {
+  const auto sleeps = [] {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw + usage.ru_nivcsw;
+  };
+  const long before = sleeps();
+  work();
+  return sleeps() - before;
 }
 
 long BrokerWakeUps() {

@@ -44,6 +44,9 @@ pid_t OwnBroker();
 // How often its threads have gone to sleep.
 long BrokerWakeUps();
 
+// How often this thread gives up its core meanwhile, as it does for each trip to the broker.
+long SleepsDuring(const std::function<void()>& work);
+
 // Each kills its parent first, which would resume it.
 void StopBroker(pid_t broker);
 void StopOwnBroker();

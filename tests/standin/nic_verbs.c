@@ -13,7 +13,6 @@
 #include <rdma/mlx5-abi.h>
 
 #define GUID 0x0200000000000001ULL
-#define LID 7
 #define MOST_ENTRIES 16384
 
 static bool roce;
@@ -37,6 +36,34 @@ MODULE_PARM_DESC(command_delay_us, "how long each command sleeps that would go t
 static atomic_t sleepers;
 module_param_named(sleepers, sleepers.counter, int, 0444);
 MODULE_PARM_DESC(sleepers, "how many commands are in that sleep");
+
+static uint port_queries;
+module_param(port_queries, uint, 0444);
+MODULE_PARM_DESC(port_queries, "how often the port has been queried");
+
+static struct ib_device *registered; // under the lock of the module's parameters
+static uint lid = 7;
+
+static int set_lid(const char *text, const struct kernel_param *parameter)
+{
+	struct ib_event event = {
+		.device = registered, .element.port_num = 1, .event = IB_EVENT_LID_CHANGE};
+	int error = param_set_uint(text, parameter);
+
+	if (!error && registered)
+		ib_dispatch_event(&event);
+	return error;
+}
+static const struct kernel_param_ops lid_operations = {.set = set_lid, .get = param_get_uint};
+module_param_cb(lid, &lid_operations, &lid, 0644);
+MODULE_PARM_DESC(lid, "the port's, which a write changes as a subnet manager would");
+
+static void note_registered(struct ib_device *device)
+{
+	kernel_param_lock(THIS_MODULE);
+	registered = device;
+	kernel_param_unlock(THIS_MODULE);
+}
 
 void nic_await_firmware(void)
 {
@@ -110,11 +137,12 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr,
 
 static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *attr)
 {
+	port_queries++;
 	nic_await_firmware();
 	*attr = (struct ib_port_attr){
 		.state = IB_PORT_ACTIVE,
 		.phys_state = IB_PORT_PHYS_STATE_LINK_UP,
-		.lid = LID,
+		.lid = READ_ONCE(lid),
 		.max_mtu = IB_MTU_4096,
 		.active_mtu = IB_MTU_4096,
 		.gid_tbl_len = 1,
@@ -451,11 +479,13 @@ static int probe(struct pci_dev *function, const struct pci_device_id *id)
 			?: ib_register_device(&nic->ib, "standin%d", &function->dev);
 	if (error && !IS_ERR(nic->engine))
 		kthread_stop(nic->engine);
-	if (error)
+	if (error) {
 		ib_dealloc_device(&nic->ib);
-	else
-		proc_create_single("standin_nic_layout", 0444, NULL, nic_show_layout);
-	return error;
+		return error;
+	}
+	note_registered(&nic->ib);
+	proc_create_single("standin_nic_layout", 0444, NULL, nic_show_layout);
+	return 0;
 }
 
 static void remove(struct pci_dev *function)
@@ -463,6 +493,7 @@ static void remove(struct pci_dev *function)
 	struct nic *nic = pci_get_drvdata(function);
 
 	remove_proc_entry("standin_nic_layout", NULL);
+	note_registered(NULL);
 	ib_unregister_device(&nic->ib);
 	kthread_stop(nic->engine);
 	ib_dealloc_device(&nic->ib);

@@ -25,6 +25,13 @@ void Ledger::CountAlso(const policy::Layers& layers, bool count_all) {
   }
 }
 
+void Ledger::NoteLimits(const policy::Layers& layers) {
+  for (const policy::KeyRow& row : policy::kKeys) {
+    if (row.IsLimit() && layers.combined().Restricts(row.key))
+      limited_ |= 1U << Index(row.syntax.resource);
+  }
+}
+
 void Ledger::NoteUncounted(Resource made, Notification call) {
   const MutexLock lock(mutex_);
   AddInFlight(call, {.uncounted = made});

@@ -45,6 +45,11 @@ class Ledger {
     return (counted_ >> Index(resource) & 1) != 0;
   }
   [[nodiscard]] bool Counts(const Cost& cost) const;
+  // Whether any member has had a limit on it. A shared sandbox counts more than that.
+  void NoteLimits(const policy::Layers& layers);
+  [[nodiscard]] bool Limits(verbs::Resource resource) const {
+    return (limited_ >> Index(resource) & 1) != 0;
+  }
 
   void Watch(const SharedFd& fd, uint32_t driver);
   // Closes the file too, unless the caller keeps it.
@@ -195,6 +200,7 @@ class Ledger {
 
   // Contexts are always counted, or one could hide from a later change of policy.
   std::atomic<uint32_t> counted_ = 1U << Index(verbs::Resource::kContext);
+  std::atomic<uint32_t> limited_ = 0;
   std::atomic<uint64_t> region_queries_begun_ = 0;
   std::atomic<uint64_t> region_queries_ended_ = 0;
 

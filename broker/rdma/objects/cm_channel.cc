@@ -73,6 +73,12 @@ Result CmChannel::Query(uint32_t id, rdma_ucm_query_addr_resp& addresses) const 
   return Send(fd, RDMA_USER_CM_CMD_QUERY, query, sizeof addresses);
 }
 
+Result CmChannel::Ask(uint32_t id, const CmQuestion& question, std::byte* response) const {
+  // The structs of both commands are alike.
+  return Send(fd, question.command, rdma_ucm_query{AddressOf(response), id, question.argument},
+              question.size);
+}
+
 Result CmChannel::SetTypeOfService(uint32_t id, uint8_t value) const {
   return Send(
       fd, RDMA_USER_CM_CMD_SET_OPTION,

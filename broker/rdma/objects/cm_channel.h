@@ -12,6 +12,25 @@
 
 namespace rdmashim::broker {
 
+// Of enum rdma_cm_event_type, which no header of the kernel's has.
+namespace cm_event {
+inline constexpr uint32_t kAddressResolved = 0;
+inline constexpr uint32_t kAddressError = 1;
+inline constexpr uint32_t kRouteResolved = 2;
+inline constexpr uint32_t kConnectRequest = 4;
+inline constexpr uint32_t kConnectResponse = 5;
+inline constexpr uint32_t kRejected = 8;
+inline constexpr uint32_t kEstablished = 9;
+inline constexpr uint32_t kMulticastJoin = 12;
+}  // namespace cm_event
+
+// A QUERY, or an INIT_QP_ATTR.
+struct CmQuestion {
+  uint16_t command;
+  uint16_t size;      // of the response
+  uint32_t argument;  // the option, or the QP state
+};
+
 struct CmChannel {
   int fd;
 
@@ -23,8 +42,10 @@ struct CmChannel {
   // The id's addresses and device. The port is 0 while it has no device.
   [[nodiscard]] Result Query(uint32_t id, rdma_ucm_query_addr_resp& addresses) const;
 
-  // Turns a connection request away.
+  [[nodiscard]] Result Ask(uint32_t id, const CmQuestion& question, std::byte* response) const;
+
   [[nodiscard]] Result SetTypeOfService(uint32_t id, uint8_t value) const;
+  // Turns a connection request away.
   void Reject(uint32_t id) const;
 
   [[nodiscard]] Result Disconnect(uint32_t id) const;

@@ -1,6 +1,8 @@
 // The broker's duplicate of a device fd that one process holds.
 #pragma once
 
+#include <fcntl.h>
+
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -8,6 +10,7 @@
 #include "base/event_loop.h"
 #include "base/mutex.h"
 #include "broker/rdma/ledger/ledger.h"
+#include "broker/rdma/objects/port_events.h"
 #include "broker/rdma/objects/qp_tables.h"
 #include "grant/rdma_grant.h"
 #include "verbs/schema.h"
@@ -23,6 +26,7 @@ class VerbsFile {
   [[nodiscard]] Uverbs uverbs() const { return {fd_->get(), vendor_.driver}; }
   [[nodiscard]] const grant::GrantedDevice& device() const { return device_; }
   [[nodiscard]] const verbs::Vendor& vendor() const { return vendor_; }
+  [[nodiscard]] PortEvents& port_events() const { return port_events_; }
 
   // Returns the table of the file's context. Null, with errno set, if there is no context or it
   // cannot be watched.
@@ -35,6 +39,7 @@ class VerbsFile {
   const grant::GrantedDevice device_;
   const verbs::Vendor& vendor_;
   Ledger& ledger_;
+  mutable PortEvents port_events_{uverbs()};
   Mutex<LockRank::kVerbsFile> mutex_;
   std::shared_ptr<QpTable> table_ ABSL_GUARDED_BY(mutex_);
 };
@@ -45,6 +50,7 @@ class CmFile : public std::enable_shared_from_this<CmFile> {
   ~CmFile() { loop_.Cancel(watch_); }
 
   [[nodiscard]] int fd() const { return fd_.get(); }
+  [[nodiscard]] uint8_t tag() const { return tag_; }  // as in protocol::FileInfo
 
   // Calls back once, on the loop's thread, when an event is queued. If a callback is due already,
   // that one stands. Returns false if the file cannot be watched.
@@ -56,6 +62,7 @@ class CmFile : public std::enable_shared_from_this<CmFile> {
 
  private:
   const UniqueFd fd_;
+  const uint8_t tag_ = static_cast<uint8_t>(fcntl(fd_.get(), F_GETSIG));
   EventLoop& loop_;
   std::atomic<bool> closed_ = false;
   Mutex<LockRank::kCmFile> mutex_;

@@ -101,6 +101,32 @@ Result Uverbs::QueryGid(unsigned port, unsigned index, ib_uverbs_gid_entry& entr
                        .Out(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, entry));
 }
 
+std::optional<std::vector<ib_uverbs_gid_entry>> Uverbs::QueryGids() const {
+  const uint32_t no_flags = 0;
+  // The kernel allocates and clears as many entries as there is room for.
+  for (const size_t room : {size_t{64}, UINT16_MAX / sizeof(ib_uverbs_gid_entry)}) {
+    std::vector<ib_uverbs_gid_entry> entries(room);
+    uint64_t count = 0;
+    const Result result =
+        Send(fd, &Builder(driver, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE)
+                      .Constant(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE, sizeof entries[0])
+                      .In(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS, verbs::BytesOf(no_flags))
+                      .Add(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, room * sizeof entries[0],
+                           reinterpret_cast<uintptr_t>(entries.data()))
+                      .Out(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, count));
+    if (result != 0) continue;
+    entries.resize(count);
+    return entries;
+  }
+  return std::nullopt;
+}
+
+UniqueFd Uverbs::NewAsyncEventFile() const {
+  Builder request(driver, UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC);
+  const Result result = Send(fd, &request.Handle(UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, 0));
+  return UniqueFd(result < 0 ? result : static_cast<Result>(request.attrs[0].data));
+}
+
 protocol::ContextFacts Uverbs::DescribeContext() const {
   protocol::ContextFacts facts{};
   // This query takes a context, and no firmware command.

@@ -51,6 +51,10 @@ struct Uverbs {
   [[nodiscard]] protocol::ContextFacts DescribeContext() const;
 
   Result QueryGid(unsigned port, unsigned index, ib_uverbs_gid_entry& entry) const;
+  // The entries of all ports that are not empty. Nothing if they are more than 2,047.
+  [[nodiscard]] std::optional<std::vector<ib_uverbs_gid_entry>> QueryGids() const;
+  // It gets every event of the device and its ports from now on.
+  [[nodiscard]] UniqueFd NewAsyncEventFile() const;
 
   // Rings a QP's send doorbell.
   [[nodiscard]] Result Ring(uint32_t qp_handle) const;

@@ -1,0 +1,25 @@
+// Whether the calling thread can spin without taking time from another.
+#pragma once
+
+#include "base/unique_fd.h"
+
+namespace rdmashim::host {
+
+// Those on which the calling thread may run.
+class Cores {
+ public:
+  Cores();
+
+  [[nodiscard]] unsigned count() const { return count_; }
+  // Whether they are enough for every task that is runnable now, anywhere on the machine.
+  [[nodiscard]] bool HaveRoomForAll() const;
+
+ private:
+  const UniqueFd load_;
+  unsigned count_ = 0;
+};
+
+// Whether this process's cgroup, or one above it, limits its CPU time.
+bool HasCpuQuota();
+
+}  // namespace rdmashim::host

@@ -1,0 +1,131 @@
+#include "libshim/gid_cache.h"
+
+#include <fcntl.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "libshim/clock.h"
+#include "libshim/user_memory.h"
+
+namespace rdmashim::shim {
+namespace {
+
+// What the sandbox may see also depends on whose namespace has an address, of which the device
+// sends no event.
+constexpr int64_t kLongestKeptNs = 1'000'000'000;
+
+constexpr uint64_t FdInKey(int fd) { return static_cast<uint64_t>(fd) + 1; }
+
+// The program knows nothing of the fd, and may have closed it and used its number again.
+bool IsEventFile(int fd) { return Syscall(SYS_fcntl, fd, F_GETSIG) == protocol::PortGids::kTag; }
+
+Result LookUp(const protocol::PortGids& gids, const GidQuery& query) {
+  if (query.index >= gids.length) return -EINVAL;
+  const std::span entries = std::span(gids.entries).first(gids.count);
+  const auto found =
+      std::ranges::lower_bound(entries, query.index, {}, &ib_uverbs_gid_entry::gid_index);
+  if (found == entries.end() || found->gid_index != query.index) return -ENODATA;
+  std::memcpy(ToPointer(query.output->data), &*found, sizeof *found);
+  query.output->flags |= UVERBS_ATTR_F_VALID_OUTPUT;
+  return 0;
+}
+
+}  // namespace
+
+std::optional<GidQuery> GidQuery::Of(int fd, protocol::FileInfo file, void* argument) {
+  constexpr size_t kLength = sizeof(verbs::IoctlHeader) + 4 * sizeof(ib_uverbs_attr);
+  const verbs::IoctlHeader expected = {
+      kLength, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY, 4, 0, file.driver, 0};
+  if (!IsUsable(argument, sizeof expected, Use::kRead) ||
+      std::memcmp(argument, &expected, sizeof expected) != 0 ||
+      !IsUsable(argument, kLength, Use::kWrite))
+    return std::nullopt;
+  ib_uverbs_attr* const attrs = static_cast<ib_uverbs_ioctl_hdr*>(argument)->attrs;
+  const auto is = [&](size_t place, uint16_t id, size_t length) {
+    const ib_uverbs_attr& attr = attrs[place];
+    return attr.attr_id == id && attr.len == length && attr.attr_data.reserved == 0 &&
+           (attr.flags & ~UVERBS_ATTR_F_VALID_OUTPUT) == UVERBS_ATTR_F_MANDATORY;
+  };
+  const bool is_usual =
+      is(0, UVERBS_ATTR_QUERY_GID_ENTRY_PORT, sizeof(uint64_t)) && attrs[0].data <= UINT8_MAX &&
+      is(1, UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, sizeof(uint64_t)) &&
+      attrs[1].data <= UINT32_MAX && is(2, UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS, sizeof(uint32_t)) &&
+      verbs::Load<uint32_t>(verbs::BytesOf(attrs[2].data)) == 0 &&
+      is(3, UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, sizeof(ib_uverbs_gid_entry)) &&
+      IsUsable(ToPointer(attrs[3].data), sizeof(ib_uverbs_gid_entry), Use::kWrite);
+  if (!is_usual) return std::nullopt;
+  return GidQuery{FdInKey(fd) << 32 | uint64_t{file.tag} << 8 | attrs[0].data,
+                  static_cast<uint32_t>(attrs[1].data), &attrs[3]};
+}
+
+bool GidCache::Table::IsUnchanged() const {
+  pollfd state = {events_word - 1, POLLIN, 0};
+  timespec no_wait = {};
+  return Syscall(SYS_ppoll, &state, 1L, &no_wait, nullptr, 0L) == 0 && IsEventFile(state.fd);
+}
+
+void GidCache::Table::CloseEvents() {
+  const int fd = events_word.exchange(0) - 1;
+  if (fd >= 0 && IsEventFile(fd)) Syscall(SYS_close, fd);
+}
+
+GidCache::Table* GidCache::Find(uint64_t key) {
+  const auto* const found = std::find(keys_.begin(), keys_.end(), key);
+  return found == keys_.end() ? nullptr : &tables_[found - keys_.begin()];
+}
+
+std::optional<Result> GidCache::Answer(const GidQuery& query, protocol::Mailbox& mailbox,
+                                       bool& wants_table) {
+  Table* const table = Find(query.key);
+  wants_table = table == nullptr && Find(0) != nullptr;
+  if (table == nullptr) return std::nullopt;
+  std::optional<Result> result;
+  if ((table->users++ & kWriting) == 0 && keys_[table - tables_.data()] == query.key) {
+    wants_table = table->changes != mailbox.changes || table->expires_ns < CoarseNanoseconds();
+    // Where the broker has given no table, it is not asked for one again until then.
+    if (!wants_table && table->gids.events >= 0) {
+      wants_table = !table->IsUnchanged();
+      if (!wants_table) result = LookUp(table->gids, query);
+      if (query.index != table->asked && !mailbox.has_scanned_gids) mailbox.has_scanned_gids = true;
+    }
+  }
+  --table->users;
+  return result;
+}
+
+void GidCache::Keep(const GidQuery& query, const protocol::PortGids& gids, uint32_t changes) {
+  // A table that still has this number has lost its own file.
+  for (size_t i = 0; gids.events >= 0 && i < kMostTables; ++i) {
+    int word = gids.events + 1;
+    if (keys_[i] != 0) tables_[i].events_word.compare_exchange_strong(word, 0);
+  }
+  Table* const known = Find(query.key);
+  Table* const table = known != nullptr ? known : Find(0);
+  if (uint32_t none = 0;
+      table == nullptr || !table->users.compare_exchange_strong(none, kWriting)) {
+    if (gids.events >= 0) Syscall(SYS_close, gids.events);
+    return;
+  }
+  table->CloseEvents();
+  table->changes = changes;
+  table->expires_ns = CoarseNanoseconds() + kLongestKeptNs;
+  table->asked = query.index;
+  const size_t count = std::min<size_t>(gids.count, gids.entries.size());
+  std::memcpy(&table->gids, &gids,
+              offsetof(protocol::PortGids, entries) + count * sizeof(ib_uverbs_gid_entry));
+  table->events_word = gids.events + 1;
+  keys_[table - tables_.data()] = query.key;
+  table->users -= kWriting;
+}
+
+void GidCache::Forget(int fd) {
+  for (size_t i = 0; i < kMostTables; ++i) {
+    if (keys_[i] >> 32 != FdInKey(fd)) continue;
+    tables_[i].CloseEvents();
+    keys_[i] = 0;
+  }
+}
+
+}  // namespace rdmashim::shim

@@ -1,0 +1,59 @@
+// Answers GID queries from the tables that the broker has given, as libraries scan a whole table
+// for each connection.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <optional>
+
+#include "libshim/result.h"
+#include "protocol/mailbox.h"
+#include "verbs/request.h"
+
+namespace rdmashim::shim {
+
+// A QUERY_GID_ENTRY of the very form that libibverbs sends. Any other is left to the broker.
+struct GidQuery {
+  static std::optional<GidQuery> Of(int fd, protocol::FileInfo file, void* argument);
+
+  uint64_t key;  // the fd, its tag and the port
+  uint32_t index;
+  ib_uverbs_attr* output;
+};
+
+// One process's. All zeros is its first state. No thread ever waits for another here: one that
+// finds a table in the making asks the broker.
+class GidCache {
+ public:
+  // The query's result; or nothing, and then `wants_table` says whether to ask for the table too.
+  std::optional<Result> Answer(const GidQuery& query, protocol::Mailbox& mailbox,
+                               bool& wants_table);
+  // Takes the event file. `changes` is what the mailbox had before the broker was asked.
+  void Keep(const GidQuery& query, const protocol::PortGids& gids, uint32_t changes);
+  // The device's fd is about to be closed, or has come to mean another file.
+  void Forget(int fd);
+
+ private:
+  static constexpr size_t kMostTables = 64;
+  static constexpr uint32_t kWriting = 1U << 31;
+
+  struct Table {
+    [[nodiscard]] bool IsUnchanged() const;
+    void CloseEvents();
+
+    std::atomic<uint32_t> users;   // how many threads read it, and kWriting
+    std::atomic<int> events_word;  // one more than PortGids::events
+    uint32_t changes;
+    int64_t expires_ns;
+    uint32_t asked;  // the index that the broker has been asked for
+    protocol::PortGids gids;
+  };
+
+  Table* Find(uint64_t key);
+
+  std::array<std::atomic<uint64_t>, kMostTables> keys_;  // 0 for a free table
+  std::array<Table, kMostTables> tables_;
+};
+
+}  // namespace rdmashim::shim
