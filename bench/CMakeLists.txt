@@ -1,6 +1,8 @@
 find_package(benchmark REQUIRED)
 
-add_executable(benchmarks hosts_bench.cc process_bench.cc request_bench.cc view_bench.cc)
+add_executable(benchmarks broker_bench.cc hosts_bench.cc process_bench.cc request_bench.cc
+               view_bench.cc)
+set_target_properties(benchmarks PROPERTIES UNITY_BUILD ${RDMASHIM_UNITY})
 target_link_libraries(benchmarks PRIVATE shim_client sysfs_tree benchmark::benchmark_main)
 
 add_executable(scale scale.cc)
@@ -13,6 +15,13 @@ target_link_libraries(connected PRIVATE PkgConfig::ibverbs)
 add_executable(setup setup.cc)
 pkg_check_modules(rdmacm REQUIRED IMPORTED_TARGET librdmacm)
 target_link_libraries(setup PRIVATE PkgConfig::ibverbs PkgConfig::rdmacm)
+
+# It is built with the distribution's headers, and run with conda-forge's libraries.
+pkg_check_modules(clients IMPORTED_TARGET ucx libfabric)
+if(clients_FOUND)
+  add_executable(clients EXCLUDE_FROM_ALL clients.cc)
+  target_link_libraries(clients PRIVATE PkgConfig::clients -Wl,--as-needed)
+endif()
 
 add_executable(without_landlock without_landlock.cc)
 target_link_libraries(without_landlock PRIVATE static_seccomp)

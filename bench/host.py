@@ -1,21 +1,22 @@
 #!/usr/bin/env python3
 """Measures on this machine what needs no NIC: the wrappers, a trip to the broker, start-up and
-the hosts file."""
+the hosts file. It exits 1 if a target is missed."""
 
 from __future__ import annotations
 
+import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
+import programs
 from ratios import ratio
+from results import BenchError
 
 ROUNDS = 20
+MOST_IN_BROKER = 0.5  # of a bare notification
 BUILD = Path(sys.argv[1]).resolve()
 CONFINED = [str(BUILD / "rdmashim"), "run", "--"]
 # As under an engine, where a device cgroup takes Landlock's place.
@@ -33,20 +34,14 @@ def micro(pattern: str, prefix: list[str]) -> dict[str, float]:
             for one in json.loads(done.stdout)["benchmarks"]}
 
 
-def seconds(command: list[str]) -> float:
-    start = time.perf_counter()
-    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-    return time.perf_counter() - start
-
-
 def row(name: str, ours: list[float], base: list[float]) -> None:
     print(f"| {name} | {statistics.median(ours) * 1e6:,.3f} | {statistics.median(base) * 1e6:,.3f} "
           f"| {ratio(ours, base)} |", flush=True)
 
 
-def compare_micro() -> None:
+def compare_micro() -> bool:
     rounds = [(micro("Call|FullTrip|Spawn", CONFINED),
-               micro("Call|Bare|Spawn|Start|Decode|Peer|View", []),
+               micro("Call|Bare|InBroker|Spawn|Start|Decode|Peer|View", []),
                micro("Call", [*CONFINED, "env", "-u", "LD_PRELOAD"]),
                micro("Call/open", WITHOUT_LANDLOCK)) for _ in range(ROUNDS)]
 
@@ -61,11 +56,16 @@ def compare_micro() -> None:
     trip = series(1, "BareNotification")
     row("a sealed command, against a bare notification", series(0, "FullTrip/threads"), trip)
     row("the same in a process with one thread", series(0, "FullTrip/one_thread"), trip)
+    in_broker = [series(1, f"InBroker/{name}") for name in ("verbs", "rdma_cm")]
+    row("a verbs command in the broker, with a core to spare, against the same", in_broker[0], trip)
+    row("an rdma_cm command, likewise", in_broker[1], trip)
+    row("the verbs command on one core", series(1, "InBroker/one_core"), trip)
     row("decode and verdict, against the same", series(1, "DecodeAndJudge"), trip)
     row("a peer among 10,000, against 1", series(1, "FindPeer/10000"), series(1, "FindPeer/1"))
     row("the view of 8 NICs, against 1", series(1, "BuildView/8"), series(1, "BuildView/1"))
     row("starting a sandbox, against an exec", series(1, "StartSandbox"), series(1, "Spawn"))
     row("an exec inside, against outside", series(0, "Spawn"), series(1, "Spawn"))
+    return all(ratio(one, trip).value <= MOST_IN_BROKER for one in in_broker)
 
 
 def compare_hosts() -> None:
@@ -82,26 +82,38 @@ def compare_hosts() -> None:
         row(title, [one[f"Hosts{ours}"] for one in rounds], [one[f"Hosts{base}"] for one in rounds])
 
 
-def compare_program(name: str, command: list[str]) -> None:
-    if subprocess.run(command, capture_output=True, check=False).returncode != 0:
-        print(f"| {name} | cannot run here | | |")
-        return
-    pairs = [(seconds(CONFINED + command), seconds(command)) for _ in range(2 * ROUNDS)]
-    row(name, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./dev bench host", description=__doc__)
+    add = parser.add_argument
+    add("--only", choices=("calls", "hosts", "programs"), help="one of its three parts")
+    add("--runsc", action="store_true", help="run the programs under gVisor too; it needs root")
+    add("--rounds", type=int, default=2 * ROUNDS, help="for each program")
+    add("--files", type=int, default=100_000, help="in the tree that the programs read")
+    args = parser.parse_args(sys.argv[2:])
+    if args.rounds < 2 or args.files < 1:
+        parser.error("an interval needs --rounds of at least 2, and --files of at least 1")
+    return args
 
 
-def main() -> None:
-    print("| Work | rdmashim, µs | Base, µs | Ratio |\n|---|---|---|---|")
-    compare_micro()
-    compare_hosts()
-    compare_program("import torch", ["/usr/bin/python3", "-c", "import torch"])
-    with tempfile.TemporaryDirectory() as top:
-        for folder in range(100):
-            os.mkdir(f"{top}/part-{folder}")
-            for file in range(1000):
-                Path(f"{top}/part-{folder}/sample-{file}.json").touch()
-        compare_program("find, with a stat of 100,000 files", ["find", top, "-size", "+1"])
+def main() -> int:
+    args = parse_arguments()
+    holds = True
+    if args.only != "programs":
+        print("| Work | rdmashim, µs | Base, µs | Ratio |\n|---|---|---|---|")
+    if args.only in (None, "calls"):
+        holds = compare_micro()
+    if args.only in (None, "hosts"):
+        compare_hosts()
+    if not holds:
+        print(f"A command in the broker MISSES {MOST_IN_BROKER}.")
+    if args.only in (None, "programs"):
+        holds &= programs.compare_all(CONFINED, args.runsc, args.rounds, args.files)
+    return int(not holds)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        sys.exit(main())
+    except (BenchError, OSError) as failure:
+        print(f"\nbench: {failure}", file=sys.stderr)
+        sys.exit(2)

@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "base/files.h"
+#include "bench/in_child.h"
 #include "broker/notify/listener.h"
 #include "confine/enter.h"
 #include "libshim/gpu_strict.h"
@@ -27,48 +28,9 @@ namespace {
 constexpr const char* kOrdinaryFile = "/usr/share/common-licenses/Apache-2.0";
 constexpr uint32_t kTrapped = 0xfeed;
 
-// Returns the listener.
-int InstallTrivialFilter(uint32_t action) {
-  scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ALLOW);
-  seccomp_attr_set(filter, SCMP_FLTATR_CTL_SSB, 1);
-  const scmp_arg_cmp request = {1, SCMP_CMP_EQ, kTrapped, 0};
-  seccomp_rule_add_array(filter, action, SCMP_SYS(ioctl), 1, &request);
-  return seccomp_load(filter) == 0 ? seccomp_notify_fd(filter) : -1;
-}
-
-// A filter cannot be taken off, so each measurement has a process of its own. `prepare` runs there,
-// and returns what to time.
-template <typename Prepare>
-void InChild(benchmark::State& state, Prepare prepare) {
-  constexpr int kBatch = 2000;
-  while (state.KeepRunningBatch(20 * kBatch)) {
-    std::array<int, 2> ends{};
-    std::ignore = pipe(ends.data());
-    const pid_t child = fork();
-    if (child == 0) {
-      const auto work = prepare();
-      // The quickest batch is the one that met the least else.
-      std::chrono::duration<double> least = std::chrono::hours(1);
-      for (int batch = 0; batch < 20; ++batch) {
-        const auto start = std::chrono::steady_clock::now();
-        for (int i = 0; i < kBatch; ++i) work();
-        least = std::min<decltype(least)>(least, std::chrono::steady_clock::now() - start);
-      }
-      _exit(write(ends[1], &least, sizeof least) < 0 ? 1 : 0);
-    }
-    close(ends[1]);
-    double seconds = 0;
-    if (read(ends[0], &seconds, sizeof seconds) != sizeof seconds) state.SkipWithError("it failed");
-    close(ends[0]);
-    waitpid(child, nullptr, 0);
-    state.SetIterationTime(20 * seconds);
-    if (state.error_occurred()) return;
-  }
-}
-
 void Call(benchmark::State& state, void (*call)(int null)) {
   InChild(state, [call] {
-    if (!confine::IsConfined()) InstallTrivialFilter(SCMP_ACT_ERRNO(EPERM));
+    if (!confine::IsConfined()) InstallTrivialFilter(SCMP_ACT_ERRNO(EPERM), kTrapped);
     return [call, null = open("/dev/null", O_WRONLY)] { call(null); };
   });
 }
@@ -89,7 +51,7 @@ BENCHMARK_CAPTURE(Call, stat, Stat)->UseManualTime();
 void BareNotification(benchmark::State& state) {
   if (confine::IsConfined()) return state.SkipWithError("run this outside a sandbox");
   InChild(state, [] {
-    const broker::Listener listener((UniqueFd(InstallTrivialFilter(SCMP_ACT_NOTIFY))));
+    const broker::Listener listener((UniqueFd(InstallTrivialFilter(SCMP_ACT_NOTIFY, kTrapped))));
     if (fork() == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       while (true) {

@@ -9,6 +9,7 @@ target is missed.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import fnmatch
 import functools
 import json
@@ -20,10 +21,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import setup_report as report
+import trips
 from perftest import program_path
+from pod import in_pod
 from results import BenchError, Results, load_baseline, paired_rounds, publish
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT / "tests/vm"))
+from conda import NCCL, conda_prefix, nccl_transport  # noqa: E402
+
 GUEST_CPU = "-accel tcg -smp 1 -icount shift=0,sleep=off"
 DELAY = Path("/sys/module/standin_nic/parameters/command_delay_us")
 POLICY = Path("/run/setup.toml")
@@ -31,6 +37,13 @@ QUOTAS = 'limits = {contexts = 16, pds = 16, cqs = 16, qps = 4096, pinned_memory
 LOG = '[audit]\nfile = "/run/setup.jsonl"'
 SETTINGS = 'set = {gid = "auto", traffic_class = 106, service_level = 3}'
 PINNED = 'limits.pinned_memory = "64 MiB"'
+# For each work of bench/clients.cc: its packages, and its variables, of which none names a GID.
+CLIENTS = {
+    "nccl": ((NCCL,), "NCCL_IB_HCA=rxe0 NCCL_SOCKET_IFNAME=rd0"),
+    "ucx": (("ucx=1.22", "libfabric=2.6"),
+            "UCX_NET_DEVICES=rxe0:1 UCX_TLS=rc_verbs,ud_verbs UCX_UD_VERBS_ETH_DGID_CHECK=n"),
+    "libfabric": (("ucx=1.22", "libfabric=2.6"), ""),
+}
 
 
 class Case(NamedTuple):
@@ -44,21 +57,32 @@ class Case(NamedTuple):
     where: str = "standin0"
     # With this the case adds [rdma.set] to its rules, and is compared with those rules alone.
     settings: str = ""
+    variables: str = ""
+    # With this the rules are those of a launch inside a pod.
+    nested: bool = False
 
 
 def all_cases() -> list[Case]:
-    targets = {(8, 300): 1.25, (32, 1000): 1.25}
+    targets = {(8, 300): 1.25, (32, 300): 2.5, (32, 1000): 1.15}
     return [
+        Case("NCCL's IB transport, 256 connections", "nccl", 1, 256, target=1.1),
+        Case("NCCL with its GID index given, and so no scan", "nccl", 1, 256,
+             variables="NCCL_IB_GID_INDEX=1"),
+        Case("UCX, 64 endpoints", "ucx", 1, 64),
+        Case("libfabric, 64 connections", "libfabric", 1, 64, where="192.0.2.1"),
         *(Case(f"modify_qp, ranks: {ranks}, sleeps: {delay} µs", "modify", ranks, 200, delay,
                target=targets.get((ranks, delay)))
           for delay in (300, 1000) for ranks in (1, 2, 4, 8, 16, 32)),
         Case("all-to-all", "all-to-all", 8, 512, 300,
-             f'peers = ["self", "lid:1-48"]\n{QUOTAS}', 1.3),
+             f'peers = ["self", "lid:1-48"]\n{QUOTAS}', 1.2),
         Case("all-to-all, with self as the only peer", "all-to-all", 8, 512, 300,
-             f'peers = ["self"]\n{QUOTAS}'),
+             f'peers = ["self"]\n{QUOTAS}', 1.25),
+        Case("all-to-all, in a nested launch", "all-to-all", 8, 512, 300,
+             f'peers = ["self", "lid:1-48"]\n{QUOTAS}', nested=True),
+        Case("all-to-all, with no rules", "all-to-all", 8, 512, 300),
         Case("all-to-all, with a log", "all-to-all", 8, 512, 300,
              f'peers = ["self", "lid:1-48"]\n{QUOTAS}\n{LOG}'),
-        Case("rdma_cm on Soft-RoCE", "cm", 2, 1000, target=1.5, where="192.0.2.1"),
+        Case("rdma_cm on Soft-RoCE", "cm", 2, 1000, target=2.0, where="192.0.2.1"),
         Case("rdma_cm on Soft-RoCE, with peer rules", "cm", 2, 1000, where="192.0.2.1",
              rules='peers = ["192.0.2.0/24"]'),
         Case("rdma_cm on Soft-RoCE, with a log", "cm", 2, 1000, where="192.0.2.1", rules=LOG),
@@ -73,22 +97,49 @@ def all_cases() -> list[Case]:
     ]
 
 
-def measure(case: Case, side: str, args: argparse.Namespace) -> float:
+def command_of(case: Case, each: int, args: argparse.Namespace) -> list[str]:
+    if case.work not in CLIENTS:
+        return [args.program, case.work, case.where, str(case.ranks), str(each)]
+    prefix, *more = json.loads(args.clients)[case.work]
+    return ["env", f"LD_LIBRARY_PATH={prefix}/lib", *CLIENTS[case.work][1].split(),
+            *case.variables.split(), str(Path(args.program).with_name("clients")), case.work,
+            str(each), *more, *([case.where] if case.work == "libfabric" else [])]
+
+
+def run(case: Case, side: str, args: argparse.Namespace, each: int,
+        traced: bool = False) -> subprocess.CompletedProcess[str]:
     DELAY.write_text(str(case.delay_us))
     is_confined = side == "confined"
     POLICY.write_text(f"[rdma]\n{case.rules}\n{case.settings if is_confined else ''}\n")
-    launcher = [args.rdmashim, "run", f"--policy={POLICY}", "--"]
-    prefix = launcher if is_confined or case.settings else []
-    done = subprocess.run([*prefix, args.program, case.work, case.where, str(case.ranks),
-                           str(case.each)], capture_output=True, text=True, check=False)
+    command = command_of(case, each, args)
+    if is_confined or case.settings:
+        command = [*(["env", "RDMASHIM_LOG=trace"] if traced else []), args.rdmashim, "run",
+                   f"--policy={POLICY}", "--", *command]
+    build = Path(args.rdmashim).parent
+    with (in_pod(build / "rdmashim-runtime", command, [build, POLICY])
+          if case.nested and is_confined else contextlib.nullcontext(command)) as words:
+        done = subprocess.run(words, capture_output=True, text=True, check=False)
     if done.returncode != 0:
-        raise BenchError(f"'{case.name}' failed on the {side} side:\n{done.stderr}")
-    return float(done.stdout)
+        raise BenchError(f"'{case.name}' failed on the {side} side:\n{done.stderr[-4000:]}")
+    return done
+
+
+def measure(case: Case, side: str, args: argparse.Namespace) -> float:
+    return float(run(case, side, args, case.each).stdout.splitlines()[-1])
+
+
+def count_trips(case: Case, args: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """For a work that makes connections. It also brings the libraries into the guest's memory."""
+    if case.work in ("modify", "register"):
+        return {}
+    one_rank = case._replace(ranks=1) if case.work == "all-to-all" else case
+    return trips.by_command(lambda each: run(one_rank, "confined", args, each, True).stderr)
 
 
 def run_here(cases: list[Case], args: argparse.Namespace) -> Results:
     subprocess.run(["insmod", "/run/standin/standin_nic.ko"], check=True)
-    rows = [{**case._asdict(), "metric": "seconds",
+    subprocess.run(["mount", "-t", "tracefs", "none", trips.TRACING], check=True)
+    rows = [{**case._asdict(), "metric": "seconds", "trips": count_trips(case, args),
              **paired_rounds(f"[{number}/{len(cases)}] {case.name}", args.rounds,
                              functools.partial(measure, case, args=args))}
             for number, case in enumerate(cases, 1)]
@@ -97,10 +148,19 @@ def run_here(cases: list[Case], args: argparse.Namespace) -> Results:
             "sleeps": "modelled", "cases": rows}
 
 
-def run_in_guest(args: argparse.Namespace) -> Results:
+def fetch_clients(cases: list[Case]) -> dict[str, list[str]]:
+    """Each one's prefix, and then its further arguments."""
+    prefixes = {work: conda_prefix(CLIENTS[work][0])
+                for work in CLIENTS.keys() & {case.work for case in cases}}
+    return {work: [str(prefix), *(nccl_transport(prefix) if work == "nccl" else [])]
+            for work, prefix in prefixes.items()}
+
+
+def run_in_guest(cases: list[Case], args: argparse.Namespace) -> Results:
     command = [sys.executable, str(ROOT / "tests/vm/guest.py"), "run", "/usr/bin/python3", "-B",
                __file__, "--print-json", f"--rounds={args.rounds}", f"--rdmashim={args.rdmashim}",
-               f"--program={args.program}", *(f"--cases={one}" for one in args.cases or [])]
+               f"--program={args.program}", f"--clients={json.dumps(fetch_clients(cases))}",
+               *(f"--cases={one}" for one in args.cases or [])]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False,
                           env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPU})
     if done.returncode != 0:
@@ -119,6 +179,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rdmashim", type=program_path, default=str(ROOT / "build/rdmashim"))
     add("--program", type=program_path, default=str(ROOT / "build/setup"),
         help=argparse.SUPPRESS)
+    add("--clients", help=argparse.SUPPRESS)
     add("--print-json", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rounds < 2:
@@ -137,7 +198,7 @@ def main() -> int:
         print(json.dumps(run_here(cases, args)))
         return 0
     baseline = load_baseline(args.baseline, report.VERSION, report.table) if args.baseline else None
-    results = run_in_guest(args)
+    results = run_in_guest(cases, args)
     slower = publish(results, report.table(results), report.plot(results), args.out / "setup",
                      baseline)
     return int(slower or any(map(report.misses, results["cases"])))

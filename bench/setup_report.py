@@ -27,7 +27,25 @@ def table(results: Results) -> str:
         lines.append(f"| {case['name']} | {statistics.median(case['native']) * 1e3:,.1f} ms "
                      f"| {Ratio(*case['ratio'])} | {Ratio(*case['noise'])} "
                      f"| {target if case['target'] else ''} |")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *table_of_trips(results)]) + "\n"
+
+
+def table_of_trips(results: Results) -> list[str]:
+    """For one connection, which has two ends, or in an all-to-all for one QP."""
+    lines = []
+    for case in results["cases"]:
+        rows = sorted(case.get("trips", {}).items(), key=lambda row: -row[1]["trips"])
+        if not rows:
+            continue
+        each = ", ".join(
+            f"{command} {row['trips']:.3g}" +
+            (f" of {row['commands']:g}" if row["commands"] > row["trips"] else "")
+            for command, row in rows if max(row["commands"], row["trips"]) >= 0.5)
+        lines.append(f"| {case['name']} | {sum(row['at_start'] for _, row in rows):.0f} "
+                     f"| {sum(row['trips'] for _, row in rows):.1f} | {each} |")
+    head = ["", "| Case | Trips at the start | For each connection | By command, of how many |",
+            "|---|---|---|---|"]
+    return head + lines if lines else []
 
 
 def plot(results: Results) -> str:

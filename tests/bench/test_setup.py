@@ -35,11 +35,12 @@ class Reports(unittest.TestCase):
         with (mock.patch.object(sys, "argv", ["setup", f"--out={self.out}", *words]),
               mock.patch.object(setup, "measure", measure), mock.patch("subprocess.run"),
               mock.patch.object(setup, "run_in_guest",
-                                lambda args: setup.run_here(setup.all_cases(), args))):
+                                lambda cases, args: setup.run_here(cases, args)),
+              mock.patch.object(setup, "count_trips", lambda case, args: {})):
             return setup.main()
 
     def test_the_plot_has_a_point_for_each_number_of_ranks_and_says_what_is_modelled(self):
-        self.assertEqual(self.bench(1.1), 0)
+        self.assertEqual(self.bench(1.05), 0)
         lines = ElementTree.parse(self.out / "setup.svg").findall("{*}polyline")
         self.assertEqual([len(line.get("points").split()) for line in lines], [6, 6])
         for suffix in ("svg", "md", "json"):
@@ -48,15 +49,26 @@ class Reports(unittest.TestCase):
     def test_a_missed_target_fails(self):
         self.assertEqual(self.bench(1.26), 1)
         self.assertIn("MISSES 1.25", self.said.getvalue())
-        self.assertIn("within 1.3", self.said.getvalue())
+        self.assertIn("within 2.0", self.said.getvalue())
 
     def test_the_gate_catches_a_slower_run_that_meets_every_target(self):
-        self.bench(1.1)
+        self.bench(1.0)
         gate = f"--baseline={self.out}/setup.json"
-        self.assertEqual(self.bench(1.11, gate), 0)
+        self.assertEqual(self.bench(1.01, gate), 0)
         for _ in range(2):
-            self.assertEqual(self.bench(1.2, gate), 1)
+            self.assertEqual(self.bench(1.09, gate), 1)
         self.assertIn("Slower than the baseline: all-to-all", self.said.getvalue())
+
+    def test_trips_are_told_from_commands_and_from_the_start(self):
+        def trace(connections):
+            return "rdmashim: [7] fd 3 alloc_pd() = 0 [2 trips]\n" + connections * (
+                "rdmashim: [7] fd 3 QUERY_GID_ENTRY(port=1) = -1 (No data) [0 trips]\n" * 5 +
+                "rdmashim: [7] fd 3 modify_qp(qp_state=RTR) = 0, sl 0 set to 3\nother (output)\n")
+
+        with mock.patch.object(setup.trips, "count", lambda run: setup.trips.in_trace(run())):
+            case = {"name": "made up", "trips": setup.trips.by_command(trace)}
+        self.assertEqual(setup.report.table_of_trips({"cases": [case]})[-1],
+                         "| made up | 2 | 1.0 | modify_qp 1, QUERY_GID_ENTRY 0 of 5 |")
 
     def test_bad_input_is_named(self):
         for text in ("", "[]", '{"version": 1, "cases": 3}', '{"version": 2}'):

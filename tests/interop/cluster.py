@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import conda
 import debian13
 import guest
 import local
@@ -137,7 +138,7 @@ class EngineTest(unittest.TestCase):
     def download(cls):
         """Fills the cache, which does not count towards an engine's time."""
         from_debian, from_conda = map(cls.for_system, (cls.debian_packages, cls.conda_packages))
-        cls.conda = from_conda and software.conda_prefix(from_conda)
+        cls.conda = from_conda and conda.conda_prefix(from_conda)
         cls.extras = guest.Extras(
             cpu=cls.cpu, disk=debian13.disk(from_debian) if cls.has_systemd else None,
             layer=None if cls.has_systemd else software.debian_layer(from_debian))

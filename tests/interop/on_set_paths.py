@@ -4,6 +4,7 @@ import shlex
 
 from capture import capture
 from cluster import UCX, EngineTest
+from conda import NCCL
 from on_slurm_why import nccl_of
 from slurm_cluster import SRUN_MPI, SlurmTest
 
@@ -26,7 +27,7 @@ class SlurmClasses(SlurmTest):
     debian_packages = {system: (*packages, "tcpdump")
                        for system, packages in SlurmTest.debian_packages.items()}
     targets = ("nccl_ring", "steady_rping")
-    conda_packages = ("nccl=2.32",)
+    conda_packages = (NCCL,)
 
     @classmethod
     def start_engine(cls):

@@ -8,7 +8,6 @@ import functools
 import json
 import os
 import random
-import re
 import statistics
 import subprocess
 import tempfile
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cluster import HERE, UCX
+from conda import NCCL, nccl_transport
 from on_slurm_identity import SlurmIdentityTest
 from slurm_cluster import SRUN_MPI
 
@@ -78,9 +78,7 @@ HARMLESS = {
 @functools.cache
 def nccl_of(prefix):
     """The first two arguments of nccl_ring."""
-    library = prefix / "lib/libnccl.so.2"
-    symbols = subprocess.check_output(["nm", library], text=True)
-    return f"{library} {re.search(r'(?m)^([0-9a-f]+) . ncclNetIb$', symbols)[1]}"
+    return " ".join(nccl_transport(prefix))
 
 
 class Answers(NamedTuple):
@@ -94,7 +92,7 @@ class SlurmWhyTest(SlurmIdentityTest):
     """The agents and Slurm talk over rd0. The jobs have two rails of their own on that cable."""
 
     targets = ("steady_rping", "seed_fault", "nccl_ring")
-    conda_packages = ("nccl=2.32",)
+    conda_packages = (NCCL,)
 
     @classmethod
     def start_engine(cls):

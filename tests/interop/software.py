@@ -52,17 +52,6 @@ def debian_non_free(packages):
     return cached("non-free", packages, unpack)
 
 
-def conda_prefix(packages):
-    def create(prefix):
-        if shutil.which("micromamba") is None:
-            sys.exit(f"{' '.join(packages)} come from conda-forge; install micromamba")
-        print(f"Downloading {' '.join(packages)}...", file=sys.stderr)
-        call("micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c",
-             "conda-forge", *packages)
-
-    return cached("conda", packages, create)
-
-
 def copy_in(root, source, target=None):
     place = root / str(target or source).lstrip("/")
     place.parent.mkdir(parents=True, exist_ok=True)

@@ -5,8 +5,6 @@
 //
 // The library does not export that transport, so OFFSET is what `nm` gives for ncclNetIb.
 #include <arpa/inet.h>
-#include <dlfcn.h>
-#include <link.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -16,31 +14,12 @@
 #include <cstdlib>
 #include <vector>
 
+#include "tests/programs/nccl_transport.h"
+
 namespace {
 
-// The start of the table, as version 12 of NCCL's interface for networks lays it out.
-struct Transport {
-  const char* name;
-  int (*init)(void** context, uint64_t communicator, int* traffic_class, void* log, void* profile);
-  int (*devices)(int* count);
-  void* properties;
-  int (*listen)(void* context, int device, void* handle, void** listener);
-  int (*connect)(void* context, int device, void* handle, void** sender, void** offload);
-  int (*accept)(void* listener, void** receiver, void** offload);
-  int (*register_memory)(void* end, void* data, size_t size, int kind, void** region);
-  void* register_dmabuf;
-  int (*deregister)(void* end, void* region);
-  int (*send)(void* sender, void* data, size_t size, int tag, void* region, void* profile,
-              void** request);
-  int (*receive)(void* receiver, int count, void** data, size_t* sizes, int* tags, void** regions,
-                 void** profiles, void** request);
-  void* flush;
-  int (*test)(void* request, int* done, int* sizes);
-  int (*close_sender)(void* sender);
-  int (*close_receiver)(void* receiver);
-};
-
-using Handle = std::array<char, 128>;
+using nccl::Handle;
+using nccl::Transport;
 
 void Need(bool holds, const char* what) {
   if (holds) return;
@@ -115,12 +94,9 @@ void Pass(const Transport& net, End& out, End& in, char letter) {
 
 int main(int argc, char** argv) {
   Need(argc > 6, "the command line");
-  link_map* library = nullptr;
-  void* const opened = dlopen(argv[1], RTLD_LAZY);
-  Need(opened != nullptr, dlerror());
-  Need(dlinfo(opened, RTLD_DI_LINKMAP, static_cast<void*>(&library)) == 0, "dlinfo");
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  const auto& net = *reinterpret_cast<Transport*>(library->l_addr + strtoul(argv[2], nullptr, 16));
+  const Transport* const loaded = nccl::LoadTransport(argv[1], argv[2]);
+  Need(loaded != nullptr, dlerror());
+  const Transport& net = *loaded;
   const long rank = std::strtol(argv[3], nullptr, 10);
   const long port = std::strtol(argv[4], nullptr, 10);
   const long next = (rank + 1) % (argc - 5);
