@@ -197,15 +197,15 @@ void CmService::GiveAnswers(const Call& call, const CmFile& file, const Facts& f
   std::optional<bool> may_query;
   const auto ask = [&](const CmQuestion& question, std::span<std::byte> response) {
     const bool proposes = question.command == RDMA_USER_CM_CMD_INIT_QP_ATTR;
-    // Under [rdma.set], a path depends on the addresses that the port has when it is asked for.
-    const bool sets_path =
-        context_.sets_paths && question.argument == static_cast<uint32_t>(verbs::QpState::kRtr);
     if (!proposes && !may_query) may_query = MayQuery(context_, facts, event.id);
-    if ((proposes ? may_be_for_datagrams || sets_path : !*may_query) ||
+    if ((proposes ? may_be_for_datagrams : !*may_query) ||
         CmChannel{file.fd()}.Ask(event.id, question, response.data()) != 0)
       return false;
-    if (proposes) NarrowRights(*call.session, response);
-    return true;
+    if (!proposes) return true;
+    NarrowRights(*call.session, response);
+    return !context_.sets_paths ||
+           question.argument != static_cast<uint32_t>(verbs::QpState::kRtr) ||
+           CmPaths(context_, facts, *call.session).EditProposalAhead(event.id, response);
   };
   ids_.answers.Give({call.session, call.fd, file.tag()}, event.id, questions, ask);
 }

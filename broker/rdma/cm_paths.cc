@@ -99,6 +99,11 @@ void CmPaths::EditOption(DecodedRequest& decoded) {
   }
 }
 
+grant::GrantedDevice CmPaths::LastKnownDevice(const CmAddresses& id) const {
+  std::optional<grant::GrantedDevice> known = context_.grant.LastKnown(id.ibdev_index);
+  return known ? *std::move(known) : facts_.DeviceOf(context_, id);
+}
+
 // The QP would send from the chosen GID, and its peer expect the id's.
 void CmPaths::CheckSource(const CmAddresses& id, const host::RdmaDevice& device) {
   const std::optional<verbs::Endpoint> source = verbs::ParseSockaddr(verbs::BytesOf(id.src_addr));
@@ -133,8 +138,7 @@ std::optional<uint8_t> CmPaths::EditRequest(DecodedRequest& decoded) {
   CmAddresses id{};
   if ((needs_source || (needs_class && !listens)) && facts_.Query(number, id) == 0 &&
       id.port_num != 0) {
-    std::optional<grant::GrantedDevice> known = context_.grant.LastKnown(id.ibdev_index);
-    const grant::GrantedDevice device = known ? *std::move(known) : facts_.DeviceOf(context_, id);
+    const grant::GrantedDevice device = LastKnownDevice(id);
     if (needs_source && !device.hidden) CheckSource(id, device);
     // There the option is a class of service that the subnet manager defines.
     needs_class &= !host::Port(device, id.port_num).IsInfiniBand();
@@ -158,6 +162,18 @@ void CmPaths::EditProposal(std::span<std::byte> response) {
     session_.NoteProposedClass(route.traffic_class, proposed);
   if (table_) route.sgid_index = table_->ShownIndex();
   verbs::Store(response, attributes);
+}
+
+bool CmPaths::EditProposalAhead(uint32_t id, std::span<std::byte> response) {
+  if (context_.layers.enforced().Restricts(Key::kSetGid)) {
+    CmAddresses addresses{};
+    if (facts_.Query(id, addresses) != 0 || addresses.port_num == 0) return false;
+    if (const grant::GrantedDevice device = LastKnownDevice(addresses); !device.hidden)
+      CheckSource(addresses, device);
+    if (edits_.needs.failure() != 0 || (table_ && table_->keeps_host_indexes)) return false;
+  }
+  EditProposal(response);
+  return edits_.list().empty();
 }
 
 void CmPaths::EditEvent(std::span<std::byte> response, bool is_of_datagram_id) const {

@@ -25,6 +25,9 @@ class CmPaths {
   std::optional<uint8_t> EditRequest(DecodedRequest& decoded);
 
   void EditProposal(std::span<std::byte> response);
+  // Both steps, for the proposal of a path that the program has yet to ask for. Returns false if it
+  // must ask: to hear of a failure or an edit, or as the host's index may change meanwhile.
+  bool EditProposalAhead(uint32_t id, std::span<std::byte> response);
   void EditEvent(std::span<std::byte> response, bool is_of_datagram_id) const;
 
   [[nodiscard]] PathEdits& edits() { return edits_; }
@@ -32,6 +35,7 @@ class CmPaths {
  private:
   void EditOption(DecodedRequest& decoded);
   uint8_t TypeOfService(uint8_t asked);
+  [[nodiscard]] grant::GrantedDevice LastKnownDevice(const CmAddresses& id) const;
   void CheckSource(const CmAddresses& id, const host::RdmaDevice& device);
 
   const NeedsContext& context_;

@@ -52,8 +52,8 @@ struct Resources {
   Ledger ledger;
   Peers peers;
   Given given;
-  GidTables gid_tables;
   CmIds cm_ids;
+  GidTables gid_tables{[this] { cm_ids.answers.TakeBackAll(); }};
   History history;
   Meters meters{peers.local_qps()};
   QpTables qps{loop, history, meters, [this] { cm_ids.connected.Prune(); }};

@@ -170,8 +170,9 @@ TEST_P(Trips, AnEventBringsWhatLibrdmacmAsksNext) {
 }
 
 // The id of a connection request, whose answers the shim has.
-rdma_cm_id* IncomingId(uint16_t port, rdma_port_space space = RDMA_PS_TCP) {
-  SocketAddress address(kAddress0, port);
+rdma_cm_id* IncomingId(uint16_t port, rdma_port_space space = RDMA_PS_TCP,
+                       const char* host = kAddress0) {
+  SocketAddress address(host, port);
   rdma_cm_id* listener = CreateId(rdma_create_event_channel(), space);
   EXPECT_EQ(rdma_bind_addr(listener, address.get()) | rdma_listen(listener, 1), 0);
   EXPECT_EQ(Connect(CreateId(rdma_create_event_channel(), space), address), 0);
@@ -213,6 +214,22 @@ TEST_P(Trips, AnApplyTakesAnIdsAnswersBack) {
     ASSERT_EQ(Outside::Apply("rdma.remote_access = []").status, 0);
     EXPECT_EQ(ProposalOf(id, IBV_QPS_INIT).qp_access_flags, 0);
   });
+}
+
+TEST_P(RootTrips, ANewChoiceOfGidTakesAProposedPathBack) {
+  const HostChange address(
+      "ip address add 10.9.0.1/16 dev rd0; until grep -qs 0a09:0001 "
+      "/sys/class/infiniband/rxe0/ports/1/gids/[0-9]; do sleep 0.05; done",
+      "ip address flush dev rd0 to 10.9.0.0/16");
+  const Outcome outcome =
+      Inside({.policy = "rdma.set.gid = '10.9.0.0/16'", .env = kTraced.env}, [] {
+        rdma_cm_id* id = IncomingId(7306, RDMA_PS_TCP, "10.9.0.1");
+        ASSERT_EQ(ProposalOf(id, IBV_QPS_RTR).qp_state, IBV_QPS_RTR);
+        Shell("ip address del 10.9.0.1/16 dev rd0; ip address add 10.9.0.2/16 dev rd0");
+        ASSERT_TRUE(Eventually([&] { return ShowsGid(id->verbs, "10.9.0.2"); }));
+        EXPECT_EQ(ProposalOf(id, IBV_QPS_RTR).qp_state, IBV_QPS_RESET);
+      });
+  EXPECT_EQ(TripsIn(outcome, "cm_init_qp_attr"), 1) << outcome;
 }
 
 // Asking would settle its Q_Key, which the program may yet choose.

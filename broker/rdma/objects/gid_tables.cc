@@ -43,6 +43,7 @@ std::optional<GidTable> GidTables::Of(const host::RdmaDevice& device, unsigned p
     if (by_setting.size() >= kMostSettings) by_setting.clear();
     by_setting[setting] = choice;
     lock.unlock();
+    has_chosen_();
   }
   return GidTable{std::move(choice.chosen), keeps_host_indexes};
 }

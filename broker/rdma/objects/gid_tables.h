@@ -1,6 +1,7 @@
 // Each RoCE port's GID table, as a sandbox sees it under rdma.set.gid.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "base/mutex.h"
@@ -43,6 +44,9 @@ class GidTables {
     bool only_looks = false;
   };
 
+  // It calls `has_chosen` after each choice, which may outdate what rests on the one before.
+  explicit GidTables(std::function<void()> has_chosen) : has_chosen_(std::move(has_chosen)) {}
+
   // Nothing if the port is not RoCE's.
   std::optional<GidTable> Of(const host::RdmaDevice& device, unsigned port, const Asker& asker);
 
@@ -68,6 +72,7 @@ class GidTables {
     return port.vendor == nullptr || policy::KeepsHostIndexes(layers, *port.vendor);
   }
 
+  const std::function<void()> has_chosen_;
   Mutex<LockRank::kDeviceCache> mutex_;
   // By the device's inode and the port's number.
   std::map<std::pair<uint64_t, unsigned>, KnownPort> ports_ ABSL_GUARDED_BY(mutex_);
