@@ -73,8 +73,9 @@ def compare(work: Work, sides: dict[str, list[str]], rounds: int) -> bool:
 
 
 def compare_all(confined: list[str], with_runsc: bool, rounds: int, files: int) -> bool:
-    sides = {"native": [], "rdmashim": confined, **({"runsc": RUNSC} if with_runsc else {})}
+    sides: dict[str, list[str]] = {"native": [], "rdmashim": confined}
     if with_runsc:
+        sides["runsc"] = RUNSC
         version = subprocess.check_output(["runsc", "--version"], text=True).splitlines()[0]
         print(f"\n{version}, as `{' '.join(RUNSC)}`. It replaces the kernel, and so guards much "
               "more than rdmashim does.")

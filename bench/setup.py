@@ -39,7 +39,9 @@ SETTINGS = 'set = {gid = "auto", traffic_class = 106, service_level = 3}'
 PINNED = 'limits.pinned_memory = "64 MiB"'
 # For each work of bench/clients.cc: its packages, and its variables, of which none names a GID.
 CLIENTS = {
-    "nccl": ((NCCL,), "NCCL_IB_HCA=rxe0 NCCL_SOCKET_IFNAME=rd0"),
+    # The first scans the GID table for each end of a connection, and the second does not.
+    "nccl-2.30": (("nccl=2.30.7",), "NCCL_IB_HCA=rxe0 NCCL_SOCKET_IFNAME=rd0"),
+    "nccl-2.32": ((NCCL,), "NCCL_IB_HCA=rxe0 NCCL_SOCKET_IFNAME=rd0"),
     "ucx": (("ucx=1.22", "libfabric=2.6"),
             "UCX_NET_DEVICES=rxe0:1 UCX_TLS=rc_verbs,ud_verbs UCX_UD_VERBS_ETH_DGID_CHECK=n"),
     "libfabric": (("ucx=1.22", "libfabric=2.6"), ""),
@@ -57,7 +59,6 @@ class Case(NamedTuple):
     where: str = "standin0"
     # With this the case adds [rdma.set] to its rules, and is compared with those rules alone.
     settings: str = ""
-    variables: str = ""
     # With this the rules are those of a launch inside a pod.
     nested: bool = False
 
@@ -65,9 +66,8 @@ class Case(NamedTuple):
 def all_cases() -> list[Case]:
     targets = {(8, 300): 1.25, (32, 300): 2.5, (32, 1000): 1.15}
     return [
-        Case("NCCL's IB transport, 256 connections", "nccl", 1, 256, target=1.1),
-        Case("NCCL with its GID index given, and so no scan", "nccl", 1, 256,
-             variables="NCCL_IB_GID_INDEX=1"),
+        *(Case(f"NCCL {version}'s IB transport, 256 connections", f"nccl-{version}", 1, 256,
+               target=1.1) for version in ("2.30", "2.32")),
         Case("UCX, 64 endpoints", "ucx", 1, 64),
         Case("libfabric, 64 connections", "libfabric", 1, 64, where="192.0.2.1"),
         *(Case(f"modify_qp, ranks: {ranks}, sleeps: {delay} µs", "modify", ranks, 200, delay,
@@ -102,8 +102,8 @@ def command_of(case: Case, each: int, args: argparse.Namespace) -> list[str]:
         return [args.program, case.work, case.where, str(case.ranks), str(each)]
     prefix, *more = json.loads(args.clients)[case.work]
     return ["env", f"LD_LIBRARY_PATH={prefix}/lib", *CLIENTS[case.work][1].split(),
-            *case.variables.split(), str(Path(args.program).with_name("clients")), case.work,
-            str(each), *more, *([case.where] if case.work == "libfabric" else [])]
+            str(Path(args.program).with_name("clients")), case.work.split("-")[0], str(each), *more,
+            *([case.where] if case.work == "libfabric" else [])]
 
 
 def run(case: Case, side: str, args: argparse.Namespace, each: int,
@@ -152,7 +152,7 @@ def fetch_clients(cases: list[Case]) -> dict[str, list[str]]:
     """Each one's prefix, and then its further arguments."""
     prefixes = {work: conda_prefix(CLIENTS[work][0])
                 for work in CLIENTS.keys() & {case.work for case in cases}}
-    return {work: [str(prefix), *(nccl_transport(prefix) if work == "nccl" else [])]
+    return {work: [str(prefix), *(nccl_transport(prefix) if "nccl" in work else [])]
             for work, prefix in prefixes.items()}
 
 

@@ -34,7 +34,7 @@ def table_of_trips(results: Results) -> list[str]:
     """For one connection, which has two ends, or in an all-to-all for one QP."""
     lines = []
     for case in results["cases"]:
-        rows = sorted(case.get("trips", {}).items(), key=lambda row: -row[1]["trips"])
+        rows = sorted(case.get("trips", {}).items(), key=lambda row: -float(row[1]["trips"]))
         if not rows:
             continue
         each = ", ".join(
