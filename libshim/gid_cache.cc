@@ -1,7 +1,6 @@
 #include "libshim/gid_cache.h"
 
 #include <fcntl.h>
-#include <poll.h>
 
 #include <algorithm>
 #include <cstring>
@@ -20,6 +19,13 @@ constexpr uint64_t FdInKey(int fd) { return static_cast<uint64_t>(fd) + 1; }
 
 // The program knows nothing of the fd, and may have closed it and used its number again.
 bool IsEventFile(int fd) { return Syscall(SYS_fcntl, fd, F_GETSIG) == protocol::PortGids::kTag; }
+
+// All but its data, in one comparison.
+inline bool Is(const ib_uverbs_attr& attr, uint16_t id, uint16_t length) {
+  const std::array<uint16_t, 4> expected = {id, length, UVERBS_ATTR_F_MANDATORY, 0};
+  static_assert(sizeof expected == offsetof(ib_uverbs_attr, data));
+  return std::memcmp(&attr, expected.data(), sizeof expected) == 0;
+}
 
 Result LookUp(const protocol::PortGids& gids, const GidQuery& query) {
   if (query.index >= gids.length) return -EINVAL;
@@ -43,17 +49,12 @@ std::optional<GidQuery> GidQuery::Of(int fd, protocol::FileInfo file, void* argu
       !IsUsable(argument, kLength, Use::kWrite))
     return std::nullopt;
   ib_uverbs_attr* const attrs = static_cast<ib_uverbs_ioctl_hdr*>(argument)->attrs;
-  const auto is = [&](size_t place, uint16_t id, size_t length) {
-    const ib_uverbs_attr& attr = attrs[place];
-    return attr.attr_id == id && attr.len == length && attr.attr_data.reserved == 0 &&
-           (attr.flags & ~UVERBS_ATTR_F_VALID_OUTPUT) == UVERBS_ATTR_F_MANDATORY;
-  };
   const bool is_usual =
-      is(0, UVERBS_ATTR_QUERY_GID_ENTRY_PORT, sizeof(uint64_t)) && attrs[0].data <= UINT8_MAX &&
-      is(1, UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, sizeof(uint64_t)) &&
-      attrs[1].data <= UINT32_MAX && is(2, UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS, sizeof(uint32_t)) &&
-      verbs::Load<uint32_t>(verbs::BytesOf(attrs[2].data)) == 0 &&
-      is(3, UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, sizeof(ib_uverbs_gid_entry)) &&
+      Is(attrs[0], UVERBS_ATTR_QUERY_GID_ENTRY_PORT, sizeof(uint64_t)) &&
+      Is(attrs[1], UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, sizeof(uint64_t)) &&
+      Is(attrs[2], UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS, sizeof(uint32_t)) &&
+      Is(attrs[3], UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, sizeof(ib_uverbs_gid_entry)) &&
+      attrs[0].data <= UINT8_MAX && attrs[1].data <= UINT32_MAX && attrs[2].data == 0 &&
       IsUsable(ToPointer(attrs[3].data), sizeof(ib_uverbs_gid_entry), Use::kWrite);
   if (!is_usual) return std::nullopt;
   return GidQuery{FdInKey(fd) << 32 | uint64_t{file.tag} << 8 | attrs[0].data,
@@ -61,9 +62,10 @@ std::optional<GidQuery> GidQuery::Of(int fd, protocol::FileInfo file, void* argu
 }
 
 bool GidCache::Table::IsUnchanged() const {
-  pollfd state = {events_word - 1, POLLIN, 0};
-  timespec no_wait = {};
-  return Syscall(SYS_ppoll, &state, 1L, &no_wait, nullptr, 0L) == 0 && IsEventFile(state.fd);
+  // A read of no bytes takes no event, and costs half as much as a poll.
+  const int fd = events_word - 1;
+  char nothing = 0;
+  return IsEventFile(fd) && Syscall(SYS_read, fd, &nothing, 0L) == -EAGAIN;
 }
 
 void GidCache::Table::CloseEvents() {
@@ -81,17 +83,32 @@ std::optional<Result> GidCache::Answer(const GidQuery& query, protocol::Mailbox&
   Table* const table = Find(query.key);
   wants_table = table == nullptr && Find(0) != nullptr;
   if (table == nullptr) return std::nullopt;
+  const int64_t now_ns = table->resolved_ns = CoarseNanoseconds();
+  return AnswerFrom(*table, query, mailbox, now_ns, wants_table);
+}
+
+std::optional<Result> GidCache::AnswerAgain(const GidQuery& query, protocol::Mailbox& mailbox) {
+  Table* const table = Find(query.key);
+  const int64_t now_ns = CoarseNanoseconds();
+  if (table == nullptr || table->resolved_ns != now_ns) return std::nullopt;
+  bool wants_table = false;
+  return AnswerFrom(*table, query, mailbox, now_ns, wants_table);
+}
+
+std::optional<Result> GidCache::AnswerFrom(Table& table, const GidQuery& query,
+                                           protocol::Mailbox& mailbox, int64_t now_ns,
+                                           bool& wants_table) {
   std::optional<Result> result;
-  if ((table->users++ & kWriting) == 0 && keys_[table - tables_.data()] == query.key) {
-    wants_table = table->changes != mailbox.changes || table->expires_ns < CoarseNanoseconds();
+  if ((table.users++ & kWriting) == 0 && keys_[&table - tables_.data()] == query.key) {
+    wants_table = table.changes != mailbox.changes || table.expires_ns < now_ns;
     // Where the broker has given no table, it is not asked for one again until then.
-    if (!wants_table && table->gids.events >= 0) {
-      wants_table = !table->IsUnchanged();
-      if (!wants_table) result = LookUp(table->gids, query);
-      if (query.index != table->asked && !mailbox.has_scanned_gids) mailbox.has_scanned_gids = true;
+    if (!wants_table && table.gids.events >= 0) {
+      wants_table = !table.IsUnchanged();
+      if (!wants_table) result = LookUp(table.gids, query);
+      if (query.index != table.asked && !mailbox.has_scanned_gids) mailbox.has_scanned_gids = true;
     }
   }
-  --table->users;
+  --table.users;
   return result;
 }
 

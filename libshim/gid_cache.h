@@ -29,6 +29,9 @@ class GidCache {
   // The query's result; or nothing, and then `wants_table` says whether to ask for the table too.
   std::optional<Result> Answer(const GidQuery& query, protocol::Mailbox& mailbox,
                                bool& wants_table);
+  // The same for an fd that has not been resolved, which would cost a third of the answer. The
+  // wrappers see each close through libc, so it is resolved only once in each tick of the clock.
+  std::optional<Result> AnswerAgain(const GidQuery& query, protocol::Mailbox& mailbox);
   // Takes the event file. `changes` is what the mailbox had before the broker was asked.
   void Keep(const GidQuery& query, const protocol::PortGids& gids, uint32_t changes);
   // The device's fd is about to be closed, or has come to mean another file.
@@ -42,8 +45,9 @@ class GidCache {
     [[nodiscard]] bool IsUnchanged() const;
     void CloseEvents();
 
-    std::atomic<uint32_t> users;   // how many threads read it, and kWriting
-    std::atomic<int> events_word;  // one more than PortGids::events
+    std::atomic<uint32_t> users;       // how many threads read it, and kWriting
+    std::atomic<int> events_word;      // one more than PortGids::events
+    std::atomic<int64_t> resolved_ns;  // when the device's fd last was
     uint32_t changes;
     int64_t expires_ns;
     uint32_t asked;  // the index that the broker has been asked for
@@ -51,6 +55,8 @@ class GidCache {
   };
 
   Table* Find(uint64_t key);
+  std::optional<Result> AnswerFrom(Table& table, const GidQuery& query, protocol::Mailbox& mailbox,
+                                   int64_t now_ns, bool& wants_table);
 
   std::array<std::atomic<uint64_t>, kMostTables> keys_;  // 0 for a free table
   std::array<Table, kMostTables> tables_;

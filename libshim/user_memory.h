@@ -16,7 +16,6 @@ enum class Use : uint8_t { kRead = MADV_POPULATE_READ, kWrite = MADV_POPULATE_WR
 // Faults the pages in as that use of them would, and changes nothing in them.
 inline bool IsUsable(const void* pointer, size_t size, Use use) {
   if (size == 0) return true;
-  const auto page_mask = ~static_cast<uintptr_t>(getpagesize() - 1);
   const auto begin = reinterpret_cast<uintptr_t>(pointer);
   const uintptr_t end = begin + size;
   if (end < begin) return false;
@@ -24,6 +23,7 @@ inline bool IsUsable(const void* pointer, size_t size, Use use) {
   constexpr uintptr_t kNearby = 4096;
   const auto here = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
   if (begin >= here && end <= here + kNearby) return true;
+  const auto page_mask = ~static_cast<uintptr_t>(getpagesize() - 1);
   return Syscall(SYS_madvise, begin & page_mask, end - (begin & page_mask),
                  static_cast<int>(use)) == 0;
 }

@@ -87,6 +87,33 @@ Result FetchGids(const DeviceFd& device, Slot& slot, const Request& request, ib_
   return result;
 }
 
+// `wanted` is the request itself, if its port's table is to come with the answer. This large frame
+// is kept apart, as IsUsable takes a system call for a request that lies beyond it.
+[[gnu::noinline]] Result SendVerbs(const DeviceFd& device, void* argument, const GidQuery* wanted) {
+  Slot slot(*device.process);
+  Request request;
+  if (const Result result = GatherVerbs(device.fd, argument, slot, request); result < 0)
+    return result;
+  Result result = slot.CheckEarly(request);
+  if (result == 0) {
+    auto* const attrs = static_cast<ib_uverbs_ioctl_hdr*>(argument)->attrs;
+    const bool in_broker =
+        request.command->executor == verbs::Executor::kBroker || verbs::IsSharedDoorbell(request);
+    result = wanted != nullptr ? FetchGids(device, slot, request, attrs, *wanted)
+             : in_broker       ? RunInBroker(device, slot, request, attrs, 0)
+                               : RunInCaller(device, slot, request, attrs);
+    if (result < 0) slot.NoteFailure(request);
+  }
+  Trace(device.fd, request, result, slot.mailbox(), slot.trips());
+  return result;
+}
+
+[[gnu::noinline]] void TraceAnswered(const DeviceFd& device, void* argument, Result result) {
+  Slot slot(*device.process);
+  if (Request request; GatherVerbs(device.fd, argument, slot, request) == 0)
+    Trace(device.fd, request, result, slot.mailbox(), 0);
+}
+
 // The very write that rxe's provider makes.
 bool TryDoorbell(const DeviceFd& device, verbs::Bytes written) {
   constexpr size_t kSize = sizeof(ib_uverbs_cmd_hdr) + sizeof(ib_uverbs_post_send);
@@ -178,24 +205,16 @@ Result VerbsIoctl(const DeviceFd& device, void* argument) {
   bool wants_gids = false;
   const std::optional<Result> known =
       query ? process.gids.Answer(*query, *process.mailbox, wants_gids) : std::nullopt;
-  if (known && !settings.tracing()) return *known;
+  if (!known) return SendVerbs(device, argument, wants_gids ? &*query : nullptr);
+  if (settings.tracing()) TraceAnswered(device, argument, *known);
+  return *known;
+}
 
-  Slot slot(process);
-  Request request;
-  if (const Result result = GatherVerbs(device.fd, argument, slot, request); result < 0)
-    return result;
-  Result result = known ? *known : slot.CheckEarly(request);
-  if (result == 0 && !known) {
-    auto* const attrs = static_cast<ib_uverbs_ioctl_hdr*>(argument)->attrs;
-    const bool in_broker =
-        request.command->executor == verbs::Executor::kBroker || verbs::IsSharedDoorbell(request);
-    result = wants_gids  ? FetchGids(device, slot, request, attrs, *query)
-             : in_broker ? RunInBroker(device, slot, request, attrs, 0)
-                         : RunInCaller(device, slot, request, attrs);
-    if (result < 0) slot.NoteFailure(request);
-  }
-  Trace(device.fd, request, result, slot.mailbox(), slot.trips());
-  return result;
+std::optional<Result> ContinueGidScan(int fd, void* argument) {
+  if (!MayBeDevice(fd) || settings.tracing()) return std::nullopt;
+  Process& process = *Process::Peek();
+  const std::optional<GidQuery> query = GidQuery::Of(fd, process.File(fd), argument);
+  return query ? process.gids.AnswerAgain(*query, *process.mailbox) : std::nullopt;
 }
 
 Result VerbsWrite(const DeviceFd& device, const void* buffer, size_t size) {

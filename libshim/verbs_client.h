@@ -11,6 +11,9 @@ namespace rdmashim::shim {
 // ioctl(fd, RDMA_VERBS_IOCTL, argument)
 Result VerbsIoctl(const DeviceFd& device, void* argument);
 
+// The same, if it is a GID query in the middle of a scan.
+std::optional<Result> ContinueGidScan(int fd, void* argument);
+
 // write(fd, buffer, size); returns 0 for success.
 Result VerbsWrite(const DeviceFd& device, const void* buffer, size_t size);
 

@@ -46,6 +46,7 @@ RDMASHIM_WRAP(int, ioctl, (int fd, unsigned long request, ...)) {
     return real_ioctl(fd, request, argument);
   }
   return static_cast<int>(ToLibc([&] {
+    if (const std::optional<Result> known = ContinueGidScan(fd, argument)) return *known;
     return WithDevice(fd, [&](const DeviceFd& device) {
       return device.is_cm() ? -ENOTTY : VerbsIoctl(device, argument);
     });

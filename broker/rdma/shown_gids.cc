@@ -161,7 +161,9 @@ void GiveGids(const NeedsContext& context, const Call& call, const VerbsFile& fi
   if (context.layers.settings().audit_all()) return;
   // It comes first, so that no change can fall between the two.
   const UniqueFd events = file.port_events().NewFile();
-  if (!events || fcntl(events.get(), F_SETSIG, protocol::PortGids::kTag) != 0) return;
+  if (!events || fcntl(events.get(), F_SETSIG, protocol::PortGids::kTag) != 0 ||
+      fcntl(events.get(), F_SETFL, O_NONBLOCK) != 0)
+    return;
   std::optional<std::vector<ib_uverbs_gid_entry>> all = file.uverbs().QueryGids();
   if (!all) return;
   std::erase_if(*all, [port](const ib_uverbs_gid_entry& one) { return one.port_num != port; });

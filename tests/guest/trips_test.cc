@@ -149,6 +149,20 @@ TEST_P(Trips, TheShimsEventFileGoesWithTheDeviceAndMayBeTakenAway) {
   });
 }
 
+TEST_P(Trips, ATableGoesWithItsDevicesFdHoweverThatIsClosed) {
+  NativeAndConfined("", [](bool /*confined*/) {
+    for (const bool is_raw : {false, true}) {
+      ibv_context* context = OpenDevice();
+      const int other = OpenDevice("rxe1")->cmd_fd;
+      ASSERT_TRUE(ShowsGid(context, kAddress0));
+      ASSERT_GE(
+          is_raw ? syscall(SYS_dup3, other, context->cmd_fd, 0) : dup2(other, context->cmd_fd), 0);
+      if (is_raw) usleep(20'000);  // the longest tick is 10 ms
+      EXPECT_TRUE(ShowsGid(context, kAddress1));
+    }
+  });
+}
+
 TEST_P(Trips, AnEventBringsWhatLibrdmacmAsksNext) {
   const auto connect = [] {
     const CmPair pair(SocketAddress(kAddress0, 7301));
