@@ -21,7 +21,7 @@ constexpr unsigned kCallsInBurst = 8;
 constexpr Clock::time_point kWhilePolling = Clock::time_point::max();
 
 // No poller starts before this.
-std::atomic<Clock::time_point> next_start;
+constinit std::atomic<Clock::time_point> next_start{Clock::time_point::min()};
 
 // The longest gap in a burst, and so the longest that the poller spins in vain. It is the time of
 // 512 system calls, which on any machine is that of several trips.

@@ -21,9 +21,10 @@ class Burst {
   // Whether a run of them has hardly ever left this thread's core.
   bool IsPolled() {
     constexpr int kCommands = 20;
-    return SleepsDuring([&] {
-             for (int i = 0; i < kCommands; ++i) Step();
-           }) < kCommands / 4;
+    const long sleeps = SleepsDuring([&] {
+      for (int i = 0; i < kCommands; ++i) Step();
+    });
+    return sleeps < kCommands / 4;
   }
   // Returns at once if so, while the poller still polls.
   bool BecomesPolled(int runs) {

@@ -48,7 +48,7 @@ bool ShowsGid(ibv_context* context, const std::string& address) {
 
 RDMASHIM_USER_SUITE(Trips);
 RDMASHIM_ROOT_SUITE(RootTrips);
-const Launch kTraced = {.env = {"RDMASHIM_LOG=trace"}};
+constexpr const char* kTraced = "RDMASHIM_LOG=trace";
 
 TEST_P(Trips, AScanOfTheGidTableTakesOneAndGivesWhatTheKernelWould) {
   const auto scan = [] {
@@ -64,9 +64,9 @@ TEST_P(Trips, AScanOfTheGidTableTakesOneAndGivesWhatTheKernelWould) {
         .substr(outcome.out.find("gid "));
   };
   const Outcome native = Inside({.mode = Mode::kNative}, scan);
-  const Outcome cached = Inside(kTraced, scan);
+  const Outcome cached = Inside({.env = {kTraced}}, scan);
   const Outcome logged =
-      Inside({.policy = "audit = {file = '/dev/null', record = 'all'}", .env = kTraced.env}, scan);
+      Inside({.policy = "audit = {file = '/dev/null', record = 'all'}", .env = {kTraced}}, scan);
   if (!IsOuter()) return;
   EXPECT_THAT(answers(native), HasSubstr("::ffff:192.0.2.1 1 1"));
   EXPECT_EQ(answers(cached), answers(native));
@@ -173,9 +173,9 @@ TEST_P(Trips, AnEventBringsWhatLibrdmacmAsksNext) {
     }
     EXPECT_EQ(rdma_get_src_port(pair.client), rdma_get_dst_port(pair.server));
   };
-  const Outcome given = Inside({.policy = "rdma.peers = '192.0.2.1'", .env = kTraced.env}, connect);
-  const Outcome logged = Inside(
-      {.policy = "audit = {file = '/dev/null', record = 'all'}", .env = kTraced.env}, connect);
+  const Outcome given = Inside({.policy = "rdma.peers = '192.0.2.1'", .env = {kTraced}}, connect);
+  const Outcome logged =
+      Inside({.policy = "audit = {file = '/dev/null', record = 'all'}", .env = {kTraced}}, connect);
   if (!IsOuter()) return;
   // Those that are left follow a bind, and the client's create_qp.
   EXPECT_EQ(TripsIn(given, "cm_query") + 6, TripsIn(logged, "cm_query")) << given;
@@ -235,20 +235,19 @@ TEST_P(RootTrips, ANewChoiceOfGidTakesAProposedPathBack) {
       "ip address add 10.9.0.1/16 dev rd0; until grep -qs 0a09:0001 "
       "/sys/class/infiniband/rxe0/ports/1/gids/[0-9]; do sleep 0.05; done",
       "ip address flush dev rd0 to 10.9.0.0/16");
-  const Outcome outcome =
-      Inside({.policy = "rdma.set.gid = '10.9.0.0/16'", .env = kTraced.env}, [] {
-        rdma_cm_id* id = IncomingId(7306, RDMA_PS_TCP, "10.9.0.1");
-        ASSERT_EQ(ProposalOf(id, IBV_QPS_RTR).qp_state, IBV_QPS_RTR);
-        Shell("ip address del 10.9.0.1/16 dev rd0; ip address add 10.9.0.2/16 dev rd0");
-        ASSERT_TRUE(Eventually([&] { return ShowsGid(id->verbs, "10.9.0.2"); }));
-        EXPECT_EQ(ProposalOf(id, IBV_QPS_RTR).qp_state, IBV_QPS_RESET);
-      });
+  const Outcome outcome = Inside({.policy = "rdma.set.gid = '10.9.0.0/16'", .env = {kTraced}}, [] {
+    rdma_cm_id* id = IncomingId(7306, RDMA_PS_TCP, "10.9.0.1");
+    ASSERT_EQ(ProposalOf(id, IBV_QPS_RTR).qp_state, IBV_QPS_RTR);
+    Shell("ip address del 10.9.0.1/16 dev rd0; ip address add 10.9.0.2/16 dev rd0");
+    ASSERT_TRUE(Eventually([&] { return ShowsGid(id->verbs, "10.9.0.2"); }));
+    EXPECT_EQ(ProposalOf(id, IBV_QPS_RTR).qp_state, IBV_QPS_RESET);
+  });
   EXPECT_EQ(TripsIn(outcome, "cm_init_qp_attr"), 1) << outcome;
 }
 
 // Asking would settle its Q_Key, which the program may yet choose.
 TEST_P(Trips, NoProposalIsAskedAheadForADatagramId) {
-  const Outcome outcome = Inside(kTraced, [] {
+  const Outcome outcome = Inside({.env = {kTraced}}, [] {
     EXPECT_EQ(ProposalOf(IncomingId(7305, RDMA_PS_UDP), IBV_QPS_INIT).qkey, RDMA_UDP_QKEY);
   });
   EXPECT_EQ(TripsIn(outcome, "cm_init_qp_attr"), 1) << outcome;
