@@ -20,7 +20,7 @@ Cores::Cores() : load_(open("/proc/loadavg", O_RDONLY | O_CLOEXEC)) {
   if (cpu_set_t set; sched_getaffinity(0, sizeof set, &set) == 0) count_ = CPU_COUNT(&set);
 }
 
-bool Cores::HaveRoomForAll() const {
+bool Cores::HaveRoomForAllBut(unsigned tasks) const {
   // A task that has woken another is counted too until it sleeps, so one reading may be too high.
   constexpr int kReadings = 4;
   for (int reading = 0; reading < kReadings; ++reading) {
@@ -29,7 +29,7 @@ bool Cores::HaveRoomForAll() const {
     const std::vector<absl::string_view> fields =
         absl::StrSplit(text.data(), absl::ByAnyChar(" /"));
     unsigned runnable = 0;
-    if (fields.size() > 3 && absl::SimpleAtoi(fields[3], &runnable) && runnable <= count_)
+    if (fields.size() > 3 && absl::SimpleAtoi(fields[3], &runnable) && runnable <= count_ + tasks)
       return true;
   }
   return false;

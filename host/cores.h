@@ -11,8 +11,8 @@ class Cores {
   Cores();
 
   [[nodiscard]] unsigned count() const { return count_; }
-  // Whether they are enough for every task that is runnable now, anywhere on the machine.
-  [[nodiscard]] bool HaveRoomForAll() const;
+  // Whether they are enough for all but so many of the machine's runnable tasks.
+  [[nodiscard]] bool HaveRoomForAllBut(unsigned tasks) const;
 
  private:
   const UniqueFd load_;

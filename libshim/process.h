@@ -24,6 +24,7 @@ struct Process {
 
   struct SlotUse {
     std::atomic<pid_t> reader;  // the thread that the broker keeps this slot for, or 0
+    uint32_t posts;             // since the last trip
     uint64_t sequence;
   };
 

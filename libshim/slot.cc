@@ -157,6 +157,7 @@ void Slot::ShowMessage() const {
 
 Result Slot::MakeTrip(Op op, int fd, uint64_t operand, uint32_t request) {
   ++trips_;
+  process_.slots[index_].posts = 0;
   return Call{.op = op,
               .fd = fd,
               .operand = operand,
@@ -175,6 +176,10 @@ Result Slot::AwaitPoller(Op op, int fd) const {
   polling.posted.fd.store(fd, std::memory_order_relaxed);
   polling.posted.op.store(op, std::memory_order_relaxed);
   polling.posted.sequence.store(sequence, std::memory_order_release);
+  // The worker of the last trip may still be queued on this core, where it counts as runnable even
+  // if it has gone to sleep. The poller would take it for a task that wants a core.
+  constexpr uint32_t kYields = 4;
+  if (process_.slots[index_].posts++ < kYields) Syscall(SYS_sched_yield);
   const int64_t deadline = Nanoseconds() + patience;
   while (polling.answered != sequence) {
     if (polling.patience_ns == 0 || Nanoseconds() > deadline) return -EINTR;

@@ -205,13 +205,20 @@ list(APPEND in_soak Faults.ASoak* RootQuota.AFullList* RootStock.RdmaCores* View
 list(JOIN in_soak : in_soak)
 set(races_in_soak ConcurrencyRaces.*/Root:WindowRaces.*/Root)
 
-discover_guest_tests(guest 1 -Gpu*:Iwarp*:Soak*:Captured*:${races}:${in_soak})
+discover_guest_tests(guest 1 -Gpu*:Iwarp*:Poller.*:Soak*:Captured*:${races}:${in_soak})
 discover_guest_tests(guest 2 ${races}-${races_in_soak} RUN_SERIAL ON)
 discover_guest_tests(gpudirect 1 Gpu*-${in_soak})
 discover_guest_tests(soak 1 Soak*:${in_soak})
 discover_guest_tests(soak 2 ${races_in_soak} RUN_SERIAL ON)
 add_guest_test(NAME Iwarp.RunsOnSiw LABEL soak FIXTURE siw
                COMMAND $<TARGET_FILE:guest_tests> --gtest_brief=1 --gtest_filter=Iwarp*)
+
+# The poller acts on gaps of microseconds. In this guest those follow from the instructions that its
+# two cores run, and not from the host's load.
+add_test(NAME Poller.ServesOnlyBurstsOnASpareCore
+         COMMAND ${python} ${here}/vm/guest.py run $<TARGET_FILE:guest_tests> --gtest_filter=Poller.*)
+set_tests_properties(Poller.ServesOnlyBurstsOnASpareCore PROPERTIES LABELS guest FIXTURES_REQUIRED guest
+                     ENVIRONMENT "RDMASHIM_VM_CPU=-accel tcg -smp 2 -icount shift=0,sleep=off")
 
 # Debian 12's own kernel, 6.1, has an older Landlock and no PROCMAP_QUERY. It gets a guest to itself,
 # which has no stand-ins.

@@ -40,12 +40,14 @@ Clock::duration Patience() {
 }
 
 // Returns how many commands it has served.
-size_t Poll(protocol::Polling& polling, const ServePosted& serve) {
-  const host::Cores cores;
+size_t Poll(const host::Cores& cores, protocol::Polling& polling, const ServePosted& serve) {
+  // The worker that has served the burst is counted too, until the caller has let it run again.
+  if (!cores.HaveRoomForAllBut(1)) return 0;
   size_t served = 0;
   uint64_t seen = polling.posted.sequence;
   Clock::time_point last_post = Clock::now();
   Clock::time_point next_check = last_post;
+  polling.patience_ns = static_cast<uint32_t>(std::chrono::nanoseconds(Patience()).count() / 2);
   for (unsigned spins = 0;; ++spins) {
     if (const uint64_t sequence = polling.posted.sequence; sequence != seen) {
       if (!serve(polling.posted)) return served;
@@ -60,18 +62,18 @@ size_t Poll(protocol::Polling& polling, const ServePosted& serve) {
     }
     const Clock::time_point now = Clock::now();
     if (now - last_post > Patience()) return served;
-    if (now < next_check) continue;
-    if (!cores.HaveRoomForAll()) return served;
-    polling.patience_ns = static_cast<uint32_t>(std::chrono::nanoseconds(Patience()).count() / 2);
+    if (served < kCallsInBurst || now < next_check) continue;
+    if (!cores.HaveRoomForAllBut(0)) return served;
     next_check = now + 16 * Patience();
   }
 }
 
 void RunPoller(const std::shared_ptr<Session>& session, size_t slot, const ServePosted& serve) {
+  const host::Cores cores;
   // Under a quota, the time that the poller spins is the job's.
-  const bool may_poll = host::Cores().count() > 1 && !host::HasCpuQuota();
+  const bool may_poll = cores.count() > 1 && !host::HasCpuQuota();
   protocol::Polling& polling = session->mailbox().slots[slot].polling;
-  const size_t served = may_poll ? Poll(polling, serve) : 0;
+  const size_t served = may_poll ? Poll(cores, polling, serve) : 0;
   polling.patience_ns = 0;
   // A start costs several trips, so one that has not paid is not made again soon.
   const Clock::duration pause = !may_poll                    ? 10s

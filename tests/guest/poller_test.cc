@@ -1,9 +1,11 @@
-// The broker's poller, on the guest that has two cores.
+// The broker's poller. tests/CMakeLists.txt gives these tests a guest of their own.
 #include <sched.h>
 
+#include <chrono>
 #include <fstream>
 #include <thread>
 
+#include "base/spin.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "verbs/abi.h"
@@ -13,7 +15,7 @@ namespace {
 
 using testing::HasSubstr;
 
-RDMASHIM_ROOT_SUITE(PollerRaces);
+RDMASHIM_ROOT_SUITE(Poller);
 
 // Commands that run in the broker, and have an answer to check.
 class Burst {
@@ -26,10 +28,14 @@ class Burst {
     });
     return sleeps < kCommands / 4;
   }
-  // Returns at once if so, while the poller still polls.
-  bool BecomesPolled(int runs) {
-    while (runs-- > 0) {
-      if (IsPolled()) return true;
+  // Returns at once if so, while the poller still polls. The broker lets a burst go if any task
+  // happens to be runnable as it begins, and then starts no poller for a while.
+  bool BecomesPolled(int bursts) {
+    constexpr int kRunsInBurst = 10;
+    for (; bursts > 0; --bursts, usleep(200'000)) {
+      for (int run = 0; run < kRunsInBurst; ++run) {
+        if (IsPolled()) return true;
+      }
     }
     return false;
   }
@@ -50,37 +56,42 @@ class Burst {
   unsigned rights_ = 0;
 };
 
-constexpr int kManyRuns = 1000;
-constexpr int kSomeRuns = 40;
+std::chrono::nanoseconds BrokersCpuTime() {
+  clockid_t clock = 0;
+  timespec used{};
+  EXPECT_EQ(clock_getcpuclockid(OwnBroker(), &clock) | clock_gettime(clock, &used), 0);
+  return std::chrono::seconds(used.tv_sec) + std::chrono::nanoseconds(used.tv_nsec);
+}
 
-TEST_P(PollerRaces, APolledCommandIsJudgedAndTheBrokerThenSleeps) {
+constexpr int kManyBursts = 100;
+constexpr int kSomeBursts = 8;
+
+TEST_P(Poller, APolledCommandIsJudgedAndTheBrokerThenSleeps) {
   const Outcome outcome = Confined("rdma.peers = '192.0.2.1'", [] {
     Burst burst;
     ibv_qp* qp = CreateQp(burst.pd, burst.cq);
     ASSERT_EQ(MoveToInit(qp), 0);
-    ASSERT_TRUE(burst.BecomesPolled(kManyRuns));
+    ASSERT_TRUE(burst.BecomesPolled(kManyBursts));
     EXPECT_EQ(MoveToRtr(qp, 1, "192.0.2.9"), EACCES);
-    ASSERT_TRUE(burst.BecomesPolled(kManyRuns));
+    ASSERT_TRUE(burst.BecomesPolled(kManyBursts));
     EXPECT_EQ(MoveToRtr(qp, qp->qp_num), 0);
 
     sleep(1);
-    const std::string broker = "/proc/" + std::to_string(OwnBroker()) + "/stat";
-    const auto ticks = [&] { return Shell("cut -d' ' -f14,15 " + broker); };
-    const std::string before = ticks();
+    const std::chrono::nanoseconds before = BrokersCpuTime();
     sleep(1);
-    EXPECT_EQ(ticks(), before);
+    EXPECT_EQ(BrokersCpuTime(), before);
   });
   EXPECT_THAT(outcome.err, HasSubstr("192.0.2.9"));
 }
 
 // The poller does not know who has posted a command, and must neither lend nor withhold a right.
-TEST_P(PollerRaces, ACommandThatDependsOnItsCallerTakesATrip) {
+TEST_P(Poller, ACommandThatDependsOnItsCallerTakesATrip) {
   Confined("", [] {
     Burst burst;
     ibv_qp* qp = CreateQp(burst.pd, burst.cq, IBV_QPT_UD);
     rdma_event_channel* channel = rdma_create_event_channel();
     const auto use_controlled_qkey = [&] {
-      EXPECT_TRUE(burst.BecomesPolled(kManyRuns));
+      EXPECT_TRUE(burst.BecomesPolled(kManyBursts));
       ibv_qp_attr attr{};
       attr.qp_state = IBV_QPS_INIT;
       attr.port_num = 1;
@@ -88,27 +99,32 @@ TEST_P(PollerRaces, ACommandThatDependsOnItsCallerTakesATrip) {
       return ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY);
     };
     EXPECT_EQ(use_controlled_qkey(), 0);
-    ASSERT_TRUE(burst.BecomesPolled(kManyRuns));
+    ASSERT_TRUE(burst.BecomesPolled(kManyBursts));
     EXPECT_NE(CreateId(channel), nullptr);
     ASSERT_EQ(setuid(kNobody), 0);
     EXPECT_EQ(use_controlled_qkey(), EPERM);
   });
 }
 
-TEST_P(PollerRaces, ItTakesNoCoreThatATaskWants) {
+// The rival waits behind the caller, so the poller has the other core to itself and could go on.
+TEST_P(Poller, ItTakesNoCoreThatATaskWants) {
   Confined("", [] {
     Burst burst;
-    ASSERT_TRUE(burst.BecomesPolled(kManyRuns));
-    const std::jthread rank([](const std::stop_token& stop) {
-      while (!stop.stop_requested()) {
-      }
+    cpu_set_t first{};
+    CPU_SET(0, &first);
+    ASSERT_EQ(sched_setaffinity(0, sizeof first, &first), 0);
+    ASSERT_TRUE(burst.BecomesPolled(kManyBursts));
+    const std::jthread rival([](const std::stop_token& stop) {
+      const sched_param none{};
+      EXPECT_EQ(sched_setscheduler(0, SCHED_IDLE, &none), 0);
+      while (!stop.stop_requested()) PauseSpinning();
     });
     usleep(100'000);
-    EXPECT_FALSE(burst.BecomesPolled(kSomeRuns));
+    EXPECT_FALSE(burst.BecomesPolled(kSomeBursts));
   });
 }
 
-TEST_P(PollerRaces, ItSpendsNoneOfAQuota) {
+TEST_P(Poller, ItSpendsNoneOfAQuota) {
   const HostChange cgroup("cd /sys/fs/cgroup; echo +cpu >cgroup.subtree_control; mkdir quota",
                           "until rmdir /sys/fs/cgroup/quota; do sleep 0.1; done");
   for (const std::string quota : {"max", "400000"}) {
@@ -118,7 +134,7 @@ TEST_P(PollerRaces, ItSpendsNoneOfAQuota) {
     };
     const bool is_free = quota == "max";
     Inside({.before_exec = enter},
-           [&] { EXPECT_EQ(Burst().BecomesPolled(is_free ? kManyRuns : kSomeRuns), is_free); });
+           [&] { EXPECT_EQ(Burst().BecomesPolled(is_free ? kManyBursts : kSomeBursts), is_free); });
   }
 }
 
