@@ -20,6 +20,17 @@ constexpr uint64_t FdInKey(int fd) { return static_cast<uint64_t>(fd) + 1; }
 // The program knows nothing of the fd, and may have closed it and used its number again.
 bool IsEventFile(int fd) { return Syscall(SYS_fcntl, fd, F_GETSIG) == protocol::PortGids::kTag; }
 
+// A read of no bytes takes no event, and costs half as much as a poll.
+bool HasNoGidEvent(int fd) {
+  char nothing = 0;
+  return IsEventFile(fd) && Syscall(SYS_read, fd, &nothing, 0L) == -EAGAIN;
+}
+
+void CloseEvents(std::atomic<int>& word) {
+  const int fd = word.exchange(0) - 1;
+  if (fd >= 0 && IsEventFile(fd)) Syscall(SYS_close, fd);
+}
+
 // All but its data, in one comparison.
 inline bool Is(const ib_uverbs_attr& attr, uint16_t id, uint16_t length) {
   const std::array<uint16_t, 4> expected = {id, length, UVERBS_ATTR_F_MANDATORY, 0};
@@ -61,18 +72,6 @@ std::optional<GidQuery> GidQuery::Of(int fd, protocol::FileInfo file, void* argu
                   static_cast<uint32_t>(attrs[1].data), &attrs[3]};
 }
 
-bool GidCache::Table::IsUnchanged() const {
-  // A read of no bytes takes no event, and costs half as much as a poll.
-  const int fd = events_word - 1;
-  char nothing = 0;
-  return IsEventFile(fd) && Syscall(SYS_read, fd, &nothing, 0L) == -EAGAIN;
-}
-
-void GidCache::Table::CloseEvents() {
-  const int fd = events_word.exchange(0) - 1;
-  if (fd >= 0 && IsEventFile(fd)) Syscall(SYS_close, fd);
-}
-
 GidCache::Table* GidCache::Find(uint64_t key) {
   const auto* const found = std::find(keys_.begin(), keys_.end(), key);
   return found == keys_.end() ? nullptr : &tables_[found - keys_.begin()];
@@ -103,7 +102,7 @@ std::optional<Result> GidCache::AnswerFrom(Table& table, const GidQuery& query,
     wants_table = table.changes != mailbox.changes || table.expires_ns < now_ns;
     // Where the broker has given no table, it is not asked for one again until then.
     if (!wants_table && table.gids.events >= 0) {
-      wants_table = !table.IsUnchanged();
+      wants_table = !HasNoGidEvent(EventsOf(table) - 1);
       if (!wants_table) result = LookUp(table.gids, query);
       if (query.index != table.asked && !mailbox.has_scanned_gids) mailbox.has_scanned_gids = true;
     }
@@ -116,7 +115,7 @@ void GidCache::Keep(const GidQuery& query, const protocol::PortGids& gids, uint3
   // A table that still has this number has lost its own file.
   for (size_t i = 0; gids.events >= 0 && i < kMostTables; ++i) {
     int word = gids.events + 1;
-    if (keys_[i] != 0) tables_[i].events_word.compare_exchange_strong(word, 0);
+    if (keys_[i] != 0) events_[i].compare_exchange_strong(word, 0);
   }
   Table* const known = Find(query.key);
   Table* const table = known != nullptr ? known : Find(0);
@@ -125,14 +124,14 @@ void GidCache::Keep(const GidQuery& query, const protocol::PortGids& gids, uint3
     if (gids.events >= 0) Syscall(SYS_close, gids.events);
     return;
   }
-  table->CloseEvents();
+  CloseEvents(EventsOf(*table));
   table->changes = changes;
   table->expires_ns = CoarseNanoseconds() + kLongestKeptNs;
   table->asked = query.index;
   const size_t count = std::min<size_t>(gids.count, gids.entries.size());
   std::memcpy(&table->gids, &gids,
               offsetof(protocol::PortGids, entries) + count * sizeof(ib_uverbs_gid_entry));
-  table->events_word = gids.events + 1;
+  EventsOf(*table) = gids.events + 1;
   keys_[table - tables_.data()] = query.key;
   table->users -= kWriting;
 }
@@ -140,8 +139,14 @@ void GidCache::Keep(const GidQuery& query, const protocol::PortGids& gids, uint3
 void GidCache::Forget(int fd) {
   for (size_t i = 0; i < kMostTables; ++i) {
     if (keys_[i] >> 32 != FdInKey(fd)) continue;
-    tables_[i].CloseEvents();
+    CloseEvents(events_[i]);
     keys_[i] = 0;
+  }
+}
+
+void GidCache::CloseInheritedEvents() {
+  for (std::atomic<int>& word : events_) {
+    if (word != 0) CloseEvents(word);  // a needless write would copy the page
   }
 }
 

@@ -36,17 +36,15 @@ class GidCache {
   void Keep(const GidQuery& query, const protocol::PortGids& gids, uint32_t changes);
   // The device's fd is about to be closed, or has come to mean another file.
   void Forget(int fd);
+  // For a forked child, which has no tables. A copy of their files would keep the devices open.
+  static void CloseInheritedEvents();
 
  private:
   static constexpr size_t kMostTables = 64;
   static constexpr uint32_t kWriting = 1U << 31;
 
   struct Table {
-    [[nodiscard]] bool IsUnchanged() const;
-    void CloseEvents();
-
     std::atomic<uint32_t> users;       // how many threads read it, and kWriting
-    std::atomic<int> events_word;      // one more than PortGids::events
     std::atomic<int64_t> resolved_ns;  // when the device's fd last was
     uint32_t changes;
     int64_t expires_ns;
@@ -55,11 +53,14 @@ class GidCache {
   };
 
   Table* Find(uint64_t key);
+  std::atomic<int>& EventsOf(const Table& table) { return events_[&table - tables_.data()]; }
   std::optional<Result> AnswerFrom(Table& table, const GidQuery& query, protocol::Mailbox& mailbox,
                                    int64_t now_ns, bool& wants_table);
 
   std::array<std::atomic<uint64_t>, kMostTables> keys_;  // 0 for a free table
   std::array<Table, kMostTables> tables_;
+  // One more than each table's PortGids::events. A fork wipes the tables, but not these.
+  static inline constinit std::array<std::atomic<int>, kMostTables> events_{};
 };
 
 }  // namespace rdmashim::shim

@@ -3,6 +3,7 @@
 // The library is linked with -z initfirst, so this runs before any other library can start a thread
 // or open a device. That is before libc's own constructor too, so getenv does not work yet.
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/auxv.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -150,6 +151,7 @@ void Finish(int status, void* /*unused*/) {
   if (policy != nullptr) MakeAbsolute(environment, policy);
   LoadView(rules);
   OnExit(Finish);
+  pthread_atfork(nullptr, nullptr, GidCache::CloseInheritedEvents);
   WatchLostPrivilege();
 }
 

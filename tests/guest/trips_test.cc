@@ -15,6 +15,8 @@
 namespace rdmashim::test {
 namespace {
 
+using testing::Contains;
+using testing::ContainsRegex;
 using testing::HasSubstr;
 
 // By the trace, which has a line for each command.
@@ -147,6 +149,47 @@ TEST_P(Trips, TheShimsEventFileGoesWithTheDeviceAndMayBeTakenAway) {
     EXPECT_EQ(close(next) | close(ends[0]) | close(ends[1]), 0) << "it has closed the program's";
     EXPECT_EQ(open_fds(), before);
   });
+}
+
+TEST_P(Trips, AForkedChildHasOnlyTheProgramsFds) {
+  NativeAndConfined("", [](bool confined) {
+    const auto open_fds = [] { return ListFolder("/proc/self/fd").size(); };
+    ibv_context* context = OpenDevice();
+    const size_t before = open_fds();
+    ASSERT_TRUE(ShowsGid(context, kAddress0));
+    ASSERT_EQ(open_fds(), before + confined);
+    InChild([&] { EXPECT_EQ(open_fds(), before); });
+  });
+}
+
+TEST_P(Trips, PastTheMostTablesEachQueryTakesOne) {
+  constexpr size_t kTables = 64;
+  constexpr size_t kSlots = 8;
+  const Outcome outcome = Inside({.env = {kTraced}}, [] {
+    for (size_t i = 0; i < kTables + 1; ++i) EXPECT_TRUE(ShowsGid(OpenDevice(), kAddress0));
+  });
+  EXPECT_EQ(TripsIn(outcome, "QUERY_GID_ENTRY"), IsOuter() ? kTables + kSlots : 0);
+}
+
+TEST_P(RootTrips, PastTheMostAddressesEachQueryTakesOne) {
+  const HostChange addresses(
+      "seq -f 'address add 10.9.1.%g/32 dev rd0' 255 | ip -batch -; "
+      "until grep -qs 0a09: /sys/class/infiniband/rxe0/ports/1/gids/256; do sleep 0.05; done",
+      "ip address flush dev rd0 to 10.9.0.0/16");
+  const Outcome outcome = Inside({.env = {kTraced}}, [] {
+    EXPECT_THAT(ScanGids(OpenDevice(), 257).back(), HasSubstr("::ffff:10.9.1."));
+  });
+  EXPECT_EQ(TripsIn(outcome, "QUERY_GID_ENTRY"), IsOuter() ? 257 : 0);
+}
+
+TEST_P(Trips, OnlyACreateThatALimitCountsTakesASecond) {
+  const Outcome outcome = Inside({.policy = "rdma.limits.cqs = 4", .env = {kTraced}}, [] {
+    ibv_pd* pd = ibv_alloc_pd(OpenDevice());
+    EXPECT_NE(CreateQp(pd, ibv_create_cq(pd->context, 1, nullptr, nullptr, 0)), nullptr);
+  });
+  if (!IsOuter()) return;
+  EXPECT_THAT(outcome.Messages(), Contains(ContainsRegex("(create_cq|CQ_CREATE)\\(.*2 trips.$")));
+  EXPECT_THAT(outcome.Messages(), Contains(ContainsRegex("(create_qp|QP_CREATE)\\(.*[^]]$")));
 }
 
 TEST_P(Trips, ATableGoesWithItsDevicesFdHoweverThatIsClosed) {
