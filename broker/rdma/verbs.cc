@@ -74,7 +74,7 @@ Needs CgroupNeeds(const Call& call, const Request& request, UniqueFd& cgroup) {
 
 // A software device has no firmware to wait for, but a path may need a neighbour or an agent.
 bool MaySleep(const Request& request, const verbs::Vendor& vendor) {
-  if (!vendor.shared_doorbell || !IsModifyQp(request)) return true;
+  if (vendor.has_firmware || !IsModifyQp(request)) return true;
   constexpr uint64_t kPaths = verbs::kQpAv | verbs::kQpAltPath | verbs::kQpDestQpn;
   return (request.Number(Role::kMask).value_or(0) & kPaths) != 0;
 }

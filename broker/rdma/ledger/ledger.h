@@ -45,8 +45,8 @@ class Ledger {
     return (counted_ >> Index(resource) & 1) != 0;
   }
   [[nodiscard]] bool Counts(const Cost& cost) const;
-  // Whether any member has had a limit on it. A shared sandbox counts more than that.
   void NoteLimits(const policy::Layers& layers);
+  // Whether any member has had a limit on it. A shared sandbox counts more than that.
   [[nodiscard]] bool Limits(verbs::Resource resource) const {
     return (limited_ >> Index(resource) & 1) != 0;
   }

@@ -69,11 +69,10 @@ Result CmChannel::Run(const verbs::Request& request, std::span<std::byte> respon
 }
 
 Result CmChannel::Query(uint32_t id, rdma_ucm_query_addr_resp& addresses) const {
-  const rdma_ucm_query query = {AddressOf(&addresses), id, RDMA_USER_CM_QUERY_ADDR};
-  return Send(fd, RDMA_USER_CM_CMD_QUERY, query, sizeof addresses);
+  return Ask(id, {RDMA_USER_CM_CMD_QUERY, sizeof addresses, RDMA_USER_CM_QUERY_ADDR}, &addresses);
 }
 
-Result CmChannel::Ask(uint32_t id, const CmQuestion& question, std::byte* response) const {
+Result CmChannel::Ask(uint32_t id, const CmQuestion& question, void* response) const {
   // The structs of both commands are alike.
   return Send(fd, question.command, rdma_ucm_query{AddressOf(response), id, question.argument},
               question.size);

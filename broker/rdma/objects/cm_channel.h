@@ -42,7 +42,7 @@ struct CmChannel {
   // The id's addresses and device. The port is 0 while it has no device.
   [[nodiscard]] Result Query(uint32_t id, rdma_ucm_query_addr_resp& addresses) const;
 
-  [[nodiscard]] Result Ask(uint32_t id, const CmQuestion& question, std::byte* response) const;
+  [[nodiscard]] Result Ask(uint32_t id, const CmQuestion& question, void* response) const;
 
   [[nodiscard]] Result SetTypeOfService(uint32_t id, uint8_t value) const;
   // Turns a connection request away.
