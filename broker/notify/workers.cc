@@ -69,9 +69,23 @@ void Workers::Vacate() {
   if (spares_ == 0) AddThread();
 }
 
+// A thread that finds a call waiting as it wakes saves a switch of tasks, and the call waits for a
+// small part of one sleep. The watcher steps in if none wakes.
+bool Workers::MayLeaveCallsToSleepers() {
+  constexpr size_t kFewestSleepers = 12;
+  // Each thread that has found no call is a spare, and stands for a caller that may be waiting now.
+  constexpr size_t kSleepersForEachSpare = 4;
+  // Only a spare thread can add to the sleepers, as more ranks begin to call.
+  constexpr size_t kPeriodOfWaking = 16;
+  return commands_ >= std::max(kFewestSleepers, kSleepersForEachSpare * spares_) &&
+         std::exchange(has_woken_, false) && ++times_left_ % kPeriodOfWaking != 0;
+}
+
 void Workers::BeforeBlocking() {
   MutexLock lock(mutex_);
   if (receiver_ != pthread_self()) return;
+  receiver_ = 0;
+  if (MayLeaveCallsToSleepers()) return;
   Vacate();
   lock.unlock();
   Arm(true);
@@ -80,6 +94,7 @@ void Workers::BeforeBlocking() {
 // Takes the receiver's role back before the answer, so that the caller's next call wakes no thread.
 void Workers::AfterBlocking() {
   const MutexLock lock(mutex_);
+  has_woken_ = true;
   if (BecomeReceiver()) AlertWatcher();
 }
 
@@ -161,7 +176,8 @@ void Workers::Watch() {
     called_ = false;
     changed_.WaitFor(mutex_, kPeriod);
     // A command that has outlasted a whole period would block all the others.
-    if (!receiving_ && (receiver_ == 0 ? spares_ == 0 : !called_ || listener_->HasWaiting())) {
+    if (!receiving_ &&
+        (receiver_ == 0 ? spares_ == 0 || !armed_ : !called_ || listener_->HasWaiting())) {
       Vacate();
       const MutexUnlock unlocked(mutex_);
       Arm(true);

@@ -86,6 +86,66 @@ TEST_P(Overlap, CommandsOnDifferentObjectsSleepTogether) {
            });
 }
 
+// The broker leaves calls to the threads that are about to wake, and then none does.
+TEST_P(Overlap, NoRankWaitsForAnotherOnceTheFirmwareHasSlowedDown) {
+  const StandIns stand_ins;
+  Confined("", [] {
+    constexpr int kRanks = 32;
+    ibv_pd* pd = NewStandInPd();
+    ibv_cq* cq = ibv_create_cq(pd->context, 4, nullptr, nullptr, 0);
+    constexpr int kQuitters = 6;  // their threads in the broker become spare
+    std::vector<ibv_qp*> qps(kRanks + kQuitters);
+    for (ibv_qp*& qp : qps) qp = CreateQp(pd, cq);
+    ibv_qp* late = CreateQp(pd, cq);
+    struct Shared {
+      std::atomic<int> done;
+      std::atomic<int> ranks;
+    }& job = *static_cast<Shared*>(
+        mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+    SetFirmwareDelay(50ms);
+    job.ranks = kRanks + kQuitters;
+    for (int rank = 0; rank < job.ranks; ++rank) {
+      if (fork() != 0) continue;
+      while (rank < job.ranks && MoveToInit(qps[rank]) == 0) ++job.done;
+      _exit(rank < job.ranks ? 1 : 0);
+    }
+    job.done = 0;
+    EXPECT_TRUE(Eventually([&] { return job.done > 20 * kRanks; }));
+    job.ranks = kRanks;
+    std::this_thread::sleep_for(60ms);
+    SetFirmwareDelay(6s);
+    // By then the short sleeps are over.
+    std::this_thread::sleep_for(500ms);
+    EXPECT_TRUE(Eventually([] { return NicParameter("sleepers") == kRanks; }));
+    job.ranks = 0;
+    SetFirmwareDelay(0s);
+    EXPECT_EQ(MoveToInit(late), 0);
+    EXPECT_EQ(NicParameter("sleepers"), kRanks) << "a long sleep has ended first";
+    for (int status = 0; wait(&status) > 0;) EXPECT_EQ(status, 0);
+  });
+}
+
+// The kernel queries a QP to say whose it is.
+TEST_P(Overlap, ConnectsToTheJobsOwnQpsSleepTogether) {
+  const StandIns stand_ins;
+  Confined("rdma.peers = 'self'", [] {
+    ibv_pd* pd = NewStandInPd();
+    ibv_cq* cq = ibv_create_cq(pd->context, 4, nullptr, nullptr, 0);
+    ibv_ah_attr path{};
+    path.port_num = 1;
+    path.dlid = 7;
+    std::vector<std::function<int()>> commands(5);
+    for (auto& command : commands) {
+      ibv_qp* qp = CreateQp(pd, cq);
+      ASSERT_EQ(MoveToInit(qp), 0);
+      command = [=] { return MoveToRtr(qp, qp->qp_num, path); };
+    }
+    ASSERT_EQ(commands.back()(), 0) << "the first connect reads the port";
+    commands.pop_back();
+    ExpectAllSleepAtOnce(commands);
+  });
+}
+
 // A recount measures each region, so with so many it takes long.
 constexpr size_t kManyRegions = 4000;
 
