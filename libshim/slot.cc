@@ -220,8 +220,9 @@ Result Slot::SendFromWindow(Op op, int fd, uint64_t address, uint32_t request) {
   mailbox().wants_done = mailbox().refused = mailbox().try_again = false;
   Result result = Send(op, fd, address, request);
   if (result == -protocol::kAsksForMaps) result = SendWithMaps(op, fd, address, request);
+  // The broker cannot see that the kernel has failed a command, and would go on counting it.
   const bool keep = index_ < kKeptSlots && !mailbox().wants_done && result != -EBUSY &&
-                    (result != -ENOMEM || mailbox().refused);
+                    (result >= 0 || mailbox().refused);
   process_.slots[index_].reader = keep ? thread_ : 0;
   if (!keep) Send(Op::kDone, fd, result < 0 && op == Op::kSealed ? -result : 0);
   return result;

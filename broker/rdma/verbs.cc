@@ -149,6 +149,7 @@ void VerbsService::Seal(const Call& call) const {
   std::optional<grant::GrantedDevice> room;
   Cost cost = decoded.error ? Cost{} : quota_.CostOf(decoded.request);
   cost.process = call.session->process();
+  cost.is_end_told = quota_.MustHearOfEnd(cost);
   Needs needs = edits.needs.failure() != 0
                     ? std::move(edits.needs)
                     : NeedsToSeal(call, decoded, cost,
@@ -235,7 +236,7 @@ void VerbsService::PlanDone(const Call& call, const Request& request,
 void VerbsService::WriteToWindow(const Call& call, const Request& request, const Cost& cost,
                                  SlotState& slot) const {
   if (ledger_.Counts(cost)) {
-    if (quota_.MustHearOfEnd(cost)) call.mailbox().wants_done = true;
+    if (cost.is_end_told) call.mailbox().wants_done = true;
   } else if (request.command->creates != verbs::Resource::kNone) {
     ledger_.NoteUncounted(request.command->creates, call.notification);
   }

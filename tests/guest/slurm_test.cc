@@ -30,6 +30,32 @@ print(open(f'/proc/{maker}/comm').read(), open('/proc/self/cgroup').read() == f'
   EXPECT_TRUE(Eventually([] { return Shell("pgrep -x rdmashim-gpu || :").empty(); }));
 }
 
+// With no limit, the broker is not told that a registration has ended. It waits 2 s for one that it
+// takes to be under way.
+TEST_F(Slurm, ARegionIsReleasedAtOnceThoughTheThreadThatMadeItHasNotCalledSince) {
+  StartJob();
+  const Outcome step = Step(R"x(python3 -Sc "
+import ctypes, threading, time
+verbs = ctypes.CDLL('libibverbs.so.1')
+def call(name, *words):
+    function = verbs['ibv_' + name]
+    function.restype = ctypes.c_void_p
+    return function(*map(ctypes.c_void_p, words))
+pd = call('alloc_pd', call('open_device', ctypes.c_void_p.from_address(call('get_device_list', 0)).value))
+pages = [ctypes.create_string_buffer(4096) for _ in range(5)]
+regions, made = [], threading.Barrier(len(pages) + 1)
+def register(page):
+    regions.append(call('reg_mr', pd, ctypes.addressof(page), 4096, 1))
+    made.wait()
+    time.sleep(60)
+for page in pages:
+    threading.Thread(target=register, args=[page], daemon=True).start()
+made.wait()
+began = time.monotonic()
+print([verbs.ibv_dereg_mr(ctypes.c_void_p(one)) for one in regions], time.monotonic() - began < 8)")x");
+  EXPECT_EQ(step.out, "[0, 0, 0, 0, 0] True\n") << step;
+}
+
 TEST_F(Slurm, AJobHasItsDevicesOnlyThroughItsBrokerAndKeepsTheGuardInPlace) {
   StartJob();
   const Outcome step = Step("ibv_devinfo -d rxe0; " + Tries(kUverbs));

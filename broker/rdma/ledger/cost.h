@@ -22,6 +22,8 @@ struct Cost {
 
   pid_t process = 0;  // whose addresses `region` has
 
+  bool is_end_told = true;  // otherwise it may be long over, as only its thread's next call ends it
+
   // What a command in the caller makes while nothing counts that. A later policy may.
   verbs::Resource uncounted = verbs::Resource::kNone;
 

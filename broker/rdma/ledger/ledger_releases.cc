@@ -36,7 +36,8 @@ bool Ledger::ExpectRelease(Uverbs file, uint32_t handle, pid_t process, Notifica
   };
   const auto has_no_twin = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return std::ranges::none_of(in_flight_, [&](const PendingCharge& charge) {
-      return MakesTwin(charge.cost, process, release.region.extent);
+      // A twin that is not awaited only delays the refund until a recount.
+      return charge.cost.is_end_told && MakesTwin(charge.cost, process, release.region.extent);
     });
   };
   bool found = measure();
