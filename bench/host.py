@@ -107,7 +107,8 @@ def main() -> int:
     if not holds:
         print(f"A command in the broker MISSES {MOST_IN_BROKER}.")
     if args.only in (None, "programs"):
-        holds &= programs.compare_all(CONFINED, args.runsc, args.rounds, args.files)
+        holds &= programs.compare_all(CONFINED, WITHOUT_LANDLOCK, args.runsc, args.rounds,
+                                      args.files)
     return int(not holds)
 
 

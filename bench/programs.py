@@ -72,8 +72,10 @@ def compare(work: Work, sides: dict[str, list[str]], rounds: int) -> bool:
     return holds
 
 
-def compare_all(confined: list[str], with_runsc: bool, rounds: int, files: int) -> bool:
-    sides: dict[str, list[str]] = {"native": [], "rdmashim": confined}
+def compare_all(confined: list[str], as_under_engine: list[str], with_runsc: bool, rounds: int,
+                files: int) -> bool:
+    sides: dict[str, list[str]] = {"native": [], "rdmashim": confined,
+                                   "without Landlock, as under an engine": as_under_engine}
     if with_runsc:
         sides["runsc"] = RUNSC
         version = subprocess.check_output(["runsc", "--version"], text=True).splitlines()[0]
