@@ -99,7 +99,7 @@ std::optional<Result> GidCache::AnswerFrom(Table& table, const GidQuery& query,
                                            bool& wants_table) {
   std::optional<Result> result;
   if ((table.users++ & kWriting) == 0 && keys_[&table - tables_.data()] == query.key) {
-    wants_table = table.changes != mailbox.changes || table.expires_ns < now_ns;
+    wants_table = table.changes != Changes(mailbox) || table.expires_ns < now_ns;
     // Where the broker has given no table, it is not asked for one again until then.
     if (!wants_table && table.gids.events >= 0) {
       wants_table = !HasNoGidEvent(EventsOf(table) - 1);
@@ -142,6 +142,11 @@ void GidCache::Forget(int fd) {
     CloseEvents(events_[i]);
     keys_[i] = 0;
   }
+}
+
+void GidCache::NoteRead(const ib_uverbs_async_event_desc& event) {
+  constexpr uint32_t kGidChange = 18;  // IB_EVENT_GID_CHANGE
+  if (event.event_type == kGidChange && event.element <= UINT8_MAX) ++events_read_;
 }
 
 void GidCache::CloseInheritedEvents() {

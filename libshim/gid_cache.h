@@ -32,10 +32,17 @@ class GidCache {
   // The same for an fd that has not been resolved, which would cost a third of the answer. The
   // wrappers see each close through libc, so it is resolved only once in each tick of the clock.
   std::optional<Result> AnswerAgain(const GidQuery& query, protocol::Mailbox& mailbox);
-  // Takes the event file. `changes` is what the mailbox had before the broker was asked.
+  // Rises with whatever outdates every table: a change of policy, or an event that has been read.
+  [[nodiscard]] uint32_t Changes(const protocol::Mailbox& mailbox) const {
+    return mailbox.changes + events_read_;
+  }
+  // Takes the event file. `changes` is from before the broker was asked.
   void Keep(const GidQuery& query, const protocol::PortGids& gids, uint32_t changes);
   // The device's fd is about to be closed, or has come to mean another file.
   void Forget(int fd);
+  // The program has read this. If it is an async event, the kernel may not have come to the
+  // tables' own event files yet.
+  void NoteRead(const ib_uverbs_async_event_desc& event);
   // For a forked child, which has no tables. A copy of their files would keep the devices open.
   static void CloseInheritedEvents();
 
@@ -57,6 +64,7 @@ class GidCache {
   std::optional<Result> AnswerFrom(Table& table, const GidQuery& query, protocol::Mailbox& mailbox,
                                    int64_t now_ns, bool& wants_table);
 
+  std::atomic<uint32_t> events_read_;
   std::array<std::atomic<uint64_t>, kMostTables> keys_;  // 0 for a free table
   std::array<Table, kMostTables> tables_;
   // One more than each table's PortGids::events. A fork wipes the tables, but not these.

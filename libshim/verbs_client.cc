@@ -79,7 +79,7 @@ Result RunInBroker(const DeviceFd& device, Slot& slot, const Request& request,
 
 Result FetchGids(const DeviceFd& device, Slot& slot, const Request& request, ib_uverbs_attr* attrs,
                  const GidQuery& query) {
-  const uint32_t changes = device.process->mailbox.load()->changes;
+  const uint32_t changes = device.process->gids.Changes(*device.process->mailbox);
   slot.mailbox().gids.events = -1;
   slot.mailbox().gids.count = 0;
   const Result result = RunInBroker(device, slot, request, attrs, protocol::kWantsGids);

@@ -1,4 +1,4 @@
-// ioctl and write: the two ways to command a device.
+// ioctl and write, the two ways to command a device; and read, which takes its events.
 #include <fcntl.h>
 
 #include <cstdarg>
@@ -75,6 +75,18 @@ RDMASHIM_WRAP(ssize_t, write, (int fd, const void* buffer, size_t size)) {
     const Result result = DeviceWrite(fd, buffer, size);
     return result == -ENOTTY ? -EACCES : result;
   });
+}
+
+RDMASHIM_WRAP(ssize_t, read, (int fd, void* buffer, size_t size)) {
+  using Event = ib_uverbs_async_event_desc;
+  Process* const process = size == sizeof(Event) ? Process::Peek() : nullptr;
+  if (process == nullptr) [[likely]] {
+    return real_read(fd, buffer, size);
+  }
+  const ssize_t got = real_read(fd, buffer, size);
+  if (got == sizeof(Event))
+    process->gids.NoteRead(verbs::Load<Event>({static_cast<const std::byte*>(buffer), size}));
+  return got;
 }
 
 }  // namespace rdmashim::shim

@@ -167,6 +167,8 @@ void GiveGids(const NeedsContext& context, const Call& call, const VerbsFile& fi
   std::optional<std::vector<ib_uverbs_gid_entry>> all = file.uverbs().QueryGids();
   if (!all) return;
   std::erase_if(*all, [port](const ib_uverbs_gid_entry& one) { return one.port_num != port; });
+  // Only on RoCE does the kernel pass a change of a GID on to the event files.
+  if (std::ranges::count(*all, IB_UVERBS_GID_TYPE_IB, &ib_uverbs_gid_entry::gid_type) != 0) return;
   const std::vector<ib_uverbs_gid_entry> shown = ShownEntries(context, file, *all);
   protocol::PortGids& gids = call.mailbox().gids;
   if (shown.size() > gids.entries.size()) return;

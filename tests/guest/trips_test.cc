@@ -2,15 +2,18 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mman.h>
 
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
 #include "base/files.h"
 #include "base/poll_now.h"
+#include "tests/guest/bare_context.h"
 #include "tests/guest/outside.h"
 #include "tests/guest/rdma.h"
 #include "tests/guest/standin.h"
+#include "verbs/builder.h"
 
 namespace rdmashim::test {
 namespace {
@@ -107,6 +110,40 @@ TEST_P(RootTrips, NoGidIsStaleOnceItsEventHasCome) {
   });
 }
 
+// A pipe stands in for the program's event file, in the moment before the kernel comes to the
+// shim's.
+TEST_P(Trips, AnEventThatTheProgramHasReadOutdatesItsTables) {
+  constexpr size_t kEvents = 20;
+  const auto trips_after = [this](ibv_event_type type) {
+    const Outcome outcome = Inside({.env = {kTraced}}, [type] {
+      ibv_context* context = OpenDevice();
+      std::array<int, 2> ends{};
+      ASSERT_EQ(pipe(ends.data()), 0);
+      context->async_fd = ends[0];
+      for (size_t i = 0; i < kEvents; ++i) {
+        const ib_uverbs_async_event_desc sent = {1, type, 0};
+        ASSERT_EQ(write(ends[1], &sent, sizeof sent), sizeof sent);
+        ibv_async_event event{};
+        ASSERT_EQ(ibv_get_async_event(context, &event), 0);
+        ScanGids(context, 1);
+      }
+    });
+    return TripsIn(outcome, "QUERY_GID_ENTRY");
+  };
+  const size_t after_changes = trips_after(IBV_EVENT_GID_CHANGE);
+  const size_t after_others = trips_after(IBV_EVENT_SM_CHANGE);
+  if (!IsOuter()) return;
+  EXPECT_EQ(after_changes, kEvents);
+  EXPECT_LT(after_others, kEvents / 2);
+}
+
+// The kernel would tell of no change there.
+TEST_P(RootTrips, NoTableIsKeptOnInfiniBand) {
+  const StandIns stand_ins;
+  const Outcome outcome = Inside({.env = {kTraced}}, [] { ScanGids(OpenDevice(kStandInNic), 4); });
+  EXPECT_EQ(TripsIn(outcome, "QUERY_GID_ENTRY"), IsOuter() ? 4 : 0) << outcome;
+}
+
 TEST_P(Trips, NoGidIsStaleAfterAnApply) {
   const Outside outside;
   Confined("", [] {
@@ -151,6 +188,31 @@ TEST_P(Trips, TheShimsEventFileGoesWithTheDeviceAndMayBeTakenAway) {
   });
 }
 
+// The kernel sends the events of a context's queues to its first event file.
+TEST_P(Trips, TheShimTakesNoEventFileBeforeTheProgramHas) {
+  Confined("", [] {
+    const auto fds_taken_by_query = [](bool has_event_file) {
+      const int fd = open(kNode0, O_RDWR);
+      verbs::Builder context(RDMA_DRIVER_RXE, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT);
+      verbs::Builder events(RDMA_DRIVER_RXE, UVERBS_OBJECT_ASYNC_EVENT,
+                            UVERBS_METHOD_ASYNC_EVENT_ALLOC);
+      events.Handle(UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, 0);
+      EXPECT_EQ(Issue(fd, context) | (has_event_file ? Issue(fd, events) : 0), 0);
+      ib_uverbs_gid_entry entry{};
+      verbs::Builder query(RDMA_DRIVER_RXE, UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY);
+      query.Constant(UVERBS_ATTR_QUERY_GID_ENTRY_PORT, 1)
+          .Constant(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, 0)
+          .Add(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS, sizeof(uint32_t), 0)
+          .Out(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, entry);
+      const size_t before = ListFolder("/proc/self/fd").size();
+      EXPECT_EQ(Issue(fd, query), 0);
+      return ListFolder("/proc/self/fd").size() - before;
+    };
+    EXPECT_EQ(fds_taken_by_query(false), 0);
+    EXPECT_EQ(fds_taken_by_query(true), 1);
+  });
+}
+
 TEST_P(Trips, AForkedChildHasOnlyTheProgramsFds) {
   NativeAndConfined("", [](bool confined) {
     const auto open_fds = [] { return ListFolder("/proc/self/fd").size(); };
@@ -182,14 +244,17 @@ TEST_P(RootTrips, PastTheMostAddressesEachQueryTakesOne) {
   EXPECT_EQ(TripsIn(outcome, "QUERY_GID_ENTRY"), IsOuter() ? 257 : 0);
 }
 
-TEST_P(Trips, OnlyACreateThatALimitCountsTakesASecond) {
+TEST_P(Trips, ACreateTakesASecondOnlyIfALimitCountsItOrItFails) {
   const Outcome outcome = Inside({.policy = "rdma.limits.cqs = 4", .env = {kTraced}}, [] {
     ibv_pd* pd = ibv_alloc_pd(OpenDevice());
     EXPECT_NE(CreateQp(pd, ibv_create_cq(pd->context, 1, nullptr, nullptr, 0)), nullptr);
+    void* const page = mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    EXPECT_EQ(ErrorOf(ibv_reg_mr(pd, page, 4096, IBV_ACCESS_LOCAL_WRITE)), EFAULT);
   });
   if (!IsOuter()) return;
   EXPECT_THAT(outcome.Messages(), Contains(ContainsRegex("(create_cq|CQ_CREATE)\\(.*2 trips.$")));
   EXPECT_THAT(outcome.Messages(), Contains(ContainsRegex("(create_qp|QP_CREATE)\\(.*[^]]$")));
+  EXPECT_THAT(outcome.Messages(), Contains(ContainsRegex("reg_mr\\(.*2 trips.$")));
 }
 
 TEST_P(Trips, ATableGoesWithItsDevicesFdHoweverThatIsClosed) {
