@@ -33,7 +33,7 @@ add_folder(diagnose USES base control)
 add_folder(tenancy USES base verbs host policy control)
 
 add_folder(broker/peers USES base verbs host policy control tenancy)
-add_folder(broker/notify USES base protocol confine)
+add_folder(broker/notify USES base protocol host confine)
 add_folder(broker/rdma/uverbs USES base protocol verbs)
 add_folder(broker/rdma/ledger USES base verbs policy broker/notify broker/rdma/uverbs)
 add_folder(broker/rdma/objects USES base protocol verbs host policy grant audit control diagnose tenancy

@@ -4,9 +4,11 @@
 #include <sys/timerfd.h>
 
 #include <algorithm>
+#include <ctime>
 #include <utility>
 
 #include "base/threads.h"
+#include "host/cores.h"
 
 namespace rdmashim::broker {
 
@@ -69,15 +71,16 @@ void Workers::Vacate() {
   if (spares_ == 0) AddThread();
 }
 
-// A thread that finds a call waiting as it wakes saves a switch of tasks, and the call waits for a
-// small part of one sleep. The watcher steps in if none wakes.
+// A thread that finds a call waiting as it wakes saves a switch of tasks. The call waits for a part
+// of one sleep, which is free only while the cores are full. The watcher steps in if none wakes.
 bool Workers::MayLeaveCallsToSleepers() {
   constexpr size_t kFewestSleepers = 12;
   // Each thread that has found no call is a spare, and stands for a caller that may be waiting now.
   constexpr size_t kSleepersForEachSpare = 4;
   // Only a spare thread can add to the sleepers, as more ranks begin to call.
   constexpr size_t kPeriodOfWaking = 16;
-  return commands_ >= std::max(kFewestSleepers, kSleepersForEachSpare * spares_) &&
+  return are_cores_full_ &&
+         commands_ >= std::max(kFewestSleepers, kSleepersForEachSpare * spares_) &&
          std::exchange(has_woken_, false) && ++times_left_ % kPeriodOfWaking != 0;
 }
 
@@ -169,12 +172,20 @@ void Workers::Work() {
 void Workers::Watch() {
   // Each look costs two switches of tasks, and a command seldom blocks without warning.
   constexpr std::chrono::milliseconds kPeriod(10);
+  const unsigned cores = host::Cores().count();
   const MutexLock lock(mutex_);
   while (!stopped_) {
     changed_.Wait(mutex_,
                   [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return watching_ || stopped_; });
     called_ = false;
+    const std::clock_t used = std::clock();
+    const auto began = std::chrono::steady_clock::now();
     changed_.WaitFor(mutex_, kPeriod);
+    // The callers and the kernel's threads take the rest.
+    constexpr double kShareOfFullCores = 0.6;
+    const std::chrono::duration<double> passed = std::chrono::steady_clock::now() - began;
+    are_cores_full_ = static_cast<double>(std::clock() - used) >
+                      kShareOfFullCores * cores * passed.count() * CLOCKS_PER_SEC;
     // A command that has outlasted a whole period would block all the others.
     if (!receiving_ &&
         (receiver_ == 0 ? spares_ == 0 || !armed_ : !called_ || listener_->HasWaiting())) {

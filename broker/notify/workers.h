@@ -15,7 +15,7 @@ namespace rdmashim::broker {
 // Serves one listener. The kernel wakes every thread that waits there, so only one does: the
 // receiver, which also handles what it receives. It gives that part up under MayBlock. The spare
 // threads wait in epoll, which wakes one of them only if a call then comes. While many commands
-// sleep, that call is left to the next thread that wakes anyway.
+// sleep and the cores are full, that call is left to the next thread that wakes anyway.
 //
 // While calls come, a watcher looks every 10 ms for a receiver that has blocked without
 // warning. Spare threads exit after a burst, and an idle sandbox wakes none.
@@ -63,8 +63,9 @@ class Workers final : public std::enable_shared_from_this<Workers>, private MayB
   size_t spares_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t unneeded_ ABSL_GUARDED_BY(mutex_) = 0;  // the fewest spare threads since `linger_` was set
   size_t commands_ ABSL_GUARDED_BY(mutex_) = 0;
-  size_t times_left_ ABSL_GUARDED_BY(mutex_) = 0;   // to the sleepers
-  bool has_woken_ ABSL_GUARDED_BY(mutex_) = false;  // a sleeper has, since the last such time
+  size_t times_left_ ABSL_GUARDED_BY(mutex_) = 0;        // to the sleepers
+  bool are_cores_full_ ABSL_GUARDED_BY(mutex_) = false;  // at the watcher's last look
+  bool has_woken_ ABSL_GUARDED_BY(mutex_) = false;       // a sleeper has, since the last such time
   pthread_t receiver_ ABSL_GUARDED_BY(mutex_) = 0;
   bool receiving_ ABSL_GUARDED_BY(mutex_) = false;  // the receiver is between commands
   bool armed_ ABSL_GUARDED_BY(mutex_) = false;
