@@ -90,8 +90,9 @@ set_target_properties(standin_pyxis PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET d
 add_library(deep_plugin MODULE programs/deep_plugin.cc)
 add_library(early_thread MODULE programs/early_thread.cc)
 add_library(steady_rping MODULE programs/steady_rping.cc)
+add_library(steady_perftest MODULE programs/steady_perftest.cc)
 add_library(seed_fault MODULE programs/seed_fault.cc)
-add_dependencies(test_support steady_rping seed_fault)
+add_dependencies(test_support steady_perftest steady_rping seed_fault)
 add_library(standin_libcuda MODULE programs/standin_libcuda.cc)
 set_target_properties(standin_libcuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin_libcuda)

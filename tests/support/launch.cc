@@ -11,6 +11,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
@@ -43,6 +44,8 @@ std::string ReadCapture(const UniqueFd& file) {
   std::vector<std::string> preloads;
   if (launch.mode == Mode::kPreload) preloads.push_back(Built("librdmashim.so"));
   if (!words.empty() && words[0] == "rping") preloads.push_back(Built("libsteady_rping.so"));
+  if (std::ranges::count(words, "-R") != 0 && words[0].starts_with("ib_"))
+    preloads.push_back(Built("libsteady_perftest.so"));
   if (!preloads.empty()) env.push_back("LD_PRELOAD=" + absl::StrJoin(preloads, ":"));
   if (launch.mode == Mode::kRun) words.insert(words.begin(), {Built("rdmashim"), "run", "--"});
   for (std::string& entry : env) putenv(entry.data());
