@@ -2,6 +2,7 @@
 // "Who is at the other end", has the whole exchange.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstdint>
 #include <optional>
@@ -47,6 +48,9 @@ struct Aim {
   std::strong_ordering operator<=>(const Aim& other) const {
     return std::tie(peer_qp, peer, source) <=> std::tie(other.peer_qp, other.peer, other.source);
   }
+  [[nodiscard]] bool HasAddressesOf(const Aim& other) const {
+    return peer == other.peer && source == other.source;
+  }
 
   Address source{};
   Address peer{};
@@ -91,22 +95,29 @@ struct QpPair {
   // With it, this is a declaration. The kernel has shown that QP to be the sandbox's.
   std::optional<uint32_t> own_qp{};
   bool holds_aim = false;  // so the far QP's own connect need not be declared
+  // More QPs that are known to be the sandbox's, and that it expects to connect to the same owner.
+  std::vector<uint32_t> advances{};
+  int64_t advance_id = 0;  // which their withdrawal repeats; CLOCK_BOOTTIME as they are declared
 
-  RDMASHIM_FIELDS(peer_qp, own_qp, holds_aim)
+  RDMASHIM_FIELDS(peer_qp, own_qp, holds_aim, advances, advance_id)
 };
+inline constexpr size_t kMostAdvances = 256;  // of one connect
 inline constexpr size_t kMostConnects = 256;  // in one question
 
 // From a broker, for all the commands that wait to connect between two addresses.
 struct Question {
   enum class Of : uint8_t {
-    kAddress,  // who is there at all
-    kQp,       // whose is each peer_qp
-    kTcpPort,  // on iWARP, where each peer_qp is a TCP port
+    kAddress,     // who is there at all
+    kQp,          // whose is each peer_qp
+    kTcpPort,     // on iWARP, where each peer_qp is a TCP port
+    kWithdrawal,  // no QP rests on these advances, or will
     kCount,
   };
 
   [[nodiscard]] bool IsWellFormed() const {
-    return of < Of::kCount && !connects.empty() && connects.size() <= kMostConnects;
+    return of < Of::kCount && !connects.empty() && connects.size() <= kMostConnects &&
+           std::ranges::all_of(
+               connects, [](const QpPair& one) { return one.advances.size() <= kMostAdvances; });
   }
 
   std::string sandbox{};
@@ -122,8 +133,9 @@ struct Question {
 struct Finding {
   std::optional<uint32_t> owner{};  // an index among the answer's owners; none for a stranger
   std::string failure{};
+  std::vector<uint32_t> reserved{};  // those of its advances that are now held for the owner
 
-  RDMASHIM_FIELDS(owner, failure)
+  RDMASHIM_FIELDS(owner, failure, reserved)
 };
 
 // The answer to a Question.
@@ -151,8 +163,8 @@ struct Yield {
   RDMASHIM_FIELDS(aim, successor)
 };
 
-// From the agent, for reservations whose QPs have gone. Only the broker can tell that no other QP
-// rests on one.
+// From the agent, for reservations that are withdrawn or whose QPs have gone. Only the broker can
+// tell that no other QP rests on one.
 struct DropReservations {
   std::vector<Aim> aims{};
 

@@ -23,7 +23,7 @@
 namespace rdmashim::control {
 
 // Raise it when a frame, a message or the registry changes.
-inline constexpr uint16_t kProtocol = 7;
+inline constexpr uint16_t kProtocol = 8;
 
 // The broker's socket in its entry of the registry, and a link to that in each state folder.
 inline constexpr const char* kSocketName = "/socket";

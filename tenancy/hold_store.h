@@ -21,7 +21,12 @@ namespace rdmashim::tenancy {
 
 inline constexpr const char* kImposedHolds = "/run/rdmashim/holds";
 
+// For so long, a reservation can spare a connect its declaration.
+inline constexpr int64_t kReservationIsNewsNs = 10'000'000'000;
+
 struct Holder {
+  static constexpr uint32_t kAnyQp = 0;  // the peer has declared its QP in advance
+
   static std::optional<Holder> Decode(std::string_view text);
   [[nodiscard]] std::string Encode() const;
 
@@ -31,7 +36,7 @@ struct Holder {
 
   // Of a reservation: the sandbox's QP that the peer has declared for, when, and whose the peer is.
   // If there are `names`, that QP may connect with no declaration of its own.
-  uint32_t qp = 0;
+  uint32_t qp = kAnyQp;
   int64_t second = 0;  // by CLOCK_BOOTTIME
   std::string peer_sandbox{};
   std::string names{};

@@ -11,6 +11,7 @@ namespace {
 using tenancy::HoldStore;
 
 constexpr size_t kUsualConnects = 16;
+constexpr size_t kMostReservations = 1 << 18;  // for one sandbox
 
 // Whether the declarer's rules name that owner. One with no such rule asks only about a rival.
 bool Concerns(const Declaration& declaration, const policy::Identity& owner) {
@@ -23,10 +24,12 @@ bool Concerns(const Declaration& declaration, const policy::Identity& owner) {
 const std::string* FindMirror(const control::Question& far, const control::QpPair& connect,
                               std::span<const control::Question* const> own) {
   if (!connect.own_qp) return nullptr;
-  const control::QpPair mirror = {*connect.own_qp, connect.peer_qp, true};
+  const auto is_mirror = [&](const control::QpPair& one) {
+    return one.peer_qp == connect.own_qp && one.own_qp == connect.peer_qp && one.holds_aim;
+  };
   for (const control::Question* question : own) {
     if (tenancy::AsPeer(question->source) == far.peer &&
-        std::ranges::count(question->connects, mirror) != 0)
+        std::ranges::any_of(question->connects, is_mirror))
       return &question->sandbox;
   }
   return nullptr;
@@ -45,6 +48,18 @@ struct Declarations::Batch {
 
   [[nodiscard]] const control::QpPair& operator[](const Case& one) const {
     return declaration.question.connects[one.index];
+  }
+
+  // From here to one of the declarer's QPs.
+  [[nodiscard]] control::Aim AimAt(uint32_t qp) const {
+    return {source, tenancy::AsPeer(declaration.question.source), qp};
+  }
+  [[nodiscard]] tenancy::Holder HolderFor(const Owner& owner, uint32_t qp, bool may_connect) const {
+    return {.sandbox = owner.local->entry.sandbox,
+            .qp = qp,
+            .second = tenancy::BootNanoseconds() / 1'000'000'000,
+            .peer_sandbox = declaration.question.sandbox,
+            .names = may_connect ? owner.names : ""};
   }
 
   Declaration declaration;
@@ -77,6 +92,10 @@ void Declarations::Answer(Declaration declaration, std::span<const control::Ques
   batch->source = local->source;
   batch->device = local->device_index;
   batch->port = local->port;
+  if (question.of == control::Question::Of::kWithdrawal) {
+    Withdraw(*batch);
+    return batch->done(std::move(batch->answer));
+  }
   absl::InlinedVector<size_t, kUsualConnects> indexes;
   absl::InlinedVector<uint32_t, kUsualConnects> numbers;
   for (size_t i = 0; i < question.connects.size(); ++i) {
@@ -136,9 +155,9 @@ void Declarations::Conclude(const Case& one, const std::string& sandbox) {
   const auto known = std::ranges::find(batch.answer.owners, sandbox, &Resident::sandbox);
   if (known != batch.answer.owners.end()) {
     const auto owner = static_cast<uint32_t>(known - batch.answer.owners.begin());
-    if (batch[one].own_qp && !one.is_held && batch.owners[owner].is_concerned)
-      return Reserve(one, owner, 0);
-    return Finish(one, {owner});
+    if (!batch[one].own_qp || !batch.owners[owner].is_concerned) return Finish(one, {owner});
+    if (!one.is_held) return Reserve(one, owner, 0);
+    return Finish(one, {.owner = owner, .reserved = ReserveAdvances(one, owner)});
   }
   sandboxes_.WhenKnown(sandbox, [this, one](const absl::StatusOr<Local>& local) {
     if (absl::IsNotFound(local.status())) return Finish(one, {});
@@ -156,37 +175,29 @@ void Declarations::Conclude(const Case& one, const std::string& sandbox) {
 
 void Declarations::Reserve(const Case& one, uint32_t owner, int evictions) {
   constexpr int kMostEvictions = 8;
-  constexpr size_t kMostReservations = 1 << 18;
   Batch& batch = *one.batch;
-  const control::Question& question = batch.declaration.question;
   const control::QpPair& connect = batch[one];
   const Local local = batch.owners[owner].local;
   if (local->has_ended) return Finish(one, {});
   Reservations& reservations = reservations_[local->entry.sandbox];
-  if (reservations.made.size() >= reservations.prune_at && reservations.dropping.empty())
-    Prune(local, reservations);
+  if (reservations.made.size() >= reservations.prune_at) Prune(local, reservations);
   if (reservations.made.size() >= kMostReservations) {
     return Finish(one, {.failure = absl::StrCat(kMostReservations,
                                                 " connections to the peer's job there are begun "
                                                 "already")});
   }
-  const control::Aim aim = {batch.source, tenancy::AsPeer(question.source), *connect.own_qp};
+  const control::Aim aim = batch.AimAt(*connect.own_qp);
   if (reservations.dropping.contains(aim))
     return loop_.After(absl::Milliseconds(10), [=, this] { Reserve(one, owner, evictions); });
-  const tenancy::Holder holder = {.sandbox = local->entry.sandbox,
-                                  .qp = connect.peer_qp,
-                                  .second = tenancy::BootNanoseconds() / 1'000'000'000,
-                                  .peer_sandbox = question.sandbox,
-                                  .names = connect.holds_aim ? batch.owners[owner].names : ""};
-  const bool is_job = local->entry.owner.contains("job");
-  const absl::StatusOr<HoldStore::Claimed> claimed =
-      (is_job ? of_jobs_ : of_pods_).Claim(aim, holder);
+  const tenancy::Holder holder =
+      batch.HolderFor(batch.owners[owner], connect.peer_qp, connect.holds_aim);
+  const absl::StatusOr<HoldStore::Claimed> claimed = StoreOf(local).Claim(aim, holder);
   if (!claimed.ok()) return Finish(one, {.failure = std::string(claimed.status().message())});
   if (claimed->outcome != HoldStore::Claimed::Outcome::kRival) {
     if (claimed->holder.broker == 0)
       reservations.made[aim] = {batch.device, batch.port, holder.qp, one.pd};
     batch.owners[owner].may_connect_unasked |= connect.holds_aim;
-    return Finish(one, {owner});
+    return Finish(one, {.owner = owner, .reserved = ReserveAdvances(one, owner)});
   }
   const auto status = std::make_shared<absl::Status>(absl::UnavailableError("it aims there again"));
   const auto evict = [=, rival = *claimed] {
@@ -203,6 +214,34 @@ void Declarations::Reserve(const Case& one, uint32_t owner, int evictions) {
   });
 }
 
+// An advance is a guess, so it evicts nobody and replaces no reservation. A QP that it leaves out
+// is declared as it connects.
+std::vector<uint32_t> Declarations::ReserveAdvances(const Case& one, uint32_t owner) {
+  using enum HoldStore::Claimed::Outcome;
+  Batch& batch = *one.batch;
+  const Local& local = batch.owners[owner].local;
+  std::vector<uint32_t> reserved;
+  if (batch[one].advances.empty() || local->has_ended) return reserved;
+  Reservations& reservations = reservations_[local->entry.sandbox];
+  HoldStore& store = StoreOf(local);
+  const tenancy::Holder holder =
+      batch.HolderFor(batch.owners[owner], tenancy::Holder::kAnyQp, true);
+  for (const uint32_t qp : batch[one].advances) {
+    const control::Aim aim = batch.AimAt(qp);
+    if (reservations.made.size() >= kMostReservations / 2 || reservations.dropping.contains(aim))
+      continue;
+    const absl::StatusOr<HoldStore::Claimed> claimed = store.Claim(aim, holder);
+    if (!claimed.ok()) break;
+    if (claimed->outcome == kMade)
+      reservations.made[aim] = {batch.device, batch.port, holder.qp, {}, batch[one].advance_id};
+    if (claimed->outcome == kMade ||
+        (claimed->outcome == kOwnAlready && claimed->holder.broker != 0))
+      reserved.push_back(qp);
+  }
+  batch.owners[owner].may_connect_unasked |= !reserved.empty();
+  return reserved;
+}
+
 void Declarations::Finish(const Case& one, control::Finding finding) {
   Batch& batch = *one.batch;
   batch.answer.findings[one.index] = std::move(finding);
@@ -215,27 +254,50 @@ void Declarations::Finish(const Case& one, control::Finding finding) {
   }
 }
 
+void Declarations::Withdraw(const Batch& batch) {
+  for (auto& [sandbox, reservations] : reservations_) {
+    std::vector<control::Aim> aims;
+    for (const control::QpPair& connect : batch.declaration.question.connects) {
+      for (const uint32_t qp : connect.advances) {
+        const auto made = reservations.made.find(batch.AimAt(qp));
+        if (made == reservations.made.end() || made->second.advance_id != connect.advance_id)
+          continue;
+        aims.push_back(made->first);
+        reservations.made.erase(made);
+      }
+    }
+    if (const Local local = sandboxes_.Find(sandbox)) Drop(local, std::move(aims));
+  }
+}
+
 // A broker removes the reservation that a QP takes up. The others would stay for good.
 void Declarations::Prune(const Local& local, Reservations& reservations) {
   constexpr size_t kFewestPruned = 8192;
+  std::vector<control::Aim> stale;
   std::erase_if(reservations.made, [&](const auto& item) {
     const auto& [aim, made] = item;
     const std::optional<tenancy::Holder> holder = of_jobs_.Read(aim);
     if (!holder || holder->sandbox != local->entry.sandbox || holder->broker != 0) return true;
     const auto qp = made.pd ? restrack_.FindQp(made.device, made.port, made.qp) : std::nullopt;
     if (!made.pd || (qp && qp->pd == made.pd)) return false;
-    reservations.dropping.insert(aim);
+    stale.push_back(aim);
     return true;
   });
   reservations.prune_at = 2 * reservations.made.size() + kFewestPruned;
-  if (reservations.dropping.empty()) return;
-  control::DropReservations request = {
-      {reservations.dropping.begin(), reservations.dropping.end()}};
-  loop_.Offload(
-      [entry = local->entry, request = std::move(request)] { control::Ask({entry}, request); },
-      [this, local] {
-        if (!local->has_ended) reservations_[local->entry.sandbox].dropping.clear();
-      });
+  Drop(local, std::move(stale));
+}
+
+void Declarations::Drop(const Local& local, std::vector<control::Aim> aims) {
+  if (aims.empty()) return;
+  reservations_[local->entry.sandbox].dropping.insert(aims.begin(), aims.end());
+  const auto request =
+      std::make_shared<const control::DropReservations>(control::DropReservations{std::move(aims)});
+  loop_.Offload([entry = local->entry, request] { control::Ask({entry}, *request); },
+                [this, local, request] {
+                  if (local->has_ended) return;
+                  std::set<control::Aim>& dropping = reservations_[local->entry.sandbox].dropping;
+                  for (const control::Aim& aim : request->aims) dropping.erase(aim);
+                });
 }
 
 void Declarations::SandboxEnded(const std::string& sandbox) {

@@ -50,6 +50,7 @@ class Declarations {
     uint32_t port;
     uint32_t qp;
     std::optional<uint32_t> pd;
+    std::optional<int64_t> advance_id{};  // until its QP is declared again
   };
   struct Reservations {
     std::map<control::Aim, Reservation> made;
@@ -62,8 +63,14 @@ class Declarations {
   void Offload(const Case& one, std::function<std::string()> find_sandbox);
   void Conclude(const Case& one, const std::string& sandbox);
   void Reserve(const Case& one, uint32_t owner, int evictions);
+  std::vector<uint32_t> ReserveAdvances(const Case& one, uint32_t owner);
   void Finish(const Case& one, control::Finding finding);
+  void Withdraw(const Batch& batch);
   void Prune(const Local& local, Reservations& reservations);
+  void Drop(const Local& local, std::vector<control::Aim> aims);
+  tenancy::HoldStore& StoreOf(const Local& local) {
+    return local->entry.owner.contains("job") ? of_jobs_ : of_pods_;
+  }
 
   Loop& loop_;
   LocalSandboxes& sandboxes_;

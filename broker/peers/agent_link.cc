@@ -38,6 +38,11 @@ void AgentLink::Want(const std::vector<std::string>& entries) {
   }
 }
 
+bool AgentLink::WantsOnlyJob() {
+  const MutexLock lock(mutex_);
+  return entries_.size() == 1 && *entries_.begin() == policy::kJobPeers;
+}
+
 void AgentLink::SetAddresses(std::vector<control::Address> addresses) {
   // An announcement must fit in one frame.
   constexpr size_t kMostAddresses = 256;
@@ -102,10 +107,13 @@ absl::StatusOr<control::Message> AgentLink::Send(const Route& route, Batch& batc
   const auto& [of, source, peer] = route;
   control::Question question = {sandbox_, of, source, peer};
   question.connects.reserve(batch.askers.size());
+  size_t room = 4096;  // for advances, as a question must fit in one frame
   for (Batch::Asker& asker : batch.askers) {
-    if (const std::optional<control::QpPair> connect = asker.prepare()) {
+    if (std::optional<control::QpPair> connect = asker.prepare()) {
+      connect->advances.resize(std::min(connect->advances.size(), room));
+      room -= connect->advances.size();
       asker.finding = question.connects.size();
-      question.connects.push_back(*connect);
+      question.connects.push_back(*std::move(connect));
     }
   }
   if (question.connects.empty()) return control::Owners();
@@ -134,12 +142,13 @@ void AgentLink::Lead(const Route& route, Lane& lane, Batch& batch) {
   if (--lane.leaders == 0) lanes_.erase(route);
 }
 
-absl::StatusOr<control::Peer> AgentLink::Ask(control::Question::Of of, const control::Aim& aim) {
+absl::StatusOr<AgentLink::Answer> AgentLink::Ask(control::Question::Of of,
+                                                 const control::Aim& aim) {
   return Ask(of, aim, [&] { return std::optional(control::QpPair{aim.peer_qp}); });
 }
 
-absl::StatusOr<control::Peer> AgentLink::Ask(control::Question::Of of, const control::Aim& aim,
-                                             Prepare prepare) {
+absl::StatusOr<AgentLink::Answer> AgentLink::Ask(control::Question::Of of, const control::Aim& aim,
+                                                 Prepare prepare) {
   constexpr size_t kUsualAskers = 8;
   RETURN_IF_ERROR(Announce());
   const MayBlock waiting;
@@ -161,13 +170,14 @@ absl::StatusOr<control::Peer> AgentLink::Ask(control::Question::Of of, const con
 
   RETURN_IF_ERROR(batch->answer->status());
   const std::optional<size_t> index = batch->askers[place].finding;
-  if (!index) return control::Peer{aim.peer};
+  if (!index) return Answer{{aim.peer}};
   const auto* answer = std::get_if<control::Owners>(&**batch->answer);
   if (answer == nullptr || *index >= answer->findings.size())
     return absl::InternalError("an rdmashim-agent is of another release; upgrade or restart it");
-  const auto& [owner, failure] = answer->findings[*index];
+  const auto& [owner, failure, reserved] = answer->findings[*index];
   if (!failure.empty()) return absl::UnavailableError(failure);
-  return owner && *owner < answer->owners.size() ? answer->owners[*owner] : control::Peer{aim.peer};
+  if (!owner || *owner >= answer->owners.size()) return Answer{{aim.peer}};
+  return Answer{answer->owners[*owner], reserved};
 }
 
 std::set<AgentLink::Key> AgentLink::Take(const control::SetPeers& update) {

@@ -33,15 +33,21 @@ class AgentLink {
   // Whether an announcement with this address has been taken.
   bool HasConfirmed(const control::Address& address);
 
+  // Whether "job" is the only entry that any of the sandbox's rules has had.
+  bool WantsOnlyJob();
+
+  struct Answer {
+    control::Peer peer;
+    std::vector<uint32_t> reserved{};  // see control::Finding
+  };
   // Says what to ask, at the moment when the question goes; nothing if there is no need any more.
   // It may be called on another thread that asks, and must not ask itself.
   using Prepare = absl::FunctionRef<std::optional<control::QpPair>()>;
   // The peer has no names if its owner is a stranger, or there is none, or nothing was asked. While
   // one question about an address is out, those that follow wait up to `gathering` for it, and then
   // go together.
-  absl::StatusOr<control::Peer> Ask(control::Question::Of of, const control::Aim& aim,
-                                    Prepare prepare);
-  absl::StatusOr<control::Peer> Ask(control::Question::Of of, const control::Aim& aim);
+  absl::StatusOr<Answer> Ask(control::Question::Of of, const control::Aim& aim, Prepare prepare);
+  absl::StatusOr<Answer> Ask(control::Question::Of of, const control::Aim& aim);
 
   // Returns the peers that have gone, or whose names have changed.
   std::set<Key> Take(const control::SetPeers& update);

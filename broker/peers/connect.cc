@@ -193,12 +193,14 @@ class Peers::Connector {
     Judge();
   }
 
-  // The far QP has declared for this one already, and so has done all that a declaration does. A
-  // shim that has lied about this QP's number has only left its own QP unguarded.
+  // The far QP has declared for this one already, or each has been declared in advance to the
+  // other's sandbox. Either has done all that a declaration does. A shim that has lied about this
+  // QP's number has only left its own QP unguarded.
   bool TakeUp(tenancy::Holder&& reservation) {
-    constexpr int64_t kLongestSeconds = 10;
     if (reservation.names.empty() ||
-        tenancy::BootNanoseconds() / 1'000'000'000 - reservation.second > kLongestSeconds)
+        (reservation.qp == tenancy::Holder::kAnyQp && reserved_for_ != reservation.peer_sandbox) ||
+        tenancy::BootNanoseconds() - reservation.second * 1'000'000'000 >
+            tenancy::kReservationIsNewsNs)
       return false;
     auto latest = peers_.agent_.NamesOf({far_.aim.peer, reservation.peer_sandbox}, 0);
     Take(std::move(reservation.peer_sandbox), std::move(latest ? *latest : reservation.names));
@@ -215,28 +217,59 @@ class Peers::Connector {
     return claimed->reservation && TakeUp(*std::move(claimed->reservation));
   }
 
+  // Under any other name, a QP could be meant for another owner at the same address, whose connect
+  // the reservation would then refuse.
+  Advances::Tickets NextTickets() {
+    const auto& [siblings, handle, ticket] = given_.in_context;
+    if (siblings == nullptr || !device_ || !peers_.agent_.WantsOnlyJob()) return {};
+    return siblings->Advance(peers_.advances_, handle, far_.aim);
+  }
+
+  // As OwnNumber.
+  std::vector<uint32_t> OwnNumbersOf(const Advances::Tickets& tickets) {
+    std::vector<uint32_t> doubted;
+    for (const auto& ticket : tickets) {
+      if (!ticket->firmware_has_said) doubted.push_back(ticket->number);
+    }
+    const auto proven = peers_.local_qps_.OwnAmong(*device_, given_.path.port, doubted);
+    std::vector<uint32_t> numbers;
+    for (const auto& ticket : tickets) {
+      if (ticket->firmware_has_said || proven.contains(ticket->number))
+        numbers.push_back(ticket->number);
+    }
+    return numbers;
+  }
+
   // `is_shared`: the agent has named some peer at this address before. Elsewhere a claim that comes
   // before the verdict could keep an honest job from a machine that this one may not even reach.
   absl::Status Declare(bool is_shared) {
     const bool declares = guards_ && rests_on_owner_;
     const bool claims = declares && is_shared;
-    if (claims && ClaimAhead(Holds::When::kIfReserved)) return absl::OkStatus();
+    if (Advances::Ticket* own = given_.in_context.ticket; own && own->number == given_.number)
+      reserved_for_ = peers_.advances_.Spend(*own, far_.aim);
+    const Advances::Tickets tickets = claims ? NextTickets() : Advances::Tickets();
+    const auto advances = tickets.empty() ? std::vector<uint32_t>() : OwnNumbersOf(tickets);
+    if (claims && advances.empty() && ClaimAhead(Holds::When::kIfReserved)) return absl::OkStatus();
+    const int64_t advance_id = advances.empty() ? 0 : tenancy::BootNanoseconds();
     bool has_taken_up = false;
     // The claim waits for the last moment, as the far QP may declare first meanwhile.
     const auto prepare = [&]() -> std::optional<control::QpPair> {
       has_taken_up = claims && ClaimAhead(Holds::When::kAlways);
-      if (has_taken_up) return std::nullopt;
+      if (has_taken_up && advances.empty()) return std::nullopt;
       is_declaration_false_ = declares && !OwnNumber();
       if (is_declaration_false_) far_.hold.reset();
       return control::QpPair{given_.peer_qp, declares ? own_number_ : std::nullopt,
-                             far_.hold != nullptr};
+                             far_.hold != nullptr, advances, advance_id};
     };
-    absl::StatusOr<control::Peer> peer =
+    absl::StatusOr<AgentLink::Answer> answer =
         peers_.agent_.Ask(control::Question::Of::kQp, far_.aim, prepare);
+    if (answer.ok() && !answer->reserved.empty())
+      peers_.advances_.Take({far_.aim, answer->peer.sandbox, advance_id}, tickets,
+                            answer->reserved);
     if (has_taken_up) return absl::OkStatus();
-    RETURN_IF_ERROR(peer.status());
-    Take(std::move(peer->sandbox), std::move(peer->names));
-    is_declaration_false_ &= !peer->is_sole;
+    RETURN_IF_ERROR(answer.status());
+    Take(std::move(answer->peer.sandbox), std::move(answer->peer.names));
+    is_declaration_false_ &= !answer->peer.is_sole;
     return absl::OkStatus();
   }
 
@@ -291,6 +324,7 @@ class Peers::Connector {
   bool has_checked_number_ = false;
   std::optional<uint32_t> own_number_;
   bool is_declaration_false_ = false;
+  std::optional<std::string> reserved_for_;  // the far sandbox that holds this QP, by an advance
 };
 
 FarEnd Peers::Connect(const Connecting& connecting, policy::Needs& needs) {

@@ -53,7 +53,7 @@ absl::StatusOr<Holds::Claimed> Holds::Claim(const control::Aim& aim, const Claim
     known->second.is_recorded =
         found->outcome == Outcome::kMade || found->holder.sandbox == sandbox_;
     if (found->outcome == Outcome::kOwnAlready && found->holder.broker == 0 &&
-        claimant.own_qp == found->holder.qp)
+        (found->holder.qp == tenancy::Holder::kAnyQp || claimant.own_qp == found->holder.qp))
       claimed.reservation = std::move(found->holder);
   }
   ++known->second.holders;

@@ -24,7 +24,8 @@ class Holds {
   struct Claimed {
     Hold hold{};  // null if the kernel or another owner has the aim
     std::optional<tenancy::HoldStore::Claimed> rival{};
-    std::optional<tenancy::Holder> reservation{};  // that the agent had made for `own_qp`
+    std::optional<tenancy::Holder>
+        reservation{};  // that the agent had made for `own_qp`, or for any
   };
   struct Claimant {
     std::optional<uint32_t> roce_device{};  // on which the kernel may have such a connection

@@ -35,7 +35,8 @@ void LocalQps::NoteContexts(const host::RdmaDevice& device, pid_t thread) {
 
 // The kernel queries the QP to answer, which sleeps in firmware. So each thread asks on a socket of
 // its own, and the ranks' sleeps overlap.
-std::optional<tenancy::TrackedQp> LocalQps::FindByPort(Place qp) {
+void LocalQps::FindByPort(uint32_t device, uint32_t port, std::span<const uint32_t> numbers,
+                          std::span<std::optional<tenancy::TrackedQp>> found) {
   constexpr size_t kMostIdle = 16;
   tenancy::Restrack socket;
   MutexLock lock(mutex_);
@@ -44,10 +45,9 @@ std::optional<tenancy::TrackedQp> LocalQps::FindByPort(Place qp) {
     idle_sockets_.pop_back();
   }
   lock.unlock();
-  const std::optional<tenancy::TrackedQp> found = socket.FindQp(qp.device, qp.port, qp.number);
+  socket.FindQps(device, port, numbers, found);
   lock.lock();
   if (idle_sockets_.size() < kMostIdle) idle_sockets_.push_back(std::move(socket));
-  return found;
 }
 
 std::optional<tenancy::TrackedQp> LocalQps::FindInList(Place qp) {
@@ -78,14 +78,31 @@ std::optional<tenancy::Creator> LocalQps::CreatorOf(uint32_t device, const tenan
   return creator;
 }
 
-bool LocalQps::IsOwn(Place qp, Search search) {
-  const std::optional<tenancy::Creator> creator = CreatorOf(qp, search);
+bool LocalQps::IsOwn(const std::optional<tenancy::Creator>& creator) const {
   return creator && creator->sandbox == own_.sandbox &&
          creator->identity.owner == own_.identity.owner;
 }
 
+bool LocalQps::IsOwn(Place qp, Search search) { return IsOwn(CreatorOf(qp, search)); }
+
+absl::flat_hash_set<uint32_t> LocalQps::OwnAmong(uint32_t device, uint32_t port,
+                                                 std::span<const uint32_t> numbers) {
+  std::vector<std::optional<tenancy::TrackedQp>> found(numbers.size());
+  FindByPort(device, port, numbers, found);
+  absl::flat_hash_set<uint32_t> own(numbers.size());
+  std::optional<uint32_t> own_pd;
+  const MutexLock lock(mutex_);
+  for (const std::optional<tenancy::TrackedQp>& qp : found) {
+    if (!qp || !((own_pd && qp->pd == own_pd) || IsOwn(CreatorOf(device, *qp)))) continue;
+    own.insert(qp->number);
+    own_pd = qp->pd;
+  }
+  return own;
+}
+
 std::optional<tenancy::Creator> LocalQps::CreatorOf(Place qp, Search search) {
-  std::optional<tenancy::TrackedQp> found = FindByPort(qp);
+  std::optional<tenancy::TrackedQp> found;
+  FindByPort(qp.device, qp.port, {&qp.number, 1}, {&found, 1});
   if (!found && has_firmware_qp_(qp.device, qp.number)) return own_;
   const MutexLock lock(mutex_);
   if (!found && search == Search::kAllQps) found = FindInList(qp);

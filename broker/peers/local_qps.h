@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "absl/container/flat_hash_set.h"
 #include "base/mutex.h"
 #include "tenancy/addresses.h"
 #include "tenancy/owners.h"
@@ -35,13 +36,18 @@ class LocalQps {
   enum class Search : uint8_t { kByPort, kAllQps };
   // Whether it is this sandbox's or, if that is voluntary, its user's.
   bool IsOwn(Place qp, Search search);
+  // Those for which IsOwn holds by port, in fewer system calls.
+  absl::flat_hash_set<uint32_t> OwnAmong(uint32_t device, uint32_t port,
+                                         std::span<const uint32_t> numbers);
   // Nothing if there is no such QP, or if only its own broker could tell.
   std::optional<tenancy::Creator> CreatorOf(Place qp, Search search);
 
  private:
   using Id = std::pair<uint32_t, uint32_t>;  // a device's index, and the id of one of its objects
 
-  std::optional<tenancy::TrackedQp> FindByPort(Place qp);
+  [[nodiscard]] bool IsOwn(const std::optional<tenancy::Creator>& creator) const;
+  void FindByPort(uint32_t device, uint32_t port, std::span<const uint32_t> numbers,
+                  std::span<std::optional<tenancy::TrackedQp>> found);
   std::optional<tenancy::TrackedQp> FindInList(Place qp) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<tenancy::Creator> CreatorOf(uint32_t device, const tenancy::TrackedQp& qp)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -71,8 +71,8 @@ bool Peers::IsForeign(const verbs::Gid& address) {
 
 absl::StatusOr<std::string> Peers::AskNames(control::Question::Of of, const control::Aim& aim) {
   if (!HasAgent()) return "";
-  ASSIGN_OR_RETURN(control::Peer found, agent_.Ask(of, aim));
-  return std::move(found.names);
+  ASSIGN_OR_RETURN(AgentLink::Answer answer, agent_.Ask(of, aim));
+  return std::move(answer.peer.names);
 }
 
 absl::StatusOr<std::string> Peers::AskNamesAt(const control::Address& address) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "broker/peers/advances.h"
 #include "broker/peers/agent_link.h"
 #include "broker/peers/holds.h"
 #include "broker/peers/local_qps.h"
@@ -41,6 +42,24 @@ class Peers {
     std::optional<std::set<verbs::Gid>> node_network{};
   };
 
+  // The QPs of one context.
+  class Siblings {
+   public:
+    // For each connect that is declared. Gives tickets to the QPs that are due to be declared with
+    // it, and returns those.
+    virtual Advances::Tickets Advance(Advances& advances, uint32_t handle,
+                                      const control::Aim& aim) = 0;
+
+   protected:
+    ~Siblings() = default;
+  };
+  // Of a QP that a command is connecting.
+  struct InContext {
+    Siblings* siblings = nullptr;
+    uint32_t handle = 0;
+    Advances::Ticket* ticket = nullptr;
+  };
+
   // One path of a QP that is about to carry packets, or does.
   struct Connecting {
     const policy::Layers& layers;
@@ -57,6 +76,7 @@ class Peers {
     // See NeedsContext for these.
     bool has_own_sources;
     bool names_owners;
+    InContext in_context;
   };
 
   Peers(const std::string& sandbox, Setup setup, EventLoop& loop,
@@ -108,6 +128,7 @@ class Peers {
   const std::string sandbox_;
   const Setup setup_;
   AgentLink agent_;
+  Advances advances_{agent_};
   Holds holds_;
   LocalQps local_qps_;
 

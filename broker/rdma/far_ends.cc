@@ -15,7 +15,8 @@ bool NeedsFarEnds(const NeedsContext& context, const Qp& qp) {
 }
 
 FoundFarEnds FindFarEnds(const NeedsContext& context, const Qp& qp, const host::RdmaDevice& device,
-                         std::optional<uint32_t> vouched_number, FarEndsUse use) {
+                         std::optional<uint32_t> vouched_number, FarEndsUse use,
+                         const Peers::InContext& in_context) {
   FoundFarEnds found;
   FarEnds far_ends;
   const policy::LayerSet judging = JudgingOf(context, qp);
@@ -43,7 +44,8 @@ FoundFarEnds FindFarEnds(const NeedsContext& context, const Qp& qp, const host::
            .only_looks = use == FarEndsUse::kOnlyLook || judging == 0,
            .marks_self = context.collects_all_needs,
            .has_own_sources = context.has_own_sources,
-           .names_owners = context.names_owners},
+           .names_owners = context.names_owners,
+           .in_context = in_context},
           found.needs));
       found.lacks_hold |= !far.hold && use == FarEndsUse::kHold && judging != 0 &&
                           context.peers->Guards(context.layers);

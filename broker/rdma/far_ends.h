@@ -19,6 +19,7 @@ struct FoundFarEnds {
 enum class FarEndsUse : uint8_t { kHold, kOnlyLook };
 // `vouched_number` is the QP's own, if firmware has given it.
 FoundFarEnds FindFarEnds(const NeedsContext& context, const Qp& qp, const host::RdmaDevice& device,
-                         std::optional<uint32_t> vouched_number, FarEndsUse use);
+                         std::optional<uint32_t> vouched_number, FarEndsUse use,
+                         const Peers::InContext& in_context = {});
 
 }  // namespace rdmashim::broker

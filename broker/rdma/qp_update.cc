@@ -81,7 +81,9 @@ void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs:
 
 policy::Needs QpUpdate::Connect(const NeedsContext& context, FarEndsUse use) {
   if (!modified_ || modified_->far_ends || !NeedsFarEnds(context, *modified_)) return {};
-  FoundFarEnds found = FindFarEnds(context, *modified_, table_->device(), vouched_number_, use);
+  FoundFarEnds found = FindFarEnds(context, *modified_, table_->device(), vouched_number_, use,
+                                   {table_.get(), handle_, modified_->ticket.get()});
+  modified_->ticket.reset();
   modified_->far_ends = std::move(found.far_ends);
   uses_ = std::move(found.uses);
   has_new_far_ends_ = true;

@@ -3,15 +3,13 @@
 #include <gmock/gmock.h>
 
 #include <csignal>
-#include <sstream>
 
-#include "absl/strings/match.h"
-#include "protocol/mailbox.h"
 #include "tests/guest/bare_context.h"
 #include "tests/guest/outside.h"
 #include "tests/guest/raw_client.h"
 #include "tests/guest/standin.h"
 #include "tests/guest/tenant.h"
+#include "tests/programs/own_mailbox.h"
 
 namespace rdmashim::test {
 namespace {
@@ -112,14 +110,6 @@ TEST_P(Counters, AreReadTwiceAsManyQpsGoAndASetThatIsTooLargeToListHangsNothing)
   });
 }
 
-protocol::Mailbox& OwnMailbox() {
-  std::istringstream lines(ReadFile("/proc/self/maps"));
-  std::string line;
-  while (std::getline(lines, line) && !absl::StrContains(line, "mailbox")) {
-  }
-  return *static_cast<protocol::Mailbox*>(At(std::stoul(line, nullptr, 16)));
-}
-
 TEST_P(Counters, OfANeighbourAreNotShownToOneThatClaimsItsQp) {
   const StandIns stand_ins;
   const HostChange mode(kCountEachProcess, ":");
@@ -131,9 +121,7 @@ TEST_P(Counters, OfANeighbourAreNotShownToOneThatClaimsItsQp) {
     ibv_context* context = OpenDevice(kStandInNic);
     ibv_pd* pd = ibv_alloc_pd(context);
     ibv_qp* qp = CreateQp(pd, ibv_create_cq(context, 1, nullptr, nullptr, 0));
-    for (protocol::Slot& slot : OwnMailbox().slots) {
-      if (slot.new_qp != 0) slot.new_qp = protocol::NewQp{qp->handle, kNeighbours}.Pack();
-    }
+    MisnameNewQp(qp->handle, kNeighbours);
     ASSERT_EQ(MoveToInit(qp), 0);
     const Json report = Outside::Report({"connections", Outside::Self()});
     EXPECT_EQ(report["connections"].at(0)["qp"], kNeighbours);

@@ -3,16 +3,13 @@
 #include <gmock/gmock.h>
 
 #include <csignal>
-#include <list>
 #include <thread>
 
 #include "absl/strings/match.h"
-#include "base/unix_socket.h"
-#include "control/messages.h"
 #include "tests/guest/devx.h"
+#include "tests/guest/named_owners.h"
 #include "tests/guest/outside.h"
 #include "tests/guest/siw.h"
-#include "tests/guest/slurm_fixture.h"
 #include "tests/guest/standin.h"
 #include "tests/guest/tenant.h"
 
@@ -23,14 +20,6 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 
 constexpr const char* kSelf = "rdma.peers = 'self'";
-
-// Connects a QP of each to the other's, and returns the first's result and then the second's.
-std::string Meet(Tenant& one, Tenant& other) {
-  const std::string ours = one.Make();
-  const std::string theirs = other.Make();
-  const std::string first = one.Connect(ours, theirs);
-  return first + " " + other.Connect(theirs, ours);
-}
 
 TEST(Self, IsTheSameUserInAnySandboxOrInNone) {
   Tenant first(User::kNobody, kSelf);
@@ -189,74 +178,6 @@ TEST_F(OwnSources, APodWithNoneHasItsNodesAlone) {
             "192.0.2.1\n");
 }
 
-// Every job of the stand-in for Slurm is one user's, in one account.
-class NamedOwners : public Slurm {
- protected:
-  void SetUp() override {
-    Shell(Built("rdmashim-agent") + " key");
-    StartSlurmd();
-    StartAgent();
-  }
-  void TearDown() override {
-    tasks_.clear();
-    Shell("pkill -KILL -x qp_puppet || :");
-    Slurm::TearDown();
-    EXPECT_TRUE(Eventually([] { return !Exists("/run/rdmashim/holds"); }));
-    agent_.reset();
-    Shell("rm -r /etc/rdmashim/agent.key /run/rdmashim-agent");
-  }
-
-  void StartAgent() {
-    agent_.emplace(Launch{.argv = {Built("rdmashim-agent"), "serve", "--listen", "127.0.0.1"},
-                          .mode = Mode::kNative});
-    ASSERT_TRUE(Eventually([] { return IsListening(9478); }));
-  }
-
-  Tenant& Job(int id, const std::string& peers, const Words& options = {}) {
-    const std::string name = absl::StrCat("job", id);
-    files_.emplace_back("policies/" + name + ".toml", "rdma.peers = " + peers);
-    const Words which = Join({absl::StrCat("--job=", id), "--rdma-policy=" + name}, options);
-    EXPECT_EQ(Hooks(Join({"prolog"}, which)).err, "");
-    Tenant& task = tasks_.emplace_back();
-    task.Start({.argv = Standin(Join(Join({"step"}, which), {"exec " + task.command})),
-                .mode = Mode::kNative});
-    return task;
-  }
-
-  static Json RefusalsOf(const std::string& job) {
-    return Json::parse(Rdmashim({"status", job, "--json"}).out)["sandboxes"][0]["recent_refusals"];
-  }
-
-  // As that sandbox's broker would, between two QPs at rxe0's address.
-  static UniqueFd SendDeclaration(const std::string& sandbox, std::vector<control::QpPair> connects,
-                                  UniqueFd link = {}) {
-    const control::Address address = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2, 1}};
-    if (!link) link = UnixSocket(SOCK_SEQPACKET, control::kAgentSocket, SocketEnd::kConnected);
-    EXPECT_TRUE(
-        control::SendMessage(link.get(), control::Question{sandbox, control::Question::Of::kQp,
-                                                           address, address, std::move(connects)}));
-    return link;
-  }
-  static control::Owners AnswerOn(const UniqueFd& link) {
-    control::Frame frame;
-    EXPECT_TRUE(control::Receive(link.get(), frame));
-    return std::get<control::Owners>(control::ReceiveMessage(link.get(), frame).value());
-  }
-  static control::Owners Declare(const std::string& sandbox,
-                                 std::vector<control::QpPair> connects) {
-    return AnswerOn(SendDeclaration(sandbox, std::move(connects)));
-  }
-  static std::string SandboxOf(const std::string& job) {
-    return Json::parse(Rdmashim({"status", job, "--json"}).out)["sandboxes"][0]["sandbox"];
-  }
-
-  std::optional<Child> agent_;
-
- private:
-  std::list<SiteFile> files_;
-  std::list<Tenant> tasks_;
-};
-
 TEST_F(NamedOwners, AJobIsAllItsComponentsAndNoOtherOfItsUser) {
   Tenant& leader = Job(1, "'job'", {"--heterogeneous=1", "--index=0"});
   Tenant& component = Job(2, "'job'", {"--heterogeneous=1", "--index=1"});
@@ -337,10 +258,10 @@ TEST_F(NamedOwners, DeclarationsThatCrossVouchForEachOtherOnlyIfTheyMirrorAndHol
   const std::array<std::string, 2> sandboxes = {SandboxOf("job:1"), SandboxOf("job:2")};
   const auto count_found = [&](const std::array<control::QpPair, 2>& connects) {
     std::array<UniqueFd, 2> links;
-    for (const int end : {0, 1}) AnswerOn(links[end] = SendDeclaration(sandboxes[end], {{1}}));
+    for (const int end : {0, 1}) AnswerOn(links[end] = SendQuestion(sandboxes[end], {{1}}));
     kill(agent_->pid(), SIGSTOP);
     for (const int end : {0, 1})
-      links[end] = SendDeclaration(sandboxes[end], {connects[end]}, std::move(links[end]));
+      links[end] = SendQuestion(sandboxes[end], {connects[end]}, std::move(links[end]));
     kill(agent_->pid(), SIGCONT);
     return std::ranges::count_if(links, [](const UniqueFd& link) {
       return AnswerOn(link).findings.at(0).owner.has_value();

@@ -66,8 +66,14 @@ class Trial:
         return list(zip(*(puppet.make(count) for puppet in tenant)))
 
     def rounds(self):
-        """Each is a pair of the owner's and one of the stranger's. The nodes take turns to lead."""
-        both = zip(*(self.pairs(one, self.attempts // 2) for one in (self.owner, self.stranger)))
+        """Each is a pair of the owner's and one of the stranger's. The nodes take turns to lead.
+
+        The first half come newest first, and so are declared one by one. The rest come in the order
+        of their making, and are declared in advance."""
+        both = list(zip(*(self.pairs(one, self.attempts // 2)
+                          for one in (self.owner, self.stranger))))
+        half = len(both) // 2
+        both = both[:half][::-1] + both[half:]
         rounds = [(ours[::step], theirs[::step])
                   for number, (ours, theirs) in enumerate(both) for step in [(1, -1)[number % 2]]]
         self.targets = [qp for ours, _ in rounds for qp in ours]
@@ -89,9 +95,11 @@ class Trial:
             qp.puppet.ask(qp.sending("stranger"))
 
     def before(self):
-        for (one, other), (beside_one, beside_other) in self.rounds():
+        rounds = self.rounds()
+        for (one, other), (beside_one, beside_other) in rounds:
             self.aim(beside_one, other)
             self.aim(beside_other, one)
+        for (one, other), (beside_one, beside_other) in rounds:
             self.connect(one, other)
             self.intrude(beside_other)  # while only one end is connected
             self.connect(other, one)

@@ -3,7 +3,8 @@
 // answers each with a line. That is an errno's name if the command has failed.
 //
 //   find ADDRESS                  the index of the RoCE v2 GID that has this address
-//   make                          the number of a new QP, which can receive once it is connected
+//   make [NUMBER]                 the number of a new QP, which can receive once it is connected;
+//                                 a confined puppet tells its broker that it has NUMBER instead
 //   connect QP INDEX PEER NUMBER  from that GID to PEER's QP; PEER is an address, or "self"
 //   send QP WORD
 //   heard                         QP:WORD for each message that has come since the last time
@@ -29,6 +30,7 @@
 #include <string>
 
 #include "bench/qp_states.h"
+#include "tests/programs/own_mailbox.h"
 
 namespace {
 
@@ -98,11 +100,12 @@ class Puppet {
     throw Failure{ENOENT};
   }
 
-  std::string Make(std::istream& /*words*/) {
+  std::string Make(std::istream& words) {
     Check(made_ < kMostQps, ENOSPC);
     ibv_qp_init_attr init = SmallestQp(cq_.get());
     init.cap = {kDepth, kDepth, 1, 1, sizeof(Word)};
     Owned<ibv_qp> qp = Own(ibv_create_qp(pd_.get(), &init), ibv_destroy_qp);
+    if (uint32_t lie = 0; words >> lie) rdmashim::test::MisnameNewQp(qp->handle, lie);
     Check(MoveToInit(qp.get()));
     for (uint32_t i = 0; i < kDepth; ++i) Receive(qp.get(), made_ * kDepth + i);
     ++made_;

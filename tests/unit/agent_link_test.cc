@@ -33,8 +33,9 @@ class Gathering : public testing::Test {
 
   void Ask(uint32_t peer_qp, uint16_t peer_lid = 1) {
     answers_[peer_qp] = std::async(std::launch::async, [=, this] {
-      const auto peer = broker_->Ask(control::Question::Of::kQp, {{}, {.lid = peer_lid}, peer_qp});
-      return peer.ok() ? peer->names : std::string(peer.status().message());
+      const auto answer =
+          broker_->Ask(control::Question::Of::kQp, {{}, {.lid = peer_lid}, peer_qp});
+      return answer.ok() ? answer->peer.names : std::string(answer.status().message());
     });
   }
 
@@ -106,7 +107,7 @@ TEST_F(Gathering, AConnectThatNeedsNoAnswerAnyMoreIsLeftOut) {
   const auto question = std::get<control::Question>(Read(first.link));
   EXPECT_THAT(question.connects, testing::ElementsAre(control::QpPair{6}));
   Answer(first.link, question);
-  EXPECT_EQ(withdrawn.get().value().names, "");
+  EXPECT_EQ(withdrawn.get().value().peer.names, "");
   EXPECT_EQ(answers_[6].get(), "job\n");
 }
 

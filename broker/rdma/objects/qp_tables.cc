@@ -27,6 +27,24 @@ std::vector<uint32_t> QpTable::Where(absl::FunctionRef<bool(const Qp&)> test) {
   return handles;
 }
 
+Advances::Tickets QpTable::Advance(Advances& advances, uint32_t handle, const control::Aim& aim) {
+  Advances::Tickets tickets;
+  const MutexLock lock(mutex_);
+  size_t left = window_.After(handle, aim);
+  if (left == 0) return tickets;
+  for (auto next = qps_.upper_bound(handle); next != qps_.end() && left-- != 0; ++next) {
+    Qp& qp = next->second;
+    // The kernel cannot vouch for a QP that has no port yet.
+    const bool can_be_proven = qp.firmware_number || qp.state == verbs::QpState::kInit;
+    if (!qp.AwaitsPeer() || !can_be_proven || (qp.ticket && qp.ticket->IsFor(aim))) continue;
+    qp.ticket = std::make_shared<Advances::Ticket>(
+        advances, aim, qp.firmware_number ? *qp.firmware_number : *qp.number,
+        qp.firmware_number.has_value());
+    tickets.push_back(qp.ticket);
+  }
+  return tickets;
+}
+
 bool QpTable::IsKnownDevx(uint32_t handle) {
   const MutexLock lock(mutex_);
   return known_devx_.contains(handle);

@@ -20,7 +20,7 @@
 namespace rdmashim::broker {
 
 // Thread-safe.
-class QpTable {
+class QpTable final : public Peers::Siblings {
  public:
   // `total` counts the QPs of all the sandbox's tables.
   QpTable(SharedFd channel, host::RdmaDevice device, const verbs::Vendor& vendor,
@@ -49,6 +49,8 @@ class QpTable {
   std::vector<std::pair<uint32_t, Qp>> All();
   // The handles of those that pass the test, which runs under the table's lock.
   std::vector<uint32_t> Where(absl::FunctionRef<bool(const Qp&)> test);
+
+  Advances::Tickets Advance(Advances& advances, uint32_t handle, const control::Aim& aim) override;
 
   // Before a command or an exit that ends its connection, as the driver says nothing afterwards.
   void TakeLastLook(const Uverbs& file, uint32_t handle);
@@ -85,6 +87,7 @@ class QpTable {
   Mutex<LockRank::kQpTable> mutex_;
   absl::Duration spent_looking_ ABSL_GUARDED_BY(mutex_);  // since its last connect
   std::map<uint32_t, Qp> qps_ ABSL_GUARDED_BY(mutex_);
+  Advances::Window window_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<uint32_t> known_devx_ ABSL_GUARDED_BY(mutex_);
 };
 
