@@ -3,6 +3,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
 #include "control/client.h"
+#include "host/netlink.h"
 #include "tenancy/owners.h"
 
 namespace rdmashim::agent {
@@ -86,12 +87,8 @@ void Declarations::Answer(Declaration declaration, std::span<const control::Ques
     }
     return;
   }
-  const tenancy::LocalAddress* local = addresses_.Find(question.peer, std::chrono::minutes(1));
-  if (local == nullptr) local = addresses_.Find(question.peer, tenancy::Addresses::kRecent);
-  if (local == nullptr) return batch->done(std::move(batch->answer));
-  batch->source = local->source;
-  batch->device = local->device_index;
-  batch->port = local->port;
+  if (!FindPort(*batch, std::chrono::minutes(1)) && !FindPort(*batch, tenancy::Addresses::kRecent))
+    return batch->done(std::move(batch->answer));
   if (question.of == control::Question::Of::kWithdrawal) {
     Withdraw(*batch);
     return batch->done(std::move(batch->answer));
@@ -108,7 +105,20 @@ void Declarations::Answer(Declaration declaration, std::span<const control::Ques
   }
   absl::InlinedVector<std::optional<tenancy::TrackedQp>, kUsualConnects> qps(numbers.size());
   restrack_.FindQps(batch->device, batch->port, numbers, qps);
+  // A driver that is loaded again gives the address a new device, with no event for the address.
+  if (std::ranges::any_of(qps, std::logical_not()) && host::DeviceName(batch->device).empty() &&
+      FindPort(*batch, tenancy::Addresses::kFresh))
+    restrack_.FindQps(batch->device, batch->port, numbers, qps);
   for (size_t i = 0; i < qps.size(); ++i) FindSandbox({batch, indexes[i]}, qps[i]);
+}
+
+bool Declarations::FindPort(Batch& batch, tenancy::Clock::duration age) {
+  const tenancy::LocalAddress* local = addresses_.Find(batch.declaration.question.peer, age);
+  if (local == nullptr) return false;
+  batch.source = local->source;
+  batch.device = local->device_index;
+  batch.port = local->port;
+  return true;
 }
 
 void Declarations::FindSandbox(Case one, const std::optional<tenancy::TrackedQp>& qp) {

@@ -58,6 +58,7 @@ class Declarations {
     size_t prune_at = 0;
   };
 
+  bool FindPort(Batch& batch, tenancy::Clock::duration age);
   void FindSandbox(Case one, const std::optional<tenancy::TrackedQp>& qp);
   void AskBrokers(const Case& one);
   void Offload(const Case& one, std::function<std::string()> find_sandbox);

@@ -11,11 +11,11 @@
 namespace rdmashim::test {
 
 // Connects a QP of each to the other's, and returns the first's result and then the second's.
-inline std::string Meet(Tenant& one, Tenant& other) {
+inline std::string Meet(Tenant& one, Tenant& other, const std::string& address = kAddress0) {
   const std::string ours = one.Make();
   const std::string theirs = other.Make();
-  const std::string first = one.Connect(ours, theirs);
-  return first + " " + other.Connect(theirs, ours);
+  const std::string first = one.Connect(ours, theirs, address);
+  return first + " " + other.Connect(theirs, ours, address);
 }
 
 // Every job of the stand-in for Slurm is one user's, in one account.
@@ -47,7 +47,7 @@ class NamedOwners : public Slurm {
     files_.emplace_back("policies/" + name + ".toml", "rdma.peers = " + peers);
     const Words which = Join({absl::StrCat("--job=", id), "--rdma-policy=" + name}, options);
     EXPECT_EQ(Hooks(Join({"prolog"}, which)).err, "");
-    Tenant& task = tasks_.emplace_back();
+    Tenant& task = tasks_.emplace_back(device_);
     task.Start({.argv = Standin(Join(Join({"step"}, which), {"exec " + task.command})),
                 .mode = Mode::kNative});
     return task;
@@ -88,6 +88,7 @@ class NamedOwners : public Slurm {
   }
 
   std::optional<Child> agent_;
+  std::string device_ = "rxe0";  // of the jobs that start next
 
  private:
   std::list<SiteFile> files_;

@@ -297,6 +297,21 @@ TEST_F(NamedOwners, AReservationGoesAfterItsQpUnlessAnotherRestsOnIt) {
   EXPECT_EQ(stranger.Connect(stranger.Make(), taken), "EACCES");
 }
 
+TEST_F(NamedOwners, TheAgentFindsTheQpsOfADeviceThatHasBeenMadeAgain) {
+  const HostChange link(
+      "ip link add rd2 type dummy; ip address add 203.0.113.1/24 dev rd2; ip link set rd2 up",
+      "ip link del rd2");
+  device_ = "rxe2";
+  for (const int id : {1, 3}) {
+    const HostChange device("rdma link add rxe2 type rxe netdev rd2; chmod 666 /dev/infiniband/*",
+                            "rdma link del rxe2");
+    Tenant& one = Job(id, "'user'");
+    Tenant& other = Job(id + 1, "'user'");
+    EXPECT_EQ(Meet(one, other, "203.0.113.1"), "ok ok") << id;
+    for (Tenant* job : {&one, &other}) job->Say("close");
+  }
+}
+
 TEST_F(NamedOwners, WithoutItsAgentAJobKeepsItsConnectionsAndMakesNoneThatNeedIt) {
   Tenant& one = Job(1, "'account'");
   Tenant& other = Job(2, "'account'");
