@@ -87,6 +87,17 @@ struct AnnouncementRequest {
   RDMASHIM_FIELDS(unused)
 };
 
+// More QPs that are known to be a sandbox's, and that it expects to connect to the same owner.
+struct Advance {
+  bool operator==(const Advance&) const = default;
+
+  int64_t id = 0;  // which their withdrawal repeats; CLOCK_BOOTTIME before they were declared
+  std::vector<uint32_t> qps{};
+
+  RDMASHIM_FIELDS(id, qps)
+};
+inline constexpr size_t kMostAdvances = 256;  // QPs in one
+
 // A QP that is about to be aimed.
 struct QpPair {
   bool operator==(const QpPair&) const = default;
@@ -94,14 +105,12 @@ struct QpPair {
   uint32_t peer_qp = 0;
   // With it, this is a declaration. The kernel has shown that QP to be the sandbox's.
   std::optional<uint32_t> own_qp{};
-  bool holds_aim = false;  // so the far QP's own connect need not be declared
-  // More QPs that are known to be the sandbox's, and that it expects to connect to the same owner.
-  std::vector<uint32_t> advances{};
-  int64_t advance_id = 0;  // which their withdrawal repeats; CLOCK_BOOTTIME as they are declared
+  bool holds_aim = false;   // so the far QP's own connect need not be declared
+  int64_t own_advance = 0;  // the id of the one that `own_qp` was in, if any
+  Advance advance{};
 
-  RDMASHIM_FIELDS(peer_qp, own_qp, holds_aim, advances, advance_id)
+  RDMASHIM_FIELDS(peer_qp, own_qp, holds_aim, own_advance, advance)
 };
-inline constexpr size_t kMostAdvances = 256;  // of one connect
 inline constexpr size_t kMostConnects = 256;  // in one question
 
 // From a broker, for all the commands that wait to connect between two addresses.
@@ -110,15 +119,17 @@ struct Question {
     kAddress,     // who is there at all
     kQp,          // whose is each peer_qp
     kTcpPort,     // on iWARP, where each peer_qp is a TCP port
-    kWithdrawal,  // no QP rests on these advances, or will
+    kWithdrawal,  // the QPs of each `advance` have gone, or have other peers
     kCount,
   };
 
   [[nodiscard]] bool IsWellFormed() const {
     return of < Of::kCount && !connects.empty() && connects.size() <= kMostConnects &&
            std::ranges::all_of(
-               connects, [](const QpPair& one) { return one.advances.size() <= kMostAdvances; });
+               connects, [](const QpPair& one) { return one.advance.qps.size() <= kMostAdvances; });
   }
+
+  [[nodiscard]] size_t CountConnects() const { return of == Of::kWithdrawal ? 0 : connects.size(); }
 
   std::string sandbox{};
   Of of = Of::kAddress;
@@ -133,7 +144,7 @@ struct Question {
 struct Finding {
   std::optional<uint32_t> owner{};  // an index among the answer's owners; none for a stranger
   std::string failure{};
-  std::vector<uint32_t> reserved{};  // those of its advances that are now held for the owner
+  std::vector<uint32_t> reserved{};  // those of its advance that are now held for the owner
 
   RDMASHIM_FIELDS(owner, failure, reserved)
 };

@@ -78,7 +78,7 @@ void Declarations::Answer(Declaration declaration, std::span<const control::Ques
                           std::function<void(FarOwners)> done) {
   const auto batch = std::make_shared<Batch>(Batch{std::move(declaration), std::move(done)});
   const control::Question& question = batch->declaration.question;
-  counts_.declarations_answered += question.connects.size();
+  counts_.declarations_answered += question.CountConnects();
   if (question.of == control::Question::Of::kTcpPort) {
     for (size_t i = 0; i < question.connects.size(); ++i) {
       Offload({batch, i}, [address = question.peer, port = question.connects[i].peer_qp] {
@@ -204,8 +204,12 @@ void Declarations::Reserve(const Case& one, uint32_t owner, int evictions) {
   const absl::StatusOr<HoldStore::Claimed> claimed = StoreOf(local).Claim(aim, holder);
   if (!claimed.ok()) return Finish(one, {.failure = std::string(claimed.status().message())});
   if (claimed->outcome != HoldStore::Claimed::Outcome::kRival) {
-    if (claimed->holder.broker == 0)
-      reservations.made[aim] = {batch.device, batch.port, holder.qp, one.pd};
+    if (claimed->holder.broker == 0) {
+      Reservation& made = reservations.made[aim];
+      if (claimed->outcome == HoldStore::Claimed::Outcome::kMade || made.advance_id == 0 ||
+          made.advance_id != connect.own_advance)
+        made = {batch.device, batch.port, holder.qp, one.pd};
+    }
     batch.owners[owner].may_connect_unasked |= connect.holds_aim;
     return Finish(one, {.owner = owner, .reserved = ReserveAdvances(one, owner)});
   }
@@ -224,31 +228,29 @@ void Declarations::Reserve(const Case& one, uint32_t owner, int evictions) {
   });
 }
 
-// An advance is a guess, so it evicts nobody and replaces no reservation. A QP that it leaves out
-// is declared as it connects.
+// An advance is a guess, so it reserves only an aim that is free. A QP that it leaves out is
+// declared as it connects.
 std::vector<uint32_t> Declarations::ReserveAdvances(const Case& one, uint32_t owner) {
-  using enum HoldStore::Claimed::Outcome;
   Batch& batch = *one.batch;
-  const Local& local = batch.owners[owner].local;
+  Batch::Owner& of = batch.owners[owner];
+  const auto& [id, qps] = batch[one].advance;
   std::vector<uint32_t> reserved;
-  if (batch[one].advances.empty() || local->has_ended) return reserved;
-  Reservations& reservations = reservations_[local->entry.sandbox];
-  HoldStore& store = StoreOf(local);
-  const tenancy::Holder holder =
-      batch.HolderFor(batch.owners[owner], tenancy::Holder::kAnyQp, true);
-  for (const uint32_t qp : batch[one].advances) {
+  // The agent would not hear of the end of a peer that the sandbox's rules do not name.
+  if (qps.empty() || of.local->has_ended || !IsNamed(of.names, of.local->announcement.entries))
+    return reserved;
+  Reservations& reservations = reservations_[of.local->entry.sandbox];
+  HoldStore& store = StoreOf(of.local);
+  const tenancy::Holder holder = batch.HolderFor(of, tenancy::Holder::kAnyQp, true);
+  for (const uint32_t qp : qps) {
     const control::Aim aim = batch.AimAt(qp);
     if (reservations.made.size() >= kMostReservations / 2 || reservations.dropping.contains(aim))
       continue;
     const absl::StatusOr<HoldStore::Claimed> claimed = store.Claim(aim, holder);
-    if (!claimed.ok()) break;
-    if (claimed->outcome == kMade)
-      reservations.made[aim] = {batch.device, batch.port, holder.qp, {}, batch[one].advance_id};
-    if (claimed->outcome == kMade ||
-        (claimed->outcome == kOwnAlready && claimed->holder.broker != 0))
-      reserved.push_back(qp);
+    if (!claimed.ok() || claimed->outcome != HoldStore::Claimed::Outcome::kMade) continue;
+    reservations.made[aim] = {batch.device, batch.port, holder.qp, {}, id};
+    reserved.push_back(qp);
   }
-  batch.owners[owner].may_connect_unasked |= !reserved.empty();
+  of.may_connect_unasked |= !reserved.empty();
   return reserved;
 }
 
@@ -268,9 +270,9 @@ void Declarations::Withdraw(const Batch& batch) {
   for (auto& [sandbox, reservations] : reservations_) {
     std::vector<control::Aim> aims;
     for (const control::QpPair& connect : batch.declaration.question.connects) {
-      for (const uint32_t qp : connect.advances) {
+      for (const uint32_t qp : connect.advance.qps) {
         const auto made = reservations.made.find(batch.AimAt(qp));
-        if (made == reservations.made.end() || made->second.advance_id != connect.advance_id)
+        if (made == reservations.made.end() || made->second.advance_id != connect.advance.id)
           continue;
         aims.push_back(made->first);
         reservations.made.erase(made);
@@ -278,6 +280,21 @@ void Declarations::Withdraw(const Batch& batch) {
     }
     if (const Local local = sandboxes_.Find(sandbox)) Drop(local, std::move(aims));
   }
+}
+
+void Declarations::PeerEnded(const Local& local, const control::Peer& peer) {
+  const auto reservations = reservations_.find(local->entry.sandbox);
+  if (reservations == reservations_.end()) return;
+  std::vector<control::Aim> aims;
+  std::erase_if(reservations->second.made, [&](const auto& item) {
+    const auto& [aim, made] = item;
+    if (made.advance_id == 0 || aim.peer != peer.address ||
+        of_jobs_.Read(aim).value_or(tenancy::Holder()).peer_sandbox != peer.sandbox)
+      return false;
+    aims.push_back(aim);
+    return true;
+  });
+  Drop(local, std::move(aims));
 }
 
 // A broker removes the reservation that a QP takes up. The others would stay for good.
@@ -293,7 +310,9 @@ void Declarations::Prune(const Local& local, Reservations& reservations) {
     stale.push_back(aim);
     return true;
   });
-  reservations.prune_at = 2 * reservations.made.size() + kFewestPruned;
+  const size_t kept = reservations.made.size();
+  reservations.prune_at =
+      kept + 1 + std::min(kept + kFewestPruned - 1, (kMostReservations - kept) / 2);
   Drop(local, std::move(stale));
 }
 

@@ -32,6 +32,8 @@ class Declarations {
   void Answer(Declaration declaration, std::span<const control::Question* const> own,
               std::function<void(FarOwners)> done);
 
+  // Removes that peer's advances.
+  void PeerEnded(const Local& local, const control::Peer& peer);
   // Removes its reservations, and those that an earlier agent has left.
   void SandboxEnded(const std::string& sandbox);
 
@@ -50,7 +52,7 @@ class Declarations {
     uint32_t port;
     uint32_t qp;
     std::optional<uint32_t> pd;
-    std::optional<int64_t> advance_id{};  // until its QP is declared again
+    int64_t advance_id = 0;  // until another QP of that number is declared
   };
   struct Reservations {
     std::map<control::Aim, Reservation> made;

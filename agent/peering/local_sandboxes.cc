@@ -156,6 +156,7 @@ void LocalSandboxes::SetPeer(const Local& local, control::Peer peer) {
   if (!IsNamed(peer.names, local->announcement.entries)) {
     if (local->peers.erase(key) == 0) return;
     peer = {peer.address, peer.sandbox};
+    hooks_.peer_ended(local, peer);
   } else if (std::exchange(local->peers[key], peer) == peer) {
     return;
   }

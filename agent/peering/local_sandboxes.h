@@ -39,6 +39,7 @@ class LocalSandboxes {
     std::function<void()> changed;                // the census would differ
     std::function<void(const Local&)> described;  // it has an identity or entries that are new
     std::function<void(const Local&)> ended;
+    std::function<void(const Local&, const control::Peer&)> peer_ended;  // or is no longer named
   };
 
   LocalSandboxes(Loop& loop, Directory& directory, uint64_t incarnation, Hooks hooks)

@@ -240,7 +240,8 @@ class NodePeering : public Peering, Directory::Listener {
       directory_,
       incarnation_,
       {[this] { TakeCensus(); }, [this](const Local& local) { questions_.Rename(local); },
-       [this](const Local& local) { declarations_.SandboxEnded(local->entry.sandbox); }}};
+       [this](const Local& local) { declarations_.SandboxEnded(local->entry.sandbox); },
+       std::bind_front(&Declarations::PeerEnded, &declarations_)}};
   FarNodes nodes_{loop_,
                   links_,
                   {std::bind_front(&NodePeering::AnswerAgent, this),

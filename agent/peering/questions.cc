@@ -28,7 +28,7 @@ struct Questions::Asking {
   }
   void AnswerNobody() const { AnswerAllWith({question.peer}); }
   void Fail(const absl::Status& status) const {
-    counts.unanswered += question.connects.size();
+    counts.unanswered += question.CountConnects();
     done(status);
   }
 
@@ -39,7 +39,7 @@ struct Questions::Asking {
 };
 
 void Questions::Answer(Question question, Done<control::Owners> done) {
-  counts_.questions += question.connects.size();
+  counts_.questions += question.CountConnects();
   const auto asking =
       std::make_shared<Asking>(Asking{std::move(question), std::move(done), counts_});
   sandboxes_.WhenKnown(asking->question.sandbox, [this,
@@ -92,7 +92,7 @@ void Questions::ListOwners(const SharedAsking& asking, const std::string& endpoi
 }
 
 void Questions::Declare(const SharedAsking& asking, const std::string& endpoint, bool afresh) {
-  counts_.declarations_sent += asking->question.connects.size();
+  counts_.declarations_sent += asking->question.CountConnects();
   const auto declared = declared_.emplace(asking->question.peer, asking);
   auto take = [=, this](absl::StatusOr<PeerMessage> answer) {
     declared_.erase(declared);

@@ -3,10 +3,18 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/log.h"
 #include "base/threads.h"
 #include "tenancy/hold_store.h"
 
 namespace rdmashim::broker {
+namespace {
+
+// Of a withdrawal that is not answered.
+constexpr std::chrono::milliseconds kRetryAfter(2000);
+constexpr int kMostFailures = 30;
+
+}  // namespace
 
 Advances::Ticket::~Ticket() { advances_.Withdraw(*this); }
 
@@ -26,49 +34,67 @@ size_t Advances::Window::After(uint32_t handle, const control::Aim& aim) {
   return size;
 }
 
-void Advances::Take(Grant grant, const Tickets& tickets, std::span<const uint32_t> reserved) {
-  const auto shared = std::make_shared<const Grant>(std::move(grant));
+void Advances::NoteReserved(const Tickets& tickets, const AgentLink::Answer& answer) {
+  const auto sandbox = std::make_shared<const std::string>(answer.peer.sandbox);
+  std::span reserved = answer.reserved;
   const MutexLock lock(mutex_);
   for (const std::shared_ptr<Ticket>& ticket : tickets) {
     if (reserved.empty() || reserved.front() != ticket->number) continue;
-    ticket->grant_ = shared;
+    ticket->reserved_for_ = sandbox;
     reserved = reserved.subspan(1);
   }
 }
 
-std::optional<std::string> Advances::Spend(Ticket& ticket, const control::Aim& aim) {
-  if (!ticket.IsFor(aim)) return std::nullopt;
+bool Advances::IsReservedFor(const Ticket& ticket, const std::string& sandbox) {
   const MutexLock lock(mutex_);
-  const std::shared_ptr<const Grant> grant = std::move(ticket.grant_);
-  if (!grant || tenancy::BootNanoseconds() - grant->id > tenancy::kReservationIsNewsNs)
-    return std::nullopt;
-  return grant->sandbox;
+  return ticket.reserved_for_ && *ticket.reserved_for_ == sandbox &&
+         tenancy::BootNanoseconds() - ticket.id <= tenancy::kReservationIsNewsNs;
 }
 
-void Advances::Withdraw(Ticket& ticket) {
+// Even with no answer to the advance, as that may have been lost.
+void Advances::Withdraw(const Ticket& ticket) try {
   const MutexLock lock(mutex_);
-  if (!ticket.grant_) return;
-  unsent_[ticket.grant_].push_back(ticket.number);
+  unsent_[{ticket.aim.source, ticket.aim.peer}].numbers[ticket.id].push_back(ticket.number);
   is_sending_ = is_sending_ || StartDetached([this] { SendWithdrawals(); });
+} catch (const std::bad_alloc&) {
+  Log(LogLevel::kError, "the broker is out of memory; raise the limit (`ulimit -v`)");
 }
 
-// One that is lost leaves its reservations until the far sandbox ends, and so lets nothing through.
-void Advances::SendWithdrawals() {
-  MutexLock lock(mutex_);
-  while (!unsent_.empty()) {
-    lock.unlock();
-    std::this_thread::sleep_for(AgentLink::kLongestGathering);  // tickets go one after another
-    lock.lock();
-    const auto grants = std::exchange(unsent_, {});
-    lock.unlock();
-    for (const auto& [grant, numbers] : grants) {
-      const control::QpPair withdrawal = {.advances = numbers, .advance_id = grant->id};
-      const auto prepare = [&] { return std::optional(withdrawal); };
-      agent_.Ask(control::Question::Of::kWithdrawal, grant->aim, prepare).IgnoreError();
+void Advances::Send(const control::Aim& addresses, Withdrawals& withdrawals) {
+  for (auto& numbers = withdrawals.numbers; !numbers.empty(); numbers.erase(numbers.begin())) {
+    const auto prepare = [&] {
+      return std::optional(
+          control::QpPair{.advance = {numbers.begin()->first, numbers.begin()->second}});
+    };
+    if (!agent_.Ask(control::Question::Of::kWithdrawal, addresses, prepare).ok()) {
+      ++withdrawals.failures;
+      return;
     }
-    lock.lock();
   }
+}
+
+// One that is given up leaves its reservations until either sandbox ends, and lets nothing through.
+void Advances::SendWithdrawals() try {
+  for (Unsent taken;;) {
+    // Tickets go one after another.
+    std::this_thread::sleep_for(taken.empty() ? AgentLink::kLongestGathering : kRetryAfter);
+    MutexLock lock(mutex_);
+    for (const auto& [addresses, withdrawals] : std::exchange(unsent_, {})) {
+      for (const auto& [id, numbers] : withdrawals.numbers)
+        std::ranges::copy(numbers, std::back_inserter(taken[addresses].numbers[id]));
+    }
+    is_sending_ = !taken.empty();
+    if (!is_sending_) return;
+    lock.unlock();
+    for (auto& [addresses, withdrawals] : taken) Send(addresses, withdrawals);
+    std::erase_if(taken, [](const auto& one) {
+      return one.second.numbers.empty() || one.second.failures == kMostFailures;
+    });
+  }
+} catch (const std::bad_alloc&) {
+  const MutexLock lock(mutex_);
   is_sending_ = false;
+  throw;
 }
 
 }  // namespace rdmashim::broker

@@ -13,33 +13,30 @@ namespace rdmashim::broker {
 // Thread-safe. It must last until the broker exits.
 class Advances {
  public:
-  // The far node's reservations for one connect's tickets.
-  struct Grant {
-    control::Aim aim;     // of that connect
-    std::string sandbox;  // for which they were made
-    int64_t id;           // see control::QpPair::advance_id
-  };
-
   // One QP's part in an advance. The QP's entry keeps it, so it cannot pass to a later QP of that
-  // number. A reservation that has not been spent is withdrawn when its ticket goes.
+  // number. The far node's reservation is withdrawn when it goes.
   class Ticket {
    public:
-    Ticket(Advances& advances, const control::Aim& aim, uint32_t number, bool firmware_has_said)
-        : number(number), firmware_has_said(firmware_has_said), advances_(advances), aim_(aim) {}
+    Ticket(Advances& advances, const control::Aim& aim, int64_t id, uint32_t number,
+           bool firmware_has_said)
+        : aim(aim),
+          id(id),
+          number(number),
+          firmware_has_said(firmware_has_said),
+          advances_(advances) {}
     Ticket(const Ticket&) = delete;
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
 
-    [[nodiscard]] bool IsFor(const control::Aim& aim) const { return aim_.HasAddressesOf(aim); }
-
+    const control::Aim aim;  // of the connect with which it is declared
+    const int64_t id;        // see control::Advance
     const uint32_t number;
     const bool firmware_has_said;
 
    private:
     friend class Advances;
     Advances& advances_;
-    const control::Aim aim_;
-    std::shared_ptr<const Grant> grant_;  // guarded by the Advances' mutex
+    std::shared_ptr<const std::string> reserved_for_;  // guarded by the Advances' mutex
   };
   using Tickets = std::vector<std::shared_ptr<Ticket>>;
 
@@ -59,19 +56,26 @@ class Advances {
 
   explicit Advances(AgentLink& agent) : agent_(agent) {}
 
-  // `reserved` has some of the tickets' numbers, in their order.
-  void Take(Grant grant, const Tickets& tickets, std::span<const uint32_t> reserved);
-  // Returns the sandbox for which the far node holds the ticket's QP, if that is recent. The hold
-  // then stays, as the QP may be about to receive.
-  std::optional<std::string> Spend(Ticket& ticket, const control::Aim& aim);
+  // `answer.reserved` has some of the tickets' numbers, in their order.
+  void NoteReserved(const Tickets& tickets, const AgentLink::Answer& answer);
+  // Whether the far node is known to hold the ticket's QP for that sandbox.
+  bool IsReservedFor(const Ticket& ticket, const std::string& sandbox);
 
  private:
-  void Withdraw(Ticket& ticket);
+  struct Withdrawals {
+    std::map<int64_t, std::vector<uint32_t>> numbers;  // by the id of their advance
+    int failures = 0;
+  };
+  using Unsent = std::map<control::Aim, Withdrawals>;  // with no peer_qp
+
+  void Withdraw(const Ticket& ticket);
   void SendWithdrawals();
+  // Leaves those that have not been answered.
+  void Send(const control::Aim& addresses, Withdrawals& withdrawals);
 
   AgentLink& agent_;
   Mutex<LockRank::kPeers> mutex_;
-  std::map<std::shared_ptr<const Grant>, std::vector<uint32_t>> unsent_ ABSL_GUARDED_BY(mutex_);
+  Unsent unsent_ ABSL_GUARDED_BY(mutex_);
   bool is_sending_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

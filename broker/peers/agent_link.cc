@@ -110,8 +110,9 @@ absl::StatusOr<control::Message> AgentLink::Send(const Route& route, Batch& batc
   size_t room = 4096;  // for advances, as a question must fit in one frame
   for (Batch::Asker& asker : batch.askers) {
     if (std::optional<control::QpPair> connect = asker.prepare()) {
-      connect->advances.resize(std::min(connect->advances.size(), room));
-      room -= connect->advances.size();
+      std::vector<uint32_t>& qps = connect->advance.qps;
+      qps.resize(std::min(qps.size(), room));
+      room -= qps.size();
       asker.finding = question.connects.size();
       question.connects.push_back(*std::move(connect));
     }

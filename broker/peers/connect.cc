@@ -193,12 +193,22 @@ class Peers::Connector {
     Judge();
   }
 
+  [[nodiscard]] const Advances::Ticket* OwnTicket() const {
+    const Advances::Ticket* ticket = given_.in_context.ticket;
+    const bool fits = ticket != nullptr && ticket->number == given_.number &&
+                      ticket->aim.HasAddressesOf(far_.aim);
+    return fits ? ticket : nullptr;
+  }
+
   // The far QP has declared for this one already, or each has been declared in advance to the
   // other's sandbox. Either has done all that a declaration does. A shim that has lied about this
   // QP's number has only left its own QP unguarded.
   bool TakeUp(tenancy::Holder&& reservation) {
-    if (reservation.names.empty() ||
-        (reservation.qp == tenancy::Holder::kAnyQp && reserved_for_ != reservation.peer_sandbox) ||
+    const Advances::Ticket* ticket = OwnTicket();
+    const bool is_for_this_qp =
+        reservation.qp != tenancy::Holder::kAnyQp ||
+        (ticket != nullptr && peers_.advances_.IsReservedFor(*ticket, reservation.peer_sandbox));
+    if (reservation.names.empty() || !is_for_this_qp ||
         tenancy::BootNanoseconds() - reservation.second * 1'000'000'000 >
             tenancy::kReservationIsNewsNs)
       return false;
@@ -225,19 +235,20 @@ class Peers::Connector {
     return siblings->Advance(peers_.advances_, handle, far_.aim);
   }
 
-  // As OwnNumber.
-  std::vector<uint32_t> OwnNumbersOf(const Advances::Tickets& tickets) {
+  // It leaves out each number that the kernel does not bear out, as OwnNumber does.
+  control::Advance AdvanceOf(const Advances::Tickets& tickets) {
+    if (tickets.empty()) return {};
     std::vector<uint32_t> doubted;
     for (const auto& ticket : tickets) {
       if (!ticket->firmware_has_said) doubted.push_back(ticket->number);
     }
     const auto proven = peers_.local_qps_.OwnAmong(*device_, given_.path.port, doubted);
-    std::vector<uint32_t> numbers;
+    control::Advance advance = {tickets.front()->id};
     for (const auto& ticket : tickets) {
       if (ticket->firmware_has_said || proven.contains(ticket->number))
-        numbers.push_back(ticket->number);
+        advance.qps.push_back(ticket->number);
     }
-    return numbers;
+    return advance;
   }
 
   // `is_shared`: the agent has named some peer at this address before. Elsewhere a claim that comes
@@ -245,27 +256,24 @@ class Peers::Connector {
   absl::Status Declare(bool is_shared) {
     const bool declares = guards_ && rests_on_owner_;
     const bool claims = declares && is_shared;
-    if (Advances::Ticket* own = given_.in_context.ticket; own && own->number == given_.number)
-      reserved_for_ = peers_.advances_.Spend(*own, far_.aim);
     const Advances::Tickets tickets = claims ? NextTickets() : Advances::Tickets();
-    const auto advances = tickets.empty() ? std::vector<uint32_t>() : OwnNumbersOf(tickets);
-    if (claims && advances.empty() && ClaimAhead(Holds::When::kIfReserved)) return absl::OkStatus();
-    const int64_t advance_id = advances.empty() ? 0 : tenancy::BootNanoseconds();
+    const control::Advance advance = AdvanceOf(tickets);
+    if (claims && advance.qps.empty() && ClaimAhead(Holds::When::kIfReserved))
+      return absl::OkStatus();
     bool has_taken_up = false;
     // The claim waits for the last moment, as the far QP may declare first meanwhile.
     const auto prepare = [&]() -> std::optional<control::QpPair> {
       has_taken_up = claims && ClaimAhead(Holds::When::kAlways);
-      if (has_taken_up && advances.empty()) return std::nullopt;
-      is_declaration_false_ = declares && !OwnNumber();
+      if (has_taken_up && advance.qps.empty()) return std::nullopt;
+      is_declaration_false_ = declares && !OwnNumber() && !has_taken_up;
       if (is_declaration_false_) far_.hold.reset();
+      const Advances::Ticket* own = OwnTicket();
       return control::QpPair{given_.peer_qp, declares ? own_number_ : std::nullopt,
-                             far_.hold != nullptr, advances, advance_id};
+                             far_.hold != nullptr, own == nullptr ? 0 : own->id, advance};
     };
     absl::StatusOr<AgentLink::Answer> answer =
         peers_.agent_.Ask(control::Question::Of::kQp, far_.aim, prepare);
-    if (answer.ok() && !answer->reserved.empty())
-      peers_.advances_.Take({far_.aim, answer->peer.sandbox, advance_id}, tickets,
-                            answer->reserved);
+    if (answer.ok() && !tickets.empty()) peers_.advances_.NoteReserved(tickets, *answer);
     if (has_taken_up) return absl::OkStatus();
     RETURN_IF_ERROR(answer.status());
     Take(std::move(answer->peer.sandbox), std::move(answer->peer.names));
@@ -324,7 +332,6 @@ class Peers::Connector {
   bool has_checked_number_ = false;
   std::optional<uint32_t> own_number_;
   bool is_declaration_false_ = false;
-  std::optional<std::string> reserved_for_;  // the far sandbox that holds this QP, by an advance
 };
 
 FarEnd Peers::Connect(const Connecting& connecting, policy::Needs& needs) {

@@ -52,8 +52,12 @@ absl::StatusOr<Holds::Claimed> Holds::Claim(const control::Aim& aim, const Claim
     known->second.is_held = true;
     known->second.is_recorded =
         found->outcome == Outcome::kMade || found->holder.sandbox == sandbox_;
-    if (found->outcome == Outcome::kOwnAlready && found->holder.broker == 0 &&
-        (found->holder.qp == tenancy::Holder::kAnyQp || claimant.own_qp == found->holder.qp))
+    const bool is_reserved = found->outcome == Outcome::kOwnAlready && found->holder.broker == 0;
+    const bool is_advance = is_reserved && found->holder.qp == tenancy::Holder::kAnyQp;
+    if (is_advance)
+      known->second.is_promised_until_ns =
+          (found->holder.second + 1) * 1'000'000'000 + tenancy::kReservationIsNewsNs;
+    if (is_advance || (is_reserved && claimant.own_qp == found->holder.qp))
       claimed.reservation = std::move(found->holder);
   }
   ++known->second.holders;
@@ -91,7 +95,9 @@ void Holds::Drop(const control::Aim& aim, size_t State::*count) {
   State& state = states_[aim];
   --(state.*count);
   if (state.holders + state.commands != 0 || state.yielding != 0) return;
-  if (state.is_held && state.is_recorded) store_.Release(aim);
+  // An advance that is left here goes with its withdrawal.
+  if (state.is_held && state.is_recorded && tenancy::BootNanoseconds() > state.is_promised_until_ns)
+    store_.Release(aim);
   states_.erase(aim);
 }
 

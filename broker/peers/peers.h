@@ -57,7 +57,7 @@ class Peers {
   struct InContext {
     Siblings* siblings = nullptr;
     uint32_t handle = 0;
-    Advances::Ticket* ticket = nullptr;
+    const Advances::Ticket* ticket = nullptr;
   };
 
   // One path of a QP that is about to carry packets, or does.

@@ -83,7 +83,11 @@ policy::Needs QpUpdate::Connect(const NeedsContext& context, FarEndsUse use) {
   if (!modified_ || modified_->far_ends || !NeedsFarEnds(context, *modified_)) return {};
   FoundFarEnds found = FindFarEnds(context, *modified_, table_->device(), vouched_number_, use,
                                    {table_.get(), handle_, modified_->ticket.get()});
-  modified_->ticket.reset();
+  const auto is_of_ticket = [&](const FarEnd& far) {
+    return far.aim.HasAddressesOf(modified_->ticket->aim);
+  };
+  if (modified_->ticket && std::ranges::none_of(*found.far_ends, is_of_ticket))
+    modified_->ticket.reset();
   modified_->far_ends = std::move(found.far_ends);
   uses_ = std::move(found.uses);
   has_new_far_ends_ = true;

@@ -22,6 +22,8 @@ class Advance : public NamedOwners {
     for (Tenant* end : ends_) end->Say("close");
   }
 
+  static uint32_t Number(const std::string& qp) { return std::stoul(qp); }
+
   void MakePairs(size_t count) {
     while (count-- != 0) {
       for (const int end : {0, 1}) qps_[end].push_back(ends_[end]->Make());
@@ -115,36 +117,108 @@ TEST_F(Advance, IsWithdrawnForAQpThatGoesOrConnectsElsewhereAndNotForOneThatCanR
   EXPECT_TRUE(Eventually([&] { return !IsHeld(qps_[0].back()); }));
 }
 
-TEST_F(Advance, AWithdrawalThatIsLateUndoesNoLaterDeclaration) {
+TEST_F(Advance, IsWithdrawnAfterARefusedConnectAndWhenItsSandboxEnds) {
+  StartJobs();
+  MakePairs(kReach);
+  ConnectPairs(0, kRun);
+  const std::string& refused = qps_[0][kRun];
+  ASSERT_EQ(ends_[0]->Connect(refused, "900000"), "EACCES");
+  ASSERT_TRUE(IsHeld(refused));
+  ends_[0]->Say("destroy", refused);
+  EXPECT_TRUE(Eventually([&] { return !IsHeld(refused); }));
+
+  // No broker withdraws this one.
+  Declare(SandboxOf("job:1+0"), {{Number(qps_[1].back()), 900'000, false, 0, {1, {900'001}}}});
+  ASSERT_TRUE(IsHeld("900001"));
+  ends_[0]->Say("close");
+  Hooks({"epilog", "--job=1"});
+  EXPECT_TRUE(Eventually([&] { return !IsHeld("900001"); }));
+}
+
+TEST_F(Advance, OutlastsAFarQpThatComesAndGoes) {
+  StartJobs();
+  MakePairs(kReach);
+  ConnectPairs(0, kRun);
+  const std::string& own = qps_[0][kRun];
+  ASSERT_EQ(ends_[1]->Connect(qps_[1].back(), own), "ok");
+  ends_[1]->Say("destroy", qps_[1].back());
+  EXPECT_TRUE(IsHeld(own));
+  ends_[0]->Say("destroy", own);
+  EXPECT_TRUE(Eventually([&] { return !IsHeld(own); }));
+}
+
+TEST_F(Advance, DoesNotRestOnTheHoldOfAFarQpThatMayGo) {
+  StartJobs();
+  MakePairs(kReach);
+  const std::string& own = qps_[0][kRun];
+  ASSERT_EQ(ends_[1]->Connect(qps_[1].back(), own), "ok");
+  ConnectPairs(0, kRun);
+  ASSERT_TRUE(IsHeld(qps_[1][kRun]));
+  ends_[1]->Say("destroy", qps_[1].back());
+  const std::string guess = stranger_->Make();
+  ASSERT_EQ(stranger_->Connect(guess, own), "ok");
+  ASSERT_EQ(ConnectEnd(0, kRun), "ok");
+  EXPECT_EQ(stranger_->Say("state", guess), "not-ready");
+}
+
+TEST_F(Advance, SparesNoConnectToAnotherSandboxOfTheJob) {
+  StartJobs();
+  Tenant& third = Job(4, "'job'", {"--heterogeneous=1", "--index=2"});
+  ASSERT_EQ(Meet(third, *ends_[0]), "ok ok");
+  third.Say("close");
+  MakePairs(kReach);
+  ConnectPairs(0, kRun);
+  Words theirs(kRun + 1);
+  for (std::string& qp : theirs) qp = third.Make();
+  for (size_t i = 0; i < kRun; ++i) ASSERT_EQ(third.Connect(theirs[i], ends_[0]->Make()), "ok");
+  ASSERT_TRUE(IsHeld(theirs.back()));
+  const int before = Questions();
+  ASSERT_EQ(ends_[0]->Connect(qps_[0][kRun], theirs.back()), "ok");
+  EXPECT_EQ(Questions(), before + 1);
+}
+
+// The far node keeps it only so long if a QP there comes and goes.
+TEST_F(Advance, SparesNoConnectAfterTenSeconds) {
+  StartJobs();
+  MakePairs(kReach);
+  for (size_t pair = 0; pair < kRun; ++pair) ASSERT_EQ(ConnectEnd(0, pair), "ok");
+  sleep(10);
+  for (size_t pair = 0; pair < kRun; ++pair) ASSERT_EQ(ConnectEnd(1, pair), "ok");
+  ASSERT_TRUE(IsHeld(qps_[1][kRun]));
+  const int before = Questions();
+  ASSERT_EQ(ConnectEnd(0, kRun), "ok");
+  EXPECT_EQ(Questions(), before + 1);
+}
+
+TEST_F(Advance, AWithdrawalThatIsLateUndoesNoDeclarationOfALaterQp) {
   StartJobs();
   const std::string sandbox = SandboxOf("job:1+0");
-  const auto far = static_cast<uint32_t>(std::stoul(ends_[1]->Make()));
-  const std::vector<uint32_t> numbers = {900'001, 900'002};
-  const auto withdraw = [&](std::vector<uint32_t> advances, int64_t id) {
-    AnswerOn(SendQuestion(sandbox, {{.advances = std::move(advances), .advance_id = id}}, {},
+  const uint32_t far = Number(ends_[1]->Make());
+  const auto declare = [&](control::Advance advance) {
+    return Declare(sandbox, {{far, 900'000, false, 0, std::move(advance)}}).findings.at(0).reserved;
+  };
+  const auto withdraw = [&](control::Advance advance) {
+    AnswerOn(SendQuestion(sandbox, {{.advance = std::move(advance)}}, {},
                           control::Question::Of::kWithdrawal));
   };
-  ASSERT_EQ(Declare(sandbox, {{far, 900'000, false, numbers, 1}}).findings.at(0).reserved, numbers);
-  EXPECT_THAT(Declare(sandbox, {{far, 900'000, false, numbers, 2}}).findings.at(0).reserved,
-              testing::IsEmpty());
-  Declare(sandbox, {{far, 900'001}});
-  withdraw(numbers, 2);
-  withdraw(numbers, 1);
+  const std::vector<uint32_t> numbers = {900'001, 900'002};
+  ASSERT_EQ(declare({1, numbers}), numbers);
+  EXPECT_THAT(declare({2, numbers}), testing::IsEmpty());
+  Declare(sandbox, {{far, 900'001}, {.peer_qp = far, .own_qp = 900'002, .own_advance = 1}});
+  withdraw({1, numbers});
   EXPECT_TRUE(Eventually([&] { return !IsHeld("900002"); }));
   EXPECT_TRUE(IsHeld("900001"));
 
-  ASSERT_THAT(
-      Declare(sandbox, {{far, 900'000, false, {900'002, 900'003}, 3}}).findings.at(0).reserved,
-      testing::SizeIs(2));
-  withdraw({900'002}, 1);
-  withdraw({900'003}, 3);
+  ASSERT_THAT(declare({3, {900'002, 900'003}}), testing::SizeIs(2));
+  withdraw({1, {900'002}});
+  withdraw({3, {900'003}});
   EXPECT_TRUE(Eventually([&] { return !IsHeld("900003"); }));
   EXPECT_TRUE(IsHeld("900002"));
 }
 
 TEST_F(Advance, NorAConnectCanDeclareANeighboursQp) {
   StartJobs();
-  const std::string theirs = stranger_->Make();
+  const std::string theirs = Job(4, "'192.0.2.1'").Make();
   MakePairs(kRun);
   const std::string misnamed = ends_[0]->Say("make", theirs);
   const std::string honest = ends_[0]->Make();

@@ -4,10 +4,12 @@
 #include <gmock/gmock.h>
 #include <sys/socket.h>
 
+#include <filesystem>
 #include <future>
 
 #include "absl/strings/str_cat.h"
 #include "base/unix_socket.h"
+#include "broker/peers/advances.h"
 #include "tests/support/launch.h"
 
 namespace rdmashim::broker {
@@ -121,6 +123,24 @@ TEST_F(Gathering, ALackOfMemoryFailsTheQuestionAndLeavesItsLaneFree) {
   Ask(3);
   Answer(first.link, std::get<control::Question>(Read(first.link)));
   EXPECT_EQ(answers_[3].get(), "job\n");
+}
+
+TEST_F(Gathering, AWithdrawalThatFailsIsSentAgain) {
+  const Asked first = Start(AgentLink::kLongestGathering);
+  Answer(first.link, first.question);
+  answers_.clear();
+  const auto threads = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+  };
+  const auto idle = threads();
+  Advances advances(*broker_);
+  { const Advances::Ticket ticket(advances, {{}, {.lid = 1}, 5}, 77, 30, false); }
+  const auto question = std::get<control::Question>(Read(first.link));
+  EXPECT_EQ(question.connects.at(0).advance, (control::Advance{77, {30}}));
+  control::Send(first.link.get(), control::Kind::kError, "it is out of reach");
+  EXPECT_EQ(std::get<control::Question>(Read(first.link)).connects, question.connects);
+  Answer(first.link, question);
+  EXPECT_TRUE(test::Eventually([&] { return threads() <= idle; }));
 }
 
 TEST_F(Gathering, ASlowAnswerHoldsUpNoOtherConnect) {

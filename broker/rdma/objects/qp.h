@@ -84,7 +84,7 @@ struct Qp {
   std::optional<uint32_t> peer_qp{};
   std::shared_ptr<const FarEnds>
       far_ends{};  // with their holds; null if nothing has asked for them
-  std::shared_ptr<Advances::Ticket> ticket{};  // until it is connected
+  std::shared_ptr<Advances::Ticket> ticket{};  // until it has another peer
   // Once DEVX has made or changed it. Only firmware then knows its state, under this number.
   std::optional<uint32_t> firmware_number{};
   bool type_is_certain = false;

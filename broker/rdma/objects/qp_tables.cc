@@ -32,13 +32,15 @@ Advances::Tickets QpTable::Advance(Advances& advances, uint32_t handle, const co
   const MutexLock lock(mutex_);
   size_t left = window_.After(handle, aim);
   if (left == 0) return tickets;
+  const int64_t id = tenancy::BootNanoseconds();
   for (auto next = qps_.upper_bound(handle); next != qps_.end() && left-- != 0; ++next) {
     Qp& qp = next->second;
     // The kernel cannot vouch for a QP that has no port yet.
     const bool can_be_proven = qp.firmware_number || qp.state == verbs::QpState::kInit;
-    if (!qp.AwaitsPeer() || !can_be_proven || (qp.ticket && qp.ticket->IsFor(aim))) continue;
+    if (!qp.AwaitsPeer() || !can_be_proven || (qp.ticket && qp.ticket->aim.HasAddressesOf(aim)))
+      continue;
     qp.ticket = std::make_shared<Advances::Ticket>(
-        advances, aim, qp.firmware_number ? *qp.firmware_number : *qp.number,
+        advances, aim, id, qp.firmware_number ? *qp.firmware_number : *qp.number,
         qp.firmware_number.has_value());
     tickets.push_back(qp.ticket);
   }
