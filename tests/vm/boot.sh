@@ -14,8 +14,12 @@ number=0
 for network in 192.0.2 198.51.100; do
   [ -e /sys/class/net/rd$number ] || ip link add rd$number type dummy
   ip address add "$network.$node_number/24" dev rd$number
+  # The tests take GID 1 to be the IPv4 address. A link-local address that becomes ready while the
+  # device is registered would get that index.
+  echo 1 >/proc/sys/net/ipv6/conf/rd$number/disable_ipv6
   ip link set rd$number up
   rdma link add rxe$number type rxe netdev rd$number
+  echo 0 >/proc/sys/net/ipv6/conf/rd$number/disable_ipv6
   number=$((number + 1))
 done
 find /sys/devices/system/cpu -maxdepth 2 -path '*/cpu[0-9]*/online' -exec sh -c 'echo 1 >$0' {} ';'
