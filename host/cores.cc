@@ -35,6 +35,14 @@ bool Cores::HaveRoomForAllBut(unsigned tasks) const {
   return false;
 }
 
+void LeaveCore(int core) {
+  cpu_set_t all;
+  if (sched_getcpu() != core || sched_getaffinity(0, sizeof all, &all) != 0) return;
+  cpu_set_t others = all;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof all, &all);
+}
+
 bool HasCpuQuota() {
   for (std::string folder = CgroupOf(getpid(), "cpu"); IsWithin(folder, kCgroupMount);
        folder = ParentOf(folder)) {

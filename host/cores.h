@@ -19,6 +19,9 @@ class Cores {
   unsigned count_ = 0;
 };
 
+// Moves the calling thread off that core, if it is there, and leaves it free to return.
+void LeaveCore(int core);
+
 // Whether this process's cgroup, or one above it, limits its CPU time.
 bool HasCpuQuota();
 

@@ -40,9 +40,12 @@ Clock::duration Patience() {
 }
 
 // Returns how many commands it has served.
-size_t Poll(const host::Cores& cores, protocol::Polling& polling, const ServePosted& serve) {
+size_t Poll(const host::Cores& cores, int callers_core, protocol::Polling& polling,
+            const ServePosted& serve) {
   // The worker that has served the burst is counted too, until the caller has let it run again.
   if (!cores.HaveRoomForAllBut(1)) return 0;
+  // The kernel may have started this thread there, where it and the caller could only take turns.
+  host::LeaveCore(callers_core);
   size_t served = 0;
   uint64_t seen = polling.posted.sequence;
   Clock::time_point last_post = Clock::now();
@@ -68,12 +71,13 @@ size_t Poll(const host::Cores& cores, protocol::Polling& polling, const ServePos
   }
 }
 
-void RunPoller(const std::shared_ptr<Session>& session, size_t slot, const ServePosted& serve) {
+void RunPoller(const std::shared_ptr<Session>& session, size_t slot, int callers_core,
+               const ServePosted& serve) {
   const host::Cores cores;
   // Under a quota, the time that the poller spins is the job's.
   const bool may_poll = cores.count() > 1 && !host::HasCpuQuota();
   protocol::Polling& polling = session->mailbox().slots[slot].polling;
-  const size_t served = may_poll ? Poll(cores, polling, serve) : 0;
+  const size_t served = may_poll ? Poll(cores, callers_core, polling, serve) : 0;
   polling.patience_ns = 0;
   // A start costs several trips, so one that has not paid is not made again soon.
   const Clock::duration pause = !may_poll                    ? 10s
@@ -94,9 +98,11 @@ void PollIfWorthwhile(const Call& call, absl::FunctionRef<ServePosted()> make_se
       !next_start.compare_exchange_strong(start, kWhilePolling))
     return;
   try {
-    std::thread([session = call.session, slot = call.slot, serve = make_server()] {
+    // A worker is woken on its caller's core.
+    std::thread([session = call.session, slot = call.slot, core = sched_getcpu(),
+                 serve = make_server()] {
       try {
-        RunPoller(session, slot, serve);
+        RunPoller(session, slot, core, serve);
       } catch (const std::bad_alloc&) {
         session->mailbox().slots[slot].polling.patience_ns = 0;  // and no other poller starts
       }

@@ -3,9 +3,11 @@
 
 #include <chrono>
 #include <fstream>
+#include <latch>
 #include <thread>
 
 #include "base/spin.h"
+#include "control/launch.h"
 #include "tests/guest/fixture.h"
 #include "tests/guest/rdma.h"
 #include "verbs/abi.h"
@@ -20,6 +22,13 @@ RDMASHIM_ROOT_SUITE(Poller);
 // Commands that run in the broker, and have an answer to check.
 class Burst {
  public:
+  void Step() {
+    rights_ ^= IBV_ACCESS_REMOTE_READ;
+    ibv_qp_attr state{};
+    ibv_qp_init_attr made{};
+    ASSERT_EQ(MoveToInit(qp_, rights_) | ibv_query_qp(qp_, &state, IBV_QP_ACCESS_FLAGS, &made), 0);
+    ASSERT_EQ(state.qp_access_flags, rights_);
+  }
   // Whether a run of them has hardly ever left this thread's core.
   bool IsPolled() {
     constexpr int kCommands = 20;
@@ -44,14 +53,6 @@ class Burst {
   ibv_cq* const cq = ibv_create_cq(pd->context, 1, nullptr, nullptr, 0);
 
  private:
-  void Step() {
-    rights_ ^= IBV_ACCESS_REMOTE_READ;
-    ibv_qp_attr state{};
-    ibv_qp_init_attr made{};
-    ASSERT_EQ(MoveToInit(qp_, rights_) | ibv_query_qp(qp_, &state, IBV_QP_ACCESS_FLAGS, &made), 0);
-    ASSERT_EQ(state.qp_access_flags, rights_);
-  }
-
   ibv_qp* const qp_ = CreateQp(pd, cq);
   unsigned rights_ = 0;
 };
@@ -61,6 +62,12 @@ std::chrono::nanoseconds BrokersCpuTime() {
   timespec used{};
   EXPECT_EQ(clock_getcpuclockid(OwnBroker(), &clock) | clock_gettime(clock, &used), 0);
   return std::chrono::seconds(used.tv_sec) + std::chrono::nanoseconds(used.tv_nsec);
+}
+
+void KeepToFirstCore() {
+  cpu_set_t first{};
+  CPU_SET(0, &first);
+  ASSERT_EQ(sched_setaffinity(0, sizeof first, &first), 0);
 }
 
 constexpr int kManyBursts = 100;
@@ -106,13 +113,44 @@ TEST_P(Poller, ACommandThatDependsOnItsCallerTakesATrip) {
   });
 }
 
+// One thread keeps the poller at work while another puts their process in the launch.
+TEST_P(Poller, ItServesNoProcessThatHasEnteredANestedLaunch) {
+  const std::string slurm = Built("standin_slurm") + " " + Built("spank_rdmashim.so");
+  const HostChange job(slurm + " prolog --job=1", slurm + " epilog --job=1");
+  const auto connect_after = [](const char* policy) {
+    Burst burst;
+    ibv_qp* qp = CreateQp(burst.pd, burst.cq);
+    ASSERT_EQ(MoveToInit(qp), 0);
+    std::latch is_polled(1);
+    std::atomic<bool> has_entered = false;
+    const std::jthread launcher([&] {
+      is_polled.wait();
+      UniqueFd view;
+      Text error;
+      EXPECT_TRUE(control::JoinSandbox(policy, control::Named::kAnew, view, error))
+          << error.c_str();
+      has_entered = true;
+    });
+    EXPECT_TRUE(burst.BecomesPolled(kManyBursts));
+    is_polled.count_down();
+    while (!has_entered) burst.Step();
+    EXPECT_EQ(MoveToRtr(qp, qp->qp_num), policy == nullptr ? 0 : EACCES);
+  };
+  Inside({.argv = {"sh", "-c", "exec " + slurm + " step --job=1 \"exec $0 $1\""},
+          .mode = Mode::kNative},
+         [&] {
+           const Scratch folder;
+           const std::string policy = folder.Write("own.toml", "rdma.peers = '192.0.2.9'");
+           InChild([&] { connect_after(nullptr); });
+           for (int round = 0; round < 24; ++round) InChild([&] { connect_after(policy.c_str()); });
+         });
+}
+
 // The rival waits behind the caller, so the poller has the other core to itself and could go on.
 TEST_P(Poller, ItTakesNoCoreThatATaskWants) {
   Confined("", [] {
     Burst burst;
-    cpu_set_t first{};
-    CPU_SET(0, &first);
-    ASSERT_EQ(sched_setaffinity(0, sizeof first, &first), 0);
+    KeepToFirstCore();
     ASSERT_TRUE(burst.BecomesPolled(kManyBursts));
     const std::jthread rival([](const std::stop_token& stop) {
       const sched_param none{};
