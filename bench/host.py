@@ -40,7 +40,7 @@ def row(name: str, ours: list[float], base: list[float]) -> None:
 
 
 def compare_micro() -> bool:
-    rounds = [(micro("Call|FullTrip|Spawn", CONFINED),
+    rounds = [(micro("Call|FullTrip|DoneTrip|Spawn", CONFINED),
                micro("Call|Bare|InBroker|Spawn|Start|Decode|Peer|View", []),
                micro("Call", [*CONFINED, "env", "-u", "LD_PRELOAD"]),
                micro("Call/open", WITHOUT_LANDLOCK)) for _ in range(ROUNDS)]
@@ -54,8 +54,11 @@ def compare_micro() -> bool:
     row("open_and_close with no Landlock, against a trivial filter",
         series(3, "Call/open_and_close"), series(1, "Call/open_and_close"))
     trip = series(1, "BareNotification")
-    row("a sealed command, against a bare notification", series(0, "FullTrip/threads"), trip)
-    row("the same in a process with one thread", series(0, "FullTrip/one_thread"), trip)
+    sealed = [[one[0][f"FullTrip/{name}"] - one[0]["DoneTrip"] for one in rounds]
+              for name in ("threads", "one_thread")]
+    row("a sealed command, against a bare notification", sealed[0], trip)
+    row("the same in a process with one thread", sealed[1], trip)
+    row("the second trip of one that fails", series(0, "DoneTrip"), trip)
     in_broker = [series(1, f"InBroker/{name}") for name in ("verbs", "rdma_cm")]
     row("a verbs command in the broker, with a core to spare, against the same", in_broker[0], trip)
     row("an rdma_cm command, likewise", in_broker[1], trip)

@@ -86,6 +86,19 @@ void FullTrip(benchmark::State& state, bool has_other_thread) {
 BENCHMARK_CAPTURE(FullTrip, threads, true)->UseManualTime();
 BENCHMARK_CAPTURE(FullTrip, one_thread, false)->UseManualTime();
 
+// FullTrip's command fails, and so ends with this trip. One that succeeds does not.
+void DoneTrip(benchmark::State& state) {
+  if (!confine::IsConfined()) return state.SkipWithError("run this under `rdmashim run`");
+  InChild(state, [] {
+    shim::Process* process = nullptr;
+    if (shim::Process::Attach(process) != 0) _exit(1);
+    return [slot = std::make_shared<shim::Slot>(*process)] {
+      if (slot->Send(protocol::Op::kDone, -1, ENOTTY) != 0) _exit(1);
+    };
+  });
+}
+BENCHMARK(DoneTrip)->UseManualTime();
+
 // A control under gpu.strict, until the broker has borrowed the file and found that it is no GPU.
 void GpuCopyTrip(benchmark::State& state) {
   if (!confine::IsConfined()) return state.SkipWithError("run this under `rdmashim run`");
