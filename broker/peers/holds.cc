@@ -134,8 +134,11 @@ absl::Status Holds::Yield(const control::Aim& aim, const std::string& successor,
 
 void Holds::DropReservation(const control::Aim& aim) {
   const MutexLock lock(mutex_);
-  if (!states_.contains(aim) && store_.Read(aim).value_or(tenancy::Holder()).sandbox == sandbox_)
+  if (const auto used = states_.find(aim); used != states_.end()) {
+    used->second.is_promised_until_ns = 0;
+  } else if (store_.Read(aim).value_or(tenancy::Holder()).sandbox == sandbox_) {
     store_.Release(aim);
+  }
 }
 
 void Holds::AwaitCommands() {

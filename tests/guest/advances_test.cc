@@ -147,6 +147,19 @@ TEST_F(Advance, OutlastsAFarQpThatComesAndGoes) {
   EXPECT_TRUE(Eventually([&] { return !IsHeld(own); }));
 }
 
+TEST_F(Advance, ThatHasBeenWithdrawnGoesWithTheFarQpThatRestsOnIt) {
+  StartJobs();
+  MakePairs(kReach);
+  ConnectPairs(0, kRun);
+  const std::string& own = qps_[0][kRun];
+  ASSERT_EQ(ends_[1]->Connect(qps_[1].back(), own), "ok");
+  for (const std::string& qp : {own, qps_[0].back()}) ends_[0]->Say("destroy", qp);
+  ASSERT_TRUE(Eventually([&] { return !IsHeld(qps_[0].back()); }));
+  EXPECT_TRUE(IsHeld(own));
+  ends_[1]->Say("destroy", qps_[1].back());
+  EXPECT_TRUE(Eventually([&] { return !IsHeld(own); }));
+}
+
 TEST_F(Advance, DoesNotRestOnTheHoldOfAFarQpThatMayGo) {
   StartJobs();
   MakePairs(kReach);
