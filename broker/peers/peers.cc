@@ -9,7 +9,6 @@
 namespace rdmashim::broker {
 
 using policy::Key;
-using tenancy::Addresses;
 using StoreKind = tenancy::HoldStore::Kind;
 
 bool NameOwners(const policy::Layers& layers) {
