@@ -76,6 +76,8 @@ def regressions(results: Results, baseline: Results) -> list[str]:
     if bool(baseline.get("peer", results.get("peer"))) != bool(results.get("peer")):
         raise BenchError("only one of the baseline and this run has a --peer; measure both the "
                          "same way")
+    if results.get("against") != baseline.get("against"):
+        raise BenchError("the baseline and this run differ in --against; measure both the same way")
     before = {case["name"]: case for case in baseline["cases"]}
     pairs = [(case, before[case["name"]]) for case in results["cases"] if case["name"] in before]
     if not pairs:

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Times what a job's ranks do as they start, natively and confined, and reports the ratios.
 
-It runs in a guest with one core, whose clock counts a nanosecond for each instruction. The sleeps
-in firmware are modelled by the stand-in NIC, and are not taken from a real one. It exits 1 if a
-target is missed.
+By default it runs in a guest with one core, whose clock counts a nanosecond for each instruction.
+The sleeps in firmware are modelled by the stand-in NIC, and are not taken from a real one. It exits
+1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import setup_report as report
 import trips
-from perftest import program_path
+from perftest import CLOCKS, GUEST_CPUS, program_path
 from pod import in_pod
 from results import BenchError, Results, load_baseline, paired_rounds, publish
 
@@ -30,7 +30,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "tests/vm"))
 from conda import NCCL, conda_prefix, nccl_transport  # noqa: E402
 
-GUEST_CPU = "-accel tcg -smp 1 -icount shift=0,sleep=off"
+CPUS = {**GUEST_CPUS, "count": "-accel tcg -smp 1 -icount shift=0,sleep=off"}
 DELAY = Path("/sys/module/standin_nic/parameters/command_delay_us")
 POLICY = Path("/run/setup.toml")
 QUOTAS = 'limits = {contexts = 16, pds = 16, cqs = 16, qps = 4096, pinned_memory = "1 GiB"}'
@@ -72,7 +72,10 @@ def all_cases() -> list[Case]:
         Case("libfabric, 64 connections", "libfabric", 1, 64, where="192.0.2.1"),
         *(Case(f"modify_qp, ranks: {ranks}, sleeps: {delay} µs", "modify", ranks, 200, delay,
                target=targets.get((ranks, delay)))
-          for delay in (300, 1000) for ranks in (1, 2, 4, 8, 16, 32)),
+          for delay in (300, 1000) for ranks in report.RANKS),
+        Case("crowd: modify_qp with no sleeps", "modify", 64, 200),
+        Case("crowd: modify_qp", "modify", 64, 200, 300),
+        Case("crowd: all-to-all", "all-to-all", 64, 64, 300),
         Case("all-to-all", "all-to-all", 8, 512, 300,
              f'peers = ["self", "lid:1-48"]\n{QUOTAS}', 1.2),
         Case("all-to-all, with self as the only peer", "all-to-all", 8, 512, 300,
@@ -112,12 +115,13 @@ def run(case: Case, side: str, args: argparse.Namespace, each: int,
     is_confined = side == "confined"
     POLICY.write_text(f"[rdma]\n{case.rules}\n{case.settings if is_confined else ''}\n")
     command = command_of(case, each, args)
-    if is_confined or case.settings:
-        command = [*(["env", "RDMASHIM_LOG=trace"] if traced else []), args.rdmashim, "run",
+    rdmashim = args.rdmashim if is_confined or case.settings else args.against
+    if rdmashim:
+        command = [*(["env", "RDMASHIM_LOG=trace"] if traced else []), rdmashim, "run",
                    f"--policy={POLICY}", "--", *command]
-    build = Path(args.rdmashim).parent
-    with (in_pod(build / "rdmashim-runtime", command, [build, POLICY])
-          if case.nested and is_confined else contextlib.nullcontext(command)) as words:
+    build = Path(rdmashim or "").parent
+    with (in_pod(build / "rdmashim-runtime", command, [build, Path(args.program).parent, POLICY])
+          if case.nested and rdmashim else contextlib.nullcontext(command)) as words:
         done = subprocess.run(words, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise BenchError(f"'{case.name}' failed on the {side} side:\n{done.stderr[-4000:]}")
@@ -143,9 +147,9 @@ def run_here(cases: list[Case], args: argparse.Namespace) -> Results:
              **paired_rounds(f"[{number}/{len(cases)}] {case.name}", args.rounds,
                              functools.partial(measure, case, args=args))}
             for number, case in enumerate(cases, 1)]
-    return {"version": report.VERSION, "clock": "counted instructions", "rounds": args.rounds,
-            "machine": f"An emulated guest with one core and Linux {platform.release()}",
-            "sleeps": "modelled", "cases": rows}
+    return {"version": report.VERSION, "clock": CLOCKS[args.clock], "rounds": args.rounds,
+            "machine": f"An emulated guest with Linux {platform.release()}, cores: {os.cpu_count()}",
+            "sleeps": "modelled", "against": args.against, "cases": rows}
 
 
 def fetch_clients(cases: list[Case]) -> dict[str, list[str]]:
@@ -160,9 +164,10 @@ def run_in_guest(cases: list[Case], args: argparse.Namespace) -> Results:
     command = [sys.executable, str(ROOT / "tests/vm/guest.py"), "run", "/usr/bin/python3", "-B",
                __file__, "--print-json", f"--rounds={args.rounds}", f"--rdmashim={args.rdmashim}",
                f"--program={args.program}", f"--clients={json.dumps(fetch_clients(cases))}",
+               f"--clock={args.clock}", *([f"--against={args.against}"] if args.against else []),
                *(f"--cases={one}" for one in args.cases or [])]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False,
-                          env={**os.environ, "RDMASHIM_VM_CPU": GUEST_CPU})
+                          env={**os.environ, "RDMASHIM_VM_CPU": CPUS[args.clock]})
     if done.returncode != 0:
         raise BenchError("the run in the guest failed")
     results: Results = json.loads(done.stdout)
@@ -174,6 +179,10 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--cases", action="append", metavar="GLOB", help="such as 'modify*'; may be repeated")
     add("--rounds", type=int, default=3)
+    add("--clock", choices=list(CLOCKS), default="count",
+        help="counted instructions on one core, or the wall clock on two, where no target applies")
+    add("--against", type=program_path, metavar="RDMASHIM",
+        help="compare with this other build, and not with native; no target applies")
     add("--baseline", type=Path, help="exit 1 if slower than in this earlier .json")
     add("--out", type=Path, default=ROOT / "build/bench-results", help="the folder for the reports")
     add("--rdmashim", type=program_path, default=str(ROOT / "build/rdmashim"))
@@ -194,6 +203,8 @@ def main() -> int:
     if not cases:
         raise BenchError("no case matches; their names are:\n" +
                          "\n".join(case.name for case in all_cases()))
+    if args.against or args.clock != "count":
+        cases = [case._replace(target=None) for case in cases]
     if args.print_json:
         print(json.dumps(run_here(cases, args)))
         return 0

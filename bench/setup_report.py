@@ -10,6 +10,7 @@ from ratios import Ratio
 from results import Results
 
 VERSION = 1
+RANKS = (1, 2, 4, 8, 16, 32)
 COLOURS = ("#1f77b4", "#d62728")
 MODELLED = "The sleeps are modelled, and not taken from a NIC."
 
@@ -18,9 +19,14 @@ def misses(case: dict[str, Any]) -> bool:
     return bool(case["target"] and Ratio(*case["ratio"]).value > case["target"])
 
 
+def base_of(results: Results) -> str:
+    return "another build" if results.get("against") else "native"
+
+
 def table(results: Results) -> str:
+    base = base_of(results)
     lines = [f"{results['machine']}; {results['clock']}; {results['rounds']} rounds. {MODELLED}",
-             "", "| Case | Native | Confined / native | Native / native | Target |",
+             "", f"| Case | {base.capitalize()} | Confined / {base} | Noise | Target |",
              "|---|---|---|---|---|"]
     for case in results["cases"]:
         target = f"{'MISSES' if misses(case) else 'within'} {case['target']}"
@@ -52,7 +58,7 @@ def plot(results: Results) -> str:
     """The ratio and its interval against the number of ranks, with a line for each sleep."""
     lines: dict[int, list[tuple[int, Ratio]]] = {}
     for case in results["cases"]:
-        if case["work"] == "modify":
+        if case["work"] == "modify" and case["ranks"] in RANKS:
             lines.setdefault(case["delay_us"], []).append((case["ranks"], Ratio(*case["ratio"])))
     top = math.ceil(max((one.high for line in lines.values() for _, one in line), default=1))
 
@@ -64,12 +70,12 @@ def plot(results: Results) -> str:
 
     parts = ['<svg xmlns="http://www.w3.org/2000/svg" width="700" height="360" font-size="12" '
              'font-family="sans-serif"><rect width="700" height="360" fill="white"/>',
-             '<text x="70" y="18">Time for modify_qp, confined over native, against ranks. '
-             f'{MODELLED}</text>']
+             f'<text x="70" y="18">Time for modify_qp, confined over {base_of(results)}, against '
+             f'ranks. {MODELLED}</text>']
     for level in (top * step / 4 for step in range(5)):
         parts.append(f'<path d="M70 {y(level)}h480" stroke="#ddd"/>'
                      f'<text x="64" y="{y(level) + 4}" text-anchor="end">{level:g}</text>')
-    for ranks in (1, 2, 4, 8, 16, 32):
+    for ranks in RANKS:
         parts.append(f'<text x="{x(ranks)}" y="340" text-anchor="middle">{ranks}</text>')
     for row, (delay, line) in enumerate(lines.items()):
         pen = f'fill="none" stroke="{COLOURS[row]}"'

@@ -1,5 +1,6 @@
 """The benchmark of a job's start: its reports, its gate, and one of its targets."""
 
+import argparse
 import contextlib
 import io
 import json
@@ -58,6 +59,21 @@ class Reports(unittest.TestCase):
         for _ in range(2):
             self.assertEqual(self.bench(1.09, gate), 1)
         self.assertIn("Slower than the baseline: all-to-all", self.said.getvalue())
+
+    def test_another_build_takes_the_place_of_native_and_of_its_targets(self):
+        against = f"--against={sys.executable}"
+        self.assertEqual(self.bench(1.26, against), 0)
+        self.assertIn("Confined / another build", self.said.getvalue())
+        with self.assertRaisesRegex(BenchError, "differ in --against"):
+            self.bench(1.0, f"--baseline={self.out}/setup.json")
+
+        args = argparse.Namespace(rdmashim="/new/rdmashim", against="/old/rdmashim", program="setup")
+        with (mock.patch.multiple(setup, DELAY=self.out / "delay", POLICY=self.out / "policy"),
+              mock.patch("subprocess.run", return_value=mock.Mock(returncode=0)) as run):
+            for side in ("native", "confined", "control"):
+                setup.run(setup.Case("made up", "modify", 1, 1), side, args, 1)
+        self.assertEqual([call.args[0][0] for call in run.call_args_list],
+                         ["/old/rdmashim", "/new/rdmashim", "/old/rdmashim"])
 
     def test_trips_are_told_from_commands_and_from_the_start(self):
         def trace(connections):
