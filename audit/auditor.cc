@@ -127,7 +127,7 @@ bool Auditor::has_log() {
 }
 
 std::string Auditor::TakeNotice() {
-  if (!*has_notice_) return "";
+  if (!*has_notice_) return {};
   const MutexLock lock(mutex_);
   *has_notice_ = false;
   return log_ ? log_->TakeNotice() : "";

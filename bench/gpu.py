@@ -15,8 +15,9 @@ from host import BUILD, CONFINED, micro
 from perftest import rerun_by_count
 
 # How many of the calls make each kind of trip to the broker, under gpu.strict. Ten run in the
-# caller, and the shim asks two controls of its own about each of the five that are sealed.
-TRIPS = {"GpuCopyTrip": 427, "FullTrip/threads": 10}
+# caller, and the shim asks two controls of its own about each of the five that are sealed. With no
+# driver a sealed call fails, and so FullTrip has a second trip that a real one would not.
+TRIPS = {"GpuCopyTrip": 427, "FullTrip/threads": 10, "DoneTrip": -10}
 MOST_ADDED_MILLISECONDS = 10
 NANOSECONDS_PER_INSTRUCTION = 4
 

@@ -73,9 +73,9 @@ def all_cases() -> list[Case]:
         *(Case(f"modify_qp, ranks: {ranks}, sleeps: {delay} µs", "modify", ranks, 200, delay,
                target=targets.get((ranks, delay)))
           for delay in (300, 1000) for ranks in report.RANKS),
-        Case("crowd: modify_qp with no sleeps", "modify", 64, 200),
-        Case("crowd: modify_qp", "modify", 64, 200, 300),
-        Case("crowd: all-to-all", "all-to-all", 64, 64, 300),
+        Case("crowd: modify_qp on Soft-RoCE", "modify", 64, 100, where="rxe0"),
+        *(Case(f"crowd: modify_qp, sleeps: {delay} µs", "modify", 64, 100, delay)
+          for delay in (300, 5000)),
         Case("all-to-all", "all-to-all", 8, 512, 300,
              f'peers = ["self", "lid:1-48"]\n{QUOTAS}', 1.2),
         Case("all-to-all, with self as the only peer", "all-to-all", 8, 512, 300,

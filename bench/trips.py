@@ -33,7 +33,7 @@ def count(run: Callable[[], str]) -> dict[str, Counter[str]]:
         found = in_trace(run())
     finally:
         (event / "enable").write_text("0")
-    stats = (TRACING / "per_cpu/cpu0/stats").read_text()
+    stats = "".join(one.read_text() for one in TRACING.glob("per_cpu/*/stats"))
     total = sum(map(int, re.findall(r"(?m)^(?:entries|overrun): (\d+)", stats)))
     found["trips"][OTHERS] = total - sum(found["trips"].values())
     return found

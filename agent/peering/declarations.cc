@@ -310,9 +310,11 @@ void Declarations::Prune(const Local& local, Reservations& reservations) {
     stale.push_back(aim);
     return true;
   });
+  // Each pruning reads all that are kept, so the next waits until they have doubled. Near the limit
+  // it comes sooner, or stale ones would have honest connects refused.
   const size_t kept = reservations.made.size();
-  reservations.prune_at =
-      kept + 1 + std::min(kept + kFewestPruned - 1, (kMostReservations - kept) / 2);
+  const size_t room = kMostReservations - kept;
+  reservations.prune_at = kept + std::min(kept + kFewestPruned, room / 2 + 1);
   Drop(local, std::move(stale));
 }
 

@@ -55,7 +55,7 @@ absl::StatusOr<Holds::Claimed> Holds::Claim(const control::Aim& aim, const Claim
     const bool is_reserved = found->outcome == Outcome::kOwnAlready && found->holder.broker == 0;
     const bool is_advance = is_reserved && found->holder.qp == tenancy::Holder::kAnyQp;
     if (is_advance)
-      known->second.is_promised_until_ns =
+      known->second.promised_until_ns =
           (found->holder.second + 1) * 1'000'000'000 + tenancy::kReservationIsNewsNs;
     if (is_advance || (is_reserved && claimant.own_qp == found->holder.qp))
       claimed.reservation = std::move(found->holder);
@@ -96,7 +96,7 @@ void Holds::Drop(const control::Aim& aim, size_t State::*count) {
   --(state.*count);
   if (state.holders + state.commands != 0 || state.yielding != 0) return;
   // An advance that is left here goes with its withdrawal.
-  if (state.is_held && state.is_recorded && tenancy::BootNanoseconds() > state.is_promised_until_ns)
+  if (state.is_held && state.is_recorded && tenancy::BootNanoseconds() > state.promised_until_ns)
     store_.Release(aim);
   states_.erase(aim);
 }
@@ -135,7 +135,7 @@ absl::Status Holds::Yield(const control::Aim& aim, const std::string& successor,
 void Holds::DropReservation(const control::Aim& aim) {
   const MutexLock lock(mutex_);
   if (const auto used = states_.find(aim); used != states_.end()) {
-    used->second.is_promised_until_ns = 0;
+    used->second.promised_until_ns = 0;
   } else if (store_.Read(aim).value_or(tenancy::Holder()).sandbox == sandbox_) {
     store_.Release(aim);
   }

@@ -75,8 +75,8 @@ class Holds {
     size_t commands = 0;
     int yielding = 0;
     bool is_held = false;
-    bool is_recorded = false;          // the entry in the store is this broker's, and no sibling's
-    int64_t is_promised_until_ns = 0;  // the peer's broker may count on that entry, unasked
+    bool is_recorded = false;       // the entry in the store is this broker's, and no sibling's
+    int64_t promised_until_ns = 0;  // the peer's broker may count on that entry, unasked
   };
 
   [[nodiscard]] tenancy::Holder HolderFor(const Claimant& claimant) const;

@@ -158,7 +158,7 @@ Result CmService::Run(const Call& call) {
   Needs needs = RequestNeeds(context_.rules, decoded, nullptr, false);
   context_.Collect(
       needs, [&] { return CmNeeds(context_, facts, request); },
-      [&] { return std::move(paths.edits().needs); });
+      [&]() -> Needs&& { return std::move(paths.edits().needs); });
   const Verdict verdict = policy::Judge(context_.layers, needs);
   std::optional<rdma_ucm_event_resp> event;
   const Result result =

@@ -55,7 +55,7 @@ void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs:
         {{.key = policy::Key::kQpTypes, .value = modified_->type},
          {.key = policy::Key::kDevices, .device = table_->device().name}}));
   }
-  const bool was_live = modified_->IsLive();
+  was_live_ = modified_->IsLive();
   const QpSettings before = modified_->settings;
   const std::optional<uint32_t> earlier_peer_qp = modified_->peer_qp;
   vouched_number_ = modified_->firmware_number;
@@ -70,11 +70,11 @@ void QpUpdate::Prepare(const verbs::Request& request, const std::optional<verbs:
     modified_->Modify(request, rights_were_proposed_);
   }
   // The connection belongs to the process whose policy allowed it.
-  if (modified_->settings != before || (!was_live && modified_->IsLive()))
+  if (modified_->settings != before || (!was_live_ && modified_->IsLive()))
     modified_->owner = owner_;
   const QpSettings& after = modified_->settings;
   if (modified_->IsLive() &&
-      (!was_live || after.path != before.path || after.alternate_path != before.alternate_path ||
+      (!was_live_ || after.path != before.path || after.alternate_path != before.alternate_path ||
        modified_->peer_qp != earlier_peer_qp))
     modified_->far_ends.reset();
 }
@@ -123,8 +123,9 @@ policy::Needs QpUpdate::Needs(const NeedsContext& context, uint32_t types_made) 
 }
 
 void QpUpdate::TakeLastLook(const Uverbs& file) const {
-  if (same_qp_ && !(modified_ && modified_->IsLive())) table_->TakeLastLook(file, handle_);
-  if (same_qp_ && !modified_) table_->SaveCounters(handle_);
+  if (!same_qp_) return;
+  if (!modified_ || (was_live_ && !modified_->IsLive())) table_->TakeLastLook(file, handle_);
+  if (!modified_) table_->SaveCounters(handle_);
 }
 
 // The destroy of the handle's last object may not have been noted yet.

@@ -62,6 +62,7 @@ class QpUpdate {
   std::optional<KeyedLock<LockRank::kQpHandle>> same_qp_;
   std::optional<Qp> modified_;
   std::optional<uint32_t> vouched_number_;
+  bool was_live_ = false;
   bool has_new_far_ends_ = false;
   bool lacks_hold_ = false;
   std::vector<Holds::Hold> uses_;

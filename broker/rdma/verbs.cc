@@ -354,7 +354,7 @@ Needs VerbsService::NeedsToRun(const Call& call, const DecodedRequest& decoded, 
   context_.Collect(
       needs,
       [&] { return BrokerRouteNeeds(request, file.vendor().driver, call.notification.thread); },
-      [&] { return std::move(edits.needs); },
+      [&]() -> Needs&& { return std::move(edits.needs); },
       [&] { return NetworkNeeds(request, device, call.notification.thread); },
       [&] { return update.Connect(context, FarEndsUse::kHold); },
       [&] { return NeedsOfPaths(context, request, device, update); },

@@ -69,12 +69,12 @@ History::ProcessId History::Remember(const Owner& owner) {
 }
 
 void History::NoteEnded(const Qp& qp, const host::RdmaDevice& device, control::Ending ending) {
+  const bool has_waited_in_vain = qp.AwaitsPeer() && ending == control::Ending::kClosed;
+  if (!has_waited_in_vain && !qp.IsConnected()) return;
   Ended ended = {{}, qp.source, qp.settings.path, SnapshotOf(qp)};
-  if (qp.AwaitsPeer() && ending == control::Ending::kClosed) {
+  if (has_waited_in_vain) {
     ended.source = SourceOf(device, {.port = 1});
     ended.path.reset();
-  } else if (!qp.IsConnected()) {
-    return;
   }
   ended.qp.ending = ending;
   // A context may take seconds to go after its process has.
