@@ -328,7 +328,6 @@ struct Vendor {
 
   Name<12> name;
   uint8_t driver = kAnyDriver;
-  bool has_firmware = true;      // a command may sleep until that answers
   bool shared_doorbell = false;  // any process may ring an empty post_send for another
   bool live_psns = false;        // query_qp gives a connected QP's next sequence numbers
   Counting counting = Counting::kNothing;

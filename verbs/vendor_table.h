@@ -25,11 +25,7 @@ inline constexpr auto kVendors = std::to_array<Vendor>({
     // irdma has no methods of its own. Its queue memory goes through reg_mr.
     {.name = "irdma", .driver = RDMA_DRIVER_I40IW},
     {.name = "bnxt_re", .driver = RDMA_DRIVER_BNXT_RE},
-    {.name = "rxe",
-     .driver = RDMA_DRIVER_RXE,
-     .has_firmware = false,
-     .shared_doorbell = true,
-     .live_psns = true},
+    {.name = "rxe", .driver = RDMA_DRIVER_RXE, .shared_doorbell = true, .live_psns = true},
     // siw reads short payloads from the memory of whichever process rings.
     {.name = "siw", .driver = RDMA_DRIVER_SIW},
     // These have no methods of their own.

@@ -72,13 +72,6 @@ Needs CgroupNeeds(const Call& call, const Request& request, UniqueFd& cgroup) {
   return needs;
 }
 
-// A software device has no firmware to wait for, but a path may need a neighbour or an agent.
-bool MaySleep(const Request& request, const verbs::Vendor& vendor) {
-  if (vendor.has_firmware || !IsModifyQp(request)) return true;
-  constexpr uint64_t kPaths = verbs::kQpAv | verbs::kQpAltPath | verbs::kQpDestQpn;
-  return (request.Number(Role::kMask).value_or(0) & kPaths) != 0;
-}
-
 // A command that runs in the broker is charged under the worker's thread id. Under the caller's, a
 // signal that made it repeat its call would end the charge while the command still ran, and a
 // recount could then miss the new object.
@@ -310,8 +303,8 @@ Result VerbsService::Run(const Call& call) const {
 
   DecodedRequest decoded = Decode(call.mailbox(), verbs::DecodeVerbs);
   if (call.is_polled() && AsksAboutCaller(decoded)) return -EINTR;
-  std::optional<MayBlock> waiting;
-  if (!decoded.error && MaySleep(decoded.request, file->vendor())) waiting.emplace();
+  // Even where no firmware sleeps, or the ranks' commands would all take turns on one core.
+  const MayBlock in_driver;
   PathEdits edits(context_);
   SetAndRecordPaths(call, file.get(), decoded, edits);
   UniqueFd cgroup;
