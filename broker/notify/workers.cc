@@ -58,7 +58,9 @@ void Workers::AlertWatcher() {
 bool Workers::BecomeReceiver() {
   if (receiver_ == 0) {
     receiver_ = pthread_self();
-    if (std::exchange(armed_, false)) Arm(false);
+    // Among many callers, a spare thread has mostly been woken already, or is about to be needed.
+    const bool is_crowded = are_cores_full_ || commands_ > 1;
+    if (!is_crowded && std::exchange(armed_, false)) Arm(false);
   }
   return receiver_ == pthread_self();
 }
@@ -89,9 +91,10 @@ void Workers::BeforeBlocking() {
   if (receiver_ != pthread_self()) return;
   receiver_ = 0;
   if (MayLeaveCallsToSleepers()) return;
+  const bool was_armed = armed_;
   Vacate();
   lock.unlock();
-  Arm(true);
+  if (!was_armed) Arm(true);
 }
 
 // Takes the receiver's role back before the answer, so that the caller's next call wakes no thread.
