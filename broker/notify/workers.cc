@@ -16,7 +16,8 @@ Workers::Workers(std::shared_ptr<const Listener> listener, Handler handler)
     : listener_(std::move(listener)),
       handler_(std::move(handler)),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
-      linger_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)) {}
+      linger_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)),
+      cores_(host::Cores().count()) {}
 
 bool Workers::Start() {
   const auto add = [this](int fd, uint32_t events) {
@@ -59,7 +60,8 @@ bool Workers::BecomeReceiver() {
   if (receiver_ == 0) {
     receiver_ = pthread_self();
     // Among many callers, a spare thread has mostly been woken already, or is about to be needed.
-    const bool is_crowded = are_cores_full_ || commands_ > 1;
+    // But with one core, one that wakes in vain keeps the receiver waiting.
+    const bool is_crowded = cores_ > 1 && (are_cores_full_ || commands_ > 1);
     if (!is_crowded && std::exchange(armed_, false)) Arm(false);
   }
   return receiver_ == pthread_self();
@@ -175,7 +177,6 @@ void Workers::Work() {
 void Workers::Watch() {
   // Each look costs two switches of tasks, and a command seldom blocks without warning.
   constexpr std::chrono::milliseconds kPeriod(10);
-  const unsigned cores = host::Cores().count();
   const MutexLock lock(mutex_);
   while (!stopped_) {
     changed_.Wait(mutex_,
@@ -188,7 +189,7 @@ void Workers::Watch() {
     constexpr double kShareOfFullCores = 0.6;
     const std::chrono::duration<double> passed = std::chrono::steady_clock::now() - began;
     are_cores_full_ = static_cast<double>(std::clock() - used) >
-                      kShareOfFullCores * cores * passed.count() * CLOCKS_PER_SEC;
+                      kShareOfFullCores * cores_ * passed.count() * CLOCKS_PER_SEC;
     // A command that has outlasted a whole period would block all the others.
     if (!receiving_ &&
         (receiver_ == 0 ? spares_ == 0 || !armed_ : !called_ || listener_->HasWaiting())) {

@@ -54,6 +54,7 @@ class Workers final : public std::enable_shared_from_this<Workers>, private MayB
   const Handler handler_;
   const UniqueFd epoll_;
   const UniqueFd linger_;  // a timerfd
+  const unsigned cores_;
 
   Mutex<LockRank::kWorkers> mutex_;
   CondVar changed_;
