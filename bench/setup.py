@@ -148,7 +148,7 @@ def run_here(cases: list[Case], args: argparse.Namespace) -> Results:
                              functools.partial(measure, case, args=args))}
             for number, case in enumerate(cases, 1)]
     return {"version": report.VERSION, "clock": CLOCKS[args.clock], "rounds": args.rounds,
-            "machine": f"An emulated guest with Linux {platform.release()}, cores: {os.cpu_count()}",
+            "machine": f"An emulated guest on Linux {platform.release()}, cores: {os.cpu_count()}",
             "sleeps": "modelled", "against": args.against, "cases": rows}
 
 

@@ -67,7 +67,7 @@ class Reports(unittest.TestCase):
         with self.assertRaisesRegex(BenchError, "differ in --against"):
             self.bench(1.0, f"--baseline={self.out}/setup.json")
 
-        args = argparse.Namespace(rdmashim="/new/rdmashim", against="/old/rdmashim", program="setup")
+        args = argparse.Namespace(rdmashim="/new/rdmashim", against="/old/rdmashim", program="work")
         with (mock.patch.multiple(setup, DELAY=self.out / "delay", POLICY=self.out / "policy"),
               mock.patch("subprocess.run", return_value=mock.Mock(returncode=0)) as run):
             for side in ("native", "confined", "control"):
