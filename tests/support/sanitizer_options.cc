@@ -2,6 +2,14 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cerrno>
+
+#include "absl/status/status.h"
+
+// Abseil is built without the sanitizer, which so misses the guard of its table of errno texts, and
+// takes the table's first use by two threads for a race. This fills it before any thread starts.
+[[gnu::constructor]] static void FillErrnoTexts() { absl::ErrnoToStatus(ENOENT, "").IgnoreError(); }
+
 // It gets none of the program's environment, so its options are built in.
 extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
   return "halt_on_error=1 report_thread_leaks=0";
