@@ -29,8 +29,9 @@ from results import BenchError, Results, load_baseline, paired_rounds, publish
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "tests/vm"))
 from conda import NCCL, conda_prefix, nccl_transport  # noqa: E402
+from guest import COUNTING_CPU  # noqa: E402
 
-CPUS = {**GUEST_CPUS, "count": "-accel tcg -smp 1 -icount shift=0,sleep=off"}
+CPUS = {**GUEST_CPUS, "count": COUNTING_CPU}
 DELAY = Path("/sys/module/standin_nic/parameters/command_delay_us")
 POLICY = Path("/run/setup.toml")
 QUOTAS = 'limits = {contexts = 16, pds = 16, cqs = 16, qps = 4096, pinned_memory = "1 GiB"}'
